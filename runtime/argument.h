@@ -1,0 +1,47 @@
+#pragma once
+
+#include <concepts>
+#include <cstdint>
+#include <string>
+
+#include "kiln/runtime/tensor_view.h"
+
+namespace kiln {
+
+/// One argument of a call: a tensor, a number, or nothing (an absent optional).
+struct Argument {
+  enum class Kind : uint8_t { none, tensor, integer, real };
+
+  Argument() = default;
+  Argument(const TensorView& view) : kind(Kind::tensor), tensor(view) {}
+  Argument(std::integral auto value) : kind(Kind::integer), integer(static_cast<int64_t>(value)) {}
+  Argument(std::floating_point auto value) : kind(Kind::real), real(value) {}
+  Argument(DType type) : Argument(static_cast<int>(type)) {}
+
+  Kind kind = Kind::none;
+  int64_t integer = 0;
+  double real = 0;
+  TensorView tensor;
+};
+
+/// A parameter of a kernel.
+struct Parameter {
+  enum class Kind : uint8_t {
+    tensor,
+    scalar,  ///< A run-time number, of type `dtype`.
+    // Constants: each value is compiled apart.
+    integer,
+    real,
+    flag,
+    dtype,
+  };
+
+  std::string name;
+  Kind kind = Kind::tensor;
+  DType dtype = f32;
+  /// A parameter with a default is passed by name; the default of an optional is `Kind::none`.
+  bool has_default = false;
+  Argument default_value;
+};
+
+}  // namespace kiln

@@ -1,0 +1,96 @@
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <string>
+#include <string_view>
+
+#include "kiln/runtime/tensor_view.h"
+
+struct CUstream_st;
+
+namespace kiln {
+
+namespace detail {
+
+/// A loaded entry point, in the device's own terms. It lives as long as the device.
+using Function = const void*;
+
+struct TensorMapSpec {
+  DType dtype = f32;
+  int rank = 0;
+  void* address = nullptr;
+  std::array<uint64_t, 5> extents{};       ///< Dimension 0 is innermost.
+  std::array<uint64_t, 4> byte_strides{};  ///< Of dimensions 1 and up.
+  std::array<uint32_t, 5> box{};
+  int swizzle_bytes = 0;
+};
+
+/// Global memory that a launch may touch, for a device that checks accesses.
+struct Region {
+  std::string_view name;
+  TensorView tensor;
+  bool initialized = true;  ///< False for workspace that is not zeroed, at a plan's first launch.
+};
+
+struct LaunchConfig {
+  std::array<uint32_t, 3> grid{1, 1, 1}, block{1, 1, 1}, cluster{1, 1, 1};
+  uint32_t shared_bytes = 0;
+  bool cooperative = false;
+  bool dependent = false;
+  std::span<const Region> regions;  ///< Filled only if `Device::is_simulator()`.
+};
+
+}  // namespace detail
+
+/// A GPU or the simulator. `stream` is a CUstream, which the simulator ignores.
+class KILN_API Device {
+ public:
+  Device() = default;
+  Device(const Device&) = delete;
+  Device& operator=(const Device&) = delete;
+  virtual ~Device() = default;
+
+  virtual std::string name() const = 0;
+  /// Such as "sm_90a".
+  virtual std::string_view target() const = 0;
+  virtual int sm_count() const = 0;
+  virtual bool is_simulator() const = 0;
+
+  /// Aligned to 256 bytes.
+  virtual void* allocate(size_t bytes) = 0;
+  virtual void release(void* memory) noexcept = 0;
+  /// These two return when the copy, and all earlier work, is done.
+  virtual void upload(void* destination, const void* source, size_t bytes) = 0;
+  virtual void download(void* destination, const void* source, size_t bytes) = 0;
+  virtual void fill(void* destination, uint8_t byte, size_t bytes, void* stream) = 0;
+  virtual void synchronize(void* stream) = 0;
+
+  // What the runtime launches through. Programs call kernels instead.
+  virtual detail::Function load(std::string_view ptx, std::span<const char> cubin,
+                                std::string_view entry, uint32_t shared_bytes) = 0;
+  virtual int resident_blocks(detail::Function function, const detail::LaunchConfig& config) = 0;
+  /// Writes 128 bytes, aligned to 64.
+  virtual void encode_tensor_map(const detail::TensorMapSpec& spec, void* map) = 0;
+  /// `arguments` points at each parameter's bytes, as for cuLaunchKernel.
+  virtual void launch(detail::Function function, const detail::LaunchConfig& config,
+                      void** arguments, void* stream) = 0;
+};
+
+/// Whether a driver and a GPU are present.
+KILN_API bool has_gpu();
+/// Throws, with the cause, if there is no driver or no such GPU.
+KILN_API Device& gpu(int ordinal = 0);
+
+/// Where work runs: a device's default stream, or the caller's CUDA stream.
+struct Stream {
+  Stream(Device& on, void* cuda_stream = nullptr) : device(&on), handle(cuda_stream) {}
+  Stream(CUstream_st* cuda_stream) : handle(cuda_stream) {}
+
+  Device* device = nullptr;  ///< Null: the GPU of the caller's context, or else of the tensors.
+  void* handle = nullptr;
+};
+
+}  // namespace kiln

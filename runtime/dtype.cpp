@@ -1,0 +1,1 @@
+#include "kiln/runtime/dtype.h"
