@@ -17,6 +17,12 @@ struct Argument {
   Argument(std::integral auto value) : kind(Kind::integer), integer(static_cast<int64_t>(value)) {}
   Argument(std::floating_point auto value) : kind(Kind::real), real(value) {}
   Argument(DType type) : Argument(static_cast<int>(type)) {}
+  /// From an `Array`, a DLPack tensor, or any type for which there is a `view_of`.
+  template <class T>
+    requires requires(const T& t) {
+      { view_of(t) } -> std::convertible_to<TensorView>;
+    }
+  Argument(const T& owner) : kind(Kind::tensor), tensor(view_of(owner)) {}
 
   Kind kind = Kind::none;
   int64_t integer = 0;

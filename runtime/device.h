@@ -48,7 +48,7 @@ struct LaunchConfig {
 /// A GPU or the simulator. `stream` is a CUstream, which the simulator ignores.
 class KILN_API Device {
  public:
-  Device() = default;
+  Device();
   Device(const Device&) = delete;
   Device& operator=(const Device&) = delete;
   virtual ~Device() = default;
@@ -58,6 +58,8 @@ class KILN_API Device {
   virtual std::string_view target() const = 0;
   virtual int sm_count() const = 0;
   virtual bool is_simulator() const = 0;
+  /// The `TensorView::device` of this device's memory.
+  virtual int ordinal() const { return TensorView::host; }
 
   /// Aligned to 256 bytes.
   virtual void* allocate(size_t bytes) = 0;
@@ -77,6 +79,19 @@ class KILN_API Device {
   /// `arguments` points at each parameter's bytes, as for cuLaunchKernel.
   virtual void launch(detail::Function function, const detail::LaunchConfig& config,
                       void** arguments, void* stream) = 0;
+  /// Workspace, ordered on a stream.
+  virtual void* allocate_on(void* /*stream*/, size_t bytes) { return allocate(bytes); }
+  virtual void release_on(void* /*stream*/, void* memory) noexcept { release(memory); }
+  /// Fills `sides` with streams that start after the work now on `stream`.
+  virtual void fork(void* stream, std::span<void*> sides);
+  /// Makes `stream` wait for the streams that `fork` gave.
+  virtual void join(void* /*stream*/, std::span<void* const> /*sides*/) {}
+
+  /// Never shared by two devices, even one made where another was destroyed.
+  uint64_t serial() const { return serial_; }
+
+ private:
+  uint64_t serial_;
 };
 
 /// Whether a driver and a GPU are present.

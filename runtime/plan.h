@@ -13,6 +13,13 @@
 // parameters first, in order, and then the outputs.
 namespace kiln::detail {
 
+// A launch keeps everything on the stack, so a plan past these limits is refused.
+inline constexpr int max_arguments = 64;  ///< Parameters and outputs together.
+inline constexpr int max_expressions = 4096;
+inline constexpr int max_workspaces = 32;
+inline constexpr int max_kernel_arguments = 512;
+inline constexpr int max_tensor_maps = 24;  ///< For one launch.
+
 /// An index into `Plan::expressions`. An expression refers only to earlier ones.
 using ExprId = int32_t;
 
@@ -132,6 +139,9 @@ struct Variant {
   std::vector<Resources> resources;
   std::vector<std::string> warnings;  ///< Spills, serialised wgmma, an ignored register budget.
 };
+
+/// Throws unless every index in `plan` is in range and every limit is kept.
+KILN_API void validate(const Plan& plan, std::span<const Parameter> parameters);
 
 /// The value of `expressions[id]`, which must depend on neither workspace nor device.
 KILN_API int64_t evaluate(std::span<const Expr> expressions, ExprId id,

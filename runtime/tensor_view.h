@@ -2,6 +2,8 @@
 
 #include <array>
 #include <cstdint>
+#include <initializer_list>
+#include <span>
 #include <string>
 
 #include "kiln/runtime/dtype.h"
@@ -26,11 +28,43 @@ struct KILN_API TensorView {
 
 /// Such as "bf16[128,64]".
 KILN_API std::string describe(const TensorView& tensor);
+KILN_API int64_t element_count(const TensorView& tensor);
+
+/// A dense view whose last axis has stride 1. `data` may be null where only the type matters.
+KILN_API TensorView row_major(void* data, DType dtype, std::span<const int64_t> shape);
+inline TensorView row_major(void* data, DType dtype, std::initializer_list<int64_t> shape) {
+  return row_major(data, dtype, std::span(shape.begin(), shape.size()));
+}
+
+namespace detail {
+
+// DLPack's structs are recognised by their members, so that Kiln's headers need no dlpack.h.
+template <class T>
+concept DlpackTensor = requires(T t) { t.byte_offset, t.dtype.lanes, t.device.device_type; };
+template <class T>
+concept ManagedDlpackTensor = DlpackTensor<decltype(T::dl_tensor)>;
+
+KILN_API TensorView from_dltensor(const void* dltensor);
+
+}  // namespace detail
+
+/// The view of a DLTensor, DLManagedTensor or DLManagedTensorVersioned.
+template <class T>
+  requires detail::DlpackTensor<T> || detail::ManagedDlpackTensor<T>
+TensorView view_of(const T& tensor) {
+  if constexpr (detail::DlpackTensor<T>) {
+    return detail::from_dltensor(&tensor);
+  } else {
+    TensorView view = detail::from_dltensor(&tensor.dl_tensor);
+    if constexpr (requires { tensor.flags; }) view.read_only = (tensor.flags & 1U) != 0;
+    return view;
+  }
+}
 
 namespace detail {
 
 /// What compiled code may assume about a tensor's layout. The stride of an axis of extent 1 counts
-/// as 0 throughout, and an empty tensor is classified as an aligned row-major one would be.
+/// as 0 throughout. An empty tensor has address 0 and strides (0, ..., 0, 1), whatever was passed.
 struct TensorClass {
   /// The last axis of stride 1; if there is none, the last of extent 1; else -1.
   int unit_axis = -1;
