@@ -25,6 +25,7 @@ file(CREATE_LINK ${PROJECT_SOURCE_DIR}/dsl/kiln.h ${KILN_INCLUDE_DIR}/kiln/kiln.
 
 include(third_party/common.cmake)
 add_subdirectory(runtime)
+add_subdirectory(compiler/layout)
 
 if(KILN_BUILD_TESTS)
   enable_testing()

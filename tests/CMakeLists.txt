@@ -10,3 +10,5 @@ function(kiln_add_test name)
   add_test(NAME ${name} COMMAND ${name})
   set_tests_properties(${name} PROPERTIES SKIP_RETURN_CODE 4)
 endfunction()
+
+add_subdirectory(layout)

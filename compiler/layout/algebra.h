@@ -1,0 +1,96 @@
+#pragma once
+
+#include <optional>
+
+#include "kiln/compiler/layout/layout.h"
+
+// CuTe's operations on layouts. The algebra is not closed: where no layout is the answer, an
+// operation throws `Error` with its operands.
+namespace kiln {
+
+namespace layouts {
+/// Keeps a whole mode: `slice(layout, {_, 3})`.
+inline const IntTuple _ = IntTuple::wildcard();
+}  // namespace layouts
+
+/// The right side of a composition, divide or product: a layout for the whole left side, or in
+/// braces one tiler for each mode. An integer n stands for n:1, and `_` leaves its mode alone.
+class KILN_API Tiler {
+ public:
+  Tiler(Layout layout) : layout_(std::move(layout)) {}
+  Tiler(std::integral auto extent) : layout_(Layout(extent, 1)) {}
+  Tiler(const IntTuple& extents);
+  Tiler(std::initializer_list<Tiler> modes) : modes_(modes) {}
+  static Tiler by_mode(std::vector<Tiler> modes);
+
+  const std::optional<Layout>& layout() const { return layout_; }
+  /// Empty for a layout and for `_`.
+  const std::vector<Tiler>& modes() const { return modes_; }
+
+ private:
+  Tiler() = default;
+
+  std::optional<Layout> layout_;
+  std::vector<Tiler> modes_;
+};
+
+/// Part of a layout, and where it starts.
+struct OffsetLayout {
+  Layout layout;
+  int64_t offset = 0;
+};
+
+KILN_API std::string to_string(const Tiler& tiler);
+KILN_API std::string to_string(const OffsetLayout& part);
+
+/// The same function of an integer, in the fewest leaves.
+KILN_API Layout coalesce(const Layout& layout);
+/// Coalesces each mode that is a leaf of `profile`.
+KILN_API Layout coalesce(const Layout& layout, const IntTuple& profile);
+/// Drops the leaves of stride 0, and coalesces.
+KILN_API Layout filter(const Layout& layout);
+
+/// R with R(c) = a(b(c)), nested like b. Modes of `a` that a short tiler misses are dropped.
+/// As in CuTe, b's leaves are composed one by one, so their sum must not carry across a's modes.
+KILN_API Layout composition(const Layout& a, const Tiler& b);
+/// The increasing layout whose offsets, added to `layout`'s, reach at least `size`.
+KILN_API Layout complement(const Layout& layout, const IntTuple& size);
+KILN_API Layout complement(const Layout& layout);
+/// The longest R with layout(R(i)) = i.
+KILN_API Layout right_inverse(const Layout& layout);
+/// R with layout(R(layout(i))) = layout(i). Each stride must divide the next larger one.
+KILN_API Layout left_inverse(const Layout& layout);
+
+// Each divide splits a mode into a tile and the rest, which counts tiles and rounds up. With a
+// tiler [M,N] and a further mode L, they differ only in grouping.
+/// ((TileM,RestM),(TileN,RestN),L)
+KILN_API Layout logical_divide(const Layout& layout, const Tiler& tiler);
+/// ((TileM,TileN),(RestM,RestN,L))
+KILN_API Layout zipped_divide(const Layout& layout, const Tiler& tiler);
+/// ((TileM,TileN),RestM,RestN,L)
+KILN_API Layout tiled_divide(const Layout& layout, const Tiler& tiler);
+/// (TileM,TileN,RestM,RestN,L)
+KILN_API Layout flat_divide(const Layout& layout, const Tiler& tiler);
+
+/// (block, its copies as `tiler` arranges them). The next three regroup it as the divides do.
+KILN_API Layout logical_product(const Layout& block, const Tiler& tiler);
+KILN_API Layout zipped_product(const Layout& block, const Tiler& tiler);
+KILN_API Layout tiled_product(const Layout& block, const Tiler& tiler);
+KILN_API Layout flat_product(const Layout& block, const Tiler& tiler);
+/// Each mode is (block, copies): blocks lie side by side.
+KILN_API Layout blocked_product(const Layout& block, const Layout& copies);
+/// Each mode is (copies, block): blocks interleave.
+KILN_API Layout raked_product(const Layout& block, const Layout& copies);
+/// Repeats `block` to fill `shape`, first along the mode of lowest `order`, or else the leftmost.
+KILN_API Layout tile_to_shape(const Layout& block, const IntTuple& shape,
+                              const IntTuple& order = {});
+
+/// Fixes the integers of `coordinate`, and keeps one mode for each `_`.
+KILN_API OffsetLayout slice(const Layout& layout, const IntTuple& coordinate);
+/// The tile at `coordinate` among the tiles. A short coordinate is padded with `_`.
+KILN_API OffsetLayout local_tile(const Layout& layout, const Tiler& tiler,
+                                 const IntTuple& coordinate);
+/// Thread `index`'s element of every tile, when `threads` covers one tile.
+KILN_API OffsetLayout local_partition(const Layout& layout, const Layout& threads, int64_t index);
+
+}  // namespace kiln
