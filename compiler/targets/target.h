@@ -1,0 +1,26 @@
+#pragma once
+
+#include <span>
+#include <string_view>
+
+#include "kiln/runtime/api.h"
+
+namespace kiln {
+
+/// What one kind of SM can do. Code decides by these features, never by the name.
+struct Target {
+  std::string_view name;
+  int ptx_version = 0;   ///< The version that Kiln emits, times ten.
+  int shared_bytes = 0;  ///< The most that one block can have.
+  int max_cluster = 1;
+  bool fp8 = false;
+  bool tma = false;  ///< Comes with `stmatrix`, `elect`, `try_wait` and byte counts on barriers.
+  bool register_budgets = false;
+  bool wgmma = false;
+};
+
+KILN_API std::span<const Target> targets();
+/// Throws if there is none of that name.
+KILN_API const Target& target_named(std::string_view name);
+
+}  // namespace kiln

@@ -1,0 +1,102 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <tuple>
+#include <utility>
+
+#include "kiln/dsl/tensor.h"
+#include "kiln/runtime/kernel.h"
+
+// A kernel's function takes these types from each call:
+//   Tensor, std::optional<Tensor>, Scalar<dtype>     run-time values
+//   bool, integers, float, double, DType              constants, with a variant for each value
+// Its last parameters may be of any type, with values given once to `jit` or `define`.
+namespace kiln {
+
+/// A parameter's name. One that has a default is passed by name, and so is an optional tensor.
+struct ParameterName {
+  ParameterName(const char* text) : name(text) {}
+  ParameterName(const char* text, Argument value) : name(text), default_value(value) {}
+
+  std::string name;
+  std::optional<Argument> default_value;
+};
+
+namespace detail {
+
+KILN_API std::optional<Tensor> tensor_parameter(int index);
+KILN_API Value scalar_parameter(int index);
+KILN_API const Argument& constant_parameter(int index);
+KILN_API Kernel make_kernel(std::string name, std::vector<Parameter> parameters,
+                            const std::vector<ParameterName>& names, std::function<void()> body,
+                            Location where = Location::current());
+/// Makes the kernel known to `--load` and `kiln.load`.
+KILN_API const Kernel& remember(const Kernel& kernel);
+
+template <class T>
+struct ParameterOf {
+  static_assert(Number<T> || std::same_as<T, DType>,
+                "a call cannot pass this type; give its value to jit or define");
+  static Parameter describe() {
+    using enum Parameter::Kind;
+    return {.kind = std::same_as<T, DType>   ? dtype
+                    : std::same_as<T, bool>  ? flag
+                    : std::floating_point<T> ? real
+                                             : integer};
+  }
+  static T get(int index) {
+    const Argument& value = constant_parameter(index);
+    if constexpr (std::floating_point<T>)
+      if (value.kind == Argument::Kind::real) return static_cast<T>(value.real);
+    return static_cast<T>(value.integer);
+  }
+};
+template <>
+struct ParameterOf<Tensor> {
+  static Parameter describe() { return {}; }
+  static Tensor get(int index) { return *tensor_parameter(index); }
+};
+template <>
+struct ParameterOf<std::optional<Tensor>> {
+  static Parameter describe() { return {.has_default = true}; }
+  static std::optional<Tensor> get(int index) { return tensor_parameter(index); }
+};
+template <DType type>
+struct ParameterOf<Scalar<type>> {
+  static Parameter describe() { return {.kind = Parameter::Kind::scalar, .dtype = type}; }
+  static Scalar<type> get(int index) { return {scalar_parameter(index)}; }
+};
+
+template <class Result, class... Parameters, class... Bound>
+Kernel bind(std::string name, std::function<Result(Parameters...)> function,
+            const std::vector<ParameterName>& names, Bound... bound) {
+  using Types = std::tuple<std::remove_cvref_t<Parameters>...>;
+  return [&]<size_t... i>(std::index_sequence<i...>) {
+    return make_kernel(std::move(name),
+                       {ParameterOf<std::tuple_element_t<i, Types>>::describe()...}, names, [=] {
+                         // Braces fix the order of evaluation.
+                         std::tuple<std::tuple_element_t<i, Types>...> passed{
+                             ParameterOf<std::tuple_element_t<i, Types>>::get(i)...};
+                         function(std::get<i>(passed)..., bound...);
+                       });
+  }(std::make_index_sequence<sizeof...(Parameters) - sizeof...(Bound)>());
+}
+
+}  // namespace detail
+
+/// A kernel that compiles `function` for each new class of arguments. Call it with the inputs and
+/// then the outputs, in the order of their `output` declarations.
+template <class Function, class... Bound>
+Kernel jit(Function function, Bound... bound) {
+  return detail::bind("kernel", std::function(function), {}, bound...);
+}
+
+/// Like `jit`, with the names that errors, the command line and Python use.
+template <class Function, class... Bound>
+Kernel define(std::string name, Function function, const std::vector<ParameterName>& names,
+              Bound... bound) {
+  return detail::remember(detail::bind(std::move(name), std::function(function), names, bound...));
+}
+
+}  // namespace kiln

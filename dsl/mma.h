@@ -1,0 +1,44 @@
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "kiln/dsl/tensor.h"
+
+namespace kiln {
+
+/// A factor of a product: a tile, or a tensor in shared memory.
+struct Factor {
+  Factor(const Value& value, Location at = Location::current()) : tile(value), where(at) {}
+  Factor(const Var& var, Location at = Location::current()) : tile(var), where(at) {}
+  Factor(const Tensor& memory, Location at = Location::current()) : tensor(memory), where(at) {}
+
+  Value tile;
+  std::optional<Tensor> tensor;
+  Location where;
+};
+
+struct TiledMma;
+
+/// `accumulator + a b`, for a[M,K] and b[K,N] of one type, with one leading batch axis or none.
+/// The accumulator is f32, or f64 or i32 for those inputs. f32 inputs keep all their bits; cast
+/// them to tf32 to use tensor cores.
+KILN_API Value mma(const Factor& a, const Factor& b, const Operand& accumulator);
+KILN_API Value mma(const Factor& a, const Factor& b);
+/// With the author's choice of instruction and arrangement of warps.
+KILN_API Value mma(const Factor& a, const Factor& b, const Operand& accumulator,
+                   const TiledMma& tiled);
+
+/// Like `mma`, but the result is pending: it can be the next product's accumulator or live in a
+/// `Var`, and is read through `wait`. Without asynchronous tensor cores it is an ordinary `mma`.
+KILN_API Value mma_async(const Factor& a, const Factor& b, const Operand& accumulator);
+KILN_API Value mma_async(const Factor& a, const Factor& b, const Operand& accumulator,
+                         const TiledMma& tiled);
+
+/// Waits for a pending product or copy, and for all older ones of its kind.
+KILN_API Value wait(const Operand& pending);
+/// Runs `body`, which may only work on scalars, at the first point where `pending` is known to be
+/// done: after the next `wait` for it, or in a loop that carries it, one iteration later.
+KILN_API void after(const Operand& pending, const std::function<void()>& body);
+
+}  // namespace kiln

@@ -1,0 +1,67 @@
+#pragma once
+
+#include <optional>
+
+#include "kiln/dsl/memory.h"
+#include "kiln/dsl/reduce.h"
+
+namespace kiln {
+
+/// A few rows of a tensor, where a row is all of one axis, of any length. A row that fits is held
+/// in the registers of a block or a cluster and read once; a longer one is streamed in chunks, once
+/// for each pass. So code says what it does to a chunk, as a function:
+///
+///   for_rows(x, -1, [&](Rows& rows) {
+///     auto v = [&] { return cast(rows.load(x), f32); };
+///     Value total = rows.sum(v);
+///     rows.store(y, [&] { return v() / total; });
+///   });
+///
+/// A chunk is a [rows, columns] tile, and a result for each row is [rows, 1].
+class KILN_API Rows {
+ public:
+  using Chunk = std::function<Value()>;
+  struct State;
+  explicit Rows(State& state) : state_(state) {}
+
+  /// The current chunk of a tensor that has the rows' shape, or that has one axis, as long as a
+  /// row.
+  Tensor chunk(const Tensor& tensor, Location where = Location::current()) const;
+  /// These rows' elements, as [rows, 1], of a tensor that has one element for each row.
+  Tensor each(const Tensor& tensor, Location where = Location::current()) const;
+  /// The current chunk's indices in the row, as [1, columns]. Some may be outside it.
+  Value columns(Location where = Location::current()) const;
+  /// Which of the current chunk's columns are inside the row.
+  Value inside(Location where = Location::current()) const;
+
+  /// Loads the current chunk; repeated loads are free.
+  Value load(const Tensor& tensor, const Value& padding = 0, Location where = Location::current());
+  /// A pass over the row that stores chunks, cast to the tensor's type.
+  void store(const Tensor& tensor, const Chunk& chunk, Location where = Location::current());
+  /// Stores one value for each row, cast to the tensor's type.
+  void store_each(const Tensor& tensor, const Operand& value);
+  /// Any other pass over the row.
+  void for_chunks(const std::function<void()>& body, Location where = Location::current());
+
+  // Passes that reduce the row. Columns outside it count, so pad them or mask them with `inside`.
+  Values reduce(const std::function<Values()>& chunks, const Values& identity,
+                const Combiner& combine, Location where = Location::current());
+  Value sum(const Chunk& chunk, Location where = Location::current());
+  Value max(const Chunk& chunk, Location where = Location::current());
+
+ private:
+  State& state_;
+};
+
+struct RowsOptions {
+  /// How many elements of a chunk a thread holds. Lower it when several chunks are live at once.
+  int elements_per_thread = 0;
+  /// For code with one pass, which gains nothing from holding a row.
+  bool single_pass = false;
+};
+
+/// Launches `body` over the rows along `axis` of `x`, with tiling chosen from their length.
+KILN_API void for_rows(const Tensor& x, int axis, const std::function<void(Rows&)>& body,
+                       RowsOptions options = {}, Location where = Location::current());
+
+}  // namespace kiln
