@@ -1,0 +1,117 @@
+#include "kiln/runtime/internal/evaluator.h"
+
+#include <algorithm>
+#include <bit>
+
+#include "kiln/runtime/internal/geometry.h"
+#include "kiln/runtime/internal/text.h"
+
+namespace kiln::detail {
+namespace {
+
+using enum Expr::Op;
+
+int64_t scalar_bits(const Parameter& parameter, const Argument& argument) {
+  const bool is_real = argument.kind == Argument::Kind::real;
+  if (parameter.kind == Parameter::Kind::scalar && is_float(parameter.dtype)) {
+    int64_t bits = 0;
+    encode(parameter.dtype, is_real ? argument.real : static_cast<double>(argument.integer), &bits);
+    return bits;
+  }
+  return is_real ? std::bit_cast<int64_t>(argument.real) : argument.integer;
+}
+
+[[gnu::always_inline]] inline int64_t value_of(const Expr& e, const Environment& in,
+                                               const int64_t* v) {
+  const auto bits = [v](ExprId id) { return static_cast<uint64_t>(v[id]); };
+  switch (e.op) {
+    case constant: return e.value;
+    case address: return reinterpret_cast<intptr_t>(in.arguments[e.a].tensor.data);
+    case extent: return in.arguments[e.a].tensor.shape[e.b];
+    case stride: return in.arguments[e.a].tensor.strides[e.b];
+    case scalar: return scalar_bits(in.parameters[e.a], in.arguments[e.a]);
+    case workspace: return in.workspaces[e.a];
+    case sm_count: return in.sm_count;
+    case resident_blocks: return in.resident_blocks[e.a];
+    case add: return bits(e.a) + bits(e.b);
+    case sub: return bits(e.a) - bits(e.b);
+    case mul: return bits(e.a) * bits(e.b);
+    // The lowest integer divided by -1 would trap.
+    case div: return v[e.b] == 0 ? 0 : v[e.b] == -1 ? -bits(e.a) : v[e.a] / v[e.b];
+    case rem: return v[e.b] == 0 || v[e.b] == -1 ? 0 : v[e.a] % v[e.b];
+    case min: return std::min(v[e.a], v[e.b]);
+    case max: return std::max(v[e.a], v[e.b]);
+    case bit_and: return v[e.a] & v[e.b];
+    case bit_or: return v[e.a] | v[e.b];
+    case bit_xor: return v[e.a] ^ v[e.b];
+    case shift_left: return bits(e.b) < 64 ? bits(e.a) << bits(e.b) : 0;
+    case shift_right: return v[e.a] >> std::min<uint64_t>(bits(e.b), 63);
+    case equal: return v[e.a] == v[e.b];
+    case less: return v[e.a] < v[e.b];
+    case select: return v[e.a] != 0 ? v[e.b] : v[e.c];
+  }
+  return 0;
+}
+
+}  // namespace
+
+int operand_count(Expr::Op op) { return op == select ? 3 : op >= add ? 2 : 0; }
+
+std::vector<Stage> stages_of(std::span<const Expr> expressions) {
+  std::vector<Stage> stages;
+  for (const Expr& e : expressions) {
+    Stage stage = Stage::arguments;
+    if (e.op == sm_count || e.op == resident_blocks) stage = Stage::device;
+    if (e.op == workspace) stage = Stage::workspace;
+    const std::array operands{e.a, e.b, e.c};
+    for (int i = 0; i < operand_count(e.op); ++i) stage = std::max(stage, stages[operands[i]]);
+    stages.push_back(stage);
+  }
+  return stages;
+}
+
+Evaluator::Evaluator(std::span<const Expr> expressions) {
+  const std::vector<Stage> stages = stages_of(expressions);
+  for (ExprId id = 0; id < std::ssize(expressions); ++id) {
+    constants_.push_back(expressions[id].value);
+    if (expressions[id].op != constant) {
+      steps_[static_cast<int>(stages[id])].push_back({expressions[id], id});
+    }
+  }
+}
+
+void Evaluator::run(Stage stage, const Environment& environment, Values& values) const {
+  if (stage == Stage::arguments) std::copy(constants_.begin(), constants_.end(), values.begin());
+  for (const Step& step : steps_[static_cast<int>(stage)]) {
+    values[step.result] = value_of(step.expression, environment, values.data());
+  }
+}
+
+int64_t evaluate(std::span<const Expr> expressions, ExprId id,
+                 std::span<const Parameter> parameters, std::span<const Argument> arguments) {
+  std::vector<bool> needed(id + 1);
+  needed[id] = true;
+  for (ExprId at = id; at >= 0; --at) {
+    if (!needed[at]) continue;
+    const Expr& e = expressions[at];
+    const std::array operands{e.a, e.b, e.c};
+    for (int i = 0; i < operand_count(e.op); ++i) needed[operands[i]] = true;
+    if (e.op >= workspace && e.op <= resident_blocks) {
+      refuse("a value that depends on the device or on workspace is not known until the launch");
+    }
+    if (e.op >= address && e.op <= scalar && e.a >= std::ssize(arguments)) {
+      fail("internal error: an expression reads argument ", e.a, ", which was not passed");
+    }
+  }
+
+  std::vector<Argument> canonical(arguments.begin(), arguments.end());
+  for (Argument& argument : canonical) canonicalize(argument.tensor);
+  const Environment environment{.parameters = parameters.data(), .arguments = canonical.data()};
+  std::vector<int64_t> values(id + 1);
+  for (ExprId at = 0; at <= id; ++at) {
+    if (needed[at]) values[at] = value_of(expressions[at], environment, values.data());
+  }
+  return values[id];
+}
+
+}  // namespace kiln::detail

@@ -1,0 +1,49 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "kiln/runtime/plan.h"
+
+namespace kiln::detail {
+
+/// What must be known before an expression has a value. Each stage includes those before it.
+enum class Stage : uint8_t { arguments, device, workspace };
+
+/// The value of each of a plan's expressions.
+using Values = std::array<int64_t, max_expressions>;
+
+/// What expressions read. A stage needs only its own members.
+struct Environment {
+  const Parameter* parameters = nullptr;
+  const Argument* arguments = nullptr;  ///< Tensors are canonical.
+  int sm_count = 0;
+  const int* resident_blocks = nullptr;
+  const int64_t* workspaces = nullptr;
+};
+
+/// How many of a, b and c are expressions.
+int operand_count(Expr::Op op);
+std::vector<Stage> stages_of(std::span<const Expr> expressions);
+
+/// A valid plan's expressions, sorted by stage.
+class Evaluator {
+ public:
+  explicit Evaluator(std::span<const Expr> expressions);
+
+  /// Earlier stages must have been run on `values`.
+  void run(Stage stage, const Environment& environment, Values& values) const;
+
+ private:
+  struct Step {
+    Expr expression;
+    ExprId result;
+  };
+
+  std::vector<int64_t> constants_;  // In place, with gaps for the rest.
+  std::array<std::vector<Step>, 3> steps_;
+};
+
+}  // namespace kiln::detail

@@ -1,0 +1,155 @@
+#include "kiln/runtime/internal/variant_table.h"
+
+#include <algorithm>
+#include <exception>
+
+#include "kiln/runtime/internal/text.h"
+
+namespace kiln::detail {
+namespace {
+
+std::string describe_constant(const Parameter& parameter, const Argument& value) {
+  if (value.kind == Argument::Kind::none) return "left out";
+  if (parameter.kind == Parameter::Kind::flag) return value.integer != 0 ? "true" : "false";
+  if (parameter.kind == Parameter::Kind::dtype) return concat(static_cast<DType>(value.integer));
+  if (value.kind != Argument::Kind::real) return concat(value.integer);
+  std::array<char, 32> text{};
+  std::snprintf(text.data(), text.size(), "%.9g", value.real);
+  return text.data();
+}
+
+/// Completes "needs 'x' ...", for an argument that `type` does not accept.
+std::string unmet_assumption(const BoundCall& call, int index, const ArgumentType& type) {
+  const Argument& argument = call.arguments()[index];
+  if (type.kind == Argument::Kind::none) return "to be left out";
+  if (argument.kind == Argument::Kind::none) return "to be given";
+  if (type.kind != Argument::Kind::tensor) {
+    const Parameter& parameter = call.interface().parameters[index];
+    return concat("to be ", describe_constant(parameter, type.constant), ", not ",
+                  describe_constant(parameter, argument));
+  }
+  const TensorView& tensor = argument.tensor;
+  if (tensor.dtype != type.dtype || tensor.rank != type.rank) {
+    return concat("to be ", type.dtype, " of rank ", type.rank, ", not ", describe(tensor));
+  }
+  const int axis = type.layout.unit_axis;
+  const auto breaks = [&](const TensorClass& part) {
+    return !satisfies(tensor, call.geometry(index), part);
+  };
+  if (breaks({.aligned_base = type.layout.aligned_base})) return "to be aligned to 16 bytes";
+  if (breaks({.small = type.layout.small})) return "to have 32-bit sizes and offsets";
+  if (breaks({.unit_axis = axis})) return concat("to have stride 1 on axis ", axis);
+  if (breaks({.unit_axis = axis, .aligned_extent = type.layout.aligned_extent})) {
+    return concat("to be a multiple of 16 bytes long on axis ", axis, ", but it is ",
+                  describe(tensor));
+  }
+  return "to have strides that are multiples of 16 bytes, and not negative";
+}
+
+}  // namespace
+
+VariantTable::VariantTable(Interface interface, std::shared_ptr<const VariantSource> source,
+                           std::span<const std::shared_ptr<const Variant>> variants)
+    : interface_(std::move(interface)), source_(std::move(source)) {
+  if (interface_.parameters.size() > max_arguments) {
+    refuse(interface_.name, " has more than ", max_arguments, " parameters");
+  }
+  for (const auto& variant : variants) {
+    executables_.append(interface_, variant, Executable::Matching::sufficient, true);
+  }
+}
+
+std::vector<std::shared_ptr<const Variant>> VariantTable::variants(std::string_view target) const {
+  std::vector<std::shared_ptr<const Variant>> found;
+  executables_.find([&](const Executable& executable) {
+    if (executable.variant()->target == target) found.push_back(executable.variant());
+    return false;
+  });
+  return found;
+}
+
+const Executable* VariantTable::find(std::string_view target, bool checked, const BoundCall& call,
+                                     Values& values) const {
+  return executables_.find([&](const Executable& executable) {
+    return executable.variant()->target == target && (executable.checked() || !checked) &&
+           executable.serves(call, values);
+  });
+}
+
+const Executable& VariantTable::select(std::string_view target, bool checked, const BoundCall& call,
+                                       Values& values) {
+  const Executable* executable = find(target, checked, call, values);
+  if (executable == nullptr) {
+    if (source_ == nullptr) explain_miss(target, call);
+    executable = &compile(target, checked, call, values);
+  }
+  executable->check(call, values);
+  return *executable;
+}
+
+const Executable& VariantTable::compile(std::string_view target, bool checked,
+                                        const BoundCall& call, Values& values) {
+  // Calls with like inputs take turns, since one's variant is likely to serve the next. Others
+  // compile in parallel.
+  const Compilation mine{target, call.keys().first(call.parameter_count()),
+                         std::this_thread::get_id()};
+  std::unique_lock lock(mutex_);
+  finished_.wait(lock, [&] {
+    return std::none_of(running_.begin(), running_.end(), [&](const Compilation& other) {
+      if (other.target != target || !std::ranges::equal(other.keys, mine.keys)) return false;
+      if (other.thread == mine.thread) refuse(interface_.name, " calls itself while it is traced");
+      return true;
+    });
+  });
+  if (const Executable* found = find(target, checked, call, values)) return *found;
+  const auto entry = running_.insert(running_.end(), mine);
+  lock.unlock();
+
+  std::shared_ptr<const Variant> variant;
+  std::exception_ptr failure;
+  try {
+    variant = source_->compile({target, call.arguments(), checked});
+  } catch (...) {
+    failure = std::current_exception();
+  }
+
+  lock.lock();
+  running_.erase(entry);
+  finished_.notify_all();
+  if (failure) std::rethrow_exception(failure);
+  const Executable& made =
+      executables_.append(interface_, std::move(variant), Executable::Matching::exact, checked);
+  if (made.variant()->target != target || !made.serves(call, values)) {
+    const int index = made.first_mismatch(call);
+    fail("internal error: ", interface_.name, " was compiled for a call that it does not serve (",
+         index < 0 ? "a guard, or an output's layout" : interface_.label(index), ")");
+  }
+  return made;
+}
+
+void VariantTable::explain_miss(std::string_view target, const BoundCall& call) const {
+  const Executable* nearest = nullptr;
+  int furthest = -1;
+  std::string targets;
+  executables_.find([&](const Executable& executable) {
+    const std::string& its_target = executable.variant()->target;
+    if (targets.find(its_target) == std::string::npos) targets += " " + its_target;
+    if (its_target != target) return false;
+    const int mismatch = executable.first_mismatch(call);
+    const int reached = mismatch < 0 ? max_arguments : mismatch;
+    if (reached > furthest) nearest = &executable, furthest = reached;
+    return false;
+  });
+  if (nearest == nullptr) {
+    refuse(interface_.name, " was not built for ", target, "; its bundle has", targets,
+           "\n  export it again with --target ", target);
+  }
+  if (furthest == max_arguments) {
+    refuse(interface_.name, ": no variant in its bundle was built for these sizes\n  ",
+           call.describe_inputs());
+  }
+  refuse(interface_.name, ": the nearest variant in its bundle needs ", interface_.label(furthest),
+         " ", unmet_assumption(call, furthest, nearest->plan().signature[furthest]));
+}
+
+}  // namespace kiln::detail

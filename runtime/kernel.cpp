@@ -1,0 +1,110 @@
+#include "kiln/runtime/kernel.h"
+
+#include "kiln/runtime/cuda/gpu.h"
+#include "kiln/runtime/internal/launcher.h"
+#include "kiln/runtime/internal/text.h"
+#include "kiln/runtime/internal/variant_table.h"
+
+namespace kiln {
+namespace {
+
+using detail::BoundCall;
+using detail::Variant;
+using detail::VariantTable;
+
+/// A call with its variant.
+struct Selection {
+  Selection(VariantTable& table, std::string_view target, bool checked, const Call& arguments)
+      : call(table.interface(), arguments),
+        executable(table.select(target, checked, call, values)) {}
+  Selection(VariantTable& table, const Device& device, const Call& arguments)
+      : Selection(table, device.target(), device.is_simulator(), arguments) {}
+
+  std::vector<TensorView> outputs() const {
+    std::vector<TensorView> views;
+    for (int i = 0; i < std::ssize(executable.plan().outputs); ++i) {
+      views.push_back(executable.output(i, values));
+    }
+    return views;
+  }
+
+  BoundCall call;
+  detail::Values values;
+  const detail::Executable& executable;
+};
+
+Device& device_for(const BoundCall& call) {
+  for (int i = 0; i < call.size(); ++i) {
+    if (call.tensor(i).device >= 0) return cuda::current_gpu(call.tensor(i).device);
+  }
+  return cuda::current_gpu(0);
+}
+
+}  // namespace
+
+Kernel::Kernel(std::string name, std::vector<Parameter> parameters,
+               std::shared_ptr<const detail::VariantSource> source)
+    : table_(new VariantTable({std::move(name), std::move(parameters)}, std::move(source), {})) {}
+
+Kernel::Kernel(std::string name, std::vector<Parameter> parameters,
+               std::span<const std::shared_ptr<const Variant>> variants)
+    : table_(new VariantTable({std::move(name), std::move(parameters)}, nullptr, variants)) {}
+
+const std::string& Kernel::name() const { return table_->interface().name; }
+
+std::span<const Parameter> Kernel::parameters() const { return table_->interface().parameters; }
+
+void Kernel::launch(Stream stream, const Call& call) const {
+  const BoundCall bound(table_->interface(), call);
+  Device& device = stream.device != nullptr ? *stream.device : device_for(bound);
+  check_devices(bound, device);
+  detail::Values values;
+  const auto& executable = table_->select(device.target(), device.is_simulator(), bound, values);
+  detail::launch(executable, bound, device, stream.handle, call.workspace, values);
+}
+
+std::vector<TensorView> Kernel::outputs(const Device& device, const Call& call) const {
+  return Selection(*table_, device, call).outputs();
+}
+
+std::vector<TensorView> Kernel::outputs(std::string_view target, const Call& call) const {
+  return Selection(*table_, target, false, call).outputs();
+}
+
+size_t Kernel::workspace_bytes(Device& device, const Call& call) const {
+  Selection selection(*table_, device, call);
+  return detail::workspace_bytes(selection.executable, selection.call, device, selection.values);
+}
+
+Work Kernel::work(const Device& device, const Call& call) const {
+  const Selection selection(*table_, device, call);
+  const detail::Plan& plan = selection.executable.plan();
+  Work work;
+  if (plan.flops >= 0) work.flops = selection.values[plan.flops];
+  if (plan.bytes >= 0) work.bytes = selection.values[plan.bytes];
+  return work;
+}
+
+void Kernel::prepare(Device& device, const Call& call) const {
+  Selection(*table_, device, call).executable.load(device);
+}
+
+std::shared_ptr<const Variant> Kernel::variant(std::string_view target, const Call& call) const {
+  return Selection(*table_, target, false, call).executable.variant();
+}
+
+std::vector<std::shared_ptr<const Variant>> Kernel::all_variants(std::string_view target,
+                                                                 const Call& call) const {
+  const Selection selection(*table_, target, false, call);
+  if (table_->source() == nullptr) return table_->variants(target);
+  return table_->source()->compile_all({target, selection.call.arguments()});
+}
+
+std::string Kernel::ir(std::string_view target, const Call& call) const {
+  if (table_->source() == nullptr)
+    detail::refuse(name(), " comes from a bundle, which holds no IR");
+  const BoundCall bound(table_->interface(), call);
+  return table_->source()->ir({target, bound.arguments()});
+}
+
+}  // namespace kiln
