@@ -26,6 +26,7 @@ file(CREATE_LINK ${PROJECT_SOURCE_DIR}/dsl/kiln.h ${KILN_INCLUDE_DIR}/kiln/kiln.
 include(third_party/common.cmake)
 add_subdirectory(runtime)
 add_subdirectory(compiler/layout)
+add_subdirectory(tools/kiln)  # After every library: it links those that exist.
 
 if(KILN_BUILD_TESTS)
   enable_testing()

@@ -12,3 +12,5 @@ function(kiln_add_test name)
 endfunction()
 
 add_subdirectory(layout)
+add_subdirectory(cli)
+add_subdirectory(fuzz)

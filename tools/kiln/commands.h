@@ -1,0 +1,14 @@
+#pragma once
+
+#include "kiln/tools/kiln/command_line.h"
+
+// Each is defined in the file of its name, and listed in main.cpp.
+namespace kiln::cli {
+
+Command list_command();
+Command run_command();
+Command compile_command();
+Command bench_command();
+Command layout_command();
+
+}  // namespace kiln::cli

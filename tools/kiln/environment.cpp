@@ -1,0 +1,81 @@
+#include "kiln/tools/kiln/environment.h"
+
+#include <algorithm>
+
+#include "kiln/runtime/error.h"
+#include "kiln/runtime/sim/simulator.h"
+
+#ifdef KILN_HAS_LIBRARY
+#include "kiln/kernels/library.h"
+#endif
+
+namespace kiln::cli {
+namespace {
+
+std::optional<std::string> one_of(const CommandLine& line, const std::string& option,
+                                  std::initializer_list<std::string> choices) {
+  std::optional<std::string> value = line.value(option);
+  if (!value || std::ranges::count(choices, *value) > 0) return value;
+  std::string list;
+  for (const std::string& choice : choices) list += (list.empty() ? "" : ", ") + choice;
+  throw Error(option + " takes one of " + list + ", not '" + *value + "'");
+}
+
+std::optional<std::string> named_device(const CommandLine& line) {
+  return one_of(line, "--device", {"gpu", "sim"});
+}
+
+std::optional<std::string> named_target(const CommandLine& line) {
+  return one_of(line, "--target",
+                {"sm_80", "sm_86", "sm_89", "sm_90a", "sm_100a", "sm_103a", "sm_120a"});
+}
+
+}  // namespace
+
+std::vector<Option> with_common_options(std::vector<Option> own) {
+  own.insert(own.end(), {{"--device"}, {"--target"}, {"--sms"}, {"--dtype"}});
+  return own;
+}
+
+std::vector<Kernel> available_kernels([[maybe_unused]] const CommandLine& line) {
+  std::vector<Kernel> kernels;
+#ifdef KILN_HAS_LIBRARY
+  kernels.insert(kernels.end(), library().begin(), library().end());
+#endif
+  return kernels;
+}
+
+const Kernel& find_kernel(const std::vector<Kernel>& kernels, const std::string& name) {
+  const auto kernel = std::ranges::find(kernels, name, &Kernel::name);
+  if (kernel != kernels.end()) return *kernel;
+  throw Error("unknown kernel '" + name + "'; " +
+              (kernels.empty() ? "this build has no compiler, and so no library"
+                               : "`kiln list` shows them"));
+}
+
+std::shared_ptr<Device> open_device(const CommandLine& line) {
+  const std::optional<std::string> device = named_device(line), target = named_target(line);
+  SimulatorOptions options;
+  options.sms = static_cast<int>(line.integer("--sms", options.sms, 1, 1024));
+  if (device == "gpu" || (!device && has_gpu() && (!target || gpu().target() == *target))) {
+    if (target && gpu().target() != *target)
+      throw Error(gpu().name() + " runs " + std::string(gpu().target()) + ", not " + *target);
+    return {&gpu(), [](Device*) {}};
+  }
+  options.target = target.value_or(options.target);
+  return make_simulator(options);
+}
+
+std::string chosen_target(const CommandLine& line) {
+  const std::optional<std::string> device = named_device(line), target = named_target(line);
+  if (target) return *target;
+  if (device == "gpu" || (!device && has_gpu())) return std::string(gpu().target());
+  return SimulatorOptions().target;
+}
+
+std::optional<DType> chosen_dtype(const CommandLine& line) {
+  const auto name = one_of(line, "--dtype", {"f16", "bf16", "f32", "f64", "tf32", "e4m3", "e5m2"});
+  return name ? dtype_named(*name) : std::nullopt;
+}
+
+}  // namespace kiln::cli

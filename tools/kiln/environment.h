@@ -1,0 +1,25 @@
+#pragma once
+
+#include <memory>
+
+#include "kiln/runtime/kernel.h"
+#include "kiln/tools/kiln/command_line.h"
+
+// What the options that several subcommands share stand for: kernels, a device, a dtype.
+namespace kiln::cli {
+
+/// `own`, and --device, --target, --sms and --dtype.
+std::vector<Option> with_common_options(std::vector<Option> own);
+
+/// The kernels that a command can name. Where two share a name, the first is meant.
+std::vector<Kernel> available_kernels(const CommandLine& line);
+const Kernel& find_kernel(const std::vector<Kernel>& kernels, const std::string& name);
+
+/// --device, or else the GPU if there is one that fits --target, or else the simulator.
+std::shared_ptr<Device> open_device(const CommandLine& line);
+/// --target, or else that of the device. It needs no GPU.
+std::string chosen_target(const CommandLine& line);
+/// --dtype.
+std::optional<DType> chosen_dtype(const CommandLine& line);
+
+}  // namespace kiln::cli

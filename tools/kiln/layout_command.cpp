@@ -1,0 +1,50 @@
+#include <iostream>
+
+#include "kiln/compiler/layout/drawing.h"
+#include "kiln/runtime/error.h"
+#include "kiln/tools/kiln/commands.h"
+#include "kiln/tools/kiln/files.h"
+
+namespace kiln::cli {
+namespace {
+
+int answer_each_line() {
+  int status = 0;
+  while (const auto expression = read_line(detail::max_expression_bytes)) {
+    try {
+      std::cout << detail::format_layout_value(detail::evaluate_layout(*expression));
+    } catch (const Error& error) {
+      std::cout << "error: " << error.what();
+      status = static_cast<int>(error.kind());
+    }
+    std::cout << '\n' << std::flush;
+  }
+  return status;
+}
+
+int layout(const CommandLine& line) {
+  if (line.words().size() != 1) throw Error("layout takes one expression, in quotes, or -");
+  const std::optional<std::string> svg = line.value("--svg");
+  if (line.words()[0] == "-") {
+    if (svg) throw Error("--svg draws one expression, so it does not go with -");
+    return answer_each_line();
+  }
+  const detail::LayoutValue value = detail::evaluate_layout(line.words()[0]);
+  if (svg) write_files({{*svg, detail::draw_svg(value)}});
+  if (svg != "-") std::cout << detail::format_layout_value(value) << '\n';
+  return 0;
+}
+
+}  // namespace
+
+Command layout_command() {
+  return {"layout",
+          "EXPR [--svg FILE]",
+          "Evaluate an expression of the layout algebra, or draw it.\n"
+          "With EXPR -, answer each line of standard input. For example:\n"
+          "  kiln layout 'zipped_divide((12,10):(10,1), [4,5])'",
+          {{"--svg"}},
+          layout};
+}
+
+}  // namespace kiln::cli
