@@ -34,5 +34,8 @@ def test_a_case_that_takes_too_long_is_stopped(library):
 
 
 def test_standard_cases_take_settings_and_need_a_gpu(library):
-    assert "softmax bf16[262144,1024] axis=1\n" in library("bench", "softmax", "axis=1", "--list").stdout
+    assert (
+        "softmax bf16[262144,1024] axis=1\n"
+        in library("bench", "softmax", "axis=1", "--list").stdout
+    )
     library.refuses("bench", "softmax", "--device", "sim", cause="need a GPU")

@@ -17,7 +17,9 @@ def test_lists_inputs_and_defaults(library):
     assert any(line.startswith("softmax(x, axis=-1") for line in lines)
 
 
-@pytest.mark.parametrize("dtype", ["?", "i1", ">i2", "<i4", ">i8", "u1", ">u4", ">f2", "<f4", ">f8"])
+@pytest.mark.parametrize(
+    "dtype", ["?", "i1", ">i2", "<i4", ">i8", "u1", ">u4", ">f2", "<f4", ">f8"]
+)
 @pytest.mark.parametrize("order", ["C", "F"])
 def test_reads_every_dtype_in_either_order(library, rng, dtype, order):
     x = np.asarray(rng.integers(0, 100, (3, 4, 5)) * (rng.random((3, 4, 5)) > 0.3), dtype, order)

@@ -1,0 +1,153 @@
+"""Installs what Kiln needs and the machine lacks: from apt, then pip, then conda-forge."""
+
+import os
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+from devtools.shell import DevError, capture, job_count, run
+
+DEPS = Path(os.environ.get("KILN_DEPS_DIR", Path.home() / ".cache/kiln/deps")).resolve()
+
+APT_PACKAGES = [
+    *("clang-22", "lld-22", "clang-format-22", "clang-tidy-22", "libclang-rt-22-dev"),
+    *("llvm-22-dev", "llvm-22-tools", "libmlir-22-dev", "mlir-22-tools"),
+    *("libfmt-dev", "libxxhash-dev", "libzstd-dev", "nlohmann-json3-dev", "zlib1g-dev"),
+    *("ccache", "cmake", "g++", "git", "ninja-build", "python3-dev", "python3-venv"),
+]
+
+# Module: the requirement that provides it.
+PYTHON_MODULES = {
+    "lit": "lit",
+    "mypy": "mypy",
+    "nanobind": "nanobind",
+    "numpy": "numpy",
+    "pytest": "pytest",
+    "ruff": "ruff",
+    "scikit_build_core": "scikit-build-core",
+}
+
+# Wheel: the files that Kiln takes from it. A CUDA toolkit may have them already.
+NVIDIA_WHEELS = {
+    "nvidia-nvptxcompiler==13.0.*": ["include/nvPTXCompiler.h", "lib/libnvptxcompiler_static.a"],
+    "nvidia-nvvm==13.0.*": ["nvvm/libdevice/libdevice.10.bc"],
+}
+
+# Debian 12's are too old. Header: the conda-forge package, and the source and its tag.
+CPP_LIBRARIES = {
+    "catch2/catch_all.hpp": ("catch2=3.6.0", "https://github.com/catchorg/Catch2", "v3.6.0"),
+    "dlpack/dlpack.h": ("dlpack=1", "https://github.com/dmlc/dlpack", "v1.1"),
+}
+
+
+def announce(source: str, names: list[str]) -> None:
+    print(f"installing from {source}: {' '.join(names)}", flush=True)
+
+
+def install_apt_packages() -> None:
+    if not shutil.which("dpkg-query"):
+        print(f"no apt here, so these must be installed already: {' '.join(APT_PACKAGES)}")
+        return
+    listed = capture("dpkg-query", "-W", "-f=${Package} ${db:Status-Status}\n", *APT_PACKAGES)
+    installed = listed.stdout.splitlines()
+    missing = [name for name in APT_PACKAGES if f"{name} installed" not in installed]
+    if not missing:
+        return
+    announce("apt", missing)
+    root = [] if os.geteuid() == 0 else ["sudo"]
+    if root and not shutil.which("sudo"):
+        raise DevError(f"as root, run: apt-get install {' '.join(missing)}")
+    apt = [*root, "env", "DEBIAN_FRONTEND=noninteractive", "apt-get", "-qq"]
+    run(*apt, "update")
+    unknown = [name for name in missing if not capture("apt-cache", "show", name).stdout]
+    if unknown:
+        raise DevError(f"apt has no {', '.join(unknown)}; add the LLVM project's apt repository")
+    run(*apt, "install", "-y", "--no-install-recommends", *missing)
+
+
+def missing_modules(python: Path) -> list[str]:
+    script = (
+        "import importlib.util as u, sys; print(*(m for m in sys.argv[1:] if not u.find_spec(m)))"
+    )
+    return capture(python, "-c", script, *PYTHON_MODULES).stdout.split()
+
+
+def install_python_modules() -> Path:
+    """Gives a Python that has them all: this one, or else one in DEPS that builds on it."""
+    if not missing_modules(Path(sys.executable)):
+        return Path(sys.executable)
+    python = DEPS / "venv/bin/python3"
+    if not python.exists():
+        run(sys.executable, "-m", "venv", "--clear", "--system-site-packages", DEPS / "venv")
+    if missing := [PYTHON_MODULES[module] for module in missing_modules(python)]:
+        announce("pip", missing)
+        run(python, "-m", "pip", "install", "-q", "--disable-pip-version-check", *missing)
+    return python
+
+
+def has_cuda_file(name: str) -> bool:
+    roots = [DEPS, Path(os.environ.get("CUDA_HOME", DEPS)), Path("/usr/local/cuda")]
+    return any((root / at / name).exists() for root in roots for at in ("", "targets/x86_64-linux"))
+
+
+def install_nvidia_files(python: Path) -> None:
+    for wheel, names in NVIDIA_WHEELS.items():
+        if all(map(has_cuda_file, names)):
+            continue
+        announce("pip", [wheel])
+        with tempfile.TemporaryDirectory(dir=DEPS) as folder:
+            pip = [python, "-m", "pip", "install", "-q", "--disable-pip-version-check"]
+            run(*pip, "--no-deps", "--target", folder, wheel)
+            for name in names:
+                (DEPS / name).parent.mkdir(parents=True, exist_ok=True)
+                Path(folder, "nvidia/cu13", name).replace(DEPS / name)
+
+
+def build_from_source(url: str, tag: str) -> None:
+    announce("source", [f"{url} {tag}"])
+    with tempfile.TemporaryDirectory() as folder:
+        run(
+            "git",
+            "-c",
+            "advice.detachedHead=false",
+            "clone",
+            "-q",
+            "--depth=1",
+            "-b",
+            tag,
+            url,
+            folder,
+        )
+        options = ["-DCMAKE_BUILD_TYPE=Release", "-DCMAKE_CXX_STANDARD=20", "-DBUILD_TESTING=OFF"]
+        place = [f"-DCMAKE_INSTALL_PREFIX={DEPS}", "-DCMAKE_POSITION_INDEPENDENT_CODE=ON"]
+        run("cmake", "-GNinja", "-S", folder, "-B", f"{folder}/out", *options, *place)
+        run("ninja", "-C", f"{folder}/out", "-j", job_count(), "install")
+
+
+def install_cpp_libraries() -> None:
+    missing = [how for name, how in CPP_LIBRARIES.items() if not (DEPS / "include" / name).exists()]
+    if not missing:
+        return
+    conda = next(filter(None, map(shutil.which, ["micromamba", "mamba", "conda"])), None)
+    if not conda:
+        for _, url, tag in missing:
+            build_from_source(url, tag)
+        return
+    packages = [package for package, _, _ in missing]
+    announce("conda-forge", packages)
+    # This file makes the folder an environment, whatever else it holds already.
+    (DEPS / "conda-meta").mkdir(exist_ok=True)
+    (DEPS / "conda-meta/history").touch()
+    channel = ["--override-channels", "-c", "conda-forge"]
+    run(conda, "install", "-q", "-y", "-p", DEPS, *channel, "--no-deps", *packages)
+
+
+def install_missing() -> Path:
+    """Gives the Python to build and test with."""
+    DEPS.mkdir(parents=True, exist_ok=True)
+    install_apt_packages()
+    python = install_python_modules()
+    install_nvidia_files(python)
+    install_cpp_libraries()
+    return python
