@@ -1,20 +1,37 @@
+add_library(runtime-dependencies INTERFACE)
+target_include_directories(runtime-dependencies SYSTEM INTERFACE
+  ${KILN_DLPACK_INCLUDE_DIR} ${KILN_XXHASH_INCLUDE_DIR})
+target_link_libraries(runtime-dependencies INTERFACE Threads::Threads ${CMAKE_DL_LIBS})
+
 add_library(kiln-runtime SHARED
   array.cpp
+  bundle.cpp
+  c_api.cpp
   cuda/driver.cpp
   cuda/gpu.cpp
   cuda/side_streams.cpp
   device.cpp
   dtype.cpp
   internal/bound_call.cpp
+  internal/disk_cache.cpp
   internal/evaluator.cpp
   internal/executable.cpp
+  internal/files.cpp
   internal/geometry.cpp
   internal/launcher.cpp
   internal/variant_table.cpp
+  internal/wire.cpp
   kernel.cpp
+  module.cpp
   plan.cpp
   tensor_view.cpp)
 target_include_directories(kiln-runtime PUBLIC $<BUILD_INTERFACE:${KILN_INCLUDE_DIR}>)
-target_include_directories(kiln-runtime SYSTEM PRIVATE ${KILN_DLPACK_INCLUDE_DIR})
-target_link_libraries(kiln-runtime PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
+target_link_libraries(kiln-runtime PRIVATE $<BUILD_INTERFACE:runtime-dependencies>)
+
+# For the tests that build the runtime again under a sanitizer.
+get_target_property(sources kiln-runtime SOURCES)
+list(TRANSFORM sources PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/)
+set_target_properties(kiln-runtime PROPERTIES KILN_SOURCE_PATHS "${sources}")
+
 add_subdirectory(sim)
+target_sources(kiln-sim PRIVATE c_simulator.cpp)

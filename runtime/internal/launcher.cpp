@@ -228,6 +228,15 @@ class Launcher {
     }
   }
 
+  /// Under its own name, or as the output that takes its place.
+  bool is_written(int index) const {
+    if (plan_.signature[index].written) return true;
+    for (int output = call_.parameter_count(); output < call_.size(); ++output) {
+      if (same_view(call_.tensor(output), call_.tensor(index))) return true;
+    }
+    return false;
+  }
+
   void start_with_regions(Function function, LaunchConfig config, void** arguments, void* stream) {
     const Interface& interface = call_.interface();
     std::vector<std::string> names(call_.size());
@@ -236,6 +245,7 @@ class Launcher {
       if (call_.geometry(i).footprint.empty()) continue;
       names[i] = i < call_.parameter_count() ? interface.parameters[i].name : interface.label(i);
       regions.push_back({names[i], call_.tensor(i)});
+      regions.back().tensor.read_only = !is_written(i);
     }
     for (size_t i = 0; i < plan_.workspaces.size(); ++i) {
       const Workspace& workspace = plan_.workspaces[i];

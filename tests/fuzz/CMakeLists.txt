@@ -20,3 +20,5 @@ file(GLOB layout_sources ${PROJECT_SOURCE_DIR}/compiler/layout/*.cpp)
 kiln_add_fuzzer(layout SOURCES layout_fuzzer.cpp ${layout_sources})
 kiln_add_fuzzer(npy SOURCES npy_fuzzer.cpp ${PROJECT_SOURCE_DIR}/tools/kiln/npy.cpp
   LIBRARIES kiln-runtime)
+kiln_add_fuzzer(bundle SOURCES bundle_fuzzer.cpp ../runtime/support.cpp
+  $<TARGET_PROPERTY:kiln-runtime,KILN_SOURCE_PATHS> LIBRARIES runtime-dependencies)

@@ -1,0 +1,87 @@
+#include "kiln/runtime/bundle.h"
+
+#include <algorithm>
+
+#include "kiln/runtime/internal/files.h"
+#include "kiln/runtime/internal/text.h"
+#include "kiln/runtime/internal/wire.h"
+
+namespace kiln {
+namespace {
+
+using detail::BundledKernel;
+using detail::refuse;
+
+void check_defaults(const BundledKernel& kernel) {
+  for (const Parameter& parameter : kernel.parameters) {
+    if (parameter.default_value.kind == Argument::Kind::tensor) {
+      refuse(kernel.name, ": the default of '", parameter.name,
+             "' is a tensor, which a bundle cannot hold");
+    }
+  }
+}
+
+Module parse(std::string_view bytes, std::string_view what) {
+  try {
+    std::vector<Kernel> kernels;
+    for (BundledKernel& kernel :
+         detail::parse_kernels(detail::unseal(detail::bundle_magic, bytes))) {
+      check_defaults(kernel);
+      kernels.emplace_back(std::move(kernel.name), std::move(kernel.parameters), kernel.variants);
+    }
+    return Module(std::move(kernels));
+  } catch (const Error& error) {
+    refuse("cannot load ", what, ": ", error.what());
+  }
+}
+
+int assumption_count(const detail::Variant& variant) {
+  int count = 0;
+  for (const detail::ArgumentType& type : variant.plan.signature) {
+    const detail::TensorClass& layout = type.layout;
+    count += (layout.unit_axis >= 0) + layout.aligned_base + layout.aligned_strides +
+             layout.aligned_extent + layout.small;
+  }
+  return count;
+}
+
+}  // namespace
+
+bool detail::looks_like_bundle(std::string_view bytes) { return bytes.starts_with(bundle_magic); }
+
+Module read_bundle(const std::string& path) {
+  return parse(detail::read_whole_file(path), "the bundle " + path);
+}
+
+Module parse_bundle(std::string_view bytes) { return parse(bytes, "a bundle"); }
+
+void BundleWriter::add(const Kernel& kernel, std::string_view target, const Call& example) {
+  const BundledKernel added{kernel.name(),
+                            {kernel.parameters().begin(), kernel.parameters().end()}};
+  check_defaults(added);
+  const auto variants = kernel.all_variants(target, example);
+
+  auto entry = std::ranges::find(kernels_, added.name, &BundledKernel::name);
+  if (entry == kernels_.end()) entry = kernels_.insert(entry, added);
+  if (detail::serialize(entry->parameters) != detail::serialize(added.parameters)) {
+    refuse("two different kernels are named '", added.name, "'");
+  }
+  for (const auto& variant : variants) {
+    const std::string bytes = serialize(*variant);
+    const auto same = [&](const auto& other) {
+      return other->ptx == variant->ptx && serialize(*other) == bytes;
+    };
+    if (std::ranges::any_of(entry->variants, same)) continue;
+    // The first variant that fits is taken, so a general one must not hide a faster one.
+    const auto more_general = [&](const auto& other) {
+      return assumption_count(*other) < assumption_count(*variant);
+    };
+    entry->variants.insert(std::ranges::find_if(entry->variants, more_general), variant);
+  }
+}
+
+std::string BundleWriter::bytes() const {
+  return detail::seal(detail::bundle_magic, detail::serialize(kernels_));
+}
+
+}  // namespace kiln

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "kiln/runtime/module.h"
+
+// A bundle holds kernels compiled ahead of time; docs/bundle-format.md gives its bytes. It is code:
+// damage is detected, but load only bundles that you trust.
+namespace kiln {
+
+KILN_API Module read_bundle(const std::string& path);
+/// `bytes` need not outlive the call.
+KILN_API Module parse_bundle(std::string_view bytes);
+
+namespace detail {
+
+struct BundledKernel {
+  std::string name;
+  std::vector<Parameter> parameters;
+  std::vector<std::shared_ptr<const Variant>> variants;
+};
+
+KILN_API bool looks_like_bundle(std::string_view bytes);
+
+}  // namespace detail
+
+/// Collects variants for a bundle. It needs no GPU.
+class KILN_API BundleWriter {
+ public:
+  /// Adds what serves calls like `example` on `target`, at every size that `choose` tells apart.
+  /// The example's dtypes, ranks, alignment, constants and `specialize`d values are fixed.
+  void add(const Kernel& kernel, std::string_view target, const Call& example);
+  std::string bytes() const;
+
+ private:
+  std::vector<detail::BundledKernel> kernels_;
+};
+
+}  // namespace kiln

@@ -1,0 +1,55 @@
+#include "kiln/runtime/internal/files.h"
+
+#include <fcntl.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <system_error>
+
+#include "kiln/runtime/internal/text.h"
+
+namespace kiln::detail {
+
+std::string system_error_text() { return std::generic_category().message(errno); }
+
+File::~File() {
+  if (descriptor_ >= 0) close(descriptor_);
+}
+
+std::string File::read_all() const {
+  struct stat status{};
+  if (descriptor_ < 0 || fstat(descriptor_, &status) != 0) refuse(system_error_text());
+  if (!S_ISREG(status.st_mode)) refuse("it is not a regular file");
+  if (static_cast<size_t>(status.st_size) > max_file_bytes) refuse("it is larger than 2 GiB");
+  std::string bytes(status.st_size, '\0');
+  size_t done = 0;
+  while (done < bytes.size()) {
+    const ssize_t count = pread(descriptor_, &bytes[done], bytes.size() - done, done);
+    if (count == 0) break;
+    if (count > 0) done += count;
+    if (count < 0 && errno != EINTR) refuse(system_error_text());
+  }
+  bytes.resize(done);
+  return bytes;
+}
+
+bool File::write_all(std::string_view bytes) const {
+  while (!bytes.empty()) {
+    const ssize_t count = write(descriptor_, bytes.data(), bytes.size());
+    if (count >= 0) bytes.remove_prefix(count);
+    if (count < 0 && errno != EINTR) return false;
+  }
+  return true;
+}
+
+std::string read_whole_file(const std::string& path) {
+  try {
+    // Without O_NONBLOCK, opening a named pipe would wait for a writer.
+    return File(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK)).read_all();
+  } catch (const Error& error) {
+    refuse("cannot read ", path, ": ", error.what());
+  }
+}
+
+}  // namespace kiln::detail

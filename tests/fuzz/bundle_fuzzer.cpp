@@ -1,0 +1,48 @@
+// Reads any bytes as a bundle, and calls whatever kernels come of them.
+#include <algorithm>
+
+#include "kiln/runtime/internal/wire.h"
+#include "kiln/tests/runtime/support.h"
+
+namespace {
+
+using namespace kiln;
+
+/// Arguments made to fit a variant's signature, so that the call reaches its plan.
+void call(const Kernel& kernel, const detail::Variant& variant) {
+  std::vector<Named> named;
+  for (size_t i = 0; i < kernel.parameters().size(); ++i) {
+    const detail::ArgumentType& type = variant.plan.signature[i];
+    named.push_back({kernel.parameters()[i].name, type.constant});
+    if (type.kind == Argument::Kind::tensor) {
+      named.back().value =
+          test::view_at((i + 1) << 40, type.dtype, std::vector<int64_t>(type.rank, 16));
+    }
+  }
+  test::IdleDevice device;
+  std::vector<Argument> outputs;
+  for (TensorView output : kernel.outputs(device, {{}, named})) {
+    output.data = reinterpret_cast<void*>((outputs.size() + 100) << 40);
+    outputs.emplace_back(output);
+  }
+  kernel.work(device, {outputs, named});
+  kernel.launch(device, {outputs, named});
+}
+
+}  // namespace
+
+extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
+  const std::string_view bytes(reinterpret_cast<const char*>(data), size);
+  test::error_of([&] { parse_bundle(bytes); });
+  test::error_of([&] {
+    // With the checksum put right, as no mutation could do.
+    const std::string_view payload = bytes.substr(std::min(size, detail::envelope_bytes));
+    const Module module = parse_bundle(detail::seal(detail::bundle_magic, payload));
+    for (const detail::BundledKernel& kernel : detail::parse_kernels(payload)) {
+      for (const auto& variant : kernel.variants) {
+        test::error_of([&] { call(module[kernel.name], *variant); });
+      }
+    }
+  });
+  return 0;
+}

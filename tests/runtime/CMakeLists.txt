@@ -1,0 +1,50 @@
+add_library(runtime-test-support OBJECT support.cpp)
+target_include_directories(runtime-test-support PUBLIC ${KILN_INCLUDE_DIR})
+target_link_libraries(runtime-test-support PUBLIC runtime-dependencies)
+target_compile_options(runtime-test-support PRIVATE -O0)
+
+# The later -O0 wins, and halves the time that these take to build.
+function(kiln_add_runtime_test name)
+  kiln_add_test(${name} ${ARGN})
+  target_link_libraries(${name} PRIVATE runtime-test-support)
+  target_compile_options(${name} PRIVATE -O0)
+endfunction()
+
+kiln_add_runtime_test(runtime-test
+  SOURCES bundle_test.cpp device_test.cpp disk_cache_test.cpp kernel_test.cpp values_test.cpp
+  LIBRARIES kiln-sim)
+
+find_path(KILN_CUDA_INCLUDE_DIR cuda.h HINTS ENV CUDA_HOME /usr/local/cuda
+  PATH_SUFFIXES include targets/x86_64-linux/include)
+if(KILN_CUDA_INCLUDE_DIR)
+  # In a folder of its own, where no other program can take it for the driver.
+  add_library(stand-in-driver SHARED stand_in_driver.cpp)
+  set_target_properties(stand-in-driver PROPERTIES OUTPUT_NAME cuda SOVERSION 1
+    LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/stand-in)
+  target_include_directories(stand-in-driver PRIVATE ${KILN_INCLUDE_DIR})
+  target_include_directories(stand-in-driver SYSTEM PRIVATE ${KILN_CUDA_INCLUDE_DIR})
+  kiln_add_runtime_test(driver-test SOURCES driver_test.cpp LIBRARIES kiln-runtime stand-in-driver)
+  # An RPATH, unlike a RUNPATH, comes before a real driver on LD_LIBRARY_PATH.
+  target_link_options(driver-test PRIVATE LINKER:--disable-new-dtags)
+  foreach(version 11 12)
+    add_test(NAME driver-test-cuda-${version} COMMAND driver-test [cuda-${version}])
+  endforeach()
+else()
+  message(STATUS "No cuda.h: the tests with a stand-in driver are left out")
+endif()
+
+include(CheckCXXSourceRuns)
+block()
+  set(CMAKE_REQUIRED_FLAGS -fsanitize=thread)
+  check_cxx_source_runs("int main() {}" KILN_HAVE_TSAN)
+endblock()
+
+# It has its own copy of the runtime, built with ThreadSanitizer.
+kiln_add_runtime_test(threads-test
+  SOURCES threads_test.cpp $<TARGET_PROPERTY:kiln-runtime,KILN_SOURCE_PATHS>)
+if(KILN_HAVE_TSAN)
+  target_compile_options(threads-test PRIVATE -fsanitize=thread)
+  target_link_options(threads-test PRIVATE -fsanitize=thread)
+else()
+  message(STATUS "No ThreadSanitizer: the runtime's threaded tests run without it")
+endif()

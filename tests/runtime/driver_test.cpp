@@ -1,0 +1,174 @@
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <cstdlib>
+
+#include "kiln/runtime/bundle.h"
+#include "kiln/runtime/c_api.h"
+#include "kiln/tests/runtime/check.h"
+#include "kiln/tests/runtime/stand_in_driver.h"
+
+namespace {
+thread_local int allocations = 0;
+}
+
+KILN_API void* operator new(size_t bytes) {
+  ++allocations;
+  return std::malloc(bytes);
+}
+KILN_API void operator delete(void* memory) noexcept { std::free(memory); }
+KILN_API void operator delete(void* memory, size_t) noexcept { std::free(memory); }
+
+namespace kiln::test {
+namespace {
+
+using Log = std::vector<std::string>;
+
+const TensorView x = view_at(0x1000, bf16, {5, 64}), y = view_at(0x9000, bf16, {5, 64});
+
+struct Fixture {
+  Fixture() {
+    stand_in() = {};
+    set_stand_in_context(-1);
+  }
+
+  Log& log = stand_in().log;
+};
+
+CUstream_st* stream(uintptr_t number) { return reinterpret_cast<CUstream_st*>(number); }
+
+TensorView on(int ordinal, TensorView view) {
+  view.device = ordinal;
+  return view;
+}
+
+Kernel everything() {
+  return like_input([](Builder& b) {
+    const ExprId blocks = b.op(Op::resident_blocks, 0);
+    const detail::TensorMap map{bf16,
+                                b.op(Op::address, 0),
+                                {b.op(Op::extent, 0, 1), b.op(Op::extent, 0, 0)},
+                                {b.constant(128)},
+                                {64, 8},
+                                128};
+    b.workspace("flags", b.constant(4), true);
+    detail::Launch& launch = b.plan.launches[0];
+    launch.grid[0] = blocks;
+    launch.cluster[0] = 8;
+    launch.shared_bytes = 100000;
+    launch.cooperative = launch.dependent = true;
+    launch.tensor_maps = {map};
+    b.launch("beside", b.op(Op::resident_blocks, 1), 256).beside_previous = true;
+  });
+}
+
+TEST_CASE_METHOD(Fixture, "the driver receives each part of a plan") {
+  everything()(stream(7), x, y);
+  CHECK(log == Log{"allow 100000 shared", "allocate 256 on 7", "zero 256 on 7", "fork",
+                   "map 64x5 pitch 128 box 64x8",
+                   "launch 120/8 x 32, 100000 shared cooperative dependent on GPU 0, stream 7",
+                   "launch 528/1 x 256, 0 shared on GPU 0, stream 100", "join", "free on 7"});
+}
+
+TEST_CASE_METHOD(Fixture, "a side stream that a capture holds is not used outside it") {
+  const Kernel kernel = everything();
+  capture_stand_in_stream(stream(7));
+  kernel(stream(7), x, y);
+  kernel(stream(8), x, y);
+  capture_stand_in_stream(nullptr);
+  CHECK(stand_in().launches == 4);
+}
+
+TEST_CASE_METHOD(Fixture, "work runs in the caller's context, or else on the tensors' GPU") {
+  const Kernel kernel = like_input([](Builder& b) { b.plan.launches[0].dependent = true; });
+  kernel(stream(0), on(1, x), y);
+  CHECK(stand_in_context() == 1);
+  CHECK_ERROR("'x' is on GPU 0, but the kernel runs on GPU 1", kernel(stream(0), on(0, x), y));
+  kernel(gpu(0), on(0, x), y);
+  CHECK(stand_in_context() == 1);
+  CHECK(log == Log{"launch 1/1 x 32, 0 shared on GPU 1, stream 0",
+                   "launch 1/1 x 32, 0 shared dependent on GPU 0, stream 0"});
+  CHECK(gpu(1).target() == "sm_80");
+  CHECK_ERROR("no GPU 2: the driver finds 2", gpu(2));
+}
+
+TEST_CASE_METHOD(Fixture, "an image is loaded once, however many handles use it") {
+  const auto with_cubin = [](Builder& b) { b.variant.cubin = {'o', 'n', 'c', 'e'}; };
+  for (int i = 0; i < 2; ++i) like_input(with_cubin).prepare(gpu(), call_with(x));
+  CHECK(log == Log{"load once"});
+}
+
+TEST_CASE_METHOD(Fixture, "a launch allocates nothing, from C++ or from C") {
+  const Kernel kernel = everything();
+  BundleWriter writer;
+  writer.add(scale_kernel(), "sm_90a", call_with(view_at(0, f32, {64})));
+  const std::string bytes = writer.bytes();
+  kiln_module* module = nullptr;
+  const kiln_kernel* scale = nullptr;
+  REQUIRE(kiln_parse_bundle(bytes.data(), bytes.size(), &module) == KILN_OK);
+  REQUIRE(kiln_find_kernel(module, "scale", &scale) == KILN_OK);
+  const kiln_argument vector{.kind = KILN_TENSOR, .tensor = {x.data, KILN_F32, 1, {64}, {1}}};
+  const std::array arguments{vector, vector, kiln_argument{"factor", KILN_REAL, 0, 3.0}};
+
+  stand_in().logging = false;
+  std::array<int, 2> counts{};
+  for (int& count : counts) {
+    allocations = 0;
+    kernel(stream(7), x, y);
+    kiln_launch(scale, nullptr, nullptr, arguments.data(), arguments.size(), nullptr, 0);
+    count = allocations;
+  }
+  CHECK(counts[0] > 0);
+  CHECK(counts[1] == 0);
+  CHECK(stand_in().launches == 6);
+  kiln_free_module(module);
+}
+
+TEST_CASE_METHOD(Fixture, "the driver's refusals are named") {
+  CHECK_ERROR("out of memory", Array(gpu(), f32, {8}));
+  CHECK_ERROR("too old for this kernel",
+              like_input([](Builder& b) { b.variant.ptx = "too new"; })(gpu(), x, y));
+  CHECK_ERROR(
+      "needs 300000 bytes of shared memory; Stand-in 0 has 232448",
+      like_input([](Builder& b) { b.plan.launches[0].shared_bytes = 300000; })(gpu(), x, y));
+  const Kernel kernel = like_input();
+  kernel(gpu(), x, y);
+  stand_in().sticky_error = 700;
+  CHECK_ERROR("earlier work on the GPU failed: a stand-in's error (CUDA_ERROR_ILLEGAL_ADDRESS)",
+              kernel(gpu(), x, y));
+}
+
+TEST_CASE_METHOD(Fixture, "use after fork is named") {
+  const Kernel kernel = like_input();
+  Device& device = gpu();
+  kernel(device, x, y);
+  const pid_t child = fork();
+  if (child == 0) {
+    const std::string error = error_of([&] { kernel(device, x, y); });
+    _exit(error.starts_with("CUDA cannot be used after a fork") && !has_gpu() ? 0 : 1);
+  }
+  int status = -1;
+  waitpid(child, &status, 0);
+  CHECK(status == 0);
+  CHECK(has_gpu());
+}
+
+// The driver is opened once, so each of these has a process of its own.
+
+TEST_CASE_METHOD(Fixture, "an old driver is named", "[.cuda-11]") {
+  stand_in().version = 11080;
+  CHECK_FALSE(has_gpu());
+  CHECK_ERROR("too old: it supports CUDA 11.8, and Kiln needs 12.0", gpu());
+}
+
+TEST_CASE_METHOD(Fixture, "a driver older than the assembler is given PTX", "[.cuda-12]") {
+  stand_in().version = 12080;
+  like_input([](Builder& b) {
+    b.variant.ptx = "ptx";
+    b.variant.cubin = {'c'};
+  }).prepare(gpu(), call_with(x));
+  CHECK(log == Log{"load ptx"});
+}
+
+}  // namespace
+}  // namespace kiln::test

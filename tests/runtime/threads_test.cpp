@@ -1,0 +1,83 @@
+#include <barrier>
+#include <chrono>
+#include <thread>
+
+#include "kiln/runtime/internal/disk_cache.h"
+#include "kiln/tests/runtime/check.h"
+
+namespace kiln::test {
+namespace {
+
+using namespace std::chrono_literals;
+
+void on_threads(int count, const std::function<void(int)>& body) {
+  std::barrier start(count);
+  std::vector<std::jthread> threads;
+  for (int i = 0; i < count; ++i) {
+    threads.emplace_back([&, i] {
+      start.arrive_and_wait();
+      body(i);
+    });
+  }
+}
+
+TEST_CASE("threads that share a kernel compile each variant once") {
+  std::atomic<int> compilations = 0;
+  const Kernel kernel = like_input(
+      [](Builder& b) {
+        b.choose(b.op(Op::less, b.op(Op::extent, 0, 0), b.constant(100)));
+        std::this_thread::sleep_for(5ms);
+      },
+      &compilations);
+  std::array<IdleDevice, 2> devices;
+  on_threads(8, [&](int thread) {
+    for (int round = 0; round < 600; ++round) {
+      const DType type = std::array{f16, f32, i32}[(round + thread) % 3];
+      const int64_t n = (round / 3 + thread) % 2 == 0 ? 64 : 128;
+      kernel(devices[thread % 2], view_at(0x1000, type, {n}), view_at(0x9000, type, {n}));
+    }
+  });
+  CHECK(compilations == 6);
+  CHECK(devices[0].launches + devices[1].launches == 4800);
+}
+
+TEST_CASE("different variants compile at the same time") {
+  std::atomic<int> inside = 0, met = 0;
+  const Kernel kernel = like_input([&](Builder&) {
+    ++inside;
+    for (int waited = 0; inside < 2 && waited < 5000; ++waited) std::this_thread::sleep_for(1ms);
+    met += inside == 2;
+  });
+  on_threads(2, [&](int thread) {
+    kernel.outputs("sm_80", call_with(view_at(0, thread == 0 ? f16 : f32, {8})));
+  });
+  CHECK(met == 2);
+}
+
+TEST_CASE("each thread that waits for a failing compilation gets the error") {
+  const Kernel kernel = like_input([](Builder&) { throw Error("no"); });
+  std::atomic<int> errors = 0;
+  on_threads(4, [&](int) {
+    errors += error_of([&] { kernel.outputs("sm_80", call_with(view_at(0, f32, {8}))); }) == "no";
+  });
+  CHECK(errors == 4);
+}
+
+TEST_CASE("threads that share a disk cache make each entry once") {
+  const TemporaryDirectory root;
+  detail::DiskCache cache({root.path});
+  std::atomic<int> made = 0, right = 0;
+  on_threads(8, [&](int thread) {
+    const std::string key = std::to_string(thread % 2);
+    right += key == cache.get_or_make(key, "", [&] {
+      ++made;
+      std::this_thread::sleep_for(5ms);
+      return std::string(key);
+    });
+  });
+  CHECK(made == 2);
+  CHECK(right == 8);
+}
+
+}  // namespace
+}  // namespace kiln::test
