@@ -13,14 +13,14 @@ namespace kiln {
 namespace detail {
 
 /// A traced region, open from `begin` until its iterator reaches the end.
-class KILN_API Region {
+class KILN_API TracedRegion {
  public:
   enum class Kind : uint8_t { range, loop, when, otherwise };
 
-  Region(Kind kind, Values operands, Location where);
-  Region(const Region&) = delete;
-  Region& operator=(const Region&) = delete;
-  ~Region();
+  TracedRegion(Kind kind, Values operands, Location where);
+  TracedRegion(const TracedRegion&) = delete;
+  TracedRegion& operator=(const TracedRegion&) = delete;
+  ~TracedRegion();
 
   void open();
   void finish_body();
@@ -50,7 +50,7 @@ class TracedRange {
     bool operator!=(End) const { return range->region_.is_open(); }
   };
 
-  TracedRange(detail::Region::Kind kind, Values operands, Item item, Location where)
+  TracedRange(detail::TracedRegion::Kind kind, Values operands, Item item, Location where)
       : region_(kind, std::move(operands), where), item_(std::move(item)) {}
 
   Iterator begin() {
@@ -60,7 +60,7 @@ class TracedRange {
   End end() { return {}; }
 
  private:
-  detail::Region region_;
+  detail::TracedRegion region_;
   Item item_;
 };
 
@@ -68,7 +68,7 @@ class TracedRange {
 template <class Item>
 TracedRange<Item> mapped_range(const Operand& begin, const Operand& end, const Operand& step,
                                Item item) {
-  return {detail::Region::Kind::range, {begin, end, step}, std::move(item), end.where};
+  return {detail::TracedRegion::Kind::range, {begin, end, step}, std::move(item), end.where};
 }
 
 /// As Python's. The step may be negative or a run-time value; a step of 0 makes no trip.
@@ -78,22 +78,22 @@ inline auto range(const Operand& begin, const Operand& end, const Operand& step 
 inline auto range(const Operand& end) { return range(0, end); }
 
 namespace detail {
-inline auto region(Region::Kind kind, Values operands, Location where) {
+inline auto region(TracedRegion::Kind kind, Values operands, Location where) {
   auto nothing = [](const Value&) { return Nothing{}; };
   return TracedRange<decltype(nothing)>(kind, std::move(operands), nothing, where);
 }
 }  // namespace detail
 
 inline auto when(const Operand& condition) {
-  return detail::region(detail::Region::Kind::when, {condition}, condition.where);
+  return detail::region(detail::TracedRegion::Kind::when, {condition}, condition.where);
 }
 /// The else branch of the last `when` in this region.
 inline auto otherwise(Location where = Location::current()) {
-  return detail::region(detail::Region::Kind::otherwise, {}, where);
+  return detail::region(detail::TracedRegion::Kind::otherwise, {}, where);
 }
 /// Repeats until a `leave_if`: a while loop.
 inline auto loop(Location where = Location::current()) {
-  return detail::region(detail::Region::Kind::loop, {}, where);
+  return detail::region(detail::TracedRegion::Kind::loop, {}, where);
 }
 /// Leaves the innermost `range` or `loop` at once, if the scalar `condition` holds.
 KILN_API void leave_if(const Operand& condition);

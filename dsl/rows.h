@@ -1,7 +1,5 @@
 #pragma once
 
-#include <optional>
-
 #include "kiln/dsl/memory.h"
 #include "kiln/dsl/reduce.h"
 
@@ -33,20 +31,34 @@ class KILN_API Rows {
   Value columns(Location where = Location::current()) const;
   /// Which of the current chunk's columns are inside the row.
   Value inside(Location where = Location::current()) const;
+  /// How many of them are.
+  Value count(Location where = Location::current()) const;
+  /// One element of each row, at the [rows, 1] `column`; 0 where that is outside the row.
+  Value pick(const Tensor& tensor, const Operand& column) const;
 
   /// Loads the current chunk; repeated loads are free.
-  Value load(const Tensor& tensor, const Value& padding = 0, Location where = Location::current());
+  /// An integer type takes the nearest padding that it has.
+  Value load(const Tensor& tensor, double padding = 0, Location where = Location::current());
   /// A pass over the row that stores chunks, cast to the tensor's type.
   void store(const Tensor& tensor, const Chunk& chunk, Location where = Location::current());
   /// Stores one value for each row, cast to the tensor's type.
   void store_each(const Tensor& tensor, const Operand& value);
+  /// A pass that stores the row's running sums, added up in `accumulator`.
+  void store_cumsum(const Tensor& tensor, DType accumulator, const Chunk& chunk,
+                    Location where = Location::current());
+  /// Adds a value for the current chunk to number `which` of the options' `column_sums`.
+  void add_to_columns(int which, const Operand& value);
   /// Any other pass over the row.
   void for_chunks(const std::function<void()>& body, Location where = Location::current());
 
   // Passes that reduce the row. Columns outside it count, so pad them or mask them with `inside`.
+  // A chunk that is already reduced to [rows, 1] is merged with the others, which takes one pass
+  // where a maximum and then a sum would take two.
   Values reduce(const std::function<Values()>& chunks, const Values& identity,
                 const Combiner& combine, Location where = Location::current());
   Value sum(const Chunk& chunk, Location where = Location::current());
+  /// Several sums in one pass.
+  Values sums(const std::function<Values()>& chunks, Location where = Location::current());
   Value max(const Chunk& chunk, Location where = Location::current());
 
  private:
@@ -58,6 +70,8 @@ struct RowsOptions {
   int elements_per_thread = 0;
   /// For code with one pass, which gains nothing from holding a row.
   bool single_pass = false;
+  /// Tensors as long as a row that receive a sum over all rows, as a weight's gradient is.
+  std::vector<Tensor> column_sums;
 };
 
 /// Launches `body` over the rows along `axis` of `x`, with tiling chosen from their length.

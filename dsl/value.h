@@ -91,7 +91,8 @@ class KILN_API Var {
   ~Var() = default;
 
   Var& operator=(const Operand& value);
-  Var& operator=(const Var& other);
+  /// Not const, or assigning a `Value` could also go through a temporary `Var`.
+  Var& operator=(Var& other);
   Var& operator+=(const Operand& value);
   Var& operator-=(const Operand& value);
   Var& operator*=(const Operand& value);

@@ -1,0 +1,18 @@
+#pragma once
+
+#include <vector>
+
+#include "kiln/runtime/kernel.h"
+
+// Each file of kernels adds its own to the library.
+namespace kiln::kernels {
+
+void add_elementwise_kernels(std::vector<Kernel>& library);
+void add_indexing_kernels(std::vector<Kernel>& library);
+void add_loss_kernels(std::vector<Kernel>& library);
+void add_norm_kernels(std::vector<Kernel>& library);
+void add_pooling_kernels(std::vector<Kernel>& library);
+void add_softmax_kernels(std::vector<Kernel>& library);
+void add_sum_kernels(std::vector<Kernel>& library);
+
+}  // namespace kiln::kernels

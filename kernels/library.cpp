@@ -1,0 +1,32 @@
+#include "kiln/kernels/library.h"
+
+#include <algorithm>
+
+#include "kiln/kernels/families.h"
+#include "kiln/runtime/error.h"
+
+namespace kiln {
+
+std::span<const Kernel> library() {
+  static const std::vector<Kernel> all = [] {
+    std::vector<Kernel> list;
+    kernels::add_elementwise_kernels(list);
+    kernels::add_indexing_kernels(list);
+    kernels::add_loss_kernels(list);
+    kernels::add_norm_kernels(list);
+    kernels::add_pooling_kernels(list);
+    kernels::add_softmax_kernels(list);
+    kernels::add_sum_kernels(list);
+    std::ranges::sort(list, {}, &Kernel::name);
+    return list;
+  }();
+  return all;
+}
+
+const Kernel& library_kernel(std::string_view name) {
+  for (const Kernel& kernel : library())
+    if (kernel.name() == name) return kernel;
+  throw Error("the library has no kernel named '" + std::string(name) + "'");
+}
+
+}  // namespace kiln

@@ -1,0 +1,92 @@
+#include <cmath>
+
+#include "kiln/kernels/families.h"
+#include "kiln/kernels/reduction.h"
+#include "kiln/kernels/statistics.h"
+
+namespace kiln::kernels {
+namespace {
+
+/// Checks the arguments, and gives the axis of the classes: as in PyTorch, 1 unless it is the only.
+int class_axis(const Tensor& logits, const Tensor& target) {
+  require_float(logits);
+  require(logits.rank() > 0, "logits needs an axis of classes");
+  require(is_integer(target.dtype()), "target must hold integers");
+  const int axis = logits.rank() > 1 ? 1 : 0;
+  Values shape = logits.shape();
+  shape.erase(shape.begin() + axis);
+  require_shape(target, shape, "target must have the shape of logits without its axis of classes");
+  return axis;
+}
+
+/// NaN where a label names no class, and 0 where it is ignored.
+Value if_counted(const Value& value, const Value& label, const Value& classes,
+                 const Value& ignored) {
+  return where(label == ignored, 0, where(label >= 0 && label < classes, value, NAN));
+}
+
+Tensor cross_entropy(Tensor logits, Tensor target, Scalar<i64> ignore_index, bool reduce) {
+  const int axis = class_axis(logits, target);
+  const DType type = arithmetic_type(logits.dtype());
+  Tensor loss = output(reduce ? Values{} : target.shape(), logits.dtype());
+  const Tensor each = reduce ? workspace({target.numel()}, type) : loss;
+  const auto row_losses = [&](Rows& rows) {
+    const Value label = load(rows.each(target));
+    const Value picked = widen(rows.pick(logits, label));
+    const Normalizer row = normalizer_of(rows, logits);
+    rows.store_each(
+        each, if_counted(row.top - picked + log(row.total), label, logits.dim(axis), ignore_index));
+  };
+  for_rows(logits, axis, row_losses, {.single_pass = true});
+  if (!reduce) return loss;
+
+  const auto loss_and_count = [&](const Values& v, const Value&) {
+    return Values{v[1], cast(v[0] != ignore_index, index_type())};
+  };
+  const auto mean = [](const Values& totals) { return totals[0] / totals[1]; };
+  reduce_axis({target.flatten(), each}, 0,
+              {loss_and_count, {cast(0, type), cast(0, index_type())}, add_each, mean}, loss);
+  return loss;
+}
+
+/// The gradient of the logits. `grad` is that of the mean loss, or else of each row's.
+Tensor cross_entropy_backward(Tensor grad, Tensor logits, Tensor target, Scalar<i64> ignore_index,
+                              bool reduce) {
+  const int axis = class_axis(logits, target);
+  const DType type = arithmetic_type(logits.dtype());
+  require_float(grad);
+  require_shape(grad, reduce ? Values{} : target.shape(), "grad must have the loss's shape");
+  Tensor dx = output(logits.shape(), logits.dtype(), {.in_place = true});
+  const Tensor weights = reduce ? workspace({1}, type) : grad;
+  if (reduce) {
+    const auto counted = [&](const Values& v, const Value&) {
+      return Values{cast(v[0] != ignore_index, index_type())};
+    };
+    const auto share = [&](const Values& count) { return cast(load(grad), type) / count[0]; };
+    reduce_axis({target.flatten()}, 0, {counted, {cast(0, index_type())}, add_each, share},
+                weights);
+  }
+  for_rows(logits, axis, [&](Rows& rows) {
+    const Value label = load(rows.each(target));
+    const Value given = cast(load(reduce ? weights[0] : rows.each(weights)), type);
+    const Value weight = if_counted(given, label, logits.dim(axis), ignore_index);
+    const Normalizer row = normalizer_of(rows, logits);
+    const Value scale = weight / row.total, column = cast(label, index_type());
+    rows.store(dx, [&] {
+      const Value e = exp(widen(rows.load(logits, -infinity)) - row.top, math_for(dx.dtype()));
+      return e * scale - where(rows.columns() == column, weight, 0);
+    });
+  });
+  return dx;
+}
+
+}  // namespace
+
+void add_loss_kernels(std::vector<Kernel>& library) {
+  library.push_back(define("cross_entropy", cross_entropy,
+                           {"logits", "target", {"ignore_index", -100}, {"reduce", true}}));
+  library.push_back(define("cross_entropy_backward", cross_entropy_backward,
+                           {"grad", "logits", "target", {"ignore_index", -100}, {"reduce", true}}));
+}
+
+}  // namespace kiln::kernels

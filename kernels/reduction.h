@@ -1,0 +1,23 @@
+#pragma once
+
+#include "kiln/kernels/common.h"
+
+namespace kiln::kernels {
+
+/// A reduction over a list of values, such as argmax's (value, index).
+struct Reduction {
+  /// The list for elements of the inputs, given their indices on the axis.
+  std::function<Values(const Values& elements, const Value& index)> lift;
+  Values identity;  ///< Each has the type of its place in the list.
+  Combiner combine;
+  std::function<Value(const Values& totals)> finish = [](const Values& v) { return v.back(); };
+};
+
+/// The combiner of sums.
+Values add_each(const Values& a, const Values& b);
+
+/// Reduces `axis` of the inputs, which have one shape, into one element of `y` for each row. The
+/// order of combining depends on the shape alone.
+void reduce_axis(std::vector<Tensor> inputs, int axis, Reduction reduction, const Tensor& y);
+
+}  // namespace kiln::kernels
