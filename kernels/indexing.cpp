@@ -14,6 +14,7 @@ Tensor embedding(Tensor indices, Tensor weight) {
   Values shape = indices.shape();
   shape.push_back(weight.dim(1));
   Tensor y = output(shape, weight.dtype());
+  work(0, cast(y.numel(), i64) * 2 * size_of(y.dtype()));
   const int64_t elements = 8192 / std::max(size_of(weight.dtype()), 2);
   const int64_t columns = std::bit_ceil<uint64_t>(choose_extent(weight.dim(1), elements));
   const int64_t rows = elements / columns;

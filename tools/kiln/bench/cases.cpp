@@ -6,7 +6,8 @@
 namespace kiln::bench {
 namespace {
 
-/// A kernel that is bound by memory. In `inputs`, T is the dtype, M the rows and N their length.
+/// A kernel that is bound by memory. In `inputs`, T is the dtype and O the other one; there are M
+/// rows of length N.
 struct RowKernel {
   std::string_view name;
   std::string_view inputs;
@@ -15,7 +16,36 @@ struct RowKernel {
 
 constexpr RowKernel row_kernels[] = {
     {"add", "T[M,N] T[M,N]", 3},
+    {"argmax", "T[M,N]", 1},
+    {"cast", "T[M,N] to=O", 2},
+    {"cross_entropy", "T[M,N] i64[M]", 1},
+    {"cross_entropy_backward", "T[] T[M,N] i64[M]", 2},
+    {"cumsum", "T[M,N]", 2},
+    {"dropout", "T[M,N]", 2},
+    {"gelu", "T[M,N]", 2},
+    {"layer_norm", "T[M,N] T[N] T[N]", 2},
+    {"layer_norm_backward", "T[M,N] T[M,N] T[N]", 3},
+    {"max", "T[M,N]", 1},
+    {"rms_norm", "T[M,N] T[N]", 2},
+    {"rms_norm_backward", "T[M,N] T[M,N] T[N]", 3},
     {"softmax", "T[M,N]", 2},
+    {"softmax_backward", "T[M,N] T[M,N]", 3},
+    {"sum", "T[M,N]", 1},
+    {"swiglu", "T[M,N] T[M,N]", 3},
+    {"transpose", "T[M,N]", 2},
+};
+
+constexpr const char* other_cases[] = {
+    "add bf16[32768,8192] bf16[8192]",
+    "avg_pool2d bf16[512,64,112,112]",
+    "embedding i64[65536] bf16[128256,4096]",
+    "gemv bf16[28672,8192] bf16[8192]",
+    "group_norm bf16[64,320,64,64] bf16[320] bf16[320] groups=32",
+    "max_pool2d bf16[512,64,112,112] kernel_size=3 stride=2 padding=1",
+    "rope bf16[16,32,4096,128] f32[4096,64] f32[4096,64]",
+    "sum bf16[65536,8192] axis=0",
+    "sum f32[268435456]",
+    "top_k bf16[4096,50257] k=8",
 };
 
 constexpr int64_t row_lengths[] = {1024, 8192, 50257, 131072, 7, 128, 1'000'000};
@@ -33,11 +63,15 @@ constexpr Product products[] = {
 
 std::string spelled(std::string_view inputs, const std::string& dtype, int64_t m, int64_t n) {
   std::string text;
-  for (const char c : inputs)
-    text += c == 'T'   ? dtype
-            : c == 'M' ? std::to_string(m)
-            : c == 'N' ? std::to_string(n)
-                       : std::string(1, c);
+  for (const char c : inputs) {
+    switch (c) {
+      case 'T': text += dtype; break;
+      case 'O': text += dtype == "f32" ? "bf16" : "f32"; break;
+      case 'M': text += std::to_string(m); break;
+      case 'N': text += std::to_string(n); break;
+      default: text += c;
+    }
+  }
   return text;
 }
 
@@ -57,6 +91,8 @@ std::vector<Case> standard_cases(const std::string& kernel) {
       }
     }
   }
+  for (const char* line : other_cases)
+    if (split_words(line)[0] == kernel) cases.push_back(split_words(line));
   return cases;
 }
 

@@ -107,16 +107,6 @@ struct Tensors {
   Problem problem;
 };
 
-void add_numbers(const Kernel& kernel, const std::vector<Input>& inputs, Problem& problem) {
-  for (const Parameter& parameter : kernel.parameters()) {
-    const auto given = std::ranges::find(inputs, parameter.name, &Input::name);
-    const Argument& value = given != inputs.end() ? given->value : parameter.default_value;
-    if (value.kind == Argument::Kind::real) problem.numbers[parameter.name] = value.real;
-    if (value.kind == Argument::Kind::integer)
-      problem.numbers[parameter.name] = static_cast<double>(value.integer);
-  }
-}
-
 /// Two ways to move `bytes` in all, half read and half written: the driver's copy, and the kernel.
 std::vector<Contender> copies_of(Rig& rig, const std::vector<Kernel>& kernels, int64_t bytes) {
   const TensorView flat{
@@ -176,7 +166,7 @@ Measurement Bench::measure(const Case& words) {
   std::vector<Contender> contenders = {tensors.contender(kernel, inputs)};
   contenders[0](0);
   device.synchronize(rig_->stream());
-  add_numbers(kernel, inputs, tensors.problem);
+  tensors.problem.set_numbers(kernel.parameters(), query.named);
   if (const Reference reference = reference_for(kernel.name(), tensors.problem)) {
     for (size_t i = 0; i < tensors.outputs.size(); ++i)
       check_samples(device, tensors.outputs[i][0], static_cast<int>(i), reference);

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "kiln/runtime/dtype.h"
+#include "kiln/runtime/kernel.h"
 
 // What the library's kernels should compute, straight from the definitions, in double precision
 // and one element at a time, so that a few elements of a huge output can be checked.
@@ -17,8 +17,11 @@ struct Operand {
 };
 
 struct Problem {
+  /// Takes the numbers among `given`, and the defaults of the others.
+  void set_numbers(std::span<const Parameter> parameters, std::span<const Named> given);
+
   std::vector<Operand> tensors;  ///< In the order of the parameters; absent ones are left out.
-  std::map<std::string, double, std::less<>> numbers;  ///< By name, with defaults filled in.
+  std::map<std::string, double, std::less<>> numbers;
 };
 
 struct Expected {

@@ -1,0 +1,41 @@
+#include "kiln/tests/kernels/harness.h"
+
+namespace kiln::test {
+
+TEST_CASE("embedding copies rows, and gives zeros for an index that names none") {
+  check({"embedding", {integers(i64, {3, 21}, -2, 12), normal(bf16, {11, 264})}});
+  check({"embedding", {integers(i32, {4}, 0, 2), normal(f32, {3, 2501}).stored(Storage::odd)}});
+  check({"embedding", {integers(i64, {}, 0, 4), normal(f32, {5, 3}).stored(Storage::transposed)}});
+  const Data huge{i64, {2}, {0x1p32 + 1, 1}}, weight{f32, {2, 1}, {5, 6}};
+  CHECK(results({"embedding", {huge, weight}})[0].values == std::vector<double>{0, 6});
+}
+
+TEST_CASE("top_k sorts, and gives ties to the earlier element") {
+  check({"top_k", {normal(f32, {70, 20})}, {{"k", 3}}});
+  check({"top_k", {normal(bf16, {2, 5003}).with(nan, {4000})}, {{"k", 50}}});
+  check({"top_k", {integers(i32, {2, 3, 6}, -2, 1).stored(Storage::odd)}, {{"k", 6}}});
+  const std::vector<Data> top =
+      results({"top_k", {{f32, {5}, {-inf, 2, nan, 2, -inf}}}, {{"k", 4}}});
+  CHECK(top[1].values == std::vector<double>{2, 1, 3, 0});
+  CHECK(results({"top_k", {normal(f32, {2, 3})}, {{"k", 0}}})[0].shape ==
+        std::vector<int64_t>{2, 0});
+  check_refused({"top_k", {normal(f32, {2, 3})}, {{"k", 4}}}, "greater than");
+}
+
+TEST_CASE("pooling handles strides, padding and ragged edges") {
+  for (const char* kernel : {"max_pool2d", "avg_pool2d"}) {
+    check({kernel, {normal(bf16, {2, 3, 21, 30}, -9).with(nan, {40})}});
+    check({kernel,
+           {normal(f32, {3, 13, 9}, -9)},
+           {{"kernel_size", 3}, {"stride", 2}, {"padding", 1}}});
+    check({kernel,
+           {normal(f32, {2, 2, 8, 11}).stored(Storage::transposed)},
+           {{"kernel_size", 5}, {"stride", 1}, {"padding", 2}}});
+    check_refused({kernel, {normal(f32, {1, 1, 4})}}, "does not fit");
+  }
+  const Data x{f32, {1, 2, 2}, {4, 8, 12, 16}};
+  CHECK(results({"avg_pool2d", {x}, {{"padding", 1}}})[0].values ==
+        std::vector<double>{1, 2, 3, 4});
+}
+
+}  // namespace kiln::test

@@ -1,0 +1,65 @@
+#include "kiln/tests/kernels/row_shapes.h"
+
+namespace kiln::test {
+
+TEST_CASE("norms are right for rows of every kind") {
+  for (const RowShape& shape : row_shapes) {
+    shape.check("rms_norm", {shape.matrix(), shape.vector()}, {{"eps", 0.01}});
+    shape.check("layer_norm", {shape.matrix(3), shape.vector(), shape.vector()});
+  }
+  const RowShape& longest = longest_rows;
+  longest.check("layer_norm", {longest.matrix(3), longest.vector(), longest.vector()});
+}
+
+TEST_CASE("the norms' gradients are right for rows of every kind") {
+  for (const RowShape& shape : row_shapes) {
+    shape.check("rms_norm_backward", {shape.matrix(), shape.matrix(), shape.vector()},
+                {{"eps", 0.01}});
+    shape.check("layer_norm_backward", {shape.matrix(), shape.matrix(3), shape.vector()});
+  }
+}
+
+TEST_CASE("a weight's gradient gathers many rows from each block, or none") {
+  const RowShape many{f32, 601, 1001}, none{f32, 0, 9};
+  for (const RowShape& shape : {many, none})
+    shape.check("layer_norm_backward", {shape.matrix(), shape.matrix(), shape.vector()},
+                {{"eps", 0.0}});
+  check({"rms_norm_backward",
+         {normal(bf16, {3, 5, 40}), normal(bf16, {3, 5, 40}), normal(f32, {40})},
+         {{"eps", 0.0}}});
+}
+
+TEST_CASE("a mean far from zero does not cancel the variance") {
+  for (const int64_t length : {100, 20000}) {
+    const RowShape shape{f32, 2, length};
+    shape.check("layer_norm", {shape.matrix(4096), shape.vector(), shape.vector()});
+  }
+}
+
+TEST_CASE("norms give values that can be checked by eye") {
+  const Data x{f64, {2}, {1, 7}}, weight{f64, {2}, {10, 5}}, bias{f64, {2}, {100, 200}};
+  const auto near = [](const std::vector<Data>& y, double first, double second) {
+    return std::abs(y[0].values[0] - first) + std::abs(y[0].values[1] - second) < 1e-12;
+  };
+  CHECK(near(results({"rms_norm", {x, weight}, {{"eps", 0.0}}}), 2, 7));
+  CHECK(near(results({"layer_norm", {x, weight, bias}, {{"eps", 16.0}}}), 94, 203));
+  check_refused({"rms_norm", {x, normal(f64, {3})}}, "as long as");
+}
+
+TEST_CASE("group norm scales each channel") {
+  check({"group_norm",
+         {normal(bf16, {2, 12, 8, 16}, 1), normal(bf16, {12}), normal(bf16, {12})},
+         {{"groups", 3}}});
+  check({"group_norm",
+         {normal(f32, {3, 6, 7, 53}), normal(f32, {6}), normal(f32, {6})},
+         {{"groups", 2}}});
+  check({"group_norm",
+         {normal(f32, {2, 4, 9}).stored(Storage::transposed), normal(f32, {4}), normal(f32, {4})},
+         {{"groups", 4}}});
+  check({"group_norm", {normal(f32, {5, 6}), normal(f32, {6}), normal(f32, {6})}, {{"groups", 2}}});
+  check_refused(
+      {"group_norm", {normal(f32, {5, 6}), normal(f32, {6}), normal(f32, {6})}, {{"groups", 4}}},
+      "divide");
+}
+
+}  // namespace kiln::test
