@@ -1,3 +1,27 @@
-add_library(kiln-sim SHARED simulator.cpp)
-target_link_libraries(kiln-sim PUBLIC kiln-runtime
-  PRIVATE $<BUILD_INTERFACE:fmt::fmt-header-only> Threads::Threads)
+add_library(kiln-sim SHARED
+  # From text to a program.
+  lexer.cpp parser.cpp module_data.cpp decoder.cpp operands.cpp specials.cpp
+  # Instructions.
+  atomic_ops.cpp barrier_ops.cpp collective_ops.cpp compare_ops.cpp control.cpp convert_ops.cpp
+  copy_ops.cpp float_ops.cpp integer_ops.cpp matrix_ops.cpp mbarrier.cpp memory_ops.cpp numbers.cpp
+  product.cpp system_calls.cpp tensor_map.cpp wgmma.cpp
+  # The machine.
+  cluster.cpp global_memory.cpp memory.cpp scheduler.cpp simulator.cpp warp.cpp
+  # The checks.
+  clock.cpp poison.cpp report.cpp shadow.cpp)
+target_link_libraries(kiln-sim PUBLIC kiln-runtime PRIVATE Threads::Threads)
+# Each PTX operation rounds by itself, so the host compiler must not fuse any.
+target_compile_options(kiln-sim PRIVATE -ffp-contract=off -fno-math-errno)
+target_precompile_headers(kiln-sim PRIVATE <algorithm> <atomic> <cmath> <deque> <functional> <map>
+  <memory> <mutex> <optional> <span> <string> <unordered_map> <utility> <vector>)
+
+# Lanes are vectorised and MMAs need FMA, so use AVX2 where the building machine has it.
+include(CheckCXXSourceRuns)
+if(NOT CMAKE_CROSSCOMPILING)
+  check_cxx_source_runs(
+    "int main() { return !(__builtin_cpu_supports(\"avx2\") && __builtin_cpu_supports(\"fma\")); }"
+    KILN_SIM_AVX2)
+endif()
+if(KILN_SIM_AVX2)
+  target_compile_options(kiln-sim PRIVATE -march=x86-64-v3)
+endif()

@@ -20,7 +20,7 @@ struct SimulatorOptions {
   /// Hold to the PTX ISA's letter, and refuse idioms that other libraries get away with.
   bool strict = true;
   /// How many instructions one warp may run before the launch is stopped as an endless loop.
-  uint64_t step_limit = 50'000'000;
+  uint64_t step_limit = 10'000'000;
   /// Host threads that run blocks; 0 for one a core.
   int threads = 0;
   /// Receives what kernels print. If empty, the text goes to standard output.

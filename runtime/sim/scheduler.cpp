@@ -1,0 +1,169 @@
+// Hands clusters to host threads. A thread runs one cluster until it ends; if the cluster is stuck
+// and the card has room, the thread takes another as well. Nothing is ever woken: a warp that waits
+// just tries again in the next round, and a deadlock is many rounds in which nobody gets anywhere.
+#include <algorithm>
+#include <chrono>
+#include <condition_variable>
+#include <cstdio>
+#include <thread>
+
+#include "kiln/runtime/sim/machine.h"
+#include "kiln/runtime/sim/report.h"
+
+namespace kiln::sim {
+namespace {
+
+constexpr int idle_rounds_before_another_cluster = 4;
+// Enough for a loop that polls a bounded number of times to give up.
+constexpr int idle_rounds_before_deadlock = 4096;
+// Shorter launches are over before threads would pay for themselves.
+constexpr auto solo_time = std::chrono::milliseconds(2);
+
+class Scheduler {
+ public:
+  explicit Scheduler(Launch& launch) : launch_(launch) {}
+
+  void run() {
+    work(true);
+    for (std::thread& thread : helpers_) thread.join();
+    if (launch_.deferred && !error_is_race_) throw Error(*launch_.deferred);
+    if (error_) std::rethrow_exception(error_);
+  }
+
+ private:
+  using Clusters = std::vector<std::unique_ptr<Cluster>>;
+
+  void work(bool is_first) {
+    Clusters running;
+    try {
+      serve(running, is_first);
+    } catch (const Error& error) {
+      const std::string_view text = error.what();
+      stop(text.starts_with("race") || text.starts_with("missing-fence"));
+    } catch (...) {
+      stop(false);
+    }
+  }
+
+  void stop(bool is_race) {
+    const std::lock_guard lock(mutex_);
+    if (!error_ || (is_race && !error_is_race_)) {
+      error_ = std::current_exception();
+      error_is_race_ = is_race;
+    }
+    stopped_ = true;
+    changed_.notify_all();
+  }
+
+  void serve(Clusters& running, bool may_recruit) {
+    const auto started = std::chrono::steady_clock::now();
+    std::unique_ptr<Cluster> spare;
+    uint64_t seen = 0;
+    int idle_rounds = 0;
+    while (!stopped_) {
+      if (running.empty() || idle_rounds >= idle_rounds_before_another_cluster) {
+        if (const std::optional<uint32_t> index = admit(running.empty())) {
+          running.push_back(spare ? std::move(spare) : std::make_unique<Cluster>(launch_));
+          running.back()->start(*index);
+        } else if (running.empty()) {
+          return;
+        }
+      }
+      bool progressed = false;
+      for (std::unique_ptr<Cluster>& cluster : running) {
+        progressed |= cluster->run_round() == Turn::progressed;
+        if (!cluster->finished()) continue;
+        spare = std::move(cluster);
+        --resident_;
+      }
+      std::erase(running, nullptr);
+      if (progressed) progress_.fetch_add(1, std::memory_order_release);
+      const uint64_t now = progress_.load(std::memory_order_acquire);
+      // Others' progress restarts the count, but does not hide that these clusters are stuck.
+      idle_rounds = progressed    ? 0
+                    : now == seen ? idle_rounds + 1
+                                  : std::min(idle_rounds + 1, idle_rounds_before_another_cluster);
+      seen = now;
+      if (idle_rounds > idle_rounds_before_deadlock) wait_for_others(running, seen);
+      if (idle_rounds >= idle_rounds_before_another_cluster) std::this_thread::yield();
+      if (may_recruit && std::chrono::steady_clock::now() - started > solo_time) {
+        may_recruit = false;
+        recruit();
+      }
+    }
+  }
+
+  /// The next cluster, if there is one and it fits. A thread with no other then retires.
+  std::optional<uint32_t> admit(bool has_none) {
+    const std::lock_guard lock(mutex_);
+    if (next_ < launch_.clusters && resident_ < launch_.resident_clusters) {
+      ++resident_;
+      return next_++;
+    }
+    if (has_none) --workers_;
+    return std::nullopt;
+  }
+
+  void recruit() {
+    const std::lock_guard lock(mutex_);
+    const uint32_t threads =
+        launch_.options.threads > 0 ? launch_.options.threads : std::thread::hardware_concurrency();
+    while (workers_ <
+           std::min({threads, launch_.resident_clusters, launch_.clusters - next_ + 1})) {
+      helpers_.emplace_back([this] { work(false); });
+      ++workers_;
+    }
+  }
+
+  void wait_for_others(const Clusters& running, uint64_t seen) {
+    std::unique_lock lock(mutex_);
+    if (progress_ != seen) return;
+    if (std::exchange(stuck_at_, seen) != seen) stuck_.clear();
+    stuck_.push_back(&running);
+    while (!stopped_ && progress_ == seen) {
+      if (stuck_.size() == workers_) {
+        std::vector<const Cluster*> all;
+        for (const Clusters* some : stuck_)
+          for (const std::unique_ptr<Cluster>& cluster : *some) all.push_back(cluster.get());
+        std::sort(all.begin(), all.end(), [](auto* a, auto* b) { return a->index < b->index; });
+        std::erase(stuck_, &running);
+        report_deadlock(all, launch_.clusters - next_);
+      }
+      changed_.wait_for(lock, std::chrono::milliseconds(1));
+    }
+    std::erase(stuck_, &running);
+  }
+
+  Launch& launch_;
+  std::atomic<uint64_t> progress_ = 0;
+  std::atomic<uint32_t> resident_ = 0;
+  std::atomic<bool> stopped_ = false;
+
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::vector<std::thread> helpers_;
+  uint32_t next_ = 0, workers_ = 1;
+  uint64_t stuck_at_ = 0;
+  std::vector<const Clusters*> stuck_;
+  std::exception_ptr error_;
+  bool error_is_race_ = false;
+};
+
+}  // namespace
+
+void Launch::defer(const Error& error) {
+  const std::lock_guard lock(mutex);
+  if (!deferred) deferred = error;
+  deferring = true;
+}
+
+void Launch::print(std::string_view text) {
+  const std::lock_guard lock(mutex);
+  if (options.print) return options.print(text);
+  std::fwrite(text.data(), 1, text.size(), stdout);
+  std::fflush(stdout);
+}
+
+void run(Launch& launch) { Scheduler(launch).run(); }
+
+}  // namespace kiln::sim
