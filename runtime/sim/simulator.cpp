@@ -269,6 +269,14 @@ std::unique_ptr<Device> make_simulator(const SimulatorOptions& options) {
   return std::make_unique<sim::Simulator>(options);
 }
 
+detail::EntrySignature detail::signature_of(Function function) {
+  const auto& program = *static_cast<const sim::Program*>(function);
+  EntrySignature signature{.syncs_grid = program.syncs_grid};
+  for (const sim::Symbol& parameter : program.parameters)
+    signature.parameters.push_back({parameter.bytes, sim::type_names[static_cast<int>(parameter.type)]});
+  return signature;
+}
+
 Device& simulator() {
   // Never destroyed, since static objects may hold its memory.
   static Device* const device = make_simulator().release();

@@ -5,6 +5,7 @@
 #include <memory>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "kiln/runtime/device.h"
 
@@ -35,4 +36,21 @@ KILN_API std::unique_ptr<Device> make_simulator(const SimulatorOptions& options 
 /// The process's simulator, with the default options.
 KILN_API Device& simulator();
 
+namespace detail {
+
+/// What a caller needs to know to launch PTX that came with no launch plan.
+struct EntrySignature {
+  struct Parameter {
+    size_t bytes = 0;
+    std::string_view type;  ///< Such as "u64"; of the elements, for an array.
+  };
+
+  std::vector<Parameter> parameters;
+  bool syncs_grid = false;  ///< It needs a cooperative launch.
+};
+
+/// `function` comes from a simulator's `load`.
+KILN_API EntrySignature signature_of(Function function);
+
+}  // namespace detail
 }  // namespace kiln

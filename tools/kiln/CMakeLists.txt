@@ -11,6 +11,7 @@ add_executable(kiln-command
   layout_command.cpp
   list_command.cpp
   run_command.cpp
+  sim_command.cpp
   bench/buffers.cpp bench/cases.cpp bench/check.cpp bench/cublas.cpp bench/measure.cpp
   bench/rig.cpp bench/worker.cpp)
 set_target_properties(kiln-command PROPERTIES OUTPUT_NAME kiln)

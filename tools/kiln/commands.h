@@ -10,5 +10,6 @@ Command run_command();
 Command compile_command();
 Command bench_command();
 Command layout_command();
+Command sim_command();
 
 }  // namespace kiln::cli
