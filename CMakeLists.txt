@@ -26,6 +26,10 @@ file(CREATE_LINK ${PROJECT_SOURCE_DIR}/dsl/kiln.h ${KILN_INCLUDE_DIR}/kiln/kiln.
 include(third_party/common.cmake)
 add_subdirectory(runtime)
 add_subdirectory(compiler/layout)
+if(KILN_BUILD_COMPILER)
+  add_subdirectory(compiler)
+  add_subdirectory(kernels)
+endif()
 add_subdirectory(tools/kiln)  # After every library: it links those that exist.
 
 if(KILN_BUILD_TESTS)

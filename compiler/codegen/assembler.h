@@ -1,0 +1,14 @@
+#pragma once
+
+#include <string>
+
+#include "kiln/runtime/plan.h"
+
+namespace kiln::detail {
+
+/// Fills in the cubin, the resources and the warnings, from the variant's PTX and target.
+KILN_API void assemble(Variant& variant);
+/// Such as "13.0".
+KILN_API std::string assembler_version();
+
+}  // namespace kiln::detail

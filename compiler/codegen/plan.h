@@ -1,0 +1,27 @@
+#pragma once
+
+#include "kiln/compiler/ir/dialect.h"
+#include "kiln/runtime/plan.h"
+
+namespace kiln::ir {
+
+/// Writes host values as a plan's expressions.
+class Expressions {
+ public:
+  explicit Expressions(std::vector<kiln::detail::Expr>& list) : list_(list) {}
+
+  kiln::detail::ExprId of(Value value);
+
+ private:
+  kiln::detail::ExprId translate(Operation* op);
+  kiln::detail::ExprId add(const kiln::detail::Expr& expression);
+  kiln::detail::ExprId constant(int64_t value);
+
+  std::vector<kiln::detail::Expr>& list_;
+  DenseMap<Value, kiln::detail::ExprId> known_;
+};
+
+/// Fills in all but the signature, from a program whose launches are outlined.
+void build_plan(ProgramOp program, kiln::detail::Plan& plan);
+
+}  // namespace kiln::ir

@@ -1,0 +1,21 @@
+#pragma once
+
+#include <string>
+
+#include "kiln/compiler/ir/dialect.h"
+#include "kiln/compiler/targets/target.h"
+
+namespace llvm {
+class Module;
+}
+
+namespace kiln::ir {
+
+/// Rewrites a module of outlined kernels in the LLVM dialect alone, with line information.
+void convert_to_llvm(ModuleOp module);
+/// Translates such a module, optimises it briefly, and runs LLVM's NVPTX back end.
+std::string emit_ptx(ModuleOp module, const Target& target);
+/// Links in the libdevice functions that `module` calls. Returns whether there were any.
+bool link_libdevice(llvm::Module& module);
+
+}  // namespace kiln::ir

@@ -1,0 +1,55 @@
+#pragma once
+
+#include "kiln/compiler/ir/facts.h"
+
+namespace kiln::ir {
+
+/// What a window refers to, and for a load, store or atomic, which of its elements.
+struct Access {
+  explicit Access(Value window);
+  /// Of a load, store or atomic.
+  static std::optional<Access> of(Operation* op);
+
+  int rank() const { return static_cast<int>(shape.size()); }
+  int root_rank() const { return static_cast<int>(origin.size()); }
+  /// The tile's axis that runs along `root_axis`, or -1.
+  int axis_along(int root_axis) const;
+  /// The index tile that is added on `root_axis`, or null.
+  Value index_on(int root_axis) const;
+  /// Whether every index tile, and the mask, is constant along `axis`.
+  bool is_regular_along(int axis) const;
+  /// Of a global tensor: the tile's axis whose elements are neighbours in memory, or -1.
+  int contiguous_axis() const;
+  /// Of a global tensor: a divisor, up to 16, of the address of each run along `axis`.
+  int64_t run_alignment(int axis) const;
+  /// A divisor of the distance from the origin to both edges, along `axis`; 0 if unchecked.
+  int64_t edge_multiple(int axis) const;
+
+  WindowOp window;
+  GlobalOp global;  ///< One of these two is null.
+  AllocOp alloc;
+  Type element;
+  int bytes = 0;  ///< Of an element.
+  ArrayRef<int64_t> shape;
+  ArrayRef<int> axes;
+  SmallVector<Value> origin;
+  SmallVector<Value> indices;
+  ArrayRef<int> index_axes;
+  Value mask;
+  bool per_thread = false;
+};
+
+/// The axes of the tensor, from the innermost, if TMA can move this window of a global tensor.
+/// Otherwise null, with the reason in `why_not`.
+std::optional<SmallVector<int>> tma_axes(const Access& global, std::string* why_not = nullptr);
+
+/// A window on all of a new shared tensor, or on its part at `origin`.
+Value new_shared(OpBuilder& builder, Location where, StringRef name, ArrayRef<int64_t> shape,
+                 Type element);
+/// The part of `window` that has this shape and starts `offset` from its origin.
+Value sub_window(OpBuilder& builder, Location where, Value window, ArrayRef<int64_t> offset,
+                 ArrayRef<int64_t> shape);
+Value load_window(OpBuilder& builder, Location where, Value window, Attribute layout = {});
+StoreOp store_window(OpBuilder& builder, Location where, Value window, Value value);
+
+}  // namespace kiln::ir

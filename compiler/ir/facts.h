@@ -1,0 +1,66 @@
+#pragma once
+
+#include <fmt/format.h>
+
+#include <optional>
+#include <string>
+
+#include "kiln/compiler/ir/dialect.h"
+#include "kiln/compiler/targets/target.h"
+
+// Small questions about the IR that several passes ask.
+namespace kiln::ir {
+
+/// On a program whose index type is i64, when every extent still fits in 32 bits.
+inline constexpr llvm::StringLiteral short_axes_attribute = "short_axes";
+/// On a lowered launch and its function: comments for the PTX, and each thread's first registers.
+inline constexpr llvm::StringLiteral notes_attribute = "kiln.notes";
+inline constexpr llvm::StringLiteral registers_attribute = "kiln.registers";
+
+inline bool is_tile(Value value) { return isa<RankedTensorType>(value.getType()); }
+/// Of a tile or a window; empty for a scalar.
+ArrayRef<int64_t> shape_of(Value value);
+ThreadsAttr layout_of(Value tile);
+inline int bytes_of(Type element) { return (element.getIntOrFloatBitWidth() + 7) / 8; }
+
+std::optional<int64_t> constant_of(Value value);
+/// A power of two, at most 2^20, that divides the integer `value`.
+int64_t known_multiple(Value value);
+bool is_multiple_of(Value value, int64_t divisor);
+/// Whether a launch plan can evaluate `op`, given its operands.
+bool is_host_operation(Operation* op);
+/// Whether `value` is computed by the launch plan.
+bool is_host_value(Value value);
+
+const Target& target_of(Operation* op);
+/// The program's name as a PTX identifier, numbered from the second launch on.
+std::string entry_name(LaunchOp launch);
+
+/// The threads that run an operation together: a copy of its role, or else the block.
+struct Team {
+  explicit Team(Operation* op);
+  int threads() const { return warps * 32; }
+
+  RoleOp role;
+  int first_warp = 0, warps = 0, copies = 1;
+};
+
+/// "file:line".
+std::string describe(Location where);
+/// Throws an `Error` that begins with the author's file and line.
+[[noreturn]] void fail(Location where, const std::string& message);
+template <class... Arguments>
+[[noreturn]] void fail(Operation* op, fmt::format_string<Arguments...> format,
+                       Arguments&&... arguments) {
+  fail(op->getLoc(), fmt::format(format, std::forward<Arguments>(arguments)...));
+}
+
+/// The operations of one kind, in program order, for a loop that changes the IR.
+template <class Op>
+SmallVector<Op> collect(Operation* root) {
+  SmallVector<Op> found;
+  root->walk<WalkOrder::PreOrder>([&](Op op) { found.push_back(op); });
+  return found;
+}
+
+}  // namespace kiln::ir

@@ -1,0 +1,34 @@
+#pragma once
+
+#include "kiln/compiler/ir/distribution.h"
+#include "kiln/compiler/targets/atoms.h"
+
+namespace kiln::ir {
+
+/// Plain multiply-adds, which serve any type and shape. A warp covers 16x32, in 4x4 blocks.
+MmaAtom scalar_atom();
+
+/// An atom repeated over groups of threads to cover an [M,K] by [K,N] product.
+struct Product {
+  Product(MmaAtom atom, int along_m, int along_n, int64_t m, int64_t n, int64_t k);
+  /// Of an `mma` whose atom is chosen.
+  explicit Product(MmaOp op);
+
+  bool is_scalar() const { return atom.instruction.empty(); }
+  /// The thread digits of each operand's layout.
+  Digits a_threads() const;
+  Digits b_threads() const;
+  Digits c_threads() const;
+  /// The offsets of a thread's values within one atom, in the order of the instruction's registers.
+  SmallVector<Point> a_values() const;
+  SmallVector<Point> b_values() const;
+  SmallVector<Point> c_values() const;
+  /// The columns of the result that one group has; the rows of the groups interleave.
+  int64_t columns_per_group() const { return round_up(ceil_div(n, along_n), atom.n); }
+
+  MmaAtom atom;
+  int along_m, along_n;
+  int64_t m, n, k;
+};
+
+}  // namespace kiln::ir

@@ -1,0 +1,117 @@
+#include "kiln/compiler/ir/uses.h"
+
+#include "kiln/compiler/ir/storage.h"
+
+namespace kiln::ir {
+
+SmallVector<Touch, 2> touches_of(Operation* op) {
+  SmallVector<Touch, 2> touches;
+  if (isa<WindowOp>(op)) return touches;
+  auto copy = dyn_cast<CopyOp>(op);
+  auto product = dyn_cast<MmaOp>(op);
+  const bool async_proxy = copy ? copy.getEngine() == Engine::tma : product && product.getAsync();
+  for (Value operand : op->getOperands()) {
+    if (isa<MemoryType>(operand.getType())) touches.push_back({op, operand, Value(), true});
+    auto window = operand.getDefiningOp<WindowOp>();
+    if (!window) continue;
+    const bool escapes = isa<AddressOp>(op);
+    touches.push_back({op, window.getRoot(), operand,
+                       escapes || hasEffect<MemoryEffects::Write>(op, operand), async_proxy,
+                       escapes || op->hasAttr("per_thread") || window.getPeer()});
+  }
+  return touches;
+}
+
+SmallVector<Touch> touches_on(Value root, LaunchOp launch) {
+  auto global = root.getDefiningOp<GlobalOp>();
+  SmallVector<Touch> found;
+  launch.walk<WalkOrder::PreOrder>([&](Operation* op) {
+    for (const Touch& touch : touches_of(op)) {
+      auto other = touch.root.getDefiningOp<GlobalOp>();
+      if (touch.root == root || (global && other && global.getResource() == other.getResource()))
+        found.push_back(touch);
+    }
+  });
+  return found;
+}
+
+std::optional<int> fixed_inner_axis(AllocOp alloc) {
+  if (alloc.getStorage()) return Storage(alloc).inner_axis();
+  for (const Touch& touch : touches_on(alloc, alloc->getParentOfType<LaunchOp>())) {
+    if (isa<AddressOp>(touch.op)) return alloc.getType().getRank() - 1;
+    auto copy = dyn_cast<CopyOp>(touch.op);
+    if (!copy) continue;
+    const Access global(touch.writes ? copy.getSource() : copy.getDestination());
+    if (global.contiguous_axis() >= 0) return Access(touch.window).axes[global.contiguous_axis()];
+  }
+  return std::nullopt;
+}
+
+int64_t shared_bytes_so_far(LaunchOp launch) {
+  int64_t bytes = 0;
+  launch.walk([&](AllocOp alloc) {
+    bytes += round_up(product(alloc.getShape()) * bytes_of(alloc.getType().getElement()), 1024) *
+             Team(alloc).copies;
+  });
+  return bytes;
+}
+
+bool is_solo(RoleOp role) {
+  const WalkResult result = role.getBody()->walk([](Operation* op) {
+    if (auto id = dyn_cast<IdOp>(op); id && !id.getUniform() && id.getId() <= Id::warp)
+      return WalkResult::interrupt();
+    if (auto copy = dyn_cast<CopyOp>(op))
+      return WalkResult(success(copy.getEngine() == Engine::tma));
+    if (auto load = dyn_cast<LoadOp>(op)) return WalkResult(success(!is_tile(load)));
+    const bool scalar = llvm::none_of(op->getResults(), is_tile) &&
+                        (isPure(op) || isa<scf::SCFDialect>(op->getDialect()) ||
+                         isa<AwaitOp, WaitOp, WaitGroupOp, FenceOp>(op));
+    return WalkResult(success(scalar));
+  });
+  return !result.wasInterrupted();
+}
+
+bool reaches_other_blocks(Operation* op) {
+  if (auto arrive = dyn_cast<ArriveOp>(op)) return arrive.getPeer() || arrive.getAllPeers();
+  if (auto copy = dyn_cast<CopyOp>(op); copy && copy.getMulticast()) return true;
+  return llvm::any_of(op->getOperands(), [](Value operand) {
+    auto window = operand.getDefiningOp<WindowOp>();
+    return window && window.getPeer();
+  });
+}
+
+int64_t SharedStep::slots() const {
+  int64_t count = items * digit.extent;
+  for (const Digit& other : kept) count *= other.extent;
+  return count;
+}
+
+SmallVector<SharedStep> shared_steps(const Distribution& tile, int axis, bool scan) {
+  SmallVector<SharedStep> steps;
+  const ArrayRef<int64_t> offsets = tile.offsets(axis);
+  for (const PlacedDigit& digit : tile.digits_on(axis)) {
+    if (digit.within_warp()) continue;
+    SharedStep step{digit};
+    for (const PlacedDigit& other : tile.digits()) {
+      // A reduction has been through its shuffles by now; a scan goes strictly by rising step.
+      const bool combined = other.axis == axis && (other.step <= digit.step ||
+                                                   (!scan && other.within_warp()));
+      if (other.axis != Digit::nowhere && !combined) step.kept.push_back(other);
+    }
+    const int64_t along = llvm::count_if(offsets, [&](int64_t o) { return o % digit.step == 0; });
+    step.items = tile.register_count() / std::ssize(offsets) * (scan ? along : 1);
+    steps.push_back(step);
+  }
+  return steps;
+}
+
+bool holds_part(Type source, Type part, int axis, int64_t begin) {
+  if (cast<RankedTensorType>(source).getEncoding() != cast<RankedTensorType>(part).getEncoding())
+    return false;
+  const Distribution whole(source), piece(part);
+  return llvm::all_of(piece.offsets(axis), [&](int64_t offset) {
+    return llvm::binary_search(whole.offsets(axis), begin + offset);
+  });
+}
+
+}  // namespace kiln::ir

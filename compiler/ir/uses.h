@@ -1,0 +1,47 @@
+#pragma once
+
+#include "kiln/compiler/ir/access.h"
+#include "kiln/compiler/ir/distribution.h"
+
+// Who touches which memory, and how.
+namespace kiln::ir {
+
+/// One operation's access to one tensor.
+struct Touch {
+  Operation* op = nullptr;
+  Value root;
+  Value window;  ///< Null for scratch.
+  bool writes = false;
+  bool async_proxy = false;  ///< By TMA or wgmma.
+  bool per_thread = false;   ///< Or in another block: either way, the author synchronises.
+};
+
+SmallVector<Touch, 2> touches_of(Operation* op);
+/// Every access to a shared tensor, or to any global tensor of the same resource in this launch.
+SmallVector<Touch> touches_on(Value root, LaunchOp launch);
+
+/// The axis of a shared tensor that has, or that its copies need to have, stride 1.
+std::optional<int> fixed_inner_axis(AllocOp alloc);
+/// The bytes that the launch's shared tensors take so far, before any are overlaid.
+int64_t shared_bytes_so_far(LaunchOp launch);
+
+/// Whether a role only waits on barriers and issues TMA copies, so that one thread can play it.
+bool is_solo(RoleOp role);
+bool reaches_other_blocks(Operation* op);
+
+/// A step of a reduction or scan that goes through shared memory.
+struct SharedStep {
+  PlacedDigit digit;
+  SmallVector<PlacedDigit> kept;  ///< The digits whose threads hold different partial results.
+  int64_t items = 0;              ///< Partial results in each thread.
+
+  int64_t slots() const;
+};
+/// One step for each digit on `axis` that shuffles cannot reach.
+SmallVector<SharedStep> shared_steps(const Distribution& tile, int axis, bool scan);
+
+/// Whether each thread holds the elements of `source` that its share of `part` is, where `part`
+/// starts at `begin` on `axis`.
+bool holds_part(Type source, Type part, int axis, int64_t begin);
+
+}  // namespace kiln::ir

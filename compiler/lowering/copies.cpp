@@ -1,0 +1,172 @@
+#include "kiln/compiler/lowering/addresses.h"
+
+namespace kiln::ir {
+
+namespace {
+
+/// How a window is cut into the boxes that TMA moves one at a time.
+struct Boxes {
+  int inner = 0, outer = -1;  ///< Axes of the tile.
+  int64_t width = 1, rows = 1;
+  int64_t across = 1, down = 1;  ///< How many boxes there are along `inner` and `outer`.
+};
+
+Boxes cut_into_boxes(CopyOp op, const Access& global, const Access& shared, int blocks) {
+  const Storage storage(shared.alloc);
+  Boxes boxes{global.contiguous_axis()};
+  for (int axis = 0; axis < global.rank(); ++axis)
+    if (axis != boxes.inner && global.shape[axis] > 1) boxes.outer = axis;
+  const int64_t height = boxes.outer < 0 ? 1 : global.shape[boxes.outer];
+  boxes.width = std::min(storage.inner_extent(), global.shape[boxes.inner]);
+  boxes.across = global.shape[boxes.inner] / boxes.width;
+
+  const int64_t row_bytes = boxes.width * global.bytes;
+  // Every box must start on the swizzle's period, or on 128 bytes.
+  auto starts_well = [&](int axis, int64_t steps) {
+    return storage.offset(shared.axes[axis], steps) % storage.alignment() == 0;
+  };
+  bool fits = storage.inner_axis() == shared.axes[boxes.inner] && boxes.width <= 256 &&
+              global.shape[boxes.inner] % boxes.width == 0 &&
+              (storage.swizzle() == 0 || row_bytes == storage.swizzle()) &&
+              (height == 1 || storage.offset(shared.axes[boxes.outer], 1) == row_bytes) &&
+              (boxes.across == 1 || starts_well(boxes.inner, boxes.width));
+  for (auto [axis, origin] : llvm::enumerate(shared.origin))
+    fits &= storage.offset(axis, constant_of(origin).value_or(known_multiple(origin))) % storage.alignment() == 0 ||
+            is_multiple_of(origin, storage.period(axis) * 128 / std::gcd<int64_t>(128, storage.offset(axis, storage.period(axis))));
+  for (int64_t parts : {boxes.across % blocks == 0 ? 1 : blocks, 1}) {
+    for (boxes.down = parts; fits && boxes.down <= height; boxes.down += parts) {
+      boxes.rows = height / boxes.down;
+      if (height % boxes.down == 0 && boxes.rows <= 256 && (boxes.down == 1 || starts_well(boxes.outer, boxes.rows)))
+        return boxes;
+    }
+  }
+  AllocOp alloc = shared.alloc;
+  fail(op, "copy: TMA cannot reach this window of '{}'\n"
+       "  its rows must be dense, and it must start on a multiple of {} bytes",
+       alloc.getName().str(), storage.alignment());
+}
+
+Value tensor_map_for(Lowering& at, CopyOp op, const Access& global, ArrayRef<int> order,
+                     const Boxes& boxes, int swizzle) {
+  Emitter host(at.launch);
+  GlobalOp tensor = global.global;
+  SmallVector<Value> extents, strides;
+  SmallVector<int> box;
+  for (int axis : order) {
+    extents.push_back(tensor.getExtents()[axis]);
+    if (axis != order.front()) strides.push_back(host.mul(host.wide(tensor.getStrides()[axis]), global.bytes));
+    box.push_back(axis == order.front() ? boxes.width
+                  : boxes.outer >= 0 && axis == global.axes[boxes.outer] ? boxes.rows : 1);
+  }
+  // Only a sum looks at the elements.
+  const Type type = global.element;
+  const std::string dtype = !op.getAdd() || isa<IntegerType>(type) ? fmt::format("u{}", 8 * global.bytes)
+                            : type.isBF16() ? "bf16" : fmt::format("f{}", 8 * global.bytes);
+  auto map = TensorMapOp::create(host, op.getLoc(), host.getI64Type(), tensor.getAddress(), extents, strides, dtype, box, swizzle);
+  for (Value earlier : at.tensor_maps) {
+    if (OperationEquivalence::isEquivalentTo(earlier.getDefiningOp(), map, OperationEquivalence::IgnoreLocations)) {
+      map.erase();
+      return earlier;
+    }
+  }
+  at.tensor_maps.insert(map);
+  return map;
+}
+
+void issue_tma(Lowering& at, CopyOp op, const Access& global, const Access& shared, bool loads) {
+  const Storage storage(shared.alloc);
+  const SmallVector<int> order = *tma_axes(global);
+  const int blocks = op.getMulticast() ? static_cast<int>(at.launch.getCluster()) : 1;
+  Boxes boxes = cut_into_boxes(op, global, shared, blocks);
+  const Value map = tensor_map_for(at, op, global, order, boxes, storage.swizzle());
+
+  Access from = global, to = shared;
+  const bool multicast = blocks > 1 && (boxes.across % blocks == 0 || boxes.down % blocks == 0);
+  if (multicast) {
+    const bool by_columns = boxes.across % blocks == 0;
+    int64_t& count = by_columns ? boxes.across : boxes.down;
+    count /= blocks;
+    const Value start = at.mul(at.cluster_rank(), count * (by_columns ? boxes.width : boxes.rows));
+    for (Access* side : {&from, &to}) {
+      Value& origin = side->origin[side->axes[by_columns ? boxes.inner : boxes.outer]];
+      origin = at.add(origin, start);
+    }
+  }
+  const Value address = unswizzled_address(at, to), policy = at.cache_policy(op.getCaching());
+  const Value barrier = loads ? at.barrier_address(op.getBarriers(), op.getIndex()) : Value();
+  if (loads)
+    at.ptx(fmt::format("mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], {};", product(global.shape) * global.bytes), {}, barrier);
+
+  for (int64_t index = 0; index < boxes.across * boxes.down; ++index) {
+    Point offset(global.rank(), 0);
+    offset[boxes.inner] = index % boxes.across * boxes.width;
+    if (boxes.outer >= 0) offset[boxes.outer] = index / boxes.across * boxes.rows;
+    int64_t bytes = 0;
+    for (auto [axis, steps] : llvm::zip(shared.axes, offset)) bytes += storage.offset(axis, steps);
+    Registers operands{at.add(address, bytes), map};
+    for (int axis : order) {
+      const int along = from.axis_along(axis);
+      operands.push_back(at.resize(at.add(from.origin[axis], along < 0 ? 0 : offset[along]), at.getI32Type()));
+    }
+    const std::string box = fmt::format("[$1, {}]", operand_list(2, order.size()));
+    std::string opcode = fmt::format("cp{}.async.bulk.tensor.{}d", op.getAdd() ? ".reduce" : "", order.size()), text;
+    if (loads) {
+      opcode += ".shared::cluster.global.mbarrier::complete_tx::bytes";
+      text = fmt::format("[$0], {}, [${}]", box, operands.size());
+      operands.push_back(barrier);
+    } else {
+      opcode += op.getAdd() ? ".global.shared::cta.add.bulk_group" : ".global.shared::cta.bulk_group";
+      text = box + ", [$0]";
+    }
+    auto append = [&](const char* modifier, Value operand) {
+      opcode += modifier;
+      text += fmt::format(", ${}", operands.size());
+      operands.push_back(operand);
+    };
+    if (multicast) append(".multicast::cluster", at.constant(at.getI16Type(), (1 << blocks) - 1));
+    if (policy) append(".L2::cache_hint", policy);
+    at.ptx(opcode + " " + text + ";", {}, operands);
+  }
+  if (!loads) at.ptx("cp.async.bulk.commit_group;");
+}
+
+void lower_cp_async(Lowering& at, CopyOp op, const Access& global, const Access& shared) {
+  const int inner = global.contiguous_axis();
+  const int64_t run = 16 / global.bytes;
+  SmallVector<int> order{inner};
+  for (int axis = global.rank() - 1; axis >= 0; --axis)
+    if (axis != inner) order.push_back(axis);
+  const Distribution tile(blocked(at.getContext(), global.shape, order, run, at.team.threads()).getDigits(), global.shape);
+  const SmallVector<Value> first = at.first_of(tile);
+  const Value owner = at.is_owner(tile);
+  Addresses from(at, global, first), to(at, shared, first);
+  for_each_run(tile, inner, run, [&](const Point& offset, ArrayRef<int64_t>) {
+    const Place source = from.place(offset), destination = to.place(offset);
+    // Reading no bytes fills with zeros.
+    const Value size = at.select(from.inside(offset), at.i32(16), at.i32(0));
+    at.ptx(fmt::format("cp.async.cg.shared.global [$0 + {}], [$1 + {}], 16, $2;", destination.offset, source.offset),
+           {}, {destination.base, source.base, size}, {at.both(owner, at.in_tile(tile, first, offset))});
+  });
+  if (!op.getBarriers()) {
+    at.ptx("cp.async.commit_group;");
+    return;
+  }
+  // Each thread holds the phase open until its copies land; then the role's one arrival can count.
+  const Value barrier = at.barrier_address(op.getBarriers(), op.getIndex());
+  at.ptx("cp.async.mbarrier.arrive.shared.b64 [$0];", {}, barrier);
+  at.sync_team();
+  at.in_leader(false, [&] { at.ptx("mbarrier.arrive.shared.b64 _, [$0];", {}, barrier); });
+}
+
+}  // namespace
+
+void lower(Lowering& at, CopyOp op) {
+  const Access source(op.getSource()), destination(op.getDestination());
+  if (op.getEngine() == Engine::cp_async) return lower_cp_async(at, op, source, destination);
+  const bool loads = static_cast<bool>(source.global);
+  at.in_leader(op.getPerThread(), [&] {
+    issue_tma(at, op, loads ? source : destination, loads ? destination : source, loads);
+  });
+}
+
+}  // namespace kiln::ir

@@ -1,0 +1,75 @@
+#include "kiln/compiler/lowering/lowering.h"
+
+namespace kiln::ir {
+
+namespace {
+
+/// One instruction for either half of a word, where going through a 16-bit register takes two.
+Value widen_bf16(Lowering& at, Value element) {
+  auto half = element.getDefiningOp<LLVM::ExtractElementOp>();
+  auto pair = half ? half.getVector().getDefiningOp<LLVM::BitcastOp>() : nullptr;
+  if (!pair) return at.make<arith::ExtFOp>(at.getF32Type(), element);
+  const Value word = pair.getArg();
+  return at.bitcast(constant_of(half.getPosition()) == 0 ? at.make<arith::ShLIOp>(word, at.i32(16))
+                                                         : at.bit_and(word, 0xffff0000),
+                    at.getF32Type());
+}
+
+/// Applies `apply` to each register, or to each two; the last of an odd count pairs with itself.
+void for_each_group(Lowering& at, Operation* op, size_t width,
+                    function_ref<Registers(ArrayRef<Value>)> apply) {
+  const auto operands = llvm::map_to_vector(op->getOperands(), [&](Value v) { return at.registers_of(v); });
+  const size_t count = at.distribution_of(op->getResult(0)).register_count();
+  SmallVector<Registers> results(op->getNumResults());
+  Registers inputs, previous_inputs, outputs;
+  for (size_t first = 0; first < count; first += width) {
+    inputs.clear();
+    for (const Registers& operand : operands)
+      for (size_t i = first; i < first + width; ++i)
+        inputs.push_back(operand[std::min(i, operand.size() - 1)]);
+    // Broadcast operands repeat.
+    if (first == 0 || inputs != previous_inputs) outputs = apply(inputs);
+    previous_inputs = inputs;
+    for (auto [index, result] : llvm::enumerate(results))
+      result.append(&outputs[index * width], &outputs[index * width] + std::min(width, count - first));
+  }
+  for (auto [result, registers] : llvm::zip(op->getResults(), results)) at.set(result, registers);
+}
+
+void lower_map(Lowering& at, MapOp op) {
+  const size_t width = op.getPaired() ? 2 : 1;
+  SmallVector<Type> types;
+  for (Value result : op.getResults()) types.append(width, getElementTypeOrSelf(result));
+  for_each_group(at, op, width, [&](ArrayRef<Value> inputs) -> Registers {
+    if (op.getText().starts_with("__nv_")) return {at.call(op.getText(), types.front(), inputs)};
+    return at.ptx(op.getText().str(), types, inputs, {.pure = true});
+  });
+}
+
+}  // namespace
+
+void lower_elementwise(Lowering& at, Operation* op) {
+  if (auto map = dyn_cast<MapOp>(op)) return lower_map(at, map);
+  const Type from = getElementTypeOrSelf(op->getOperand(0)), to = getElementTypeOrSelf(op->getResult(0));
+  if (isa<arith::ExtFOp>(op) && from.isBF16() && to.isF32())
+    return for_each_group(at, op, 1, [&](ArrayRef<Value> x) { return Registers{widen_bf16(at, x[0])}; });
+  if (isa<arith::TruncFOp>(op) && from.isF32()) {
+    return for_each_group(at, op, 2, [&](ArrayRef<Value> x) {
+      const std::string text = fmt::format("cvt.rn.{}x2.f32 $0, $2, $1;", to.isBF16() ? "bf16" : "f16");
+      return at.unpack(at.ptx(text, at.getI32Type(), x, {.pure = true}), to, 2);
+    });
+  }
+  const SmallVector<Type> types(op->getNumResults(), to);
+  for_each_group(at, op, 1, [&](ArrayRef<Value> inputs) {
+    Operation* scalar = Operation::create(op->getLoc(), op->getName(), types, inputs,
+                                          NamedAttrList(), op->getPropertiesStorage(), {}, 0);
+    return Registers(at.insert(scalar)->getResults());
+  });
+}
+
+void lower(Lowering& at, PtxOp op) {
+  const Registers results = at.ptx(op.getText().str(), op.getResultTypes(), op.getInputs());
+  op->replaceAllUsesWith(results);
+}
+
+}  // namespace kiln::ir

@@ -1,0 +1,199 @@
+#include "kiln/compiler/lowering/emitter.h"
+
+namespace kiln::ir {
+
+Value Emitter::constant(Type type, int64_t value) {
+  const APInt bits(type.getIntOrFloatBitWidth(), value, true, /*implicitTrunc=*/true);
+  return arith::ConstantOp::create(*this, where, getIntegerAttr(type, bits));
+}
+
+Value Emitter::zero(Type type) { return arith::ConstantOp::create(*this, where, getZeroAttr(type)); }
+
+Value Emitter::resize(Value integer, Type type) {
+  const unsigned from = integer.getType().getIntOrFloatBitWidth(), to = type.getIntOrFloatBitWidth();
+  if (from == to) return integer;
+  return from < to ? make<arith::ExtSIOp>(type, integer) : make<arith::TruncIOp>(type, integer);
+}
+
+Value Emitter::bitcast(Value value, Type type) {
+  return value.getType() == type ? value : make<LLVM::BitcastOp>(type, value);
+}
+
+namespace {
+
+Type wider(Value a, Value b) {
+  return (bytes_of(a.getType()) < bytes_of(b.getType()) ? b : a).getType();
+}
+
+char constraint_for(Type type) {
+  if (type.isInteger(1)) return 'b';
+  if (type.isF32()) return 'f';
+  if (type.isF64()) return 'd';
+  return bytes_of(type) <= 2 ? 'h' : bytes_of(type) == 4 ? 'r' : 'l';
+}
+
+}  // namespace
+
+Value Emitter::add(Value a, Value b) {
+  const Type type = wider(a, b);
+  return make<arith::AddIOp>(resize(a, type), resize(b, type));
+}
+
+Value Emitter::sub(Value a, Value b) {
+  const Type type = wider(a, b);
+  return make<arith::SubIOp>(resize(a, type), resize(b, type));
+}
+
+Value Emitter::below(Value a, Value b) {
+  const Type type = wider(a, b);
+  return make<arith::CmpIOp>(arith::CmpIPredicate::ult, resize(a, type), resize(b, type));
+}
+
+Value Emitter::equal(Value a, int64_t b) {
+  return make<arith::CmpIOp>(arith::CmpIPredicate::eq, a, constant(a.getType(), b));
+}
+
+Value Emitter::both(Value a, Value b) {
+  if (!a || constant_of(a) == 1) return b;
+  return !b || constant_of(b) == 1 ? a : make<arith::AndIOp>(a, b);
+}
+
+Value Emitter::negate(Value condition) {
+  return condition ? make<arith::XOrIOp>(condition, constant(getI1Type(), 1)) : zero(getI1Type());
+}
+
+Value Emitter::select(Value condition, Value a, Value b) {
+  return condition ? make<arith::SelectOp>(condition, a, b) : a;
+}
+
+void Emitter::when(Value condition, function_ref<void()> body) {
+  if (!condition || constant_of(condition) == 1) return body();
+  auto branch = scf::IfOp::create(*this, where, condition);
+  const InsertionGuard guard(*this);
+  setInsertionPointToStart(branch.thenBlock());
+  body();
+}
+
+Registers Emitter::when(Value condition, ValueRange otherwise, function_ref<Registers()> body) {
+  if (!condition) return body();
+  auto branch = scf::IfOp::create(*this, where, otherwise.getTypes(), condition, true);
+  const InsertionGuard guard(*this);
+  setInsertionPointToStart(branch.elseBlock());
+  scf::YieldOp::create(*this, where, otherwise);
+  setInsertionPointToStart(branch.thenBlock());
+  scf::YieldOp::create(*this, where, body());
+  return branch.getResults();
+}
+
+Registers Emitter::ptx(const std::string& text, TypeRange results, ValueRange operands,
+                       const PtxOptions& options) {
+  auto in_register = [&](Type type) { return constraint_for(type) == 'h' ? getI16Type() : type; };
+  SmallVector<std::string> constraints;
+  SmallVector<Type> result_types;
+  SmallVector<Value> inputs;
+  auto pass = [&](Value value, std::string constraint) {
+    const Type type = in_register(value.getType());
+    inputs.push_back(value.getType().isInteger(8) ? make<arith::ExtUIOp>(type, value)
+                                                  : bitcast(value, type));
+    constraints.push_back(std::move(constraint));
+  };
+  for (Type type : results) {
+    result_types.push_back(in_register(type));
+    constraints.push_back({'=', constraint_for(type)});
+  }
+  for (Value operand : operands) pass(operand, {constraint_for(operand.getType())});
+  std::string guarded = text;
+  if (options.predicate && constant_of(options.predicate) != 1) {
+    guarded = fmt::format("@${} {}", constraints.size(), text);
+    pass(options.predicate, "b");
+  }
+  for (auto [index, value] : llvm::enumerate(options.tied)) pass(value, std::to_string(index));
+  if (!options.pure) constraints.emplace_back("~{memory}");
+
+  const Type packed = results.empty()       ? Type()
+                      : results.size() == 1 ? result_types.front()
+                                            : LLVM::LLVMStructType::getLiteral(context, result_types);
+  auto call = LLVM::InlineAsmOp::create(*this, where, packed, inputs, guarded,
+                                        llvm::join(constraints, ","), !options.pure, false,
+                                        LLVM::tailcallkind::TailCallKind::None, nullptr, nullptr);
+  Registers values;
+  for (auto [index, type] : llvm::enumerate(results)) {
+    Value value = call.getRes();
+    if (results.size() > 1) value = LLVM::ExtractValueOp::create(*this, where, value, index);
+    values.push_back(type.isInteger(8) ? make<arith::TruncIOp>(type, value) : bitcast(value, type));
+  }
+  return values;
+}
+
+Value Emitter::special_register(StringRef name) {
+  return LLVM::CallIntrinsicOp::create(*this, where, getI32Type(),
+                                       getStringAttr("llvm.nvvm.read.ptx.sreg." + name), {})
+      .getResults();
+}
+
+Value Emitter::call(StringRef name, Type result, ValueRange operands) {
+  auto module = getBlock()->getParentOp()->getParentOfType<ModuleOp>();
+  auto function = module.lookupSymbol<LLVM::LLVMFuncOp>(name);
+  if (!function) {
+    OpBuilder builder = OpBuilder::atBlockBegin(module.getBody());
+    function = LLVM::LLVMFuncOp::create(
+        builder, builder.getUnknownLoc(), name,
+        LLVM::LLVMFunctionType::get(result, llvm::to_vector(operands.getTypes())));
+  }
+  return LLVM::CallOp::create(*this, where, function, operands).getResult();
+}
+
+Value Emitter::shuffle(StringRef mode, Value value, Value lane) {
+  const Type type = value.getType(), bits = getIntegerType(type.getIntOrFloatBitWidth());
+  auto move = [&](Value word) {
+    return ptx(fmt::format("shfl.sync.{}.b32 $0, $1, $2, {}, -1;", mode.str(), mode == "up" ? 0 : 31),
+               word.getType(), {word, lane})
+        .front();
+  };
+  if (bytes_of(type) == 4) return move(value);
+  if (bytes_of(type) < 4)
+    return bitcast(resize(move(resize(bitcast(value, bits), getI32Type())), bits), type);
+  const Value whole = bitcast(value, bits), half = constant(bits, 32);
+  const Value low = move(resize(whole, getI32Type()));
+  const Value high = move(resize(make<arith::ShRUIOp>(whole, half), getI32Type()));
+  return bitcast(make<arith::OrIOp>(make<arith::ExtUIOp>(bits, low), make<arith::ShLIOp>(wide(high), half)),
+                 type);
+}
+
+Registers Emitter::pack(ValueRange elements) {
+  const Type element = elements.front().getType();
+  const int64_t per_word = std::min<int64_t>(4 / bytes_of(element), std::ssize(elements));
+  if (per_word <= 1) return elements;
+  const Type word = getIntegerType(8 * per_word * bytes_of(element));
+  Registers words;
+  for (; !elements.empty(); elements = elements.drop_front(per_word)) {
+    Value vector = LLVM::PoisonOp::create(*this, where, VectorType::get(per_word, element));
+    for (int64_t i = 0; i < per_word; ++i)
+      vector = LLVM::InsertElementOp::create(*this, where, vector, elements[i], i32(i));
+    words.push_back(bitcast(vector, word));
+  }
+  return words;
+}
+
+Registers Emitter::unpack(ValueRange words, Type element, int64_t count) {
+  const int64_t per_word = count / std::ssize(words);
+  Registers elements;
+  for (Value word : words) {
+    if (per_word == 1) {
+      elements.push_back(bitcast(word, element));
+      continue;
+    }
+    const Value vector = LLVM::BitcastOp::create(*this, where, VectorType::get(per_word, element), word);
+    for (int64_t i = 0; i < per_word; ++i)
+      elements.push_back(LLVM::ExtractElementOp::create(*this, where, vector, i32(i)));
+  }
+  return elements;
+}
+
+std::string operand_list(size_t first, size_t count) {
+  std::string list = "{";
+  for (size_t i = 0; i < count; ++i) list += fmt::format("{}${}", i ? ", " : "", first + i);
+  return list + "}";
+}
+
+}  // namespace kiln::ir

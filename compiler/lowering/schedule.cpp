@@ -1,0 +1,168 @@
+#include "kiln/compiler/ir/uses.h"
+#include "kiln/compiler/lowering/lowering.h"
+
+namespace kiln::ir {
+
+namespace {
+
+constexpr int register_file = 64 * 1024;
+
+Value value_of(Lowering& at, Id id) {
+  switch (id) {
+    case Id::thread: return at.block_thread();
+    case Id::warp: return at.block_warp();
+    case Id::block_x: return at.special_register("ctaid.x");
+    case Id::block_y: return at.special_register("ctaid.y");
+    case Id::block_z: return at.special_register("ctaid.z");
+    default: return at.cluster_rank();
+  }
+}
+
+void wait_group(Lowering& at, Queue queue, int pending, bool per_thread) {
+  if (queue == Queue::mma) {
+    at.ptx(fmt::format("wgmma.wait_group.sync.aligned {};", pending));
+  } else if (queue == Queue::cp_async) {
+    at.ptx(fmt::format("cp.async.wait_group {};", pending));
+  } else {
+    at.in_leader(per_thread, [&] {
+      at.ptx(fmt::format("cp.async.bulk.wait_group{} {};", queue == Queue::bulk ? "" : ".read", pending));
+    });
+  }
+}
+
+void arrive(Lowering& at, ArriveOp op) {
+  const Value address = at.barrier_address(op.getBarriers(), op.getIndex());
+  const int blocks = static_cast<int>(at.launch.getCluster());
+  auto arrive_in = [&](Value rank, Value predicate) {
+    if (!rank || blocks == 1) {
+      at.ptx("mbarrier.arrive.shared.b64 _, [$0];", {}, address, {predicate});
+    } else {
+      at.ptx("mbarrier.arrive.shared::cluster.b64 _, [$0];", {}, at.in_block(address, rank), {predicate});
+    }
+  };
+  if (op.getPerThread() || op.getOnce()) {
+    return at.in_leader(op.getPerThread(), [&] {
+      if (!op.getAllPeers()) return arrive_in(op.getPeer(), {});
+      for (int rank = 0; rank < blocks; ++rank) arrive_in(at.i32(rank), {});
+    });
+  }
+  at.ptx("bar.warp.sync -1;");
+  if (op.getAllPeers()) return arrive_in(at.rem(at.lane(), blocks), at.below(at.lane(), blocks));
+  arrive_in(op.getPeer(), at.equal(at.lane(), 0));
+}
+
+void lower_role(Lowering& at, RoleOp role, Operation* before) {
+  const int entry = at.launch->hasAttr(registers_attribute)
+                        ? static_cast<int>(at.launch->getAttrOfType<IntegerAttr>(registers_attribute).getInt()) : 0;
+  const int registers = static_cast<int>(role.getRegisters());
+  at.where = role.getLoc();
+  at.setInsertionPoint(before);
+  if (entry && registers && registers != entry)
+    at.ptx(fmt::format("setmaxnreg.{}.sync.aligned.u32 {};", registers > entry ? "inc" : "dec", registers));
+  if (role.getBody()->empty()) return;
+
+  const Team outside = std::exchange(at.team, Team(&role.getBody()->front()));
+  // Idle threads would spin on the barriers, and could fall a phase behind and hang.
+  const bool solo = is_solo(role);
+  Operation* end = before;
+  if (solo) at.in_leader(false, [&] { end = &*at.getInsertionPoint(); });
+  at.solo = solo;
+  at.lower_block(*role.getBody());
+  at.where = role.getLoc();
+  at.setInsertionPointToEnd(role.getBody());
+  drain_bulk_copies(at, *role.getBody());
+  at.bodies.emplace_back(role.getBody(), end);
+  at.solo = false;
+  at.team = outside;
+}
+
+}  // namespace
+
+void lower_schedule(Lowering& at, Operation* op) {
+  if (auto id = dyn_cast<IdOp>(op)) {
+    at.set(id, {value_of(at, id.getId())});
+  } else if (auto wait = dyn_cast<WaitGroupOp>(op)) {
+    wait_group(at, wait.getQueue(), wait.getPending(), wait.getPerThread());
+  } else if (auto arrival = dyn_cast<ArriveOp>(op)) {
+    arrive(at, arrival);
+  } else if (auto await = dyn_cast<AwaitOp>(op)) {
+    at.ptx(fmt::format("{{\n.reg .pred done;\nagain:\nmbarrier.{}_wait.parity.shared.b64 done, [$0], $1;\n"
+                       "@!done bra again;\n}}", at.target.tma ? "try" : "test"),
+           {}, {at.barrier_address(await.getBarriers(), await.getIndex()), await.getParity()});
+  } else if (auto fence = dyn_cast<FenceOp>(op)) {
+    if (at.target.tma) at.ptx(fence.getGlobal() ? "fence.proxy.async;" : "fence.proxy.async.shared::cta;");
+  } else if (isa<ClusterStartedOp>(op)) {
+    at.ptx("barrier.cluster.wait;");
+  } else if (cast<SyncOp>(op).getCluster() && at.launch.getCluster() > 1) {
+    at.ptx("barrier.cluster.arrive;");
+    at.ptx("barrier.cluster.wait;");
+  } else {
+    at.sync_team();
+  }
+}
+
+Operation* lower_roles(Lowering& at, RoleOp first) {
+  SmallVector<RoleOp> roles;
+  for (RoleOp role = first; role; role = dyn_cast_or_null<RoleOp>(role->getNextNode())) roles.push_back(role);
+  // One chain of branches, as ptxas needs to give each its own registers.
+  for (RoleOp role : roles) {
+    at.where = role.getLoc();
+    const int end = static_cast<int>(role.getFirstWarp() + role.getWarps() * role.getCopies());
+    Operation* rest = nullptr;
+    if (role == first || end < static_cast<int>(at.launch.getWarps())) {
+      auto branch = scf::IfOp::create(at, at.where, at.below(at.block_warp(), end), true);
+      rest = branch.elseBlock()->getTerminator();
+      at.setInsertionPoint(branch.thenBlock()->getTerminator());
+    }
+    lower_role(at, role, &*at.getInsertionPoint());
+    at.finished.push_back(role);
+    if (rest) at.setInsertionPoint(rest);
+  }
+  return roles.back();
+}
+
+void drain_bulk_copies(Lowering& at, Block& body) {
+  bool any = false, per_thread = false;
+  body.walk([&](CopyOp copy) {
+    if (copy.getEngine() != Engine::tma || copy.getBarriers() || Team(copy).role != at.team.role) return;
+    any = true;
+    per_thread |= copy.getPerThread();
+  });
+  if (any) wait_group(at, Queue::bulk_read, 0, per_thread);
+}
+
+void emit_prologue(Lowering& at, bool has_cluster_barrier) {
+  const SmallVector<BarriersOp> groups = collect<BarriersOp>(at.launch);
+  if (!groups.empty() || !at.tensor_maps.empty()) {
+    at.in_leader(false, [&] {
+      for (Value map : at.tensor_maps) at.ptx("prefetch.tensormap [$0];", {}, map);
+      for (BarriersOp group : groups) {
+        at.where = group.getLoc();
+        for (unsigned index = 0; index < group.getCount(); ++index)
+          at.ptx(fmt::format("mbarrier.init.shared.b64 [$0 + {}], {};", 8 * index, group.getArrivals()), {}, at.shared_address(group));
+      }
+      if (!groups.empty() && has_cluster_barrier) at.ptx("fence.mbarrier_init.release.cluster;");
+    });
+  }
+  at.where = at.launch.getLoc();
+  if (has_cluster_barrier) at.ptx("barrier.cluster.arrive.relaxed;");
+  if (!groups.empty()) at.sync_team();
+}
+
+int entry_registers(LaunchOp launch) {
+  const SmallVector<RoleOp> roles = collect<RoleOp>(launch);
+  if (!target_of(launch).register_budgets ||
+      llvm::none_of(roles, [](RoleOp role) { return role.getRegisters() > 0; }))
+    return 0;
+  const int threads = static_cast<int>(launch.getWarps()) * 32;
+  const int entry = std::min(248, register_file / std::max<int>(1, launch.getOccupancy()) / threads / 8 * 8);
+  int total = 0;
+  for (RoleOp role : roles)
+    total += static_cast<int>(role.getWarps() * role.getCopies() * 32 * (role.getRegisters() ? role.getRegisters() : entry));
+  if (total > entry * threads)
+    fail(roles.back(), "role: the budgets come to {} registers, and the block's {} threads start with {}",
+         total, threads, entry * threads);
+  return entry;
+}
+
+}  // namespace kiln::ir

@@ -1,0 +1,163 @@
+#include "kiln/compiler/ir/products.h"
+#include "kiln/compiler/ir/uses.h"
+#include "kiln/compiler/passes/passes.h"
+
+namespace kiln::ir {
+
+namespace {
+
+bool comes_from_memory(Value factor) {
+  while (auto permute = factor.getDefiningOp<PermuteOp>()) factor = permute.getSource();
+  return !is_tile(factor) || factor.getDefiningOp<LoadOp>();
+}
+
+std::optional<Product> warpgroup_product(MmaOp op, DType input) {
+  const Team team(op);
+  const int64_t m = shape_of(op.getA())[0], k = shape_of(op.getA())[1], n = shape_of(op.getB())[1];
+  if (team.warps % 4 != 0 || team.first_warp % 4 != 0 || m % 64 != 0) return std::nullopt;
+  const int along_m = static_cast<int>(std::gcd(team.warps / 4, m / 64));
+  const int along_n = team.warps / 4 / along_m;
+  for (int width = 256; width >= 8; width -= 8) {
+    if (n % (width * along_n) != 0) continue;
+    std::optional<MmaAtom> atom = warpgroup_atom(target_of(op), input, width);
+    if (atom && k % atom->k == 0) return Product(*atom, along_m, along_n, m, n, k);
+  }
+  return std::nullopt;
+}
+
+/// With `by_rows`, each warp keeps whole rows, so that a result can be the next product's factor.
+Product warp_product(MmaOp op, DType input, bool by_rows) {
+  const int warps = Team(op).warps;
+  const int64_t m = shape_of(op.getA())[0], k = shape_of(op.getA())[1], n = shape_of(op.getB())[1];
+  std::optional<MmaAtom> atom = warp_atom(target_of(op), input);
+  if (!atom || k % atom->k != 0) atom = scalar_atom();
+  if (by_rows && m % (atom->m * warps) == 0) return {*atom, warps, 1, m, n, k};
+  // The least work in a warp, then the least to load for it.
+  auto cost = [&](int along_m) {
+    const int64_t rows = round_up(ceil_div(m, along_m), atom->m);
+    const int64_t columns = round_up(ceil_div(n, warps / along_m), atom->n);
+    return std::pair(rows * columns, rows + columns);
+  };
+  int best = warps;
+  for (int along_m = warps; along_m >= 1; --along_m)
+    if (warps % along_m == 0 && cost(along_m) < cost(best)) best = along_m;
+  return {*atom, best, warps / best, m, n, k};
+}
+
+Product checked_choice(MmaOp op) {
+  Product product(op);
+  const MmaAtom& atom = product.atom;
+  if (name_of(atom.input) != std::string_view(op.getDtype()) && !product.is_scalar())
+    fail(op, "mma: the atom {} does not take {}", atom.name, op.getDtype().str());
+  if (atom.threads * product.along_m * product.along_n != Team(op).threads())
+    fail(op, "mma: {}x{} atoms of {} threads do not make the role's {} threads", product.along_m,
+         product.along_n, atom.threads, Team(op).threads());
+  if (product.k % atom.k != 0 ||
+      (atom.asynchronous && (product.m % (atom.m * product.along_m) != 0 ||
+                             product.n % (atom.n * product.along_n) != 0)))
+    fail(op, "mma: {}x{} atoms {} do not tile [{},{}] by [{},{}]", product.along_m, product.along_n,
+         atom.name, product.m, product.k, product.k, product.n);
+  return product;
+}
+
+/// Stores a tile to shared memory where it is made, so that a factor that a loop does not change is
+/// stored once.
+Value in_shared(Value tile, MmaOp user) {
+  OpBuilder builder(user);
+  builder.setInsertionPointAfterValue(tile);
+  const Value window =
+      new_shared(builder, user.getLoc(), "factor", shape_of(tile), getElementTypeOrSelf(tile));
+  store_window(builder, user.getLoc(), window, tile);
+  return window;
+}
+
+bool is_zero(Value tile) {
+  auto splat = tile.getDefiningOp<SplatOp>();
+  return splat && (matchPattern(splat.getSource(), m_AnyZeroFloat()) ||
+                   matchPattern(splat.getSource(), m_Zero()));
+}
+
+void prepare_warpgroup(MmaOp op, const Product& product) {
+  OpBuilder builder(op);
+  for (int side : {0, 1}) {
+    Value factor = op->getOperand(side);
+    bool to_shared = side == 1 || comes_from_memory(factor);
+    if (!is_tile(factor)) {
+      // Only 16-bit factors can have M or N innermost; others are transposed through registers.
+      const Access access(factor);
+      const int depth = access.axes[1 - side];
+      if (size_of(product.atom.input) == 2 || fixed_inner_axis(access.alloc).value_or(depth) == depth)
+        continue;
+      factor = load_window(builder, op.getLoc(), factor);
+      to_shared = side == 1;
+    }
+    op->setOperand(side, to_shared ? in_shared(factor, op) : factor);
+  }
+  if (is_zero(op.getAccumulator()))
+    op.getKeepMutable().assign(arith::ConstantIntOp::create(builder, op.getLoc(), 0, 1));
+  if (op.getAsync()) return;
+  op.setAsync(true);
+  builder.setInsertionPointAfter(op);
+  auto wait = WaitOp::create(builder, op.getLoc(), op.getResult());
+  op.getResult().replaceAllUsesExcept(wait, wait);
+}
+
+/// Splits a product along K, so that only a slice of each factor is in registers at a time.
+void prepare_warp(MmaOp op, const Product& product, bool authors) {
+  op.setAsync(false);
+  for (int side : {0, 1}) {
+    const Value factor = op->getOperand(side);
+    if (is_tile(factor) && !authors && (side == 1 || product.is_scalar() || comes_from_memory(factor)))
+      op->setOperand(side, in_shared(factor, op));
+  }
+  OpBuilder builder(op);
+  Value accumulator = op.getAccumulator();
+  const int64_t step = product.is_scalar() ? 4 : product.atom.k;
+  for (int64_t begin = 0; begin < product.k; begin += step) {
+    auto part = [&](Value factor, int axis) -> Value {
+      Point shape(shape_of(factor)), offset(2, 0);
+      shape[axis] = std::min(step, product.k - begin);
+      offset[axis] = begin;
+      if (!is_tile(factor))
+        return load_window(builder, op.getLoc(),
+                           sub_window(builder, op.getLoc(), factor, offset, shape));
+      return ExtractOp::create(builder, op.getLoc(),
+                               RankedTensorType::get(shape, getElementTypeOrSelf(factor)), factor,
+                               axis, begin);
+    };
+    const Value a = part(op.getA(), 1), b = part(op.getB(), 0);
+    Operation* piece = builder.clone(*op);
+    piece->setOperands(0, 3, {a, b, accumulator});
+    accumulator = piece->getResult(0);
+  }
+  op.getResult().replaceAllUsesWith(accumulator);
+  op.erase();
+}
+
+}  // namespace
+
+void choose_atoms(LaunchOp launch) {
+  const SmallVector<MmaOp> products = collect<MmaOp>(launch);
+  const bool chained = products.size() > 1 && llvm::any_of(products, [](MmaOp op) {
+                         return !comes_from_memory(op.getA());
+                       });
+  for (MmaOp op : products) {
+    const bool authors = op.getAtom().has_value();
+    const std::optional<DType> input = dtype_named(op.getDtype());
+    if (!input) fail(op, "mma: unknown type '{}'", op.getDtype().str());
+    std::optional<Product> product = authors ? checked_choice(op) : warpgroup_product(op, *input);
+    if (!product) product = warp_product(op, *input, chained);
+    op.setAtom(product->atom.name);
+    op.setAlongM(product->along_m);
+    op.setAlongN(product->along_n);
+    explain(op, fmt::format("mma by {}, {}x{} times", product->atom.name, product->along_m,
+                            product->along_n));
+    if (product->atom.asynchronous) {
+      prepare_warpgroup(op, *product);
+    } else {
+      prepare_warp(op, *product, authors);
+    }
+  }
+}
+
+}  // namespace kiln::ir

@@ -1,0 +1,69 @@
+#include "kiln/compiler/ir/uses.h"
+#include "kiln/compiler/passes/passes.h"
+
+namespace kiln::ir {
+
+namespace {
+
+/// Whether the shared side can be laid out so that the copy's runs are contiguous and aligned.
+bool runs_line_up(const Access& global, const Access& shared, int64_t bytes) {
+  const int inner = global.contiguous_axis();
+  AllocOp alloc = shared.alloc;
+  return inner >= 0 && fixed_inner_axis(alloc) == shared.axes[inner] &&
+         global.shape[inner] * global.bytes % bytes == 0 &&
+         alloc.getShape()[shared.axes[inner]] * global.bytes % bytes == 0 &&
+         known_multiple(shared.origin[shared.axes[inner]]) * global.bytes % bytes == 0;
+}
+
+void through_registers(CopyOp copy) {
+  OpBuilder builder(copy);
+  const Location where = copy.getLoc();
+  const Value tile = load_window(builder, where, copy.getSource());
+  if (copy.getAdd()) {
+    AtomicOp::create(builder, where, tile.getType(), copy.getDestination(), ValueRange(), Value(),
+                     tile, Value(), Update::add, Ordering::relaxed, Reach::gpu);
+  } else {
+    store_window(builder, where, copy.getDestination(), tile);
+  }
+  if (copy.getBarriers())
+    ArriveOp::create(builder, where, copy.getBarriers(), copy.getIndex(), Value(), false, true);
+  copy.getToken().replaceAllUsesWith(NoTokenOp::create(builder, where));
+  copy.erase();
+}
+
+}  // namespace
+
+void choose_copies(LaunchOp launch) {
+  for (CopyOp copy : collect<CopyOp>(launch)) {
+    if (copy.getEngine() == Engine::tma || copy.getEngine() == Engine::cp_async) continue;
+    const Access source(copy.getSource()), destination(copy.getDestination());
+    const bool loads = static_cast<bool>(source.global);
+    const Access &global = loads ? source : destination, &shared = loads ? destination : source;
+
+    std::string why_not = copy.getEngine() == Engine::no_tma ? "the author said so"
+                          : loads && !copy.getBarriers()     ? "it has no barrier"
+                                                             : "";
+    if (why_not.empty() && tma_axes(global, &why_not) && !runs_line_up(global, shared, 16))
+      why_not = "the shared tensor's rows do not line up with it";
+    if (why_not.empty()) {
+      copy.setEngine(Engine::tma);
+      copy.setMulticast(copy.getMulticast() && launch.getCluster() > 1);
+      explain(copy, "copy by TMA");
+      continue;
+    }
+    if (copy.getPerThread())
+      fail(copy, "copy: a single thread can only start a TMA copy, and here {}", why_not);
+    copy.setMulticast(false);
+    const int inner = global.contiguous_axis();
+    if (loads && runs_line_up(global, shared, 16) && global.run_alignment(inner) == 16 &&
+        global.edge_multiple(inner) * global.bytes % 16 == 0) {
+      copy.setEngine(Engine::cp_async);
+      explain(copy, "copy by cp.async, not TMA: " + why_not);
+    } else {
+      explain(copy, "copy through registers, not TMA: " + why_not);
+      through_registers(copy);
+    }
+  }
+}
+
+}  // namespace kiln::ir

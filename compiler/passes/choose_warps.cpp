@@ -1,0 +1,25 @@
+#include "kiln/compiler/ir/facts.h"
+#include "kiln/compiler/passes/passes.h"
+
+namespace kiln::ir {
+
+void choose_warps(LaunchOp launch) {
+  if (launch.getWarps() > 0) return;
+  // An accumulator may take half of a thread's registers; other tiles come several at a time.
+  int64_t threads = 128;
+  launch.walk([&](Operation* op) {
+    if (auto product_op = dyn_cast<MmaOp>(op)) {
+      const Value result = product_op.getResult();
+      const bool tensor_cores = product_op.getDtype() != "f32";
+      const int64_t words = product(shape_of(result)) * bytes_of(getElementTypeOrSelf(result)) / 4;
+      threads = std::max(threads, words / (tensor_cores ? 128 : 64));
+    } else if (isa<LoadOp, StoreOp, ReduceOp, ScanOp>(op)) {
+      for (Value value : llvm::concat<Value>(op->getOperands(), op->getResults()))
+        if (is_tile(value)) threads = std::max(threads, product(shape_of(value)) / 128);
+    }
+  });
+  launch.setWarps(std::min<uint64_t>(32, llvm::PowerOf2Ceil(threads) / 32));
+  explain(launch, fmt::format("{} warps", launch.getWarps()));
+}
+
+}  // namespace kiln::ir

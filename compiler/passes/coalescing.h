@@ -1,0 +1,15 @@
+#pragma once
+
+#include "kiln/compiler/ir/access.h"
+#include "kiln/compiler/ir/distribution.h"
+
+// Which layouts suit accesses to memory.
+namespace kiln::ir {
+
+/// The best layout for a tile that `accesses` load or store, of which the first counts most.
+ThreadsAttr preferred_layout(MLIRContext* context, ArrayRef<int64_t> shape, int threads,
+                             ArrayRef<Operation*> accesses);
+/// Whether an access in this layout is cheaper than a conversion to its preferred one.
+bool is_good_enough(Operation* access, ThreadsAttr layout);
+
+}  // namespace kiln::ir

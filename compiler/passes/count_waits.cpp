@@ -1,0 +1,143 @@
+#include <map>
+
+#include "kiln/compiler/ir/uses.h"
+#include "kiln/compiler/passes/passes.h"
+
+namespace kiln::ir {
+
+namespace {
+
+/// For one queue: each pending value, with the fewest groups that any path has committed after it.
+using Ages = DenseMap<Value, int>;
+/// The age of a value that a wait for a newer one has completed.
+constexpr int finished = 1 << 20;
+/// Keeps the analysis finite; waiting for more than is needed is always right.
+constexpr int oldest = 7;
+
+bool merge(Ages& into, const Ages& from) {
+  bool changed = false;
+  for (auto [value, age] : from) {
+    auto [entry, is_new] = into.try_emplace(value, age);
+    changed |= is_new || age < entry->second;
+    entry->second = std::min(entry->second, age);
+  }
+  return changed;
+}
+
+/// Gives each of `to` the age of its counterpart in `from`.
+Ages renamed(const Ages& ages, ValueRange from, ValueRange to) {
+  Ages result = ages;
+  for (auto [source, destination] : llvm::zip(from, to)) {
+    result.erase(destination);
+    if (ages.contains(source)) result[destination] = ages.at(source);
+  }
+  return result;
+}
+
+std::optional<Queue> queue_of(Operation* op) {
+  if (auto product = dyn_cast<MmaOp>(op); product && product.getAsync()) return Queue::mma;
+  auto copy = dyn_cast<CopyOp>(op);
+  if (!copy || copy.getBarriers()) return std::nullopt;
+  return copy.getEngine() == Engine::tma ? Queue::bulk : Queue::cp_async;
+}
+
+class Counter {
+ public:
+  explicit Counter(Queue queue) : queue_(queue) {}
+
+  void visit(Block& block, Ages& ages) {
+    for (Operation& op : block) visit(&op, ages);
+  }
+
+  /// The waits that have work to do, with their counts.
+  llvm::MapVector<Operation*, int> counts;
+
+ private:
+  void visit(Operation* op, Ages& ages) {
+    if (auto loop = dyn_cast<scf::ForOp>(op)) {
+      Ages entry = renamed(ages, loop.getInitArgs(), loop.getRegionIterArgs());
+      do {
+        ages = entry;
+        visit(*loop.getBody(), ages);
+      } while (merge(entry, renamed(ages, loop.getYieldedValues(), loop.getRegionIterArgs())));
+      ages = renamed(entry, loop.getRegionIterArgs(), loop.getResults());
+    } else if (auto repeat = dyn_cast<scf::WhileOp>(op)) {
+      Ages entry = renamed(ages, repeat.getInits(), repeat.getBeforeArguments()), body;
+      do {
+        ages = entry;
+        visit(*repeat.getBeforeBody(), ages);
+        body = renamed(ages, repeat.getConditionOp().getArgs(), repeat.getAfterArguments());
+        visit(*repeat.getAfterBody(), body);
+      } while (merge(entry, renamed(body, repeat.getYieldOp().getOperands(), repeat.getBeforeArguments())));
+      ages = renamed(ages, repeat.getConditionOp().getArgs(), repeat.getResults());
+    } else if (isa<scf::IfOp>(op)) {
+      Ages joined;
+      for (Region& region : op->getRegions()) {
+        Ages branch = ages;
+        if (!region.empty()) {
+          visit(region.front(), branch);
+          branch = renamed(branch, region.front().getTerminator()->getOperands(), op->getResults());
+        }
+        merge(joined, branch);
+      }
+      ages = joined;
+    } else if (auto role = dyn_cast<RoleOp>(op)) {
+      Ages own;
+      visit(*role.getBody(), own);
+    } else if (isa<WaitOp, AfterOp>(op)) {
+      const auto found = ages.find(op->getOperand(0));
+      if (found == ages.end() || found->second == finished) return;
+      const int count = found->second;
+      int& known = counts.insert({op, count}).first->second;
+      known = std::min(known, count);
+      for (auto& [value, age] : ages)
+        if (age >= count) age = finished;
+    } else if (!op->hasTrait<OpTrait::IsTerminator>()) {
+      refuse_pending_reads(op, ages);
+      if (queue_of(op) != queue_) return;
+      for (auto& [value, age] : ages)
+        if (age < oldest) ++age;
+      ages[op->getResult(0)] = 0;
+    }
+  }
+
+  static void refuse_pending_reads(Operation* op, const Ages& ages) {
+    for (OpOperand& operand : op->getOpOperands())
+      if (ages.contains(operand.get()) && !(queue_of(op) && operand.getOperandNumber() == 2))
+        fail(op, "this reads the result of an mma_async that may still be running\n"
+                 "  read wait(result) instead");
+  }
+
+  Queue queue_;
+};
+
+/// Whether anything else in the launch touches what a bulk copy writes.
+bool bulk_writes_matter(LaunchOp launch) {
+  return llvm::any_of(collect<CopyOp>(launch), [&](CopyOp copy) {
+    return queue_of(copy) == Queue::bulk &&
+           llvm::any_of(touches_on(Access(copy.getDestination()).global, launch),
+                        [](const Touch& touch) { return !touch.writes || !touch.async_proxy; });
+  });
+}
+
+}  // namespace
+
+void count_waits(LaunchOp launch) {
+  if (collect<WaitOp>(launch).empty() && collect<AfterOp>(launch).empty() && collect<MmaOp>(launch).empty())
+    return;
+  for (Queue queue : {Queue::mma, Queue::cp_async, Queue::bulk}) {
+    Counter counter(queue);
+    Ages ages;
+    counter.visit(*launch.getBody(), ages);
+    if (queue == Queue::bulk && !bulk_writes_matter(launch)) queue = Queue::bulk_read;
+    for (auto [op, count] : counter.counts) {
+      OpBuilder builder(op);
+      if (!op->hasAttr("counted"))
+        WaitGroupOp::create(builder, op->getLoc(), queue, count, op->hasAttr("per_thread"));
+    }
+  }
+  launch.walk([](AfterOp after) { after.erase(); });
+  launch.walk([](WaitOp wait) { wait.setCounted(true); });
+}
+
+}  // namespace kiln::ir

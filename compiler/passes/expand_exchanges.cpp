@@ -1,0 +1,167 @@
+#include "kiln/compiler/ir/uses.h"
+#include "kiln/compiler/passes/passes.h"
+#include "llvm/ADT/TypeSwitch.h"
+
+namespace kiln::ir {
+
+namespace {
+
+/// Moves tiles between threads through one shared tensor.
+class Exchange {
+ public:
+  Exchange(Operation* op, ArrayRef<int64_t> shape) : builder_(op), op_(op), where_(op->getLoc()) {
+    element_ = getElementTypeOrSelf(op->getResult(0));
+    if (element_.isInteger(1)) element_ = builder_.getI8Type();
+    whole_ = new_shared(builder_, where_, "exchange", shape, element_);
+  }
+
+  Value whole() const { return whole_; }
+
+  Value part(int axis, int64_t begin, Value like) {
+    Point offset(shape_of(like).size(), 0);
+    offset[axis] = begin;
+    return sub_window(builder_, where_, whole_, offset, shape_of(like));
+  }
+
+  void store(Value window, Value tile) { store_window(builder_, where_, window, widened(tile)); }
+
+  void load_result(Value window) {
+    finish(load_window(builder_, where_, window, layout_of(op_->getResult(0))));
+  }
+
+  /// Stores the operand and loads the result, each by its elements' row-major indices.
+  void pass_flat() {
+    const Value source = op_->getOperand(0), result = op_->getResult(0);
+    StoreOp::create(builder_, where_, flat_window(source), flat_indices(source), Value(),
+                    widened(source), false, Caching::standard, {0});
+    finish(LoadOp::create(builder_, where_, typed_like(result, element_), flat_window(result),
+                          flat_indices(result), Value(), Value(), false, Caching::standard, {0}));
+  }
+
+ private:
+  static RankedTensorType typed_like(Value tile, Type element) {
+    return cast<RankedTensorType>(tile.getType()).clone(element);
+  }
+
+  Value widened(Value tile) {
+    const Type type = typed_like(tile, element_);
+    return type == tile.getType() ? tile : arith::ExtUIOp::create(builder_, where_, type, tile);
+  }
+
+  void finish(Value loaded) {
+    const Type type = op_->getResult(0).getType();
+    if (type != loaded.getType()) loaded = arith::TruncIOp::create(builder_, where_, type, loaded);
+    op_->getResult(0).replaceAllUsesWith(loaded);
+    op_->erase();
+  }
+
+  Value flat_window(Value like) {
+    auto flat = whole_.getDefiningOp<WindowOp>();
+    const auto type = builder_.getType<WindowType>(RankedTensorType::get(shape_of(like), element_));
+    return WindowOp::create(builder_, where_, type, flat.getRoot(), flat.getOrigin(), ValueRange(),
+                            ValueRange(), Value(), SmallVector<int>(shape_of(like).size(), -1));
+  }
+
+  Value flat_indices(Value like) {
+    const Type type = typed_like(like, builder_.getI32Type());
+    Value index = IotaOp::create(builder_, where_, type, 0);
+    for (auto [axis, extent] : llvm::drop_begin(llvm::enumerate(shape_of(like)))) {
+      const Value scale = SplatOp::create(builder_, where_, type,
+                                          arith::ConstantIntOp::create(builder_, where_, extent, 32));
+      const Value scaled = arith::MulIOp::create(builder_, where_, index, scale);
+      index = arith::AddIOp::create(builder_, where_, scaled,
+                                    IotaOp::create(builder_, where_, type, axis));
+    }
+    return index;
+  }
+
+  OpBuilder builder_;
+  Operation* op_;
+  Location where_;
+  Type element_;
+  Value whole_;
+};
+
+void expand(ConvertOp op) {
+  if (op.getSource().getType() == op.getType()) {
+    op.replaceAllUsesWith(op.getSource());
+    return op.erase();
+  }
+  explain(op, "a change of layout through shared memory");
+  Exchange exchange(op, shape_of(op));
+  exchange.store(exchange.whole(), op.getSource());
+  exchange.load_result(exchange.whole());
+}
+
+void expand(ReshapeOp op) {
+  const Value source = op.getSource();
+  if (reshaped(layout_of(source), shape_of(source), shape_of(op)) == layout_of(op)) return;
+  explain(op, "a reshape through shared memory");
+  Exchange(op, product(shape_of(op))).pass_flat();
+}
+
+void expand(ExtractOp op) {
+  const Value source = op.getSource();
+  if (holds_part(source.getType(), op.getType(), op.getAxis(), op.getBegin())) return;
+  Exchange exchange(op, shape_of(source));
+  exchange.store(exchange.whole(), source);
+  exchange.load_result(exchange.part(op.getAxis(), op.getBegin(), op));
+}
+
+void expand(ConcatOp op) {
+  const int axis = op.getAxis();
+  int64_t begin = 0;
+  const bool in_registers = llvm::all_of(op.getSources(), [&](Value source) {
+    begin += shape_of(source)[axis];
+    return !Distribution(source.getType()).is_padded(axis) &&
+           holds_part(op.getType(), source.getType(), axis, begin - shape_of(source)[axis]);
+  });
+  if (in_registers) return;
+  Exchange exchange(op, shape_of(op));
+  begin = 0;
+  for (Value source : op.getSources()) {
+    exchange.store(exchange.part(axis, begin, source), source);
+    begin += shape_of(source)[axis];
+  }
+  exchange.load_result(exchange.whole());
+}
+
+template <class Op>
+void give_scratch(Op op, int64_t bytes) {
+  if (bytes == 0 || op.getScratch()) return;
+  OpBuilder builder(op);
+  op.getScratchMutable().assign(
+      AllocOp::create(builder, op.getLoc(), builder.getType<MemoryType>(builder.getI8Type(), 1),
+                      "partial results", bytes, StorageAttr(), IntegerAttr()));
+}
+
+template <class Op>
+void expand_combining(Op op) {
+  const Distribution tile(op.getSources().front().getType());
+  int64_t bytes = 0;
+  for (const SharedStep& step : shared_steps(tile, op.getAxis(), isa<ScanOp>(*op)))
+    for (Value source : op.getSources())
+      bytes += round_up(step.slots() * bytes_of(getElementTypeOrSelf(source)), 16);
+  give_scratch(op, bytes);
+}
+
+/// One owner makes each access, and passes the result to its replicas.
+void expand(AtomicOp op) {
+  const Value result = op.getResult();
+  if (result.use_empty() || op.getPerThread() ||
+      (is_tile(result) && !Distribution(result.getType()).has_replicas()))
+    return;
+  give_scratch(op, product(shape_of(result)) * bytes_of(getElementTypeOrSelf(result)));
+}
+
+}  // namespace
+
+void expand_exchanges(LaunchOp launch) {
+  for (Operation* op : collect<Operation*>(launch)) {
+    llvm::TypeSwitch<Operation*>(op)
+        .Case<ConvertOp, ReshapeOp, ExtractOp, ConcatOp, AtomicOp>([](auto typed) { expand(typed); })
+        .Case<ReduceOp, ScanOp>([](auto typed) { expand_combining(typed); });
+  }
+}
+
+}  // namespace kiln::ir

@@ -1,0 +1,49 @@
+#pragma once
+
+#include "kiln/compiler/ir/dialect.h"
+
+// Each pass makes one decision, and fills in only what the author left open. A pass reports an
+// author's mistake by throwing. pipeline.cpp gives their order.
+namespace kiln::ir {
+
+/// Marks the scalar accesses that differ from thread to thread, and refuses such tile operations.
+void mark_threads(LaunchOp launch);
+/// Gives the launch enough warps for its largest tile.
+void choose_warps(LaunchOp launch);
+/// Gives each `mma` an atom, and puts its factors where that atom reads them.
+void choose_atoms(LaunchOp launch);
+/// Turns loops that feed products from global memory into pipelines.
+void pipeline_loops(LaunchOp launch);
+/// Gives each `copy` to TMA or `cp.async`, or turns it into a load and a store.
+void choose_copies(LaunchOp launch);
+/// Moves each `after` to the first point where its operand is known to be done.
+void place_afters(LaunchOp launch);
+/// Gives every tile a layout, with a `convert` wherever two disagree.
+void infer_layouts(LaunchOp launch);
+/// Sends large stores that need a conversion through shared memory in slices, by TMA if it can.
+void stage_stores(LaunchOp launch);
+/// Gives shared memory to the operations that move data between threads.
+void expand_exchanges(LaunchOp launch);
+/// Turns each `wait` into a count of groups, and refuses reads of pending values.
+void count_waits(LaunchOp launch);
+/// Gives each shared tensor its order, padding and swizzle.
+void choose_storage(LaunchOp launch);
+/// Gives each shared tensor and barrier its offset, overlaying those whose lifetimes are apart.
+void allocate_shared(LaunchOp launch);
+/// Orders the accesses that belong to a role, with barriers and proxy fences.
+void place_barriers(LaunchOp launch);
+/// Rewrites the launch as the scalar code of one thread.
+void lower_tiles(LaunchOp launch);
+/// Makes the launch's body a function, whose parameters are the host values that it uses.
+void outline_kernel(LaunchOp launch);
+
+/// Notes a decision for `kiln compile --explain`.
+void explain(Operation* op, const std::string& decision);
+
+struct NamedPass {
+  llvm::StringLiteral name;
+  void (*run)(LaunchOp);
+};
+ArrayRef<NamedPass> all_passes();
+
+}  // namespace kiln::ir

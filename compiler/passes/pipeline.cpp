@@ -1,0 +1,47 @@
+#include "kiln/compiler/ir/facts.h"
+#include "kiln/compiler/passes/passes.h"
+#include "mlir/IR/Dominance.h"
+#include "mlir/Transforms/CSE.h"
+
+namespace kiln::ir {
+
+namespace {
+
+/// Merges equal operations and drops unused ones.
+void clean(LaunchOp launch) {
+  IRRewriter rewriter(launch.getContext());
+  DominanceInfo dominance;
+  eliminateCommonSubExpressions(rewriter, dominance, launch);
+  launch.getBody()->walk<WalkOrder::PostOrder, ReverseIterator>([](Operation* op) {
+    if (isOpTriviallyDead(op)) op->erase();
+  });
+}
+
+}  // namespace
+
+ArrayRef<NamedPass> all_passes() {
+  static constexpr NamedPass passes[] = {
+      {"mark-threads", mark_threads},  // First: folding could hide that a value is a thread's own.
+      {"clean", clean},
+      {"choose-warps", choose_warps},
+      {"choose-atoms", choose_atoms},
+      {"pipeline-loops", pipeline_loops},  // After atoms, which decide what is in shared memory.
+      {"choose-copies", choose_copies},
+      {"place-afters", place_afters},
+      {"infer-layouts", infer_layouts},  // After pipelining: roles decide who holds a tile.
+      {"stage-stores", stage_stores},
+      {"expand-exchanges", expand_exchanges},
+      {"clean", clean},
+      {"count-waits", count_waits},  // After everything that adds a copy or moves a wait.
+      {"choose-storage", choose_storage},
+      {"allocate-shared", allocate_shared},
+      {"place-barriers", place_barriers},  // After allocation: reused bytes are hazards too.
+      {"lower-tiles", lower_tiles},
+      {"outline-kernel", outline_kernel},
+  };
+  return passes;
+}
+
+void explain(Operation* op, const std::string& decision) { emitRemark(op->getLoc(), decision); }
+
+}  // namespace kiln::ir

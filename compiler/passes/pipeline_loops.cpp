@@ -1,0 +1,4 @@
+#include "kiln/compiler/passes/passes.h"
+namespace kiln::ir {
+void pipeline_loops(LaunchOp) {}
+}

@@ -1,0 +1,281 @@
+// Follows each role's accesses in program order, and puts a barrier before any that conflicts with
+// one that no barrier has closed yet. Between roles, and for accesses of single threads, the author
+// synchronises.
+
+#include "kiln/compiler/ir/storage.h"
+#include "kiln/compiler/ir/uses.h"
+#include "kiln/compiler/passes/passes.h"
+
+namespace kiln::ir {
+
+namespace {
+
+using Operations = llvm::SmallSetVector<Operation*, 8>;
+
+struct State {
+  Operations unsynced;  ///< Done, but only the threads that did them know.
+  Operations unfenced;  ///< Generic accesses that the async proxy may not have seen.
+  Operations running;   ///< Asynchronous, and not yet waited for.
+  bool awaited = false;  ///< Some threads may still be waiting on an mbarrier.
+  bool remote = false;   ///< Another block's memory was touched since the last cluster barrier.
+
+  bool merge(const State& other) {
+    const bool changed = (other.awaited && !awaited) || (other.remote && !remote);
+    awaited |= other.awaited;
+    remote |= other.remote;
+    const int grown = int{unsynced.set_union(other.unsynced)} +
+                      int{unfenced.set_union(other.unfenced)} + int{running.set_union(other.running)};
+    return changed || grown > 0;
+  }
+  void sync() {
+    unsynced.clear();
+    awaited = false;
+  }
+};
+
+bool are_apart(const Access& a, const Access& b) {
+  for (int axis = 0; axis < a.root_rank(); ++axis) {
+    const std::optional<int64_t> from_a = constant_of(a.origin[axis]), from_b = constant_of(b.origin[axis]);
+    auto extent = [&](const Access& x) { return x.axis_along(axis) < 0 ? 1 : x.shape[x.axis_along(axis)]; };
+    if (from_a && from_b && !a.index_on(axis) && !b.index_on(axis) &&
+        (*from_a + extent(a) <= *from_b || *from_b + extent(b) <= *from_a))
+      return true;
+  }
+  return false;
+}
+
+Access access_of(const Touch& touch) {
+  return Access::of(touch.op).value_or(Access(touch.window));
+}
+
+bool overlap(const Touch& a, const Touch& b) {
+  if (a.root == b.root) return !a.window || !b.window || !are_apart(access_of(a), access_of(b));
+  auto global_a = a.root.getDefiningOp<GlobalOp>(), global_b = b.root.getDefiningOp<GlobalOp>();
+  if (global_a || global_b)
+    return global_a && global_b && global_a.getResource() == global_b.getResource();
+  auto x = a.root.getDefiningOp<AllocOp>(), y = b.root.getDefiningOp<AllocOp>();
+  return *x.getOffset() < *y.getOffset() + Storage(y).bytes() &&
+         *y.getOffset() < *x.getOffset() + Storage(x).bytes();
+}
+
+/// Whether two tensors are the same view if they are the same memory. The runtime lets an output
+/// share memory with an input only as the very same view, and they are cut up the same way then.
+bool are_alike(Value a, Value b) {
+  auto x = a.getDefiningOp<GlobalOp>(), y = b.getDefiningOp<GlobalOp>();
+  if (a == b || !x || !y) return a == b;
+  auto first = x.getAddress().getDefiningOp<ArgumentOp>(), second = y.getAddress().getDefiningOp<ArgumentOp>();
+  return first && second && first != second && a.getType() == b.getType();
+}
+
+/// Whether any element that both touch is touched by one and the same thread.
+bool stay_in_one_thread(const Touch& a, const Touch& b) {
+  if (!isa<LoadOp, StoreOp>(a.op) || !isa<LoadOp, StoreOp>(b.op) || !are_alike(a.root, b.root))
+    return false;
+  auto data = [](Operation* op) {
+    auto store = dyn_cast<StoreOp>(op);
+    return (store ? store.getValue() : op->getResult(0)).getType();
+  };
+  const Access x = access_of(a), y = access_of(b);
+  if (data(a.op) != data(b.op) || x.axes != y.axes || !x.indices.empty() || !y.indices.empty())
+    return false;
+  const bool replicated = x.shape.empty() || Distribution(data(a.op)).has_replicas();
+  if (replicated && !(a.writes && b.writes)) return false;
+  return llvm::all_of(llvm::zip(x.axes, x.shape), [&](auto entry) {
+    auto [axis, extent] = entry;
+    return extent == 1 || (axis >= 0 && is_multiple_of(x.origin[axis], extent) &&
+                           is_multiple_of(y.origin[axis], extent));
+  });
+}
+
+bool conflict(const Touch& a, const Touch& b) {
+  auto commutes = [](const Touch& t) { return t.window && isa<AtomicOp>(t.op); };
+  return (a.writes || b.writes) && !a.per_thread && !b.per_thread && !(commutes(a) && commutes(b)) &&
+         overlap(a, b);
+}
+
+class Placer {
+ public:
+  explicit Placer(LaunchOp launch) {
+    launch.walk([&](Operation* op) {
+      for (const Touch& touch : touches_of(op))
+        if (touch.async_proxy) async_touches_.push_back(touch);
+      if (auto copy = dyn_cast<CopyOp>(op); copy && copy.getEngine() == Engine::cp_async && copy.getBarriers())
+        signalled_copies_.push_back(copy);
+    });
+  }
+
+  void visit(Block& block, State& state) {
+    for (Operation* op = block.empty() ? nullptr : &block.front(); op; op = op->getNextNode())
+      op = visit(op, state);
+  }
+
+ private:
+  /// Returns the last operation that it dealt with.
+  Operation* visit(Operation* op, State& state) {
+    if (auto role = dyn_cast<RoleOp>(op)) return visit_roles(role, state);
+    if (isa<scf::ForOp, scf::WhileOp>(op)) {
+      for (bool changed = true; changed;) {
+        State body = state;
+        changed = false;
+        for (Region& region : op->getRegions()) {
+          visit(region.front(), body);
+          changed |= state.merge(body);
+        }
+      }
+    } else if (isa<scf::IfOp>(op)) {
+      State joined;
+      for (Region& region : op->getRegions()) {
+        State branch = state;
+        if (!region.empty()) visit(region.front(), branch);
+        joined.merge(branch);
+      }
+      state = joined;
+    } else if (auto sync = dyn_cast<SyncOp>(op)) {
+      state.sync();
+      state.remote &= !sync.getCluster();
+    } else if (auto fence = dyn_cast<FenceOp>(op)) {
+      state.unfenced.remove_if([&](Operation* earlier) { return fence.getGlobal() || !writes_global(earlier); });
+    } else if (auto wait = dyn_cast<WaitGroupOp>(op)) {
+      finish(wait, state);
+    } else if (auto await = dyn_cast<AwaitOp>(op)) {
+      state.awaited = true;
+      for (CopyOp copy : signalled_copies_)
+        if (copy.getBarriers() == await.getBarriers()) state.unfenced.insert(copy);
+    } else if (auto arrive = dyn_cast<ArriveOp>(op)) {
+      if (!arrive.getPerThread()) fence_before(op, async_touches_, state);
+      if (arrive.getOnce() && (state.awaited || !state.unsynced.empty())) sync_before(op, state);
+    } else {
+      visit_access(op, state);
+    }
+    state.remote |= reaches_other_blocks(op);
+    return op;
+  }
+
+  Operation* visit_roles(RoleOp first, State& state) {
+    fence_before(first, async_touches_, state);
+    if (!state.unsynced.empty()) sync_before(first, state);
+    Operation* last = first;
+    for (RoleOp role = first; role; role = dyn_cast_or_null<RoleOp>(role->getNextNode())) {
+      State own;
+      solo_ = is_solo(role);
+      visit(*role.getBody(), own);
+      solo_ = false;
+      state.merge(own);
+      last = role;
+    }
+    return last;
+  }
+
+  void visit_access(Operation* op, State& state) {
+    const SmallVector<Touch, 2> touches = touches_of(op);
+    if (touches.empty() || op->hasAttr("per_thread")) return;
+    auto copy = dyn_cast<CopyOp>(op);
+    auto atomic = dyn_cast<AtomicOp>(op);
+    const Ordering ordering = atomic ? atomic.getOrdering() : Ordering::relaxed;
+    const bool releases = ordering == Ordering::release || ordering == Ordering::acq_rel;
+
+    if (touches.front().async_proxy) fence_before(op, touches, state);
+    // The thread that starts a copy must not get a phase ahead of those still waiting to.
+    const bool could_lap = copy && copy.getBarriers() && copy.getEngine() == Engine::tma && state.awaited;
+    const bool needs_sync = could_lap || llvm::any_of(state.unsynced, [&](Operation* earlier) {
+      return releases || any_pair(earlier, touches, [](const Touch& a, const Touch& b) {
+               return !stay_in_one_thread(a, b);
+             });
+    });
+    if (needs_sync) sync_before(op, state);
+
+    if (copy || isa<MmaOp>(op)) {
+      if (!copy || !copy.getBarriers()) state.running.insert(op);
+      return;
+    }
+    // An operation with scratch has a barrier of its own between its writes and its reads.
+    const bool has_scratch = llvm::any_of(touches, [](const Touch& t) { return !t.window; });
+    if (has_scratch) state.sync();
+    state.unsynced.insert(op);
+    state.unfenced.insert(op);
+    if ((ordering == Ordering::acquire || ordering == Ordering::acq_rel) && !has_scratch &&
+        !isa_and_nonnull<SyncOp>(op->getNextNode())) {
+      OpBuilder builder(op);
+      builder.setInsertionPointAfter(op);
+      SyncOp::create(builder, op->getLoc());
+    }
+  }
+
+  /// A wait tells only the waiting threads that an access is over.
+  static void finish(WaitGroupOp wait, State& state) {
+    state.running.remove_if([&](Operation* op) {
+      auto copy = dyn_cast<CopyOp>(op);
+      const Queue queue = !copy                             ? Queue::mma
+                          : copy.getEngine() == Engine::tma ? Queue::bulk
+                                                            : Queue::cp_async;
+      if (queue != std::min(wait.getQueue(), Queue::bulk)) return false;
+      // A lone warpgroup's wait covers the whole of its product.
+      if (queue != Queue::mma || Team(op).warps > 4) state.unsynced.insert(op);
+      if (queue == Queue::cp_async) state.unfenced.insert(op);
+      return wait.getPending() == 0 && wait.getQueue() != Queue::bulk_read;
+    });
+  }
+
+  static bool writes_global(Operation* op) {
+    return llvm::any_of(touches_of(op), [](const Touch& t) { return t.writes && t.root.getDefiningOp<GlobalOp>(); });
+  }
+
+  static bool any_pair(Operation* earlier, ArrayRef<Touch> touches,
+                       function_ref<bool(const Touch&, const Touch&)> matters) {
+    for (const Touch& before : touches_of(earlier))
+      for (const Touch& now : touches)
+        if (conflict(before, now) && matters(before, now)) return true;
+    return false;
+  }
+
+  void fence_before(Operation* op, ArrayRef<Touch> async_touches, State& state) {
+    bool needed = false, global = false;
+    for (Operation* earlier : state.unfenced) {
+      any_pair(earlier, async_touches, [&](const Touch& before, const Touch&) {
+        needed = true;
+        global |= static_cast<bool>(before.root.getDefiningOp<GlobalOp>());
+        return false;
+      });
+    }
+    if (!needed) return;
+    OpBuilder builder(op);
+    if (isa_and_nonnull<SyncOp>(op->getPrevNode())) builder.setInsertionPoint(op->getPrevNode());
+    visit(FenceOp::create(builder, op->getLoc(), global), state);
+  }
+
+  void sync_before(Operation* op, State& state) const {
+    OpBuilder builder(op);
+    if (!solo_) SyncOp::create(builder, op->getLoc());
+    state.sync();
+  }
+
+  SmallVector<Touch> async_touches_;
+  SmallVector<CopyOp> signalled_copies_;
+  bool solo_ = false;
+};
+
+}  // namespace
+
+void place_barriers(LaunchOp launch) {
+  State state;
+  Block& body = *launch.getBody();
+  Placer(launch).visit(body, state);
+  if (launch.getCluster() == 1 || !collect<ClusterStartedOp>(launch).empty()) return;
+
+  // No block may touch another before that one starts, or after it exits.
+  OpBuilder builder = OpBuilder::atBlockEnd(&body);
+  if (state.remote) SyncOp::create(builder, launch.getLoc(), true);
+  Operation* first = nullptr;
+  launch.walk<WalkOrder::PreOrder>([&](Operation* op) {
+    auto sync = dyn_cast<SyncOp>(op);
+    if (!first && (reaches_other_blocks(op) || (sync && sync.getCluster())))
+      first = body.findAncestorOpInBlock(*op);
+  });
+  if (!first) return;
+  while (isa<RoleOp>(first) && isa_and_nonnull<RoleOp>(first->getPrevNode()))
+    first = first->getPrevNode();
+  builder.setInsertionPoint(first);
+  ClusterStartedOp::create(builder, launch.getLoc());
+}
+
+}  // namespace kiln::ir

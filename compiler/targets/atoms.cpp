@@ -1,0 +1,86 @@
+#include "kiln/compiler/targets/atoms.h"
+
+#include <fmt/format.h>
+
+#include <charconv>
+
+namespace kiln {
+
+namespace {
+
+std::optional<DType> accumulator_for(DType input) {
+  switch (input) {
+    case f16: case bf16: case tf32: case e4m3: case e5m2: return f32;
+    case i8: case u8: return i32;
+    case f64: return f64;
+    default: return std::nullopt;
+  }
+}
+
+std::string_view ptx_type(DType type) {
+  return type == i8 ? "s8" : type == i32 ? "s32" : name_of(type);
+}
+
+/// Lane 4g + t of each warp holds, of a 16-row band, `run` neighbours from (g, run t), and those 8
+/// rows further down; then that again `repeats` times, further right.
+Layout banded(int rows, int run, int repeats) {
+  return {{{4, 8, rows / 16}, {run, 2, repeats}}, {{run * rows, 1, 16}, {rows, 8, 4 * run * rows}}};
+}
+
+}  // namespace
+
+std::optional<MmaAtom> warp_atom(const Target& target, DType input) {
+  const std::optional<DType> accumulator = accumulator_for(input);
+  if (!accumulator || ((input == e4m3 || input == e5m2) && !target.fp8)) return std::nullopt;
+  MmaAtom atom{.input = input, .accumulator = *accumulator, .m = 16, .n = 8};
+  if (input == f64) {
+    atom.m = 8;
+    atom.k = 4;
+    atom.a = atom.b = Layout({{4, 8}, 1}, {{8, 1}, 0});
+    atom.c = Layout({{4, 8}, 2}, {{16, 1}, 8});
+  } else {
+    const int run = 4 / size_of(input);
+    atom.k = 8 * run;
+    atom.a = banded(16, run, 2);
+    atom.b = Layout({{4, 8}, {run, 2}}, {{8 * run, 1}, {8, 32 * run}});
+    atom.c = banded(16, 2, 1);
+  }
+  const std::string shape = fmt::format("m{}n8k{}", atom.m, atom.k);
+  atom.name = fmt::format("mma.{}.{}", shape, name_of(input));
+  atom.instruction = fmt::format("mma.sync.aligned.{0}.row.col.{1}.{2}.{2}.{1}", shape,
+                                 ptx_type(*accumulator), ptx_type(input));
+  return atom;
+}
+
+std::optional<MmaAtom> warpgroup_atom(const Target& target, DType input, int n) {
+  const std::optional<DType> accumulator = accumulator_for(input);
+  if (!target.wgmma || !accumulator || input == f64 || n < 8 || n > 256 ||
+      n % (is_integer(input) && n > 32 ? 16 : 8) != 0)
+    return std::nullopt;
+  const int run = 4 / size_of(input);
+  const std::string shape = fmt::format("m64n{}k{}", n, 8 * run);
+  return MmaAtom{.name = fmt::format("wgmma.{}.{}", shape, name_of(input)),
+                 .instruction = fmt::format("wgmma.mma_async.sync.aligned.{0}.{1}.{2}.{2}", shape,
+                                            ptx_type(*accumulator), ptx_type(input)),
+                 .input = input,
+                 .accumulator = *accumulator,
+                 .m = 64,
+                 .n = n,
+                 .k = 8 * run,
+                 .threads = 128,
+                 .asynchronous = true,
+                 .a = banded(64, run, 2),
+                 .c = banded(64, 2, n / 8)};
+}
+
+std::optional<MmaAtom> atom_named(const Target& target, std::string_view name) {
+  const std::optional<DType> input = dtype_named(name.substr(name.rfind('.') + 1));
+  if (!input) return std::nullopt;
+  constexpr std::string_view wide = "wgmma.m64n";
+  int n = 0;
+  if (name.starts_with(wide)) std::from_chars(name.data() + wide.size(), name.data() + name.size(), n);
+  std::optional<MmaAtom> atom = n ? warpgroup_atom(target, *input, n) : warp_atom(target, *input);
+  return atom && atom->name == name ? atom : std::nullopt;
+}
+
+}  // namespace kiln

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "kiln/compiler/layout/layout.h"
+#include "kiln/compiler/targets/target.h"
+#include "kiln/runtime/dtype.h"
+
+namespace kiln {
+
+/// One tensor-core instruction. As in CuTe, each layout maps (thread, value) to a column-major
+/// index: into MxK for `a`, NxK for `b`, and MxN for `c`. Values are in the registers' order.
+struct MmaAtom {
+  std::string name;  ///< Such as "mma.m16n8k16.bf16" or "wgmma.m64n256k16.bf16".
+  std::string instruction;
+  DType input = f16, accumulator = f32;
+  int m = 0, n = 0, k = 0;
+  int threads = 32;
+  bool asynchronous = false;  ///< Then b comes from shared memory, and has no layout.
+  Layout a, b, c;
+};
+
+/// The warp-wide atom for `input`, if the target has one.
+KILN_API std::optional<MmaAtom> warp_atom(const Target& target, DType input);
+/// The warpgroup-wide atom for `input` that is `n` wide, if the target has one.
+KILN_API std::optional<MmaAtom> warpgroup_atom(const Target& target, DType input, int n);
+KILN_API std::optional<MmaAtom> atom_named(const Target& target, std::string_view name);
+
+}  // namespace kiln
