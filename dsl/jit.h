@@ -5,6 +5,7 @@
 #include <tuple>
 #include <utility>
 
+#include "kiln/dsl/abi.h"
 #include "kiln/dsl/tensor.h"
 #include "kiln/runtime/kernel.h"
 
@@ -31,8 +32,8 @@ KILN_API const Argument& constant_parameter(int index);
 KILN_API Kernel make_kernel(std::string name, std::vector<Parameter> parameters,
                             const std::vector<ParameterName>& names, std::function<void()> body,
                             Location where = Location::current());
-/// Makes the kernel known to `--load` and `kiln.load`.
-KILN_API const Kernel& remember(const Kernel& kernel);
+/// Makes the kernel known to `--load` and `kiln.load`. `stamp` is its definer's own `abi_stamp`.
+KILN_API const Kernel& remember(const Kernel& kernel, const char* stamp);
 
 template <class T>
 struct ParameterOf {
@@ -96,7 +97,8 @@ Kernel jit(Function function, Bound... bound) {
 template <class Function, class... Bound>
 Kernel define(std::string name, Function function, const std::vector<ParameterName>& names,
               Bound... bound) {
-  return detail::remember(detail::bind(std::move(name), std::function(function), names, bound...));
+  return detail::remember(detail::bind(std::move(name), std::function(function), names, bound...),
+                          detail::abi_stamp);
 }
 
 }  // namespace kiln

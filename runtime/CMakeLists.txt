@@ -18,6 +18,7 @@ add_library(kiln-runtime SHARED
   internal/executable.cpp
   internal/files.cpp
   internal/geometry.cpp
+  internal/host_compiler.cpp
   internal/launcher.cpp
   internal/variant_table.cpp
   internal/wire.cpp
@@ -26,6 +27,7 @@ add_library(kiln-runtime SHARED
   plan.cpp
   tensor_view.cpp)
 target_include_directories(kiln-runtime PUBLIC $<BUILD_INTERFACE:${KILN_INCLUDE_DIR}>)
+target_compile_features(kiln-runtime PUBLIC cxx_std_20)
 target_link_libraries(kiln-runtime PRIVATE $<BUILD_INTERFACE:runtime-dependencies>)
 
 # For the tests that build the runtime again under a sanitizer.

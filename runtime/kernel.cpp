@@ -96,8 +96,16 @@ std::shared_ptr<const Variant> Kernel::variant(std::string_view target, const Ca
 std::vector<std::shared_ptr<const Variant>> Kernel::all_variants(std::string_view target,
                                                                  const Call& call) const {
   const Selection selection(*table_, target, false, call);
-  if (table_->source() == nullptr) return table_->variants(target);
-  return table_->source()->compile_all({target, selection.call.arguments()});
+  if (const auto* source = table_->source()) {
+    return source->compile_all({target, selection.call.arguments()});
+  }
+  auto variants = known_variants();
+  std::erase_if(variants, [&](const auto& variant) { return variant->target != target; });
+  return variants;
+}
+
+std::vector<std::shared_ptr<const Variant>> Kernel::known_variants() const {
+  return table_->variants();
 }
 
 std::string Kernel::ir(std::string_view target, const Call& call) const {

@@ -147,6 +147,8 @@ class KILN_API Kernel {
   /// What a bundle needs to serve calls like this one at any size.
   std::vector<std::shared_ptr<const detail::Variant>> all_variants(std::string_view target,
                                                                    const Call& call) const;
+  /// Those of its bundle, or those compiled so far.
+  std::vector<std::shared_ptr<const detail::Variant>> known_variants() const;
   std::string ir(std::string_view target, const Call& call) const;
 
  private:

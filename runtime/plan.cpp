@@ -142,6 +142,17 @@ class Validator {
 
 }  // namespace
 
+std::string_view name_of(Expr::Op op) {
+  static constexpr std::array names = {"constant", "address",   "extent",     "stride",
+                                       "scalar",   "workspace", "sm_count",   "resident_blocks",
+                                       "add",      "sub",       "mul",        "div",
+                                       "rem",      "min",       "max",        "bit_and",
+                                       "bit_or",   "bit_xor",   "shift_left", "shift_right",
+                                       "equal",    "less",      "select"};
+  static_assert(names.size() == static_cast<size_t>(Expr::Op::select) + 1);
+  return names.at(static_cast<size_t>(op));
+}
+
 void validate(const Plan& plan, std::span<const Parameter> parameters) {
   Validator(plan, parameters).run();
 }

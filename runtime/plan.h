@@ -56,6 +56,10 @@ struct Expr {
   int64_t value = 0;
 };
 
+/// The enumerator's own spelling.
+KILN_API std::string_view name_of(Expr::Op op);
+using kiln::name_of;
+
 /// What a variant was compiled for, for one argument.
 struct ArgumentType {
   Argument::Kind kind = Argument::Kind::none;

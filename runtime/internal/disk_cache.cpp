@@ -26,11 +26,6 @@ constexpr std::string_view entry_suffix = ".entry", partial_suffix = ".partial";
 constexpr size_t digest_size = 32, max_label = 200;
 constexpr int read_flags = O_RDONLY | O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK;
 
-std::string environment(const char* name) {
-  const char* value = std::getenv(name);
-  return value == nullptr ? "" : value;
-}
-
 void print_warning(const std::string& text) {
   std::fprintf(stderr, "kiln: warning: %s\n", text.c_str());
 }

@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include <cerrno>
+#include <cstdlib>
 #include <system_error>
 
 #include "kiln/runtime/internal/text.h"
@@ -12,6 +13,11 @@
 namespace kiln::detail {
 
 std::string system_error_text() { return std::generic_category().message(errno); }
+
+std::string environment(const char* name) {
+  const char* value = std::getenv(name);
+  return value == nullptr ? "" : value;
+}
 
 File::~File() {
   if (descriptor_ >= 0) close(descriptor_);

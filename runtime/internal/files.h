@@ -37,6 +37,8 @@ class KILN_API File {
 };
 
 KILN_API std::string read_whole_file(const std::string& path);
+/// Empty if the variable is not set.
+KILN_API std::string environment(const char* name);
 /// What `errno` says.
 KILN_API std::string system_error_text();
 

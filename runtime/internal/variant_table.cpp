@@ -59,10 +59,10 @@ VariantTable::VariantTable(Interface interface, std::shared_ptr<const VariantSou
   }
 }
 
-std::vector<std::shared_ptr<const Variant>> VariantTable::variants(std::string_view target) const {
+std::vector<std::shared_ptr<const Variant>> VariantTable::variants() const {
   std::vector<std::shared_ptr<const Variant>> found;
   executables_.find([&](const Executable& executable) {
-    if (executable.variant()->target == target) found.push_back(executable.variant());
+    found.push_back(executable.variant());
     return false;
   });
   return found;

@@ -19,7 +19,7 @@ class VariantTable {
 
   const Interface& interface() const { return interface_; }
   const VariantSource* source() const { return source_.get(); }
-  std::vector<std::shared_ptr<const Variant>> variants(std::string_view target) const;
+  std::vector<std::shared_ptr<const Variant>> variants() const;
 
   /// The variant for `call`, compiled if need be. The call has passed its checks, and `values`
   /// holds the first stage.
