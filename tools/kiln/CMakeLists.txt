@@ -7,7 +7,8 @@ target_link_libraries(kiln-reference PUBLIC kiln-runtime Threads::Threads)
 add_executable(kiln-command
   main.cpp command_line.cpp environment.cpp files.cpp inputs.cpp npy.cpp
   bench_command.cpp
-  compile_command.cpp
+  cache_command.cpp
+  compile_command.cpp description.cpp embedding.cpp
   layout_command.cpp
   list_command.cpp
   run_command.cpp

@@ -11,5 +11,6 @@ Command compile_command();
 Command bench_command();
 Command layout_command();
 Command sim_command();
+Command cache_command();
 
 }  // namespace kiln::cli

@@ -1,8 +1,12 @@
+#include <algorithm>
 #include <iostream>
 
+#include "kiln/runtime/bundle.h"
 #include "kiln/runtime/error.h"
 #include "kiln/runtime/plan.h"
 #include "kiln/tools/kiln/commands.h"
+#include "kiln/tools/kiln/description.h"
+#include "kiln/tools/kiln/embedding.h"
 #include "kiln/tools/kiln/environment.h"
 #include "kiln/tools/kiln/files.h"
 #include "kiln/tools/kiln/inputs.h"
@@ -26,12 +30,44 @@ void report(const detail::Variant& variant, bool with_resources) {
   }
 }
 
+/// Each example is KERNEL INPUT... [KEY=VALUE...], and a `+` parts them.
+int export_bundle(const CommandLine& line) {
+  const std::vector<Kernel> kernels = available_kernels(line);
+  BundleWriter writer;
+  const std::vector<std::string>& words = line.words();
+  for (auto first = words.begin();;) {
+    const auto end = std::find(first, words.end(), "+");
+    if (first == end) throw Error("a + must stand between two examples");
+    const Kernel& kernel = find_kernel(kernels, *first);
+    const OwnedCall call(parse_inputs(kernel, {first + 1, end}, chosen_dtype(line)));
+    for (const std::string& target : chosen_targets(line)) writer.add(kernel, target, call);
+    if (end == words.end()) break;
+    first = end + 1;
+  }
+
+  std::vector<FileContents> files = {{*line.value("-o"), writer.bytes()}};
+  const Module module = parse_bundle(files[0].bytes);
+  for (const Kernel& kernel : module.kernels())
+    for (const auto& variant : kernel.known_variants()) report(*variant, line.has("--resources"));
+  if (const std::optional<std::string> stem = line.value("--embed")) {
+    const Embedding code = embed(files[0].bytes, stem->substr(stem->rfind('/') + 1));
+    files.insert(files.end(), {{*stem + ".h", code.header}, {*stem + ".cpp", code.source}});
+  }
+  write_files(files);
+  return 0;
+}
+
 int compile(const CommandLine& line) {
   if (line.words().empty()) throw Error("compile needs a kernel's name; `kiln list` shows them");
   const std::string form = line.value("--emit").value_or("ptx");
-  if (form != "ir" && form != "ptx" && form != "cubin")
-    throw Error("--emit takes ir, ptx or cubin, not '" + form + "'");
+  if (form != "ir" && form != "ptx" && form != "cubin" && form != "bundle")
+    throw Error("--emit takes ir, ptx, cubin or bundle, not '" + form + "'");
   if (form != "ir" && form != "ptx" && !line.has("-o")) throw Error("--emit " + form + " needs -o");
+  if (line.has("--embed") && form != "bundle") throw Error("--embed needs --emit bundle");
+  if (line.has("--description") && form != "ptx" && form != "cubin")
+    throw Error("--description needs --emit cubin or ptx");
+  if (form == "bundle") return export_bundle(line);
+  if (chosen_targets(line).size() > 1) throw Error("only a bundle can have several targets");
   const std::vector<Kernel> kernels = available_kernels(line);
   const Kernel& kernel = find_kernel(kernels, line.words()[0]);
   const OwnedCall call(
@@ -39,6 +75,7 @@ int compile(const CommandLine& line) {
   const std::string target = chosen_target(line);
 
   FileContents file{.path = line.value("-o").value_or("-")};
+  std::vector<FileContents> files;
   if (form == "ir") {
     file.bytes = kernel.ir(target, call);
   } else {
@@ -47,23 +84,35 @@ int compile(const CommandLine& line) {
     report(*variant, line.has("--resources"));
     file.bytes =
         form == "ptx" ? variant->ptx : std::string(variant->cubin.begin(), variant->cubin.end());
+    if (const auto path = line.value("--description"))
+      files.push_back({*path, describe_launches(kernel, *variant)});
   }
-  write_files({file});
+  files.push_back(file);
+  write_files(files);
   return 0;
 }
 
 }  // namespace
 
 Command compile_command() {
-  return {"compile", "KERNEL INPUT... [KEY=VALUE...] [--emit ir|ptx|cubin] [-o FILE]",
-          "Compile a kernel, with no need of a GPU.\n"
-          "An INPUT is a .npy file or a description such as bf16[4096,4096]; a T after it swaps\n"
-          "the last two axes in memory. By default PTX goes to standard output.\n"
-          "  --target sm_90a  by default the GPU's, or else sm_90a\n"
-          "  --dtype bf16     convert floating inputs\n"
-          "  --resources      print each entry's registers, spills, threads and shared memory",
-          with_common_options({{"--emit"}, {"-o"}, {"--resources", Option::Takes::nothing}}),
-          compile};
+  return {
+      "compile", "KERNEL INPUT... [KEY=VALUE...] [--emit ir|ptx|cubin|bundle] [-o FILE]",
+      "Compile a kernel, with no need of a GPU.\n"
+      "An INPUT is a .npy file or a description such as bf16[4096,4096]; a T after it swaps\n"
+      "the last two axes in memory. By default PTX goes to standard output.\n"
+      "  --target sm_90a  by default the GPU's, or else sm_90a\n"
+      "  --dtype bf16     convert floating inputs\n"
+      "  --load FILE      take kernels from a .cpp, a shared library or a bundle\n"
+      "  --resources      print each entry's registers, spills, threads and shared memory\n"
+      "  --description F  write JSON that says how to launch the cubin or PTX\n"
+      "A bundle takes several examples, parted by +, and a list such as --target sm_80,sm_90a.\n"
+      "  --embed PATH     also write PATH.h, with typed functions, and PATH.cpp, with the bundle",
+      with_common_options({{"--emit"},
+                           {"-o"},
+                           {"--description"},
+                           {"--embed"},
+                           {"--resources", Option::Takes::nothing}}),
+      compile};
 }
 
 }  // namespace kiln::cli

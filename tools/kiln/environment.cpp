@@ -1,20 +1,22 @@
 #include "kiln/tools/kiln/environment.h"
 
 #include <algorithm>
+#include <sstream>
 
+#include "kiln/runtime/bundle.h"
 #include "kiln/runtime/error.h"
 #include "kiln/runtime/sim/simulator.h"
 
 #ifdef KILN_HAS_LIBRARY
+#include "kiln/dsl/module.h"
 #include "kiln/kernels/library.h"
 #endif
 
 namespace kiln::cli {
 namespace {
 
-std::optional<std::string> one_of(const CommandLine& line, const std::string& option,
+std::optional<std::string> one_of(std::optional<std::string> value, const std::string& option,
                                   std::initializer_list<std::string> choices) {
-  std::optional<std::string> value = line.value(option);
   if (!value || std::ranges::count(choices, *value) > 0) return value;
   std::string list;
   for (const std::string& choice : choices) list += (list.empty() ? "" : ", ") + choice;
@@ -22,23 +24,39 @@ std::optional<std::string> one_of(const CommandLine& line, const std::string& op
 }
 
 std::optional<std::string> named_device(const CommandLine& line) {
-  return one_of(line, "--device", {"gpu", "sim"});
+  return one_of(line.value("--device"), "--device", {"gpu", "sim"});
+}
+
+std::optional<std::string> checked_target(const std::optional<std::string>& name) {
+  return one_of(name, "--target",
+                {"sm_80", "sm_86", "sm_89", "sm_90a", "sm_100a", "sm_103a", "sm_120a"});
 }
 
 std::optional<std::string> named_target(const CommandLine& line) {
-  return one_of(line, "--target",
-                {"sm_80", "sm_86", "sm_89", "sm_90a", "sm_100a", "sm_103a", "sm_120a"});
+  return checked_target(line.value("--target"));
+}
+
+Module load(const std::string& path) {
+#ifdef KILN_HAS_LIBRARY
+  return load_module(path);
+#else
+  return read_bundle(path);
+#endif
 }
 
 }  // namespace
 
 std::vector<Option> with_common_options(std::vector<Option> own) {
-  own.insert(own.end(), {{"--device"}, {"--target"}, {"--sms"}, {"--dtype"}});
+  own.insert(own.end(), {{"--device"}, {"--target"}, {"--sms"}, {"--dtype"}, {"--load"}});
   return own;
 }
 
-std::vector<Kernel> available_kernels([[maybe_unused]] const CommandLine& line) {
+std::vector<Kernel> available_kernels(const CommandLine& line) {
   std::vector<Kernel> kernels;
+  for (const std::string& path : line.values("--load")) {
+    const Module module = load(path);
+    kernels.insert(kernels.end(), module.kernels().begin(), module.kernels().end());
+  }
 #ifdef KILN_HAS_LIBRARY
   kernels.insert(kernels.end(), library().begin(), library().end());
 #endif
@@ -73,8 +91,20 @@ std::string chosen_target(const CommandLine& line) {
   return SimulatorOptions().target;
 }
 
+std::vector<std::string> chosen_targets(const CommandLine& line) {
+  if (!line.has("--target")) return {chosen_target(line)};
+  std::vector<std::string> targets;
+  for (const std::string& list : line.values("--target")) {
+    std::istringstream names(list + ",");
+    for (std::string name; std::getline(names, name, ',');)
+      targets.push_back(*checked_target(name));
+  }
+  return targets;
+}
+
 std::optional<DType> chosen_dtype(const CommandLine& line) {
-  const auto name = one_of(line, "--dtype", {"f16", "bf16", "f32", "f64", "tf32", "e4m3", "e5m2"});
+  const auto name = one_of(line.value("--dtype"), "--dtype",
+                           {"f16", "bf16", "f32", "f64", "tf32", "e4m3", "e5m2"});
   return name ? dtype_named(*name) : std::nullopt;
 }
 

@@ -8,7 +8,7 @@
 // What the options that several subcommands share stand for: kernels, a device, a dtype.
 namespace kiln::cli {
 
-/// `own`, and --device, --target, --sms and --dtype.
+/// `own`, and --device, --target, --sms, --dtype and --load.
 std::vector<Option> with_common_options(std::vector<Option> own);
 
 /// The kernels that a command can name. Where two share a name, the first is meant.
@@ -19,6 +19,8 @@ const Kernel& find_kernel(const std::vector<Kernel>& kernels, const std::string&
 std::shared_ptr<Device> open_device(const CommandLine& line);
 /// --target, or else that of the device. It needs no GPU.
 std::string chosen_target(const CommandLine& line);
+/// Like `chosen_target`, but --target may be repeated, or be a list with commas.
+std::vector<std::string> chosen_targets(const CommandLine& line);
 /// --dtype.
 std::optional<DType> chosen_dtype(const CommandLine& line);
 

@@ -55,6 +55,7 @@ int run_kernel(const CommandLine& line) {
 Command run_command() {
   return {"run", "KERNEL IN.npy... [KEY=VALUE...] -o OUT.npy...",
           "Run a kernel on .npy files.\n"
+          "  --load FILE       take kernels from a .cpp, a shared library or a bundle\n"
           "  --device gpu|sim  by default the GPU, if there is one\n"
           "  --target sm_90a   sm_80, sm_86, sm_89, sm_90a, sm_100a, sm_103a or sm_120a\n"
           "  --sms N           how many SMs the simulator has (4)\n"
