@@ -1,0 +1,192 @@
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
+#include <algorithm>
+
+#include "arguments.h"
+#include "kiln/runtime/bundle.h"
+#include "kiln/runtime/internal/text.h"
+#include "kiln/runtime/plan.h"
+#include "kiln/runtime/sim/simulator.h"
+#include "xla.h"
+
+#ifdef KILN_HAS_COMPILER
+#include "kiln/dsl/module.h"
+#include "kiln/kernels/library.h"
+#endif
+
+namespace kiln::python {
+namespace {
+
+/// Compiling and simulating take long, and other threads may run meanwhile.
+template <class Action>
+auto without_gil(const Action& action) {
+  const nb::gil_scoped_release unlocked;
+  return action();
+}
+
+nb::object call(nb::handle self, const nb::args& positional, const nb::kwargs& named) {
+  const auto& kernel = nb::cast<const Kernel&>(self);
+  Arguments arguments(kernel, positional, named);
+  if (const nb::handle adapter = arguments.tracing_adapter(); adapter.is_valid()) {
+    return adapter.attr("call")(self, positional, named);
+  }
+  Device& device = arguments.device();
+  nb::object result = nb::borrow(arguments.out());
+  if (!result.is_valid()) {
+    nb::list outputs;
+    for (const TensorView& type :
+         without_gil([&] { return kernel.outputs(device, arguments.call()); })) {
+      outputs.append(arguments.add_output(type));
+    }
+    result = outputs.size() == 1 ? nb::object(outputs[0]) : nb::tuple(outputs);
+  }
+  const auto launch = [&] { kernel.launch({device, arguments.stream()}, arguments.call()); };
+  const size_t workspace = without_gil([&] {
+    const size_t bytes = kernel.workspace_bytes(device, arguments.call());
+    if (bytes == 0) launch();
+    return bytes;
+  });
+  if (workspace > 0) {
+    arguments.add_workspace(workspace);
+    without_gil(launch);
+  }
+  return result;
+}
+
+/// Answers a query whose tensors may be of any framework that does not trace.
+template <class Query>
+auto query(const Kernel& kernel, const nb::args& positional, const nb::kwargs& named,
+           const Query& ask) {
+  const Arguments arguments(kernel, positional, named);
+  if (arguments.tracing_adapter().is_valid()) {
+    detail::refuse(kernel.name(), ": describe a JAX array with kiln.spec");
+  }
+  Device& device = arguments.device();
+  return without_gil([&] { return ask(device, arguments.call()); });
+}
+
+std::vector<TensorView> outputs(const Kernel& kernel, const nb::args& positional,
+                                const nb::kwargs& named) {
+  return query(kernel, positional, named,
+               [&](Device& device, const Call& with) { return kernel.outputs(device, with); });
+}
+
+void prepare(const Kernel& kernel, const nb::args& positional, const nb::kwargs& named) {
+  query(kernel, positional, named,
+        [&](Device& device, const Call& with) { kernel.prepare(device, with); });
+}
+
+/// The parts of a call's plan that a framework's compiler needs; see _plans.py.
+nb::tuple plan_of(const Kernel& kernel, const nb::args& positional, const nb::kwargs& named) {
+  const auto variant = query(kernel, positional, named, [&](Device& device, const Call& with) {
+    return kernel.variant(device.target(), with);
+  });
+  const detail::Plan& plan = variant->plan;
+  nb::list expressions, shapes, written;
+  for (const detail::Expr& e : plan.expressions) {
+    expressions.append(nb::make_tuple(name_of(e.op), e.a, e.b, e.c, e.value));
+  }
+  for (const detail::Output& output : plan.outputs) shapes.append(output.shape);
+  for (size_t i = 0; i < kernel.parameters().size(); ++i) {
+    if (plan.signature[i].written) written.append(kernel.parameters()[i].name);
+  }
+  return nb::make_tuple(expressions, plan.guards, shapes, written);
+}
+
+nb::list parameters_of(const Kernel& kernel) {
+  static constexpr std::array kinds = {"tensor", "scalar", "int", "float", "bool", "dtype"};
+  const nb::object make = nb::module_::import_("kiln._plans").attr("Parameter");
+  nb::list parameters;
+  for (const Parameter& p : kernel.parameters()) {
+    const char* kind = kinds[static_cast<int>(p.kind)];
+    if (p.kind == Parameter::Kind::scalar) {
+      kind = is_float(p.dtype) ? "float" : p.dtype == boolean ? "bool" : "int";
+    }
+    parameters.append(make(to_python(p.name), kind, p.has_default));
+  }
+  return parameters;
+}
+
+void make_view(TensorView* view, std::string_view dtype, const std::vector<int64_t>& shape,
+               const std::vector<int64_t>& strides, uintptr_t address, int device, bool read_only) {
+  const std::optional<DType> type = dtype_named(dtype);
+  if (!type) detail::refuse("there is no dtype '", dtype, "'");
+  if (!strides.empty() && strides.size() != shape.size()) {
+    detail::refuse("a tensor of ", shape.size(), " axes has ", strides.size(), " strides");
+  }
+  new (view) TensorView(row_major(reinterpret_cast<void*>(address), *type, shape));
+  std::ranges::copy(strides, view->strides.begin());
+  view->device = device;
+  view->read_only = read_only;
+}
+
+std::vector<Kernel> load(const std::string& path) {
+#ifdef KILN_HAS_COMPILER
+  const Module module = load_module(path);
+#else
+  const Module module = read_bundle(path);
+#endif
+  return {module.kernels().begin(), module.kernels().end()};
+}
+
+std::vector<Kernel> library_kernels() {
+#ifdef KILN_HAS_COMPILER
+  return {library().begin(), library().end()};
+#else
+  return {};
+#endif
+}
+
+void translate(const std::exception_ptr& exception, void*) {
+  try {
+    std::rethrow_exception(exception);
+  } catch (const Error& error) {
+    const char* type = error.kind() == Error::Kind::bad_input ? "InputError"
+                       : error.kind() == Error::Kind::finding ? "Finding"
+                                                              : "Error";
+    const nb::object raised = nb::module_::import_("kiln._errors").attr(type);
+    PyErr_SetObject(raised.ptr(), to_python(error.what()).ptr());
+  }
+}
+
+void bind(nb::module_& module) {
+  using namespace nb::literals;
+  nb::set_leak_warnings(false);  // Frameworks' registries keep kernels to the end.
+  nb::register_exception_translator(translate);
+
+  nb::class_<TensorView>(module, "Spec", "A tensor's dtype, shape and layout.")
+      .def("__init__", make_view, "dtype"_a, "shape"_a, "strides"_a = nb::tuple(), "address"_a = 0,
+           "device"_a = TensorView::unstated, "read_only"_a = false)
+      .def_prop_ro("dtype", [](const TensorView& view) { return name_of(view.dtype); })
+      .def_prop_ro("shape", shape_of)
+      .def("__repr__", describe);
+
+  nb::class_<Kernel>(module, "Kernel")
+      .def_prop_ro("name", [](const Kernel& kernel) { return to_python(kernel.name()); })
+      .def_prop_ro("parameters", parameters_of)
+      .def("__call__", call, "Launch, and return the outputs: new ones, or those of out=.")
+      .def("outputs", outputs, "The dtypes and shapes that a call would give.")
+      .def("prepare", prepare, "Compile and load what a call would need.")
+      .def("_plan", plan_of)
+      .def("__repr__",
+           [](const Kernel& kernel) { return to_python("<kernel " + kernel.name() + ">"); });
+
+  module.def("load", [](const nb::bytes& path) {
+    const std::string text(path.c_str(), path.size());
+    return without_gil([&] { return load(text); });
+  });
+  module.def("library", library_kernels);
+  module.def("simulate", [](const std::string& target, int sms) {
+    // An earlier simulator is kept, since other threads and traced calls may still use it.
+    host_device() = make_simulator({.target = target, .sms = sms}).release();
+  });
+  module.attr("version") = KILN_VERSION;
+  bind_xla(module);
+}
+
+}  // namespace
+}  // namespace kiln::python
+
+NB_MODULE(_core, module) { kiln::python::bind(module); }

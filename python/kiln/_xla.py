@@ -1,0 +1,81 @@
+"""Calls on JAX arrays, as XLA custom calls."""
+
+import functools
+import hashlib
+import threading
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from kiln import _core
+from kiln._core import Kernel, Spec
+from kiln._errors import InputError
+from kiln._frameworks import HOST, dtype_name, numpy_dtype
+from kiln._plans import Plan
+
+lock = threading.Lock()
+kernel_of_token: dict[int, Kernel] = {}
+
+
+@functools.cache
+def register_handlers() -> None:
+    source = str(Path(__file__).with_name("xla_handler.cpp"))
+    cpu, cuda = _core.build_xla_handlers(source, jax.ffi.include_dir())
+    jax.ffi.register_ffi_target("kiln", cpu, platform="cpu")
+    jax.ffi.register_ffi_target("kiln", cuda, platform="CUDA")
+
+
+def token_for(kernel: Kernel, arguments: dict[str, Any]) -> int:
+    """The same from run to run, so that JAX's compilation cache hits."""
+    text = f"{kernel.name}{arguments}".encode()
+    token = int.from_bytes(hashlib.blake2b(text, digest_size=7).digest(), "little")
+    while kernel_of_token.setdefault(token, kernel) is not kernel:
+        token += 1
+    return token
+
+
+@functools.cache
+def trace(kernel: Kernel, device: int, described: tuple[tuple[str, Any, str], ...]) -> Any:
+    arguments = {
+        name: Spec(*value, device=device) if isinstance(value, tuple) else value
+        for name, value, _ in described
+    }
+    if written := Plan(*kernel._plan(**arguments)).written:
+        raise InputError(f"{kernel.name} writes '{written[0]}', but JAX's arrays are immutable")
+    outputs = kernel.outputs(**arguments)
+    results = [jax.ShapeDtypeStruct(out.shape, numpy_dtype(out.dtype)) for out in outputs]
+    for result in results:
+        if jax.dtypes.canonicalize_dtype(result.dtype) != result.dtype:
+            raise InputError(f"{kernel.name} gives {result.dtype}, which needs jax_enable_x64")
+    with lock:
+        register_handlers()
+        token = token_for(kernel, arguments)
+    workspace = _core.remember_xla_call(kernel, token, **arguments)
+    results.append(jax.ShapeDtypeStruct((workspace,), "uint8"))
+    custom_call = jax.ffi.ffi_call("kiln", results, vmap_method="sequential")
+    return jax.jit(functools.partial(custom_call, token=numpy_dtype("i64").type(token)))
+
+
+def call(kernel: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if kwargs.get("out") is not None:
+        raise InputError(f"{kernel.name}: JAX's arrays are immutable, so there is no out=")
+    positional, unused = iter(args), dict(kwargs)
+    unused.pop("out", None)
+    described: list[tuple[str, Any, str]] = []
+    arrays = []
+    # The order of the buffers: those without a default come first.
+    for name, kind, has_default in sorted(kernel.parameters, key=lambda p: p.has_default):
+        value = unused.pop(name, None) if has_default or name in unused else next(positional)
+        if kind == "tensor" and hasattr(value, "shape"):
+            arrays.append(jax.numpy.asarray(value))
+            value = (dtype_name(arrays[-1].dtype), arrays[-1].shape)
+        elif isinstance(value, jax.Array):
+            raise InputError(f"{kernel.name}: '{name}' must be a Python number under JAX")
+        # With its text, since 0.0 == -0.0.
+        described.append((name, value, repr(value)))
+    described += [(name, None, "") for name in unused]  # For the runtime to refuse.
+
+    device = 0 if jax.default_backend() == "gpu" else HOST
+    *outputs, _ = trace(kernel, device, tuple(described))(*arrays)
+    return outputs[0] if len(outputs) == 1 else tuple(outputs)

@@ -1,0 +1,176 @@
+"""Kernels as PyTorch custom operators, which `torch.compile` traces with no graph break."""
+
+import contextlib
+import itertools
+import operator
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from kiln._core import Kernel, Spec
+from kiln._errors import InputError
+from kiln._frameworks import HOST, LONG_NAMES, dtype_name
+from kiln._plans import Expression, Plan
+
+__all__ = ["custom_op"]
+
+_SCHEMA_TYPES = {"tensor": "Tensor", "int": "SymInt", "dtype": "ScalarType"}
+_names_in_use: set[str] = set()
+
+
+def custom_op(
+    kernel: Kernel, *, outputs: int = 1, mutates: Sequence[str] = (), name: str | None = None
+) -> Any:
+    """Registers `torch.ops.kiln.NAME`, and returns what `torch.library.custom_op` does.
+
+    `outputs` is how many tensors the kernel returns, and `mutates` names the inputs that it writes.
+    """
+    parameters = sorted(kernel.parameters, key=lambda parameter: parameter.has_default)
+
+    def by_name(args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+        return {p.name: value for p, value in zip(parameters, args, strict=False)} | kwargs
+
+    def returned(results: Any) -> Any:
+        results = results if isinstance(results, tuple) else (results,)
+        if len(results) != outputs:
+            raise InputError(f"{kernel.name}: pass outputs={len(results)} to custom_op")
+        return results[0] if outputs == 1 else results or None
+
+    def real(*args: Any, **kwargs: Any) -> Any:
+        return returned(kernel(**by_name(args, kwargs)))
+
+    def fake(*args: Any, **kwargs: Any) -> Any:
+        return returned(_fake_outputs(kernel, by_name(args, kwargs), mutates))
+
+    declared = [
+        _SCHEMA_TYPES.get(kind, kind)
+        + (f"(m{index}!)" if parameter in mutates else "")
+        + (f"? {parameter}=None" if has_default else f" {parameter}")
+        for index, (parameter, kind, has_default) in enumerate(parameters)
+    ]
+    results = "Tensor" if outputs == 1 else f"({', '.join(['Tensor'] * outputs)})"
+    op = torch.library.custom_op(
+        name or _unused_name(kernel.name),
+        real,
+        mutates_args=mutates,
+        schema=f"({', '.join(declared)}) -> {results}",
+    )
+    op.register_fake(fake)
+    return op
+
+
+def _unused_name(kernel_name: str) -> str:
+    stem = "kiln::" + re.sub(r"\W", "_", kernel_name)
+    candidates = itertools.chain([stem], (f"{stem}_{n}" for n in itertools.count(2)))
+    name = next(name for name in candidates if name not in _names_in_use)
+    _names_in_use.add(name)
+    return name
+
+
+def _example(value: Any) -> Any:
+    """What a fake tensor or a symbolic number was traced from. Asking adds no guard."""
+    if isinstance(value, torch.SymInt):
+        if value.node.hint is None:
+            raise InputError("a kernel cannot be compiled for a size that depends on data")
+        return int(value.node.hint)
+    if not isinstance(value, torch.Tensor):
+        return value
+    shape, strides = ([_example(n) for n in sizes] for sizes in (value.shape, value.stride()))
+    offset = _example(value.storage_offset()) * value.element_size()
+    return Spec(dtype_name(value.dtype), shape, strides, offset, _ordinal(value.device))
+
+
+def _ordinal(device: Any) -> int:
+    return (device.index or 0) if device.type == "cuda" else HOST
+
+
+def _fake_outputs(
+    kernel: Kernel, arguments: dict[str, Any], mutates: Sequence[str]
+) -> tuple[Any, ...]:
+    examples = {name: _example(value) for name, value in arguments.items()}
+    plan = Plan(*kernel._plan(**examples))
+    if not set(plan.written) <= set(mutates):
+        raise InputError(f"{kernel.name}: pass mutates={plan.written} to custom_op")
+    like = next(value for value in arguments.values() if isinstance(value, torch.Tensor))
+    known = [arguments.get(parameter.name) for parameter in kernel.parameters]
+    evaluator = _SymbolicEvaluator(plan, known)
+    for example, extents in zip(kernel.outputs(**examples), plan.output_shapes, strict=True):
+        shape = list(example.shape)
+        for axis, extent in enumerate(extents):
+            try:
+                shape[axis] = evaluator.value(extent)
+            except _NotSymbolic:
+                evaluator.pin_every_size()
+        known.append(like.new_empty(shape, dtype=getattr(torch, LONG_NAMES[example.dtype])))
+    # The shapes hold wherever this plan serves, so its guards become PyTorch's.
+    for guard in plan.guards:
+        with contextlib.suppress(_NotSymbolic):
+            bool(evaluator.value(guard))
+    return tuple(known[len(kernel.parameters) :])
+
+
+class _NotSymbolic(Exception):
+    """An expression reads something other than sizes and integer arguments."""
+
+
+def _divide(a: Any, b: Any) -> Any:
+    if b == 0:
+        return 0
+    return (-_divide(-a, b)) if a < 0 else (-(a // -b)) if b < 0 else a // b
+
+
+# A comparison makes PyTorch add a guard, and `int` makes it fix the value.
+_OPERATIONS: dict[str, Callable[[Any, Any], Any]] = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "div": _divide,
+    "rem": lambda a, b: 0 if b == 0 else a - _divide(a, b) * b,
+    "min": torch.sym_min,
+    "max": torch.sym_max,
+    "equal": lambda a, b: int(bool(a == b)),
+    "less": lambda a, b: int(bool(a < b)),
+    "bit_and": lambda a, b: int(a) & int(b),
+    "bit_or": lambda a, b: int(a) | int(b),
+    "bit_xor": lambda a, b: int(a) ^ int(b),
+    "shift_left": lambda a, b: a * 2 ** min(int(b), 64),
+    "shift_right": lambda a, b: a // 2 ** min(int(b), 63),
+}
+
+
+class _SymbolicEvaluator:
+    """Evaluates a plan's expressions on PyTorch's symbolic sizes."""
+
+    def __init__(self, plan: Plan, arguments: list[Any]) -> None:
+        self.plan = plan
+        self.arguments = arguments
+        self.values: dict[int, Any] = {}
+
+    def value(self, index: int) -> Any:
+        if index not in self.values:
+            self.values[index] = self.compute(Expression(*self.plan.expressions[index]))
+        return self.values[index]
+
+    def compute(self, e: Expression) -> Any:
+        if e.op == "constant":
+            return e.value
+        if e.op == "extent":
+            return self.arguments[e.a].shape[e.b]
+        if e.op == "scalar" and isinstance(self.arguments[e.a], int | torch.SymInt):
+            return self.arguments[e.a]
+        if e.op == "select":
+            return self.value(e.b if self.value(e.a) else e.c)
+        if e.op not in _OPERATIONS:
+            raise _NotSymbolic
+        result = _OPERATIONS[e.op](self.value(e.a), self.value(e.b))
+        if not -(2**63) <= _example(result) < 2**63:
+            raise _NotSymbolic  # The plan's arithmetic wraps.
+        return result
+
+    def pin_every_size(self) -> None:
+        for argument in self.arguments:
+            for size in argument.shape if isinstance(argument, torch.Tensor) else [argument]:
+                if isinstance(size, torch.SymInt):
+                    int(size)

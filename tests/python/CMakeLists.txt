@@ -1,0 +1,14 @@
+if(NOT TARGET kiln-python OR NOT TARGET kiln-kernels)
+  return()
+endif()
+find_package(Python3 3.10 REQUIRED COMPONENTS Interpreter)
+
+file(GLOB scripts CONFIGURE_DEPENDS test_*.py)
+foreach(script IN LISTS scripts)
+  cmake_path(GET script STEM stem)
+  string(REPLACE "test_" "python-" name ${stem})
+  add_test(NAME ${name} COMMAND Python3::Interpreter -B -m pytest -q -p no:cacheprovider ${script})
+  set_tests_properties(${name} PROPERTIES
+    ENVIRONMENT "PYTHONPATH=${PROJECT_BINARY_DIR}/python;KILN_CACHE_DIR=${CMAKE_CURRENT_BINARY_DIR}/cache"
+    SKIP_REGULAR_EXPRESSION "(^|\n)[0-9]+ skipped in ")
+endforeach()
