@@ -1,7 +1,16 @@
 cmake_minimum_required(VERSION 3.25)
+# pip has no presets. Clang builds the compiler several times faster, so it is taken if present.
+if(SKBUILD AND NOT DEFINED ENV{CXX})
+  find_program(KILN_CLANG clang++-22)
+  if(KILN_CLANG)
+    set(CMAKE_CXX_COMPILER ${KILN_CLANG})
+  endif()
+endif()
 project(Kiln VERSION 0.1.0 LANGUAGES C CXX)
 
 option(KILN_BUILD_COMPILER "Build the compiler, which needs LLVM and MLIR 22" ON)
+option(KILN_BUILD_COMMAND "Build the kiln command" ON)
+option(KILN_BUILD_PYTHON "Build the Python package, which needs nanobind" OFF)
 option(KILN_BUILD_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
 
 set(CMAKE_CXX_STANDARD 20)
@@ -23,6 +32,7 @@ foreach(folder compiler dsl kernels runtime tests tools)
 endforeach()
 file(CREATE_LINK ${PROJECT_SOURCE_DIR}/dsl/kiln.h ${KILN_INCLUDE_DIR}/kiln/kiln.h SYMBOLIC)
 
+include(GNUInstallDirs)
 include(third_party/common.cmake)
 add_subdirectory(runtime)
 add_subdirectory(compiler/layout)
@@ -30,7 +40,14 @@ if(KILN_BUILD_COMPILER)
   add_subdirectory(compiler)
   add_subdirectory(kernels)
 endif()
-add_subdirectory(tools/kiln)  # After every library: it links those that exist.
+# These come after every library: they link those that exist.
+if(KILN_BUILD_COMMAND)
+  add_subdirectory(tools/kiln)
+endif()
+if(KILN_BUILD_PYTHON)
+  add_subdirectory(python)
+endif()
+include(cmake/package.cmake)
 
 if(KILN_BUILD_TESTS)
   enable_testing()

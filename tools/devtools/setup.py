@@ -37,7 +37,7 @@ NVIDIA_WHEELS = {
 # Debian 12's are too old. Header: the conda-forge package, and the source and its tag.
 CPP_LIBRARIES = {
     "catch2/catch_all.hpp": ("catch2=3.6.0", "https://github.com/catchorg/Catch2", "v3.6.0"),
-    "dlpack/dlpack.h": ("dlpack=1", "https://github.com/dmlc/dlpack", "v1.1"),
+    "dlpack/dlpack.h": ("dlpack=1.3", "https://github.com/dmlc/dlpack", "v1.3"),
 }
 
 
