@@ -17,4 +17,5 @@
 #include "kiln/dsl/shape.h"
 #include "kiln/dsl/threads.h"
 #include "kiln/dsl/tiled.h"
+#include "kiln/dsl/tunable.h"
 #include "kiln/runtime/error.h"

@@ -9,7 +9,9 @@ add_library(kiln-runtime SHARED
   c_api.cpp
   cuda/driver.cpp
   cuda/gpu.cpp
+  cuda/nvtx.cpp
   cuda/side_streams.cpp
+  cuda/timer.cpp
   device.cpp
   dtype.cpp
   internal/bound_call.cpp
@@ -19,16 +21,30 @@ add_library(kiln-runtime SHARED
   internal/files.cpp
   internal/geometry.cpp
   internal/host_compiler.cpp
+  internal/knobs.cpp
   internal/launcher.cpp
+  internal/parallel.cpp
+  internal/rehearsal.cpp
+  internal/text.cpp
   internal/variant_table.cpp
+  internal/winners.cpp
   internal/wire.cpp
   kernel.cpp
   module.cpp
   plan.cpp
-  tensor_view.cpp)
+  profile.cpp
+  tensor_view.cpp
+  tune.cpp)
 target_include_directories(kiln-runtime PUBLIC $<BUILD_INTERFACE:${KILN_INCLUDE_DIR}>)
 target_compile_features(kiln-runtime PUBLIC cxx_std_20)
 target_link_libraries(kiln-runtime PRIVATE $<BUILD_INTERFACE:runtime-dependencies>)
+
+find_path(KILN_NVTX_INCLUDE_DIR nvtx3/nvToolsExt.h HINTS ENV CUDA_HOME /usr/local/cuda
+  PATH_SUFFIXES include targets/x86_64-linux/include)
+if(KILN_NVTX_INCLUDE_DIR)
+  set_source_files_properties(cuda/nvtx.cpp PROPERTIES COMPILE_DEFINITIONS KILN_HAS_NVTX
+    COMPILE_OPTIONS "-isystem;${KILN_NVTX_INCLUDE_DIR}")
+endif()
 
 # For the tests that build the runtime again under a sanitizer.
 get_target_property(sources kiln-runtime SOURCES)

@@ -3,6 +3,8 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <functional>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -43,6 +45,12 @@ struct LaunchConfig {
   std::span<const Region> regions;  ///< Filled only if `Device::is_simulator()`.
 };
 
+/// What timing a kernel, and judging the time, need to know of a GPU.
+struct Card {
+  size_t l2_bytes = 0;
+  double hertz = 0, bytes_a_second = 0;  ///< At its highest clocks.
+};
+
 }  // namespace detail
 
 /// A GPU or the simulator. `stream` is a CUstream, which the simulator ignores.
@@ -64,9 +72,10 @@ class KILN_API Device {
   /// Aligned to 256 bytes.
   virtual void* allocate(size_t bytes) = 0;
   virtual void release(void* memory) noexcept = 0;
-  /// These two return when the copy, and all earlier work, is done.
+  /// These three return when the copy, and all earlier work, is done.
   virtual void upload(void* destination, const void* source, size_t bytes) = 0;
   virtual void download(void* destination, const void* source, size_t bytes) = 0;
+  virtual void copy(void* destination, const void* source, size_t bytes);
   virtual void fill(void* destination, uint8_t byte, size_t bytes, void* stream) = 0;
   virtual void synchronize(void* stream) = 0;
 
@@ -86,6 +95,10 @@ class KILN_API Device {
   virtual void fork(void* stream, std::span<void*> sides);
   /// Makes `stream` wait for the streams that `fork` gave.
   virtual void join(void* /*stream*/, std::span<void* const> /*sides*/) {}
+  /// None if the device cannot time its work, as the simulator cannot.
+  virtual std::optional<detail::Card> card() const { return {}; }
+  /// The device's seconds for each of `runs` calls of `launch`, which uses the default stream.
+  virtual double time(const std::function<void()>& launch, int runs);
 
   /// Never shared by two devices, even one made where another was destroyed.
   uint64_t serial() const { return serial_; }

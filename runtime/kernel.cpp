@@ -1,6 +1,7 @@
 #include "kiln/runtime/kernel.h"
 
 #include "kiln/runtime/cuda/gpu.h"
+#include "kiln/runtime/cuda/nvtx.h"
 #include "kiln/runtime/internal/launcher.h"
 #include "kiln/runtime/internal/text.h"
 #include "kiln/runtime/internal/variant_table.h"
@@ -14,11 +15,8 @@ using detail::VariantTable;
 
 /// A call with its variant.
 struct Selection {
-  Selection(VariantTable& table, std::string_view target, bool checked, const Call& arguments)
-      : call(table.interface(), arguments),
-        executable(table.select(target, checked, call, values)) {}
-  Selection(VariantTable& table, const Device& device, const Call& arguments)
-      : Selection(table, device.target(), device.is_simulator(), arguments) {}
+  Selection(VariantTable& table, const detail::Place& place, const Call& arguments)
+      : call(table.interface(), arguments), executable(table.select(place, call, values)) {}
 
   std::vector<TensorView> outputs() const {
     std::vector<TensorView> views;
@@ -42,6 +40,14 @@ Device& device_for(const BoundCall& call) {
 
 }  // namespace
 
+std::string describe(const Configuration& configuration) {
+  std::string text;
+  for (const auto& [name, value] : configuration) {
+    text += detail::concat(text.empty() ? "" : " ", name, "=", value);
+  }
+  return text;
+}
+
 Kernel::Kernel(std::string name, std::vector<Parameter> parameters,
                std::shared_ptr<const detail::VariantSource> source)
     : table_(new VariantTable({std::move(name), std::move(parameters)}, std::move(source), {})) {}
@@ -54,12 +60,20 @@ const std::string& Kernel::name() const { return table_->interface().name; }
 
 std::span<const Parameter> Kernel::parameters() const { return table_->interface().parameters; }
 
+Kernel Kernel::with(const Configuration& configuration) const {
+  if (table_->source() == nullptr) detail::refuse(name(), " comes from a bundle, which is fixed");
+  Kernel configured = *this;
+  configured.table_ = table_->with(configuration);
+  return configured;
+}
+
 void Kernel::launch(Stream stream, const Call& call) const {
+  const cuda::NvtxRange range(name().c_str());
   const BoundCall bound(table_->interface(), call);
   Device& device = stream.device != nullptr ? *stream.device : device_for(bound);
   check_devices(bound, device);
   detail::Values values;
-  const auto& executable = table_->select(device.target(), device.is_simulator(), bound, values);
+  const auto& executable = table_->select(device, bound, values);
   detail::launch(executable, bound, device, stream.handle, call.workspace, values);
 }
 
@@ -68,7 +82,7 @@ std::vector<TensorView> Kernel::outputs(const Device& device, const Call& call) 
 }
 
 std::vector<TensorView> Kernel::outputs(std::string_view target, const Call& call) const {
-  return Selection(*table_, target, false, call).outputs();
+  return Selection(*table_, target, call).outputs();
 }
 
 size_t Kernel::workspace_bytes(Device& device, const Call& call) const {
@@ -90,15 +104,13 @@ void Kernel::prepare(Device& device, const Call& call) const {
 }
 
 std::shared_ptr<const Variant> Kernel::variant(std::string_view target, const Call& call) const {
-  return Selection(*table_, target, false, call).executable.variant();
+  return Selection(*table_, target, call).executable.variant();
 }
 
 std::vector<std::shared_ptr<const Variant>> Kernel::all_variants(std::string_view target,
                                                                  const Call& call) const {
-  const Selection selection(*table_, target, false, call);
-  if (const auto* source = table_->source()) {
-    return source->compile_all({target, selection.call.arguments()});
-  }
+  const Selection selection(*table_, target, call);
+  if (table_->source() != nullptr) return table_->compile_all(target, selection.call);
   auto variants = known_variants();
   std::erase_if(variants, [&](const auto& variant) { return variant->target != target; });
   return variants;
@@ -112,7 +124,7 @@ std::string Kernel::ir(std::string_view target, const Call& call) const {
   if (table_->source() == nullptr)
     detail::refuse(name(), " comes from a bundle, which holds no IR");
   const BoundCall bound(table_->interface(), call);
-  return table_->source()->ir({target, bound.arguments()});
+  return table_->ir(target, bound);
 }
 
 }  // namespace kiln

@@ -69,6 +69,16 @@ struct Work {
   std::optional<int64_t> flops, bytes;
 };
 
+/// A value for one of a kernel's `tunable`s.
+struct Choice {
+  std::string name;
+  int64_t value = 0;
+};
+using Configuration = std::vector<Choice>;
+
+/// Such as "tile=128 stages=4".
+KILN_API std::string describe(const Configuration& configuration);
+
 namespace detail {
 
 template <class... Arguments>
@@ -120,6 +130,8 @@ class KILN_API Kernel {
 
   const std::string& name() const;
   std::span<const Parameter> parameters() const;
+  /// The same kernel with these values for its `tunable`s, and the untuned ones for the rest.
+  Kernel with(const Configuration& configuration) const;
 
   /// Launches on `stream`. Pass the parameters that have no default, then the outputs, and any
   /// others as `Named`. A `WorkspaceView` may stand anywhere.
@@ -150,6 +162,7 @@ class KILN_API Kernel {
   /// Those of its bundle, or those compiled so far.
   std::vector<std::shared_ptr<const detail::Variant>> known_variants() const;
   std::string ir(std::string_view target, const Call& call) const;
+  detail::VariantTable& table() const { return *table_; }
 
  private:
   std::shared_ptr<detail::VariantTable> table_;

@@ -112,6 +112,9 @@ class Validator {
     limit(launch.arguments.size(), max_kernel_arguments, "arguments to one launch");
     limit(launch.tensor_maps.size(), max_tensor_maps, "tensor maps in one launch");
     expect(launch.threads >= 1 && launch.threads <= 1024, "a block needs 1 to 1024 threads");
+    expect(launch.threads_y >= 1 && launch.threads_z >= 1 &&
+               launch.threads % (int64_t{launch.threads_y} * launch.threads_z) == 0,
+           "a block's extents");
     expect(launch.shared_bytes >= 0, "shared memory is negative");
     for (int blocks : launch.cluster) expect(blocks >= 1 && blocks <= 16, "a cluster's size");
     for (ExprId blocks : launch.grid) use(blocks, Stage::workspace, "a grid");

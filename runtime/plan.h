@@ -114,6 +114,7 @@ struct Launch {
   bool beside_previous = false;  ///< Runs side by side with the launch before it.
   std::vector<TensorMap> tensor_maps;
   std::vector<KernelArgument> arguments;
+  int threads_y = 1, threads_z = 1;  ///< Factors of `threads`, for a kernel in CUDA C++.
 };
 
 struct Plan {

@@ -5,6 +5,7 @@
 
 #include <vector>
 
+#include "kiln/runtime/internal/text.h"
 #include "kiln/runtime/kernel.h"
 
 namespace kiln::python {
@@ -59,5 +60,24 @@ class Arguments {
 Device*& host_device();
 nb::tuple shape_of(const TensorView& tensor);
 nb::str to_python(std::string_view text);
+
+/// Compiling and simulating take long, and other threads may run meanwhile.
+template <class Action>
+auto without_gil(const Action& action) {
+  const nb::gil_scoped_release unlocked;
+  return action();
+}
+
+/// Answers a query whose tensors may be of any framework that does not trace.
+template <class Query>
+auto query(const Kernel& kernel, const nb::args& positional, const nb::kwargs& named,
+           const Query& ask) {
+  const Arguments arguments(kernel, positional, named);
+  if (arguments.tracing_adapter().is_valid()) {
+    detail::refuse(kernel.name(), ": describe a JAX array with kiln.spec");
+  }
+  Device& device = arguments.device();
+  return without_gil([&] { return ask(device, arguments.call()); });
+}
 
 }  // namespace kiln::python

@@ -9,6 +9,7 @@
 #include "kiln/runtime/internal/text.h"
 #include "kiln/runtime/plan.h"
 #include "kiln/runtime/sim/simulator.h"
+#include "measuring.h"
 #include "xla.h"
 
 #ifdef KILN_HAS_COMPILER
@@ -18,13 +19,6 @@
 
 namespace kiln::python {
 namespace {
-
-/// Compiling and simulating take long, and other threads may run meanwhile.
-template <class Action>
-auto without_gil(const Action& action) {
-  const nb::gil_scoped_release unlocked;
-  return action();
-}
 
 nb::object call(nb::handle self, const nb::args& positional, const nb::kwargs& named) {
   const auto& kernel = nb::cast<const Kernel&>(self);
@@ -55,18 +49,6 @@ nb::object call(nb::handle self, const nb::args& positional, const nb::kwargs& n
   return result;
 }
 
-/// Answers a query whose tensors may be of any framework that does not trace.
-template <class Query>
-auto query(const Kernel& kernel, const nb::args& positional, const nb::kwargs& named,
-           const Query& ask) {
-  const Arguments arguments(kernel, positional, named);
-  if (arguments.tracing_adapter().is_valid()) {
-    detail::refuse(kernel.name(), ": describe a JAX array with kiln.spec");
-  }
-  Device& device = arguments.device();
-  return without_gil([&] { return ask(device, arguments.call()); });
-}
-
 std::vector<TensorView> outputs(const Kernel& kernel, const nb::args& positional,
                                 const nb::kwargs& named) {
   return query(kernel, positional, named,
@@ -76,6 +58,16 @@ std::vector<TensorView> outputs(const Kernel& kernel, const nb::args& positional
 void prepare(const Kernel& kernel, const nb::args& positional, const nb::kwargs& named) {
   query(kernel, positional, named,
         [&](Device& device, const Call& with) { kernel.prepare(device, with); });
+}
+
+Kernel configured(const Kernel& kernel, const nb::kwargs& values) {
+  Configuration configuration;
+  for (const auto& [name, value] : values) {
+    Choice& choice = configuration.emplace_back(Choice{nb::cast<std::string>(name)});
+    if (!nb::try_cast(value, choice.value))
+      detail::refuse("'", choice.name, "' must be an integer");
+  }
+  return kernel.with(configuration);
 }
 
 /// The parts of a call's plan that a framework's compiler needs; see _plans.py.
@@ -161,7 +153,7 @@ void bind(nb::module_& module) {
            "device"_a = TensorView::unstated, "read_only"_a = false)
       .def_prop_ro("dtype", [](const TensorView& view) { return name_of(view.dtype); })
       .def_prop_ro("shape", shape_of)
-      .def("__repr__", describe);
+      .def("__repr__", [](const TensorView& view) { return describe(view); });
 
   nb::class_<Kernel>(module, "Kernel")
       .def_prop_ro("name", [](const Kernel& kernel) { return to_python(kernel.name()); })
@@ -169,6 +161,7 @@ void bind(nb::module_& module) {
       .def("__call__", call, "Launch, and return the outputs: new ones, or those of out=.")
       .def("outputs", outputs, "The dtypes and shapes that a call would give.")
       .def("prepare", prepare, "Compile and load what a call would need.")
+      .def("configured", configured, "The same kernel with these values for its tunables.")
       .def("_plan", plan_of)
       .def("__repr__",
            [](const Kernel& kernel) { return to_python("<kernel " + kernel.name() + ">"); });
@@ -183,6 +176,7 @@ void bind(nb::module_& module) {
     host_device() = make_simulator({.target = target, .sms = sms}).release();
   });
   module.attr("version") = KILN_VERSION;
+  bind_measuring(module);
   bind_xla(module);
 }
 

@@ -8,6 +8,7 @@ from kiln import _core
 from kiln._core import Kernel, Spec
 from kiln._errors import Error, Finding, InputError
 from kiln._frameworks import dtype_name
+from kiln._measuring import profile, tune
 
 __all__ = [
     "Error",
@@ -18,8 +19,10 @@ __all__ = [
     "Spec",
     "library",
     "load",
+    "profile",
     "simulate",
     "spec",
+    "tune",
 ]
 __version__ = _core.version
 

@@ -20,7 +20,11 @@ enum : Result {
 };
 
 enum class DeviceAttribute : int {
+  kilohertz = 13,
   sm_count = 16,
+  memory_kilohertz = 36,
+  memory_bits = 37,
+  l2_bytes = 38,
   major = 75,
   minor = 76,
   max_shared_bytes = 97,
@@ -68,6 +72,7 @@ struct PoolProperties {
   X(release, cuMemFree_v2, void*)                                                                \
   X(upload, cuMemcpyHtoD_v2, void*, const void*, size_t)                                         \
   X(download, cuMemcpyDtoH_v2, void*, const void*, size_t)                                       \
+  X(copy, cuMemcpyDtoD_v2, void*, const void*, size_t)                                           \
   X(fill, cuMemsetD8Async, void*, unsigned char, size_t, Handle)                                 \
   X(create_pool, cuMemPoolCreate, Handle*, const PoolProperties*)                                \
   X(set_pool_attribute, cuMemPoolSetAttribute, Handle, int, void*)                               \
@@ -80,6 +85,9 @@ struct PoolProperties {
   X(exchange_capture_mode, cuThreadExchangeStreamCaptureMode, int*)                              \
   X(create_event, cuEventCreate, Handle*, unsigned)                                              \
   X(record_event, cuEventRecord, Handle, Handle)                                                 \
+  X(elapsed_time, cuEventElapsedTime, float*, Handle, Handle)                                    \
+  X(destroy_event, cuEventDestroy_v2, Handle)                                                    \
+  X(launch_host_function, cuLaunchHostFunc, Handle, void (*)(void*), void*)                      \
   X(load_library, cuLibraryLoadData, Handle*, const void*, void*, void*, unsigned, void*, void*, \
     unsigned)                                                                                    \
   X(get_kernel, cuLibraryGetKernel, Handle*, Handle, const char*)                                \

@@ -9,6 +9,7 @@
 
 #include "kiln/runtime/cuda/driver.h"
 #include "kiln/runtime/cuda/side_streams.h"
+#include "kiln/runtime/cuda/timer.h"
 #include "kiln/runtime/internal/text.h"
 
 namespace kiln::cuda {
@@ -161,6 +162,13 @@ class Gpu final : public Device {
     check(api->download(destination, source, bytes), "downloading");
   }
 
+  void copy(void* destination, const void* source, size_t bytes) override {
+    const ContextScope api(ordinal_);
+    check(api->synchronize_context(), "copying");
+    check(api->copy(destination, source, bytes), "copying");
+    check(api->synchronize_stream(nullptr), "copying");
+  }
+
   void fill(void* destination, uint8_t byte, size_t bytes, void* stream) override {
     check(ContextScope(ordinal_)->fill(destination, byte, bytes, stream), "filling memory");
   }
@@ -275,6 +283,18 @@ class Gpu final : public Device {
   void join(void* stream, std::span<void* const> sides) override {
     const ContextScope api(ordinal_);
     join_streams(stream, sides);
+  }
+
+  std::optional<detail::Card> card() const override {
+    // Memory moves data on both edges of its clock.
+    const double transfers = 2e3 * attribute(DeviceAttribute::memory_kilohertz);
+    return detail::Card{static_cast<size_t>(attribute(DeviceAttribute::l2_bytes)),
+                        1e3 * attribute(DeviceAttribute::kilohertz),
+                        transfers * attribute(DeviceAttribute::memory_bits) / 8};
+  }
+
+  double time(const std::function<void()>& launch, int runs) override {
+    return time_on_default_stream(*ContextScope(ordinal_), launch, runs);
   }
 
  private:

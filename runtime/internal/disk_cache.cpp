@@ -31,12 +31,7 @@ void print_warning(const std::string& text) {
 }
 
 DiskCache::Options options_from_environment() {
-  DiskCache::Options options{.directory = environment("KILN_CACHE_DIR")};
-  if (options.directory.empty()) {
-    std::string root = environment("XDG_CACHE_HOME");
-    if (root.empty() && !environment("HOME").empty()) root = environment("HOME") + "/.cache";
-    if (!root.empty()) options.directory = root + "/kiln";
-  }
+  DiskCache::Options options{.directory = cache_directory()};
   if (const std::string text = environment("KILN_CACHE_BYTES"); !text.empty()) {
     uint64_t limit = 0;
     const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), limit);
@@ -48,14 +43,6 @@ DiskCache::Options options_from_environment() {
   }
   if (options.limit_bytes == 0) options.directory.clear();
   return options;
-}
-
-bool make_directories(const std::string& path) {
-  for (size_t slash = path.find('/', 1); slash != std::string::npos;
-       slash = path.find('/', slash + 1)) {
-    mkdir(path.substr(0, slash).c_str(), 0700);
-  }
-  return mkdir(path.c_str(), 0700) == 0 || errno == EEXIST;
 }
 
 /// Whole entries and partial ones, the most recently used first.

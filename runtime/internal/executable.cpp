@@ -20,7 +20,9 @@ const Plan& validated(const Interface& interface, const Plan& plan) {
 
 LaunchConfig config_of(const Launch& launch) {
   LaunchConfig config;
-  config.block[0] = launch.threads;
+  config.block[0] = launch.threads / (launch.threads_y * launch.threads_z);
+  config.block[1] = launch.threads_y;
+  config.block[2] = launch.threads_z;
   std::copy(launch.cluster.begin(), launch.cluster.end(), config.cluster.begin());
   config.grid = config.cluster;
   config.shared_bytes = launch.shared_bytes;

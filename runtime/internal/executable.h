@@ -32,6 +32,9 @@ class Executable {
   const std::shared_ptr<const Variant>& variant() const { return variant_; }
   const Plan& plan() const { return variant_->plan; }
   bool checked() const { return checked_; }
+  /// A retired variant serves no new call, but lives on for those that have it.
+  bool retired() const { return retired_.load(std::memory_order_relaxed); }
+  void retire() const { retired_ = true; }
 
   /// If true, `values` holds the first stage. Outputs that are missing or of the wrong type are
   /// taken to be row-major, so that `check` can name the mistake.
@@ -57,6 +60,7 @@ class Executable {
   std::shared_ptr<const Variant> variant_;
   Matching matching_;
   bool checked_;
+  mutable std::atomic<bool> retired_ = false;
   Evaluator evaluator_;
   std::vector<ArgumentKey> keys_;
   std::array<std::vector<const Requirement*>, 3> requirements_;  // By stage.

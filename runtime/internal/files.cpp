@@ -58,4 +58,19 @@ std::string read_whole_file(const std::string& path) {
   }
 }
 
+std::string cache_directory() {
+  if (std::string given = environment("KILN_CACHE_DIR"); !given.empty()) return given;
+  std::string root = environment("XDG_CACHE_HOME");
+  if (root.empty() && !environment("HOME").empty()) root = environment("HOME") + "/.cache";
+  return root.empty() ? "" : root + "/kiln";
+}
+
+bool make_directories(const std::string& path) {
+  for (size_t slash = path.find('/', 1); slash != std::string::npos;
+       slash = path.find('/', slash + 1)) {
+    mkdir(path.substr(0, slash).c_str(), 0700);
+  }
+  return mkdir(path.c_str(), 0700) == 0 || errno == EEXIST;
+}
+
 }  // namespace kiln::detail

@@ -39,6 +39,10 @@ class KILN_API File {
 KILN_API std::string read_whole_file(const std::string& path);
 /// Empty if the variable is not set.
 KILN_API std::string environment(const char* name);
+/// KILN_CACHE_DIR, or else a folder among the user's caches. Empty if there is no home folder.
+std::string cache_directory();
+/// Makes `path` and its parents, for this user alone. False, with `errno` set, on failure.
+bool make_directories(const std::string& path);
 /// What `errno` says.
 KILN_API std::string system_error_text();
 

@@ -15,7 +15,6 @@
 #include <filesystem>
 #include <optional>
 #include <span>
-#include <sstream>
 
 #include "kiln/runtime/internal/disk_cache.h"
 #include "kiln/runtime/internal/text.h"
@@ -26,15 +25,6 @@ namespace {
 
 namespace fs = std::filesystem;
 using Words = std::vector<std::string>;
-
-Words split(const std::string& text, char separator) {
-  Words words;
-  std::istringstream stream(text);
-  for (std::string word; std::getline(stream, word, separator);) {
-    if (!word.empty()) words.push_back(word);
-  }
-  return words;
-}
 
 /// Empty if the file does not exist.
 std::string identity_of_file(const std::string& path) {

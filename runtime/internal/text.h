@@ -3,6 +3,7 @@
 #include <concepts>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "kiln/runtime/dtype.h"
 #include "kiln/runtime/error.h"
@@ -13,6 +14,11 @@ namespace kiln::detail {
 inline void append(std::string& text, std::string_view piece) { text += piece; }
 inline void append(std::string& text, DType type) { text += name_of(type); }
 void append(std::string& text, std::integral auto number) { text += std::to_string(number); }
+/// To six digits.
+KILN_API void append(std::string& text, double number);
+
+/// The pieces between separators, without the empty ones.
+KILN_API std::vector<std::string> split(std::string_view text, char separator);
 
 template <class... Pieces>
 [[gnu::noinline]] std::string concat(const Pieces&... pieces) {

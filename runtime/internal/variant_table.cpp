@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <exception>
 
+#include "kiln/runtime/internal/knobs.h"
+#include "kiln/runtime/internal/parallel.h"
 #include "kiln/runtime/internal/text.h"
 
 namespace kiln::detail {
@@ -68,29 +70,28 @@ std::vector<std::shared_ptr<const Variant>> VariantTable::variants() const {
   return found;
 }
 
-const Executable* VariantTable::find(std::string_view target, bool checked, const BoundCall& call,
+const Executable* VariantTable::find(const Place& place, const BoundCall& call,
                                      Values& values) const {
   return executables_.find([&](const Executable& executable) {
-    return executable.variant()->target == target && (executable.checked() || !checked) &&
-           executable.serves(call, values);
+    return executable.variant()->target == place.target && !executable.retired() &&
+           (executable.checked() || !place.checked) && executable.serves(call, values);
   });
 }
 
-const Executable& VariantTable::select(std::string_view target, bool checked, const BoundCall& call,
-                                       Values& values) {
-  const Executable* executable = find(target, checked, call, values);
+const Executable& VariantTable::select(const Place& place, const BoundCall& call, Values& values) {
+  const Executable* executable = find(place, call, values);
   if (executable == nullptr) {
-    if (source_ == nullptr) explain_miss(target, call);
-    executable = &compile(target, checked, call, values);
+    if (source_ == nullptr) explain_miss(place.target, call);
+    executable = &compile(place, call, values);
   }
   executable->check(call, values);
   return *executable;
 }
 
-const Executable& VariantTable::compile(std::string_view target, bool checked,
-                                        const BoundCall& call, Values& values) {
+const Executable& VariantTable::compile(const Place& place, const BoundCall& call, Values& values) {
   // Calls with like inputs take turns, since one's variant is likely to serve the next. Others
   // compile in parallel.
+  const std::string_view target = place.target;
   const Compilation mine{target, call.keys().first(call.parameter_count()),
                          std::this_thread::get_id()};
   std::unique_lock lock(mutex_);
@@ -101,14 +102,14 @@ const Executable& VariantTable::compile(std::string_view target, bool checked,
       return true;
     });
   });
-  if (const Executable* found = find(target, checked, call, values)) return *found;
+  if (const Executable* found = find(place, call, values)) return *found;
   const auto entry = running_.insert(running_.end(), mine);
   lock.unlock();
 
   std::shared_ptr<const Variant> variant;
   std::exception_ptr failure;
   try {
-    variant = source_->compile({target, call.arguments(), checked});
+    variant = make_variant(place, call);
   } catch (...) {
     failure = std::current_exception();
   }
@@ -117,14 +118,87 @@ const Executable& VariantTable::compile(std::string_view target, bool checked,
   running_.erase(entry);
   finished_.notify_all();
   if (failure) std::rethrow_exception(failure);
-  const Executable& made =
-      executables_.append(interface_, std::move(variant), Executable::Matching::exact, checked);
+  const Executable& made = executables_.append(interface_, std::move(variant),
+                                               Executable::Matching::exact, place.checked);
   if (made.variant()->target != target || !made.serves(call, values)) {
     const int index = made.first_mismatch(call);
     fail("internal error: ", interface_.name, " was compiled for a call that it does not serve (",
          index < 0 ? "a guard, or an output's layout" : interface_.label(index), ")");
   }
   return made;
+}
+
+std::vector<Winner> VariantTable::winners(const Place& place, const BoundCall& call) const {
+  std::vector<Winner> all = fixed_ ? std::vector<Winner>() : read_winners(interface_);
+  if (all.empty()) return all;
+  return winners_for(std::move(all), place.target, place.device ? place.device->name() : "", call);
+}
+
+std::shared_ptr<const Variant> VariantTable::compile_winner(const Winner& winner,
+                                                            const Request& request) const try {
+  const Knobs knobs(winner.configuration, Knobs::Misfit::ignore);
+  Variant variant = *source_->compile(request);
+  guard_requirements(variant.plan);
+  return confine(variant, winner.arguments);
+} catch (const Error&) {
+  return nullptr;
+}
+
+std::shared_ptr<const Variant> VariantTable::make_variant(const Place& place,
+                                                          const BoundCall& call) const {
+  const Request request{place.target, call.arguments(), place.checked};
+  const std::vector<Winner> stored = winners(place, call);
+  for (const Winner& winner : stored) {
+    if (!same_class_of_sizes(winner.arguments, call.arguments())) continue;
+    const auto variant = compile_winner(winner, request);
+    const auto values = std::make_unique<Values>();
+    if (variant && Executable(interface_, variant, Executable::Matching::exact, place.checked)
+                       .serves(call, *values)) {
+      return variant;
+    }
+  }
+  const Knobs knobs(fixed_.value_or(Configuration()), Knobs::Misfit::refuse);
+  const auto variant = source_->compile(request);
+  knobs.check_all_used(interface_.name);
+  // Unconfined, it would go on to serve the sizes that have a winner.
+  return stored.empty() ? variant
+                        : confine(*variant, call.arguments().first(call.parameter_count()));
+}
+
+std::vector<std::shared_ptr<const Variant>> VariantTable::compile_all(std::string_view target,
+                                                                      const BoundCall& call) const {
+  const std::vector<Winner> stored = winners(target, call);
+  std::vector<std::shared_ptr<const Variant>> all(stored.size());
+  in_parallel(stored.size(),
+              [&](size_t i) { all[i] = compile_winner(stored[i], {target, stored[i].arguments}); });
+  std::erase(all, nullptr);
+  const Knobs knobs(fixed_.value_or(Configuration()), Knobs::Misfit::refuse);
+  const auto untuned = source_->compile_all({target, call.arguments()});
+  all.insert(all.end(), untuned.begin(), untuned.end());
+  return all;
+}
+
+std::string VariantTable::ir(std::string_view target, const BoundCall& call) const {
+  Configuration configuration = fixed_.value_or(Configuration());
+  for (const Winner& winner : winners(target, call)) {
+    if (same_class_of_sizes(winner.arguments, call.arguments()))
+      configuration = winner.configuration;
+  }
+  const Knobs knobs(configuration, fixed_ ? Knobs::Misfit::refuse : Knobs::Misfit::ignore);
+  return source_->ir({target, call.arguments()});
+}
+
+std::shared_ptr<VariantTable> VariantTable::with(const Configuration& configuration) const {
+  std::shared_ptr<VariantTable> table(new VariantTable(interface_, source_, {}));
+  table->fixed_ = configuration;
+  return table;
+}
+
+void VariantTable::retire_variants() {
+  executables_.find([](const Executable& executable) {
+    executable.retire();
+    return false;
+  });
 }
 
 void VariantTable::explain_miss(std::string_view target, const BoundCall& call) const {

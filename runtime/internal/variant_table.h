@@ -7,8 +7,19 @@
 #include <thread>
 
 #include "kiln/runtime/internal/executable.h"
+#include "kiln/runtime/internal/winners.h"
 
 namespace kiln::detail {
+
+/// Where a call is to run.
+struct Place {
+  Place(std::string_view name) : target(name) {}
+  Place(const Device& on) : target(on.target()), checked(on.is_simulator()), device(&on) {}
+
+  std::string_view target;
+  bool checked = false;
+  const Device* device = nullptr;
+};
 
 /// What the copies of a `Kernel` share: its variants, and the means to make more.
 class VariantTable {
@@ -23,8 +34,15 @@ class VariantTable {
 
   /// The variant for `call`, compiled if need be. The call has passed its checks, and `values`
   /// holds the first stage.
-  const Executable& select(std::string_view target, bool checked, const BoundCall& call,
-                           Values& values);
+  const Executable& select(const Place& place, const BoundCall& call, Values& values);
+  /// For a bundle: the winners for calls like this one, and then the untuned code for every size.
+  std::vector<std::shared_ptr<const Variant>> compile_all(std::string_view target,
+                                                          const BoundCall& call) const;
+  std::string ir(std::string_view target, const BoundCall& call) const;
+
+  std::shared_ptr<VariantTable> with(const Configuration& configuration) const;
+  /// Makes later calls look for stored winners again.
+  void retire_variants();
 
  private:
   struct Compilation {
@@ -33,14 +51,17 @@ class VariantTable {
     std::thread::id thread;
   };
 
-  const Executable* find(std::string_view target, bool checked, const BoundCall& call,
-                         Values& values) const;
-  const Executable& compile(std::string_view target, bool checked, const BoundCall& call,
-                            Values& values);
+  const Executable* find(const Place& place, const BoundCall& call, Values& values) const;
+  const Executable& compile(const Place& place, const BoundCall& call, Values& values);
+  std::vector<Winner> winners(const Place& place, const BoundCall& call) const;
+  /// Null if the kernel has changed, so that the winner no longer compiles.
+  std::shared_ptr<const Variant> compile_winner(const Winner& winner, const Request& request) const;
+  std::shared_ptr<const Variant> make_variant(const Place& place, const BoundCall& call) const;
   [[noreturn]] void explain_miss(std::string_view target, const BoundCall& call) const;
 
   Interface interface_;
   std::shared_ptr<const VariantSource> source_;
+  std::optional<Configuration> fixed_;  // If set, winners are not looked for.
   GrowingList<Executable> executables_;
 
   std::mutex mutex_;

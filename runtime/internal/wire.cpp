@@ -52,7 +52,7 @@ void fields(Archive& io, T& x) {
     io(x[0], x[1], x[2]);
   } else if constexpr (std::same_as<Record, Launch>) {
     io(x.entry, x.grid, x.cluster, x.threads, x.shared_bytes, x.cooperative, x.dependent,
-       x.beside_previous, x.tensor_maps, x.arguments);
+       x.beside_previous, x.tensor_maps, x.arguments, x.threads_y, x.threads_z);
   } else if constexpr (std::same_as<Record, Plan>) {
     io(x.signature, x.expressions, x.guards, x.requirements, x.outputs, x.workspaces, x.launches,
        x.flops, x.bytes);

@@ -77,6 +77,10 @@ CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice
     case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR: return give(value, 0);
     case CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT: return give(value, 132);
     case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN: return give(value, 227 << 10);
+    case CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE: return give(value, 50 << 20);
+    case CU_DEVICE_ATTRIBUTE_CLOCK_RATE: return give(value, 2'000'000);
+    case CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE: return give(value, 2'500'000);
+    case CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH: return give(value, 5120);
     default: return CUDA_ERROR_INVALID_VALUE;
   }
 }
@@ -100,6 +104,7 @@ CUresult cuMemAlloc(CUdeviceptr*, size_t) { return CUDA_ERROR_OUT_OF_MEMORY; }
 CUresult cuMemFree(CUdeviceptr) { return act(); }
 CUresult cuMemcpyHtoD(CUdeviceptr, const void*, size_t) { return act(); }
 CUresult cuMemcpyDtoH(void*, CUdeviceptr, size_t) { return act(); }
+CUresult cuMemcpyDtoD(CUdeviceptr, CUdeviceptr, size_t) { return act(); }
 CUresult cuMemsetD8Async(CUdeviceptr, unsigned char, size_t bytes, CUstream stream) {
   return act("zero %zu on %zu", bytes, number(stream));
 }
@@ -125,7 +130,16 @@ CUresult cuStreamCreate(CUstream* stream, unsigned flags) {
 }
 CUresult cuStreamSynchronize(CUstream) { return act(); }
 CUresult cuEventCreate(CUevent* event, unsigned flags) {
-  return flags == CU_EVENT_DISABLE_TIMING ? make(event) : CUDA_ERROR_INVALID_VALUE;
+  return (flags & ~CU_EVENT_DISABLE_TIMING) == 0 ? make(event) : CUDA_ERROR_INVALID_VALUE;
+}
+CUresult cuEventDestroy(CUevent) { return CUDA_SUCCESS; }
+#undef cuEventElapsedTime
+extern "C" KILN_API CUresult cuEventElapsedTime(float* milliseconds, CUevent, CUevent) {
+  return give(milliseconds, 2.0F);
+}
+CUresult cuLaunchHostFunc(CUstream, CUhostFn function, void* data) {
+  function(data);
+  return act();
 }
 CUresult cuEventRecord(CUevent event, CUstream stream) { return give(&recorded_on[event], stream); }
 CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned) {

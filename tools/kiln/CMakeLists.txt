@@ -5,14 +5,16 @@ add_library(kiln-reference STATIC bench/reference.cpp)
 target_link_libraries(kiln-reference PUBLIC kiln-runtime Threads::Threads)
 
 add_executable(kiln-command
-  main.cpp command_line.cpp environment.cpp files.cpp inputs.cpp npy.cpp
+  main.cpp command_line.cpp environment.cpp files.cpp inputs.cpp npy.cpp safetensors.cpp
   bench_command.cpp
   cache_command.cpp
   compile_command.cpp description.cpp embedding.cpp
   layout_command.cpp
   list_command.cpp
+  profile_command.cpp
   run_command.cpp
   sim_command.cpp
+  tune_command.cpp
   bench/buffers.cpp bench/cases.cpp bench/check.cpp bench/cublas.cpp bench/measure.cpp
   bench/rig.cpp bench/worker.cpp)
 set_target_properties(kiln-command PROPERTIES OUTPUT_NAME kiln)

@@ -9,6 +9,8 @@ Command list_command();
 Command run_command();
 Command compile_command();
 Command bench_command();
+Command tune_command();
+Command profile_command();
 Command layout_command();
 Command sim_command();
 Command cache_command();

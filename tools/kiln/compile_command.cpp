@@ -38,7 +38,7 @@ int export_bundle(const CommandLine& line) {
   for (auto first = words.begin();;) {
     const auto end = std::find(first, words.end(), "+");
     if (first == end) throw Error("a + must stand between two examples");
-    const Kernel& kernel = find_kernel(kernels, *first);
+    const Kernel kernel = configured(find_kernel(kernels, *first), line);
     const OwnedCall call(parse_inputs(kernel, {first + 1, end}, chosen_dtype(line)));
     for (const std::string& target : chosen_targets(line)) writer.add(kernel, target, call);
     if (end == words.end()) break;
@@ -69,7 +69,7 @@ int compile(const CommandLine& line) {
   if (form == "bundle") return export_bundle(line);
   if (chosen_targets(line).size() > 1) throw Error("only a bundle can have several targets");
   const std::vector<Kernel> kernels = available_kernels(line);
-  const Kernel& kernel = find_kernel(kernels, line.words()[0]);
+  const Kernel kernel = configured(find_kernel(kernels, line.words()[0]), line);
   const OwnedCall call(
       parse_inputs(kernel, std::span(line.words()).subspan(1), chosen_dtype(line)));
   const std::string target = chosen_target(line);
@@ -103,11 +103,13 @@ Command compile_command() {
       "  --target sm_90a  by default the GPU's, or else sm_90a\n"
       "  --dtype bf16     convert floating inputs\n"
       "  --load FILE      take kernels from a .cpp, a shared library or a bundle\n"
+      "  --config NAME=N  fix a tunable of the kernel\n"
       "  --resources      print each entry's registers, spills, threads and shared memory\n"
       "  --description F  write JSON that says how to launch the cubin or PTX\n"
       "A bundle takes several examples, parted by +, and a list such as --target sm_80,sm_90a.\n"
       "  --embed PATH     also write PATH.h, with typed functions, and PATH.cpp, with the bundle",
       with_common_options({{"--emit"},
+                           {"--config"},
                            {"-o"},
                            {"--description"},
                            {"--embed"},

@@ -5,6 +5,7 @@
 
 #include "kiln/runtime/bundle.h"
 #include "kiln/runtime/error.h"
+#include "kiln/runtime/internal/text.h"
 #include "kiln/runtime/sim/simulator.h"
 
 #ifdef KILN_HAS_LIBRARY
@@ -69,6 +70,21 @@ const Kernel& find_kernel(const std::vector<Kernel>& kernels, const std::string&
   throw Error("unknown kernel '" + name + "'; " +
               (kernels.empty() ? "this build has no compiler, and so no library"
                                : "`kiln list` shows them"));
+}
+
+Kernel configured(const Kernel& kernel, const CommandLine& line) {
+  if (!line.has("--config")) return kernel;
+  Configuration configuration;
+  for (std::string list : line.values("--config")) {
+    std::ranges::replace(list, ' ', ',');
+    for (const std::string& word : detail::split(list, ',')) {
+      const size_t equals = word.find('=');
+      const std::optional<int64_t> value = parse_integer(word.substr(equals + 1));
+      if (!is_setting(word) || !value) throw Error("--config takes NAME=N, not '" + word + "'");
+      configuration.push_back({word.substr(0, equals), *value});
+    }
+  }
+  return kernel.with(configuration);
 }
 
 std::shared_ptr<Device> open_device(const CommandLine& line) {

@@ -14,6 +14,8 @@ std::vector<Option> with_common_options(std::vector<Option> own);
 /// The kernels that a command can name. Where two share a name, the first is meant.
 std::vector<Kernel> available_kernels(const CommandLine& line);
 const Kernel& find_kernel(const std::vector<Kernel>& kernels, const std::string& name);
+/// `kernel` with the tunables that --config fixes.
+Kernel configured(const Kernel& kernel, const CommandLine& line);
 
 /// --device, or else the GPU if there is one that fits --target, or else the simulator.
 std::shared_ptr<Device> open_device(const CommandLine& line);

@@ -2,9 +2,11 @@
 
 #include <algorithm>
 #include <sstream>
+#include <utility>
 
 #include "kiln/runtime/error.h"
 #include "kiln/tools/kiln/command_line.h"
+#include "kiln/tools/kiln/safetensors.h"
 
 namespace kiln::cli {
 namespace {
@@ -71,13 +73,14 @@ Argument parse_number(const Parameter& parameter, const std::string& text) {
 
 Input parse_input(const Parameter& parameter, const std::string& text, std::optional<DType> dtype) {
   Input input{.name = parameter.name};
+  const std::optional<TensorInFile> in_file = TensorInFile::from(text);
   if (parameter.kind != Kind::tensor) {
     input.value = parse_number(parameter, text);
-  } else if (is_description(text)) {
+  } else if (!in_file && is_description(text)) {
     input.value = parse_description(text);
     if (dtype && is_float(input.value.tensor.dtype)) input.value.tensor.dtype = *dtype;
   } else {
-    input.contents = read_npy(text);
+    input.contents = in_file ? read_safetensors(*in_file, parameter.name) : read_npy(text);
     if (dtype && is_float(input.contents->dtype)) input.contents = convert(*input.contents, *dtype);
     input.value = dense_view(input.contents->dtype, input.contents->shape, false);
   }
@@ -126,6 +129,18 @@ std::vector<Input> parse_inputs(const Kernel& kernel, std::span<const std::strin
   if (next != positional.end())
     throw Error(signature(kernel) + " has no place for the input " + *next);
   return inputs;
+}
+
+std::vector<Array> upload_files(std::vector<Input>& inputs, Device& device) {
+  std::vector<Array> arrays;
+  for (Input& input : inputs) {
+    if (!input.contents) continue;
+    const HostTensor host = *std::exchange(input.contents, std::nullopt);
+    arrays.push_back(
+        Array::from_bytes(device, host.dtype, host.shape, std::as_bytes(std::span(host.bytes))));
+    input.value = arrays.back();
+  }
+  return arrays;
 }
 
 OwnedCall::OwnedCall(const std::vector<Input>& inputs) {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "kiln/runtime/kernel.h"
+#include "kiln/runtime/array.h"
 #include "kiln/tools/kiln/npy.h"
 
 namespace kiln::cli {
@@ -17,10 +17,13 @@ struct Input {
   bool is_tensor() const { return value.kind == Argument::Kind::tensor; }
 };
 
-/// Reads INPUT and KEY=VALUE words. A tensor is a .npy file or a description: `bf16[64,128]`, or
+/// Reads INPUT and KEY=VALUE words. A tensor is a file or a description: `bf16[64,128]`, or
 /// `bf16[64,128]T` for one stored with its last two axes swapped. Floating tensors become `dtype`.
 std::vector<Input> parse_inputs(const Kernel& kernel, std::span<const std::string> words,
                                 std::optional<DType> dtype);
+
+/// Moves the inputs that came from files to `device`. The result owns their memory.
+std::vector<Array> upload_files(std::vector<Input>& inputs, Device& device);
 
 /// Keeps alive what a `Call` points at.
 struct OwnedCall {

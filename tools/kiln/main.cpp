@@ -21,8 +21,8 @@ bool asks_for_help(const std::string& word) { return word == "--help" || word ==
 
 int dispatch(std::span<const std::string> arguments) {
   const std::vector<Command> commands = {
-      list_command(),   run_command(), compile_command(), bench_command(),
-      layout_command(), sim_command(), cache_command(),
+      list_command(),    run_command(),    compile_command(), bench_command(), tune_command(),
+      profile_command(), layout_command(), sim_command(),     cache_command(),
   };
   if (arguments.empty()) {
     print_overview(commands, std::cerr);

@@ -1,0 +1,15 @@
+#include "kiln/dsl/tunable.h"
+
+#include "kiln/runtime/internal/knobs.h"
+#include "kiln/runtime/internal/text.h"
+
+namespace kiln {
+
+int64_t tunable(std::string_view name, const std::vector<int64_t>& candidates,
+                std::optional<int64_t> untuned, Location where) try {
+  return detail::Knobs::ask(name, candidates, untuned);
+} catch (const Error& error) {
+  detail::refuse(where.file_name(), ":", where.line(), ": ", error.what());
+}
+
+}  // namespace kiln

@@ -1,0 +1,62 @@
+#include "kiln/runtime/internal/knobs.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "kiln/runtime/internal/text.h"
+
+namespace kiln::detail {
+namespace {
+
+thread_local Knobs* current = nullptr;
+
+bool is_name(std::string_view text) {
+  return !text.empty() &&
+         std::ranges::all_of(text, [](unsigned char c) { return std::isalnum(c) || c == '_'; });
+}
+
+}  // namespace
+
+Knobs::Knobs(Configuration given, Misfit misfit)
+    : given_(std::move(given)), misfit_(misfit), outer_(std::exchange(current, this)) {}
+
+Knobs::~Knobs() { current = outer_; }
+
+int64_t Knobs::ask(std::string_view name, std::span<const int64_t> candidates,
+                   std::optional<int64_t> untuned) {
+  if (current == nullptr) refuse("tunable works only while a kernel is traced");
+  if (!is_name(name)) refuse("a tunable's name takes letters, digits and _, unlike '", name, "'");
+  if (candidates.empty()) refuse("the tunable '", name, "' has no candidates");
+  for (const Knob& knob : current->asked_) {
+    if (knob.taken.name != name) continue;
+    if (std::ranges::equal(knob.candidates, candidates)) return knob.taken.value;
+    refuse("two tunables with different candidates are named '", name, "'");
+  }
+
+  int64_t value = untuned.value_or(candidates[0]);
+  const auto given = std::ranges::find(current->given_, name, &Choice::name);
+  if (given != current->given_.end() && given->value != value) {
+    if (std::ranges::count(candidates, given->value) > 0) {
+      value = given->value;
+    } else if (current->misfit_ == Misfit::refuse) {
+      std::string list;
+      for (const int64_t candidate : candidates) list += concat(" ", candidate);
+      refuse("the tunable '", name, "' cannot be ", given->value, "; its candidates are", list);
+    }
+  }
+  current->asked_.push_back({{std::string(name), value}, {candidates.begin(), candidates.end()}});
+  return value;
+}
+
+void Knobs::check_all_used(const std::string& kernel) const {
+  for (const Choice& choice : given_) {
+    const auto is_it = [&](const Knob& knob) { return knob.taken.name == choice.name; };
+    if (std::ranges::any_of(asked_, is_it)) continue;
+    std::string names;
+    for (const Knob& knob : asked_) names += " " + knob.taken.name;
+    refuse(kernel, " has no tunable '", choice.name, "' for this call; it has",
+           names.empty() ? " none" : names);
+  }
+}
+
+}  // namespace kiln::detail
