@@ -29,7 +29,7 @@ target_precompile_headers(kiln PRIVATE <fmt/format.h> <fmt/ranges.h> <map> <nume
   <llvm/ADT/TypeSwitch.h> <mlir/Dialect/Arith/IR/Arith.h> <mlir/Dialect/LLVMIR/LLVMDialect.h>
   <mlir/Dialect/SCF/IR/SCF.h> <mlir/IR/IRMapping.h> <mlir/IR/Matchers.h>
   <mlir/Transforms/RegionUtils.h>)
-target_compile_options(kiln PRIVATE -O1 -ffunction-sections -fdata-sections
+target_compile_options(kiln PRIVATE -O1 -Wno-deprecated-declarations -ffunction-sections -fdata-sections
                        $<$<CXX_COMPILER_ID:Clang>:-Xclang -fno-pch-timestamp>)
 set_source_files_properties(codegen/libdevice.cpp PROPERTIES
                             COMPILE_DEFINITIONS KILN_LIBDEVICE="${KILN_LIBDEVICE}")

@@ -32,6 +32,7 @@ class KILN_API TracedRegion {
   Values operands_;
   Location where_;
   int scope_ = -1;
+  size_t first_fingerprint_ = 0;
 };
 
 struct [[maybe_unused]] Nothing {};

@@ -18,6 +18,7 @@ using Shape = std::vector<int64_t>;
 
 inline constexpr double infinity = std::numeric_limits<double>::infinity();
 inline constexpr int64_t max_tile_elements = int64_t{1} << 18;
+inline constexpr int max_tile_rank = 16;
 
 namespace detail {
 class Trace;

@@ -1,0 +1,5 @@
+file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+add_library(kiln-kernels SHARED ${sources})
+target_link_libraries(kiln-kernels PUBLIC kiln)
+# This code only traces, which takes little time, so a quick build is worth more.
+target_compile_options(kiln-kernels PRIVATE -O0)

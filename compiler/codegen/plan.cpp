@@ -17,12 +17,24 @@ ExprId Expressions::constant(int64_t value) { return add({.value = value}); }
 
 ExprId Expressions::of(Value value) {
   if (const auto found = known_.find(value); found != known_.end()) return found->second;
-  const ExprId id = translate(value.getDefiningOp());
+  Operation* op = value.getDefiningOp();
+  ExprId id = translate(op);
+  // Every value is held sign-extended to 64 bits, and a bool as 0 or 1.
+  auto overflow = dyn_cast<arith::ArithIntegerOverflowFlagsInterface>(op);
+  auto argument = dyn_cast<ArgumentOp>(op);
+  if ((overflow && !overflow.hasNoSignedWrap()) || (argument && argument.getField() == Field::scalar))
+    id = wrapped(id, value.getType());
   return known_[value] = id;
 }
 
-// Every value is held sign-extended to 64 bits, and a bool as 0 or 1. Signed overflow is undefined
-// in the language, so only a truncation has to wrap.
+ExprId Expressions::wrapped(ExprId id, Type type) {
+  const unsigned bits = type.getIntOrFloatBitWidth();
+  if (bits == 64) return id;
+  if (bits == 1) return add({Expr::Op::bit_and, id, constant(1)});
+  const ExprId spare = constant(64 - bits);
+  return add({Expr::Op::shift_right, add({Expr::Op::shift_left, id, spare}), spare});
+}
+
 ExprId Expressions::translate(Operation* op) {
   using enum Expr::Op;
   if (const std::optional<int64_t> number = constant_of(op->getResult(0))) return this->constant(*number);
@@ -58,13 +70,7 @@ ExprId Expressions::translate(Operation* op) {
       .Case<arith::ShLIOp>(binary(shift_left))
       .Case<arith::ShRSIOp>(binary(shift_right))
       .Case([&](arith::SelectOp) { return this->add({Expr::Op::select, x[0], x[1], x[2]}); })
-      .Case<arith::ExtSIOp, arith::ExtUIOp, AssumeOp>([&](auto) { return x[0]; })
-      .Case([&](arith::TruncIOp truncate) {
-        const unsigned bits = truncate.getType().getIntOrFloatBitWidth();
-        if (bits == 1) return this->add({bit_and, x[0], this->constant(1)});
-        const ExprId spare = this->constant(64 - bits);
-        return this->add({shift_right, this->add({shift_left, x[0], spare}), spare});
-      })
+      .Case<arith::ExtSIOp, arith::ExtUIOp, arith::TruncIOp, AssumeOp>([&](auto) { return x[0]; })
       .Case([&](arith::CmpIOp compare) {
         using enum arith::CmpIPredicate;
         const arith::CmpIPredicate kind = compare.getPredicate();

@@ -16,6 +16,7 @@ class Expressions {
   kiln::detail::ExprId translate(Operation* op);
   kiln::detail::ExprId add(const kiln::detail::Expr& expression);
   kiln::detail::ExprId constant(int64_t value);
+  kiln::detail::ExprId wrapped(kiln::detail::ExprId id, Type type);
 
   std::vector<kiln::detail::Expr>& list_;
   DenseMap<Value, kiln::detail::ExprId> known_;

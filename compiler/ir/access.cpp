@@ -89,7 +89,8 @@ std::optional<SmallVector<int>> tma_axes(const Access& access, std::string* why_
   const int inner = access.contiguous_axis();
   if (inner < 0) return refuse("no axis of the tile has stride 1");
   if (access.root_rank() > 5) return refuse("the tensor has more than 5 axes");
-  if (llvm::is_contained(access.axes, -1)) return refuse("the tile repeats elements");
+  for (auto [axis, extent] : llvm::zip(access.axes, access.shape))
+    if (axis < 0 && extent > 1) return refuse("the tile repeats elements");
   if (llvm::count_if(access.shape, [](int64_t extent) { return extent > 1; }) > 2)
     return refuse("the tile has more than 2 axes");
   if (!llvm::all_of(tensor->getOperands(), is_host_value))

@@ -55,7 +55,7 @@ int64_t multiple_within(Value value, int depth) {
       .Case([&](arith::SelectOp) { return std::min(operand(1), operand(2)); })
       .Case<arith::ExtSIOp, arith::ExtUIOp, arith::TruncIOp, arith::ShLIOp>(
           [&](auto) { return operand(0); })
-      .Default(1);
+      .Default([](Operation*) { return 1; });
 }
 
 bool divides_within(int64_t divisor, Value value, int depth) {

@@ -166,7 +166,7 @@ void lower_warpgroup(Lowering& at, MmaOp op, const Product& product, Registers& 
   }
   text += "wgmma.commit_group.sync.aligned;\n}";
   const bool ignored = op.getKeep() && constant_of(op.getKeep()) == 0;
-  sums = at.ptx(text, ValueRange(sums).getTypes(), operands, {.tied = ignored ? ValueRange() : sums});
+  sums = at.ptx(text, ValueRange(sums).getTypes(), operands, {.tied = ignored ? ValueRange() : ValueRange(sums)});
 }
 
 }  // namespace

@@ -98,7 +98,7 @@ void prepare_warpgroup(MmaOp op, const Product& product) {
   if (op.getAsync()) return;
   op.setAsync(true);
   builder.setInsertionPointAfter(op);
-  auto wait = WaitOp::create(builder, op.getLoc(), op.getResult());
+  auto wait = WaitOp::create(builder, op.getLoc(), op.getType(), op.getResult());
   op.getResult().replaceAllUsesExcept(wait, wait);
 }
 

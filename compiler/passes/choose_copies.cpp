@@ -27,7 +27,7 @@ void through_registers(CopyOp copy) {
   }
   if (copy.getBarriers())
     ArriveOp::create(builder, where, copy.getBarriers(), copy.getIndex(), Value(), false, true);
-  copy.getToken().replaceAllUsesWith(NoTokenOp::create(builder, where));
+  copy.getToken().replaceAllUsesWith(NoTokenOp::create(builder, where, copy.getType()));
   copy.erase();
 }
 

@@ -1,6 +1,7 @@
 #include "kiln/compiler/ir/facts.h"
 #include "kiln/compiler/passes/passes.h"
 #include "mlir/IR/Dominance.h"
+#include "mlir/IR/Iterators.h"
 #include "mlir/Transforms/CSE.h"
 
 namespace kiln::ir {

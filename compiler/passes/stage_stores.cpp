@@ -37,7 +37,7 @@ int64_t slice_width(Value tile, int axis, int64_t budget) {
 }
 
 void stage(StoreOp store, Value tile, LaunchOp launch) {
-  const Access access = *Access::of(store);
+  Access access = *Access::of(store);
   const int axis = access.contiguous_axis();
   const Team team(store);
   // TMA's writes stay unordered for long, so no other access may depend on them.
@@ -77,7 +77,7 @@ void stage(StoreOp store, Value tile, LaunchOp launch) {
     if (index == 0) WaitGroupOp::create(builder, where, Queue::bulk, 0);
     if (index >= count) WaitGroupOp::create(builder, where, Queue::bulk_read, count - 1);
     store_window(builder, where, buffers[index % count], part);
-    CopyOp::create(builder, where, buffers[index % count], window, Value(), Value(), Engine::tma,
+    CopyOp::create(builder, where, builder.getType<TokenType>(), buffers[index % count], window, Value(), Value(), Engine::tma,
                    store.getCaching());
   }
   explain(store, fmt::format("store through shared memory, in {} slices{}", extent / width,
