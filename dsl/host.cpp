@@ -131,7 +131,7 @@ Value block(int axis, Location where) {
   axis = checked_axis(axis, 3, "block");
   const LaunchState& state = *trace.launch;
   const auto id = static_cast<ir::Id>(static_cast<int>(ir::Id::block_x) + (state.folded ? 0 : axis));
-  Value index = cast(trace.wrap(trace.emit<ir::IdOp>(id), i32), index_type());
+  Value index = cast(trace.wrap(trace.emit<ir::IdOp>(trace.type_of(i32), id), i32), index_type());
   if (!state.folded) return index;
   for (int inner = 0; inner < axis; ++inner) index = index / state.grid[inner];
   return index % state.grid[axis];

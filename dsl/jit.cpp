@@ -1,9 +1,6 @@
 #include "kiln/dsl/jit.h"
 
-#include <mutex>
-
 #include "kiln/compiler/compile.h"
-#include "kiln/dsl/registry.h"
 #include "kiln/dsl/trace/operands.h"
 #include "kiln/runtime/error.h"
 
@@ -80,16 +77,6 @@ class TracingSource : public VariantSource {
   Location where_;
 };
 
-struct Registry {
-  std::mutex mutex;
-  std::vector<Kernel> kernels;
-};
-
-Registry& registry() {
-  static Registry& instance = *new Registry;  // Kernels may outlive the code of their functions.
-  return instance;
-}
-
 }  // namespace
 
 std::optional<Tensor> tensor_parameter(int index) { return tracing().call.tensor(index); }
@@ -108,17 +95,6 @@ Kernel make_kernel(std::string name, std::vector<Parameter> parameters, const st
   }
   auto source = std::make_shared<const TracingSource>(name, parameters, std::move(body), where);
   return {std::move(name), std::move(parameters), std::move(source)};
-}
-
-const Kernel& remember(const Kernel& kernel) {
-  const std::lock_guard lock(registry().mutex);
-  registry().kernels.push_back(kernel);
-  return kernel;
-}
-
-std::vector<Kernel> defined_kernels() {
-  const std::lock_guard lock(registry().mutex);
-  return registry().kernels;
 }
 
 }  // namespace kiln::detail

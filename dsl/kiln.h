@@ -17,5 +17,6 @@
 #include "kiln/dsl/shape.h"
 #include "kiln/dsl/threads.h"
 #include "kiln/dsl/tiled.h"
+#include "kiln/dsl/tiling.h"
 #include "kiln/dsl/tunable.h"
 #include "kiln/runtime/error.h"

@@ -126,7 +126,7 @@ Value leading_zeros(const Operand& x) {
 Value clamp(const Operand& x, const Operand& low, const Operand& high) { return minimum(maximum(x, low), high); }
 
 Value abs(const Operand& x) {
-  if (!is_float(x.dtype())) return is_signed(x.dtype()) ? maximum(x, -x) : x;
+  if (!is_float(x.dtype())) return is_signed(x.dtype()) ? maximum(x, -x) : Value(x);
   const Reals reals(x.where, {x});
   return reals.round(reals.instruction("abs", {}));
 }
@@ -173,7 +173,7 @@ Value assume_multiple(const Operand& x, int64_t divisor) {
   const Value index = as_index(x, "assume_multiple");
   if (divisor < 1) reject("assume_multiple: the divisor must be positive");
   if (constant_of(index) || ir::is_multiple_of(trace.get(index), divisor)) return index;
-  return trace.wrap(trace.compute<ir::AssumeOp>(trace.get(index), divisor), index.dtype());
+  return trace.wrap(trace.compute<ir::AssumeOp>(trace.type_of(index.dtype()), trace.get(index), divisor), index.dtype());
 }
 
 }  // namespace kiln

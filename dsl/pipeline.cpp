@@ -139,6 +139,7 @@ Stage Pipeline::produce(Location where) const { return take_stage(state_, true, 
 Stage Pipeline::consume(Location where) const { return take_stage(state_, false, where); }
 
 void Pipeline::skip(const Operand& stages) const {
+  if (constant_of(stages) == 0) return;
   Position& position = state_->consumer;
   const Value ahead = cast(Operand(position.slot, stages.where) + as_index(stages, "skip"), u32);
   position.slot = ahead % state_->stages;
@@ -160,6 +161,7 @@ Pipeline pipeline(int stages, const std::vector<Tensor>& buffers, PipelineOption
 Turns::Turns(int copies, Location where) : copies_(copies), barriers_(copies, 1, "turns", where), parity_(cast(0, i32)) {}
 
 void Turns::take(Location where) {
+  if (copies_ == 1) return;
   const Value mine = role_copy(where);
   if (current_role().copies != copies_) reject("these turns are for {} copies, and the role has {}", copies_, current_role().copies);
   barriers_[mine].wait(parity_ ^ cast(mine == 0, i32));
@@ -167,6 +169,7 @@ void Turns::take(Location where) {
 }
 
 void Turns::pass(Location where) {
+  if (copies_ == 1) return;
   const Value next = role_copy(where) + 1;
   barriers_.set_arrivals(current_role().warps);
   barriers_[kiln::where(next == copies_, 0, next)].arrive(where);
@@ -181,8 +184,11 @@ TileIndex banded_tile(const Operand& index, const Operand& rows, const Operand& 
 }
 
 Values detail::my_tile_numbers(const Operand& rows, const Operand& columns) {
-  const Value first = block(0, rows.where) / cluster_size();
-  return {first, cdiv(rows, cluster_size()) * columns, block_count() / cluster_size()};
+  const Value first = block(0, rows.where) / cluster_size(), clusters = block_count() / cluster_size();
+  const Value count = cdiv(rows, cluster_size()) * columns;
+  ir::RoleOp role = tracing().scopes.role();
+  if (!role || role.getCopies() == 1) return {first, count, clusters};
+  return {first + role_copy() * clusters, count, clusters * role.getCopies()};
 }
 
 TileIndex detail::my_tile(const Value& number, const Operand& rows, const Operand& columns, int band) {

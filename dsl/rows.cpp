@@ -23,8 +23,8 @@ constexpr int portable_cluster = 8;
 
 /// A tensor as [groups, rows, length]. Rows along the last axis make one group.
 Tensor as_rows(const Tensor& tensor, int axis, Location where) {
-  if (axis == tensor.rank() - 1) return tensor.flatten(0, axis - 1, where).expand_dims(0, where);
-  return tensor.flatten(axis + 1, -1, where).flatten(0, axis - 1, where).transpose(where);
+  if (axis == tensor.rank() - 1) return tensor.merge_axes(0, axis, where).expand_dims(0, where);
+  return tensor.flatten(axis + 1, -1, where).merge_axes(0, axis, where).transpose(where);
 }
 
 int run_of(const Tensor& tensor) { return vector_bytes / size_of(tensor.dtype()); }

@@ -107,7 +107,7 @@ Value role_copy(Location where) {
   Trace& trace = Trace::in_launch(where, "role_copy");
   ir::RoleOp role = trace.scopes.role();
   if (!role || role.getCopies() == 1) return cast(0, i32);
-  const Value warp = trace.wrap(trace.emit<ir::IdOp>(ir::Id::warp, true), u32);
+  const Value warp = trace.wrap(trace.emit<ir::IdOp>(trace.type_of(i32), ir::Id::warp, true), u32);
   return cast((warp - role.getFirstWarp()) / role.getWarps(), i32);
 }
 
@@ -123,7 +123,7 @@ int cluster_size() { return static_cast<int>(Trace::in_launch(Location::current(
 
 Value cluster_rank(Location where) {
   Trace& trace = Trace::in_launch(where, "cluster_rank");
-  return cluster_size() == 1 ? cast(0, i32) : trace.wrap(trace.emit<ir::IdOp>(ir::Id::cluster_rank), i32);
+  return cluster_size() == 1 ? cast(0, i32) : trace.wrap(trace.emit<ir::IdOp>(trace.type_of(i32), ir::Id::cluster_rank), i32);
 }
 
 void sync_threads(Location where) { Trace::in_launch(where, "sync_threads").emit<ir::SyncOp>(false); }
@@ -167,7 +167,7 @@ Barriers::Barriers(int count, int arrivals, std::string_view name, Location wher
   Trace& trace = Trace::in_launch(where, "a barrier");
   if (count < 1 || count > 1024) reject("an array has 1 to 1024 barriers, not {}", count);
   check_arrivals(arrivals);
-  group_ = trace.wrap(trace.emit<ir::BarriersOp>(name, count, arrivals, mlir::IntegerAttr()), boolean);
+  group_ = trace.wrap(trace.emit<ir::BarriersOp>(trace.builder.getType<ir::BarriersType>(), name, count, arrivals, mlir::IntegerAttr()), boolean);
 }
 
 void Barriers::set_arrivals(int arrivals) const {

@@ -29,7 +29,7 @@ Value full(const Shape& shape, const Operand& value, DType type) { return broadc
 Value zeros(const Shape& shape, DType type, Location where) { return full(shape, {0, where}, type); }
 Value ones(const Shape& shape, DType type, Location where) { return full(shape, {1, where}, type); }
 Value zeros_like(const Operand& x) { return zeros(x.shape(), x.dtype(), x.where); }
-Value arange(int64_t count, Location where) { return iota({count}, 0, where); }
+Value arange(int64_t count, Location where) { return kiln::iota({count}, 0, where); }
 
 Value iota(const Shape& shape, int axis, Location where) {
   Trace& trace = Trace::at(where);
@@ -151,7 +151,7 @@ Value slice(const Operand& x, int axis, const Operand& begin, int64_t count) {
   if (!first) return take_along_axis(x, begin + iota(shape, axis), axis);
   if (*first < 0 || count < 1 || count > x.dim(axis) - *first)
     reject("slice: {} elements from {} are not all on axis {} of {}", count, *first, axis, to_string(x));
-  return count == x.dim(axis) ? x : rearranged<ir::ExtractOp>(x, shape, axis, *first);
+  return count == x.dim(axis) ? Value(x) : rearranged<ir::ExtractOp>(x, shape, axis, *first);
 }
 
 Value insert(const Operand& x, int axis, const Operand& begin, const Operand& part) {
@@ -197,7 +197,7 @@ Value take_along_axis(const Operand& x, const Operand& indices, int axis) {
   const Tensor table = shared(x.shape(), x.dtype(), "take_along_axis");
   store(table, x);
   Values place;
-  for (int other = 0; other < x.rank(); ++other) place.push_back(other == axis ? indices : iota(x.shape(), other));
+  for (int other = 0; other < x.rank(); ++other) place.push_back(other == axis ? Value(indices) : iota(x.shape(), other));
   return gather(table, place, {.mask = indices >= 0 && indices < x.dim(axis)});
 }
 

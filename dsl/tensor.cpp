@@ -221,16 +221,22 @@ Tensor Tensor::broadcast_to(const Values& shape, Location where) const {
 }
 
 Tensor Tensor::flatten(int first, int last, Location where) const {
-  TensorState view = edited(*this, where, "flatten");
-  // `flatten(0, -1)` merges all; with an axis to count from, -1 before 0 would be ambiguous.
-  if (first < 0) first += rank();
-  if (last < 0) last += rank();
-  if (first < 0 || last < first - 1 || last >= rank()) reject("flatten: {} has no axes {} to {}", to_string(*this), first, last);
-  if (first == last) return *this;
-  std::vector<Dimension> parts(view.axes.begin() + first, view.axes.begin() + last + 1);
-  view.axes.erase(view.axes.begin() + first, view.axes.begin() + last + 1);
+  Trace::at(where);
+  first = checked_axis(first, std::max(rank(), 1), "flatten");
+  last = checked_axis(last, std::max(rank(), 1), "flatten");
+  if (last < first) reject("flatten: axis {} comes after axis {}", first, last);
+  return merge_axes(first, std::min(rank(), last - first + 1));
+}
+
+Tensor Tensor::merge_axes(int first, int merged_count, Location where) const {
+  TensorState view = edited(*this, where, "merging axes");
+  if (first < 0 || merged_count < 0 || merged_count > rank() - first)
+    reject("{} has no {} axes from axis {} on", to_string(*this), merged_count, first);
+  if (merged_count == 1) return *this;
+  if (!view.is_global() && merged_count > 0) reject("the axes of a shared tensor cannot be merged");
+  std::vector<Dimension> parts(view.axes.begin() + first, view.axes.begin() + first + merged_count);
+  view.axes.erase(view.axes.begin() + first, view.axes.begin() + first + merged_count);
   llvm::erase_if(parts, [](const Dimension& part) { return part.length.defined() && part.is_whole() && constant_of(part.length) == 1; });
-  if (!view.is_global() && last >= first) reject("flatten: a shared tensor keeps its axes");
 
   Value count = 1;
   for (const Dimension& part : parts) count = count * part.extent;

@@ -16,7 +16,7 @@ namespace {
 Value index_in_role(ir::Id id, int per_warp, Location where) {
   Trace& trace = Trace::in_launch(where, "a thread's index");
   const int warps = current_role().warps;
-  const Value index = trace.wrap(trace.emit<ir::IdOp>(id), u32);
+  const Value index = trace.wrap(trace.emit<ir::IdOp>(trace.type_of(i32), id), u32);
   ir::RoleOp role = trace.scopes.role();
   return cast(role ? (index - role.getFirstWarp() * per_warp) % (warps * per_warp) : index, i32);
 }

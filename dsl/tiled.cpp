@@ -23,11 +23,11 @@ struct Arrangement {
     if (shape.empty() || given.layout.rank() != 2) reject("{} is not a (thread, value) layout of a tile", to_string(given.layout));
     if (const int count = current_role().warps * 32; given.layout.mode(0).size() != count)
       reject("the layout {} is for {} threads, and the role has {}", to_string(given.layout), given.layout.mode(0).size(), count);
-    const auto refuse = [&] {
+    const auto refuse = [&] __attribute__((noreturn)) {
       reject("the layout {} does not give each element of [{}] to a thread, in an even pattern", to_string(given.layout), fmt::join(shape, ","));
     };
     const std::optional<ir::Digits> by_thread = ir::digits_of(given.layout.mode(0), shape), by_value = ir::digits_of(given.layout.mode(1), shape);
-    if (!by_thread || !by_value || given.layout.mode(1).size() > max_tile_elements) return void(refuse());
+    if (!by_thread || !by_value || given.layout.mode(1).size() > max_tile_elements) refuse();
     thread_digits = *by_thread;
     const mlir::ScopedDiagnosticHandler quiet(tracing().builder.getContext(), [](mlir::Diagnostic&) {});
     if (failed(ir::ThreadsAttr::verify([] { return mlir::emitError(tracing().location); }, thread_digits))) refuse();
@@ -38,7 +38,7 @@ struct Arrangement {
     for (int64_t value = 0; value < given.layout.mode(1).size(); ++value) {
       const ir::Point& point = points.emplace_back(ir::point_at(*by_value, value, tile.rank()));
       const std::optional<int64_t> reg = tile.register_at(point);
-      if (!reg) return void(refuse());
+      if (!reg) refuse();
       covered.insert(*reg);
       int64_t& offset = offsets.emplace_back(0);
       for (auto [coordinate, extent] : llvm::zip(point, shape)) offset = offset * extent + coordinate;

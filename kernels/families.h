@@ -10,6 +10,7 @@ namespace kiln::kernels {
 void add_elementwise_kernels(std::vector<Kernel>& library);
 void add_indexing_kernels(std::vector<Kernel>& library);
 void add_loss_kernels(std::vector<Kernel>& library);
+void add_matmul_kernels(std::vector<Kernel>& library);
 void add_norm_kernels(std::vector<Kernel>& library);
 void add_pooling_kernels(std::vector<Kernel>& library);
 void add_softmax_kernels(std::vector<Kernel>& library);

@@ -20,7 +20,7 @@ Tensor embedding(Tensor indices, Tensor weight) {
   const int64_t rows = elements / columns;
   launch({.grid = {cdiv(indices.numel(), rows), cdiv(weight.dim(1), columns)}, .warps = 4}, [&] {
     const Value picks = load(indices.flatten().tile({rows}, {block(0)}));
-    store(y.flatten(0, y.rank() - 2).tile({rows, columns}, {block(0), block(1)}),
+    store(y.merge_axes(0, y.rank() - 1).tile({rows, columns}, {block(0), block(1)}),
           load(weight.tile({1, columns}, {0, block(1)}).take(0, picks)));
   });
   return y;
@@ -41,7 +41,7 @@ void top_k_kernel(Tensor x, int k) {
       std::bit_ceil<uint64_t>(std::max<int64_t>(2 * k, choose_extent(x.dim(-1), most)));
   const Shape best_shape = {std::max<int64_t>(most / width, 1), k},
               chunk_shape = {best_shape[0], width - k};
-  const auto as_matrix = [](const Tensor& tensor) { return tensor.flatten(0, tensor.rank() - 2); };
+  const auto as_matrix = [](const Tensor& tensor) { return tensor.merge_axes(0, tensor.rank() - 1); };
   const Tensor matrix = as_matrix(x);
   launch({.grid = cdiv(matrix.dim(0), best_shape[0]), .warps = 4}, [&] {
     const Value row = block() * best_shape[0];

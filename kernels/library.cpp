@@ -13,6 +13,7 @@ std::span<const Kernel> library() {
     kernels::add_elementwise_kernels(list);
     kernels::add_indexing_kernels(list);
     kernels::add_loss_kernels(list);
+    kernels::add_matmul_kernels(list);
     kernels::add_norm_kernels(list);
     kernels::add_pooling_kernels(list);
     kernels::add_softmax_kernels(list);

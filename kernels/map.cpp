@@ -43,7 +43,7 @@ Shape arrange(std::vector<Tensor>& tensors) {
 
   const int crossing = crossing_axis(tensors), last = tensors[0].rank() - 1;
   if (crossing < 0) {
-    for (Tensor& tensor : tensors) tensor = tensor.flatten(0, last - 1).expand_dims(0);
+    for (Tensor& tensor : tensors) tensor = tensor.merge_axes(0, last).expand_dims(0);
     const int64_t columns = std::bit_ceil<uint64_t>(choose_extent(tensors[0].dim(2), elements));
     return {elements / columns, columns};
   }
@@ -52,7 +52,7 @@ Shape arrange(std::vector<Tensor>& tensors) {
   for (int axis = 0; axis < last; ++axis)
     if (axis != crossing) order.push_back(axis);
   order.insert(order.end(), {crossing, last});
-  for (Tensor& tensor : tensors) tensor = tensor.permute(order).flatten(0, last - 2);
+  for (Tensor& tensor : tensors) tensor = tensor.permute(order).merge_axes(0, last - 1);
   if (choose(tensors[0].dim(2) <= 8)) return {512, 8};
   return choose(tensors[0].dim(1) <= 8) ? Shape{8, 512} : Shape{64, 64};
 }

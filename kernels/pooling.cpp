@@ -33,7 +33,7 @@ Tensor pool2d(Tensor x, int kernel_size, int stride, int padding, Pool pool) {
     Var result = full({tile}, nothing, arithmetic_type(x.dtype()));
     const auto take = [&](const Value& i, const Value& j) {
       const Value v = widen(
-          gather(x.flatten(0, x.rank() - 3), {plane, top + i, left + j}, {.padding = nothing}));
+          gather(x.merge_axes(0, x.rank() - 2), {plane, top + i, left + j}, {.padding = nothing}));
       result = pool == Pool::max ? maximum(result, v) : result + v;
     };
     // A small window is unrolled, so that all of its loads are in flight at once.

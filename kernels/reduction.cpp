@@ -83,9 +83,9 @@ void reduce_axis(std::vector<Tensor> inputs, int axis, Reduction reduction, cons
   const bool last = axis == inputs[0].rank() - 1, contiguous = inputs[0].is_contiguous(axis);
   for (Tensor& input : inputs) {
     if (!last) {
-      input = input.flatten(axis + 1, -1).flatten(0, axis - 1);
+      input = input.flatten(axis + 1, -1).merge_axes(0, axis);
     } else {
-      const Tensor rows = input.flatten(0, axis - 1);
+      const Tensor rows = input.merge_axes(0, axis);
       input = contiguous ? rows.expand_dims(2) : rows.transpose().expand_dims(0);
     }
   }

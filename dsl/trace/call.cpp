@@ -113,7 +113,7 @@ Tensor TracedCall::add_workspace(const Values& shape, DType type, bool zeroed) {
     if (can_decide(count) && !holds(count < small_limit)) throw NeedsWideIndices{};
     if (!can_decide(count)) require(count < small_limit, "the workspace has too many elements");
   }
-  const mlir::Value address = trace_.emit_on_host<ir::WorkspaceOp>(trace_.get(count * size_of(type)), zeroed);
+  const mlir::Value address = trace_.emit_on_host<ir::WorkspaceOp>(trace_.type_of(i64), trace_.get(count * size_of(type)), zeroed);
   return global_tensor(type, trace_.wrap(address, i64), shape, strides, max_arguments + workspaces_++);
 }
 
