@@ -32,7 +32,8 @@ class Diagnostics : ScopedDiagnosticHandler {
 
   void verify(ModuleOp module, StringRef after) const {
     if (failed(mlir::verify(module)))
-      throw Error(fmt::format("{}\n  internal error after {}", error, after.str()), Error::Kind::failure);
+      throw Error(fmt::format("{}\n  internal error after {}", error, after.str()),
+                  Error::Kind::failure);
   }
 
   std::string error;
@@ -59,8 +60,10 @@ class Dump {
   void stage(StringRef name, StringRef extension, function_ref<std::string()> content) {
     if (folder_.empty()) return;
     const std::chrono::duration<double, std::milli> time = Clock::now() - start_;
-    std::ofstream(folder_ / "times.txt", std::ios::app) << fmt::format("{:8.2f} ms  {}\n", time.count(), name.str());
-    std::ofstream(folder_ / fmt::format("{:02}-{}.{}", count_++, name.str(), extension.str()), std::ios::binary)
+    std::ofstream(folder_ / "times.txt", std::ios::app)
+        << fmt::format("{:8.2f} ms  {}\n", time.count(), name.str());
+    std::ofstream(folder_ / fmt::format("{:02}-{}.{}", count_++, name.str(), extension.str()),
+                  std::ios::binary)
         << content();
     start_ = Clock::now();
   }
@@ -125,7 +128,8 @@ kiln::detail::Variant compile(ModuleOp module, bool checked) {
   variant.ptx = emit_ptx(module, target_named(variant.target));
   dump.stage("kernel", "ptx", [&] { return variant.ptx; });
   kiln::detail::assemble(variant);
-  dump.stage("kernel", "cubin", [&] { return std::string(variant.cubin.begin(), variant.cubin.end()); });
+  dump.stage("kernel", "cubin",
+             [&] { return std::string(variant.cubin.begin(), variant.cubin.end()); });
   return variant;
 }
 

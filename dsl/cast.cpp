@@ -24,13 +24,19 @@ std::string ptx_name(DType type) {
 }
 
 const char* mode_of(Rounding rounding) {
-  return rounding == Rounding::zero ? "rz" : rounding == Rounding::down ? "rm" : rounding == Rounding::up ? "rp" : "rn";
+  return rounding == Rounding::zero   ? "rz"
+         : rounding == Rounding::down ? "rm"
+         : rounding == Rounding::up   ? "rp"
+                                      : "rn";
 }
 
-bool is_directed(Rounding rounding) { return rounding >= Rounding::zero && rounding <= Rounding::up; }
+bool is_directed(Rounding rounding) {
+  return rounding >= Rounding::zero && rounding <= Rounding::up;
+}
 
 Value by_instruction(const Value& x, DType type, const std::string& mode) {
-  return map_elements(fmt::format("cvt.{}.{}.{} $0, $1;", mode, ptx_name(type), ptx_name(x.dtype())), type, {x});
+  return map_elements(
+      fmt::format("cvt.{}.{}.{} $0, $1;", mode, ptx_name(type), ptx_name(x.dtype())), type, {x});
 }
 
 Value constant_from(const Literal& number, DType type) {
@@ -48,7 +54,9 @@ Value constant_from(const Literal& number, DType type) {
   }
   const llvm::APInt pattern(element.getIntOrFloatBitWidth(), bits, false, true);
   if (auto real = llvm::dyn_cast<mlir::FloatType>(element))
-    return trace.wrap(trace.constant(mlir::FloatAttr::get(real, llvm::APFloat(real.getFloatSemantics(), pattern))), type);
+    return trace.wrap(trace.constant(mlir::FloatAttr::get(
+                          real, llvm::APFloat(real.getFloatSemantics(), pattern))),
+                      type);
   return trace.wrap(trace.constant(mlir::IntegerAttr::get(element, pattern)), type);
 }
 
@@ -68,9 +76,11 @@ Value to_f32(const Value& x) {
 
 Value fp8_to_f16(const Value& x) {
   require_feature(&Target::fp8, "fp8");
-  return map_elements(fmt::format("{{\n.reg .b16 pair;\n.reg .b32 wide;\nmad.lo.u16 pair, $3, 256, $2;\n"
-                                  "cvt.rn.f16x2.{}x2 wide, pair;\nmov.b32 {{$0, $1}}, wide;\n}}", name_of(x.dtype())),
-                      f16, {x}, true);
+  return map_elements(
+      fmt::format("{{\n.reg .b16 pair;\n.reg .b32 wide;\nmad.lo.u16 pair, $3, 256, $2;\n"
+                  "cvt.rn.f16x2.{}x2 wide, pair;\nmov.b32 {{$0, $1}}, wide;\n}}",
+                  name_of(x.dtype())),
+      f16, {x}, true);
 }
 
 Value from_f32(const Value& x, DType type, Rounding rounding) {
@@ -79,14 +89,19 @@ Value from_f32(const Value& x, DType type, Rounding rounding) {
     reject("cast: {} can only be rounded to the nearest", name_of(type));
   if (type == tf32) return by_instruction(x, tf32, "rna");
   if (!is_fp8(type))
-    return is_directed(rounding) ? by_instruction(x, type, mode_of(rounding)) : convert<arith::TruncFOp>(x, type);
+    return is_directed(rounding) ? by_instruction(x, type, mode_of(rounding))
+                                 : convert<arith::TruncFOp>(x, type);
   require_feature(&Target::fp8, "fp8");
-  return map_elements(fmt::format("{{\ncvt.rn.satfinite.{}x2.f32 $0, $3, $2;\nshr.u16 $1, $0, 8;\n}}", name_of(type)), type, {x}, true);
+  return map_elements(
+      fmt::format("{{\ncvt.rn.satfinite.{}x2.f32 $0, $3, $2;\nshr.u16 $1, $0, 8;\n}}",
+                  name_of(type)),
+      type, {x}, true);
 }
 
 Value float_to_integer(const Value& x, DType type, Rounding rounding) {
   const bool truncates = rounding == Rounding::standard || rounding == Rounding::approximate;
-  const Value whole = by_instruction(x, type, std::string(truncates ? "rz" : mode_of(rounding)) + "i");
+  const Value whole =
+      by_instruction(x, type, std::string(truncates ? "rz" : mode_of(rounding)) + "i");
   // With 64 bits on either side, the hardware turns NaN into the sign bit.
   return size_of(type) == 8 || x.dtype() == f64 ? where(isnan(x), 0, whole) : whole;
 }
@@ -106,8 +121,9 @@ Values deinterleaved(const Value& x, int64_t count) {
 Value cast(const Operand& x, DType type, Rounding rounding) {
   Trace& trace = Trace::at(x.where);
   if (const std::optional<Literal> number = Trace::literal(x))
-    return rounding == Rounding::standard || number->kind != f64 ? constant_from(*number, type)
-                                                                 : cast(constant_from(*number, f64), type, rounding);
+    return rounding == Rounding::standard || number->kind != f64
+               ? constant_from(*number, type)
+               : cast(constant_from(*number, f64), type, rounding);
   if (!mlir::getElementTypeOrSelf(trace.peek(x)).isIntOrFloat())
     reject("a pending copy is not a number; it can only be waited for");
   const DType from = x.dtype();
@@ -126,16 +142,20 @@ Value cast(const Operand& x, DType type, Rounding rounding) {
   if (working_type(from) != from) return cast(to_f32(x), type, rounding);
   if (!is_float(type)) return float_to_integer(x, type, rounding);
   if (from == f32) return from_f32(x, type, rounding);
-  return cast(is_directed(rounding) ? by_instruction(x, f32, mode_of(rounding)) : convert<arith::TruncFOp>(x, f32), type, rounding);
+  return cast(is_directed(rounding) ? by_instruction(x, f32, mode_of(rounding))
+                                    : convert<arith::TruncFOp>(x, f32),
+              type, rounding);
 }
 
 Value bitcast(const Operand& value, DType type) {
   Trace& trace = Trace::at(value.where);
   const Value x = cast(value, value.dtype());
   const int from = size_of(x.dtype()), to = size_of(type);
-  if (x.dtype() == boolean || type == boolean) reject("bitcast: bools have no bits to keep; use cast");
+  if (x.dtype() == boolean || type == boolean)
+    reject("bitcast: bools have no bits to keep; use cast");
   if (from == to)
-    return trace.type_of(type) == trace.type_of(x.dtype()) ? renamed(x, type) : convert<arith::BitcastOp>(x, type);
+    return trace.type_of(type) == trace.type_of(x.dtype()) ? renamed(x, type)
+                                                           : convert<arith::BitcastOp>(x, type);
 
   const Value bits = bitcast(x, unsigned_of_size(from));
   Shape shape = x.shape();
@@ -145,7 +165,8 @@ Value bitcast(const Operand& value, DType type) {
   shape.back() = shape.back() * from / to;
   if (from > to) {
     const Value shifts = arange(from / to) * (8 * to);
-    return bitcast(reshape(cast(expand_dims(bits, -1) >> shifts, unsigned_of_size(to)), shape), type);
+    return bitcast(reshape(cast(expand_dims(bits, -1) >> shifts, unsigned_of_size(to)), shape),
+                   type);
   }
   Value whole = 0;
   for (auto [index, part] : llvm::enumerate(deinterleaved(bits, to / from)))

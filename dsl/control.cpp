@@ -11,13 +11,15 @@ TracedRegion::TracedRegion(Kind kind, Values operands, Location where)
 
 TracedRegion::~TracedRegion() {
   if (!is_open() || !Trace::active()) return;
-  Trace::active()->mark_failed(where_,
-                               "a `break`, `return` or exception left this region while it was traced\n"
-                               "  to leave a loop on the GPU, use leave_if");
+  Trace::active()->mark_failed(
+      where_,
+      "a `break`, `return` or exception left this region while it was traced\n"
+      "  to leave a loop on the GPU, use leave_if");
 }
 
 void TracedRegion::open() {
-  Scopes& scopes = Trace::in_launch(where_, kind_ >= Kind::when ? "`when`" : "a traced loop").scopes;
+  Scopes& scopes =
+      Trace::in_launch(where_, kind_ >= Kind::when ? "`when`" : "a traced loop").scopes;
   scope_ = kind_ == Kind::range  ? scopes.open_range(operands_[0], operands_[1], operands_[2])
            : kind_ == Kind::loop ? scopes.open_loop()
            : kind_ == Kind::when ? scopes.open_when(as_condition(operands_[0], "`when`"))
@@ -35,11 +37,14 @@ void TracedRegion::finish_body() {
     return open();
   }
   if (std::exchange(first_fingerprint_, 0) != fingerprint)
-    reject("this loop's body changes a C++ variable that it uses, but it is traced only once\n"
-           "  make the variable a Var");
+    reject(
+        "this loop's body changes a C++ variable that it uses, but it is traced only once\n"
+        "  make the variable a Var");
 }
 
-Value TracedRegion::index() const { return kind_ == Kind::range ? tracing().scopes.index() : Value(); }
+Value TracedRegion::index() const {
+  return kind_ == Kind::range ? tracing().scopes.index() : Value();
+}
 
 }  // namespace detail
 

@@ -11,15 +11,18 @@ using namespace detail;
 std::string to_string(const Value& value) {
   if (!value.defined()) return "nothing";
   if (const std::optional<Literal> number = Trace::literal(value))
-    return number->kind == f64 ? fmt::format("{}", number->real)
-           : number->kind == boolean ? fmt::format("{}", number->integer != 0) : fmt::format("{}", number->integer);
+    return number->kind == f64       ? fmt::format("{}", number->real)
+           : number->kind == boolean ? fmt::format("{}", number->integer != 0)
+                                     : fmt::format("{}", number->integer);
   const mlir::Value traced = tracing().peek(value);
   if (llvm::isa<ir::TokenType>(traced.getType())) return "a pending copy";
-  if (value.rank() > 0) return fmt::format("{}[{}]", name_of(value.dtype()), fmt::join(value.shape(), ","));
+  if (value.rank() > 0)
+    return fmt::format("{}[{}]", name_of(value.dtype()), fmt::join(value.shape(), ","));
   if (llvm::APFloat real(0.0); matchPattern(traced, mlir::m_ConstantFloat(&real)))
     return fmt::format("{} {}", name_of(value.dtype()), real.convertToDouble());
   const std::optional<int64_t> known = constant_of(value);
-  return known ? fmt::format("{} {}", name_of(value.dtype()), *known) : std::string(name_of(value.dtype()));
+  return known ? fmt::format("{} {}", name_of(value.dtype()), *known)
+               : std::string(name_of(value.dtype()));
 }
 
 std::string to_string(const Tensor& tensor) {
@@ -27,7 +30,8 @@ std::string to_string(const Tensor& tensor) {
     const std::optional<int64_t> known = constant_of(extent);
     return known ? std::to_string(*known) : "?";
   });
-  return fmt::format("{} {}[{}]", tensor.state().is_global() ? "global" : "shared", name_of(tensor.dtype()), fmt::join(extents, ","));
+  return fmt::format("{} {}[{}]", tensor.state().is_global() ? "global" : "shared",
+                     name_of(tensor.dtype()), fmt::join(extents, ","));
 }
 
 void print(std::string_view format, const Values& values, Location where) {
@@ -36,7 +40,8 @@ void print(std::string_view format, const Values& values, Location where) {
   llvm::SmallVector<llvm::StringRef> pieces;
   llvm::StringRef(format).split(pieces, "{}");
   if (pieces.size() != values.size() + 1 || values.size() > most)
-    reject("print: the format has {} places, for {} values of at most {}", pieces.size() - 1, values.size(), most);
+    reject("print: the format has {} places, for {} values of at most {}", pieces.size() - 1,
+           values.size(), most);
   const Shape shape = common_shape(values, "print");
   std::string text;
   llvm::SmallVector<mlir::Value> printed;
@@ -45,7 +50,8 @@ void print(std::string_view format, const Values& values, Location where) {
     if (index == values.size()) break;
     const DType type = values[index].dtype();
     text += type == f64 ? "%.17g" : is_float(type) ? "%.9g" : type == u64 ? "%llu" : "%lld";
-    printed.push_back(trace.get(broadcast_to(cast(values[index], is_float(type) ? f64 : i64), shape)));
+    printed.push_back(
+        trace.get(broadcast_to(cast(values[index], is_float(type) ? f64 : i64), shape)));
   }
   trace.emit<ir::PrintOp>(text, printed);
 }

@@ -20,24 +20,32 @@ struct Traced {
 
 class TracingSource : public VariantSource {
  public:
-  TracingSource(std::string name, std::vector<Parameter> parameters, std::function<void()> body, Location where)
-      : name_(std::move(name)), parameters_(std::move(parameters)), body_(std::move(body)), where_(where) {}
+  TracingSource(std::string name, std::vector<Parameter> parameters, std::function<void()> body,
+                Location where)
+      : name_(std::move(name)),
+        parameters_(std::move(parameters)),
+        body_(std::move(body)),
+        where_(where) {}
 
   std::shared_ptr<const Variant> compile(const Request& request) const override {
     if (request.checked) trace(request, {}, true);
     return finish(trace(request), request);
   }
 
-  std::string ir(const Request& request) const override { return ir::to_text(*trace(request).module); }
+  std::string ir(const Request& request) const override {
+    return ir::to_text(*trace(request).module);
+  }
 
   std::vector<std::shared_ptr<const Variant>> compile_all(const Request& request) const override {
     std::vector<std::shared_ptr<const Variant>> variants;
     std::vector<std::vector<bool>> paths{{}};
     for (size_t next = 0; next < paths.size(); ++next) {
-      if (paths.size() > max_variants) throw Error(fmt::format("{} has more than {} variants", name_, max_variants));
+      if (paths.size() > max_variants)
+        throw Error(fmt::format("{} has more than {} variants", name_, max_variants));
       Traced traced = trace(request, paths[next]);
       for (size_t fork = paths[next].size(); fork < traced.choices.size(); ++fork) {
-        paths.emplace_back(traced.choices.begin(), traced.choices.begin() + static_cast<ptrdiff_t>(fork));
+        paths.emplace_back(traced.choices.begin(),
+                           traced.choices.begin() + static_cast<ptrdiff_t>(fork));
         paths.back().push_back(!traced.choices[fork]);
       }
       variants.push_back(finish(std::move(traced), request));
@@ -46,12 +54,13 @@ class TracingSource : public VariantSource {
   }
 
  private:
-  Traced trace(const Request& request, const std::vector<bool>& forced = {}, bool loops_twice = false) const {
+  Traced trace(const Request& request, const std::vector<bool>& forced = {},
+               bool loops_twice = false) const {
     Traced traced;
     for (const DType index_type : {i32, i64}) {
       try {
-        Trace trace(*traced.context, {name_, where_, &target_named(request.target), parameters_, request.arguments,
-                                      index_type, loops_twice, forced});
+        Trace trace(*traced.context, {name_, where_, &target_named(request.target), parameters_,
+                                      request.arguments, index_type, loops_twice, forced});
         body_();
         unite_resources(trace.program, trace.call.signature);
         traced.module = trace.finish();
@@ -83,10 +92,12 @@ std::optional<Tensor> tensor_parameter(int index) { return tracing().call.tensor
 Value scalar_parameter(int index) { return tracing().call.scalar(index); }
 const Argument& constant_parameter(int index) { return tracing().call.constant(index); }
 
-Kernel make_kernel(std::string name, std::vector<Parameter> parameters, const std::vector<ParameterName>& names,
-                   std::function<void()> body, Location where) {
+Kernel make_kernel(std::string name, std::vector<Parameter> parameters,
+                   const std::vector<ParameterName>& names, std::function<void()> body,
+                   Location where) {
   if (!names.empty() && names.size() != parameters.size())
-    throw Error(fmt::format("{} has {} parameters that a call passes, and {} names", name, parameters.size(), names.size()));
+    throw Error(fmt::format("{} has {} parameters that a call passes, and {} names", name,
+                            parameters.size(), names.size()));
   for (auto [index, parameter] : llvm::enumerate(parameters)) {
     parameter.name = names.empty() ? fmt::format("arg{}", index) : names[index].name;
     if (names.empty() || !names[index].default_value) continue;

@@ -22,10 +22,14 @@ struct Reals {
   }
 
   Value round(const Value& exact) const { return cast(exact, result); }
-  bool is_fast(MathOptions options) const { return options.rounding == Rounding::approximate && working == f32; }
+  bool is_fast(MathOptions options) const {
+    return options.rounding == Rounding::approximate && working == f32;
+  }
 
   Value instruction(std::string_view name, MathOptions options) const {
-    std::string text = fmt::format("{}{}.{} $0", name, options.flush_to_zero && working == f32 ? ".ftz" : "", name_of(working));
+    std::string text =
+        fmt::format("{}{}.{} $0", name, options.flush_to_zero && working == f32 ? ".ftz" : "",
+                    name_of(working));
     for (size_t i = 1; i <= values.size(); ++i) text += fmt::format(", ${}", i);
     return map_elements(text + ";", working, values);
   }
@@ -38,22 +42,27 @@ struct Reals {
                        : options.rounding == Rounding::up   ? "rp"
                                                             : "rn";
     const bool directed = options.rounding != Rounding::approximate;
-    return cast(instruction(fmt::format("{}.{}", name, mode), options), result, directed ? options.rounding : Rounding::standard);
+    return cast(instruction(fmt::format("{}.{}", name, mode), options), result,
+                directed ? options.rounding : Rounding::standard);
   }
 
   Value library(std::string_view name, MathOptions options = {}) const {
     if (options.rounding >= Rounding::zero && options.rounding <= Rounding::up)
       reject("{} has no directed rounding", name);
     const auto flushed = [&](const Value& x) {
-      return options.flush_to_zero && working == f32 ? map_elements("add.rn.ftz.f32 $0, $1, 0f80000000;", f32, {x}) : x;
+      return options.flush_to_zero && working == f32
+                 ? map_elements("add.rn.ftz.f32 $0, $1, 0f80000000;", f32, {x})
+                 : x;
     };
     Values inputs;
     for (const Value& value : values) inputs.push_back(flushed(value));
-    return round(flushed(map_elements(fmt::format("__nv_{}{}", name, working == f32 ? "f" : ""), working, inputs)));
+    return round(flushed(
+        map_elements(fmt::format("__nv_{}{}", name, working == f32 ? "f" : ""), working, inputs)));
   }
 
   /// `after * fast_name(before * x)` where that is allowed, and else the library's function.
-  Value either(std::string_view name, std::string_view fast_name, MathOptions options, double before = 1, double after = 1) {
+  Value either(std::string_view name, std::string_view fast_name, MathOptions options,
+               double before = 1, double after = 1) {
     if (!is_fast(options)) return library(name, options);
     if (before != 1) values[0] = values[0] * before;
     const Value raw = instruction(fmt::format("{}.approx", fast_name), options);
@@ -74,16 +83,25 @@ Value count_bits(const Operand& x, const char* name, const char* instruction) {
   Trace::at(x.where);
   if (!is_integer(x.dtype())) reject("{} needs integers, not {}", name, to_string(x));
   const int bytes = std::max(4, size_of(x.dtype()));
-  const Value bits = cast(bitcast(x, unsigned_of_size(size_of(x.dtype()))), unsigned_of_size(bytes));
+  const Value bits =
+      cast(bitcast(x, unsigned_of_size(size_of(x.dtype()))), unsigned_of_size(bytes));
   return map_elements(fmt::format("{}.b{} $0, $1;", instruction, 8 * bytes), i32, {bits});
 }
 
 }  // namespace
 
-Value add(const Operand& a, const Operand& b, MathOptions options) { return Reals(a.where, {a, b}).rounded("add", options); }
-Value subtract(const Operand& a, const Operand& b, MathOptions options) { return Reals(a.where, {a, b}).rounded("sub", options); }
-Value multiply(const Operand& a, const Operand& b, MathOptions options) { return Reals(a.where, {a, b}).rounded("mul", options); }
-Value divide(const Operand& a, const Operand& b, MathOptions options) { return Reals(a.where, {a, b}).rounded("div", options, true); }
+Value add(const Operand& a, const Operand& b, MathOptions options) {
+  return Reals(a.where, {a, b}).rounded("add", options);
+}
+Value subtract(const Operand& a, const Operand& b, MathOptions options) {
+  return Reals(a.where, {a, b}).rounded("sub", options);
+}
+Value multiply(const Operand& a, const Operand& b, MathOptions options) {
+  return Reals(a.where, {a, b}).rounded("mul", options);
+}
+Value divide(const Operand& a, const Operand& b, MathOptions options) {
+  return Reals(a.where, {a, b}).rounded("div", options, true);
+}
 
 Value fma(const Operand& a, const Operand& b, const Operand& c, MathOptions options) {
   if (!is_float(common_type({a, b, c}))) return a * b + c;
@@ -111,10 +129,13 @@ Value floor_mod(const Operand& a, const Operand& b) {
 Value multiply_high(const Operand& a, const Operand& b) {
   Trace::at(a.where);
   const DType type = common_type({a, b});
-  if (!is_integer(type)) reject("multiply_high needs integers, not {} and {}", to_string(a), to_string(b));
-  if (size_of(type) < 4) return cast(cast(cast(a, type), i64) * cast(b, type) >> 8 * size_of(type), type);
-  return map_elements(fmt::format("mul.hi.{}{} $0, $1, $2;", is_signed(type) ? 's' : 'u', 8 * size_of(type)), type,
-                      {cast(a, type), cast(b, type)});
+  if (!is_integer(type))
+    reject("multiply_high needs integers, not {} and {}", to_string(a), to_string(b));
+  if (size_of(type) < 4)
+    return cast(cast(cast(a, type), i64) * cast(b, type) >> 8 * size_of(type), type);
+  return map_elements(
+      fmt::format("mul.hi.{}{} $0, $1, $2;", is_signed(type) ? 's' : 'u', 8 * size_of(type)), type,
+      {cast(a, type), cast(b, type)});
 }
 
 Value popcount(const Operand& x) { return count_bits(x, "popcount", "popc"); }
@@ -123,7 +144,9 @@ Value leading_zeros(const Operand& x) {
   return count_bits(x, "leading_zeros", "clz") - std::max(0, 32 - 8 * size_of(x.dtype()));
 }
 
-Value clamp(const Operand& x, const Operand& low, const Operand& high) { return minimum(maximum(x, low), high); }
+Value clamp(const Operand& x, const Operand& low, const Operand& high) {
+  return minimum(maximum(x, low), high);
+}
 
 Value abs(const Operand& x) {
   if (!is_float(x.dtype())) return is_signed(x.dtype()) ? maximum(x, -x) : Value(x);
@@ -135,14 +158,30 @@ Value isnan(const Operand& x) { return x != x; }  // NOLINT(misc-redundant-expre
 
 Value isinf(const Operand& x) { return abs(Reals(x.where, {x}).values[0]) == infinity; }
 
-Value sqrt(const Operand& x, MathOptions options) { return Reals(x.where, {x}).rounded("sqrt", options, true); }
-Value rsqrt(const Operand& x, MathOptions options) { return Reals(x.where, {x}).either("rsqrt", "rsqrt", options); }
-Value exp(const Operand& x, MathOptions options) { return Reals(x.where, {x}).either("exp", "ex2", options, std::numbers::log2e); }
-Value exp2(const Operand& x, MathOptions options) { return Reals(x.where, {x}).either("exp2", "ex2", options); }
-Value log(const Operand& x, MathOptions options) { return Reals(x.where, {x}).either("log", "lg2", options, 1, std::numbers::ln2); }
-Value log2(const Operand& x, MathOptions options) { return Reals(x.where, {x}).either("log2", "lg2", options); }
-Value sin(const Operand& x, MathOptions options) { return Reals(x.where, {x}).either("sin", "sin", options); }
-Value cos(const Operand& x, MathOptions options) { return Reals(x.where, {x}).either("cos", "cos", options); }
+Value sqrt(const Operand& x, MathOptions options) {
+  return Reals(x.where, {x}).rounded("sqrt", options, true);
+}
+Value rsqrt(const Operand& x, MathOptions options) {
+  return Reals(x.where, {x}).either("rsqrt", "rsqrt", options);
+}
+Value exp(const Operand& x, MathOptions options) {
+  return Reals(x.where, {x}).either("exp", "ex2", options, std::numbers::log2e);
+}
+Value exp2(const Operand& x, MathOptions options) {
+  return Reals(x.where, {x}).either("exp2", "ex2", options);
+}
+Value log(const Operand& x, MathOptions options) {
+  return Reals(x.where, {x}).either("log", "lg2", options, 1, std::numbers::ln2);
+}
+Value log2(const Operand& x, MathOptions options) {
+  return Reals(x.where, {x}).either("log2", "lg2", options);
+}
+Value sin(const Operand& x, MathOptions options) {
+  return Reals(x.where, {x}).either("sin", "sin", options);
+}
+Value cos(const Operand& x, MathOptions options) {
+  return Reals(x.where, {x}).either("cos", "cos", options);
+}
 
 Value tanh(const Operand& x, MathOptions options) {
   Reals reals(x.where, {x});
@@ -165,7 +204,9 @@ Value log1p(const Operand& x) { return Reals(x.where, {x}).library("log1p"); }
 Value floor(const Operand& x) { return to_whole(x, "rmi"); }
 Value ceil(const Operand& x) { return to_whole(x, "rpi"); }
 Value round(const Operand& x) { return to_whole(x, "rni"); }
-Value pow(const Operand& base, const Operand& exponent) { return Reals(base.where, {base, exponent}).library("pow"); }
+Value pow(const Operand& base, const Operand& exponent) {
+  return Reals(base.where, {base, exponent}).library("pow");
+}
 Value atan2(const Operand& y, const Operand& x) { return Reals(y.where, {y, x}).library("atan2"); }
 
 Value assume_multiple(const Operand& x, int64_t divisor) {
@@ -173,7 +214,9 @@ Value assume_multiple(const Operand& x, int64_t divisor) {
   const Value index = as_index(x, "assume_multiple");
   if (divisor < 1) reject("assume_multiple: the divisor must be positive");
   if (constant_of(index) || ir::is_multiple_of(trace.get(index), divisor)) return index;
-  return trace.wrap(trace.compute<ir::AssumeOp>(trace.type_of(index.dtype()), trace.get(index), divisor), index.dtype());
+  return trace.wrap(
+      trace.compute<ir::AssumeOp>(trace.type_of(index.dtype()), trace.get(index), divisor),
+      index.dtype());
 }
 
 }  // namespace kiln

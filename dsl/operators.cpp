@@ -26,9 +26,12 @@ std::optional<Value> on_literals(const Value& a, const Value& b, Function functi
   const std::optional<Literal> x = Trace::literal(a), y = Trace::literal(b);
   if (!x || !y) return std::nullopt;
   if (x->kind != f64 && y->kind != f64) {
-    const auto result = function(static_cast<__int128>(x->integer), static_cast<__int128>(y->integer));
-    if constexpr (std::same_as<decltype(result), const bool>) return Value(result);
-    else return Value(static_cast<int64_t>(result));
+    const auto result =
+        function(static_cast<__int128>(x->integer), static_cast<__int128>(y->integer));
+    if constexpr (std::same_as<decltype(result), const bool>)
+      return Value(result);
+    else
+      return Value(static_cast<int64_t>(result));
   }
   if constexpr (std::invocable<Function, double, double>) return Value(function(x->real, y->real));
   return std::nullopt;
@@ -41,7 +44,8 @@ mlir::Value apply(Trace& trace, mlir::Value a, mlir::Value b, DType type) {
   } else if constexpr (llvm::is_one_of<Op, arith::AddIOp, arith::SubIOp, arith::MulIOp>::value) {
     // The host does such arithmetic in 64 bits, so that products of extents are exact there.
     const bool exact = (type == i32 || type == i64) && trace.is_host(a) && trace.is_host(b);
-    return trace.compute<Op>(a, b, exact ? arith::IntegerOverflowFlags::nsw : arith::IntegerOverflowFlags::none);
+    return trace.compute<Op>(
+        a, b, exact ? arith::IntegerOverflowFlags::nsw : arith::IntegerOverflowFlags::none);
   } else {
     return trace.compute<Op>(a, b);
   }
@@ -51,11 +55,14 @@ template <class Float, class Signed, class Unsigned = Signed>
 Value binary(const char* name, const Value& a, const Value& b, DType type) {
   Trace& trace = tracing();
   const DType working = working_type(type);
-  const auto x = unified({cast(a, Trace::literal(a) ? working : type), cast(b, Trace::literal(b) ? working : type)}, working, name);
+  const auto x = unified(
+      {cast(a, Trace::literal(a) ? working : type), cast(b, Trace::literal(b) ? working : type)},
+      working, name);
   if (is_signed(type)) return trace.wrap(apply<Signed>(trace, x[0], x[1], type), type);
   if (!is_float(type)) return trace.wrap(apply<Unsigned>(trace, x[0], x[1], type), type);
   if constexpr (!std::same_as<Float, None>)
-    return cast(trace.wrap(apply<Float>(trace, x[0], x[1], type), working), type == tf32 ? f32 : type);
+    return cast(trace.wrap(apply<Float>(trace, x[0], x[1], type), working),
+                type == tf32 ? f32 : type);
   reject("{} needs integers, not {} and {}", name, to_string(a), to_string(b));
 }
 
@@ -100,14 +107,16 @@ Value shift(const char* name, const Operand& a, const Operand& b, Function funct
 
 template <class Function>
 Value compare(const char* name, const Operand& a, const Operand& b, Function function,
-              arith::CmpFPredicate real, arith::CmpIPredicate with_sign, arith::CmpIPredicate without) {
+              arith::CmpFPredicate real, arith::CmpIPredicate with_sign,
+              arith::CmpIPredicate without) {
   note_line(a, b);
   if (const std::optional<Value> known = on_literals(a, b, function)) return *known;
   Trace& trace = tracing();
   const DType type = number_type(a, b);
   const auto x = unified({cast(a, type), cast(b, type)}, working_type(type), name);
   return trace.wrap(is_float(type) ? trace.compute<arith::CmpFOp>(real, x[0], x[1])
-                                   : trace.compute<arith::CmpIOp>(is_signed(type) ? with_sign : without, x[0], x[1]),
+                                   : trace.compute<arith::CmpIOp>(
+                                         is_signed(type) ? with_sign : without, x[0], x[1]),
                     boolean);
 }
 
@@ -121,9 +130,15 @@ using I = arith::CmpIPredicate;
 
 }  // namespace
 
-Value operator+(const Operand& a, const Operand& b) { return arithmetic<arith::AddFOp, arith::AddIOp>("+", a, b, std::plus()); }
-Value operator-(const Operand& a, const Operand& b) { return arithmetic<arith::SubFOp, arith::SubIOp>("-", a, b, std::minus()); }
-Value operator*(const Operand& a, const Operand& b) { return arithmetic<arith::MulFOp, arith::MulIOp>("*", a, b, std::multiplies()); }
+Value operator+(const Operand& a, const Operand& b) {
+  return arithmetic<arith::AddFOp, arith::AddIOp>("+", a, b, std::plus());
+}
+Value operator-(const Operand& a, const Operand& b) {
+  return arithmetic<arith::SubFOp, arith::SubIOp>("-", a, b, std::minus());
+}
+Value operator*(const Operand& a, const Operand& b) {
+  return arithmetic<arith::MulFOp, arith::MulIOp>("*", a, b, std::multiplies());
+}
 
 Value operator/(const Operand& a, const Operand& b) {
   refuse_zero_divisor(a, b);
@@ -134,67 +149,102 @@ Value operator%(const Operand& a, const Operand& b) {
   note_line(a, b);
   refuse_zero_divisor(a, b);
   const DType type = common_type({a, b}), working = working_type(type);
-  if (!is_float(type)) return arithmetic<None, arith::RemSIOp, arith::RemUIOp>("%", a, b, std::modulus());
-  return cast(map_elements(type == f64 ? "__nv_fmod" : "__nv_fmodf", working, {cast(a, working), cast(b, working)}), type);
+  if (!is_float(type))
+    return arithmetic<None, arith::RemSIOp, arith::RemUIOp>("%", a, b, std::modulus());
+  return cast(map_elements(type == f64 ? "__nv_fmod" : "__nv_fmodf", working,
+                           {cast(a, working), cast(b, working)}),
+              type);
 }
 
-Value operator&(const Operand& a, const Operand& b) { return bitwise<arith::AndIOp>("&", a, b, std::bit_and()); }
-Value operator|(const Operand& a, const Operand& b) { return bitwise<arith::OrIOp>("|", a, b, std::bit_or()); }
-Value operator^(const Operand& a, const Operand& b) { return bitwise<arith::XOrIOp>("^", a, b, std::bit_xor()); }
+Value operator&(const Operand& a, const Operand& b) {
+  return bitwise<arith::AndIOp>("&", a, b, std::bit_and());
+}
+Value operator|(const Operand& a, const Operand& b) {
+  return bitwise<arith::OrIOp>("|", a, b, std::bit_or());
+}
+Value operator^(const Operand& a, const Operand& b) {
+  return bitwise<arith::XOrIOp>("^", a, b, std::bit_xor());
+}
 
 Value operator<<(const Operand& a, const Operand& b) {
-  return shift<arith::ShLIOp, arith::ShLIOp>("<<", a, b, [](auto x, auto n) -> decltype(x << n) { return x << n; });
+  return shift<arith::ShLIOp, arith::ShLIOp>(
+      "<<", a, b, [](auto x, auto n) -> decltype(x << n) { return x << n; });
 }
 Value operator>>(const Operand& a, const Operand& b) {
-  return shift<arith::ShRSIOp, arith::ShRUIOp>(">>", a, b, [](auto x, auto n) -> decltype(x >> n) { return x >> n; });
+  return shift<arith::ShRSIOp, arith::ShRUIOp>(
+      ">>", a, b, [](auto x, auto n) -> decltype(x >> n) { return x >> n; });
 }
 
 Value operator&&(const Operand& a, const Operand& b) { return truth(a) & truth(b); }
 Value operator||(const Operand& a, const Operand& b) { return truth(a) | truth(b); }
 
-Value operator==(const Operand& a, const Operand& b) { return compare("==", a, b, std::equal_to(), F::OEQ, I::eq, I::eq); }
-Value operator!=(const Operand& a, const Operand& b) { return compare("!=", a, b, std::not_equal_to(), F::UNE, I::ne, I::ne); }
-Value operator<(const Operand& a, const Operand& b) { return compare("<", a, b, std::less(), F::OLT, I::slt, I::ult); }
-Value operator<=(const Operand& a, const Operand& b) { return compare("<=", a, b, std::less_equal(), F::OLE, I::sle, I::ule); }
-Value operator>(const Operand& a, const Operand& b) { return compare(">", a, b, std::greater(), F::OGT, I::sgt, I::ugt); }
-Value operator>=(const Operand& a, const Operand& b) { return compare(">=", a, b, std::greater_equal(), F::OGE, I::sge, I::uge); }
+Value operator==(const Operand& a, const Operand& b) {
+  return compare("==", a, b, std::equal_to(), F::OEQ, I::eq, I::eq);
+}
+Value operator!=(const Operand& a, const Operand& b) {
+  return compare("!=", a, b, std::not_equal_to(), F::UNE, I::ne, I::ne);
+}
+Value operator<(const Operand& a, const Operand& b) {
+  return compare("<", a, b, std::less(), F::OLT, I::slt, I::ult);
+}
+Value operator<=(const Operand& a, const Operand& b) {
+  return compare("<=", a, b, std::less_equal(), F::OLE, I::sle, I::ule);
+}
+Value operator>(const Operand& a, const Operand& b) {
+  return compare(">", a, b, std::greater(), F::OGT, I::sgt, I::ugt);
+}
+Value operator>=(const Operand& a, const Operand& b) {
+  return compare(">=", a, b, std::greater_equal(), F::OGE, I::sge, I::uge);
+}
 
 Value operator-(const Operand& x) {
   if (!is_float(x.dtype())) return Operand(0, x.where) - x;
   if (const std::optional<Literal> number = Trace::literal(x)) return -number->real;
   Trace& trace = Trace::at(x.where);
   const DType working = working_type(x.dtype());
-  return cast(trace.wrap(trace.compute<arith::NegFOp>(trace.get(cast(x, working))), working), x.dtype());
+  return cast(trace.wrap(trace.compute<arith::NegFOp>(trace.get(cast(x, working))), working),
+              x.dtype());
 }
 
 Value operator~(const Operand& x) {
   if (x.dtype() == boolean) return !x;
-  return x ^ (Trace::literal(x) || is_float(x.dtype()) ? Value(-1) : cast(cast(-1, i64), x.dtype()));
+  return x ^
+         (Trace::literal(x) || is_float(x.dtype()) ? Value(-1) : cast(cast(-1, i64), x.dtype()));
 }
 
 Value operator!(const Operand& x) { return truth(x) ^ true; }
 
 Value minimum(const Operand& a, const Operand& b, Nan nan) {
   if (common_type({a, b}) == boolean) return a & b;
-  const auto least = [=](auto x, auto y) { return y < x || (nan == Nan::skip ? x != x : y != y) ? y : x; };  // NOLINT(misc-redundant-expression)
-  return nan == Nan::skip ? arithmetic<arith::MinNumFOp, arith::MinSIOp, arith::MinUIOp>("minimum", a, b, least)
-                          : arithmetic<arith::MinimumFOp, arith::MinSIOp, arith::MinUIOp>("minimum", a, b, least);
+  const auto least = [=](auto x, auto y) {
+    return y < x || (nan == Nan::skip ? x != x : y != y) ? y : x;
+  };  // NOLINT(misc-redundant-expression)
+  return nan == Nan::skip
+             ? arithmetic<arith::MinNumFOp, arith::MinSIOp, arith::MinUIOp>("minimum", a, b, least)
+             : arithmetic<arith::MinimumFOp, arith::MinSIOp, arith::MinUIOp>("minimum", a, b,
+                                                                             least);
 }
 
 Value maximum(const Operand& a, const Operand& b, Nan nan) {
   if (common_type({a, b}) == boolean) return a | b;
-  const auto most = [=](auto x, auto y) { return y > x || (nan == Nan::skip ? x != x : y != y) ? y : x; };  // NOLINT(misc-redundant-expression)
-  return nan == Nan::skip ? arithmetic<arith::MaxNumFOp, arith::MaxSIOp, arith::MaxUIOp>("maximum", a, b, most)
-                          : arithmetic<arith::MaximumFOp, arith::MaxSIOp, arith::MaxUIOp>("maximum", a, b, most);
+  const auto most = [=](auto x, auto y) {
+    return y > x || (nan == Nan::skip ? x != x : y != y) ? y : x;
+  };  // NOLINT(misc-redundant-expression)
+  return nan == Nan::skip
+             ? arithmetic<arith::MaxNumFOp, arith::MaxSIOp, arith::MaxUIOp>("maximum", a, b, most)
+             : arithmetic<arith::MaximumFOp, arith::MaxSIOp, arith::MaxUIOp>("maximum", a, b, most);
 }
 
 Value where(const Operand& condition, const Operand& a, const Operand& b) {
-  if (Trace::literal(condition) && Trace::literal(a) && Trace::literal(b) && is_float(a.dtype()) == is_float(b.dtype()))
+  if (Trace::literal(condition) && Trace::literal(a) && Trace::literal(b) &&
+      is_float(a.dtype()) == is_float(b.dtype()))
     return constant_of(truth(condition)) == 1 ? a : b;
   Trace& trace = Trace::at(condition.where);
   const DType type = common_type({a, b});
   const Shape shape = common_shape({condition, a, b}, "where");
-  const auto full = [&](const Value& v, DType to) { return trace.get(broadcast_to(cast(v, to), shape)); };
+  const auto full = [&](const Value& v, DType to) {
+    return trace.get(broadcast_to(cast(v, to), shape));
+  };
   const mlir::Value test = full(condition, boolean), yes = full(a, type), no = full(b, type);
   return trace.wrap(trace.compute<arith::SelectOp>(test, yes, no), type);
 }

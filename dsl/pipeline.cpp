@@ -48,16 +48,20 @@ using namespace detail;
 namespace {
 
 Tensor ring_of(const Tensor& buffer, int stages) {
-  auto like = buffer.state().is_global() ? nullptr : tracing().get(buffer.state().allocation).getDefiningOp<ir::AllocOp>();
+  auto like = buffer.state().is_global()
+                  ? nullptr
+                  : tracing().get(buffer.state().allocation).getDefiningOp<ir::AllocOp>();
   Shape shape = tile_shape(buffer, "pipeline");
-  if (!like || like.getShape() != llvm::ArrayRef(shape)) reject("pipeline: each buffer must come straight from `shared`");
+  if (!like || like.getShape() != llvm::ArrayRef(shape))
+    reject("pipeline: each buffer must come straight from `shared`");
   shape.insert(shape.begin(), stages);
   ir::StorageAttr storage = like.getStorageAttr();
   if (storage) {
     const ir::Storage one(like);
     ir::Digits digits(storage.getDigits());
     for (ir::Digit& digit : digits) ++digit.axis;
-    digits.push_back({stages, 0, ir::round_up(one.bytes(), one.alignment()) / size_of(buffer.dtype())});
+    digits.push_back(
+        {stages, 0, ir::round_up(one.bytes(), one.alignment()) / size_of(buffer.dtype())});
     storage = ir::StorageAttr::get(like.getContext(), digits, one.swizzle());
   }
   return shared_tensor(shape, buffer.dtype(), like.getName(), storage);
@@ -69,17 +73,21 @@ int total_arrivals(const PipelineState& state, bool produces) {
   for (const Tally& tally : state.tallies) {
     if (tally.produces != produces) continue;
     if (tally.arrivals == 0)
-      ir::fail(tally.where, produces ? "this stage is never filled: copy into it, or store and then commit"
-                                     : "this stage is never released");
+      ir::fail(tally.where,
+               produces ? "this stage is never filled: copy into it, or store and then commit"
+                        : "this stage is never released");
     const Tally* first = by_role.insert({tally.role, &tally}).first->second;
     if (first->arrivals != tally.arrivals)
-      ir::fail(tally.where, fmt::format("this stage gets {} arrivals, and the one at {} gets {}\n  make the same copies into each",
-                                        tally.arrivals, ir::describe(first->where), first->arrivals));
+      ir::fail(tally.where,
+               fmt::format("this stage gets {} arrivals, and the one at {} gets {}\n  make the "
+                           "same copies into each",
+                           tally.arrivals, ir::describe(first->where), first->arrivals));
   }
   int total = 0;
   for (auto [role, tally] : by_role) {
     const bool all_copies = role && (produces || !state.options.in_turn);
-    total += tally->arrivals * (all_copies ? static_cast<int>(llvm::cast<ir::RoleOp>(role).getCopies()) : 1);
+    total += tally->arrivals *
+             (all_copies ? static_cast<int>(llvm::cast<ir::RoleOp>(role).getCopies()) : 1);
   }
   return std::max(total, 1);
 }
@@ -106,7 +114,8 @@ Stage take_stage(const std::shared_ptr<PipelineState>& state, bool produces, Loc
 
 Tensor Stage::operator[](int buffer) const {
   const std::vector<Tensor>& buffers = state_->pipeline->buffers;
-  if (buffer < 0 || buffer >= std::ssize(buffers)) reject("the pipeline has {} buffers, and none of index {}", buffers.size(), buffer);
+  if (buffer < 0 || buffer >= std::ssize(buffers))
+    reject("the pipeline has {} buffers, and none of index {}", buffers.size(), buffer);
   TensorState view = buffers[buffer][state_->slot].state();
   if (state_->tally.produces) {
     view.barrier_for_copy = [stage = state_](bool multicast) {
@@ -127,7 +136,8 @@ void Stage::commit(Location where) const {
 void Stage::release(Location where) const {
   if (state_->tally.produces) refuse_at(where, "release is for a stage from `consume`");
   state_->pipeline->empty[state_->slot].arrive(where);
-  state_->pipeline->releases.push_back(llvm::cast<ir::ArriveOp>(tracing().builder.getBlock()->back()));
+  state_->pipeline->releases.push_back(
+      llvm::cast<ir::ArriveOp>(tracing().builder.getBlock()->back()));
   state_->tally.arrivals = current_role().warps;
 }
 
@@ -146,24 +156,28 @@ void Pipeline::skip(const Operand& stages) const {
   position.parity = position.parity ^ (ahead / state_->stages & 1);
 }
 
-Pipeline pipeline(int stages, const std::vector<Tensor>& buffers, PipelineOptions options, Location where) {
+Pipeline pipeline(int stages, const std::vector<Tensor>& buffers, PipelineOptions options,
+                  Location where) {
   Trace& trace = Trace::in_launch(where, "a pipeline");
-  if (trace.scopes.innermost() != ScopeKind::launch) reject("a pipeline belongs directly in its launch, before the roles that use it");
+  if (trace.scopes.innermost() != ScopeKind::launch)
+    reject("a pipeline belongs directly in its launch, before the roles that use it");
   if (stages < 1 || stages > 32) reject("a pipeline has 1 to 32 stages, not {}", stages);
   std::vector<Tensor> rings;
   for (const Tensor& buffer : buffers) rings.push_back(ring_of(buffer, stages));
-  const auto state = std::make_shared<PipelineState>(
-      PipelineState{stages, options, rings, Barriers(stages, 1, "full"), Barriers(stages, 1, "empty")});
+  const auto state = std::make_shared<PipelineState>(PipelineState{
+      stages, options, rings, Barriers(stages, 1, "full"), Barriers(stages, 1, "empty")});
   trace.launch->at_end.emplace_back([state] { set_counts(*state); });
   return Pipeline(state);
 }
 
-Turns::Turns(int copies, Location where) : copies_(copies), barriers_(copies, 1, "turns", where), parity_(cast(0, i32)) {}
+Turns::Turns(int copies, Location where)
+    : copies_(copies), barriers_(copies, 1, "turns", where), parity_(cast(0, i32)) {}
 
 void Turns::take(Location where) {
   if (copies_ == 1) return;
   const Value mine = role_copy(where);
-  if (current_role().copies != copies_) reject("these turns are for {} copies, and the role has {}", copies_, current_role().copies);
+  if (current_role().copies != copies_)
+    reject("these turns are for {} copies, and the role has {}", copies_, current_role().copies);
   barriers_[mine].wait(parity_ ^ cast(mine == 0, i32));
   parity_ ^= 1;
 }
@@ -180,20 +194,24 @@ TileIndex banded_tile(const Operand& index, const Operand& rows, const Operand& 
   const Value per_band = columns * band, first = index / per_band * band, within = index % per_band;
   const Value height = minimum(rows - first, band), column = within / height;
   // Alternate bands run backward, so each starts on the columns that the last one left in L2.
-  return {first + within % height, where((index / per_band & 1) == 0, column, columns - 1 - column)};
+  return {first + within % height,
+          where((index / per_band & 1) == 0, column, columns - 1 - column)};
 }
 
 Values detail::my_tile_numbers(const Operand& rows, const Operand& columns) {
-  const Value first = block(0, rows.where) / cluster_size(), clusters = block_count() / cluster_size();
+  const Value first = block(0, rows.where) / cluster_size(),
+              clusters = block_count() / cluster_size();
   const Value count = cdiv(rows, cluster_size()) * columns;
   ir::RoleOp role = tracing().scopes.role();
   if (!role || role.getCopies() == 1) return {first, count, clusters};
   return {first + role_copy() * clusters, count, clusters * role.getCopies()};
 }
 
-TileIndex detail::my_tile(const Value& number, const Operand& rows, const Operand& columns, int band) {
+TileIndex detail::my_tile(const Value& number, const Operand& rows, const Operand& columns,
+                          int band) {
   const int blocks = cluster_size();
-  const TileIndex tile = banded_tile({number, rows.where}, cdiv(rows, blocks), columns, std::max(1, band / blocks));
+  const TileIndex tile =
+      banded_tile({number, rows.where}, cdiv(rows, blocks), columns, std::max(1, band / blocks));
   return {tile.row * blocks + cluster_rank(), tile.column};
 }
 

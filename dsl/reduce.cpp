@@ -12,7 +12,8 @@ using namespace detail;
 namespace {
 
 Values broadcast_together(const Values& tiles, const Values& identity, const char* what) {
-  if (tiles.empty() || tiles.size() != identity.size()) reject("{} needs tiles, and an identity for each", what);
+  if (tiles.empty() || tiles.size() != identity.size())
+    reject("{} needs tiles, and an identity for each", what);
   const Shape shape = common_shape(tiles, what);
   Values result;
   for (const Value& tile : tiles) result.push_back(broadcast_to(cast(tile, tile.dtype()), shape));
@@ -20,7 +21,8 @@ Values broadcast_together(const Values& tiles, const Values& identity, const cha
 }
 
 template <class Op>
-Values combine_along(const Values& tiles, int axis, const Values& identity, const Combiner& combine, bool reverse = false) {
+Values combine_along(const Values& tiles, int axis, const Values& identity, const Combiner& combine,
+                     bool reverse = false) {
   Trace& trace = tracing();
   Shape shape = tiles[0].shape();
   if (shape[axis] == 1) return tiles;
@@ -40,29 +42,35 @@ Values combine_along(const Values& tiles, int axis, const Values& identity, cons
   std::array<Values, 2> sides;
   for (Values& side : sides)
     for (const Value& tile : tiles)
-      side.push_back(trace.wrap(body.addArgument(trace.type_of(tile.dtype()), op.getLoc()), tile.dtype()));
+      side.push_back(
+          trace.wrap(body.addArgument(trace.type_of(tile.dtype()), op.getLoc()), tile.dtype()));
   const Values merged = combine(sides[0], sides[1]);
   trace.location = op.getLoc();
-  if (merged.size() != tiles.size()) reject("the combiner must give {} values, not {}", tiles.size(), merged.size());
+  if (merged.size() != tiles.size())
+    reject("the combiner must give {} values, not {}", tiles.size(), merged.size());
   const bool plain = llvm::all_of(body, [](mlir::Operation& inner) {
-    return mlir::isPure(&inner) && inner.getNumRegions() == 0 && llvm::none_of(inner.getResults(), ir::is_tile);
+    return mlir::isPure(&inner) && inner.getNumRegions() == 0 &&
+           llvm::none_of(inner.getResults(), ir::is_tile);
   });
   if (!plain) reject("a combiner may only do arithmetic on scalars; use `where` to choose");
   llvm::SmallVector<mlir::Value> yielded;
   for (auto [tile, value] : llvm::zip(tiles, merged))
-    yielded.push_back(trace.get(broadcast_to(converted_safely(value, tile.dtype(), "the combiner's result"), {})));
+    yielded.push_back(trace.get(
+        broadcast_to(converted_safely(value, tile.dtype(), "the combiner's result"), {})));
   trace.emit<ir::YieldOp>(yielded);
   trace.scopes.close(scope);
 
   Values results;
-  for (auto [tile, result] : llvm::zip(tiles, op.getOutputs())) results.push_back(trace.wrap(result, tile.dtype()));
+  for (auto [tile, result] : llvm::zip(tiles, op.getOutputs()))
+    results.push_back(trace.wrap(result, tile.dtype()));
   return results;
 }
 
 /// Each block writes its part to every block, and all of them combine the parts in one order.
 Values combine_over_cluster(const Values& parts, const Combiner& combine, const Values& identity) {
   Trace& trace = tracing();
-  if (trace.scopes.role()) reject("a reduction over the cluster needs all of its threads, so it cannot be in a role");
+  if (trace.scopes.role())
+    reject("a reduction over the cluster needs all of its threads, so it cannot be in a role");
   const int blocks = cluster_size();
   if (trace.scopes.is_in_loop()) sync_cluster();  // The last trip's parts may still be being read.
   std::vector<Tensor> tables;
@@ -70,7 +78,8 @@ Values combine_over_cluster(const Values& parts, const Combiner& combine, const 
     Shape shape = part.shape();
     shape.insert(shape.begin(), blocks);
     tables.push_back(shared(shape, part.dtype(), "parts of a reduction"));
-    for (int rank = 0; rank < blocks; ++rank) store(tables.back().in_block(rank)[cluster_rank()], part);
+    for (int rank = 0; rank < blocks; ++rank)
+      store(tables.back().in_block(rank)[cluster_rank()], part);
   }
   sync_cluster();
   Values all;
@@ -90,20 +99,26 @@ Combiner combiner_of(Function function) {
 }
 
 template <class Function>
-Value fold(const Operand& x, const Axes& axes, ReduceOptions options, DType type, const Value& identity, Function function) {
+Value fold(const Operand& x, const Axes& axes, ReduceOptions options, DType type,
+           const Value& identity, Function function) {
   return reduce({cast(x, type)}, axes, {identity}, combiner_of(function), options)[0];
 }
 
 template <class Function>
 Value running(const Operand& x, int axis, bool reverse, const Value& identity, Function function) {
-  return restored(scan({cast(x, sum_type(x.dtype()))}, axis, {identity}, combiner_of(function), reverse)[0], x);
+  return restored(
+      scan({cast(x, sum_type(x.dtype()))}, axis, {identity}, combiner_of(function), reverse)[0], x);
 }
 
 Value extreme(const Operand& x, const Axes& axes, ReduceOptions options, bool greatest) {
   const DType type = working_type(x.dtype());
-  const Value identity = is_float(type) && options.nan == Nan::skip ? Value(std::numeric_limits<double>::quiet_NaN())
-                         : greatest ? lowest(type, x.where) : highest(type, x.where);
-  const auto pick = [=](const Value& a, const Value& b) { return greatest ? maximum(a, b, options.nan) : minimum(a, b, options.nan); };
+  const Value identity = is_float(type) && options.nan == Nan::skip
+                             ? Value(std::numeric_limits<double>::quiet_NaN())
+                         : greatest ? lowest(type, x.where)
+                                    : highest(type, x.where);
+  const auto pick = [=](const Value& a, const Value& b) {
+    return greatest ? maximum(a, b, options.nan) : minimum(a, b, options.nan);
+  };
   return cast(fold(x, axes, options, type, identity, pick), x.dtype());
 }
 
@@ -123,16 +138,20 @@ Value index_of_extreme(const Operand& x, int axis, ReduceOptions options, bool g
   const DType type = working_type(x.dtype());
   Value index = iota(x.shape(), axis, x.where);
   if (options.cluster) index = index + cluster_rank() * x.dim(axis);
-  const Value worst = is_float(type) && options.nan == Nan::skip ? Value(std::numeric_limits<double>::quiet_NaN())
-                      : greatest ? lowest(type) : highest(type);
-  const auto pick = [=](const Values& a, const Values& b) { return keep_first(a, b, greatest, options.nan); };
+  const Value worst = is_float(type) && options.nan == Nan::skip
+                          ? Value(std::numeric_limits<double>::quiet_NaN())
+                      : greatest ? lowest(type)
+                                 : highest(type);
+  const auto pick = [=](const Values& a, const Values& b) {
+    return keep_first(a, b, greatest, options.nan);
+  };
   return reduce({cast(x, type), index}, axis, {worst, highest(index.dtype())}, pick, options)[1];
 }
 
 }  // namespace
 
-Values reduce(const Values& tiles, const Axes& axes, const Values& identity, const Combiner& combine,
-              ReduceOptions options, Location where) {
+Values reduce(const Values& tiles, const Axes& axes, const Values& identity,
+              const Combiner& combine, ReduceOptions options, Location where) {
   Trace::in_launch(where, "a reduction");
   Values totals = broadcast_together(tiles, identity, "reduce");
   const int rank = totals[0].rank();
@@ -143,15 +162,18 @@ Values reduce(const Values& tiles, const Axes& axes, const Values& identity, con
     if (reduced[axis]) totals = combine_along<ir::ReduceOp>(totals, axis, identity, combine);
     if (!reduced[axis] || options.keep_dims) kept.push_back(totals[0].dim(axis));
   }
-  if (options.cluster && cluster_size() > 1) totals = combine_over_cluster(totals, combine, identity);
+  if (options.cluster && cluster_size() > 1)
+    totals = combine_over_cluster(totals, combine, identity);
   for (Value& total : totals) total = reshape(total, kept);
   return totals;
 }
 
-Values scan(const Values& tiles, int axis, const Values& identity, const Combiner& combine, bool reverse, Location where) {
+Values scan(const Values& tiles, int axis, const Values& identity, const Combiner& combine,
+            bool reverse, Location where) {
   Trace::in_launch(where, "a scan");
   const Values sources = broadcast_together(tiles, identity, "scan");
-  return combine_along<ir::ScanOp>(sources, checked_axis(axis, sources[0].rank(), "scan"), identity, combine, reverse);
+  return combine_along<ir::ScanOp>(sources, checked_axis(axis, sources[0].rank(), "scan"), identity,
+                                   combine, reverse);
 }
 
 Value sum(const Operand& x, const Axes& axes, ReduceOptions options) {
@@ -160,17 +182,37 @@ Value sum(const Operand& x, const Axes& axes, ReduceOptions options) {
 Value prod(const Operand& x, const Axes& axes, ReduceOptions options) {
   return restored(fold(x, axes, options, sum_type(x.dtype()), 1, std::multiplies()), x);
 }
-Value max(const Operand& x, const Axes& axes, ReduceOptions options) { return extreme(x, axes, options, true); }
-Value min(const Operand& x, const Axes& axes, ReduceOptions options) { return extreme(x, axes, options, false); }
-Value any(const Operand& x, const Axes& axes, ReduceOptions options) { return fold(x, axes, options, boolean, false, std::bit_or()); }
-Value all(const Operand& x, const Axes& axes, ReduceOptions options) { return fold(x, axes, options, boolean, true, std::bit_and()); }
-Value argmax(const Operand& x, int axis, ReduceOptions options) { return index_of_extreme(x, axis, options, true); }
-Value argmin(const Operand& x, int axis, ReduceOptions options) { return index_of_extreme(x, axis, options, false); }
-Values keep_greater(const Values& a, const Values& b) { return keep_first(a, b, true, Nan::propagate); }
-Value cumsum(const Operand& x, int axis, bool reverse) { return running(x, axis, reverse, 0, std::plus()); }
-Value cumprod(const Operand& x, int axis, bool reverse) { return running(x, axis, reverse, 1, std::multiplies()); }
+Value max(const Operand& x, const Axes& axes, ReduceOptions options) {
+  return extreme(x, axes, options, true);
+}
+Value min(const Operand& x, const Axes& axes, ReduceOptions options) {
+  return extreme(x, axes, options, false);
+}
+Value any(const Operand& x, const Axes& axes, ReduceOptions options) {
+  return fold(x, axes, options, boolean, false, std::bit_or());
+}
+Value all(const Operand& x, const Axes& axes, ReduceOptions options) {
+  return fold(x, axes, options, boolean, true, std::bit_and());
+}
+Value argmax(const Operand& x, int axis, ReduceOptions options) {
+  return index_of_extreme(x, axis, options, true);
+}
+Value argmin(const Operand& x, int axis, ReduceOptions options) {
+  return index_of_extreme(x, axis, options, false);
+}
+Values keep_greater(const Values& a, const Values& b) {
+  return keep_first(a, b, true, Nan::propagate);
+}
+Value cumsum(const Operand& x, int axis, bool reverse) {
+  return running(x, axis, reverse, 0, std::plus());
+}
+Value cumprod(const Operand& x, int axis, bool reverse) {
+  return running(x, axis, reverse, 1, std::multiplies());
+}
 
-Value lowest(DType type, Location where) { return cast({type == boolean ? 0 : -infinity, where}, type); }
+Value lowest(DType type, Location where) {
+  return cast({type == boolean ? 0 : -infinity, where}, type);
+}
 Value highest(DType type, Location where) { return cast({infinity, where}, type); }
 
 }  // namespace kiln

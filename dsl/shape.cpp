@@ -25,8 +25,12 @@ Shape with_extent(Shape shape, int axis, int64_t extent) {
 
 }  // namespace
 
-Value full(const Shape& shape, const Operand& value, DType type) { return broadcast_to(cast(value, type), shape); }
-Value zeros(const Shape& shape, DType type, Location where) { return full(shape, {0, where}, type); }
+Value full(const Shape& shape, const Operand& value, DType type) {
+  return broadcast_to(cast(value, type), shape);
+}
+Value zeros(const Shape& shape, DType type, Location where) {
+  return full(shape, {0, where}, type);
+}
 Value ones(const Shape& shape, DType type, Location where) { return full(shape, {1, where}, type); }
 Value zeros_like(const Operand& x) { return zeros(x.shape(), x.dtype(), x.where); }
 Value arange(int64_t count, Location where) { return kiln::iota({count}, 0, where); }
@@ -42,7 +46,8 @@ Value tile_of(const Shape& shape, const Values& elements, DType type, Location w
   constexpr int64_t most = 4096;
   Trace::at(where).type_of(type, shape);
   if (std::ssize(elements) != ir::product(shape) || std::ssize(elements) > most)
-    reject("tile_of: [{}] needs {} scalars, of at most {}, and got {}", fmt::join(shape, ","), ir::product(shape), most, elements.size());
+    reject("tile_of: [{}] needs {} scalars, of at most {}, and got {}", fmt::join(shape, ","),
+           ir::product(shape), most, elements.size());
   const Value index = arange(std::ssize(elements));
   Value tile = zeros(index.shape(), type);
   for (auto [position, element] : llvm::enumerate(elements))
@@ -60,7 +65,8 @@ Value reshape(const Operand& x, const Shape& wanted) {
     *open = std::max<int64_t>(1, count / ir::product(shape));
   }
   trace.type_of(x.dtype(), shape);
-  if (ir::product(shape) != count) reject("reshape: {} cannot become [{}]", to_string(x), fmt::join(wanted, ","));
+  if (ir::product(shape) != count)
+    reject("reshape: {} cannot become [{}]", to_string(x), fmt::join(wanted, ","));
   if (shape == x.shape()) return x;
   if (shape.empty()) return rearranged<ir::ItemOp>(x, shape);
   return x.rank() == 0 ? rearranged<ir::SplatOp>(x, shape) : rearranged<ir::ReshapeOp>(x, shape);
@@ -86,7 +92,8 @@ Value broadcast_to(const Operand& x, const Shape& shape) {
   if (own == shape) return x;
   if (own.empty()) return rearranged<ir::SplatOp>(x, shape);
   if (own.size() < shape.size()) own.insert(own.begin(), shape.size() - own.size(), 1);
-  if (!std::ranges::equal(own, shape, [](int64_t from, int64_t to) { return from == 1 || from == to; }))
+  if (!std::ranges::equal(own, shape,
+                          [](int64_t from, int64_t to) { return from == 1 || from == to; }))
     reject("{} does not broadcast to [{}]", to_string(x), fmt::join(shape, ","));
   return own == shape ? reshape(x, own) : rearranged<ir::BroadcastOp>(reshape(x, own), shape);
 }
@@ -123,7 +130,8 @@ Value concatenate(const Values& tiles, int axis, Location where) {
   llvm::SmallVector<mlir::Value> sources;
   for (const Value& tile : tiles) {
     if (tile.rank() != tiles[0].rank() || with_extent(tile.shape(), axis, shape[axis]) != shape)
-      reject("concatenate: {} and {} differ on an axis other than {}", to_string(tiles[0]), to_string(tile), axis);
+      reject("concatenate: {} and {} differ on an axis other than {}", to_string(tiles[0]),
+             to_string(tile), axis);
     shape[axis] += tile.dim(axis);
     sources.push_back(trace.get(cast(tile, type)));
   }
@@ -136,7 +144,8 @@ Value stack(const Values& tiles, int axis, Location where) {
   if (raised.size() < 2 || raised.size() > 8) return concatenate(raised, axis, where);
   // Selecting suits any layout, and costs nothing where a thread holds the whole new axis.
   for (const Value& tile : tiles)
-    if (tile.shape() != tiles[0].shape()) reject("stack: {} and {} differ in shape", to_string(tiles[0]), to_string(tile));
+    if (tile.shape() != tiles[0].shape())
+      reject("stack: {} and {} differ in shape", to_string(tiles[0]), to_string(tile));
   const Value index = iota(Shape(raised[0].rank(), std::ssize(tiles)), axis);
   Value result = raised[0];
   for (size_t i = 1; i < raised.size(); ++i) result = kiln::where(index == i, raised[i], result);
@@ -150,7 +159,8 @@ Value slice(const Operand& x, int axis, const Operand& begin, int64_t count) {
   const std::optional<int64_t> first = constant_of(as_index(begin, "slice"));
   if (!first) return take_along_axis(x, begin + iota(shape, axis), axis);
   if (*first < 0 || count < 1 || count > x.dim(axis) - *first)
-    reject("slice: {} elements from {} are not all on axis {} of {}", count, *first, axis, to_string(x));
+    reject("slice: {} elements from {} are not all on axis {} of {}", count, *first, axis,
+           to_string(x));
   return count == x.dim(axis) ? Value(x) : rearranged<ir::ExtractOp>(x, shape, axis, *first);
 }
 
@@ -160,27 +170,32 @@ Value insert(const Operand& x, int axis, const Operand& begin, const Operand& pa
   if (part.rank() != x.rank() || part.dim(axis) > x.dim(axis))
     reject("insert: {} does not fit in {}", to_string(part), to_string(x));
   const int64_t count = part.dim(axis);
-  const Value whole = broadcast_to(converted_safely(part, x.dtype(), "insert"), with_extent(x.shape(), axis, count));
+  const Value whole = broadcast_to(converted_safely(part, x.dtype(), "insert"),
+                                   with_extent(x.shape(), axis, count));
   const std::optional<int64_t> first = constant_of(as_index(begin, "insert"));
   if (!first) {
     const Value index = iota(x.shape(), axis) - begin;
     return where(index >= 0 && index < count, take_along_axis(whole, index, axis), x);
   }
   if (*first < 0 || *first > x.dim(axis) - count)
-    reject("insert: {} elements from {} are not all on axis {} of {}", count, *first, axis, to_string(x));
+    reject("insert: {} elements from {} are not all on axis {} of {}", count, *first, axis,
+           to_string(x));
   Values pieces;
   if (*first > 0) pieces.push_back(slice(x, axis, 0, *first));
   pieces.push_back(whole);
-  if (const int64_t rest = x.dim(axis) - *first - count) pieces.push_back(slice(x, axis, *first + count, rest));
+  if (const int64_t rest = x.dim(axis) - *first - count)
+    pieces.push_back(slice(x, axis, *first + count, rest));
   return concatenate(pieces, axis);
 }
 
 Values split(const Operand& x, int axis, int64_t count) {
   Trace::at(x.where);
   const int64_t extent = x.dim(axis);
-  if (count < 1 || extent % count != 0) reject("split: axis {} of {} does not have {} equal parts", axis, to_string(x), count);
+  if (count < 1 || extent % count != 0)
+    reject("split: axis {} of {} does not have {} equal parts", axis, to_string(x), count);
   Values parts;
-  for (int64_t begin = 0; begin < extent; begin += extent / count) parts.push_back(slice(x, axis, begin, extent / count));
+  for (int64_t begin = 0; begin < extent; begin += extent / count)
+    parts.push_back(slice(x, axis, begin, extent / count));
   return parts;
 }
 
@@ -193,11 +208,13 @@ Value take_along_axis(const Operand& x, const Operand& indices, int axis) {
   Trace::at(x.where);
   axis = checked_axis(axis, x.rank(), "take_along_axis");
   if (indices.rank() != x.rank())
-    reject("take_along_axis: the indices, {}, need as many axes as {}", to_string(indices), to_string(x));
+    reject("take_along_axis: the indices, {}, need as many axes as {}", to_string(indices),
+           to_string(x));
   const Tensor table = shared(x.shape(), x.dtype(), "take_along_axis");
   store(table, x);
   Values place;
-  for (int other = 0; other < x.rank(); ++other) place.push_back(other == axis ? Value(indices) : iota(x.shape(), other));
+  for (int other = 0; other < x.rank(); ++other)
+    place.push_back(other == axis ? Value(indices) : iota(x.shape(), other));
   return gather(table, place, {.mask = indices >= 0 && indices < x.dim(axis)});
 }
 

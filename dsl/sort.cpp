@@ -37,13 +37,15 @@ Value sorting_order(const Operand& x, bool descending) {
   Value keys = descending ? ~sort_keys(x) : sort_keys(x);
   Shape padding = x.shape();
   padding.back() = length - count;
-  if (length > count) keys = concatenate({keys, full(padding, highest(keys.dtype()), keys.dtype())}, -1);
+  if (length > count)
+    keys = concatenate({keys, full(padding, highest(keys.dtype()), keys.dtype())}, -1);
   const Value place = iota(keys.shape(), -1);
   Value indices = broadcast_to(place, keys.shape());
   for (int64_t run = 2; run <= length; run *= 2) {
     for (int64_t distance = run / 2; distance > 0; distance /= 2) {
       const Value other_keys = partner(keys, distance), other_indices = partner(indices, distance);
-      const Value other_first = other_keys < keys || (other_keys == keys && other_indices < indices);
+      const Value other_first =
+          other_keys < keys || (other_keys == keys && other_indices < indices);
       const Value takes_other = other_first ^ ((place & distance) != 0) ^ ((place & run) != 0);
       keys = where(takes_other, other_keys, keys);
       indices = where(takes_other, other_indices, indices);
@@ -73,7 +75,8 @@ Sorted top_k(const Operand& x, int64_t k) {
 Value histogram(const Operand& x, int64_t bins) {
   const Tensor counts = shared({bins}, i32, "histogram", x.where);
   store(counts, 0);
-  atomic_add(elements(counts, {x}), 1, {.mask = x >= 0 && x < bins, .order = Order::relaxed, .scope = Scope::block});
+  atomic_add(elements(counts, {x}), 1,
+             {.mask = x >= 0 && x < bins, .order = Order::relaxed, .scope = Scope::block});
   return load(counts);
 }
 

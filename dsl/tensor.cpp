@@ -17,7 +17,8 @@ TensorState edited(const Tensor& tensor, Location where, std::string_view what) 
   return tensor.state();
 }
 
-void move_origin(TensorState& state, Dimension& dimension, const Value& distance, std::string_view what) {
+void move_origin(TensorState& state, Dimension& dimension, const Value& distance,
+                 std::string_view what) {
   dimension.origin = dimension.origin + as_index(distance, what);
   state.aligned = false;
 }
@@ -35,17 +36,20 @@ Dimension new_axis(const TensorState& state, const Value& extent) {
 Dimension numbered(std::vector<Dimension> parts, const Value& extent) {
   Dimension merged = Dimension::whole(extent, 1, parts.front().axis);
   int depth = 0;
-  for (const Dimension& part : parts) depth = std::max(depth, part.space ? part.space->depth + 1 : 0);
+  for (const Dimension& part : parts)
+    depth = std::max(depth, part.space ? part.space->depth + 1 : 0);
   merged.space = std::make_shared<const Space>(Space{std::move(parts), depth});
   return merged;
 }
 
 /// The stride of the axes taken as one, if for this call they have one.
 std::optional<Value> merged_stride(llvm::ArrayRef<Dimension> parts, const Value& count) {
-  if (llvm::any_of(parts, [](const Dimension& part) { return part.space || !part.is_whole(); })) return std::nullopt;
+  if (llvm::any_of(parts, [](const Dimension& part) { return part.space || !part.is_whole(); }))
+    return std::nullopt;
   // An axis of extent 1 may have any stride.
   Value stride = parts.front().stride;
-  for (const Dimension& part : parts.drop_front()) stride = where(part.extent == 1, stride, part.stride);
+  for (const Dimension& part : parts.drop_front())
+    stride = where(part.extent == 1, stride, part.stride);
   const auto is_spaced_by = [&](Value expected) {
     Value even = true;
     for (const Dimension& part : llvm::reverse(parts)) {
@@ -54,7 +58,8 @@ std::optional<Value> merged_stride(llvm::ArrayRef<Dimension> parts, const Value&
     }
     return tracing().call.holds(even || count == 0);
   };
-  const bool has_unit = llvm::any_of(parts, [](const Dimension& part) { return constant_of(part.stride) == 1; });
+  const bool has_unit =
+      llvm::any_of(parts, [](const Dimension& part) { return constant_of(part.stride) == 1; });
   if (has_unit && is_spaced_by(1)) return 1;
   return is_spaced_by(stride) ? std::optional(stride) : std::nullopt;
 }
@@ -89,7 +94,8 @@ Value Tensor::numel() const {
 Value Tensor::stride(int axis, Location where) const {
   Trace::at(where);
   const Dimension& dimension = state().axes[checked_axis(axis, rank(), "stride")];
-  if (!dimension.stride.defined() || dimension.space) reject("axis {} of {} has no one stride", axis, to_string(*this));
+  if (!dimension.stride.defined() || dimension.space)
+    reject("axis {} of {} has no one stride", axis, to_string(*this));
   return dimension.stride;
 }
 
@@ -101,15 +107,18 @@ bool Tensor::is_contiguous(int axis) const {
 Tensor Tensor::tile(const Shape& shape, const Values& index, Location where) const {
   Trace::at(where);
   Values origin = index;
-  for (auto [start, extent] : llvm::zip(llvm::reverse(origin), llvm::reverse(shape))) start = as_index(start, "tile") * extent;
+  for (auto [start, extent] : llvm::zip(llvm::reverse(origin), llvm::reverse(shape)))
+    start = as_index(start, "tile") * extent;
   return window(shape, origin, where);
 }
 
 Tensor Tensor::window(const Shape& shape, const Values& origin, Location where) const {
   TensorState view = edited(*this, where, "tiling");
   if (std::ssize(origin) != rank() || shape.size() > origin.size())
-    reject("a tile of {} needs {} indices and at most as many extents, not {} and {}", to_string(*this), rank(), origin.size(), shape.size());
-  for (auto [axis, start] : llvm::zip(view.axes, origin)) move_origin(view, axis, start, "a tile's place");
+    reject("a tile of {} needs {} indices and at most as many extents, not {} and {}",
+           to_string(*this), rank(), origin.size(), shape.size());
+  for (auto [axis, start] : llvm::zip(view.axes, origin))
+    move_origin(view, axis, start, "a tile's place");
   while (view.axes.size() > shape.size()) fix_axis(view, 0);
   for (auto [axis, extent] : llvm::zip(view.axes, shape)) {
     if (extent < 1) reject("a tile's extents must be positive, not [{}]", fmt::join(shape, ","));
@@ -157,7 +166,8 @@ Tensor Tensor::take(int axis, const Operand& indices) const {
   TensorState view = state();
   axis = checked_axis(axis, rank(), "take");
   if (indices.rank() != 1) reject("take needs a tile of one axis, not {}", to_string(indices));
-  if (view.is_indexed() && view.axes[axis].axis == Dimension::repeats) reject("take: axis {} is indexed already", axis);
+  if (view.is_indexed() && view.axes[axis].axis == Dimension::repeats)
+    reject("take: axis {} is indexed already", axis);
   Shape line(rank(), 1);
   line[axis] = indices.dim(0);
   view.fixed.push_back(std::exchange(view.axes[axis], Dimension{.extent = indices.dim(0)}));
@@ -171,8 +181,10 @@ Tensor elements(const Tensor& tensor, const Values& indices, Location where) {
     reject("{} needs {} indices, not {}", to_string(tensor), tensor.rank(), indices.size());
   const Shape shape = common_shape(indices, "the indices");
   for (const Value& index : indices) {
-    if (index.rank() == 0) move_origin(view, view.axes.front(), index, "an index");
-    else view.axes.front().index = as_indices(index, "an index");
+    if (index.rank() == 0)
+      move_origin(view, view.axes.front(), index, "an index");
+    else
+      view.axes.front().index = as_indices(index, "an index");
     fix_axis(view, 0);
   }
   for (const int64_t extent : shape) view.axes.push_back({.extent = extent});
@@ -198,20 +210,23 @@ Tensor Tensor::transpose(Location where) const {
 
 Tensor Tensor::expand_dims(int axis, Location where) const {
   TensorState view = edited(*this, where, "expand_dims");
-  view.axes.insert(view.axes.begin() + checked_axis(axis, rank() + 1, "expand_dims"), new_axis(view, 1));
+  view.axes.insert(view.axes.begin() + checked_axis(axis, rank() + 1, "expand_dims"),
+                   new_axis(view, 1));
   return make_tensor(view);
 }
 
 Tensor Tensor::broadcast_to(const Values& shape, Location where) const {
   TensorState view = edited(*this, where, "broadcast_to");
-  if (std::ssize(shape) < rank()) reject("{} does not broadcast to {} axes", to_string(*this), shape.size());
+  if (std::ssize(shape) < rank())
+    reject("{} does not broadcast to {} axes", to_string(*this), shape.size());
   while (view.axes.size() < shape.size()) view.axes.insert(view.axes.begin(), new_axis(view, 1));
   for (auto [axis, wanted] : llvm::zip(view.axes, shape)) {
     const Value extent = as_index(wanted, "broadcast_to"), same = axis.extent == extent;
     if (is_same(axis.extent, extent)) continue;
     const bool plain = view.is_global() && axis.is_whole() && !axis.space;
     if (plain && constant_of(axis.stride) != 1) {
-      axis = Dimension::whole(extent, constant_of(axis.stride) == 0 ? 0 : kiln::where(same, axis.stride, 0), axis.axis);
+      axis = Dimension::whole(
+          extent, constant_of(axis.stride) == 0 ? 0 : kiln::where(same, axis.stride, 0), axis.axis);
     } else if (!choose(same)) {
       if (!plain) view.fixed.push_back(axis);
       axis = new_axis(view, extent);
@@ -236,7 +251,9 @@ Tensor Tensor::merge_axes(int first, int merged_count, Location where) const {
   if (!view.is_global() && merged_count > 0) reject("the axes of a shared tensor cannot be merged");
   std::vector<Dimension> parts(view.axes.begin() + first, view.axes.begin() + first + merged_count);
   view.axes.erase(view.axes.begin() + first, view.axes.begin() + first + merged_count);
-  llvm::erase_if(parts, [](const Dimension& part) { return part.length.defined() && part.is_whole() && constant_of(part.length) == 1; });
+  llvm::erase_if(parts, [](const Dimension& part) {
+    return part.length.defined() && part.is_whole() && constant_of(part.length) == 1;
+  });
 
   Value count = 1;
   for (const Dimension& part : parts) count = count * part.extent;
@@ -260,7 +277,8 @@ Tensor Tensor::unflatten(int axis, const Values& extents, Location where) const 
   view.axes.erase(view.axes.begin() + axis);
   Value count = 1;
   for (const Value& extent : llvm::reverse(extents)) {
-    Dimension part = Dimension::whole(as_index(extent, "unflatten"), whole.stride * count, whole.axis);
+    Dimension part =
+        Dimension::whole(as_index(extent, "unflatten"), whole.stride * count, whole.axis);
     part.space = whole.space;
     view.axes.insert(view.axes.begin() + axis, part);
     count = count * extent;
@@ -271,7 +289,8 @@ Tensor Tensor::unflatten(int axis, const Values& extents, Location where) const 
 }
 
 Tensor Tensor::view(DType type, Location where) const {
-  if (size_of(type) != size_of(dtype())) refuse_at(where, "view: {} and {} differ in size", name_of(dtype()), name_of(type));
+  if (size_of(type) != size_of(dtype()))
+    refuse_at(where, "view: {} and {} differ in size", name_of(dtype()), name_of(type));
   TensorState view = state();
   view.dtype = type;
   return make_tensor(view);
@@ -292,7 +311,9 @@ Value Tensor::misalignment(Location where) const {
   const TensorState view = edited(*this, where, "misalignment");
   if (!view.is_global()) reject("misalignment needs a global tensor, not {}", to_string(*this));
   const int size = size_of(dtype()), run = 16 / size;
-  const auto is_multiple = [](const Value& value, int64_t divisor) { return ir::is_multiple_of(tracing().get(value), divisor); };
+  const auto is_multiple = [](const Value& value, int64_t divisor) {
+    return ir::is_multiple_of(tracing().get(value), divisor);
+  };
   Value offset = is_multiple(view.address, 16) ? Value(0) : cast(view.address & 15, i32) / size;
   for (const auto& [axis, along] : resolve(view, {}).axes)
     if (!is_multiple(axis.stride, run) && !is_multiple(axis.origin, run))

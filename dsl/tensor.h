@@ -48,8 +48,8 @@ class KILN_API Tensor {
   Tensor expand_dims(int axis, Location where = Location::current()) const;
   /// As in NumPy; each extent must equal the new one or be 1, which the caller has to `require`.
   Tensor broadcast_to(const Values& shape, Location where = Location::current()) const;
-  /// Makes one axis of the `merged_count` from `first` on; of none, one of extent 1. It is always right,
-  /// and fast where the strides allow it.
+  /// Makes one axis of the `merged_count` from `first` on; of none, one of extent 1. It is always
+  /// right, and fast where the strides allow it.
   Tensor merge_axes(int first, int merged_count, Location where = Location::current()) const;
   /// Likewise for the axes from `first` to `last`, as in PyTorch.
   Tensor flatten(int first = 0, int last = -1, Location where = Location::current()) const;

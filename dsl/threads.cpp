@@ -16,6 +16,7 @@ namespace {
 Value index_in_role(ir::Id id, int per_warp, Location where) {
   Trace& trace = Trace::in_launch(where, "a thread's index");
   const int warps = current_role().warps;
+  trace.launch->has_thread_values = true;
   const Value index = trace.wrap(trace.emit<ir::IdOp>(trace.type_of(i32), id), u32);
   ir::RoleOp role = trace.scopes.role();
   return cast(role ? (index - role.getFirstWarp() * per_warp) % (warps * per_warp) : index, i32);
@@ -30,8 +31,9 @@ Value shuffle_by(const char* mode, const Operand& x, const Value& lane) {
   if (x.rank() > 0) reject("a shuffle moves a scalar, not {}", to_string(x));
   const DType type = x.dtype(), bits = unsigned_of_size(size_of(type));
   const auto move = [&](const Value& word) {
-    return one(fmt::format("shfl.sync.{}.b32 $0, $1, $2, {}, -1;", mode, mode == std::string_view("up") ? 0 : 31), u32,
-               {cast(word, u32), cast(as_index(lane, "a lane"), i32)}, x.where);
+    return one(fmt::format("shfl.sync.{}.b32 $0, $1, $2, {}, -1;", mode,
+                           mode == std::string_view("up") ? 0 : 31),
+               u32, {cast(word, u32), cast(as_index(lane, "a lane"), i32)}, x.where);
   };
   if (type == boolean) return move(x) != 0;
   const Value whole = bitcast(x, bits), low = cast(move(whole), bits);
@@ -40,12 +42,14 @@ Value shuffle_by(const char* mode, const Operand& x, const Value& lane) {
 
 Value vote(const char* mode, DType result, const Operand& condition) {
   Trace::in_launch(condition.where, "a vote");
-  return one(fmt::format("vote.sync.{} $0, $1, -1;", mode), result, {as_condition(condition, "a vote")}, condition.where);
+  return one(fmt::format("vote.sync.{} $0, $1, -1;", mode), result,
+             {as_condition(condition, "a vote")}, condition.where);
 }
 
 void named_barrier(const char* action, int id, int threads, Location where) {
   if (id < 1 || id > 7) refuse_at(where, "named barriers are 1 to 7, not {}", id);
-  if (threads < 32 || threads > 1024 || threads % 32 != 0) refuse_at(where, "a barrier is for whole warps, not {} threads", threads);
+  if (threads < 32 || threads > 1024 || threads % 32 != 0)
+    refuse_at(where, "a barrier is for whole warps, not {} threads", threads);
   inline_ptx(fmt::format("bar.{} {}, {};", action, id, threads), {}, {}, {}, where);
 }
 
@@ -70,9 +74,11 @@ std::string escaped(std::string_view text, size_t operands) {
     if (next != '$') continue;
     const llvm::StringRef digits = rest.take_while(llvm::isDigit);
     size_t number = 0;
-    if (digits.empty()) result += '$';
+    if (digits.empty())
+      result += '$';
     else if (digits.getAsInteger(10, number) || number >= operands)
-      reject("inline_ptx: there is no ${}; the results and operands come to {}", digits.str(), operands);
+      reject("inline_ptx: there is no ${}; the results and operands come to {}", digits.str(),
+             operands);
   }
   return result;
 }
@@ -84,49 +90,70 @@ Value warp(Location where) { return index_in_role(ir::Id::warp, 1, where); }
 Value lane(Location where) { return thread(where) & 31; }
 
 Value elect(Location where) {
-  return Trace::at(where).options.target->tma ? one("elect.sync _|$0, -1;", boolean, {}, where) : lane() == 0;
+  return Trace::at(where).options.target->tma ? one("elect.sync _|$0, -1;", boolean, {}, where)
+                                              : lane() == 0;
 }
 
 Value per_thread(const Operand& scalar) {
   Trace& trace = Trace::in_launch(scalar.where, "per_thread");
   if (scalar.rank() > 0) reject("per_thread needs a scalar, not {}", to_string(scalar));
   const mlir::Value value = trace.get(scalar);
-  return trace.wrap(trace.emit<arith::SelectOp>(trace.get(thread() == 0), value, value), scalar.dtype());
+  return trace.wrap(trace.emit<arith::SelectOp>(trace.get(thread() == 0), value, value),
+                    scalar.dtype());
 }
 
-Value shuffle(const Operand& x, const Operand& from_lane) { return shuffle_by("idx", x, from_lane); }
+Value shuffle(const Operand& x, const Operand& from_lane) {
+  return shuffle_by("idx", x, from_lane);
+}
 Value shuffle_xor(const Operand& x, const Operand& mask) { return shuffle_by("bfly", x, mask); }
-Value shuffle_up(const Operand& x, const Operand& distance) { return shuffle_by("up", x, distance); }
-Value shuffle_down(const Operand& x, const Operand& distance) { return shuffle_by("down", x, distance); }
+Value shuffle_up(const Operand& x, const Operand& distance) {
+  return shuffle_by("up", x, distance);
+}
+Value shuffle_down(const Operand& x, const Operand& distance) {
+  return shuffle_by("down", x, distance);
+}
 Value vote_any(const Operand& condition) { return vote("any.pred", boolean, condition); }
 Value vote_all(const Operand& condition) { return vote("all.pred", boolean, condition); }
 Value ballot(const Operand& condition) { return vote("ballot.b32", u32, condition); }
 
 void sync_warp(Location where) { inline_ptx("bar.warp.sync -1;", {}, {}, {}, where); }
-void barrier_sync(int id, int threads, Location where) { named_barrier("sync", id, threads, where); }
-void barrier_arrive(int id, int threads, Location where) { named_barrier("arrive", id, threads, where); }
-
-void fence(Scope scope, Location where) {
-  if (scope == Scope::cluster && Trace::at(where).options.target->max_cluster == 1) scope = Scope::block;
-  inline_ptx(fmt::format("fence.acq_rel.{};", ir::stringifyReach(static_cast<ir::Reach>(scope)).str()), {}, {}, {}, where);
+void barrier_sync(int id, int threads, Location where) {
+  named_barrier("sync", id, threads, where);
+}
+void barrier_arrive(int id, int threads, Location where) {
+  named_barrier("arrive", id, threads, where);
 }
 
-void fence_async_proxy(Location where) { Trace::in_launch(where, "a fence").emit<ir::FenceOp>(false); }
+void fence(Scope scope, Location where) {
+  if (scope == Scope::cluster && Trace::at(where).options.target->max_cluster == 1)
+    scope = Scope::block;
+  inline_ptx(
+      fmt::format("fence.acq_rel.{};", ir::stringifyReach(static_cast<ir::Reach>(scope)).str()), {},
+      {}, {}, where);
+}
+
+void fence_async_proxy(Location where) {
+  Trace::in_launch(where, "a fence").emit<ir::FenceOp>(false);
+}
 
 Value address_of(const Tensor& tensor, Location where) {
   Trace& trace = Trace::in_launch(where, "address_of");
   if (tensor.state().is_indexed()) reject("address_of needs scalar indices");
-  const Selection first = select(elements(tensor, Values(tensor.rank(), 0)), "address_of", {}, false);
+  const Selection first =
+      select(elements(tensor, Values(tensor.rank(), 0)), "address_of", {}, false);
   const DType type = tensor.state().is_global() ? u64 : u32;
   return trace.wrap(trace.emit<ir::AddressOp>(trace.type_of(type), first.window), type);
 }
 
 void cp_async(const Tensor& global, const Tensor& shared, int bytes, Location where) {
   Trace::in_launch(where, "cp_async");
-  if (!global.state().is_global() || shared.state().is_global() || !llvm::is_contained({4, 8, 16}, bytes))
+  if (!global.state().is_global() || shared.state().is_global() ||
+      !llvm::is_contained({4, 8, 16}, bytes))
     reject("cp_async copies 4, 8 or 16 bytes from global to shared memory");
   const Value to = address_of(shared), from = address_of(global);
-  inline_ptx(fmt::format("cp.async.{}.shared.global [$0], [$1], {};", bytes == 16 ? "cg" : "ca", bytes), {}, {to, from});
+  inline_ptx(
+      fmt::format("cp.async.{}.shared.global [$0], [$1], {};", bytes == 16 ? "cg" : "ca", bytes),
+      {}, {to, from});
 }
 
 void cp_async_commit(Location where) { inline_ptx("cp.async.commit_group;", {}, {}, {}, where); }
@@ -138,8 +165,8 @@ void cp_async_wait(int pending, Location where) {
 
 Values ldmatrix(const Tensor& row, int count, bool transposed, Location where) {
   const std::string form = matrix_form(row, count, transposed, where);
-  return inline_ptx(fmt::format("ldmatrix.{} {}, [${}];", form, operand_list(0, count), count), std::vector(count, u32),
-                    {address_of(row, where)}, {}, where);
+  return inline_ptx(fmt::format("ldmatrix.{} {}, [${}];", form, operand_list(0, count), count),
+                    std::vector(count, u32), {address_of(row, where)}, {}, where);
 }
 
 void stmatrix(const Tensor& row, const Values& registers, bool transposed, Location where) {
@@ -147,20 +174,27 @@ void stmatrix(const Tensor& row, const Values& registers, bool transposed, Locat
   Values operands{address_of(row, where)};
   require_feature(&Target::tma, "stmatrix");
   for (const Value& word : registers) operands.push_back(converted_safely(word, u32, "stmatrix"));
-  inline_ptx(fmt::format("stmatrix.{} [$0], {};", form, operand_list(1, registers.size())), {}, operands);
+  inline_ptx(fmt::format("stmatrix.{} [$0], {};", form, operand_list(1, registers.size())), {},
+             operands);
 }
 
-Values inline_ptx(std::string_view text, const std::vector<DType>& results, const Values& operands, PtxOptions options, Location where) {
+Values inline_ptx(std::string_view text, const std::vector<DType>& results, const Values& operands,
+                  PtxOptions options, Location where) {
   Trace& trace = Trace::in_launch(where, "inline PTX");
   const std::string code = "{ " + escaped(text, results.size() + operands.size()) + "\n}";
   const Shape shape = common_shape(operands, "inline_ptx");
   const bool pure = options.pure && !results.empty() && !operands.empty();
   if (!shape.empty() && !pure) reject("inline_ptx takes tiles only if it is pure and has results");
-  const auto types = llvm::map_to_vector(results, [&](DType type) { return trace.type_of(type, shape); });
-  const auto inputs = llvm::map_to_vector(operands, [&](const Value& v) { return trace.get(broadcast_to(cast(v, v.dtype()), shape)); });
-  mlir::Operation* op = pure ? trace.emit<ir::MapOp>(types, code, inputs).getOperation() : trace.emit<ir::PtxOp>(types, code, inputs);
+  trace.launch->has_thread_values |= !pure && !results.empty();
+  const auto types =
+      llvm::map_to_vector(results, [&](DType type) { return trace.type_of(type, shape); });
+  const auto inputs = llvm::map_to_vector(
+      operands, [&](const Value& v) { return trace.get(broadcast_to(cast(v, v.dtype()), shape)); });
+  mlir::Operation* op = pure ? trace.emit<ir::MapOp>(types, code, inputs).getOperation()
+                             : trace.emit<ir::PtxOp>(types, code, inputs);
   Values values;
-  for (auto [result, type] : llvm::zip(op->getResults(), results)) values.push_back(trace.wrap(result, type));
+  for (auto [result, type] : llvm::zip(op->getResults(), results))
+    values.push_back(trace.wrap(result, type));
   return values;
 }
 

@@ -20,7 +20,7 @@ struct TilingOptions {
 
 /// The tiling that should be fastest for this target, these sizes and this type of input. It is
 /// the tunable "tiling", so the tuner tries the others.
-KILN_API Tiling choose_product_tiling(const Operand& m, const Operand& n, const Operand& k, DType input,
-                                      TilingOptions options = {});
+KILN_API Tiling choose_product_tiling(const Operand& m, const Operand& n, const Operand& k,
+                                      DType input, TilingOptions options = {});
 
 }  // namespace kiln

@@ -13,7 +13,8 @@ int conditional_id() { return Trace::active() ? Trace::active()->scopes.conditio
 
 Trace& trace_of_var(uint64_t serial, Location where) {
   Trace& trace = Trace::at(where);
-  if (trace.serial != serial) reject("this uses a Var from another kernel, or from an earlier trace of this one");
+  if (trace.serial != serial)
+    reject("this uses a Var from another kernel, or from an earlier trace of this one");
   return trace;
 }
 
@@ -22,13 +23,17 @@ Trace& trace_of_var(uint64_t serial, Location where) {
 Value::Value() : declared_in_(conditional_id()) {}
 
 Value::Value(const Value& other)
-    : kind_(other.kind_), integer_(other.integer_), real_(other.real_), trace_(other.trace_),
+    : kind_(other.kind_),
+      integer_(other.integer_),
+      real_(other.real_),
+      trace_(other.trace_),
       declared_in_(conditional_id()) {}
 
 Value& Value::operator=(const Value& other) {
   if (this == &other) return *this;
   if (conditional_id() > declared_in_)
-    reject("a Value from outside this `range` or `when` is assigned inside it\n  declare it as a Var");
+    reject(
+        "a Value from outside this `range` or `when` is assigned inside it\n  declare it as a Var");
   kind_ = other.kind_;
   integer_ = other.integer_;
   real_ = other.real_;
@@ -64,15 +69,18 @@ Var& Var::operator=(const Operand& value) {
   Trace& trace = trace_of_var(trace_, value.where);
   const auto [type, dtype] = trace.scopes.type_of(index_);
   if (llvm::isa<ir::TokenType>(type)) {
-    if (trace.get(value).getType() != type) reject("this Var holds a pending copy, not {}", to_string(value));
+    if (trace.get(value).getType() != type)
+      reject("this Var holds a pending copy, not {}", to_string(value));
     trace.scopes.write(index_, trace.get(value));
     return *this;
   }
   const auto tile = llvm::dyn_cast<mlir::RankedTensorType>(type);
   const Shape own = tile ? tile.getShape().vec() : Shape();
   if (value.rank() > std::ssize(own))
-    reject("this Var holds {}[{}], not {}; its first value fixes that", name_of(dtype), fmt::join(own, ","), to_string(value));
-  trace.scopes.write(index_, trace.get(broadcast_to(converted_safely(value, dtype, "this Var"), own)));
+    reject("this Var holds {}[{}], not {}; its first value fixes that", name_of(dtype),
+           fmt::join(own, ","), to_string(value));
+  trace.scopes.write(index_,
+                     trace.get(broadcast_to(converted_safely(value, dtype, "this Var"), own)));
   return *this;
 }
 
@@ -82,6 +90,8 @@ Var& Var::operator-=(const Operand& value) { return *this = Operand(*this, value
 Var& Var::operator*=(const Operand& value) { return *this = Operand(*this, value.where) * value; }
 Var& Var::operator^=(const Operand& value) { return *this = Operand(*this, value.where) ^ value; }
 
-Var::operator Value() const { return trace_of_var(trace_, Location::current()).scopes.read(index_); }
+Var::operator Value() const {
+  return trace_of_var(trace_, Location::current()).scopes.read(index_);
+}
 
 }  // namespace kiln

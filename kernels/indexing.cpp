@@ -41,7 +41,9 @@ void top_k_kernel(Tensor x, int k) {
       std::bit_ceil<uint64_t>(std::max<int64_t>(2 * k, choose_extent(x.dim(-1), most)));
   const Shape best_shape = {std::max<int64_t>(most / width, 1), k},
               chunk_shape = {best_shape[0], width - k};
-  const auto as_matrix = [](const Tensor& tensor) { return tensor.merge_axes(0, tensor.rank() - 1); };
+  const auto as_matrix = [](const Tensor& tensor) {
+    return tensor.merge_axes(0, tensor.rank() - 1);
+  };
   const Tensor matrix = as_matrix(x);
   launch({.grid = cdiv(matrix.dim(0), best_shape[0]), .warps = 4}, [&] {
     const Value row = block() * best_shape[0];

@@ -41,9 +41,10 @@ std::string source_of(StringRef ptx, int ptx_line) {
 [[noreturn]] void report_failure(const Variant& variant, StringRef log) {
   const StringRef first = log.split('\n').first;
   const StringRef reason = first.rsplit(" : ").second.trim();
-  throw Error(fmt::format("{}: the assembler refused {} for {}: {}", source_of(variant.ptx, number_after(first, ", line")),
-                          first.contains(", line") ? "an instruction" : "the kernel", variant.target,
-                          (reason.empty() ? first : reason).str()));
+  throw Error(fmt::format("{}: the assembler refused {} for {}: {}",
+                          source_of(variant.ptx, number_after(first, ", line")),
+                          first.contains(", line") ? "an instruction" : "the kernel",
+                          variant.target, (reason.empty() ? first : reason).str()));
 }
 
 void read_report(Variant& variant, StringRef log) {
@@ -54,16 +55,18 @@ void read_report(Variant& variant, StringRef log) {
       const StringRef cause = line.split("Loss: ").second;
       variant.warnings.push_back(
           line.contains("setmaxnreg") ? "the roles' register budgets are ignored: " + cause.str()
-          : line.contains("C7510")    ? "print or check makes each mma_async finish before the next starts"
-                                      : "products do not overlap: " + cause.str());
+          : line.contains("C7510")
+              ? "print or check makes each mma_async finish before the next starts"
+              : "products do not overlap: " + cause.str());
     } else if (variant.resources.empty()) {
       continue;
     } else if (line.contains("spill stores")) {
       Resources& entry = variant.resources.back();
       entry.spilled_bytes = number_after(line, "stack frame,");
       if (entry.spilled_bytes > 0)
-        variant.warnings.push_back(fmt::format("{} spills {} bytes a thread; use smaller tiles or more warps",
-                                               entry.entry, entry.spilled_bytes));
+        variant.warnings.push_back(
+            fmt::format("{} spills {} bytes a thread; use smaller tiles or more warps", entry.entry,
+                        entry.spilled_bytes));
     } else if (line.contains(" registers")) {
       variant.resources.back().registers = number_after(line, "Used");
     }
@@ -76,7 +79,8 @@ void assemble(Variant& variant) {
   nvPTXCompilerHandle handle = nullptr;
   if (nvPTXCompilerCreate(&handle, variant.ptx.size(), variant.ptx.c_str()) != NVPTXCOMPILE_SUCCESS)
     throw Error("the assembler could not start", Error::Kind::failure);
-  const std::unique_ptr<nvPTXCompilerHandle, decltype(&nvPTXCompilerDestroy)> owner(&handle, nvPTXCompilerDestroy);
+  const std::unique_ptr<nvPTXCompilerHandle, decltype(&nvPTXCompilerDestroy)> owner(
+      &handle, nvPTXCompilerDestroy);
   auto text = [&](auto get_size, auto get) {
     size_t size = 0;
     get_size(handle, &size);

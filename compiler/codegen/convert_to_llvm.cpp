@@ -30,7 +30,8 @@ void convert_to_llvm(ModuleOp module) {
   PassManager lines(context);
   lines.enableVerifier(false);
   lines.addPass(LLVM::createDIScopeForLLVMFuncOpPass({LLVM::DIEmissionKind::DebugDirectivesOnly}));
-  if (failed(applyFullConversion(module, target, std::move(patterns), config)) || failed(lines.run(module)))
+  if (failed(applyFullConversion(module, target, std::move(patterns), config)) ||
+      failed(lines.run(module)))
     throw Error("internal error: the kernel could not be converted to LLVM", Error::Kind::failure);
 }
 

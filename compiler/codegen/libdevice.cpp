@@ -11,15 +11,19 @@ asm(".pushsection .rodata\n"
     "\"\n"
     "kiln_libdevice_end:\n"
     ".popsection");
-extern "C" __attribute__((visibility("hidden"))) const char kiln_libdevice_begin[], kiln_libdevice_end[];
+extern "C" __attribute__((visibility("hidden"))) const char kiln_libdevice_begin[],
+    kiln_libdevice_end[];
 
 namespace kiln::ir {
 
 bool link_libdevice(llvm::Module& module) {
-  auto is_math = [](const llvm::Function& function) { return function.getName().starts_with("__nv_"); };
+  auto is_math = [](const llvm::Function& function) {
+    return function.getName().starts_with("__nv_");
+  };
   if (llvm::none_of(module, is_math)) return false;
   const StringRef bytes(kiln_libdevice_begin, kiln_libdevice_end - kiln_libdevice_begin);
-  auto library = llvm::cantFail(llvm::getLazyBitcodeModule({bytes, "libdevice"}, module.getContext()));
+  auto library =
+      llvm::cantFail(llvm::getLazyBitcodeModule({bytes, "libdevice"}, module.getContext()));
   library->setTargetTriple(module.getTargetTriple());
   library->setDataLayout(module.getDataLayout());
   if (llvm::Linker::linkModules(module, std::move(library), llvm::Linker::LinkOnlyNeeded))

@@ -22,7 +22,8 @@ ExprId Expressions::of(Value value) {
   // Every value is held sign-extended to 64 bits, and a bool as 0 or 1.
   auto overflow = dyn_cast<arith::ArithIntegerOverflowFlagsInterface>(op);
   auto argument = dyn_cast<ArgumentOp>(op);
-  if ((overflow && !overflow.hasNoSignedWrap()) || (argument && argument.getField() == Field::scalar))
+  if ((overflow && !overflow.hasNoSignedWrap()) ||
+      (argument && argument.getField() == Field::scalar))
     id = wrapped(id, value.getType());
   return known_[value] = id;
 }
@@ -37,14 +38,19 @@ ExprId Expressions::wrapped(ExprId id, Type type) {
 
 ExprId Expressions::translate(Operation* op) {
   using enum Expr::Op;
-  if (const std::optional<int64_t> number = constant_of(op->getResult(0))) return this->constant(*number);
-  const auto x = isa<WorkspaceOp>(op) ? SmallVector<ExprId>()
-                                      : llvm::map_to_vector(op->getOperands(), [&](Value v) { return of(v); });
-  auto binary = [&](Expr::Op kind) { return [&, kind](auto) { return this->add({kind, x[0], x[1]}); }; };
+  if (const std::optional<int64_t> number = constant_of(op->getResult(0)))
+    return this->constant(*number);
+  const auto x = isa<WorkspaceOp>(op)
+                     ? SmallVector<ExprId>()
+                     : llvm::map_to_vector(op->getOperands(), [&](Value v) { return of(v); });
+  auto binary = [&](Expr::Op kind) {
+    return [&, kind](auto) { return this->add({kind, x[0], x[1]}); };
+  };
   return llvm::TypeSwitch<Operation*, ExprId>(op)
       .Case([&](ArgumentOp argument) {
         constexpr std::array kinds{address, extent, stride, scalar};
-        return this->add({kinds[static_cast<int>(argument.getField())], static_cast<int>(argument.getIndex()),
+        return this->add({kinds[static_cast<int>(argument.getField())],
+                          static_cast<int>(argument.getIndex()),
                           static_cast<int>(argument.getAxis())});
       })
       .Case([&](QueryOp query) {
@@ -75,8 +81,11 @@ ExprId Expressions::translate(Operation* op) {
         using enum arith::CmpIPredicate;
         const arith::CmpIPredicate kind = compare.getPredicate();
         const bool swapped = kind == sgt || kind == sle;
-        const ExprId test = this->add({kind == eq || kind == ne ? equal : less, x[swapped], x[!swapped]});
-        return kind == ne || kind == sle || kind == sge ? this->add({bit_xor, test, this->constant(1)}) : test;
+        const ExprId test =
+            this->add({kind == eq || kind == ne ? equal : less, x[swapped], x[!swapped]});
+        return kind == ne || kind == sle || kind == sge
+                   ? this->add({bit_xor, test, this->constant(1)})
+                   : test;
       })
       .Default([&](Operation*) -> ExprId { fail(op, "the host cannot compute this value"); });
 }
@@ -118,11 +127,12 @@ void build_plan(ProgramOp program, kiln::detail::Plan& plan) {
     if (auto guard = dyn_cast<GuardOp>(op)) {
       plan.guards.push_back(expressions.of(guard.getCondition()));
     } else if (auto require = dyn_cast<RequireOp>(op)) {
-      plan.requirements.push_back(
-          {expressions.of(require.getCondition()), describe(op.getLoc()) + ": " + require.getMessage().str()});
+      plan.requirements.push_back({expressions.of(require.getCondition()),
+                                   describe(op.getLoc()) + ": " + require.getMessage().str()});
     } else if (auto output = dyn_cast<OutputOp>(op)) {
       plan.outputs.push_back({*dtype_named(output.getDtype())});
-      for (Value extent : output.getShape()) plan.outputs.back().shape.push_back(expressions.of(extent));
+      for (Value extent : output.getShape())
+        plan.outputs.back().shape.push_back(expressions.of(extent));
     } else if (auto workspace = dyn_cast<WorkspaceOp>(op)) {
       plan.workspaces.push_back({fmt::format("workspace {}", plan.workspaces.size()),
                                  expressions.of(workspace.getBytes()), workspace.getZeroed()});

@@ -33,7 +33,8 @@ std::unique_ptr<llvm::TargetMachine> machine_for(const Target& target) {
     LLVMInitializeNVPTXTargetMC();
     LLVMInitializeNVPTXAsmPrinter();
     // LLVM would end the process.
-    llvm::install_fatal_error_handler([](void*, const char* reason, bool) { internal_error(reason); });
+    llvm::install_fatal_error_handler(
+        [](void*, const char* reason, bool) { internal_error(reason); });
   });
   const llvm::Triple triple("nvptx64-nvidia-cuda");
   std::string problem;
@@ -41,8 +42,9 @@ std::unique_ptr<llvm::TargetMachine> machine_for(const Target& target) {
   options.MCOptions.AsmVerbose = false;
   return std::unique_ptr<llvm::TargetMachine>(
       llvm::TargetRegistry::lookupTarget(triple, problem)
-          ->createTargetMachine(triple, target.name, fmt::format("+ptx{}", target.ptx_version), options,
-                                std::nullopt, std::nullopt, llvm::CodeGenOptLevel::Default));
+          ->createTargetMachine(triple, target.name, fmt::format("+ptx{}", target.ptx_version),
+                                options, std::nullopt, std::nullopt,
+                                llvm::CodeGenOptLevel::Default));
 }
 
 /// What MLIR's LLVM dialect has no word for.
@@ -84,7 +86,8 @@ void optimise(llvm::Module& module, llvm::TargetMachine& machine, bool has_libra
       "function(nvvm-intr-range,sroa,early-cse,instcombine<no-verify-fixpoint>,simplifycfg,"
       "loop-mssa(licm),early-cse,adce)";
   llvm::ModulePassManager passes;
-  if (llvm::Error error = builder.parsePassPipeline(passes, list)) internal_error(llvm::toString(std::move(error)));
+  if (llvm::Error error = builder.parsePassPipeline(passes, list))
+    internal_error(llvm::toString(std::move(error)));
   passes.run(module, modules);
 }
 
@@ -95,7 +98,8 @@ std::string emit_ptx(ModuleOp module, const Target& target) {
   registerLLVMDialectTranslation(*module.getContext());
   std::string preamble = ".extern .shared .align 1024 .b8 shared_memory[];\n";
   module.walk([&](LLVM::LLVMFuncOp function) {
-    if (auto notes = llvm::cast_or_null<StringAttr>(function->removeAttr(notes_attribute))) preamble += notes.str();
+    if (auto notes = llvm::cast_or_null<StringAttr>(function->removeAttr(notes_attribute)))
+      preamble += notes.str();
   });
 
   llvm::LLVMContext context;

@@ -95,7 +95,8 @@ std::optional<SmallVector<int>> tma_axes(const Access& access, std::string* why_
     return refuse("the tile has more than 2 axes");
   if (!llvm::all_of(tensor->getOperands(), is_host_value))
     return refuse("the tensor's place or size is known only on the device");
-  if (known_multiple(tensor.getAddress()) % 16 != 0 || access.shape[inner] * access.bytes % 16 != 0 ||
+  if (known_multiple(tensor.getAddress()) % 16 != 0 ||
+      access.shape[inner] * access.bytes % 16 != 0 ||
       known_multiple(access.origin[access.axes[inner]]) * access.bytes % 16 != 0)
     return refuse("the tile's rows do not start and end on 16-byte boundaries");
   SmallVector<int> order{access.axes[inner]};
@@ -121,10 +122,9 @@ Value new_shared(OpBuilder& builder, Location where, StringRef name, ArrayRef<in
   const Value root = AllocOp::create(builder, where, builder.getType<MemoryType>(element, rank),
                                      name, shape, StorageAttr(), IntegerAttr());
   const SmallVector<Value> origin(rank, arith::ConstantIntOp::create(builder, where, 0, 32));
-  return WindowOp::create(builder, where,
-                          builder.getType<WindowType>(RankedTensorType::get(shape, element)), root,
-                          origin, ValueRange(), ValueRange(), Value(),
-                          llvm::to_vector(llvm::seq<int>(rank)));
+  return WindowOp::create(
+      builder, where, builder.getType<WindowType>(RankedTensorType::get(shape, element)), root,
+      origin, ValueRange(), ValueRange(), Value(), llvm::to_vector(llvm::seq<int>(rank)));
 }
 
 Value sub_window(OpBuilder& builder, Location where, Value window, ArrayRef<int64_t> offset,

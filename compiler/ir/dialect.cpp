@@ -57,7 +57,8 @@ ParseResult parse_digits(AsmParser& parser, Digits& digits) {
     bad |= extent.getAsInteger(10, digit.extent) || step.getAsInteger(10, digit.step) ||
            (!axis.empty() && axis.getAsInteger(10, digit.axis)) || digit.extent < 1;
   }
-  if (bad) return parser.emitError(parser.getNameLoc(), "expected a layout such as (4,8):(2@1,1@0)");
+  if (bad)
+    return parser.emitError(parser.getNameLoc(), "expected a layout such as (4,8):(2@1,1@0)");
   return success();
 }
 

@@ -107,7 +107,8 @@ ThreadsAttr blocked(MLIRContext* context, ArrayRef<int64_t> shape, ArrayRef<int>
   Point covered(shape.size(), 1);
   if (!order.empty()) covered[order.front()] = run;
   auto remaining = [&](int axis) { return ceil_div(shape[axis], covered[axis]); };
-  // Each factor goes to the first axis that it pads by at most `waste`, or else to the least padded.
+  // Each factor goes to the first axis that it pads by at most `waste`, or else to the least
+  // padded.
   auto place = [&](int64_t factor, ArrayRef<int> preference, double waste) {
     int best = Digit::nowhere;
     double least = 1e9;

@@ -46,7 +46,8 @@ int64_t multiple_within(Value value, int depth) {
   auto operand = [&](int index) { return of(op->getOperand(index)); };
   return llvm::TypeSwitch<Operation*, int64_t>(op)
       .Case([&](ArgumentOp argument) { return power_of_two(argument.getMultiple()); })
-      .Case([&](AssumeOp assume) { return std::max(operand(0), power_of_two(assume.getMultiple())); })
+      .Case(
+          [&](AssumeOp assume) { return std::max(operand(0), power_of_two(assume.getMultiple())); })
       .Case([](WorkspaceOp) { return 16; })
       .Case([&](arith::MulIOp) { return power_of_two(operand(0) * operand(1)); })
       .Case<arith::AddIOp, arith::SubIOp, arith::MinSIOp, arith::MaxSIOp, arith::RemSIOp,

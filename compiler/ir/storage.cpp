@@ -64,8 +64,10 @@ int64_t aligned_run(const Access& access, const Storage& storage) {
     const Digits digits = storage.digits_on(axis);
     for (const Digit& digit : digits) {
       if (digit.extent == 1) continue;
-      if (axis != inner || &digit != digits.begin()) run = std::gcd(run, digit.step);
-      else if (digits.size() > 1) run = std::gcd(run, digit.extent);
+      if (axis != inner || &digit != digits.begin())
+        run = std::gcd(run, digit.step);
+      else if (digits.size() > 1)
+        run = std::gcd(run, digit.extent);
     }
   }
   return run;
@@ -96,7 +98,8 @@ SharedPlan plan_shared_access(const Access& access, const Distribution& tile,
     }
     return true;
   };
-  if (!llvm::all_of(tile.digits(), [](const PlacedDigit& d) { return d.within_warp() || d.place % 32 == 0; }))
+  if (!llvm::all_of(tile.digits(),
+                    [](const PlacedDigit& d) { return d.within_warp() || d.place % 32 == 0; }))
     return vector;
   if (vector.run * access.bytes == 4 && lanes_step(1, 4, axis, vector.run))
     return {SharedPlan::Kind::matrix, axis, vector.run};

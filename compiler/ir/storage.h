@@ -3,9 +3,9 @@
 #include "kiln/compiler/ir/access.h"
 #include "kiln/compiler/ir/distribution.h"
 
-// Where a shared tensor's elements are. Each axis's coordinate is written in the mixed radix of that
-// axis's digits, and here a digit's step is its stride in elements. A 128x128 bf16 tile as TMA and
-// wgmma want it is two boxes of 128 rows by 128 bytes:
+// Where a shared tensor's elements are. Each axis's coordinate is written in the mixed radix of
+// that axis's digits, and here a digit's step is its stride in elements. A 128x128 bf16 tile as TMA
+// and wgmma want it is two boxes of 128 rows by 128 bytes:
 //
 //   (128,64,2):(64@0,1@1,8192@1), swizzle 128
 //
@@ -40,7 +40,7 @@ struct SharedPlan {
   enum class Kind { vector, matrix, transposed_matrix };
 
   Kind kind = Kind::vector;
-  int axis = -1;    ///< The tile's axis along which an instruction's elements, or a register's, lie.
+  int axis = -1;  ///< The tile's axis along which an instruction's elements, or a register's, lie.
   int64_t run = 1;  ///< How many there are.
 };
 

@@ -94,8 +94,8 @@ SmallVector<SharedStep> shared_steps(const Distribution& tile, int axis, bool sc
     SharedStep step{digit};
     for (const PlacedDigit& other : tile.digits()) {
       // A reduction has been through its shuffles by now; a scan goes strictly by rising step.
-      const bool combined = other.axis == axis && (other.step <= digit.step ||
-                                                   (!scan && other.within_warp()));
+      const bool combined =
+          other.axis == axis && (other.step <= digit.step || (!scan && other.within_warp()));
       if (other.axis != Digit::nowhere && !combined) step.kept.push_back(other);
     }
     const int64_t along = llvm::count_if(offsets, [&](int64_t o) { return o % digit.step == 0; });

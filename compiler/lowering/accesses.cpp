@@ -24,10 +24,12 @@ class Transfer {
     }
     if (access_.global) {
       policy_ = at.cache_policy(caching);
-      if (!stores_ && llvm::none_of(touches_on(access_.global, at.launch), [](auto& t) { return t.writes; }) &&
+      if (!stores_ &&
+          llvm::none_of(touches_on(access_.global, at.launch), [](auto& t) { return t.writes; }) &&
           !at.launch.getDependent())
         modifiers_ = ".nc";
-      if (caching == Caching::streaming || caching == Caching::bypass_l1) modifiers_ += ".L1::no_allocate";
+      if (caching == Caching::streaming || caching == Caching::bypass_l1)
+        modifiers_ += ".L1::no_allocate";
     }
   }
 
@@ -35,8 +37,8 @@ class Transfer {
     if (access_.global) {
       move_global();
     } else {
-      const SharedPlan plan = plan_shared_access(access_, tile_, Storage(access_.alloc),
-                                                 !stores_ || at_.target.tma);
+      const SharedPlan plan =
+          plan_shared_access(access_, tile_, Storage(access_.alloc), !stores_ || at_.target.tma);
       if (plan.kind == SharedPlan::Kind::vector) {
         Addresses addresses(at_, access_, first_);
         for_each_run(tile_, plan.axis, plan.run, [&](const Point& offset, ArrayRef<int64_t> run) {
@@ -72,11 +74,12 @@ class Transfer {
 
   void move_global() {
     const int axis = access_.contiguous_axis();
-    int64_t run = axis >= 0 && access_.is_regular_along(axis) ? tile_.run(axis, 16 / access_.bytes) : 1;
+    int64_t run =
+        axis >= 0 && access_.is_regular_along(axis) ? tile_.run(axis, 16 / access_.bytes) : 1;
     const int64_t alignment = run > 1 ? access_.run_alignment(axis) : 16;
     // Reading around a run needs edges to keep it in the tensor, and nobody writing next to it.
-    const bool realign = alignment < 16 && run * access_.bytes == 16 && modifiers_.starts_with(".nc") &&
-                         !access_.window.getEnd().empty();
+    const bool realign = alignment < 16 && run * access_.bytes == 16 &&
+                         modifiers_.starts_with(".nc") && !access_.window.getEnd().empty();
     if (!realign) run = std::min(run, alignment / access_.bytes);
     const bool cut = realign || (run > 1 && access_.edge_multiple(axis) % run != 0);
 
@@ -103,7 +106,8 @@ class Transfer {
   /// Whether some element of a run may be inside the edges.
   Value reaches_inside(Addresses& addresses, int axis, const Point& offset, int64_t run) {
     const int root_axis = access_.axes[axis];
-    const Value begin = access_.window.getBegin()[root_axis], end = access_.window.getEnd()[root_axis];
+    const Value begin = access_.window.getBegin()[root_axis],
+                end = access_.window.getEnd()[root_axis];
     const Value last = at_.add(at_.add(at_.sub(access_.origin[root_axis], begin), first_[axis]),
                                offset[axis] + run - 1);
     return at_.both(at_.both(owner_, addresses.inside(offset, root_axis)),
@@ -111,14 +115,16 @@ class Transfer {
   }
 
   /// Loads the two aligned chunks that an unaligned run lies across. Returns whether it did.
-  Value load_around(Addresses& addresses, const Point& offset, ArrayRef<int64_t> run, Value predicate,
-                    SmallVector<std::function<void()>>& shifts) {
+  Value load_around(Addresses& addresses, const Point& offset, ArrayRef<int64_t> run,
+                    Value predicate, SmallVector<std::function<void()>>& shifts) {
     const int axis = access_.contiguous_axis();
     const Place place = addresses.place(offset);
     const Value shift = at_.bit_and(at_.resize(place.base, at_.getI32Type()), 15);
     const Value back = at_.mul(at_.div(shift, access_.bytes), -1);
-    predicate = at_.both(predicate, at_.both(addresses.inside_along(axis, offset, back),
-                                             addresses.inside_along(axis, offset, at_.add(back, 2 * std::ssize(run) - 1))));
+    predicate = at_.both(
+        predicate,
+        at_.both(addresses.inside_along(axis, offset, back),
+                 addresses.inside_along(axis, offset, at_.add(back, 2 * std::ssize(run) - 1))));
     const Value base = at_.bit_and(place.base, -16);
     const Value fill = at_.bitcast(at_.pack(Registers(run.size(), padding_)).front(),
                                    at_.getIntegerType(std::max(32, 8 * access_.bytes)));
@@ -198,26 +204,31 @@ class Transfer {
     std::map<SmallVector<Point>, Addresses> by_pattern;
     for (size_t next = 0, count = 0; next < runs.size(); next += count) {
       const size_t left = runs.size() - next;
-      count = left >= 4 && distance(next, next + 1) == distance(next + 2, next + 3) ? 4 : std::min<size_t>(left, 2);
+      count = left >= 4 && distance(next, next + 1) == distance(next + 2, next + 3)
+                  ? 4
+                  : std::min<size_t>(left, 2);
       SmallVector<Point> pattern;
       for (size_t bit = 1; bit < count; bit *= 2) pattern.push_back(distance(next, next + bit));
       if (!by_pattern.contains(pattern))
         by_pattern.try_emplace(pattern, at_, access_, row_of_lane(plan, pattern));
       const Place place = by_pattern.at(pattern).place(runs[next].first);
 
-      const std::string form = fmt::format("sync.aligned.m8n8.x{}{}.shared.b16", count, transposed ? ".trans" : "");
+      const std::string form =
+          fmt::format("sync.aligned.m8n8.x{}{}.shared.b16", count, transposed ? ".trans" : "");
       const auto group = ArrayRef(runs).slice(next, count);
       if (stores_) {
         Registers operands{place.base};
         for (const auto& run : group)
-          operands.push_back(at_.bitcast(at_.pack(values_of(run.second)).front(), at_.getI32Type()));
-        at_.ptx(fmt::format("stmatrix.{} [$0 + {}], {};", form, place.offset, operand_list(1, count)),
-                {}, operands, {owning_warp()});
+          operands.push_back(
+              at_.bitcast(at_.pack(values_of(run.second)).front(), at_.getI32Type()));
+        at_.ptx(
+            fmt::format("stmatrix.{} [$0 + {}], {};", form, place.offset, operand_list(1, count)),
+            {}, operands, {owning_warp()});
         continue;
       }
-      const Registers words =
-          at_.ptx(fmt::format("ldmatrix.{} {}, [${} + {}];", form, operand_list(0, count), count, place.offset),
-                  SmallVector<Type>(count, at_.getI32Type()), place.base);
+      const Registers words = at_.ptx(fmt::format("ldmatrix.{} {}, [${} + {}];", form,
+                                                  operand_list(0, count), count, place.offset),
+                                      SmallVector<Type>(count, at_.getI32Type()), place.base);
       for (auto [run, word] : llvm::zip(group, words)) assign(run.second, word);
     }
   }
@@ -226,11 +237,13 @@ class Transfer {
   SmallVector<Value> row_of_lane(const SharedPlan& plan, ArrayRef<Point> pattern) {
     const Value row = at_.bit_and(at_.lane(), 7), warp_start = at_.bit_and(at_.thread(), -32);
     const bool transposed = plan.kind == SharedPlan::Kind::transposed_matrix;
-    SmallVector<Value> start = at_.first_of(tile_, transposed ? warp_start : at_.add(warp_start, at_.mul(row, 4)));
+    SmallVector<Value> start =
+        at_.first_of(tile_, transposed ? warp_start : at_.add(warp_start, at_.mul(row, 4)));
     if (transposed) start[plan.axis] = at_.add(start[plan.axis], row);
     for (auto [bit, delta] : llvm::enumerate(pattern))
       for (auto [coordinate, step] : llvm::zip(start, delta))
-        coordinate = at_.add(coordinate, at_.mul(at_.bit_and(at_.div(at_.lane(), 8 << bit), 1), step));
+        coordinate =
+            at_.add(coordinate, at_.mul(at_.bit_and(at_.div(at_.lane(), 8 << bit), 1), step));
     return start;
   }
 

@@ -24,7 +24,8 @@ Addresses::Addresses(Lowering& at, const Access& access, ArrayRef<Value> first)
     first_.push_back(access.axis_along(axis) < 0 ? at.i32(0) : first[access.axis_along(axis)]);
   if (access.global) {
     start_ = access_.global.getAddress();
-    for (auto [origin, part, stride] : llvm::zip(access.origin, first_, access_.global.getStrides())) {
+    for (auto [origin, part, stride] :
+         llvm::zip(access.origin, first_, access_.global.getStrides())) {
       const Value elements = at.make<arith::MulIOp>(at.wide(at.add(origin, part)), at.wide(stride));
       start_ = at.add(start_, at.mul(elements, access.bytes));
     }
@@ -67,14 +68,16 @@ Place Addresses::global_place(ArrayRef<int64_t> offset) {
   for (auto [axis, stride] : llvm::enumerate(access_.global.getStrides())) {
     int64_t steps = constant_part(axis, offset);
     const Value index = index_part(axis, offset);
-    if (const std::optional<int64_t> known = constant_of(stride); known && std::abs(*known * steps) < (1 << 20))
+    if (const std::optional<int64_t> known = constant_of(stride);
+        known && std::abs(*known * steps) < (1 << 20))
       place.offset += std::exchange(steps, 0) * *known * access_.bytes;
     key.append({steps, identity_of(index)});
     if (steps == 0 && !index) continue;
     Value& base = bases_[key];
     if (!base) {
       const Value coordinate = at_.wide(index ? at_.add(index, steps) : at_.i32(steps));
-      base = at_.add(place.base, at_.mul(at_.make<arith::MulIOp>(coordinate, at_.wide(stride)), access_.bytes));
+      base = at_.add(place.base,
+                     at_.mul(at_.make<arith::MulIOp>(coordinate, at_.wide(stride)), access_.bytes));
     }
     place.base = base;
   }
@@ -101,7 +104,8 @@ Place Addresses::shared_place(ArrayRef<int64_t> offset) {
       bytes = at_.add(bytes, storage_offset(at_, storage, axis, coordinate, access_.bytes));
     }
     if (storage.swizzle())
-      bytes = at_.make<arith::XOrIOp>(bytes, at_.bit_and(at_.div(bytes, 8), storage.swizzle() - 16));
+      bytes =
+          at_.make<arith::XOrIOp>(bytes, at_.bit_and(at_.div(bytes, 8), storage.swizzle() - 16));
     base = at_.add(start_, bytes);
   }
   place.base = base;
@@ -142,7 +146,8 @@ Value storage_offset(Emitter& at, const Storage& storage, int axis, Value coordi
   Value offset = at.i32(0);
   for (const Digit& digit : digits) {
     const bool last = &digit == &digits.back();
-    offset = at.add(offset, at.mul(last ? coordinate : at.rem(coordinate, digit.extent), digit.step * bytes));
+    offset = at.add(
+        offset, at.mul(last ? coordinate : at.rem(coordinate, digit.extent), digit.step * bytes));
     if (!last) coordinate = at.div(coordinate, digit.extent);
   }
   return offset;
@@ -152,7 +157,8 @@ Value unswizzled_address(Lowering& at, const Access& access) {
   const Storage storage(access.alloc);
   Value address = at.shared_address(access.alloc);
   for (auto [axis, origin] : llvm::enumerate(access.origin))
-    address = at.add(address, storage_offset(at, storage, axis, at.resize(origin, at.getI32Type()), access.bytes));
+    address = at.add(address, storage_offset(at, storage, axis, at.resize(origin, at.getI32Type()),
+                                             access.bytes));
   return address;
 }
 
@@ -161,10 +167,10 @@ Registers load_words(Emitter& at, const std::string& opcode, Place place, Value 
   const Registers fill = at.pack(Registers(count, padding));
   Registers operands{place.base};
   if (options.policy) operands.push_back(options.policy);
-  const std::string text = fmt::format(
-      "{}{}{} {}, [${} + {}]{};", opcode, options.policy ? ".L2::cache_hint" : "", vector_suffix(fill),
-      registers_text(0, fill.size()), fill.size(), place.offset,
-      options.policy ? fmt::format(", ${}", fill.size() + 1) : "");
+  const std::string text =
+      fmt::format("{}{}{} {}, [${} + {}]{};", opcode, options.policy ? ".L2::cache_hint" : "",
+                  vector_suffix(fill), registers_text(0, fill.size()), fill.size(), place.offset,
+                  options.policy ? fmt::format(", ${}", fill.size() + 1) : "");
   return at.ptx(text, ValueRange(fill).getTypes(), operands,
                 {options.predicate, options.predicate ? ValueRange(fill) : ValueRange()});
 }
@@ -173,9 +179,10 @@ void store_elements(Emitter& at, const std::string& opcode, Place place, ValueRa
                     const MemoryOptions& options) {
   Registers operands = at.pack(elements);
   const size_t count = operands.size();
-  const std::string text = fmt::format(
-      "{}{}{} [${} + {}], {}{};", opcode, options.policy ? ".L2::cache_hint" : "", vector_suffix(operands),
-      count, place.offset, registers_text(0, count), options.policy ? fmt::format(", ${}", count + 1) : "");
+  const std::string text =
+      fmt::format("{}{}{} [${} + {}], {}{};", opcode, options.policy ? ".L2::cache_hint" : "",
+                  vector_suffix(operands), count, place.offset, registers_text(0, count),
+                  options.policy ? fmt::format(", ${}", count + 1) : "");
   operands.push_back(place.base);
   if (options.policy) operands.push_back(options.policy);
   at.ptx(text, {}, operands, {options.predicate});

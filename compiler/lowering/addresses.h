@@ -29,7 +29,8 @@ class Addresses {
   std::string space() const;
 
  private:
-  /// On an axis of the tensor, the part of a coordinate that is constant, and the part from indices.
+  /// On an axis of the tensor, the part of a coordinate that is constant, and the part from
+  /// indices.
   int64_t constant_part(int root_axis, ArrayRef<int64_t> offset) const;
   Value index_part(int root_axis, ArrayRef<int64_t> offset) const;
   Value in_bounds(int root_axis, Value coordinate);
@@ -53,13 +54,15 @@ struct MemoryOptions {
   Value policy;  ///< For `.L2::cache_hint`.
 };
 
-/// One load of `count` neighbours, as packed registers. Where the predicate fails, each is `padding`.
+/// One load of `count` neighbours, as packed registers. Where the predicate fails, each is
+/// `padding`.
 Registers load_words(Emitter& at, const std::string& opcode, Place place, Value padding,
                      int64_t count, const MemoryOptions& options = {});
 void store_elements(Emitter& at, const std::string& opcode, Place place, ValueRange elements,
                     const MemoryOptions& options = {});
 
-/// Calls `visit` with the offset of each run of a thread's elements along `axis`, and its registers.
+/// Calls `visit` with the offset of each run of a thread's elements along `axis`, and its
+/// registers.
 void for_each_run(const Distribution& tile, int axis, int64_t run,
                   function_ref<void(const Point& offset, ArrayRef<int64_t> registers)> visit);
 

@@ -36,13 +36,16 @@ Value update_one(Lowering& at, AtomicOp op, const std::string& qualifiers, Place
   Registers operands{place.base};
   llvm::append_range(operands, values);
   const std::string form = qualifiers + "." + operation_for(op.getUpdate(), type);
-  const bool acquires = op.getOrdering() == Ordering::acquire || op.getOrdering() == Ordering::acq_rel;
+  const bool acquires =
+      op.getOrdering() == Ordering::acquire || op.getOrdering() == Ordering::acq_rel;
   if (op.getResult().use_empty() && !acquires && op.getUpdate() < Update::exchange) {
     at.ptx(fmt::format("red{} [$0 + {}], $1;", form, place.offset), {}, operands, {predicate});
     return zero;
   }
-  return at.ptx(fmt::format("atom{} $0, [$1 + {}], $2{};", form, place.offset, values.size() > 1 ? ", $3" : ""),
-                type, operands, {predicate, zero})
+  return at
+      .ptx(fmt::format("atom{} $0, [$1 + {}], $2{};", form, place.offset,
+                       values.size() > 1 ? ", $3" : ""),
+           type, operands, {predicate, zero})
       .front();
 }
 
@@ -58,7 +61,8 @@ void share(Lowering& at, AtomicOp op, const Distribution& tile, Registers& resul
     for (auto [reg, result] : llvm::enumerate(results)) {
       const Point offset = tile.offset_of(reg);
       int64_t index = 0;
-      for (auto [coordinate, extent] : llvm::zip(offset, tile.shape())) index = index * extent + coordinate;
+      for (auto [coordinate, extent] : llvm::zip(offset, tile.shape()))
+        index = index * extent + coordinate;
       visit(result, {start, index * bytes}, at.in_tile(tile, first, offset));
     }
   };
@@ -79,15 +83,18 @@ void lower(Lowering& at, AtomicOp op) {
   const Distribution tile = at.distribution_of(op.getResult());
   const SmallVector<Value> first = at.first_of(tile);
   Addresses addresses(at, access, first);
-  const Reach reach = op.getReach() == Reach::cluster && at.target.max_cluster == 1 ? Reach::cta : op.getReach();
+  const Reach reach =
+      op.getReach() == Reach::cluster && at.target.max_cluster == 1 ? Reach::cta : op.getReach();
   const std::string qualifiers = fmt::format(".{}.{}{}", stringifyOrdering(op.getOrdering()).str(),
                                              stringifyReach(reach).str(), addresses.space());
   const Value owner = access.per_thread ? Value() : at.is_owner(tile);
   Registers results;
   for (int64_t reg = 0; reg < tile.register_count(); ++reg) {
     const Point offset = tile.offset_of(reg);
-    const auto values = llvm::map_to_vector(op.getValues(), [&](Value v) { return at.register_at(v, offset); });
-    const Value predicate = at.both(at.both(owner, at.in_tile(tile, first, offset)), addresses.inside(offset));
+    const auto values =
+        llvm::map_to_vector(op.getValues(), [&](Value v) { return at.register_at(v, offset); });
+    const Value predicate =
+        at.both(at.both(owner, at.in_tile(tile, first, offset)), addresses.inside(offset));
     results.push_back(update_one(at, op, qualifiers, addresses.place(offset), values, predicate));
   }
   if (op.getScratch()) share(at, op, tile, results);

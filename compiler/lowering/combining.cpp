@@ -15,8 +15,12 @@ template <class Op>
 class Combiner {
  public:
   Combiner(Lowering& at, Op op)
-      : at_(at), op_(op), tile_(op.getSources().front().getType()), axis_(op.getAxis()),
-        identity_(op.getIdentities()), steps_(shared_steps(tile_, axis_, isa<ScanOp>(*op))) {
+      : at_(at),
+        op_(op),
+        tile_(op.getSources().front().getType()),
+        axis_(op.getAxis()),
+        identity_(op.getIdentities()),
+        steps_(shared_steps(tile_, axis_, isa<ScanOp>(*op))) {
     at.lower_block(*op.getBody());
     at.where = op.getLoc();
     // The body is copied for each use, so what lowering has replaced in it must go now.
@@ -60,7 +64,8 @@ class Combiner {
     Tuples results(tile_.register_count());
     const int64_t length = std::ssize(offsets);
     for (auto [index, tuple] : llvm::enumerate(scanned))
-      results[register_of(index / length, reverse ? length - 1 - index % length : index % length)] = tuple;
+      results[register_of(index / length, reverse ? length - 1 - index % length : index % length)] =
+          tuple;
     set_results(results);
   }
 
@@ -74,7 +79,8 @@ class Combiner {
   SmallVector<Tuples> lines() {
     const ArrayRef<int64_t> offsets = tile_.offsets(axis_);
     const SmallVector<Value> first = at_.first_of(tile_);
-    const auto sources = llvm::map_to_vector(op_.getSources(), [&](Value v) { return at_.registers_of(v); });
+    const auto sources =
+        llvm::map_to_vector(op_.getSources(), [&](Value v) { return at_.registers_of(v); });
     SmallVector<Tuples> all(tile_.register_count() / std::ssize(offsets));
     for (auto [position, along] : llvm::enumerate(offsets)) {
       const Value real = tile_.last_first(axis_) + along < tile_.shape()[axis_]
@@ -82,7 +88,8 @@ class Combiner {
                              : at_.below(first[axis_], tile_.shape()[axis_] - along);
       for (auto [index, line] : llvm::enumerate(all)) {
         Tuple element;
-        for (const Registers& source : sources) element.push_back(source[register_of(index, position)]);
+        for (const Registers& source : sources)
+          element.push_back(source[register_of(index, position)]);
         line.push_back(select(real, element, identity_));
       }
     }
@@ -91,7 +98,8 @@ class Combiner {
 
   void set_results(const Tuples& tuples) {
     for (auto [index, result] : llvm::enumerate(op_.getOutputs()))
-      at_.set(result, llvm::map_to_vector<8>(tuples, [&, i = index](const Tuple& t) { return t[i]; }));
+      at_.set(result,
+              llvm::map_to_vector<8>(tuples, [&, i = index](const Tuple& t) { return t[i]; }));
   }
 
   /// An empty tuple stands for the identity.
@@ -122,20 +130,24 @@ class Combiner {
     for (const PlacedDigit& digit : llvm::reverse(step.kept))
       group = at_.add(at_.mul(group, digit.extent), at_.digit_of(digit));
     for (const PlacedDigit& digit : tile_.digits())
-      if (digit.place != step.digit.place &&
-          llvm::none_of(step.kept, [&](const PlacedDigit& kept) { return kept.place == digit.place; }))
+      if (digit.place != step.digit.place && llvm::none_of(step.kept, [&](const PlacedDigit& kept) {
+            return kept.place == digit.place;
+          }))
         writer = at_.both(writer, at_.equal(at_.digit_of(digit), 0));
     // Parts are neighbours, for wide loads, unless lanes would then fight over banks.
-    const bool side_by_side = llvm::none_of(step.kept, [](const PlacedDigit& d) { return d.place < 32 && d.extent > 4; });
+    const bool side_by_side =
+        llvm::none_of(step.kept, [](const PlacedDigit& d) { return d.place < 32 && d.extent > 4; });
     const int64_t part_stride = side_by_side ? 1 : groups;
 
     SmallVector<Value> starts;
     const Value scratch = at_.shared_address(op_.getScratch().getDefiningOp());
     for (auto [index, operand] : llvm::enumerate(identity_)) {
       const int bytes = bytes_of(operand.getType());
-      starts.push_back(at_.add(at_.add(scratch, used_), at_.mul(group, (side_by_side ? parts : 1) * bytes)));
+      starts.push_back(
+          at_.add(at_.add(scratch, used_), at_.mul(group, (side_by_side ? parts : 1) * bytes)));
       used_ += round_up(step.slots() * bytes, 16);
-      const Value own = at_.add(starts.back(), at_.mul(at_.digit_of(step.digit), part_stride * bytes));
+      const Value own =
+          at_.add(starts.back(), at_.mul(at_.digit_of(step.digit), part_stride * bytes));
       for (auto [item, tuple] : llvm::enumerate(items))
         store_elements(at_, "st.shared", {own, static_cast<int64_t>(item) * groups * parts * bytes},
                        to_memory(tuple[index]), {writer});
@@ -148,10 +160,13 @@ class Combiner {
       const int64_t run = side_by_side ? std::gcd<int64_t>(parts, 16 / bytes) : 1;
       for (auto [item, tuples] : llvm::enumerate(all)) {
         for (int64_t part = 0; part < parts; part += run) {
-          const Place place{start, (static_cast<int64_t>(item) * groups * parts + part * part_stride) * bytes};
-          const Registers loaded = at_.unpack(load_words(at_, "ld.shared", place, fill, run), fill.getType(), run);
+          const Place place{
+              start, (static_cast<int64_t>(item) * groups * parts + part * part_stride) * bytes};
+          const Registers loaded =
+              at_.unpack(load_words(at_, "ld.shared", place, fill, run), fill.getType(), run);
           for (int64_t i = 0; i < run; ++i)
-            tuples[part + i].push_back(fill == operand ? loaded[i] : at_.resize(loaded[i], operand.getType()));
+            tuples[part + i].push_back(fill == operand ? loaded[i]
+                                                       : at_.resize(loaded[i], operand.getType()));
         }
       }
     }
@@ -165,8 +180,10 @@ class Combiner {
   /// Scans blocks of the axis. `items` holds, line by line, the totals of this thread's blocks at
   /// `offsets`; `digits` are those not yet crossed. Gives for each item what comes before it, and
   /// with `inclusive`, the item too.
-  Tuples scan_from(const Tuples& items, ArrayRef<int64_t> offsets, ArrayRef<PlacedDigit> digits, bool inclusive) {
-    const int64_t block = digits.empty() ? std::numeric_limits<int64_t>::max() : digits.front().step;
+  Tuples scan_from(const Tuples& items, ArrayRef<int64_t> offsets, ArrayRef<PlacedDigit> digits,
+                   bool inclusive) {
+    const int64_t block =
+        digits.empty() ? std::numeric_limits<int64_t>::max() : digits.front().step;
     Tuples local, totals;
     SmallVector<size_t> block_of;
     Point block_offsets;
@@ -200,14 +217,16 @@ class Combiner {
   Tuples scan_lanes(Tuples& totals, const PlacedDigit& digit) {
     const Value turn = turn_in(digit);
     const StringRef earlier = reverse_ ? "down" : "up";
-    const Value last = at_.add(at_.lane(), at_.mul(at_.add(turn, 1 - digit.extent), reverse_ ? digit.place : -digit.place));
+    const Value last = at_.add(at_.lane(), at_.mul(at_.add(turn, 1 - digit.extent),
+                                                   reverse_ ? digit.place : -digit.place));
     for (int64_t distance = 1; distance < digit.extent; distance *= 2)
       for (Tuple& total : totals)
         total = select(at_.below(turn, distance), total,
                        combine(shuffle(earlier, total, at_.i32(distance * digit.place)), total));
     Tuples before;
     for (Tuple& total : totals) {
-      before.push_back(select(at_.equal(turn, 0), identity_, shuffle(earlier, total, at_.i32(digit.place))));
+      before.push_back(
+          select(at_.equal(turn, 0), identity_, shuffle(earlier, total, at_.i32(digit.place))));
       total = shuffle("idx", total, last);
     }
     return before;

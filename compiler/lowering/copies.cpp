@@ -31,17 +31,23 @@ Boxes cut_into_boxes(CopyOp op, const Access& global, const Access& shared, int 
               (height == 1 || storage.offset(shared.axes[boxes.outer], 1) == row_bytes) &&
               (boxes.across == 1 || starts_well(boxes.inner, boxes.width));
   for (auto [axis, origin] : llvm::enumerate(shared.origin))
-    fits &= storage.offset(axis, constant_of(origin).value_or(known_multiple(origin))) % storage.alignment() == 0 ||
-            is_multiple_of(origin, storage.period(axis) * 128 / std::gcd<int64_t>(128, storage.offset(axis, storage.period(axis))));
+    fits &= storage.offset(axis, constant_of(origin).value_or(known_multiple(origin))) %
+                    storage.alignment() ==
+                0 ||
+            is_multiple_of(origin,
+                           storage.period(axis) * 128 /
+                               std::gcd<int64_t>(128, storage.offset(axis, storage.period(axis))));
   for (int64_t parts : {boxes.across % blocks == 0 ? 1 : blocks, 1}) {
     for (boxes.down = parts; fits && boxes.down <= height; boxes.down += parts) {
       boxes.rows = height / boxes.down;
-      if (height % boxes.down == 0 && boxes.rows <= 256 && (boxes.down == 1 || starts_well(boxes.outer, boxes.rows)))
+      if (height % boxes.down == 0 && boxes.rows <= 256 &&
+          (boxes.down == 1 || starts_well(boxes.outer, boxes.rows)))
         return boxes;
     }
   }
   AllocOp alloc = shared.alloc;
-  fail(op, "copy: TMA cannot reach this window of '{}'\n"
+  fail(op,
+       "copy: TMA cannot reach this window of '{}'\n"
        "  its rows must be dense, and it must start on a multiple of {} bytes",
        alloc.getName().str(), storage.alignment());
 }
@@ -54,17 +60,23 @@ Value tensor_map_for(Lowering& at, CopyOp op, const Access& global, ArrayRef<int
   SmallVector<int> box;
   for (int axis : order) {
     extents.push_back(tensor.getExtents()[axis]);
-    if (axis != order.front()) strides.push_back(host.mul(host.wide(tensor.getStrides()[axis]), global.bytes));
-    box.push_back(axis == order.front() ? boxes.width
-                  : boxes.outer >= 0 && axis == global.axes[boxes.outer] ? boxes.rows : 1);
+    if (axis != order.front())
+      strides.push_back(host.mul(host.wide(tensor.getStrides()[axis]), global.bytes));
+    box.push_back(axis == order.front()                                  ? boxes.width
+                  : boxes.outer >= 0 && axis == global.axes[boxes.outer] ? boxes.rows
+                                                                         : 1);
   }
   // Only a sum looks at the elements.
   const Type type = global.element;
-  const std::string dtype = !op.getAdd() || isa<IntegerType>(type) ? fmt::format("u{}", 8 * global.bytes)
-                            : type.isBF16() ? "bf16" : fmt::format("f{}", 8 * global.bytes);
-  auto map = TensorMapOp::create(host, op.getLoc(), host.getI64Type(), tensor.getAddress(), extents, strides, dtype, box, swizzle);
+  const std::string dtype = !op.getAdd() || isa<IntegerType>(type)
+                                ? fmt::format("u{}", 8 * global.bytes)
+                            : type.isBF16() ? "bf16"
+                                            : fmt::format("f{}", 8 * global.bytes);
+  auto map = TensorMapOp::create(host, op.getLoc(), host.getI64Type(), tensor.getAddress(), extents,
+                                 strides, dtype, box, swizzle);
   for (Value earlier : at.tensor_maps) {
-    if (OperationEquivalence::isEquivalentTo(earlier.getDefiningOp(), map, OperationEquivalence::IgnoreLocations)) {
+    if (OperationEquivalence::isEquivalentTo(earlier.getDefiningOp(), map,
+                                             OperationEquivalence::IgnoreLocations)) {
       map.erase();
       return earlier;
     }
@@ -95,7 +107,9 @@ void issue_tma(Lowering& at, CopyOp op, const Access& global, const Access& shar
   const Value address = unswizzled_address(at, to), policy = at.cache_policy(op.getCaching());
   const Value barrier = loads ? at.barrier_address(op.getBarriers(), op.getIndex()) : Value();
   if (loads)
-    at.ptx(fmt::format("mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], {};", product(global.shape) * global.bytes), {}, barrier);
+    at.ptx(fmt::format("mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], {};",
+                       product(global.shape) * global.bytes),
+           {}, barrier);
 
   for (int64_t index = 0; index < boxes.across * boxes.down; ++index) {
     Point offset(global.rank(), 0);
@@ -106,16 +120,20 @@ void issue_tma(Lowering& at, CopyOp op, const Access& global, const Access& shar
     Registers operands{at.add(address, bytes), map};
     for (int axis : order) {
       const int along = from.axis_along(axis);
-      operands.push_back(at.resize(at.add(from.origin[axis], along < 0 ? 0 : offset[along]), at.getI32Type()));
+      operands.push_back(
+          at.resize(at.add(from.origin[axis], along < 0 ? 0 : offset[along]), at.getI32Type()));
     }
     const std::string box = fmt::format("[$1, {}]", operand_list(2, order.size()));
-    std::string opcode = fmt::format("cp{}.async.bulk.tensor.{}d", op.getAdd() ? ".reduce" : "", order.size()), text;
+    std::string opcode = fmt::format("cp{}.async.bulk.tensor.{}d", op.getAdd() ? ".reduce" : "",
+                                     order.size()),
+                text;
     if (loads) {
       opcode += ".shared::cluster.global.mbarrier::complete_tx::bytes";
       text = fmt::format("[$0], {}, [${}]", box, operands.size());
       operands.push_back(barrier);
     } else {
-      opcode += op.getAdd() ? ".global.shared::cta.add.bulk_group" : ".global.shared::cta.bulk_group";
+      opcode +=
+          op.getAdd() ? ".global.shared::cta.add.bulk_group" : ".global.shared::cta.bulk_group";
       text = box + ", [$0]";
     }
     auto append = [&](const char* modifier, Value operand) {
@@ -136,7 +154,9 @@ void lower_cp_async(Lowering& at, CopyOp op, const Access& global, const Access&
   SmallVector<int> order{inner};
   for (int axis = global.rank() - 1; axis >= 0; --axis)
     if (axis != inner) order.push_back(axis);
-  const Distribution tile(blocked(at.getContext(), global.shape, order, run, at.team.threads()).getDigits(), global.shape);
+  const Distribution tile(
+      blocked(at.getContext(), global.shape, order, run, at.team.threads()).getDigits(),
+      global.shape);
   const SmallVector<Value> first = at.first_of(tile);
   const Value owner = at.is_owner(tile);
   Addresses from(at, global, first), to(at, shared, first);
@@ -144,8 +164,10 @@ void lower_cp_async(Lowering& at, CopyOp op, const Access& global, const Access&
     const Place source = from.place(offset), destination = to.place(offset);
     // Reading no bytes fills with zeros.
     const Value size = at.select(from.inside(offset), at.i32(16), at.i32(0));
-    at.ptx(fmt::format("cp.async.cg.shared.global [$0 + {}], [$1 + {}], 16, $2;", destination.offset, source.offset),
-           {}, {destination.base, source.base, size}, {at.both(owner, at.in_tile(tile, first, offset))});
+    at.ptx(fmt::format("cp.async.cg.shared.global [$0 + {}], [$1 + {}], 16, $2;",
+                       destination.offset, source.offset),
+           {}, {destination.base, source.base, size},
+           {at.both(owner, at.in_tile(tile, first, offset))});
   });
   if (!op.getBarriers()) {
     at.ptx("cp.async.commit_group;");

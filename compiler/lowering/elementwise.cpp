@@ -18,7 +18,8 @@ Value widen_bf16(Lowering& at, Value element) {
 /// Applies `apply` to each register, or to each two; the last of an odd count pairs with itself.
 void for_each_group(Lowering& at, Operation* op, size_t width,
                     function_ref<Registers(ArrayRef<Value>)> apply) {
-  const auto operands = llvm::map_to_vector(op->getOperands(), [&](Value v) { return at.registers_of(v); });
+  const auto operands =
+      llvm::map_to_vector(op->getOperands(), [&](Value v) { return at.registers_of(v); });
   const size_t count = at.distribution_of(op->getResult(0)).register_count();
   SmallVector<Registers> results(op->getNumResults());
   Registers inputs, previous_inputs, outputs;
@@ -31,7 +32,8 @@ void for_each_group(Lowering& at, Operation* op, size_t width,
     if (first == 0 || inputs != previous_inputs) outputs = apply(inputs);
     previous_inputs = inputs;
     for (auto [index, result] : llvm::enumerate(results))
-      result.append(&outputs[index * width], &outputs[index * width] + std::min(width, count - first));
+      result.append(&outputs[index * width],
+                    &outputs[index * width] + std::min(width, count - first));
   }
   for (auto [result, registers] : llvm::zip(op->getResults(), results)) at.set(result, registers);
 }
@@ -50,12 +52,15 @@ void lower_map(Lowering& at, MapOp op) {
 
 void lower_elementwise(Lowering& at, Operation* op) {
   if (auto map = dyn_cast<MapOp>(op)) return lower_map(at, map);
-  const Type from = getElementTypeOrSelf(op->getOperand(0)), to = getElementTypeOrSelf(op->getResult(0));
+  const Type from = getElementTypeOrSelf(op->getOperand(0)),
+             to = getElementTypeOrSelf(op->getResult(0));
   if (isa<arith::ExtFOp>(op) && from.isBF16() && to.isF32())
-    return for_each_group(at, op, 1, [&](ArrayRef<Value> x) { return Registers{widen_bf16(at, x[0])}; });
+    return for_each_group(at, op, 1,
+                          [&](ArrayRef<Value> x) { return Registers{widen_bf16(at, x[0])}; });
   if (isa<arith::TruncFOp>(op) && from.isF32()) {
     return for_each_group(at, op, 2, [&](ArrayRef<Value> x) {
-      const std::string text = fmt::format("cvt.rn.{}x2.f32 $0, $2, $1;", to.isBF16() ? "bf16" : "f16");
+      const std::string text =
+          fmt::format("cvt.rn.{}x2.f32 $0, $2, $1;", to.isBF16() ? "bf16" : "f16");
       return at.unpack(at.ptx(text, at.getI32Type(), x, {.pure = true}), to, 2);
     });
   }

@@ -7,10 +7,13 @@ Value Emitter::constant(Type type, int64_t value) {
   return arith::ConstantOp::create(*this, where, getIntegerAttr(type, bits));
 }
 
-Value Emitter::zero(Type type) { return arith::ConstantOp::create(*this, where, getZeroAttr(type)); }
+Value Emitter::zero(Type type) {
+  return arith::ConstantOp::create(*this, where, getZeroAttr(type));
+}
 
 Value Emitter::resize(Value integer, Type type) {
-  const unsigned from = integer.getType().getIntOrFloatBitWidth(), to = type.getIntOrFloatBitWidth();
+  const unsigned from = integer.getType().getIntOrFloatBitWidth(),
+                 to = type.getIntOrFloatBitWidth();
   if (from == to) return integer;
   return from < to ? make<arith::ExtSIOp>(type, integer) : make<arith::TruncIOp>(type, integer);
 }
@@ -110,9 +113,10 @@ Registers Emitter::ptx(const std::string& text, TypeRange results, ValueRange op
   for (auto [index, value] : llvm::enumerate(options.tied)) pass(value, std::to_string(index));
   if (!options.pure) constraints.emplace_back("~{memory}");
 
-  const Type packed = results.empty()       ? Type()
-                      : results.size() == 1 ? result_types.front()
-                                            : LLVM::LLVMStructType::getLiteral(context, result_types);
+  const Type packed = results.empty() ? Type()
+                      : results.size() == 1
+                          ? result_types.front()
+                          : LLVM::LLVMStructType::getLiteral(context, result_types);
   auto call = LLVM::InlineAsmOp::create(*this, where, packed, inputs, guarded,
                                         llvm::join(constraints, ","), !options.pure, false,
                                         LLVM::tailcallkind::TailCallKind::None, nullptr, nullptr);
@@ -146,7 +150,8 @@ Value Emitter::call(StringRef name, Type result, ValueRange operands) {
 Value Emitter::shuffle(StringRef mode, Value value, Value lane) {
   const Type type = value.getType(), bits = getIntegerType(type.getIntOrFloatBitWidth());
   auto move = [&](Value word) {
-    return ptx(fmt::format("shfl.sync.{}.b32 $0, $1, $2, {}, -1;", mode.str(), mode == "up" ? 0 : 31),
+    return ptx(fmt::format("shfl.sync.{}.b32 $0, $1, $2, {}, -1;", mode.str(),
+                           mode == "up" ? 0 : 31),
                word.getType(), {word, lane})
         .front();
   };
@@ -156,8 +161,9 @@ Value Emitter::shuffle(StringRef mode, Value value, Value lane) {
   const Value whole = bitcast(value, bits), half = constant(bits, 32);
   const Value low = move(resize(whole, getI32Type()));
   const Value high = move(resize(make<arith::ShRUIOp>(whole, half), getI32Type()));
-  return bitcast(make<arith::OrIOp>(make<arith::ExtUIOp>(bits, low), make<arith::ShLIOp>(wide(high), half)),
-                 type);
+  return bitcast(
+      make<arith::OrIOp>(make<arith::ExtUIOp>(bits, low), make<arith::ShLIOp>(wide(high), half)),
+      type);
 }
 
 Registers Emitter::pack(ValueRange elements) {
@@ -183,7 +189,8 @@ Registers Emitter::unpack(ValueRange words, Type element, int64_t count) {
       elements.push_back(bitcast(word, element));
       continue;
     }
-    const Value vector = LLVM::BitcastOp::create(*this, where, VectorType::get(per_word, element), word);
+    const Value vector =
+        LLVM::BitcastOp::create(*this, where, VectorType::get(per_word, element), word);
     for (int64_t i = 0; i < per_word; ++i)
       elements.push_back(LLVM::ExtractElementOp::create(*this, where, vector, i32(i)));
   }

@@ -92,7 +92,8 @@ Value Lowering::in_tile(const Distribution& tile, ArrayRef<Value> first, ArrayRe
   Value inside;
   for (int axis = 0; axis < tile.rank(); ++axis)
     if (tile.last_first(axis) + offset[axis] >= tile.shape()[axis])
-      inside = both(inside, below(first[axis], std::max<int64_t>(0, tile.shape()[axis] - offset[axis])));
+      inside =
+          both(inside, below(first[axis], std::max<int64_t>(0, tile.shape()[axis] - offset[axis])));
   return inside;
 }
 
@@ -111,9 +112,11 @@ void Lowering::sync_team() {
   } else {
     // Barriers 1 to 7 are the author's.
     int id = 8;
-    for (Operation* op = team.role->getPrevNode(); isa_and_nonnull<RoleOp>(op); op = op->getPrevNode())
+    for (Operation* op = team.role->getPrevNode(); isa_and_nonnull<RoleOp>(op);
+         op = op->getPrevNode())
       if (auto earlier = cast<RoleOp>(op); earlier.getWarps() > 1) id += earlier.getCopies();
-    if (id + team.copies > 16) fail(team.role, "roles need more than the 8 barriers that there are for them");
+    if (id + team.copies > 16)
+      fail(team.role, "roles need more than the 8 barriers that there are for them");
     ptx(fmt::format("bar.sync $0, {};", team.threads()), {}, add(role_copy(), id));
   }
 }
@@ -207,7 +210,8 @@ void Lowering::lower_launch() {
 
 void lower_tiles(LaunchOp launch) {
   Builder builder(launch);
-  launch->setAttr(notes_attribute, builder.getStringAttr(describe_for_simulator(launch, entry_name(launch))));
+  launch->setAttr(notes_attribute,
+                  builder.getStringAttr(describe_for_simulator(launch, entry_name(launch))));
   if (const int registers = entry_registers(launch))
     launch->setAttr(registers_attribute, builder.getI32IntegerAttr(registers));
   Lowering(launch).lower_launch();

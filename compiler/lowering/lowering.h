@@ -54,7 +54,8 @@ class Lowering : public Emitter {
   bool solo = false;  ///< One thread plays the role.
   llvm::SetVector<Value> tensor_maps;
   SmallVector<Operation*> finished;  ///< To be erased at the end.
-  /// The bodies of roles, and where each goes at the end. Until then they tell their operations' team.
+  /// The bodies of roles, and where each goes at the end. Until then they tell their operations'
+  /// team.
   SmallVector<std::pair<Block*, Operation*>> bodies;
 
  private:

@@ -8,7 +8,8 @@ namespace {
 
 int64_t linear(ArrayRef<int64_t> point, ArrayRef<int64_t> shape) {
   int64_t index = 0;
-  for (auto [coordinate, extent] : llvm::zip_equal(point, shape)) index = index * extent + coordinate;
+  for (auto [coordinate, extent] : llvm::zip_equal(point, shape))
+    index = index * extent + coordinate;
   return index;
 }
 
@@ -39,7 +40,8 @@ Value element_at(Lowering& at, Operation* op, Point offset) {
   } else if (auto assemble = dyn_cast<AssembleOp>(op)) {
     const ArrayRef<int64_t> offsets = assemble.getOffsets();
     const auto* found = llvm::find(offsets, linear(offset, shape));
-    if (found == offsets.end()) fail(op, "from_fragment: the layout leaves elements of the tile out");
+    if (found == offsets.end())
+      fail(op, "from_fragment: the layout leaves elements of the tile out");
     return assemble.getElements()[found - offsets.begin()];
   }
   return at.register_at(op->getOperand(0), offset);

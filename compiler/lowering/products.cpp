@@ -11,9 +11,11 @@ Point moved(const Point& offset, int64_t row, int64_t column) {
 }
 
 /// One atom's share of a factor, in the instruction's registers.
-Registers factor_registers(Lowering& at, Value tile, ArrayRef<Point> values, int64_t row, int64_t column) {
+Registers factor_registers(Lowering& at, Value tile, ArrayRef<Point> values, int64_t row,
+                           int64_t column) {
   Registers elements;
-  for (const Point& value : values) elements.push_back(at.register_at(tile, moved(value, row, column)));
+  for (const Point& value : values)
+    elements.push_back(at.register_at(tile, moved(value, row, column)));
   Registers words = at.pack(elements);
   for (Value& word : words)
     if (word.getType().isF32()) word = at.bitcast(word, at.getI32Type());
@@ -44,14 +46,16 @@ void lower_scalar(Lowering& at, MmaOp op, const Product& product, Registers& sum
       const Point offset = tile.offset_of(reg);
       const Value a = widen(at.register_at(op.getA(), {offset[0], k}));
       const Value b = widen(at.register_at(op.getB(), {k, offset[1]}));
-      sum = isa<FloatType>(type) ? at.make<LLVM::FMAOp>(a, b, sum) : at.add(sum, at.make<arith::MulIOp>(a, b));
+      sum = isa<FloatType>(type) ? at.make<LLVM::FMAOp>(a, b, sum)
+                                 : at.add(sum, at.make<arith::MulIOp>(a, b));
     }
   }
 }
 
 void lower_warp(Lowering& at, MmaOp op, const Product& product, Registers& sums) {
   const Distribution tile(op.getType());
-  const SmallVector<Point> a_values = product.a_values(), b_values = product.b_values(), c_values = product.c_values();
+  const SmallVector<Point> a_values = product.a_values(), b_values = product.b_values(),
+                           c_values = product.c_values();
   for (int64_t k = 0; k < product.k; k += product.atom.k) {
     for_each_atom(product, [&](int64_t row, int64_t column) {
       Registers operands = factor_registers(at, op.getA(), a_values, row, k);
@@ -62,11 +66,11 @@ void lower_warp(Lowering& at, MmaOp op, const Product& product, Registers& sums)
         return tile.register_at(moved(value, row, column));
       });
       for (const std::optional<int64_t>& slot : slots) operands.push_back(sums[slot.value_or(0)]);
-      const Registers results = at.ptx(
-          fmt::format("{} {}, {}, {}, {};", product.atom.instruction, operand_list(0, count),
-                      operand_list(count, a_count), operand_list(count + a_count, b_count),
-                      operand_list(count + a_count + b_count, count)),
-          SmallVector<Type>(count, sums.front().getType()), operands);
+      const Registers results =
+          at.ptx(fmt::format("{} {}, {}, {}, {};", product.atom.instruction, operand_list(0, count),
+                             operand_list(count, a_count), operand_list(count + a_count, b_count),
+                             operand_list(count + a_count + b_count, count)),
+                 SmallVector<Type>(count, sums.front().getType()), operands);
       for (auto [slot, result] : llvm::zip(slots, results))
         if (slot) sums[*slot] = result;
     });
@@ -78,20 +82,27 @@ class Descriptor {
  public:
   /// `depth` is the window's axis that is K; this warpgroup's part starts at `start` on the other.
   Descriptor(Lowering& at, MmaOp op, Value window, int depth, Value start)
-      : access_(window), storage_(access_.alloc), k_axis_(access_.axes[depth]), x_axis_(access_.axes[1 - depth]) {
+      : access_(window),
+        storage_(access_.alloc),
+        k_axis_(access_.axes[depth]),
+        x_axis_(access_.axes[1 - depth]) {
     const int inner = storage_.inner_axis(), width = storage_.swizzle() ? storage_.swizzle() : 16;
     const int outer = inner == k_axis_ ? x_axis_ : k_axis_;
     transposed = inner == x_axis_;
     if ((inner != k_axis_ && !(transposed && access_.bytes == 2)) ||
         storage_.inner_extent() * access_.bytes != width || storage_.offset(outer, 1) != width ||
         !is_multiple_of(access_.origin[outer], 8) ||
-        !is_multiple_of(access_.origin[inner], (transposed ? width : std::min(width, 32)) / access_.bytes))
-      fail(op, "mma: tensor cores cannot read '{}' as it is laid out or from where its window starts\n"
+        !is_multiple_of(access_.origin[inner],
+                        (transposed ? width : std::min(width, 32)) / access_.bytes))
+      fail(op,
+           "mma: tensor cores cannot read '{}' as it is laid out or from where its window starts\n"
            "  rows must be as wide as the swizzle, and a window must start on a multiple of 8 rows",
            access_.alloc.getName().str());
-    const int64_t next_box = storage_.offset(inner, storage_.inner_extent()), eight_rows = storage_.offset(outer, 8);
+    const int64_t next_box = storage_.offset(inner, storage_.inner_extent()),
+                  eight_rows = storage_.offset(outer, 8);
     const bool swapped = transposed && !storage_.swizzle();
-    const int64_t leading = swapped ? eight_rows : next_box, stride = swapped ? next_box : eight_rows;
+    const int64_t leading = swapped ? eight_rows : next_box,
+                  stride = swapped ? next_box : eight_rows;
     const int mode = width == 128 ? 1 : width == 64 ? 2 : width == 32 ? 3 : 0;
     high = static_cast<uint32_t>(stride >> 4) | static_cast<uint32_t>(mode) << 30;
 
@@ -101,16 +112,20 @@ class Descriptor {
       k_origin_ = *known;
       moved.origin[k_axis_] = at.i32(0);
     } else if (!is_multiple_of(moved.origin[k_axis_], storage_.period(k_axis_))) {
-      fail(op, "mma: a window that moves along K must move by multiples of {} elements", storage_.period(k_axis_));
+      fail(op, "mma: a window that moves along K must move by multiples of {} elements",
+           storage_.period(k_axis_));
     }
     moved.origin[x_axis_] = at.add(moved.origin[x_axis_], start);
-    low = at.add(at.div(at.bit_and(unswizzled_address(at, moved), 0x3ffff), 16), ((leading >> 4) & 0x3fff) << 16);
+    low = at.add(at.div(at.bit_and(unswizzled_address(at, moved), 0x3ffff), 16),
+                 ((leading >> 4) & 0x3fff) << 16);
   }
 
   /// Sets the 64-bit register `name` for the atom at (x, k), from `low` in operand `operand`.
   std::string text(const char* name, size_t operand, int64_t x, int64_t k) const {
-    const int64_t step = (storage_.offset(x_axis_, x) + storage_.offset(k_axis_, k_origin_ + k)) >> 4;
-    return fmt::format("add.u32 low, ${}, {};\nmov.b64 {}, {{low, 0x{:x}}};\n", operand, step, name, high);
+    const int64_t step =
+        (storage_.offset(x_axis_, x) + storage_.offset(k_axis_, k_origin_ + k)) >> 4;
+    return fmt::format("add.u32 low, ${}, {};\nmov.b64 {}, {{low, 0x{:x}}};\n", operand, step, name,
+                       high);
   }
 
   Value low;
@@ -128,8 +143,11 @@ class Descriptor {
 /// their registers can come between them.
 void lower_warpgroup(Lowering& at, MmaOp op, const Product& product, Registers& sums) {
   const Distribution tile(op.getType());
-  const Value group = at.div(at.rem(at.add(at.block_warp(), -at.team.first_warp), at.team.warps), 4);
-  const Descriptor b(at, op, op.getB(), 0, at.mul(at.div(group, product.along_m), product.along_n > 1 ? product.columns_per_group() : 0));
+  const Value group =
+      at.div(at.rem(at.add(at.block_warp(), -at.team.first_warp), at.team.warps), 4);
+  const Descriptor b(at, op, op.getB(), 0,
+                     at.mul(at.div(group, product.along_m),
+                            product.along_n > 1 ? product.columns_per_group() : 0));
   std::optional<Descriptor> a;
   if (!is_tile(op.getA()))
     a.emplace(at, op, op.getA(), 1, at.mul(at.rem(group, product.along_m), product.atom.m));
@@ -144,7 +162,8 @@ void lower_warpgroup(Lowering& at, MmaOp op, const Product& product, Registers& 
 
   std::string text = fmt::format(
       "{{\n.reg .b32 low;\n.reg .b64 a, b;\n.reg .pred keep, add;\nsetp.ne.b32 keep, ${}, 0;\n"
-      "setp.eq.b32 add, 0, 0;\nwgmma.fence.sync.aligned;\n", base);
+      "setp.eq.b32 add, 0, 0;\nwgmma.fence.sync.aligned;\n",
+      base);
   const SmallVector<Point> a_values = product.a_values(), c_values = product.c_values();
   for (int64_t k = 0; k < product.k; k += product.atom.k) {
     for_each_atom(product, [&](int64_t row, int64_t column) {
@@ -160,13 +179,14 @@ void lower_warpgroup(Lowering& at, MmaOp op, const Product& product, Registers& 
         return fmt::format("${}", *tile.register_at(moved(value, row, column)));
       });
       text += b.text("b", base + 1, column, k);
-      text += fmt::format("{} {{{}}}, {}, b, {}{};\n", product.atom.instruction, llvm::join(slots, ", "),
-                          left, k == 0 ? "keep" : "add", options);
+      text += fmt::format("{} {{{}}}, {}, b, {}{};\n", product.atom.instruction,
+                          llvm::join(slots, ", "), left, k == 0 ? "keep" : "add", options);
     });
   }
   text += "wgmma.commit_group.sync.aligned;\n}";
   const bool ignored = op.getKeep() && constant_of(op.getKeep()) == 0;
-  sums = at.ptx(text, ValueRange(sums).getTypes(), operands, {.tied = ignored ? ValueRange() : ValueRange(sums)});
+  sums = at.ptx(text, ValueRange(sums).getTypes(), operands,
+                {.tied = ignored ? ValueRange() : ValueRange(sums)});
 }
 
 }  // namespace

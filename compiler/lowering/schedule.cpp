@@ -25,7 +25,8 @@ void wait_group(Lowering& at, Queue queue, int pending, bool per_thread) {
     at.ptx(fmt::format("cp.async.wait_group {};", pending));
   } else {
     at.in_leader(per_thread, [&] {
-      at.ptx(fmt::format("cp.async.bulk.wait_group{} {};", queue == Queue::bulk ? "" : ".read", pending));
+      at.ptx(fmt::format("cp.async.bulk.wait_group{} {};", queue == Queue::bulk ? "" : ".read",
+                         pending));
     });
   }
 }
@@ -37,7 +38,8 @@ void arrive(Lowering& at, ArriveOp op) {
     if (!rank || blocks == 1) {
       at.ptx("mbarrier.arrive.shared.b64 _, [$0];", {}, address, {predicate});
     } else {
-      at.ptx("mbarrier.arrive.shared::cluster.b64 _, [$0];", {}, at.in_block(address, rank), {predicate});
+      at.ptx("mbarrier.arrive.shared::cluster.b64 _, [$0];", {}, at.in_block(address, rank),
+             {predicate});
     }
   };
   if (op.getPerThread() || op.getOnce()) {
@@ -52,13 +54,16 @@ void arrive(Lowering& at, ArriveOp op) {
 }
 
 void lower_role(Lowering& at, RoleOp role, Operation* before) {
-  const int entry = at.launch->hasAttr(registers_attribute)
-                        ? static_cast<int>(at.launch->getAttrOfType<IntegerAttr>(registers_attribute).getInt()) : 0;
+  const int entry =
+      at.launch->hasAttr(registers_attribute)
+          ? static_cast<int>(at.launch->getAttrOfType<IntegerAttr>(registers_attribute).getInt())
+          : 0;
   const int registers = static_cast<int>(role.getRegisters());
   at.where = role.getLoc();
   at.setInsertionPoint(before);
   if (entry && registers && registers != entry)
-    at.ptx(fmt::format("setmaxnreg.{}.sync.aligned.u32 {};", registers > entry ? "inc" : "dec", registers));
+    at.ptx(fmt::format("setmaxnreg.{}.sync.aligned.u32 {};", registers > entry ? "inc" : "dec",
+                       registers));
   if (role.getBody()->empty()) return;
 
   const Team outside = std::exchange(at.team, Team(&role.getBody()->front()));
@@ -86,11 +91,14 @@ void lower_schedule(Lowering& at, Operation* op) {
   } else if (auto arrival = dyn_cast<ArriveOp>(op)) {
     arrive(at, arrival);
   } else if (auto await = dyn_cast<AwaitOp>(op)) {
-    at.ptx(fmt::format("{{\n.reg .pred done;\nagain:\nmbarrier.{}_wait.parity.shared.b64 done, [$0], $1;\n"
-                       "@!done bra again;\n}}", at.target.tma ? "try" : "test"),
+    at.ptx(fmt::format(
+               "{{\n.reg .pred done;\nagain:\nmbarrier.{}_wait.parity.shared.b64 done, [$0], $1;\n"
+               "@!done bra again;\n}}",
+               at.target.tma ? "try" : "test"),
            {}, {at.barrier_address(await.getBarriers(), await.getIndex()), await.getParity()});
   } else if (auto fence = dyn_cast<FenceOp>(op)) {
-    if (at.target.tma) at.ptx(fence.getGlobal() ? "fence.proxy.async;" : "fence.proxy.async.shared::cta;");
+    if (at.target.tma)
+      at.ptx(fence.getGlobal() ? "fence.proxy.async;" : "fence.proxy.async.shared::cta;");
   } else if (isa<ClusterStartedOp>(op)) {
     at.ptx("barrier.cluster.wait;");
   } else if (cast<SyncOp>(op).getCluster() && at.launch.getCluster() > 1) {
@@ -103,7 +111,8 @@ void lower_schedule(Lowering& at, Operation* op) {
 
 Operation* lower_roles(Lowering& at, RoleOp first) {
   SmallVector<RoleOp> roles;
-  for (RoleOp role = first; role; role = dyn_cast_or_null<RoleOp>(role->getNextNode())) roles.push_back(role);
+  for (RoleOp role = first; role; role = dyn_cast_or_null<RoleOp>(role->getNextNode()))
+    roles.push_back(role);
   // One chain of branches, as ptxas needs to give each its own registers.
   for (RoleOp role : roles) {
     at.where = role.getLoc();
@@ -124,7 +133,8 @@ Operation* lower_roles(Lowering& at, RoleOp first) {
 void drain_bulk_copies(Lowering& at, Block& body) {
   bool any = false, per_thread = false;
   body.walk([&](CopyOp copy) {
-    if (copy.getEngine() != Engine::tma || copy.getBarriers() || Team(copy).role != at.team.role) return;
+    if (copy.getEngine() != Engine::tma || copy.getBarriers() || Team(copy).role != at.team.role)
+      return;
     any = true;
     per_thread |= copy.getPerThread();
   });
@@ -139,7 +149,9 @@ void emit_prologue(Lowering& at, bool has_cluster_barrier) {
       for (BarriersOp group : groups) {
         at.where = group.getLoc();
         for (unsigned index = 0; index < group.getCount(); ++index)
-          at.ptx(fmt::format("mbarrier.init.shared.b64 [$0 + {}], {};", 8 * index, group.getArrivals()), {}, at.shared_address(group));
+          at.ptx(fmt::format("mbarrier.init.shared.b64 [$0 + {}], {};", 8 * index,
+                             group.getArrivals()),
+                 {}, at.shared_address(group));
       }
       if (!groups.empty() && has_cluster_barrier) at.ptx("fence.mbarrier_init.release.cluster;");
     });
@@ -155,13 +167,16 @@ int entry_registers(LaunchOp launch) {
       llvm::none_of(roles, [](RoleOp role) { return role.getRegisters() > 0; }))
     return 0;
   const int threads = static_cast<int>(launch.getWarps()) * 32;
-  const int entry = std::min(248, register_file / std::max<int>(1, launch.getOccupancy()) / threads / 8 * 8);
+  const int entry =
+      std::min(248, register_file / std::max<int>(1, launch.getOccupancy()) / threads / 8 * 8);
   int total = 0;
   for (RoleOp role : roles)
-    total += static_cast<int>(role.getWarps() * role.getCopies() * 32 * (role.getRegisters() ? role.getRegisters() : entry));
+    total += static_cast<int>(role.getWarps() * role.getCopies() * 32 *
+                              (role.getRegisters() ? role.getRegisters() : entry));
   if (total > entry * threads)
-    fail(roles.back(), "role: the budgets come to {} registers, and the block's {} threads start with {}",
-         total, threads, entry * threads);
+    fail(roles.back(),
+         "role: the budgets come to {} registers, and the block's {} threads start with {}", total,
+         threads, entry * threads);
   return entry;
 }
 

@@ -86,7 +86,8 @@ void prepare_warpgroup(MmaOp op, const Product& product) {
       // Only 16-bit factors can have M or N innermost; others are transposed through registers.
       const Access access(factor);
       const int depth = access.axes[1 - side];
-      if (size_of(product.atom.input) == 2 || fixed_inner_axis(access.alloc).value_or(depth) == depth)
+      if (size_of(product.atom.input) == 2 ||
+          fixed_inner_axis(access.alloc).value_or(depth) == depth)
         continue;
       factor = load_window(builder, op.getLoc(), factor);
       to_shared = side == 1;
@@ -107,7 +108,8 @@ void prepare_warp(MmaOp op, const Product& product, bool authors) {
   op.setAsync(false);
   for (int side : {0, 1}) {
     const Value factor = op->getOperand(side);
-    if (is_tile(factor) && !authors && (side == 1 || product.is_scalar() || comes_from_memory(factor)))
+    if (is_tile(factor) && !authors &&
+        (side == 1 || product.is_scalar() || comes_from_memory(factor)))
       op->setOperand(side, in_shared(factor, op));
   }
   OpBuilder builder(op);

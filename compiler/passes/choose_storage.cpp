@@ -35,7 +35,8 @@ class Chooser {
   StorageAttr choose() {
     const int last = static_cast<int>(shape_.size()) - 1;
     if (last < 0) return StorageAttr::get(alloc_.getContext(), {}, 0);
-    if (spanned_.empty() || llvm::any_of(touches_, [](const Touch& t) { return isa<AddressOp>(t.op); })) {
+    if (spanned_.empty() ||
+        llvm::any_of(touches_, [](const Touch& t) { return isa<AddressOp>(t.op); })) {
       spanned_.clear();
       return build({last, shape_[last]});
     }
@@ -52,7 +53,8 @@ class Chooser {
       }
     }
     if (!best)
-      fail(alloc_, "no order of '{}' suits both its copies and its products", alloc_.getName().str());
+      fail(alloc_, "no order of '{}' suits both its copies and its products",
+           alloc_.getName().str());
     return best;
   }
 
@@ -94,7 +96,8 @@ class Chooser {
     const int64_t multiple = box_multiple(inner);
     if (!for_wgmma_) {
       int64_t width = multiple;
-      while (for_tma_ && (width > 256 || multiple % width != 0 || width * bytes_ % 16 != 0)) --width;
+      while (for_tma_ && (width > 256 || multiple % width != 0 || width * bytes_ % 16 != 0))
+        --width;
       list.push_back({inner, width});
     }
     for (int swizzle : {128, 64, 32}) {

@@ -35,7 +35,8 @@ ThreadsAttr preferred_layout(MLIRContext* context, ArrayRef<int64_t> shape, int 
   if (inner < 0) {
     const auto* last = llvm::find_if(order, [&](int axis) { return shape[axis] > 1; });
     inner = last == order.end() ? order.front() : *last;
-    const bool in_global = llvm::any_of(accesses, [](Operation* op) { return Access::of(op)->global; });
+    const bool in_global =
+        llvm::any_of(accesses, [](Operation* op) { return Access::of(op)->global; });
     run = in_global ? 1 : 4;
   }
   llvm::erase(order, inner);

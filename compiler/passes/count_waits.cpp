@@ -68,7 +68,8 @@ class Counter {
         visit(*repeat.getBeforeBody(), ages);
         body = renamed(ages, repeat.getConditionOp().getArgs(), repeat.getAfterArguments());
         visit(*repeat.getAfterBody(), body);
-      } while (merge(entry, renamed(body, repeat.getYieldOp().getOperands(), repeat.getBeforeArguments())));
+      } while (merge(
+          entry, renamed(body, repeat.getYieldOp().getOperands(), repeat.getBeforeArguments())));
       ages = renamed(ages, repeat.getConditionOp().getArgs(), repeat.getResults());
     } else if (isa<scf::IfOp>(op)) {
       Ages joined;
@@ -104,8 +105,9 @@ class Counter {
   static void refuse_pending_reads(Operation* op, const Ages& ages) {
     for (OpOperand& operand : op->getOpOperands())
       if (ages.contains(operand.get()) && !(queue_of(op) && operand.getOperandNumber() == 2))
-        fail(op, "this reads the result of an mma_async that may still be running\n"
-                 "  read wait(result) instead");
+        fail(op,
+             "this reads the result of an mma_async that may still be running\n"
+             "  read wait(result) instead");
   }
 
   Queue queue_;
@@ -123,7 +125,8 @@ bool bulk_writes_matter(LaunchOp launch) {
 }  // namespace
 
 void count_waits(LaunchOp launch) {
-  if (collect<WaitOp>(launch).empty() && collect<AfterOp>(launch).empty() && collect<MmaOp>(launch).empty())
+  if (collect<WaitOp>(launch).empty() && collect<AfterOp>(launch).empty() &&
+      collect<MmaOp>(launch).empty())
     return;
   for (Queue queue : {Queue::mma, Queue::cp_async, Queue::bulk}) {
     Counter counter(queue);

@@ -66,8 +66,8 @@ class Exchange {
     const Type type = typed_like(like, builder_.getI32Type());
     Value index = IotaOp::create(builder_, where_, type, 0);
     for (auto [axis, extent] : llvm::drop_begin(llvm::enumerate(shape_of(like)))) {
-      const Value scale = SplatOp::create(builder_, where_, type,
-                                          arith::ConstantIntOp::create(builder_, where_, extent, 32));
+      const Value scale = SplatOp::create(
+          builder_, where_, type, arith::ConstantIntOp::create(builder_, where_, extent, 32));
       const Value scaled = arith::MulIOp::create(builder_, where_, index, scale);
       index = arith::AddIOp::create(builder_, where_, scaled,
                                     IotaOp::create(builder_, where_, type, axis));
@@ -159,7 +159,8 @@ void expand(AtomicOp op) {
 void expand_exchanges(LaunchOp launch) {
   for (Operation* op : collect<Operation*>(launch)) {
     llvm::TypeSwitch<Operation*>(op)
-        .Case<ConvertOp, ReshapeOp, ExtractOp, ConcatOp, AtomicOp>([](auto typed) { expand(typed); })
+        .Case<ConvertOp, ReshapeOp, ExtractOp, ConcatOp, AtomicOp>(
+            [](auto typed) { expand(typed); })
         .Case<ReduceOp, ScanOp>([](auto typed) { expand_combining(typed); });
   }
 }

@@ -1,7 +1,7 @@
 // Tiles that must share a layout form a class. Atoms and the author's choices fix some classes, the
-// largest of the others follow their memory accesses, and each choice spreads through the operations
-// that only rearrange a tile. Tiles that come from indices and scalars alone belong to no class:
-// they are made again in each layout that they are wanted in.
+// largest of the others follow their memory accesses, and each choice spreads through the
+// operations that only rearrange a tile. Tiles that come from indices and scalars alone belong to
+// no class: they are made again in each layout that they are wanted in.
 
 #include <fmt/ranges.h>
 
@@ -42,7 +42,8 @@ std::optional<ThreadsAttr> backward(Operation* op, Value source, ThreadsAttr lay
   if (isa<ReshapeOp>(op)) return reshaped(layout, shape_of(op->getResult(0)), shape_of(source));
   if (auto permute = dyn_cast<PermuteOp>(op)) {
     SmallVector<int> inverse(permute.getOrder().size());
-    for (auto [to, from] : llvm::enumerate(permute.getOrder())) inverse[from] = static_cast<int>(to);
+    for (auto [to, from] : llvm::enumerate(permute.getOrder()))
+      inverse[from] = static_cast<int>(to);
     return permuted(layout, inverse);
   }
   return restricted(layout, shape_of(source));
@@ -117,7 +118,8 @@ class Inference {
       for (OpOperand& operand : op->getOpOperands())
         if (is_tile(operand.get())) unite({operand.get(), successor_of(operand)});
       if (isa<scf::ForOp, scf::WhileOp>(op)) {
-        const auto arguments = op->getRegions().back().getArguments().take_back(op->getNumResults());
+        const auto arguments =
+            op->getRegions().back().getArguments().take_back(op->getNumResults());
         for (auto [argument, result] : llvm::zip(arguments, op->getResults()))
           unite({argument, result});
       }
@@ -141,7 +143,8 @@ class Inference {
 
   /// The layout that an atom or the author gives an operation's result.
   static ThreadsAttr fixed_result(Operation* op) {
-    if (auto product = dyn_cast<MmaOp>(op)) return layout_from(Product(product).c_threads(), product);
+    if (auto product = dyn_cast<MmaOp>(op))
+      return layout_from(Product(product).c_threads(), product);
     return isa<ArrangeOp, AssembleOp>(op) ? op->getAttrOfType<ThreadsAttr>("layout") : nullptr;
   }
 
@@ -169,9 +172,12 @@ class Inference {
 
   /// The layout in which an access happens, given that of its data.
   ThreadsAttr access_layout(Operation* op, ThreadsAttr data) {
-    auto is_arranged = [](Operation* neighbour) { return isa_and_nonnull<ArrangeOp, FragmentOp, AssembleOp>(neighbour); };
+    auto is_arranged = [](Operation* neighbour) {
+      return isa_and_nonnull<ArrangeOp, FragmentOp, AssembleOp>(neighbour);
+    };
     const Value tile = data_of(op);
-    const bool authors = is_arranged(tile.getDefiningOp()) || llvm::any_of(tile.getUsers(), is_arranged);
+    const bool authors =
+        is_arranged(tile.getDefiningOp()) || llvm::any_of(tile.getUsers(), is_arranged);
     if (data && (authors || is_good_enough(op, data))) return data;
     return preferred_layout(op->getContext(), shape_of(tile), Team(op).threads(), op);
   }
@@ -187,7 +193,8 @@ class Inference {
     if (Operation* op = tile.getDefiningOp()) {
       if (isa<BroadcastOp, ReshapeOp, PermuteOp, ExtractOp, ConcatOp>(op)) {
         for (Value source : op->getOperands())
-          if (!isa<ExtractOp>(op) || !Distribution(layout.getDigits(), shape_of(tile)).has_replicas() ||
+          if (!isa<ExtractOp>(op) ||
+              !Distribution(layout.getDigits(), shape_of(tile)).has_replicas() ||
               llvm::any_of(tile.getUsers(), llvm::IsaPred<MmaOp>))
             offer(source, backward(op, source, layout));
       } else if (Access::of(op)) {
@@ -203,7 +210,8 @@ class Inference {
         offer(op->getResult(0), restricted(layout, shape_of(op->getResult(0))));
       } else if (isa<StoreOp>(op) && data_of(op) == tile) {
         spread_to_selection(op, layout);
-      } else if (isa<ConcatOp>(op) && !Distribution(layout.getDigits(), shape_of(tile)).has_replicas()) {
+      } else if (isa<ConcatOp>(op) &&
+                 !Distribution(layout.getDigits(), shape_of(tile)).has_replicas()) {
         offer(op->getResult(0), layout);
       }
     }
@@ -218,12 +226,15 @@ class Inference {
   void choose_the_rest() {
     // Global loads first, then global stores, then shared memory.
     DenseMap<Value, SmallVector<Operation*>> accesses;
-    auto priority = [](Operation* op) { return !Access::of(op)->global ? 0 : isa<LoadOp>(op) ? 2 : 1; };
+    auto priority = [](Operation* op) {
+      return !Access::of(op)->global ? 0 : isa<LoadOp>(op) ? 2 : 1;
+    };
     for (Operation* op : ops_)
       if (Access::of(op) && is_held(data_of(op)))
         accesses[classes_.getLeaderValue(data_of(op))].push_back(op);
     for (auto& [leader, list] : accesses)
-      llvm::stable_sort(list, [&](Operation* a, Operation* b) { return priority(a) > priority(b); });
+      llvm::stable_sort(list,
+                        [&](Operation* a, Operation* b) { return priority(a) > priority(b); });
     auto weight = [&](Value tile) {
       const auto found = accesses.find(classes_.getLeaderValue(tile));
       return std::pair(product(shape_of(tile)),
@@ -253,14 +264,15 @@ class Inference {
     OpBuilder builder(user);
     builder.setInsertionPointAfterValue(tile);
     if (is_held(tile))
-      return made_[{tile, layout}] =
-                 ConvertOp::create(builder, user->getLoc(), with_layout(tile.getType(), layout), tile);
+      return made_[{tile, layout}] = ConvertOp::create(builder, user->getLoc(),
+                                                       with_layout(tile.getType(), layout), tile);
     Operation* original = tile.getDefiningOp();
     Operation* copy = builder.clone(*original);
     for (OpOperand& operand : copy->getOpOperands()) {
       if (!is_tile(operand.get())) continue;
       const std::optional<ThreadsAttr> wanted = backward(original, operand.get(), layout);
-      operand.set(in_layout(operand.get(), wanted ? *wanted : own_or_default(operand.get(), user), user));
+      operand.set(
+          in_layout(operand.get(), wanted ? *wanted : own_or_default(operand.get(), user), user));
     }
     for (auto [old_result, result] : llvm::zip(original->getResults(), copy->getResults())) {
       result.setType(with_layout(result.getType(), layout));
@@ -280,7 +292,8 @@ class Inference {
   }
 
   void reconcile(Operation* op) {
-    if (llvm::none_of(op->getOperands(), is_tile) && llvm::none_of(op->getResults(), is_tile)) return;
+    if (llvm::none_of(op->getOperands(), is_tile) && llvm::none_of(op->getResults(), is_tile))
+      return;
     if (isa<scf::SCFDialect>(op->getDialect())) {
       for (OpOperand& operand : op->getOpOperands())
         if (is_tile(operand.get()))
@@ -291,9 +304,11 @@ class Inference {
     for (OpOperand& operand : op->getOpOperands()) {
       const Value tile = operand.get();
       // These move their data themselves if they must.
-      if (!is_tile(tile) || (isa<ReshapeOp, ExtractOp, ConcatOp, ConvertOp>(op) && is_held(tile))) continue;
+      if (!is_tile(tile) || (isa<ReshapeOp, ExtractOp, ConcatOp, ConvertOp>(op) && is_held(tile)))
+        continue;
       const ThreadsAttr fixed = fixed_operand(op, operand.getOperandNumber());
-      operand.set(in_layout(tile, fixed ? fixed : backward(op, tile, layout).value_or(own_or_default(tile, op)), op));
+      operand.set(in_layout(
+          tile, fixed ? fixed : backward(op, tile, layout).value_or(own_or_default(tile, op)), op));
     }
     OpBuilder builder(op);
     builder.setInsertionPointAfter(op);
@@ -327,10 +342,11 @@ void infer_layouts(LaunchOp launch) {
   // ptxas would keep such a tile in local memory, slowly, and take minutes to say so.
   launch.walk([](Operation* op) {
     for (Value tile : llvm::make_filter_range(op->getResults(), is_tile)) {
-      const int64_t words = ceil_div(Distribution(tile.getType()).register_count() *
-                                         bytes_of(getElementTypeOrSelf(tile)), 4);
+      const int64_t words = ceil_div(
+          Distribution(tile.getType()).register_count() * bytes_of(getElementTypeOrSelf(tile)), 4);
       if (words > 255)
-        fail(op, "a tile of [{}] needs {} registers in each of {} threads, which have at most 255\n"
+        fail(op,
+             "a tile of [{}] needs {} registers in each of {} threads, which have at most 255\n"
              "  use a smaller tile or more warps",
              fmt::join(shape_of(tile), ","), words, Team(op).threads());
     }

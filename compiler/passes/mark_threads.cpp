@@ -77,10 +77,12 @@ void mark_threads(LaunchOp launch) {
   launch.getBody()->walk([&](Operation* op) {
     const bool some_threads = divergence.is_under_divergence(op);
     if (!some_threads && !divergence.has_divergent_operand(op)) return;
-    if (isa<LoadOp, StoreOp, AtomicOp, CopyOp, PrintOp>(op) || (some_threads && isa<ArriveOp, WaitOp>(op)))
+    if (isa<LoadOp, StoreOp, AtomicOp, CopyOp, PrintOp>(op) ||
+        (some_threads && isa<ArriveOp, WaitOp>(op)))
       op->setAttr("per_thread", UnitAttr::get(op->getContext()));
     if (isa<scf::SCFDialect>(op->getDialect()) || isa<AssembleOp>(op)) return;
-    if (llvm::none_of(op->getOperands(), is_tile) && llvm::none_of(op->getResults(), is_tile)) return;
+    if (llvm::none_of(op->getOperands(), is_tile) && llvm::none_of(op->getResults(), is_tile))
+      return;
     fail(op, "{}",
          some_threads
              ? "a tile operation needs all of its role's threads, but only some get here\n"

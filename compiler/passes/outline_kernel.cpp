@@ -8,7 +8,8 @@ namespace kiln::ir {
 namespace {
 
 /// Sorts what the body uses from outside into parameters and operations that it must repeat.
-void gather(Value value, llvm::SetVector<Value>& parameters, llvm::SetVector<Operation*>& repeated) {
+void gather(Value value, llvm::SetVector<Value>& parameters,
+            llvm::SetVector<Operation*>& repeated) {
   Operation* op = value.getDefiningOp();
   if (parameters.contains(value) || repeated.contains(op)) return;
   if (!op->hasTrait<OpTrait::ConstantLike>() && is_host_value(value)) {
@@ -50,10 +51,12 @@ void outline_kernel(LaunchOp launch) {
   });
   const std::string name = entry_name(launch);
   auto function = LLVM::LLVMFuncOp::create(
-      builder, where, name, LLVM::LLVMFunctionType::get(builder.getType<LLVM::LLVMVoidType>(), types),
+      builder, where, name,
+      LLVM::LLVMFunctionType::get(builder.getType<LLVM::LLVMVoidType>(), types),
       LLVM::Linkage::External, false, LLVM::CConv::PTX_Kernel);
   function.setPassthroughAttr(launch_bounds(launch));
-  if (const Attribute notes = launch->getAttr(notes_attribute)) function->setAttr(notes_attribute, notes);
+  if (const Attribute notes = launch->getAttr(notes_attribute))
+    function->setAttr(notes_attribute, notes);
 
   Block* body = function.addEntryBlock(builder);
   builder.setInsertionPointToStart(body);
@@ -61,7 +64,8 @@ void outline_kernel(LaunchOp launch) {
   for (auto [index, value] : llvm::enumerate(parameters)) {
     Value inside = body->getArgument(index);
     if (is_map(value)) {
-      function.setArgAttr(index, "llvm.byval", TypeAttr::get(LLVM::LLVMArrayType::get(builder.getI8Type(), 128)));
+      function.setArgAttr(index, "llvm.byval",
+                          TypeAttr::get(LLVM::LLVMArrayType::get(builder.getI8Type(), 128)));
       function.setArgAttr(index, "llvm.align", builder.getI64IntegerAttr(64));
       inside = LLVM::PtrToIntOp::create(builder, where, value.getType(), inside);
     }
@@ -69,14 +73,15 @@ void outline_kernel(LaunchOp launch) {
   }
   for (Operation* op : repeated) builder.clone(*op, values);
   body->getOperations().splice(body->end(), launch.getBody()->getOperations());
-  for (Value value : used) replaceAllUsesInRegionWith(value, values.lookup(value), function.getBody());
+  for (Value value : used)
+    replaceAllUsesInRegionWith(value, values.lookup(value), function.getBody());
   builder.setInsertionPointToEnd(body);
   LLVM::ReturnOp::create(builder, where, ValueRange());
 
   builder.setInsertionPoint(launch);
-  DispatchOp::create(builder, where, name, launch.getGrid(), parameters.getArrayRef(), launch.getWarps() * 32,
-                     launch.getCluster(), launch.getSharedBytes(), launch.getCooperative(),
-                     launch.getDependent(), launch.getBesidePrevious());
+  DispatchOp::create(builder, where, name, launch.getGrid(), parameters.getArrayRef(),
+                     launch.getWarps() * 32, launch.getCluster(), launch.getSharedBytes(),
+                     launch.getCooperative(), launch.getDependent(), launch.getBesidePrevious());
   launch.erase();
 }
 

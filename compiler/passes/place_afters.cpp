@@ -35,7 +35,8 @@ void delay(AfterOp after, scf::ForOp loop, size_t position) {
   }
   const size_t count = carried.size();
   auto longer = cast<scf::ForOp>(**loop.replaceWithAdditionalYields(
-      rewriter, initial, false, [&](OpBuilder&, Location, ArrayRef<BlockArgument>) { return carried; }));
+      rewriter, initial, false,
+      [&](OpBuilder&, Location, ArrayRef<BlockArgument>) { return carried; }));
   // Block arguments were replaced along with the loop.
   const ValueRange current = longer.getYieldedValues().take_back(count);
   auto emit_with = [&](Value pending, ValueRange previous) {

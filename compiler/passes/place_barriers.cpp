@@ -13,9 +13,9 @@ namespace {
 using Operations = llvm::SmallSetVector<Operation*, 8>;
 
 struct State {
-  Operations unsynced;  ///< Done, but only the threads that did them know.
-  Operations unfenced;  ///< Generic accesses that the async proxy may not have seen.
-  Operations running;   ///< Asynchronous, and not yet waited for.
+  Operations unsynced;   ///< Done, but only the threads that did them know.
+  Operations unfenced;   ///< Generic accesses that the async proxy may not have seen.
+  Operations running;    ///< Asynchronous, and not yet waited for.
   bool awaited = false;  ///< Some threads may still be waiting on an mbarrier.
   bool remote = false;   ///< Another block's memory was touched since the last cluster barrier.
 
@@ -24,7 +24,8 @@ struct State {
     awaited |= other.awaited;
     remote |= other.remote;
     const int grown = int{unsynced.set_union(other.unsynced)} +
-                      int{unfenced.set_union(other.unfenced)} + int{running.set_union(other.running)};
+                      int{unfenced.set_union(other.unfenced)} +
+                      int{running.set_union(other.running)};
     return changed || grown > 0;
   }
   void sync() {
@@ -35,8 +36,11 @@ struct State {
 
 bool are_apart(const Access& a, const Access& b) {
   for (int axis = 0; axis < a.root_rank(); ++axis) {
-    const std::optional<int64_t> from_a = constant_of(a.origin[axis]), from_b = constant_of(b.origin[axis]);
-    auto extent = [&](const Access& x) { return x.axis_along(axis) < 0 ? 1 : x.shape[x.axis_along(axis)]; };
+    const std::optional<int64_t> from_a = constant_of(a.origin[axis]),
+                                 from_b = constant_of(b.origin[axis]);
+    auto extent = [&](const Access& x) {
+      return x.axis_along(axis) < 0 ? 1 : x.shape[x.axis_along(axis)];
+    };
     if (from_a && from_b && !a.index_on(axis) && !b.index_on(axis) &&
         (*from_a + extent(a) <= *from_b || *from_b + extent(b) <= *from_a))
       return true;
@@ -44,9 +48,7 @@ bool are_apart(const Access& a, const Access& b) {
   return false;
 }
 
-Access access_of(const Touch& touch) {
-  return Access::of(touch.op).value_or(Access(touch.window));
-}
+Access access_of(const Touch& touch) { return Access::of(touch.op).value_or(Access(touch.window)); }
 
 bool overlap(const Touch& a, const Touch& b) {
   if (a.root == b.root) return !a.window || !b.window || !are_apart(access_of(a), access_of(b));
@@ -63,7 +65,8 @@ bool overlap(const Touch& a, const Touch& b) {
 bool are_alike(Value a, Value b) {
   auto x = a.getDefiningOp<GlobalOp>(), y = b.getDefiningOp<GlobalOp>();
   if (a == b || !x || !y) return a == b;
-  auto first = x.getAddress().getDefiningOp<ArgumentOp>(), second = y.getAddress().getDefiningOp<ArgumentOp>();
+  auto first = x.getAddress().getDefiningOp<ArgumentOp>(),
+       second = y.getAddress().getDefiningOp<ArgumentOp>();
   return first && second && first != second && a.getType() == b.getType();
 }
 
@@ -89,8 +92,8 @@ bool stay_in_one_thread(const Touch& a, const Touch& b) {
 
 bool conflict(const Touch& a, const Touch& b) {
   auto commutes = [](const Touch& t) { return t.window && isa<AtomicOp>(t.op); };
-  return (a.writes || b.writes) && !a.per_thread && !b.per_thread && !(commutes(a) && commutes(b)) &&
-         overlap(a, b);
+  return (a.writes || b.writes) && !a.per_thread && !b.per_thread &&
+         !(commutes(a) && commutes(b)) && overlap(a, b);
 }
 
 class Placer {
@@ -99,7 +102,8 @@ class Placer {
     launch.walk([&](Operation* op) {
       for (const Touch& touch : touches_of(op))
         if (touch.async_proxy) async_touches_.push_back(touch);
-      if (auto copy = dyn_cast<CopyOp>(op); copy && copy.getEngine() == Engine::cp_async && copy.getBarriers())
+      if (auto copy = dyn_cast<CopyOp>(op);
+          copy && copy.getEngine() == Engine::cp_async && copy.getBarriers())
         signalled_copies_.push_back(copy);
     });
   }
@@ -134,7 +138,8 @@ class Placer {
       state.sync();
       state.remote &= !sync.getCluster();
     } else if (auto fence = dyn_cast<FenceOp>(op)) {
-      state.unfenced.remove_if([&](Operation* earlier) { return fence.getGlobal() || !writes_global(earlier); });
+      state.unfenced.remove_if(
+          [&](Operation* earlier) { return fence.getGlobal() || !writes_global(earlier); });
     } else if (auto wait = dyn_cast<WaitGroupOp>(op)) {
       finish(wait, state);
     } else if (auto await = dyn_cast<AwaitOp>(op)) {
@@ -176,12 +181,14 @@ class Placer {
 
     if (touches.front().async_proxy) fence_before(op, touches, state);
     // The thread that starts a copy must not get a phase ahead of those still waiting to.
-    const bool could_lap = copy && copy.getBarriers() && copy.getEngine() == Engine::tma && state.awaited;
-    const bool needs_sync = could_lap || llvm::any_of(state.unsynced, [&](Operation* earlier) {
-      return releases || any_pair(earlier, touches, [](const Touch& a, const Touch& b) {
-               return !stay_in_one_thread(a, b);
-             });
-    });
+    const bool could_lap =
+        copy && copy.getBarriers() && copy.getEngine() == Engine::tma && state.awaited;
+    const bool needs_sync =
+        could_lap || llvm::any_of(state.unsynced, [&](Operation* earlier) {
+          return releases || any_pair(earlier, touches, [](const Touch& a, const Touch& b) {
+                   return !stay_in_one_thread(a, b);
+                 });
+        });
     if (needs_sync) sync_before(op, state);
 
     if (copy || isa<MmaOp>(op)) {
@@ -217,7 +224,9 @@ class Placer {
   }
 
   static bool writes_global(Operation* op) {
-    return llvm::any_of(touches_of(op), [](const Touch& t) { return t.writes && t.root.getDefiningOp<GlobalOp>(); });
+    return llvm::any_of(touches_of(op), [](const Touch& t) {
+      return t.writes && t.root.getDefiningOp<GlobalOp>();
+    });
   }
 
   static bool any_pair(Operation* earlier, ArrayRef<Touch> touches,

@@ -44,7 +44,8 @@ void stage(StoreOp store, Value tile, LaunchOp launch) {
   const bool by_tma = !store.getNoTma() && tma_axes(access) && !collect<MmaOp>(launch).empty() &&
                       touches_on(access.global, launch).size() == 1;
   const int64_t room = (target_of(store).shared_bytes / std::max<int>(1, launch.getOccupancy()) -
-                        shared_bytes_so_far(launch) - 1024) / team.copies;
+                        shared_bytes_so_far(launch) - 1024) /
+                       team.copies;
   const int64_t extent = access.shape[axis];
   const int64_t width = slice_width(tile, axis, std::min(slice_bytes, room / 2));
   if (!by_tma && width == extent) return;
@@ -67,7 +68,8 @@ void stage(StoreOp store, Value tile, LaunchOp launch) {
       StoreOp piece = store_window(builder, where, window, part);
       piece.setCaching(store.getCaching());
       builder.setInsertionPoint(piece);
-      const ThreadsAttr layout = preferred_layout(store.getContext(), shape, team.threads(), {piece});
+      const ThreadsAttr layout =
+          preferred_layout(store.getContext(), shape, team.threads(), {piece});
       piece.getValueMutable().assign(ConvertOp::create(
           builder, where, cast<RankedTensorType>(type).cloneWithEncoding(layout), part));
       builder.setInsertionPoint(store);
@@ -77,8 +79,8 @@ void stage(StoreOp store, Value tile, LaunchOp launch) {
     if (index == 0) WaitGroupOp::create(builder, where, Queue::bulk, 0);
     if (index >= count) WaitGroupOp::create(builder, where, Queue::bulk_read, count - 1);
     store_window(builder, where, buffers[index % count], part);
-    CopyOp::create(builder, where, builder.getType<TokenType>(), buffers[index % count], window, Value(), Value(), Engine::tma,
-                   store.getCaching());
+    CopyOp::create(builder, where, builder.getType<TokenType>(), buffers[index % count], window,
+                   Value(), Value(), Engine::tma, store.getCaching());
   }
   explain(store, fmt::format("store through shared memory, in {} slices{}", extent / width,
                              by_tma ? ", by TMA" : ""));

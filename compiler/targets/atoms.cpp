@@ -10,8 +10,13 @@ namespace {
 
 std::optional<DType> accumulator_for(DType input) {
   switch (input) {
-    case f16: case bf16: case tf32: case e4m3: case e5m2: return f32;
-    case i8: case u8: return i32;
+    case f16:
+    case bf16:
+    case tf32:
+    case e4m3:
+    case e5m2: return f32;
+    case i8:
+    case u8: return i32;
     case f64: return f64;
     default: return std::nullopt;
   }
@@ -78,7 +83,8 @@ std::optional<MmaAtom> atom_named(const Target& target, std::string_view name) {
   if (!input) return std::nullopt;
   constexpr std::string_view wide = "wgmma.m64n";
   int n = 0;
-  if (name.starts_with(wide)) std::from_chars(name.data() + wide.size(), name.data() + name.size(), n);
+  if (name.starts_with(wide))
+    std::from_chars(name.data() + wide.size(), name.data() + name.size(), n);
   std::optional<MmaAtom> atom = n ? warpgroup_atom(target, *input, n) : warp_atom(target, *input);
   return atom && atom->name == name ? atom : std::nullopt;
 }

@@ -2,7 +2,6 @@
 #include "kiln/dsl/math.h"
 #include "kiln/dsl/trace/operands.h"
 #include "kiln/dsl/trace/view.h"
-#include "kiln/runtime/internal/geometry.h"
 
 namespace kiln::detail {
 
@@ -25,7 +24,8 @@ Threshold threshold_of(mlir::Value condition) {
   if (!bound || compare.getPredicate() <= ne || *bound == std::numeric_limits<int64_t>::min())
     return {condition};
   const arith::CmpIPredicate kind = compare.getPredicate();
-  return {compare.getLhs(), *bound - (kind == slt || kind == sge ? 1 : 0), kind == sgt || kind == sge};
+  return {compare.getLhs(), *bound - (kind == slt || kind == sge ? 1 : 0),
+          kind == sgt || kind == sge};
 }
 
 }  // namespace
@@ -47,7 +47,8 @@ TracedCall::TracedCall(Trace& trace)
 }
 
 Value TracedCall::fact(ir::Field field, int index, int axis, DType type, int64_t multiple) {
-  return trace_.wrap(trace_.compute<ir::ArgumentOp>(trace_.type_of(type), field, index, axis, multiple), type);
+  return trace_.wrap(
+      trace_.compute<ir::ArgumentOp>(trace_.type_of(type), field, index, axis, multiple), type);
 }
 
 Tensor TracedCall::describe_tensor(int index, const Values& shape, int resource) {
@@ -63,10 +64,13 @@ Tensor TracedCall::describe_tensor(int index, const Values& shape, int resource)
     // The runtime checks an output's shape, so its extents are the very values that declared it.
     extents.push_back(shape.empty() ? fact(ir::Field::extent, index, axis, index_type, multiple)
                                     : assume_multiple(shape[axis], multiple));
-    strides.push_back(unit ? Value(1) : fact(ir::Field::stride, index, axis, index_type, layout.aligned_strides ? run : 1));
+    strides.push_back(
+        unit ? Value(1)
+             : fact(ir::Field::stride, index, axis, index_type, layout.aligned_strides ? run : 1));
     note_extent(extents.back());
   }
-  const Value address = fact(ir::Field::address, index, 0, i64, layout.aligned_base ? 16 : size_of(type.dtype));
+  const Value address =
+      fact(ir::Field::address, index, 0, i64, layout.aligned_base ? 16 : size_of(type.dtype));
   return global_tensor(type.dtype, address, extents, strides, resource);
 }
 
@@ -84,17 +88,22 @@ Value TracedCall::scalar(int index) {
 Tensor TracedCall::add_output(const Values& shape, DType type, bool in_place) {
   const int index = static_cast<int>(signature.size()), rank = static_cast<int>(shape.size());
   if (index == max_arguments || rank > max_rank)
-    ir::fail(trace_.location, fmt::format("a kernel has at most {} arguments, of at most {} axes", max_arguments, max_rank));
+    ir::fail(trace_.location, fmt::format("a kernel has at most {} arguments, of at most {} axes",
+                                          max_arguments, max_rank));
   if (index == std::ssize(arguments_)) arguments_.emplace_back();
   Argument& argument = arguments_[index];
-  if (argument.kind != Argument::Kind::tensor || argument.tensor.dtype != type || argument.tensor.rank != rank) {
+  if (argument.kind != Argument::Kind::tensor || argument.tensor.dtype != type ||
+      argument.tensor.rank != rank) {
     Shape extents;
     for (const Value& extent : shape) extents.push_back(std::max<int64_t>(0, evaluate(extent)));
     argument = row_major(nullptr, type, extents);
-    canonicalize(argument.tensor);
   }
-  signature.push_back({.kind = Argument::Kind::tensor, .dtype = type, .rank = rank,
-                       .layout = classify(argument.tensor), .written = true, .may_alias = in_place});
+  signature.push_back({.kind = Argument::Kind::tensor,
+                       .dtype = type,
+                       .rank = rank,
+                       .layout = classify(argument.tensor),
+                       .written = true,
+                       .may_alias = in_place});
   trace_.emit_on_host<ir::OutputOp>(name_of(type), trace_.get(shape));
   return describe_tensor(index, shape, index);
 }
@@ -113,8 +122,10 @@ Tensor TracedCall::add_workspace(const Values& shape, DType type, bool zeroed) {
     if (can_decide(count) && !holds(count < small_limit)) throw NeedsWideIndices{};
     if (!can_decide(count)) require(count < small_limit, "the workspace has too many elements");
   }
-  const mlir::Value address = trace_.emit_on_host<ir::WorkspaceOp>(trace_.type_of(i64), trace_.get(count * size_of(type)), zeroed);
-  return global_tensor(type, trace_.wrap(address, i64), shape, strides, max_arguments + workspaces_++);
+  const mlir::Value address = trace_.emit_on_host<ir::WorkspaceOp>(
+      trace_.type_of(i64), trace_.get(count * size_of(type)), zeroed);
+  return global_tensor(type, trace_.wrap(address, i64), shape, strides,
+                       max_arguments + workspaces_++);
 }
 
 void TracedCall::note_written(int argument) {
@@ -124,7 +135,8 @@ void TracedCall::note_written(int argument) {
 std::string TracedCall::describe_inputs() const {
   std::vector<std::string> inputs;
   for (auto [parameter, argument] : llvm::zip(trace_.options.parameters, arguments_))
-    if (argument.kind == Argument::Kind::tensor) inputs.push_back(parameter.name + " is " + describe(argument.tensor));
+    if (argument.kind == Argument::Kind::tensor)
+      inputs.push_back(parameter.name + " is " + describe(argument.tensor));
   return inputs.empty() ? "" : fmt::format("\n  {}", fmt::join(inputs, ", "));
 }
 
@@ -137,9 +149,11 @@ bool TracedCall::can_decide(const Value& value) {
   if (Trace::literal(value)) return true;
   const std::function<bool(mlir::Value)> visit = [&](mlir::Value part) {
     if (!trace_.is_host(part)) return false;
-    if (const auto found = from_arguments_.find(part); found != from_arguments_.end()) return found->second;
+    if (const auto found = from_arguments_.find(part); found != from_arguments_.end())
+      return found->second;
     mlir::Operation* op = part.getDefiningOp();
-    const bool answer = !llvm::isa<ir::QueryOp, ir::WorkspaceOp>(op) && llvm::all_of(op->getOperands(), visit);
+    const bool answer =
+        !llvm::isa<ir::QueryOp, ir::WorkspaceOp>(op) && llvm::all_of(op->getOperands(), visit);
     return from_arguments_[part] = answer;
   };
   return visit(trace_.peek(value));
@@ -162,15 +176,18 @@ std::optional<bool> TracedCall::implied(mlir::Value condition) const {
 void TracedCall::learn(mlir::Value condition, bool answer) {
   const Threshold test = threshold_of(condition);
   Interval& known = known_[test.value];
-  if (answer == test.negated) known.low = test.bound + 1;
-  else known.high = test.bound;
+  if (answer == test.negated)
+    known.low = test.bound + 1;
+  else
+    known.high = test.bound;
 }
 
 bool TracedCall::decide(const Value& condition, bool choice) {
   if (const std::optional<int64_t> known = constant_of(condition)) return *known != 0;
   if (const std::optional<bool> known = implied(trace_.peek(condition))) return *known;
   const std::vector<bool>& forced = trace_.options.forced;
-  const bool answer = choice && choices.size() < forced.size() ? forced[choices.size()] : evaluate(condition) != 0;
+  const bool answer =
+      choice && choices.size() < forced.size() ? forced[choices.size()] : evaluate(condition) != 0;
   if (choice) choices.push_back(answer);
   learn(trace_.peek(condition), answer);
   trace_.emit_on_host<ir::GuardOp>(trace_.get(answer ? condition : !condition));
@@ -184,8 +201,10 @@ void unite_resources(ir::ProgramOp program, std::span<const ArgumentType> signat
   program.walk([&](ir::GlobalOp tensor) {
     if (tensor.getResource() >= signature.size()) return;
     const ArgumentType& own = signature[tensor.getResource()];
-    const auto found = llvm::find_if(signature, [&](const ArgumentType& type) { return type.may_alias && alike(type, own); });
-    if (found != signature.end() && (own.may_alias || !own.written)) tensor.setResource(found - signature.begin());
+    const auto found = llvm::find_if(
+        signature, [&](const ArgumentType& type) { return type.may_alias && alike(type, own); });
+    if (found != signature.end() && (own.may_alias || !own.written))
+      tensor.setResource(found - signature.begin());
   });
 }
 

@@ -23,7 +23,8 @@ bool takes_type(const Literal& number, DType type) {
   if (kind_of(number.kind) != kind_of(type)) return kind_of(number.kind) < kind_of(type);
   if (!is_integer(type) || size_of(type) == 8) return true;
   const int bits = 8 * size_of(type);
-  if (is_signed(type) || (number.real < 0 && type == u32)) return llvm::isIntN(bits, number.integer);
+  if (is_signed(type) || (number.real < 0 && type == u32))
+    return llvm::isIntN(bits, number.integer);
   return llvm::isUIntN(bits, number.integer);
 }
 
@@ -65,11 +66,13 @@ Shape common_shape(const Values& operands, std::string_view what) {
   Shape result;
   for (const Value& operand : operands) {
     const Shape shape = operand.shape();
-    if (shape.size() > result.size()) result.insert(result.begin(), shape.size() - result.size(), 1);
+    if (shape.size() > result.size())
+      result.insert(result.begin(), shape.size() - result.size(), 1);
     for (auto [common, own] : llvm::zip(llvm::reverse(result), llvm::reverse(shape))) {
       if (common != 1 && own != 1 && common != own)
         reject("{}: {} do not broadcast together", what,
-               fmt::join(llvm::map_to_vector(operands, [](const Value& v) { return to_string(v); }), " and "));
+               fmt::join(llvm::map_to_vector(operands, [](const Value& v) { return to_string(v); }),
+                         " and "));
       common = std::max(common, own);
     }
   }
@@ -97,8 +100,10 @@ Value as_index(const Value& value, std::string_view what) {
 
 Value as_condition(const Value& value, std::string_view what) {
   if (value.rank() > 0)
-    reject("{} needs a scalar condition, not {}\n  `any` and `all` give one, and `where` selects by element",
-           what, to_string(value));
+    reject(
+        "{} needs a scalar condition, not {}\n  `any` and `all` give one, and `where` selects by "
+        "element",
+        what, to_string(value));
   return cast(value, boolean);
 }
 
@@ -111,8 +116,11 @@ Value converted_safely(const Value& value, DType type, std::string_view what) {
   const DType from = value.dtype();
   const bool safe = Trace::literal(value) ? kind_of(from) <= kind_of(type) || type == boolean
                     : is_integer(from)    ? is_integer(type)
-                                          : from == type || (is_float(from) && is_float(type) && size_of(from) < size_of(type));
-  if (!safe) reject("{} takes {}, not {}\n  convert it with cast(value, {})", what, name_of(type), to_string(value), name_of(type));
+                                          : from == type || (is_float(from) && is_float(type) &&
+                                                             size_of(from) < size_of(type));
+  if (!safe)
+    reject("{} takes {}, not {}\n  convert it with cast(value, {})", what, name_of(type),
+           to_string(value), name_of(type));
   return cast(value, type);
 }
 
@@ -127,8 +135,11 @@ void require_feature(bool Target::* feature, std::string_view what) {
 Value map_elements(const std::string& text, DType result, const Values& operands, bool paired) {
   Trace& trace = tracing();
   const Shape shape = common_shape(operands, "an elementwise operation");
-  const auto inputs = llvm::map_to_vector(operands, [&](const Value& v) { return trace.get(broadcast_to(v, shape)); });
-  return trace.wrap(trace.emit<ir::MapOp>(trace.type_of(result, shape), text, inputs, paired).getResult(0), result);
+  const auto inputs = llvm::map_to_vector(
+      operands, [&](const Value& v) { return trace.get(broadcast_to(v, shape)); });
+  return trace.wrap(
+      trace.emit<ir::MapOp>(trace.type_of(result, shape), text, inputs, paired).getResult(0),
+      result);
 }
 
 }  // namespace kiln::detail

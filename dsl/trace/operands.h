@@ -7,8 +7,12 @@
 // What operations do to their operands first: checking, promoting and broadcasting.
 namespace kiln::detail {
 
-constexpr DType signed_of_size(int bytes) { return bytes == 1 ? i8 : bytes == 2 ? i16 : bytes == 4 ? i32 : i64; }
-constexpr DType unsigned_of_size(int bytes) { return bytes == 1 ? u8 : bytes == 2 ? u16 : bytes == 4 ? u32 : u64; }
+constexpr DType signed_of_size(int bytes) {
+  return bytes == 1 ? i8 : bytes == 2 ? i16 : bytes == 4 ? i32 : i64;
+}
+constexpr DType unsigned_of_size(int bytes) {
+  return bytes == 1 ? u8 : bytes == 2 ? u16 : bytes == 4 ? u32 : u64;
+}
 constexpr bool is_fp8(DType type) { return type == e4m3 || type == e5m2; }
 /// The type that arithmetic on `type` is done in.
 constexpr DType working_type(DType type) { return is_float(type) && type != f64 ? f32 : type; }
@@ -45,6 +49,7 @@ void require_feature(bool Target::* feature, std::string_view what);
 /// The active trace, for code that has been given the author's line already.
 inline Trace& tracing() { return Trace::at(Location::current()); }
 /// `text` applied to each element; see `kiln.map`.
-Value map_elements(const std::string& text, DType result, const Values& operands, bool paired = false);
+Value map_elements(const std::string& text, DType result, const Values& operands,
+                   bool paired = false);
 
 }  // namespace kiln::detail

@@ -51,10 +51,12 @@ int Scopes::open_range(const Value& begin, const Value& end, const Value& step) 
   Values bounds{from, to, by};
   if (!upward) {
     const Value span = where(by > 0, to - from, from - to), stride = maximum(abs(by), 1);
-    bounds = {cast(0, type), where(by == 0 || span <= 0, 0, (span - 1) / stride + 1), cast(1, type)};
+    bounds = {cast(0, type), where(by == 0 || span <= 0, 0, (span - 1) / stride + 1),
+              cast(1, type)};
   }
   Scope& scope = push(ScopeKind::range, bounds);
-  const Value counter = trace_.wrap(scope.block->addArgument(trace_.type_of(type), scope.location), type);
+  const Value counter =
+      trace_.wrap(scope.block->addArgument(trace_.type_of(type), scope.location), type);
   std::construct_at(&scope.index, upward ? counter : from + counter * by);
   return scope.id;
 }
@@ -117,8 +119,10 @@ void Scopes::close_loop(Scope& scope) {
   llvm::SmallVector<int> carried;
   IrValues initial, yielded;
   for (auto& [index, use] : scope.uses) {
-    if (variables_[index].current != use.on_entry) carried.push_back(index);
-    else variables_[index].current = use.before;
+    if (variables_[index].current != use.on_entry)
+      carried.push_back(index);
+    else
+      variables_[index].current = use.before;
   }
   for (const int index : carried) {
     initial.push_back(scope.uses[index].before);
@@ -142,15 +146,18 @@ void Scopes::close_loop(Scope& scope) {
     const mlir::Value yes = trace_.get(true);
     if (!bounds.empty()) {
       initial.insert(initial.begin(), bounds[0]);
-      yielded.insert(yielded.begin(), arith::AddIOp::create(inside, scope.location, body->getArgument(0), bounds[2]));
+      yielded.insert(yielded.begin(), arith::AddIOp::create(inside, scope.location,
+                                                            body->getArgument(0), bounds[2]));
     }
     initial.push_back(yes);
-    yielded.push_back(arith::XOrIOp::create(inside, scope.location, variables_[scope.left].current, yes));
+    yielded.push_back(
+        arith::XOrIOp::create(inside, scope.location, variables_[scope.left].current, yes));
     const auto test = [&](mlir::OpBuilder& builder, mlir::Location at, mlir::ValueRange state) {
       mlir::Value go_on = state.back();
       if (!bounds.empty())
         go_on = arith::AndIOp::create(builder, at, go_on,
-            arith::CmpIOp::create(builder, at, arith::CmpIPredicate::slt, state.front(), bounds[1]));
+                                      arith::CmpIOp::create(builder, at, arith::CmpIPredicate::slt,
+                                                            state.front(), bounds[1]));
       scf::ConditionOp::create(builder, at, go_on, state.drop_back());
     };
     loop = trace_.emit<scf::WhileOp>(body->getArgumentTypes(), initial, test, nullptr);
@@ -164,7 +171,8 @@ void Scopes::close_when(Scope& scope) {
   const Value& condition = scope.operands.front();
   LastWhen made{condition};
   if (constant_of(condition) == 1) {
-    open_.back().block->getOperations().splice(open_.back().block->end(), scope.block->getOperations());
+    open_.back().block->getOperations().splice(open_.back().block->end(),
+                                               scope.block->getOperations());
     open_.back().last_when.emplace(made);
     return;
   }
@@ -172,14 +180,16 @@ void Scopes::close_when(Scope& scope) {
   for (auto& [index, use] : scope.uses) {
     mlir::Value other = use.before;
     if (scope.then_branch)
-      for (auto [assigned, value] : llvm::zip(scope.then_branch->variables, scope.then_branch->op.thenYield().getOperands()))
+      for (auto [assigned, value] :
+           llvm::zip(scope.then_branch->variables, scope.then_branch->op.thenYield().getOperands()))
         if (assigned == index) other = value;
     if (variables_[index].current == other) continue;
     made.variables.push_back(index);
     here.push_back(variables_[index].current);
     elsewhere.push_back(other);
   }
-  made.op = trace_.emit<scf::IfOp>(mlir::ValueRange(here).getTypes(), trace_.get(condition), true, true);
+  made.op =
+      trace_.emit<scf::IfOp>(mlir::ValueRange(here).getTypes(), trace_.get(condition), true, true);
   mlir::Block* other = made.op.elseBlock();
   if (scope.then_branch) {
     other = scope.then_branch->op.thenBlock();
@@ -226,7 +236,8 @@ void Scopes::skip_rest_if_left() {
 Value Scopes::index() const { return open_.back().index; }
 
 size_t Scopes::fingerprint(int id) const {
-  mlir::Block* body = llvm::find_if(open_, [&](const Scope& scope) { return scope.id == id; })->block;
+  mlir::Block* body =
+      llvm::find_if(open_, [&](const Scope& scope) { return scope.id == id; })->block;
   llvm::DenseMap<mlir::Value, size_t> numbers;
   llvm::hash_code hash = 0;
   const auto number = [&](mlir::Value value) {
@@ -256,11 +267,13 @@ Scopes::Variable& Scopes::use(int index) {
     if (scope.last_when) scope.last_when->op = nullptr;
     if (scope.id <= variable.scope || scope.uses.contains(index)) continue;
     const mlir::Value before = variable.current;
-    if (is_loop(scope.kind)) variable.current = scope.block->addArgument(before.getType(), scope.location);
+    if (is_loop(scope.kind))
+      variable.current = scope.block->addArgument(before.getType(), scope.location);
     scope.uses[index] = {before, variable.current};
   }
   if (ir::is_tile(variable.current) && is_outside_role(variable.scope))
-    ir::fail(trace_.location, "a Var that holds a tile must be declared inside the role that uses it");
+    ir::fail(trace_.location,
+             "a Var that holds a tile must be declared inside the role that uses it");
   return variable;
 }
 
@@ -297,7 +310,8 @@ void Scopes::check_visible(int id) const {
 }
 
 bool Scopes::is_outside_role(int id) const {
-  return llvm::any_of(open_, [&](const Scope& scope) { return scope.kind == ScopeKind::role && scope.id > id; });
+  return llvm::any_of(
+      open_, [&](const Scope& scope) { return scope.kind == ScopeKind::role && scope.id > id; });
 }
 
 bool Scopes::is_in_loop() const {

@@ -78,7 +78,7 @@ class Scopes {
     Values operands;  ///< A condition, or the bounds of a loop that counts upward.
     Value index;
     llvm::MapVector<int, Use> uses;
-    int left = -1;        ///< A loop's variable that says that `leave_if` has left it.
+    int left = -1;  ///< A loop's variable that says that `leave_if` has left it.
     bool may_leave = false;
     std::optional<LastWhen> last_when, then_branch;
   };

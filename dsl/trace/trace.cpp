@@ -27,7 +27,8 @@ bool is_library_file(std::string_view path) {
 }  // namespace
 
 void refuse_at(Location where, const std::string& message) {
-  if (!active_trace) throw Error(fmt::format("{}:{}: {}", where.file_name(), where.line(), message));
+  if (!active_trace)
+    throw Error(fmt::format("{}:{}: {}", where.file_name(), where.line(), message));
   active_trace->move_to(where);
   ir::fail(active_trace->location, message);
 }
@@ -77,14 +78,17 @@ Trace& Trace::in_launch(Location where, std::string_view what) {
 std::optional<Literal> Trace::literal(const Value& value) {
   using enum Value::Kind;
   if (value.kind_ == none || value.kind_ == traced) return std::nullopt;
-  return Literal{value.kind_ == flag ? boolean : value.kind_ == real ? f64 : i64, value.integer_,
-                 value.real_};
+  return Literal{value.kind_ == flag   ? boolean
+                 : value.kind_ == real ? f64
+                                       : i64,
+                 value.integer_, value.real_};
 }
 
 Trace::Record& Trace::record(const Value& value) {
   if (!value.defined()) ir::fail(location, "this uses a Value that was never given one");
   if (value.trace_ != serial)
-    ir::fail(location, "this uses a Value from another kernel, or from an earlier trace of this one");
+    ir::fail(location,
+             "this uses a Value from another kernel, or from an earlier trace of this one");
   Record& found = records_[value.integer_];
   scopes.check_visible(found.scope);
   return found;
@@ -144,9 +148,10 @@ mlir::Type Trace::type_of(DType dtype, const Shape& shape) {
   double count = 1;
   for (const int64_t extent : shape) count *= extent < 1 ? infinity : static_cast<double>(extent);
   if (count > max_tile_elements || std::ssize(shape) > max_tile_rank)
-    ir::fail(location, fmt::format("a tile of [{}] is past the limits: {} axes, extents from 1, and "
-                                   "{} elements",
-                                   fmt::join(shape, ","), max_tile_rank, max_tile_elements));
+    ir::fail(location,
+             fmt::format("a tile of [{}] is past the limits: {} axes, extents from 1, and "
+                         "{} elements",
+                         fmt::join(shape, ","), max_tile_rank, max_tile_elements));
   return mlir::RankedTensorType::get(shape, element);
 }
 
@@ -165,13 +170,16 @@ mlir::OpBuilder Trace::host_builder() {
 
 mlir::Value Trace::folded(mlir::Operation* op) {
   llvm::SmallVector<mlir::OpFoldResult> results;
-  if (failed(op->fold(results)) || results.empty()) return {};
+  // A fold in place, such as moving a constant to the right, may allow another.
+  while (results.empty())
+    if (failed(op->fold(results))) return {};
   const auto is_uniform = [&](mlir::Value value) {
     return value.getParentBlock() == program.getBody();
   };
   auto value = llvm::dyn_cast<mlir::Value>(results.front());
   // `thread() * 0` must stay a thread's own value.
-  if ((!value || is_uniform(value)) && !llvm::all_of(op->getOperands(), is_uniform) &&
+  if (launch && launch->has_thread_values && (!value || is_uniform(value)) &&
+      !llvm::all_of(op->getOperands(), is_uniform) &&
       !(llvm::isa<arith::SelectOp>(op) && is_uniform(op->getOperand(0))))
     return {};
   if (value) return value == op->getResult(0) ? mlir::Value() : value;
@@ -191,8 +199,8 @@ mlir::Value Trace::place(mlir::Operation* op) {
     return builder.insert(op)->getResult(0);
 
   using Equivalence = mlir::OperationEquivalence;
-  const size_t hash = Equivalence::computeHash(op, Equivalence::directHashValue,
-                                               Equivalence::ignoreHashValue, Equivalence::IgnoreLocations);
+  const size_t hash = Equivalence::computeHash(
+      op, Equivalence::directHashValue, Equivalence::ignoreHashValue, Equivalence::IgnoreLocations);
   for (const auto& [key, earlier] : llvm::make_range(host_operations_.equal_range(hash))) {
     if (!Equivalence::isEquivalentTo(op, earlier, Equivalence::IgnoreLocations)) continue;
     op->erase();

@@ -35,6 +35,7 @@ struct LaunchState {
   Values grid;
   bool folded = false;  ///< The whole grid runs along x.
   bool authors_warps = false;
+  bool has_thread_values = false;
   std::optional<Tensor> grid_barrier;
   std::vector<std::function<void()>> at_end;
 };

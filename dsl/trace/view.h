@@ -47,8 +47,10 @@ struct TensorState {
   bool is_indexed() const;
 };
 
-Tensor global_tensor(DType type, const Value& address, const Values& extents, const Values& strides, int resource);
-Tensor shared_tensor(const Shape& shape, DType type, std::string_view name, ir::StorageAttr storage);
+Tensor global_tensor(DType type, const Value& address, const Values& extents, const Values& strides,
+                     int resource);
+Tensor shared_tensor(const Shape& shape, DType type, std::string_view name,
+                     ir::StorageAttr storage);
 Tensor make_tensor(TensorState state);
 /// The extents of a tile or window, which are constants.
 Shape tile_shape(const Tensor& tensor, std::string_view what);
@@ -74,7 +76,8 @@ struct Selection {
   llvm::SmallVector<mlir::Value> indices;
   llvm::SmallVector<int> index_axes;
 };
-Selection select(const Tensor& tensor, std::string_view what, const Value& mask = {}, bool check_bounds = true);
+Selection select(const Tensor& tensor, std::string_view what, const Value& mask = {},
+                 bool check_bounds = true);
 
 /// Bools are bytes in memory.
 constexpr DType stored_type(DType type) { return type == boolean ? u8 : type; }
