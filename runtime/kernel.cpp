@@ -2,6 +2,7 @@
 
 #include "kiln/runtime/cuda/gpu.h"
 #include "kiln/runtime/cuda/nvtx.h"
+#include "kiln/runtime/internal/framework_call.h"
 #include "kiln/runtime/internal/launcher.h"
 #include "kiln/runtime/internal/text.h"
 #include "kiln/runtime/internal/variant_table.h"
@@ -75,6 +76,17 @@ void Kernel::launch(Stream stream, const Call& call) const {
   detail::Values values;
   const auto& executable = table_->select(device, bound, values);
   detail::launch(executable, bound, device, stream.handle, call.workspace, values);
+}
+
+size_t detail::launch_unless_workspace_is_needed(const Kernel& kernel, Device& device, void* stream,
+                                                 const Call& call) {
+  Selection chosen(kernel.table(), device, call);
+  check_devices(chosen.call, device);
+  const size_t bytes = workspace_bytes(chosen.executable, chosen.call, device, chosen.values);
+  if (bytes > 0) return bytes;
+  const cuda::NvtxRange range(kernel.name().c_str());
+  launch(chosen.executable, chosen.call, device, stream, {}, chosen.values);
+  return 0;
 }
 
 std::vector<TensorView> Kernel::outputs(const Device& device, const Call& call) const {

@@ -1,6 +1,7 @@
 #include "kiln/runtime/profile.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "kiln/runtime/internal/rehearsal.h"
 #include "kiln/runtime/internal/text.h"
@@ -62,7 +63,7 @@ double flops_a_clock(std::string_view ptx, const Multiprocessor& sm) {
   return sm.half_tensor_flops * (one_byte ? 2 : has(".tf32") ? 0.5 : 1) * (has(".sp") ? 2 : 1);
 }
 
-std::string percent(double part) { return concat(static_cast<int>(part * 100 + 0.5), "%"); }
+std::string percent(double part) { return concat(std::lround(part * 100), "%"); }
 
 }  // namespace
 

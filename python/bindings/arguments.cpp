@@ -69,7 +69,7 @@ nb::tuple shape_of(const TensorView& tensor) {
 }
 
 nb::str to_python(std::string_view text) {
-  return nb::steal<nb::str>(PyUnicode_DecodeUTF8(text.data(), std::ssize(text), "replace"));
+  return nb::steal<nb::str>(PyUnicode_DecodeUTF8(text.data(), text.size(), "replace"));
 }
 
 Arguments::Arguments(const Kernel& kernel, const nb::args& positional, const nb::kwargs& named)
@@ -160,7 +160,7 @@ TensorView Arguments::view(nb::handle object, const Framework& framework) {
     if (is_first) ordinal_ = result.device;
     return result;
   }
-  DLTensor tensor{};
+  DLTensor tensor;
   if (framework.exchange->dltensor_from_py_object_no_sync(object.ptr(), &tensor) != 0) {
     nb::raise_python_error();
   }

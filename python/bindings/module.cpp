@@ -6,6 +6,7 @@
 
 #include "arguments.h"
 #include "kiln/runtime/bundle.h"
+#include "kiln/runtime/internal/framework_call.h"
 #include "kiln/runtime/internal/text.h"
 #include "kiln/runtime/plan.h"
 #include "kiln/runtime/sim/simulator.h"
@@ -36,15 +37,13 @@ nb::object call(nb::handle self, const nb::args& positional, const nb::kwargs& n
     }
     result = outputs.size() == 1 ? nb::object(outputs[0]) : nb::tuple(outputs);
   }
-  const auto launch = [&] { kernel.launch({device, arguments.stream()}, arguments.call()); };
   const size_t workspace = without_gil([&] {
-    const size_t bytes = kernel.workspace_bytes(device, arguments.call());
-    if (bytes == 0) launch();
-    return bytes;
+    return detail::launch_unless_workspace_is_needed(kernel, device, arguments.stream(),
+                                                     arguments.call());
   });
   if (workspace > 0) {
     arguments.add_workspace(workspace);
-    without_gil(launch);
+    without_gil([&] { kernel.launch({device, arguments.stream()}, arguments.call()); });
   }
   return result;
 }

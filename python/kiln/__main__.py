@@ -9,7 +9,7 @@ def main() -> None:
     command = Path(__file__).parent / "bin/kiln"
     if not command.exists():
         sys.exit("error: this package was built without the kiln command")
-    os.execv(command, [command, *sys.argv[1:]])
+    os.execv(command, [str(command), *sys.argv[1:]])
 
 
 if __name__ == "__main__":

@@ -38,7 +38,7 @@ def token_for(kernel: Kernel, arguments: dict[str, Any]) -> int:
 @functools.cache
 def trace(kernel: Kernel, device: int, described: tuple[tuple[str, Any, str], ...]) -> Any:
     arguments = {
-        name: Spec(*value, device=device) if isinstance(value, tuple) else value
+        name: Spec(value[0], value[1], device=device) if isinstance(value, tuple) else value
         for name, value, _ in described
     }
     if written := Plan(*kernel._plan(**arguments)).written:

@@ -11,7 +11,7 @@ NvtxRange::NvtxRange(const char* name) { nvtxRangePushA(name); }
 NvtxRange::~NvtxRange() { nvtxRangePop(); }
 #else
 NvtxRange::NvtxRange(const char*) {}
-NvtxRange::~NvtxRange() = default;
+NvtxRange::~NvtxRange() {}
 #endif
 
 }  // namespace kiln::cuda

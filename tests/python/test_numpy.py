@@ -98,6 +98,18 @@ def test_queries_take_descriptions(kernels):
         _ = kernels.nothing
 
 
+def test_tuning_and_profiling_work_on_copies(kernels):
+    out, seen = np.zeros_like(X), []
+    tuning = kiln.tune(kernels.tiled_copy, X, out=out, progress=lambda *step: seen.append(step))
+    outcomes = {trial.configuration["tile"]: trial.outcome for trial in tuning.trials}
+    assert outcomes == {100: "right", 64: "right", 256: "right", 4096: "skipped"}
+    assert (tuning.winner, seen[-1], out.any()) == (None, (tuning.trials[-1], 4, 4), False)
+
+    profile = kiln.profile(kernels.tiled_copy.configured(tile=64), X)
+    assert (profile.launches[0].blocks, profile.seconds) == (5, None)
+    assert "5 blocks of" in str(profile)
+
+
 def test_threads_share_a_kernel(kernels):
     with ThreadPoolExecutor(4) as pool:
         results = list(pool.map(lambda n: kernels.size_class(X[:n])[0], [5, 100, 300] * 8))
@@ -121,7 +133,9 @@ def test_loading_again_sees_an_edit(tmp_path):
             #include <kiln/kiln.h>
             inline int constant() {{ static int value = {value}; return value; }}
             auto fill = kiln::define("fill", [](kiln::Tensor x) {{
-              kiln::launch({{}}, [&] {{ store(x.tile({{1}}, {{0}}), full({{1}}, constant(), x.dtype())); }});
+              kiln::launch({{}}, [&] {{
+                store(x.tile({{1}}, {{0}}), full({{1}}, constant(), x.dtype()));
+              }});
             }}, {{"x"}});""")
         x = np.zeros(1, np.int32)
         kiln.load(source).fill(x)

@@ -34,6 +34,14 @@ else()
   message(STATUS "No cuda.h: the tests with a stand-in driver are left out")
 endif()
 
+if(KILN_NVTX_INCLUDE_DIR)
+  add_library(nvtx-tool MODULE nvtx_tool.cpp)
+  target_include_directories(nvtx-tool SYSTEM PRIVATE ${KILN_NVTX_INCLUDE_DIR})
+  add_test(NAME nvtx-ranges COMMAND runtime-test "zeroed workspace is zero at every call")
+  set_tests_properties(nvtx-ranges PROPERTIES PASS_REGULAR_EXPRESSION "<total></><total></>"
+    ENVIRONMENT NVTX_INJECTION64_PATH=$<TARGET_FILE:nvtx-tool>)
+endif()
+
 include(CheckCXXSourceRuns)
 block()
   set(CMAKE_REQUIRED_FLAGS -fsanitize=thread)

@@ -138,6 +138,14 @@ TEST_CASE_METHOD(Fixture, "the driver's refusals are named") {
               kernel(gpu(), x, y));
 }
 
+TEST_CASE_METHOD(Fixture, "a batch is timed after one launch that is not") {
+  const Kernel kernel = like_input();
+  CHECK(gpu().time([&] { kernel(gpu(), x, y); }, 4) == 0.5e-3);
+  CHECK(stand_in().launches == 5);
+  const detail::Card card = gpu().card().value();
+  CHECK((card.l2_bytes == 50 << 20 && card.hertz == 2e9 && card.bytes_a_second == 3.2e12));
+}
+
 TEST_CASE_METHOD(Fixture, "use after fork is named") {
   const Kernel kernel = like_input();
   Device& device = gpu();

@@ -28,10 +28,13 @@ PYTHON_MODULES = {
     "scikit_build_core": "scikit-build-core",
 }
 
-# Wheel: the files that Kiln takes from it. A CUDA toolkit may have them already.
+# Wheel: files that show it to be there already, perhaps in a CUDA toolkit.
 NVIDIA_WHEELS = {
     "nvidia-nvptxcompiler==13.0.*": ["include/nvPTXCompiler.h", "lib/libnvptxcompiler_static.a"],
     "nvidia-nvvm==13.0.*": ["nvvm/libdevice/libdevice.10.bc"],
+    "nvidia-cuda-nvrtc==13.0.*": ["lib/libnvrtc.so.13", "lib/libnvrtc-builtins.so.13.0"],
+    "nvidia-cuda-runtime==13.0.*": ["include/cuda.h", "include/cuda_fp16.h"],
+    "nvidia-nvtx==13.0.*": ["include/nvtx3"],
 }
 
 # Debian 12's are too old. Header: the conda-forge package, and the source and its tag.
@@ -99,9 +102,7 @@ def install_nvidia_files(python: Path) -> None:
         with tempfile.TemporaryDirectory(dir=DEPS) as folder:
             pip = [python, "-m", "pip", "install", "-q", "--disable-pip-version-check"]
             run(*pip, "--no-deps", "--target", folder, wheel)
-            for name in names:
-                (DEPS / name).parent.mkdir(parents=True, exist_ok=True)
-                Path(folder, "nvidia/cu13", name).replace(DEPS / name)
+            shutil.copytree(Path(folder, "nvidia/cu13"), DEPS, dirs_exist_ok=True)
 
 
 def build_from_source(url: str, tag: str) -> None:
