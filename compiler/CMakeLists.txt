@@ -29,6 +29,14 @@ target_precompile_headers(kiln PRIVATE <fmt/format.h> <fmt/ranges.h> <map> <nume
   <llvm/ADT/TypeSwitch.h> <mlir/Dialect/Arith/IR/Arith.h> <mlir/Dialect/LLVMIR/LLVMDialect.h>
   <mlir/Dialect/SCF/IR/SCF.h> <mlir/IR/IRMapping.h> <mlir/IR/Matchers.h>
   <mlir/Transforms/RegionUtils.h>)
+if(CMAKE_CXX_COMPILER_ID STREQUAL "Clang")
+  # Lets build trees share objects through ccache, with its pch_external_checksum: neither the
+  # command nor the checksum then holds the tree's own path.
+  set(CMAKE_CXX_COMPILE_OPTIONS_USE_PCH -Xclang -include-pch -Xclang <PCH_FILE>)
+  get_target_property(precompiled kiln PRECOMPILE_HEADERS)
+  file(CONFIGURE OUTPUT CMakeFiles/kiln.dir/cmake_pch.hxx.pch.sum
+       CONTENT "${LLVM_PACKAGE_VERSION} ${fmt_VERSION} ${precompiled}")
+endif()
 target_compile_options(kiln PRIVATE -O1 -Wno-deprecated-declarations -ffunction-sections -fdata-sections
                        $<$<CXX_COMPILER_ID:Clang>:-Xclang -fno-pch-timestamp>)
 set_source_files_properties(codegen/libdevice.cpp PROPERTIES
