@@ -3,13 +3,15 @@ add_library(kiln-sim SHARED
   lexer.cpp parser.cpp module_data.cpp decoder.cpp operands.cpp specials.cpp
   # Instructions.
   atomic_ops.cpp barrier_ops.cpp collective_ops.cpp compare_ops.cpp control.cpp convert_ops.cpp
-  copy_ops.cpp float_ops.cpp integer_ops.cpp matrix_ops.cpp mbarrier.cpp memory_ops.cpp numbers.cpp
-  product.cpp system_calls.cpp tensor_map.cpp wgmma.cpp
+  copy_ops.cpp float_ops.cpp integer_ops.cpp launch_control.cpp matrix_ops.cpp mbarrier.cpp
+  memory_ops.cpp numbers.cpp system_calls.cpp tensor_map.cpp video_ops.cpp
+  # Tensor cores.
+  mma.cpp product.cpp shared_matrix.cpp tensor_memory.cpp tensor_product.cpp wgmma.cpp wmma.cpp
   # The machine.
   cluster.cpp global_memory.cpp memory.cpp scheduler.cpp simulator.cpp warp.cpp
-  # The checks.
-  clock.cpp poison.cpp report.cpp shadow.cpp)
-target_link_libraries(kiln-sim PUBLIC kiln-runtime PRIVATE Threads::Threads)
+  # The checks and counts.
+  clock.cpp poison.cpp report.cpp shadow.cpp traffic.cpp)
+target_link_libraries(kiln-sim PUBLIC kiln-runtime PRIVATE Threads::Threads fmt::fmt-header-only)
 # Each PTX operation rounds by itself, so the host compiler must not fuse any.
 target_compile_options(kiln-sim PRIVATE -ffp-contract=off -fno-math-errno)
 target_precompile_headers(kiln-sim PRIVATE <algorithm> <atomic> <cmath> <deque> <functional> <map>

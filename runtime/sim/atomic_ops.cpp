@@ -4,6 +4,7 @@
 #include "kiln/runtime/sim/decoder.h"
 #include "kiln/runtime/sim/memory.h"
 #include "kiln/runtime/sim/numbers.h"
+#include "kiln/runtime/sim/traffic.h"
 
 namespace kiln::sim {
 namespace {
@@ -16,6 +17,7 @@ Step atomic(Warp& warp, const Instruction& in, Lanes lanes) {
   for (int operand = address; operand < in.outputs + in.inputs; ++operand)
     require_defined(warp, in, in.operands[operand].row, lanes, "is used by an atomic");
   if (warp.poison.active()) clear_poison(warp, in, lanes);
+  count_request(warp, in, in.space, address, lanes, bytes);
   StrongAccess strong(warp, in);
   Access access = access_by(warp, in, lanes, true);
   access.modifies = true;
@@ -124,13 +126,8 @@ void copy_into_layers(Warp& warp, Lanes lanes, LaneClocks& out, uint32_t layers)
   for (const int layer : each(layers))
     for (const Layer from : {Layer::ordered, Layer::freed})
       clock.edit(static_cast<Layer>(layer)).join(known[from]);
-}
-
-constexpr uint8_t bit(Layer layer) { return 1U << static_cast<int>(layer); }
-
-Step fence_async_proxy(Warp& warp, const Instruction& in, Lanes lanes) {
-  copy_into_layers(warp, lanes, warp.clocks, in.flags);
-  return Step::next;
+  if (layers & bit(Layer::tensor_fence))
+    clock.edit(Layer::tensor_fence).join(known[Layer::reached]);
 }
 
 Step fence_barrier_inits(Warp& warp, const Instruction&, Lanes lanes) {
@@ -144,18 +141,24 @@ void decode_proxy_fence(Decoder& d) {
   if (kind < 3) d.require_sm(90);
   d.take_one_of({"sync_restrict::shared::cta", "sync_restrict::shared::cluster"});
   d.take_ordering(Order::acquire_release, Scope::device);
-  if (kind >= 2) {  // Changes to tensor maps, and aliases, take effect at once here.
+  if (kind >= 2) {
     d.expect_operands(0, 2);
-    return d.emit(do_nothing);
+    d.in.flags = bit(Layer::map_proxy);
+    return d.emit(kind == 2 && d.in.order == Order::acquire ? fence_layers : do_nothing);
   }
   d.expect_operands(0);
   const Space space = d.take_space();
   d.in.flags = (space != Space::global ? bit(Layer::shared_proxy) : 0) |
                (space <= Space::global ? bit(Layer::global_proxy) : 0);
-  d.emit(fence_async_proxy);
+  d.emit(fence_layers);
 }
 
 }  // namespace
+
+Step fence_layers(Warp& warp, const Instruction& in, Lanes lanes) {
+  copy_into_layers(warp, lanes, warp.clocks, in.flags);
+  return Step::next;
+}
 
 bool decode_atomic(Decoder& d) {
   if (d.opcode == "atom" || (d.opcode == "red" && !d.has("async"))) {

@@ -127,6 +127,13 @@ Step set_register_count(Warp& warp, const Instruction& in, Lanes) {
   return Step::next;
 }
 
+Step follow_last_launch(Warp& warp, const Instruction&, Lanes lanes) {
+  warp.clocks.of(lanes, warp.live)
+      .edit(Layer::ordered)
+      .local.add(warp.cluster->last_launch, all_lanes, 1);
+  return Step::next;
+}
+
 void decode_cluster_barrier(Decoder& d) {
   d.require_sm(90);
   d.expect_operands(0);
@@ -194,7 +201,7 @@ bool decode_barrier(Decoder& d) {
     else
       decode_named_barrier(d);
   } else if (d.opcode == "setmaxnreg") {
-    d.require_sm(90);
+    d.require_specific({90, 100, 103, 120});
     d.require_one_of({"inc", "dec"});
     d.require("sync");
     d.require("aligned");
@@ -207,11 +214,10 @@ bool decode_barrier(Decoder& d) {
     d.in.meeting = Meeting::live;
     d.in.has_effect = d.program.sets_registers = true;
     d.emit(set_register_count);
-  } else if (d.opcode == "griddepcontrol") {  // The launch before this one is always over.
+  } else if (d.opcode == "griddepcontrol") {
     d.require_sm(90);
-    d.require_one_of({"wait", "launch_dependents"});
     d.expect_operands(0);
-    d.emit(do_nothing);
+    d.emit(d.require_one_of({"wait", "launch_dependents"}) == 0 ? follow_last_launch : do_nothing);
   } else {
     return false;
   }

@@ -21,5 +21,6 @@ inline constexpr Card cards[] = {
 
 inline constexpr uint32_t registers_per_sm = 65536;
 inline constexpr uint32_t max_block_threads = 1024;
+inline constexpr uint32_t max_local_bytes = 512 << 10;
 
 }  // namespace kiln::sim

@@ -82,7 +82,11 @@ enum class Layer : uint8_t {
   barrier_inits,  ///< It is visible if it is an mbarrier.init.
   shared_proxy,   ///< A fence.proxy.async for shared memory lies on the way.
   global_proxy,
+  map_proxy,     ///< A fence.proxy.tensormap that acquires lies on the way.
+  tensor_fence,  ///< A tcgen05.fence::after_thread_sync does.
 };
+
+constexpr uint8_t bit(Layer layer) { return 1U << static_cast<int>(layer); }
 
 class Clock {
  public:
@@ -111,7 +115,7 @@ class Clock {
   void join_imported(const Clock& exported, uint32_t cluster, bool own_only);
 
  private:
-  std::array<Frontier, 6> layers_;
+  std::array<Frontier, 8> layers_;
   uint32_t used_ = 0;
 };
 

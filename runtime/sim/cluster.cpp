@@ -30,13 +30,15 @@ Cluster::Cluster(Launch& launch)
     block.cluster = this;
     block.rank = rank;
     block.warps = std::span(warps).subspan(size_t{rank} * launch.block_warps, launch.block_warps);
-    block.storage.resize(launch.shared_end() + Shadow::cell_bytes);
+    const uint32_t bytes =
+        launch.tensor_start() +
+        (launch.program.tensor_group != 0 ? tensor_lanes * tensor_columns * sizeof(uint32_t) : 0);
+    block.storage.resize(bytes + Shadow::cell_bytes);
     block.memory = reinterpret_cast<uint8_t*>(
         round_up(reinterpret_cast<Word>(block.storage.data()), Shadow::cell_bytes));
     if (launch.options.checks) {
-      block.defined.resize(launch.shared_end() / Shadow::cell_bytes + 1);
-      block.shadow =
-          std::make_unique<Shadow>(block.memory, launch.shared_end(), block.defined.data(), false);
+      block.defined.resize(bytes / Shadow::cell_bytes + 1);
+      block.shadow = std::make_unique<Shadow>(block.memory, bytes, block.defined.data(), false);
     }
     for (Warp& warp : block.warps) {
       warp.launch = &launch;
@@ -53,8 +55,10 @@ void Cluster::start(uint32_t cluster_index) {
   index = cluster_index;
   live_blocks = blocks.size();
   actors = warps.size() * actors_per_warp;
+  last_launch = new_actor();
   completions.clear();
   flags.clear();
+  traffic.assign(launch.traffic.size(), {});
   barrier_arrived = 0;
   barrier_missing = blocks.size() * launch.block_threads;
   barrier_gathering.clear();
@@ -65,6 +69,9 @@ void Cluster::start(uint32_t cluster_index) {
     // A NaN in each float type, so that using unwritten memory shows even with the checks off.
     std::fill(block.storage.begin(), block.storage.end(), 0xFF);
     std::fill(block.defined.begin(), block.defined.end(), 0);
+    std::fill_n(block.memory, shared_start, 0);
+    std::fill_n(block.defined.begin(),
+                std::min<size_t>(block.defined.size(), shared_start / Shadow::cell_bytes), 0xFFFF);
     if (block.shadow) block.shadow->clear();
     block.poison_origins.clear();
     for (NamedBarrier& barrier : block.barriers) {
@@ -74,6 +81,7 @@ void Cluster::start(uint32_t cluster_index) {
     block.mbarriers.clear();
     if (launch.program.uses_wgmma)
       for (Warpgroup& group : block.warpgroups) group = {.actor = new_actor()};
+    block.tensor_memory = {};
     block.exited.clear();
     block.visitors.clear();
     for (Warp& warp : block.warps) warp.start();
@@ -100,6 +108,9 @@ Turn Cluster::run_round() {
 bool Block::holds(uint32_t offset, uint64_t bytes) const {
   const Launch& launch = cluster->launch;
   if (offset >= launch.program.dynamic_shared_start) return offset + bytes <= launch.shared_end();
+  if (offset < shared_start)
+    return launch.program.uses_scratch && offset >= reserved_scratch &&
+           offset + bytes <= shared_start;
   const std::vector<Symbol>& variables = launch.program.shared_variables;
   const auto found = std::partition_point(variables.begin(), variables.end(), [&](const Symbol& s) {
     return s.offset + s.bytes <= offset;
@@ -125,7 +136,16 @@ void Block::admit(const Access& access, const uint8_t* byte) {
   visitors[uint64_t{record.stamp.actor} << 32 | record.stamp.lanes] = {record, byte};
 }
 
-void Block::check_visitors_have_left() const {
+void Block::check_exit() const {
+  if (tensor_memory.held != 0) {
+    const Mbarrier::Use& use = tensor_memory.last_allocation;
+    fail(Finding::deadlock,
+         cat("a block exits with ", 32 * std::popcount(tensor_memory.held),
+             " columns of tensor memory still allocated, which later blocks would wait for"),
+         {"allocation " + describe_site(cluster->launch, use.pc, use.stamp),
+          "exit " + describe_site(cluster->launch, last_exit.pc, last_exit.stamp),
+          "free them with tcgen05.dealloc"});
+  }
   for (const auto& [key, visit] : visitors) {
     Record record = visit.first;
     for (const Layer layer : {Layer::ordered, Layer::freed, Layer::reached})

@@ -1,10 +1,12 @@
-// Instructions that exchange values between a warp's lanes. None of them orders memory.
+// Instructions that exchange values between a warp's lanes. By the ISA, none orders memory.
 #include "kiln/runtime/sim/decoder.h"
 #include "kiln/runtime/sim/lanewise.h"
 #include "kiln/runtime/sim/numbers.h"
 
 namespace kiln::sim {
 namespace {
+
+enum ReduceFlag : uint8_t { magnitudes = 1, nan_wins = 2 };
 
 using Row = std::array<Word, warp_size>;
 
@@ -19,8 +21,14 @@ Lanes members_of(Warp& warp, const Instruction& in, Lanes lanes, int lane) {
   return warp.row(in, in.outputs + in.inputs - 1)[lane] & lanes;
 }
 
+/// Cooperative groups let one lane acquire for its warp, and tell the rest by a shuffle.
+void share_what_was_acquired(Warp& warp, Lanes lanes) {
+  if (lanes == warp.live && !warp.launch->options.strict) warp.clocks.merge();
+}
+
 // Operands: d, p, a, b, c, members.
 Step shuffle(Warp& warp, const Instruction& in, Lanes lanes) {
+  share_what_was_acquired(warp, lanes);
   const Row values = copy_of(warp, in, 2);
   const Word *b = warp.row(in, 3), *c = warp.row(in, 4);
   Word *out = warp.row(in, 0), *in_range = warp.row(in, 1);
@@ -33,6 +41,7 @@ Step shuffle(Warp& warp, const Instruction& in, Lanes lanes) {
 }
 
 Step vote(Warp& warp, const Instruction& in, Lanes lanes) {
+  share_what_was_acquired(warp, lanes);
   const Lanes ayes = warp.true_lanes(in.operands[1].row);
   for (const int lane : each(lanes)) {
     const Lanes members = members_of(warp, in, lanes, lane), ballot = ayes & members;
@@ -45,6 +54,8 @@ Step vote(Warp& warp, const Instruction& in, Lanes lanes) {
 
 // Operands: d, p, a, members.
 Step match(Warp& warp, const Instruction& in, Lanes lanes) {
+  // libcu++ lets one of the matching lanes end a pipeline for all, with no barrier between.
+  if (!warp.launch->options.strict) warp.synchronize(lanes);
   const Row values = copy_of(warp, in, 2);
   for (const int lane : each(lanes)) {
     const Lanes members = members_of(warp, in, lanes, lane);
@@ -58,7 +69,10 @@ Step match(Warp& warp, const Instruction& in, Lanes lanes) {
 }
 
 Step reduce_lanes(Warp& warp, const Instruction& in, Lanes lanes) {
-  const Row values = copy_of(warp, in, 1);
+  Row values = copy_of(warp, in, 1);
+  if (in.flags & magnitudes)
+    for (Word& value : values) value &= low_bits(31);
+  const auto reduction = static_cast<Reduction>(in.mode);
   Lanes last = 0;
   Word result = 0;
   for (const int lane : each(lanes)) {
@@ -66,7 +80,10 @@ Step reduce_lanes(Warp& warp, const Instruction& in, Lanes lanes) {
     if (std::exchange(last, members) != members) {
       result = values[first_lane(members)];
       for (const int other : each(members & (members - 1)))
-        result = reduce(static_cast<Reduction>(in.mode), in.type, result, values[other], false);
+        result = in.type == Type::f32
+                     ? float_extreme(in.type, result, values[other], reduction == Reduction::max,
+                                     false, in.flags & nan_wins)
+                     : reduce(reduction, in.type, result, values[other], false);
     }
     warp.row(in, 0)[lane] = result;
   }
@@ -126,7 +143,11 @@ bool decode_collective(Decoder& d) {
     handler = match;
   } else if (d.opcode == "redux") {
     in.mode = d.require_one_of({"add", "min", "max", "and", "or", "xor"});
-    in.type = d.type({Type::b32, Type::u32, Type::s32});
+    in.type = d.type({Type::b32, Type::u32, Type::s32, Type::f32});
+    if (in.type == Type::f32) {
+      d.require_specific({100, 103});
+      in.flags = (d.take("abs") ? magnitudes : 0) | (d.take("NaN") ? nan_wins : 0);
+    }
     handler = reduce_lanes;
   } else if (d.opcode == "elect") {
     d.require_sm(90);

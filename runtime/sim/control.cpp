@@ -1,5 +1,6 @@
-// Branches and calls. A function has one set of registers and one frame in each thread's local
-// memory, so it cannot recurse. Arguments and results go through an area that all calls share.
+// Branches and calls. A function has one set of registers and parameters, which a recursive call
+// sets aside, and its local variables are on a stack. Arguments and results go through an area that
+// all calls share.
 #include <algorithm>
 #include <cstring>
 
@@ -12,6 +13,14 @@ namespace kiln::sim {
 namespace {
 
 constexpr uint32_t transfer_bytes = 1024;
+constexpr Word recursion_mark = Word{1} << 32;
+
+size_t words_for(uint32_t bytes) { return bytes / sizeof(Word) + 1; }
+
+[[noreturn]] void report_stack_overflow(const Warp& warp, const Instruction& in, int lane) {
+  fail(Finding::out_of_bounds, "a thread's stack grows past 512 KiB",
+       {describe_step(warp, in, lane), "check that the recursion ends"});
+}
 
 // Operands: the destination and source offsets. `target` counts the bytes.
 Step copy_local(Warp& warp, const Instruction& in, Lanes lanes) {
@@ -48,18 +57,61 @@ Step find_callee(Warp& warp, const Instruction& in, Lanes lanes) {
   return Step::next;
 }
 
+// Operands: the function's return address, and the caller's. `target` is the frame.
 Step enter_function(Warp& warp, const Instruction& in, Lanes lanes) {
+  const Frame& frame = warp.launch->program.frames[in.target];
+  const uint32_t bytes = frame.end_byte - frame.first_byte;
   for (const int lane : each(lanes)) {
-    if (warp.row(in, 0)[lane] != 0)
-      refuse_step(warp, in, lane, "the simulator does not run recursive functions");
-    warp.row(in, 0)[lane] = warp.row(in, 1)[lane];
+    Word& return_address = warp.row(in, 0)[lane];
+    const Word recursive = return_address != 0 ? recursion_mark : 0;
+    if (recursive) {
+      warp.set_aside.resize(warp_size);
+      std::vector<Word>& saved = warp.set_aside[lane];
+      if (saved.size() * sizeof(Word) > max_local_bytes) report_stack_overflow(warp, in, lane);
+      for (uint32_t row = frame.first_row; row < frame.end_row; ++row)
+        saved.push_back(warp.row(row)[lane]);
+      saved.resize(saved.size() + words_for(bytes));
+      std::memcpy(&saved[saved.size() - words_for(bytes)], warp.local(lane) + frame.first_byte,
+                  bytes);
+    }
+    return_address = warp.row(in, 1)[lane] | recursive;
   }
   return Step::next;
 }
 
+// Operands: the caller's return address, and the function's.
 Step leave_function(Warp& warp, const Instruction& in, Lanes lanes) {
-  for (const int lane : each(lanes))
-    warp.row(in, 0)[lane] = std::exchange(warp.row(in, 1)[lane], 0);
+  const Frame& frame = warp.launch->program.frames[in.target];
+  const uint32_t bytes = frame.end_byte - frame.first_byte;
+  for (const int lane : each(lanes)) {
+    const Word return_address = std::exchange(warp.row(in, 1)[lane], 0);
+    warp.row(in, 0)[lane] = return_address & ~recursion_mark;
+    if (!(return_address & recursion_mark)) continue;
+    std::vector<Word>& saved = warp.set_aside[lane];
+    std::memcpy(warp.local(lane) + frame.first_byte, &saved[saved.size() - words_for(bytes)],
+                bytes);
+    saved.resize(saved.size() - words_for(bytes));
+    for (uint32_t row = frame.end_row; row-- > frame.first_row; saved.pop_back())
+      warp.row(row)[lane] = saved.back();
+  }
+  return Step::next;
+}
+
+// Operands: the address, the top of the stack, the size. `target` is the alignment.
+Step allocate_on_stack(Warp& warp, const Instruction& in, Lanes lanes) {
+  for (const int lane : each(lanes)) {
+    const Word start = round_up(static_cast<uint32_t>(warp.row(in, 1)[lane]), in.target);
+    const Word end = start + static_cast<uint32_t>(warp.row(in, 2)[lane]);
+    if (end > max_local_bytes) report_stack_overflow(warp, in, lane);
+    warp.row(in, 0)[lane] = start;
+    warp.row(in, 1)[lane] = end;
+    if (end <= warp.local_bytes) continue;
+    std::vector<uint8_t> larger(std::bit_ceil(end) * warp_size);
+    for (int other = 0; other < warp_size; ++other)
+      std::copy_n(warp.local(other), warp.local_bytes, &larger[std::bit_ceil(end) * other]);
+    warp.local_memory = std::move(larger);
+    warp.local_bytes = std::bit_ceil(end);
+  }
   return Step::next;
 }
 
@@ -100,6 +152,12 @@ bool Decoder::decode_control() {
   } else if (opcode == "trap" || opcode == "brkpt") {
     expect_operands(0);
     emit(trap);
+  } else if (opcode == "alloca" || opcode == "stacksave" || opcode == "stackrestore") {
+    decode_stack();
+  } else if (opcode == "pmevent") {
+    take("mask");
+    expect_operands(1);
+    emit(do_nothing);
   } else if (opcode == "nanosleep") {
     type({Type::u32});
     expect_operands(1);
@@ -152,6 +210,36 @@ uint32_t Decoder::call_row() {
   return call_row_;
 }
 
+uint32_t Decoder::stack_row() {
+  if (stack_row_ != 0) return stack_row_;
+  program.specials.push_back({stack_row_ = new_row(), [](const Warp& warp, int, uint32_t) -> Word {
+                                return warp.launch->program.local_bytes;
+                              }});
+  return stack_row_;
+}
+
+void Decoder::decode_stack() {
+  in.type = type({Type::u32, Type::u64});
+  if (opcode == "alloca") {
+    expect_operands(2, 3);
+    const Word alignment = size() == 3 ? immediate((*this)[2]) : 8;
+    in.target = std::clamp<Word>(alignment, 8, max_local_bytes);
+    output((*this)[0]);
+    output_row(stack_row());
+    input((*this)[1]);
+    return emit(allocate_on_stack);
+  }
+  expect_operands(1);
+  if (opcode == "stacksave") {
+    output((*this)[0]);
+    input_row(stack_row());
+  } else {
+    output_row(stack_row());
+    input((*this)[0]);
+  }
+  emit(move_register);
+}
+
 Word Decoder::need_function(std::string_view name) {
   const Function& function = module_.functions.at(name);
   if (!function.has_body || function.is_entry)
@@ -200,18 +288,41 @@ static std::vector<Term> as_terms(const std::vector<std::string_view>& names) {
 
 void Decoder::decode_prologue() {
   in = {};
+  // What all functions share is placed first, so that it lies in no frame.
+  call_row();
+  carry_row();
+  stack_row();
+  pass({}, true);
+  in.target = program.frames.size();
+  program.frames.push_back({.first_row = program.rows, .first_byte = program.local_bytes});
   return_row_ = new_row();
   program.specials.push_back({return_row_, [](const Warp&, int, uint32_t) { return Word{0}; }});
   output_row(return_row_);
   input_row(call_row());
   emit(enter_function);
+  output_row(new_row());  // The caller's top of the stack.
+  input_row(stack_row());
+  emit(move_register);
+  for (const NameScope& scope : function_->scopes)
+    for (const auto& [name, variable] : scope.variables) {
+      if (variable.space != Space::local) continue;
+      output_row(register_row({&variable}));
+      output_row(stack_row());
+      constant(variable.bytes);
+      in.target = variable.alignment;
+      emit(allocate_on_stack);
+    }
   pass(as_terms(function_->parameters), false);
 }
 
 void Decoder::decode_return() {
   pass(as_terms(function_->results), true);
+  output_row(stack_row());
+  input_row(return_row_ + 1);
+  emit(move_register);
   output_row(call_row());
   output_row(return_row_);
+  in.target = program.frames.size() - 1;
   emit(leave_function);
   input_row(call_row());
   in.op = Op::jump;

@@ -128,10 +128,15 @@ bool decode_convert(Decoder& d) {
   in.source_type = d.type();
   for (const Type type : {in.type, in.source_type}) {
     if (type < Type::u8 || type == Type::s4 || (is_pair(type) && !is_float(type)) ||
-        type == Type::f32x2)
+        type == Type::f32x2 || (type >= Type::e2m1 && type < Type::f16))
       d.refuse("cannot convert that type");
     if (type == Type::e4m3x2 || type == Type::e5m2x2) d.require_sm(89);
+    if (type >= Type::e2m1x2 && type <= Type::ue8m0x2) d.require_specific({100, 103, 120});
   }
+  if (in.type == Type::tf32 && in.round != Round::away) d.require_sm(90);
+  if ((in.type == Type::bf16 && in.source_type != Type::f32) ||
+      (in.source_type == Type::bf16 && in.type != Type::f32))
+    d.require_sm(90);
   const bool packs = is_pair(in.type) && !is_pair(in.source_type);
   d.expect_operands(packs ? 3 : 2);
   d.output(d[0]);

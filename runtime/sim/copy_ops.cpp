@@ -8,12 +8,19 @@
 #include "kiln/runtime/sim/numbers.h"
 #include "kiln/runtime/sim/report.h"
 #include "kiln/runtime/sim/tensor_map.h"
+#include "kiln/runtime/sim/traffic.h"
 
 namespace kiln::sim {
 namespace {
 
 constexpr uint32_t chunk_bytes = 16;
-enum CopyFlag : uint8_t { reduces = 1, multicasts = 2, has_ignore_flag = 4 };
+enum CopyFlag : uint8_t {
+  reduces = 1,
+  multicasts = 2,
+  has_ignore_flag = 4,
+  picks_rows = 8,
+  in_pairs = 16
+};
 
 Access async_access(Warp& warp, const Instruction& in, Via via, const Stamp& stamp, bool write) {
   const bool atomic = write && (in.flags & reduces);
@@ -56,7 +63,7 @@ struct Copy {
       report_poison(warp, in, lane,
                     {to.data, to.owner, warp.pc_of(in), warp.id, static_cast<uint16_t>(lane)},
                     "is updated");
-    const uint32_t size = bytes_of(type);
+    const uint32_t size = std::max(bytes_of(type), 1);
     for (uint64_t at = 0; at < bytes; at += size) {
       std::unique_lock lock(warp.launch->stripe(to.data + at).mutex, std::defer_lock);
       if (to.is_global) lock.lock();
@@ -76,6 +83,7 @@ Step copy_async(Warp& warp, const Instruction& in, Lanes lanes) {
   const Stamp stamp = warp.stamp(lanes, cp_async_queue);
   Copy copy{warp, in, async_access(warp, in, Via::cp_async, stamp, false),
             async_access(warp, in, Via::cp_async, stamp, true)};
+  Lanes readers = 0;
   for (const int lane : each(lanes)) {
     const uint32_t operand = warp.row(in, 2)[lane];
     const uint32_t taken = in.flags & has_ignore_flag ? (operand & 1 ? 0 : size) : operand;
@@ -85,9 +93,12 @@ Step copy_async(Warp& warp, const Instruction& in, Lanes lanes) {
     if (taken > 0)
       copy.move(to, locate(warp, in, lane, {Space::global, warp.address(in, 1, lane), taken, size}),
                 taken);
+    if (taken > 0) readers |= lane_bit(lane);
     to.data += taken;
     if (taken < size) store(copy.write, to, zeros.data(), size - taken);
   }
+  count_request(warp, in, Space::shared, 0, lanes, size);
+  count_request(warp, in, Space::global, 1, readers, size);
   return Step::next;
 }
 
@@ -123,9 +134,11 @@ class BulkCopy {
 
   void run(Copy& copy, Word destination) {
     const Word source = warp_.address(in_, 1, lane_);
+    const auto from = static_cast<Space>(in_.target);
+    const bool global = stores() || (from == Space::global && copy.reads);
+    count_bulk_copy(warp_, in_, global ? bytes_ : 0, bytes_);
     if (in_.count > 0) return move_box(copy, stores() ? source : destination);
     if (bytes_ == 0) return;
-    const auto from = static_cast<Space>(in_.target);
     copy.move(locate(warp_, in_, lane_, {in_.space, destination, bytes_, chunk_bytes, true}),
               locate(warp_, in_, lane_, {from, source, bytes_, chunk_bytes}), bytes_);
   }
@@ -133,6 +146,7 @@ class BulkCopy {
  private:
   bool stores() const { return in_.space == Space::global; }
   uint32_t rows_along(int axis) const {
+    if (in_.flags & picks_rows) return 4;
     return (map_.box[axis] + map_.element_strides[axis] - 1) / map_.element_strides[axis];
   }
 
@@ -142,13 +156,18 @@ class BulkCopy {
     if (place.owner != nullptr || (address ^ window_of(Space::local)) >> window_shift == 0)
       refuse_step(warp_, in_, lane_,
                   "a tensor map must be in global, constant or parameter memory");
+    Access access = access_by(warp_, in_, lane_bit(lane_), false);
+    access.record.via = Via::tensor_map;
+    touch(access, place, sizeof map_);
     std::memcpy(&map_, place.data, sizeof map_);
     if (const char* rule = map_.broken_rule())
       refuse_step(warp_, in_, lane_, cat("the tensor map is not valid: ", rule));
+    if (stores() && map_.is_padded())
+      refuse_step(warp_, in_, lane_, "the simulator only loads padded elements");
     if (map_.rank() != in_.count)
       refuse_step(warp_, in_, lane_,
                   cat("the tensor map has rank ", map_.rank(), ", not ", int{in_.count}));
-    bytes_ = map_.box[0] * bytes_of(map_.type());
+    bytes_ = map_.box[0] * map_.element_bits() / 8;
     for (int axis = 0; axis < map_.rank(); ++axis) {
       start_[axis] = sign_extend(warp_.row(in_, 4 + axis)[lane_], 32);
       if (axis > 0) bytes_ *= rows_along(axis);
@@ -156,15 +175,19 @@ class BulkCopy {
         fail(Finding::out_of_bounds, cat("a tensor store starts at coordinate ", start_[axis]),
              {describe_step(warp_, in_, lane_), "only loads may start before the tensor"});
     }
-    if (start_[0] * bytes_of(map_.type()) % chunk_bytes != 0)
+    if (start_[0] * map_.element_bits() % (8 * chunk_bytes) != 0)
       fail(Finding::misaligned, cat("a tensor copy starts at innermost coordinate ", start_[0]),
            {describe_step(warp_, in_, lane_), "its offset must be a multiple of 16 bytes"});
   }
 
   void move_box(Copy& copy, Word shared_address) {
-    const int64_t element = bytes_of(map_.type()), row_bytes = map_.box[0] * element;
+    const auto in_bytes = [&](int64_t elements) { return elements * map_.element_bits() / 8; };
+    // The bytes of the tensor that go to each chunk of shared memory.
+    const int64_t row_bytes = in_bytes(map_.box[0]),
+                  step = map_.is_padded() ? in_bytes(16) : chunk_bytes;
     // A swizzled row takes the swizzle's whole width, however short it is.
-    const uint32_t swizzle = map_.swizzle(), pitch = swizzle != 0 ? swizzle : row_bytes;
+    const uint32_t swizzle = map_.swizzle(),
+                   pitch = swizzle != 0 ? swizzle : row_bytes / step * chunk_bytes;
     const uint64_t rows = bytes_ / row_bytes;
     const Place box = locate_shared(
         warp_, in_, lane_,
@@ -173,15 +196,18 @@ class BulkCopy {
     std::array<uint8_t, chunk_bytes> fill{};
     if (map_.fills_with_nan != 0) fill.fill(0xFF);
     // Each row has these bytes inside the tensor, if it has any.
-    const int64_t begin = std::clamp<int64_t>(-start_[0] * element, 0, row_bytes);
+    const int64_t begin = std::clamp<int64_t>(in_bytes(-start_[0]), 0, row_bytes);
     const int64_t end = std::clamp<int64_t>(
-        (static_cast<int64_t>(map_.extents[0]) - start_[0]) * element, begin, row_bytes);
+        in_bytes(static_cast<int64_t>(map_.extents[0]) - start_[0]), begin, row_bytes);
 
     for (uint64_t row = 0; row < rows; ++row) {
-      Word address = map_.address + start_[0] * element + begin;
+      Word address = map_.address + in_bytes(start_[0]) + begin;
       bool inside = end > begin;
       for (uint64_t axis = 1, rest = row; axis < in_.count; rest /= rows_along(axis++)) {
-        const uint64_t index = start_[axis] + rest % rows_along(axis) * map_.element_strides[axis];
+        const uint64_t index =
+            in_.flags & picks_rows
+                ? sign_extend(warp_.row(in_, 5 + row)[lane_], 32)
+                : start_[axis] + rest % rows_along(axis) * map_.element_strides[axis];
         inside &= index < map_.extents[axis];
         address += index * map_.byte_strides[axis - 1];
       }
@@ -189,20 +215,19 @@ class BulkCopy {
           inside ? locate(warp_, in_, lane_,
                           {Space::global, address, static_cast<uint64_t>(end - begin), 1, stores()})
                  : Place{};
-      for (int64_t at = 0; at < row_bytes; at += chunk_bytes) {
+      for (int64_t at = 0; at < row_bytes; at += step) {
         Place chunk = box;
-        chunk.data = box.owner->memory +
-                     swizzled(box.owner->offset_of(box.data) + row * pitch + at, swizzle);
-        const int64_t taken =
-            inside && at >= begin ? std::clamp<int64_t>(end - at, 0, chunk_bytes) : 0;
+        chunk.data = box.owner->memory + swizzled(box.owner->offset_of(box.data) + row * pitch +
+                                                      at / step * chunk_bytes,
+                                                  swizzle);
+        const int64_t taken = inside && at >= begin ? std::clamp<int64_t>(end - at, 0, step) : 0;
         if (taken > 0) {
           Place part = line;
           part.data += at - begin;
           copy.move(stores() ? part : chunk, stores() ? chunk : part, taken);
         }
         chunk.data += taken;
-        if (taken < chunk_bytes && !stores())
-          store(copy.write, chunk, fill.data(), chunk_bytes - taken);
+        if (taken < step && !stores()) store(copy.write, chunk, fill.data(), step - taken);
       }
     }
   }
@@ -226,37 +251,38 @@ Step copy_to_global(Warp& warp, const Instruction& in, Lanes lanes) {
   return Step::next;
 }
 
-Word in_block(Word address, uint32_t rank) {
-  return (address & low_bits(rank_shift)) | rank << rank_shift;
-}
-
 void require_same_block(Warp& warp, const Instruction& in, int lane, Word data,
                         const Mbarrier& barrier) {
-  if ((data >> rank_shift & 0xFF) != barrier.block->rank)
+  if (((data >> rank_shift & 0xFF) ^ barrier.block->rank) > (in.flags & in_pairs ? 1 : 0))
     refuse_step(warp, in, lane, "a copy's mbarrier must be in the block that gets the data");
 }
 
 Step copy_to_shared(Warp& warp, const Instruction& in, Lanes lanes) {
   struct Delivery {
     int lane;
+    int rank;
     Mbarrier* barrier;
     bool reads;
   };
   std::vector<Delivery> deliveries;
+  const Space space = in.flags & in_pairs ? Space::cluster : in.space;
   for (const int lane : each(lanes)) {
     const Word address = warp.address(in, 2, lane);
     const uint32_t ranks = in.flags & multicasts ? warp.row(in, 3)[lane] & 0xFFFF : 1;
     const int reader = ranks >> warp.block->rank & 1 ? warp.block->rank : first_lane(ranks);
     for (const int rank : each(ranks)) {
-      Mbarrier* barrier = find_mbarrier(warp, in, lane_bit(lane), in.space,
-                                        in.flags & multicasts ? in_block(address, rank) : address);
+      // With cta_group::2, the barrier's address picks the even or the odd block of each pair.
+      const int signalled = in.flags & in_pairs ? (rank & ~1) | (address >> rank_shift & 1) : rank;
+      Mbarrier* barrier =
+          find_mbarrier(warp, in, lane_bit(lane), space,
+                        in.flags & multicasts ? in_block(address, signalled) : address);
       if (barrier == nullptr) return Step::blocked;
-      deliveries.push_back({lane, barrier, rank == reader});
+      deliveries.push_back({lane, rank, barrier, rank == reader});
     }
   }
-  for (const auto& [lane, barrier, reads] : deliveries) {
+  for (const auto& [lane, rank, barrier, reads] : deliveries) {
     Word destination = warp.address(in, 0, lane);
-    if (in.flags & multicasts) destination = in_block(destination, barrier->block->rank);
+    if (in.flags & multicasts) destination = in_block(destination, rank);
     require_same_block(warp, in, lane, destination, *barrier);
     BulkCopy bulk(warp, in, lane);
     const Stamp stamp = begin_copy(warp, in, lane, *barrier, bulk.bytes());
@@ -341,7 +367,15 @@ void decode_bulk(Decoder& d, bool reduction) {
   Instruction& in = d.in;
   const bool tensor = d.take("tensor");
   in.count = tensor ? d.require_one_of({"1d", "2d", "3d", "4d", "5d"}) + 1 : 0;
-  if (tensor) d.take("tile");
+  if (tensor && d.take_one_of({"tile", "tile::gather4", "tile::scatter4"}) > 0) {
+    d.require_sm(100);
+    if (in.count != 2) d.refuse("picks rows of a matrix only");
+    in.flags |= picks_rows;
+  }
+  if (const int group = d.take_one_of({"cta_group::1", "cta_group::2"}); group >= 0) {
+    d.require_specific({100, 103});
+    if (group == 1) in.flags |= in_pairs;
+  }
   const bool policy = d.take_cache_hints();
   if (d.take("prefetch")) {
     d.require("L2");
@@ -384,7 +418,7 @@ void decode_bulk(Decoder& d, bool reduction) {
   else
     d.constant(0);
   if (tensor)
-    d.inputs(d[stores ? 0 : 1].parts[1], in.count);
+    d.inputs(d[stores ? 0 : 1].parts[1], in.flags & picks_rows ? 5 : in.count);
   else
     d.input(d[2]);
   d.emit(stores ? copy_to_global : copy_to_shared);

@@ -22,15 +22,24 @@ std::string entry_names(const Module& module) {
   return names.empty() ? "none" : printable(names, 600);
 }
 
-}  // namespace
-
-std::unique_ptr<Program> decode(const Module& module, std::string_view entry, const Card& card,
-                                std::shared_ptr<ModuleData> data) {
+int sm_of(const Module& module) {
   int sm = 0;
   if (module.target.starts_with("sm_"))
     std::from_chars(module.target.data() + 3, module.target.data() + module.target.size(), sm);
-  const bool specific = module.target.ends_with('a');
-  if (sm <= 0 || sm > card.sm || (specific && sm != card.sm))
+  return sm;
+}
+
+}  // namespace
+
+bool runs_on(const Module& module, const Card& card) {
+  const int sm = sm_of(module);
+  if (module.target.ends_with('a')) return sm == card.sm;
+  return sm > 0 && sm <= card.sm && (!module.target.ends_with('f') || sm / 10 == card.sm / 10);
+}
+
+std::unique_ptr<Program> decode(const Module& module, std::string_view entry, const Card& card,
+                                std::shared_ptr<ModuleData> data) {
+  if (!runs_on(module, card))
     refuse_ptx(module.target_line, "code for " + printable(module.target) +
                                        " does not run on the simulated " +
                                        std::string(card.target));
@@ -45,7 +54,8 @@ std::unique_ptr<Program> decode(const Module& module, std::string_view entry, co
   program->locations = module.locations;
   program->files = module.files;
   read_notes(module, *program);
-  Decoder(module, *program, sm, specific).decode_entry(found->second);
+  const bool specific = module.target.ends_with('a') || module.target.ends_with('f');
+  Decoder(module, *program, sm_of(module), specific).decode_entry(found->second);
   return program;
 }
 
@@ -84,6 +94,10 @@ void Decoder::decode_function(const Function& function) {
   }
   starts.push_back(program.code.size());
   decode_statement(edge);
+  if (!function.is_entry) {
+    program.frames.back().end_row = program.rows;
+    program.frames.back().end_byte = program.local_bytes;
+  }
   statement_ = nullptr;
 
   for (const Fixup& fixup : fixups_)
@@ -113,7 +127,9 @@ void Decoder::decode_statement(const Statement& statement) {
   if (!(decode_move(d) || decode_memory(d) || decode_compare(d) || decode_convert(d) ||
         decode_control() || decode_atomic(d) || decode_collective(d) || decode_barrier(d) ||
         decode_mbarrier(d) || decode_copy(d) || decode_tensor_map(d) || decode_matrix(d) ||
-        decode_wgmma(d) || (is_float(next_type()) ? decode_float(d) : decode_integer(d))))
+        decode_mma(d) || decode_wmma(d) || decode_wgmma(d) || decode_tensor_memory(d) ||
+        decode_launch_control(d) || decode_video(d) ||
+        (is_float(next_type()) ? decode_float(d) : decode_integer(d))))
     refuse_ptx(statement.line, "unknown instruction '" + printable(statement.mnemonic) + "'");
   if (!modifiers_.empty()) refuse("unknown modifier '." + printable(modifiers_[0]) + "'");
   if (program.rows > max_rows) refuse("a kernel may use at most 262144 registers and constants");
@@ -164,9 +180,13 @@ void Decoder::require_sm(int least) const {
            printable(module_.target));
 }
 
-void Decoder::require_sm_90a() const {
-  if (sm_ != 90 || !specific_)
-    refuse("needs sm_90a, but the target is " + printable(module_.target));
+void Decoder::require_specific(std::initializer_list<int> targets) const {
+  std::string names;
+  for (const int target : targets) {
+    if (specific_ && target == sm_) return;
+    names += (names.empty() ? "sm_" : " or sm_") + std::to_string(target) + "a";
+  }
+  refuse("needs " + names + ", but the target is " + printable(module_.target));
 }
 
 bool Decoder::has(std::string_view modifier) const {

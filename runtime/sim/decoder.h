@@ -78,7 +78,8 @@ class Decoder {
   void emit(Handler handler);
   [[noreturn]] void refuse(const std::string& reason) const;
   void require_sm(int least) const;
-  void require_sm_90a() const;
+  /// Refuses unless the target is one of these, with an "a" or "f" after it.
+  void require_specific(std::initializer_list<int> targets) const;
 
  private:
   struct Named {
@@ -113,15 +114,17 @@ class Decoder {
   void decode_call();
   bool decode_system_call(std::string_view name, std::span<const Term> results,
                           std::span<const Term> arguments);
+  void decode_stack();
   void decode_prologue();
   void decode_return();
   void pass(std::span<const Term> values, bool outward);
   Word need_function(std::string_view name);
   uint32_t call_row();
+  uint32_t stack_row();
 
   const Module& module_;
   int sm_;
-  bool specific_;  ///< The target ends in "a".
+  bool specific_;  ///< The target ends in "a" or "f".
   const Function* function_ = nullptr;
   const Statement* statement_ = nullptr;
   std::vector<std::string_view> modifiers_;
@@ -138,6 +141,7 @@ class Decoder {
   uint32_t carry_row_ = 0;
   uint32_t call_row_ = 0;    ///< Where a caller leaves the return address.
   uint32_t return_row_ = 0;  ///< Where the function being decoded keeps it.
+  uint32_t stack_row_ = 0;
   uint32_t transfer_area_ = 0;
   bool has_transfer_area_ = false;
 };
@@ -156,9 +160,16 @@ bool decode_mbarrier(Decoder& d);
 bool decode_copy(Decoder& d);
 bool decode_tensor_map(Decoder& d);
 bool decode_matrix(Decoder& d);
+bool decode_mma(Decoder& d);
+bool decode_wmma(Decoder& d);
 bool decode_wgmma(Decoder& d);
+bool decode_tensor_memory(Decoder& d);
+bool decode_launch_control(Decoder& d);
+bool decode_video(Decoder& d);
 
 Step move_register(Warp& warp, const Instruction& in, Lanes lanes);
+/// `flags` has a bit for each layer of the clock that the fence fills.
+Step fence_layers(Warp& warp, const Instruction& in, Lanes lanes);
 Step do_nothing(Warp& warp, const Instruction& in, Lanes lanes);
 Step print_formatted(Warp& warp, const Instruction& in, Lanes lanes);
 Step fail_assertion(Warp& warp, const Instruction& in, Lanes lanes);

@@ -84,7 +84,9 @@ Word scalar_arithmetic(const Instruction& in, Type type, Word a_bits, Word b_bit
            : operation == abs ? a_bits & ~sign
                               : double_arithmetic(in, a_bits, b_bits, c_bits);
 
-  const double a = to_double(type, a_bits, in.flush), b = to_double(type, b_bits, in.flush);
+  const Type narrow = in.source_type == Type::none ? type : in.source_type;
+  const double a = to_double(narrow, a_bits, in.flush);
+  const double b = to_double(operation == fma ? narrow : type, b_bits, in.flush);
   double result = 0;
   switch (operation) {
     case add: result = fused_for_rounding(a, 1, b, in.round); break;
@@ -115,7 +117,7 @@ Word arithmetic(const Arguments& x) {
 /// The common f32 forms, which the host does natively.
 Handler fast_handler(const Instruction& in) {
   if (in.type != Type::f32 || in.round != Round::nearest || in.flush || in.saturate ||
-      in.flags != 0)
+      in.flags != 0 || in.source_type != Type::none)
     return nullptr;
   switch (in.mode) {
     case add:
@@ -129,6 +131,13 @@ Handler fast_handler(const Instruction& in) {
     case fma:
       return lanewise([](Arguments x) {
         return from_float(std::fma(as_float(x.a), as_float(x.b), as_float(x.c)));
+      });
+    case min:
+    case max:
+      return lanewise([](Arguments x) {
+        const float a = as_float(x.a), b = as_float(x.b);
+        const bool less = a < b || (a == b && std::signbit(a));
+        return from_float(b != b || (a == a && less == (x.in.mode == min)) ? a : b);
       });
     default: return nullptr;
   }
@@ -166,7 +175,9 @@ bool decode_float(Decoder& d) {
   in.mode = operation;
   in.type =
       d.type({Type::f16, Type::f16x2, Type::bf16, Type::bf16x2, Type::f32, Type::f32x2, Type::f64});
-  if (in.type == Type::f32x2) d.require_sm(100);
+  if (in.type == Type::f32 && operation <= fma && d.next_type() != Type::none)
+    in.source_type = d.type({Type::f16, Type::bf16});
+  if (in.type == Type::f32x2 || in.source_type != Type::none) d.require_sm(100);
   if (element_of(in.type) == Type::bf16 &&
       (operation <= mul || operation == ex2 || operation == tanh))
     d.require_sm(90);
@@ -184,7 +195,7 @@ bool decode_float(Decoder& d) {
   const bool three = operation == fma || (operation >= min && d.size() == 4);
   if (three && operation != fma) d.require_sm(100);
   d.simple(three ? 3 : operation <= div || operation >= copysign ? 2 : 1);
-  const Handler fast = fast_handler(in);
+  const Handler fast = three && operation != fma ? nullptr : fast_handler(in);
   d.emit(fast != nullptr ? fast : each_lane<arithmetic>);
   return true;
 }

@@ -30,7 +30,9 @@ Word high_product(Type type, Word a, Word b) {
 }
 
 Word multiply_high(const Arguments& x) {
-  return high_product(x.in.type, x.a, x.b) + (x.in.inputs == 3 ? x.c : 0);
+  const Word high = high_product(x.in.type, x.a, x.b);
+  if (x.in.saturate) return saturate_s32(sign_extend(high, 32) + sign_extend(x.c, 32));
+  return high + (x.in.inputs == 3 ? x.c : 0);
 }
 
 Word multiply_24(const Arguments& x) {
@@ -238,6 +240,7 @@ Handler decode_multiply(Decoder& d) {
   d.in.type = integer_type(d);
   d.simple(2 + adds);
   if (d.opcode.ends_with("24")) return each_lane<multiply_24>;
+  d.in.saturate = adds && d.in.mode == high_half && d.take("sat");
   if (d.in.mode == high_half) return each_lane<multiply_high>;
   if (!adds) d.constant(0);
   if (d.in.mode == low_half) return lanewise([](Arguments x) { return x.a * x.b + x.c; });
@@ -274,6 +277,7 @@ Handler decode_arithmetic(Decoder& d) {
     operands(2);
     d.in.mode = op == "min";
     d.in.saturate = d.take("relu");
+    if (d.in.saturate) d.require_sm(90);
     return lanewise([](Arguments x) {
       const Word value = less(x.in.type, x.a, x.b) == (x.in.mode != 0) ? x.a : x.b;
       return x.in.saturate && (value >> 31 & 1) ? 0 : value;

@@ -35,6 +35,7 @@ void Lexer::skip_blanks() {
       const size_t end = std::min(text_.find('\n', position_), text_.size());
       const std::string_view comment = text_.substr(position_, end - position_);
       if (comment.starts_with("// kiln.")) notes.push_back(comment.substr(3));
+      if (comment.ends_with(" inline asm")) in_inline_assembly = comment.starts_with("// begin");
       position_ = end;
     } else if (c == '/' && at(1) == '*') {
       const size_t end = text_.find("*/", position_ + 2);

@@ -32,6 +32,7 @@ class Lexer {
 
   /// The comments that begin with "kiln.", without the slashes.
   std::vector<std::string_view> notes;
+  bool in_inline_assembly = false;
 
  private:
   char at(size_t ahead = 0) const {

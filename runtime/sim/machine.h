@@ -39,7 +39,8 @@ struct Wait {
     mbarrier,  ///< `value`: its shared address
     memory,    ///< `value`: the host address that is polled, in `owner` if shared
     warpgroup,
-    registers,  ///< `value`: how many for each thread
+    registers,      ///< `value`: how many for each thread
+    tensor_memory,  ///< `value`: how many columns
   };
 
   Kind kind = Kind::none;
@@ -91,6 +92,18 @@ struct WgmmaState {
   bool fenced_since_commit = false;
   std::deque<Group> groups;
   std::vector<Register> registers;
+};
+
+/// One warp's tcgen05 operations of one kind.
+struct TensorQueue {
+  uint16_t actor = 0;  ///< 0 until it is first used.
+  uint32_t time = 1;   ///< That of the operations which are not yet committed or waited for.
+};
+
+struct TensorState {
+  TensorQueue core, loads, stores;
+  /// What the last MMA wrote, and when. The next need not record the same again.
+  std::array<uint32_t, 3> last_product{};
 };
 
 enum class Turn : uint8_t { idle, progressed };
@@ -147,6 +160,8 @@ struct Warp {
 
   std::vector<Word> registers;
   std::vector<uint8_t> local_memory;
+  uint32_t local_bytes = 0;                  ///< For each lane. It grows with the stack.
+  std::vector<std::vector<Word>> set_aside;  ///< By lane: the frames under recursive calls.
   std::vector<Path> paths;
   Lanes live = 0;
   uint64_t steps = 0, clock_reads = 0;
@@ -161,6 +176,7 @@ struct Warp {
   uint32_t barrier_votes = 0, barrier_voters = 0;
   Lanes cluster_arrived = 0, cluster_released = 0;
   uint32_t register_count = 0;
+  Lanes follow_last_launch = 0;  ///< Those known to follow a griddepcontrol.wait.
 
   uint32_t time = 1;
   LaneClocks clocks;
@@ -169,6 +185,7 @@ struct Warp {
   std::array<LaneClocks, 3> fenced, unfenced;
   std::array<CopyQueue, queue_count> queues;
   WgmmaState wgmma;
+  TensorState tensor;
   Poison poison;
 
  private:
@@ -246,7 +263,8 @@ struct Block {
   void release_abandoned_barriers();
   /// Notes an access that has to end before the block does.
   void admit(const Access& access, const uint8_t* byte);
-  void check_visitors_have_left() const;
+  /// Reports what the block leaves unfinished.
+  void check_exit() const;
 
   Cluster* cluster = nullptr;
   uint32_t rank = 0;
@@ -264,6 +282,13 @@ struct Block {
   std::array<NamedBarrier, 16> barriers;
   std::unordered_map<uint32_t, Mbarrier> mbarriers;
   std::array<Warpgroup, max_block_threads / 128> warpgroups;
+
+  /// Its bytes follow those of shared memory, lane after lane.
+  struct {
+    uint32_t held = 0;                  ///< A bit for each 32 columns.
+    uint32_t largest = tensor_columns;  ///< What the next allocation may ask for.
+    Mbarrier::Use last_allocation;
+  } tensor_memory;
 
   Clock exited;  ///< Of the threads that have exited.
   Mbarrier::Use last_exit;
@@ -286,9 +311,11 @@ struct Cluster {
   std::vector<Block> blocks;
   std::vector<Warp> warps;
   uint32_t live_blocks = 0, actors = 0;
+  uint16_t last_launch = 0;  ///< The actor that stands for the launch before this one.
   uint64_t rounds = 0;
   std::vector<Completion> completions;
-  Flags flags;  ///< In shared memory.
+  Flags flags;                   ///< In shared memory.
+  std::vector<Traffic> traffic;  ///< Its share of the launch's, until it ends.
 
   uint32_t barrier_arrived = 0, barrier_missing = 0;  ///< Threads.
   Clock barrier_gathering, barrier_completed;
@@ -309,7 +336,10 @@ struct Launch {
   Word grid_barrier_address() const { return reinterpret_cast<Word>(grid_barrier); }
   std::array<uint32_t, 3> block_id(uint32_t cluster, uint32_t rank) const;
   uint32_t shared_end() const { return program.dynamic_shared_start + config.shared_bytes; }
+  uint32_t tensor_start() const { return round_up(shared_end(), Shadow::cell_bytes); }
   void print(std::string_view text);
+  /// Takes away a cluster that has not started, if there is one.
+  std::optional<uint32_t> cancel_cluster();
 
   /// Keeps a finding for the launch's end, unless a race that explains it is found first.
   void defer(const Error& error);
@@ -326,6 +356,8 @@ struct Launch {
 
   std::array<Stripe, 31> stripes;
   std::mutex mutex;
+  uint32_t started = 0, cancelled = 0;  ///< Clusters from the first on, and from the last back.
+  std::vector<Traffic> traffic;         ///< By instruction; empty unless counts are wanted.
   std::optional<Error> deferred;
   std::atomic<bool> deferring = false;
 };
@@ -336,9 +368,7 @@ void run(Launch& launch);
 inline uint32_t Warp::pc_of(const Instruction& in) const {
   return &in - launch->program.code.data();
 }
-inline uint8_t* Warp::local(int lane) {
-  return local_memory.data() + size_t{launch->program.local_bytes} * lane;
-}
+inline uint8_t* Warp::local(int lane) { return local_memory.data() + size_t{local_bytes} * lane; }
 inline Stamp Warp::stamp(Lanes lanes) const { return {cluster->index, time, lanes, actor(), id}; }
 
 /// Checks an instruction's registers against the wgmmas in flight.

@@ -267,6 +267,16 @@ Stamp begin_copy(Warp& warp, const Instruction& in, int lane, Mbarrier& barrier,
   return stamp;
 }
 
+void arrive_after(Warp& warp, const Instruction& in, const Stamp& stamp, Mbarrier& barrier) {
+  warp.cluster->completions.push_back({.barrier = &barrier,
+                                       .copy = {stamp, warp.pc_of(in)},
+                                       .arrivals = 1,
+                                       .round = warp.cluster->rounds});
+  if (!warp.checks) return;
+  record_use(warp, in, stamp.lanes, place_of(barrier));
+  warp.release(stamp.lanes, barrier.gathering.near);
+}
+
 Step arrive_after_copies(Warp& warp, const Instruction& in, Lanes lanes) {
   return for_each_barrier(warp, in, 0, lanes, [&](Mbarrier& barrier, Lanes group) {
     record_use(warp, in, group, place_of(barrier));
@@ -311,6 +321,7 @@ bool decode_mbarrier(Decoder& d) {
   const Space space = d.take_space();
   d.type({Type::b64});
   d.take_ordering(Order::acquire_release, Scope::block);
+  if (in.order == Order::relaxed) d.require_sm(90);
   in.has_effect = kind < test_wait;
   if (kind == expect || kind == complete || kind == try_wait || d.has("expect_tx"))
     d.require_sm(90);

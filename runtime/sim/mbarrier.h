@@ -11,6 +11,9 @@ Mbarrier* find_mbarrier(Warp& warp, const Instruction& in, Lanes lanes, Space sp
 /// Begins a copy of `bytes` that will signal `barrier`, and returns the stamp for its accesses.
 Stamp begin_copy(Warp& warp, const Instruction& in, int lane, Mbarrier& barrier, uint32_t bytes);
 
+/// Has `barrier` get one arrival when the operations up to `stamp` have ended.
+void arrive_after(Warp& warp, const Instruction& in, const Stamp& stamp, Mbarrier& barrier);
+
 /// cp.async.mbarrier.arrive.
 Step arrive_after_copies(Warp& warp, const Instruction& in, Lanes lanes);
 

@@ -8,16 +8,6 @@
 namespace kiln::sim {
 namespace {
 
-/// Gives a generic address its space, and any other the width that its space has.
-void resolve_space(Range& range) {
-  if (range.space == Space::generic) {
-    range.space = Space::global;
-    for (const Space space : {Space::cluster, Space::local, Space::constant, Space::param})
-      if ((range.address ^ window_of(space)) >> 32 == 0) range.space = space;
-  }
-  if (range.space != Space::global) range.address &= low_bits(32);
-}
-
 Place within(const uint8_t* base, uint64_t size, const Range& range) {
   if (range.address + range.bytes > size) return {};
   return {const_cast<uint8_t*>(base) + range.address};
@@ -39,7 +29,7 @@ std::string describe_range(Warp& warp, const Instruction& in, const Range& range
       while (good < range.bytes && fits(good + 1)) ++good;
       return launch.global.describe(range.address + (good < range.bytes ? good : 0));
     }
-    case Space::local: return of("local memory", launch.program.local_bytes);
+    case Space::local: return of("local memory", warp.local_bytes);
     case Space::param: return of("the parameters", launch.parameters.size());
     case Space::constant:
       return of("constant memory", launch.program.data->constant_storage.size());
@@ -68,6 +58,21 @@ std::string describe_range(Warp& warp, const Instruction& in, const Range& range
        {site, try_locate(warp, lane, as_read).data != nullptr
                   ? "the kernel may read that memory, but not write it"
                   : "check the index, and mask the lanes that lie past an edge"});
+}
+
+/// Any argument may be what the launch before this one is still writing.
+void check_follows_last_launch(const Access& access, const Place& place) {
+  Warp& warp = *access.warp;
+  const Lanes lanes = access.record.stamp.lanes & ~warp.follow_last_launch;
+  if (lanes == 0 || !warp.checks) return;
+  const Stamp end_of_last{warp.cluster->index, 1, all_lanes, warp.cluster->last_launch};
+  if (warp.knows(lanes, Layer::ordered, end_of_last) == 0)
+    fail(Finding::race,
+         cat(warp.launch->global.describe(reinterpret_cast<Word>(place.data)),
+             " is used while the launch before this one may still run"),
+         {describe_site(*warp.launch, access.record.pc, warp.stamp(lanes)),
+          "a dependent launch must wait for that one (griddepcontrol.wait) first"});
+  warp.follow_last_launch |= lanes;
 }
 
 /// How many lanes from `lane` on have addresses `step` apart.
@@ -112,6 +117,15 @@ void for_each_run(Warp& warp, const Instruction& in, int address, Lanes lanes, u
 
 }  // namespace
 
+void resolve_space(Range& range) {
+  if (range.space == Space::generic) {
+    range.space = Space::global;
+    for (const Space space : {Space::cluster, Space::local, Space::constant, Space::param})
+      if ((range.address ^ window_of(space)) >> 32 == 0) range.space = space;
+  }
+  if (range.space != Space::global) range.address &= low_bits(32);
+}
+
 Place try_locate(Warp& warp, int lane, Range range) {
   resolve_space(range);
   if ((range.address & (range.alignment - 1)) != 0) return {};
@@ -123,7 +137,7 @@ Place try_locate(Warp& warp, int lane, Range range) {
         return {};
       return {reinterpret_cast<uint8_t*>(range.address), arena->shadow.get(), nullptr, true};
     }
-    case Space::local: return within(warp.local(lane), launch.program.local_bytes, range);
+    case Space::local: return within(warp.local(lane), warp.local_bytes, range);
     case Space::param:
       return range.write ? Place{}
                          : within(launch.parameters.data(), launch.parameters.size(), range);
@@ -167,10 +181,13 @@ Access access_by(Warp& warp, const Instruction& in, Lanes lanes, bool write) {
 }
 
 bool touch(Access& access, const Place& place, uint64_t bytes) {
+  if (place.is_global && access.warp->launch->config.dependent)
+    check_follows_last_launch(access, place);
   if (place.shadow == nullptr) return true;
   access.owner = place.owner;
+  const Via via = access.record.via;
   if (place.owner != nullptr &&
-      (place.owner != access.warp->block || access.record.via == Via::bulk))
+      (place.owner != access.warp->block || via == Via::bulk || via == Via::tensor_core))
     place.owner->admit(access, place.data);
   return place.shadow->access(access, place.data, bytes);
 }

@@ -22,6 +22,8 @@ struct Range {
   bool write = false;
 };
 
+/// Gives a generic address its space, and any other the width that its space has.
+void resolve_space(Range& range);
 /// Returns no data if the range is misaligned or out of bounds.
 Place try_locate(Warp& warp, int lane, Range range);
 /// Throws the finding instead.

@@ -5,6 +5,7 @@
 #include "kiln/runtime/sim/lanewise.h"
 #include "kiln/runtime/sim/memory.h"
 #include "kiln/runtime/sim/report.h"
+#include "kiln/runtime/sim/traffic.h"
 
 namespace kiln::sim {
 namespace {
@@ -74,6 +75,7 @@ void from_registers(Warp& warp, const Instruction& in, Lanes lanes, LaneData& da
 // Operands: the elements, then the address.
 Step load(Warp& warp, const Instruction& in, Lanes lanes) {
   LaneData data(in.count * bytes_of(in.type));
+  count_request(warp, in, in.space, in.count, lanes, data.size);
   load_lanes(warp, in, in.count, lanes, data);
   to_registers(warp, in, lanes, data);
   return Step::next;
@@ -81,6 +83,7 @@ Step load(Warp& warp, const Instruction& in, Lanes lanes) {
 
 Step load_strong(Warp& warp, const Instruction& in, Lanes lanes) {
   LaneData data(in.count * bytes_of(in.type));
+  count_request(warp, in, in.space, in.count, lanes, data.size);
   StrongAccess strong(warp, in);
   for (const int lane : each(lanes)) {
     const Place place =
@@ -97,6 +100,7 @@ Step load_strong(Warp& warp, const Instruction& in, Lanes lanes) {
 Step store_weak(Warp& warp, const Instruction& in, Lanes lanes) {
   LaneData data(in.count * bytes_of(in.type));
   from_registers(warp, in, lanes, data);
+  count_request(warp, in, in.space, 0, lanes, data.size);
   store_lanes(warp, in, 0, lanes, data);
   return Step::next;
 }
@@ -104,6 +108,7 @@ Step store_weak(Warp& warp, const Instruction& in, Lanes lanes) {
 Step store_strong(Warp& warp, const Instruction& in, Lanes lanes) {
   LaneData data(in.count * bytes_of(in.type));
   from_registers(warp, in, lanes, data);
+  count_request(warp, in, in.space, 0, lanes, data.size);
   StrongAccess strong(warp, in);
   for (const int lane : each(lanes)) {
     const Place place =
@@ -111,6 +116,18 @@ Step store_strong(Warp& warp, const Instruction& in, Lanes lanes) {
     const auto lock = strong.lock(place);
     store_lanes(warp, in, 0, lane_bit(lane), data);
     strong.write(place, lane_bit(lane), false);
+  }
+  return Step::next;
+}
+
+// st.bulk. Operands: the address and the size.
+Step store_zeros(Warp& warp, const Instruction& in, Lanes lanes) {
+  for (const int lane : each(lanes)) {
+    const uint32_t bytes = warp.row(in, 1)[lane];
+    const Place place =
+        locate_shared(warp, in, lane, {in.space, warp.address(in, 0, lane), bytes, 8, true});
+    Access access = access_by(warp, in, lane_bit(lane), true);
+    store(access, place, std::vector<uint8_t>(bytes + 1).data(), bytes);
   }
   return Step::next;
 }
@@ -187,6 +204,14 @@ Step is_in_space(Warp& warp, const Instruction& in, Lanes lanes) {
 bool decode_memory(Decoder& d) {
   if (d.opcode == "ld" || d.opcode == "ldu") {
     decode_load(d);
+  } else if (d.opcode == "st" && d.take("bulk")) {
+    d.require_sm(100);
+    d.take("weak");
+    d.expect_operands(3);
+    d.in.space = d.address(d[0], d.take_space());
+    d.input(d[1]);
+    d.in.has_effect = true;
+    d.emit(store_zeros);
   } else if (d.opcode == "st" && !d.has("async")) {
     decode_store(d);
   } else if (d.opcode == "cvta") {
@@ -212,7 +237,8 @@ bool decode_memory(Decoder& d) {
     d.simple(d.opcode == "mapa" ? 2 : 1);
     d.emit(d.opcode == "mapa" ? map_to_rank
                               : lanewise([](Arguments x) { return x.a >> rank_shift & 0xFF; }));
-  } else if (d.opcode == "prefetch" || d.opcode == "prefetchu" || d.opcode == "applypriority") {
+  } else if (d.opcode == "prefetch" || d.opcode == "prefetchu" || d.opcode == "applypriority" ||
+             d.opcode == "discard") {
     d.take_one_of({"L1", "L2", "tensormap"});
     d.take_cache_hints();
     d.address(d[0], d.take_space());

@@ -91,7 +91,7 @@ std::shared_ptr<ModuleData> make_module_data(const Module& module) {
   const auto initialize = [&](const Symbol& symbol, uint8_t* bytes) {
     const Variable& variable = module.variables.at(symbol.name);
     for (const Term& term : variable.initializer) {
-      const Word value = initial_value(module, *data, variable, term);
+      const Word value = initial_value(module, *data, variable, term) >> term.shift;
       std::memcpy(bytes, &value, std::min(bytes_of(variable.type), 8));
       bytes += bytes_of(variable.type);
     }

@@ -15,6 +15,9 @@ struct Format {
 
 Format format_of(Type type) {
   switch (type) {
+    case Type::e2m1: return {2, 1, 0x7, 0x7};
+    case Type::e2m3: return {2, 3, 0x1F, 0x1F};
+    case Type::e3m2: return {3, 2, 0x1F, 0x1F};
     case Type::e4m3: return {4, 3, 0x7E, 0x7F};
     case Type::e5m2: return {5, 2, 0x7B, 0x7F};
     case Type::f16: return {5, 10, 0x7BFF, 0x7FFF};
@@ -42,6 +45,24 @@ Word round_magnitude(const Format& format, double magnitude, Round round, bool n
          up;
 }
 
+/// For the formats that have no infinity or NaN.
+double finite_to_double(const Format& format, Word bits) {
+  const int exponent = bits >> format.fraction_bits & low_bits(format.exponent_bits);
+  const double magnitude = std::ldexp(
+      (bits & low_bits(format.fraction_bits)) | Word{exponent > 0} << format.fraction_bits,
+      std::max(exponent, 1) - 1 + format.least_exponent() - format.fraction_bits);
+  return bits >> (format.exponent_bits + format.fraction_bits) & 1 ? -magnitude : magnitude;
+}
+
+Word to_power_of_two(double magnitude, Rounding rounding) {
+  constexpr int bias = 127, nan = 255;
+  if (std::isnan(magnitude)) return nan;
+  int exponent = 0;
+  const double fraction = std::frexp(std::clamp(magnitude, 0x1p-127, 0x1p128), &exponent);
+  return std::min(exponent - 1 + bias + (rounding.round == Round::up && fraction > 0.5),
+                  nan - rounding.finite);
+}
+
 }  // namespace
 
 double to_double(Type type, Word bits, bool flush) {
@@ -52,6 +73,12 @@ double to_double(Type type, Word bits, bool flush) {
     case Type::tf32: value = as_float(bits & ~low_bits(13)); break;
     case Type::bf16: value = as_float(bits << 16); break;
     case Type::f16: value = half_to_float(bits); break;
+    case Type::e2m1:
+    case Type::e2m3:
+    case Type::e3m2: return finite_to_double(format_of(type), bits);
+    case Type::ue8m0:
+      return (bits & 0xFF) == 0xFF ? NAN : std::ldexp(1.0, static_cast<int>(bits & 0xFF) - 127);
+    case Type::ue4m3: return to_double(Type::e4m3, bits & 0x7F);
     case Type::e5m2: return half_to_float(bits << 8);
     default:
       if ((bits & 0x7F) == 0x7F) return NAN;
@@ -63,6 +90,7 @@ double to_double(Type type, Word bits, bool flush) {
 
 Word from_double(Type type, double value, Rounding rounding) {
   if (type == Type::f64) return std::bit_cast<Word>(value);
+  if (type == Type::ue8m0) return to_power_of_two(std::abs(value), rounding);
   const Format format = format_of(type);
   const int padding = type == Type::tf32 ? 13 : 0;
   if (std::isnan(value)) return format.nan << padding;

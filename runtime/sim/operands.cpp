@@ -9,7 +9,6 @@
 namespace kiln::sim {
 namespace {
 
-constexpr uint32_t max_local_bytes = 512 << 10;
 constexpr uint32_t max_static_shared_bytes = 227 << 10;
 // Unmapped bytes follow the first few shared variables, so that running off the end of one is
 // caught. A gap keeps every alignment, and all of them fit in the 18 bits of a wgmma descriptor.
@@ -89,6 +88,8 @@ uint32_t Decoder::special_row(std::string_view name) {
   SpecialRow special = special_register(name);
   if (special.value == nullptr) refuse("'" + printable(name) + "' is not declared");
   if (name == "%envreg1" || name == "%envreg2") program.syncs_grid = true;
+  if (name == "%reserved_smem_offset_1") program.uses_scratch = true;
+  if (name.find("cluster") != std::string_view::npos) require_sm(90);
   special.row = specials_[name] = new_row();
   program.specials.push_back(special);
   return special.row;
@@ -144,7 +145,11 @@ bool Decoder::is_predicate(const Term& term) const {
 uint32_t Decoder::variable_row(const Variable& variable, Word offset) {
   switch (home_of(variable)) {
     case Space::param: return constant_row(offsets_.at(&variable) + offset);
-    case Space::local: return constant_row(local_offset(variable) + offset);
+    case Space::local:
+      if (variable.space == Space::param || function_->is_entry)
+        return constant_row(local_offset(variable) + offset);
+      if (offset != 0) refuse("only an address can add to a function's local variable");
+      return register_row({&variable});  // The prologue has put its address there.
     case Space::shared: {
       if (variable.is_extern) {
         dynamic_alignment_ = std::max(dynamic_alignment_, variable.alignment);

@@ -127,6 +127,8 @@ class Parser {
   Position parse_position() { return {parse_count(), parse_count(), parse_count()}; }
 
   void parse_location() {
+    // LLVM counts each line of inline assembly as a further line of the source.
+    const bool made_up = lexer_.in_inline_assembly && location_ != 0;
     const Position position = parse_position();
     SourceLocation location{std::get<0>(position), std::get<1>(position)};
     while (accept(",")) {
@@ -141,7 +143,8 @@ class Parser {
       if (added) module_.locations.push_back({std::get<0>(caller), std::get<1>(caller)});
       location.caller = known->second;
     }
-    if (location.line == 0) return;  // Code that the compiler made up stays with the last line.
+    if (made_up || location.line == 0)
+      return;  // Code that the compiler made up stays with the last line.
     location_ = latest_at_[position] = module_.locations.size();
     module_.locations.push_back(location);
   }
@@ -274,6 +277,9 @@ class Parser {
         bounds.max_registers = parse_count();
       } else if (accept(".maxclusterrank")) {
         bounds.max_cluster_size = parse_count();
+      } else if (accept(".maxnctapersm") || accept(".abi_preserve") ||
+                 accept(".abi_preserve_control")) {
+        parse_count();
       } else if (accept(".pragma")) {
         skip_past(";");
       } else if (!accept(".explicitcluster") && !accept(".noreturn")) {
@@ -400,6 +406,12 @@ class Parser {
     if (peek().kind == Kind::real)
       return {.kind = Term::Kind::real, .bits = lexer_.next().bits ^ (Word{minus} << 63)};
     const Word bits = expect(Kind::integer, "an operand").bits;
+    if (bits != 0 && accept("(")) {  // 0xFF00(name) is one byte of an address.
+      Term term = parse_term(depth + 1);
+      term.shift = std::countr_zero(bits);
+      expect(")");
+      return term;
+    }
     return {.bits = minus ? 0 - bits : bits};
   }
 

@@ -19,6 +19,21 @@ void decode_as(const uint8_t* bytes, int count, float* out, Decode decode) {
   }
 }
 
+using Values = std::array<float, 256>;
+
+/// For a float of up to 8 bits.
+const Values& values_of(Type type) {
+  constexpr int first = static_cast<int>(Type::e2m1), last = static_cast<int>(Type::e5m2);
+  static const auto tables = [] {
+    std::array<Values, last - first + 1> all{};
+    for (int i = first; i <= last; ++i)
+      for (Word bits = 0; bits < 256; ++bits)
+        all[i - first][bits] = to_double(static_cast<Type>(i), bits);
+    return all;
+  }();
+  return tables[static_cast<int>(type) - first];
+}
+
 /// The row of the result in an accumulator's element `i`, and its column.
 int row_of(int lane, int i) { return lane / 4 + 8 * (i / 2 % 2); }
 int column_of(int lane, int i) { return 8 * (i / 4) + 2 * (lane % 4) + i % 2; }
@@ -60,21 +75,36 @@ void decode_elements(Type type, const uint8_t* bytes, int count, float* out) {
       for (int i = 0; i < count; ++i)
         out[i] = static_cast<int>(extend(type, bytes[i / 2] >> (i % 2 * 4)));
       return;
+    case Type::e2m1: {
+      const Values& values = values_of(type);
+      for (int i = 0; i < count; ++i) out[i] = values[bytes[i / 2] >> (i % 2 * 4) & 15];
+      return;
+    }
     default:
       return decode_as<uint8_t>(bytes, count, out,
-                                [&](Word bits) { return to_double(type, bits); });
+                                [&values = values_of(type)](Word bits) { return values[bits]; });
   }
+}
+
+int decode_register(Type type, bool widened, Word bits, float* out) {
+  if (widened && type == Type::e2m1) {  // It lies in the middle of its byte, like an e2m3.
+    type = Type::e2m3;
+    bits &= 0x3C3C3C3C;
+  }
+  const int count = 32 / bits_of(type);
+  decode_elements(type, reinterpret_cast<const uint8_t*>(&bits), count, out);
+  return count;
 }
 
 void read_a_fragment(Warp& warp, const Instruction& in, int first, int count, MatrixA& a,
                      ProductPoison& poison) {
-  const int per_register = 32 / bits_of(in.source_type);
+  const int per_register = in.widened ? 4 : 32 / bits_of(in.source_type);
   if (count == 1) a = {};  // The shapes with 8 rows.
   for (int r = 0; r < count; ++r) {
     const Word* row = warp.row(in, first + r);
     for (int lane = 0; lane < warp_size; ++lane)
-      decode_elements(
-          in.source_type, reinterpret_cast<const uint8_t*>(&row[lane]), per_register,
+      decode_register(
+          in.source_type, in.widened, row[lane],
           &a.at[lane / 4 + 8 * (r % 2)][size_t{1} * per_register * (lane % 4 + 4 * (r / 2))]);
     if (!warp.poison.active()) continue;
     const Poison::Row& bad = warp.poison[in.operands[first + r].row];
@@ -88,9 +118,11 @@ void read_a_fragment(Warp& warp, const Instruction& in, int first, int count, Ma
 
 void expand_sparse(Warp& warp, const Instruction& in, const Word* metadata, int selector, int depth,
                    MatrixA& a) {
-  // A nibble describes a chunk: two kept of four, or for tf32 one of two.
-  const bool single = in.source_type == Type::tf32, narrow = bits_of(in.source_type) == 8;
-  const int chunks = depth / (single ? 2 : 4);
+  // A nibble describes a chunk: two units kept of four, or for tf32 one of two. 4-bit elements go
+  // in pairs.
+  const int bits = in.widened ? 8 : bits_of(in.source_type), unit = bits == 4 ? 2 : 1;
+  const bool single = bits == 32, narrow = bits <= 8;
+  const int chunks = depth / (single ? 2 : 4 * unit);
   for (int m = 0; m < product_rows; ++m) {
     const auto kept = std::exchange(a.at[m], {});
     for (int chunk = 0; chunk < chunks; ++chunk) {
@@ -105,8 +137,8 @@ void expand_sparse(Warp& warp, const Instruction& in, const Word* metadata, int 
       if (single) {
         a.at[m][2 * chunk + first / 2] = kept[chunk];
       } else {
-        a.at[m][4 * chunk + first] = kept[size_t{2} * chunk];
-        a.at[m][4 * chunk + second] = kept[2 * chunk + 1];
+        std::copy_n(&kept[2 * chunk * unit], unit, &a.at[m][(4 * chunk + first) * unit]);
+        std::copy_n(&kept[(2 * chunk + 1) * unit], unit, &a.at[m][(4 * chunk + second) * unit]);
       }
     }
   }

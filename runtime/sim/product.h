@@ -28,6 +28,9 @@ using MatrixD = std::array<std::array<float, max_product_columns>, product_rows>
 /// Decodes `count` packed elements.
 void decode_elements(Type type, const uint8_t* bytes, int count, float* out);
 
+/// Decodes a register of an MMA's operand, and returns how many elements it holds.
+int decode_register(Type type, bool widened, Word bits, float* out);
+
 /// Reads A from `count` registers, the first of which is operand `first`.
 void read_a_fragment(Warp& warp, const Instruction& in, int first, int count, MatrixA& a,
                      ProductPoison& poison);

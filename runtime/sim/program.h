@@ -79,6 +79,7 @@ struct Instruction {
   bool guard_negated : 1 = false;
   bool flush : 1 = false;
   bool saturate : 1 = false;
+  bool widened : 1 = false;        ///< Every element of an MMA's operands takes a byte.
   bool has_effect : 1 = false;     ///< Other warps can tell that it ran.
   bool touches_wgmma : 1 = false;  ///< It names a register that a wgmma uses.
 };
@@ -126,12 +127,18 @@ struct ModuleData {
   std::vector<uint8_t> global_storage, constant_storage;
 };
 
+/// The registers and local memory that a function has to itself, which a recursive call sets aside.
+struct Frame {
+  uint32_t first_row = 0, end_row = 0, first_byte = 0, end_byte = 0;
+};
+
 struct Program {
   std::string entry;
   LaunchBounds bounds;
   std::vector<Instruction> code;
   std::vector<Operand> operands;
   std::vector<uint32_t> function_starts;  ///< By a function's address less 1; 0 if not decoded.
+  std::vector<Frame> frames;
 
   uint32_t rows = 1;  ///< Row 0 takes results that nobody wants.
   std::vector<std::pair<uint32_t, Word>> constants;
@@ -142,10 +149,11 @@ struct Program {
   std::vector<Symbol> shared_variables;  ///< In order of address.
   std::string dynamic_shared_name;
   uint32_t static_shared_bytes = 0, dynamic_shared_start = shared_start;
-  uint32_t local_bytes = 0;
+  uint32_t local_bytes = 0;  ///< Below the stack.
   std::shared_ptr<ModuleData> data;
 
-  bool uses_wgmma = false, sets_registers = false, syncs_grid = false;
+  uint32_t tensor_group = 0;  ///< How many blocks share each tcgen05 operation; 0 if there is none.
+  bool uses_wgmma = false, sets_registers = false, syncs_grid = false, uses_scratch = false;
 
   std::vector<InstructionSource> sources;  ///< One for each instruction.
   std::vector<std::string> mnemonics;
@@ -157,6 +165,8 @@ struct Program {
 
 /// Lays out and initializes a module's variables.
 std::shared_ptr<ModuleData> make_module_data(const Module& module);
+
+bool runs_on(const Module& module, const Card& card);
 
 /// Throws unless `card` can run the entry.
 std::unique_ptr<Program> decode(const Module& module, std::string_view entry, const Card& card,

@@ -19,22 +19,6 @@ std::string block_name(const Block& block) {
   return "block " + point(block.id, block.cluster->launch.config.grid);
 }
 
-/// The author's lines, innermost first. Lines in installed headers count only if there is no other.
-std::vector<SourceLocation> frames(const Program& program, uint32_t pc) {
-  std::vector<SourceLocation> all, own;
-  for (uint32_t at = program.sources[pc].location; at != 0; at = program.locations[at].caller) {
-    const auto file = program.files.find(program.locations[at].file);
-    if (file == program.files.end()) continue;
-    all.push_back(program.locations[at]);
-    if (file->second.find("/include/") == std::string::npos &&
-        file->second.find("/triton/language/") == std::string::npos)
-      own.push_back(all.back());
-  }
-  if (own.empty() && !all.empty()) own.push_back(all.back());
-  if (own.size() > max_callers + 1) own.erase(own.begin() + max_callers, own.end() - 1);
-  return own;
-}
-
 /// "at gemm.cpp:14 by WHO (ld.shared.f32, PTX line 80)".
 std::string describe_line(const Program& program, uint32_t pc, const std::string& who) {
   const InstructionSource& source = program.sources[pc];
@@ -139,7 +123,9 @@ std::string verb(const Record& record) {
   switch (record.via) {
     case Via::barrier_init: return "mbarrier set-up";
     case Via::barrier_use: return "mbarrier use";
+    case Via::tensor_map: return "tensor map read";
     case Via::wgmma: return "wgmma read";
+    case Via::tensor_release: return "release";
     case Via::thread: return !record.write ? "read" : record.strong ? "atomic write" : "write";
     default: return record.write ? "asynchronous write" : "asynchronous read";
   }
@@ -151,6 +137,10 @@ const char* cure_for_race(const Launch& launch, const Record& earlier, const Rec
     return "put a block or cluster barrier between an mbarrier's set-up and its use";
   if (earlier.via == Via::wgmma)
     return "wait for the wgmma (wgmma.wait_group) before freeing or rewriting its operands";
+  if (earlier.via == Via::tensor_core)
+    return "commit the operation to an mbarrier (tcgen05.commit), and wait on that first";
+  if (earlier.via == Via::tensor_transfer)
+    return "finish the access (tcgen05.wait), then pass a barrier if another warp comes next";
   if (earlier.via == Via::cp_async)
     return "wait for the copy's group (cp.async.wait_group), then pass a barrier if another "
            "thread issued it";
@@ -170,6 +160,14 @@ const char* cure_for_race(const Launch& launch, const Record& earlier, const Rec
   if (earlier.stamp.warp == later.stamp.warp)
     return "put a warp barrier (bar.warp.sync, __syncwarp) between them";
   return "put a barrier (bar.sync, __syncthreads) or an mbarrier between them";
+}
+
+const char* cure_for_missing_fence(const Record& earlier, const Record& later) {
+  if (later.via == Via::tensor_map)
+    return "the copy's thread must run fence.proxy.tensormap::generic.acquire after a map changes";
+  if (earlier.via >= Via::tensor_core)
+    return "run tcgen05.fence::after_thread_sync after the wait or barrier that lies between them";
+  return "run fence.proxy.async after the first, before the barrier that hands the memory on";
 }
 
 std::string describe_wait(const Warp& warp, const Wait& wait) {
@@ -201,6 +199,9 @@ std::string describe_wait(const Warp& warp, const Wait& wait) {
                                reinterpret_cast<const uint8_t*>(wait.value), wait.pc),
                  ", which does not change");
     case Wait::Kind::warpgroup: return "waits for the rest of its warpgroup";
+    case Wait::Kind::tensor_memory:
+      return cat("waits for ", wait.value, " columns of tensor memory, but its block holds ",
+                 32 * std::popcount(block.tensor_memory.held), " of the 512");
     case Wait::Kind::registers:
       return cat("waits to grow from ", warp.register_count, " to ", wait.value,
                  " registers a thread, but only ", block.spare_registers / warp_size,
@@ -217,6 +218,21 @@ bool uses_unset_mbarrier(const Warp& warp, const Wait& wait) {
 }
 
 }  // namespace
+
+std::vector<SourceLocation> frames(const Program& program, uint32_t pc) {
+  std::vector<SourceLocation> all, own;
+  for (uint32_t at = program.sources[pc].location; at != 0; at = program.locations[at].caller) {
+    const auto file = program.files.find(program.locations[at].file);
+    if (file == program.files.end()) continue;
+    all.push_back(program.locations[at]);
+    if (file->second.find("/include/") == std::string::npos &&
+        file->second.find("/triton/language/") == std::string::npos)
+      own.push_back(all.back());
+  }
+  if (own.empty() && !all.empty()) own.push_back(all.back());
+  if (own.size() > max_callers + 1) own.erase(own.begin() + max_callers, own.end() - 1);
+  return own;
+}
 
 std::string hex(uint64_t value) {
   char digits[16];
@@ -268,8 +284,12 @@ std::string describe_shared(const Block& block, uint32_t offset, uint32_t pc) {
 
 std::string describe_byte(const Launch& launch, const Block* owner, const uint8_t* byte,
                           uint32_t pc) {
-  if (owner != nullptr) return describe_shared(*owner, owner->offset_of(byte), pc);
-  return launch.global.describe(reinterpret_cast<Word>(byte));
+  if (owner == nullptr) return launch.global.describe(reinterpret_cast<Word>(byte));
+  const uint32_t offset = owner->offset_of(byte);
+  if (offset < launch.tensor_start()) return describe_shared(*owner, offset, pc);
+  const uint32_t cell = (offset - launch.tensor_start()) / sizeof(uint32_t);
+  return cat("lane ", cell / tensor_columns, ", column ", cell % tensor_columns, " of ",
+             block_name(*owner), "'s tensor memory");
 }
 
 std::string describe_state(const Mbarrier& barrier) {
@@ -282,15 +302,12 @@ void report_conflict(Finding kind, const Access& access, const Record& earlier, 
   const Launch& launch = *access.warp->launch;
   const std::string place = describe_byte(launch, access.owner, byte, later.pc);
   const bool race = kind == Finding::race;
-  fail(
-      kind,
-      race ? cat("nothing orders two accesses to ", place)
-           : cat("no proxy fence lies between two accesses to ", place),
-      {cat(verb(earlier), " ", describe_site(launch, earlier.pc, earlier.stamp)),
-       cat(verb(later), " ", describe_site(launch, later.pc, later.stamp)),
-       race
-           ? cure_for_race(launch, earlier, later)
-           : "run fence.proxy.async after the first, before the barrier that hands the memory on"});
+  fail(kind,
+       race ? cat("nothing orders two accesses to ", place)
+            : cat("no fence lies between two accesses to ", place),
+       {cat(verb(earlier), " ", describe_site(launch, earlier.pc, earlier.stamp)),
+        cat(verb(later), " ", describe_site(launch, later.pc, later.stamp)),
+        race ? cure_for_race(launch, earlier, later) : cure_for_missing_fence(earlier, later)});
 }
 
 void report_early_visit(const Block& block, const Record& record, const uint8_t* byte) {

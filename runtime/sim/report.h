@@ -41,6 +41,8 @@ Error finding(Finding kind, const std::string& headline, const std::vector<std::
 [[noreturn]] void refuse_step(const Warp& warp, const Instruction& in, int lane,
                               const std::string& reason);
 
+/// The author's lines, innermost first. Lines in installed headers count only if there is no other.
+std::vector<SourceLocation> frames(const Program& program, uint32_t pc);
 /// "at gemm.cpp:14 by block 3, role producer, thread 0 (ld.shared.f32, PTX line 80)".
 std::string describe_site(const Launch& launch, uint32_t pc, uint32_t cluster, uint32_t warp,
                           int lane);

@@ -9,6 +9,7 @@
 
 #include "kiln/runtime/sim/machine.h"
 #include "kiln/runtime/sim/report.h"
+#include "kiln/runtime/sim/traffic.h"
 
 namespace kiln::sim {
 namespace {
@@ -73,6 +74,7 @@ class Scheduler {
       for (std::unique_ptr<Cluster>& cluster : running) {
         progressed |= cluster->run_round() == Turn::progressed;
         if (!cluster->finished()) continue;
+        add_traffic(*cluster);
         spare = std::move(cluster);
         --resident_;
       }
@@ -95,21 +97,22 @@ class Scheduler {
 
   /// The next cluster, if there is one and it fits. A thread with no other then retires.
   std::optional<uint32_t> admit(bool has_none) {
-    const std::lock_guard lock(mutex_);
-    if (next_ < launch_.clusters && resident_ < launch_.resident_clusters) {
+    const std::scoped_lock lock(mutex_, launch_.mutex);
+    if (not_started() > 0 && resident_ < launch_.resident_clusters) {
       ++resident_;
-      return next_++;
+      return launch_.started++;
     }
     if (has_none) --workers_;
     return std::nullopt;
   }
 
+  uint32_t not_started() const { return launch_.clusters - launch_.started - launch_.cancelled; }
+
   void recruit() {
-    const std::lock_guard lock(mutex_);
+    const std::scoped_lock lock(mutex_, launch_.mutex);
     const uint32_t threads =
         launch_.options.threads > 0 ? launch_.options.threads : std::thread::hardware_concurrency();
-    while (workers_ <
-           std::min({threads, launch_.resident_clusters, launch_.clusters - next_ + 1})) {
+    while (workers_ < std::min({threads, launch_.resident_clusters, not_started() + 1})) {
       helpers_.emplace_back([this] { work(false); });
       ++workers_;
     }
@@ -127,7 +130,7 @@ class Scheduler {
           for (const std::unique_ptr<Cluster>& cluster : *some) all.push_back(cluster.get());
         std::sort(all.begin(), all.end(), [](auto* a, auto* b) { return a->index < b->index; });
         std::erase(stuck_, &running);
-        report_deadlock(all, launch_.clusters - next_);
+        report_deadlock(all, not_started());
       }
       changed_.wait_for(lock, std::chrono::milliseconds(1));
     }
@@ -142,7 +145,7 @@ class Scheduler {
   std::mutex mutex_;
   std::condition_variable changed_;
   std::vector<std::thread> helpers_;
-  uint32_t next_ = 0, workers_ = 1;
+  uint32_t workers_ = 1;
   uint64_t stuck_at_ = 0;
   std::vector<const Clusters*> stuck_;
   std::exception_ptr error_;
@@ -155,6 +158,13 @@ void Launch::defer(const Error& error) {
   const std::lock_guard lock(mutex);
   if (!deferred) deferred = error;
   deferring = true;
+}
+
+std::optional<uint32_t> Launch::cancel_cluster() {
+  const std::lock_guard lock(mutex);
+  // A GPU would have started the first wave, however few host threads there are.
+  if (clusters - cancelled <= std::max(started, resident_clusters)) return std::nullopt;
+  return clusters - ++cancelled;
 }
 
 void Launch::print(std::string_view text) {

@@ -31,11 +31,23 @@ bool both_strong(const Access& access, const Record& earlier) {
   return scope == Scope::cluster || earlier.stamp.warp / warps == now.stamp.warp / warps;
 }
 
-bool needs_proxy_fence(const Access& access, const Record& earlier) {
-  if (!is_async_proxy(access.record.via)) return false;
-  // Working libraries leave the fence out after reads, and after cp.async.
-  if (earlier.via == Via::thread && earlier.write) return true;
-  return earlier.via <= Via::st_async && access.warp->launch->options.strict;
+/// The layer of the fence that has to lie between two accesses; `ordered` if none has to.
+Layer fence_between(const Access& access, const Record& earlier) {
+  const Via via = access.record.via;
+  if (via == Via::tensor_map) return Layer::map_proxy;
+  if (!is_async_proxy(via)) return Layer::ordered;
+  const bool strict = access.warp->launch->options.strict;
+  if (earlier.via > Via::st_async) {
+    const bool own = earlier.via == Via::tensor_transfer && earlier.stamp.warp == access.warp->id;
+    return strict && earlier.via >= Via::tensor_core && via >= Via::tensor_core &&
+                   via != Via::tensor_release && !own
+               ? Layer::tensor_fence
+               : Layer::ordered;
+  }
+  // Working libraries leave the fence out after reads, and between cp.async and wgmma.
+  if (!strict && !(earlier.write && (earlier.via == Via::thread || via == Via::tensor_core)))
+    return Layer::ordered;
+  return access.owner != nullptr ? Layer::shared_proxy : Layer::global_proxy;
 }
 
 /// Whether lanes `theirs` of an earlier access are safely behind, for `viewers` taken together.
@@ -49,10 +61,12 @@ Verdict judge_lanes(const Access& access, const Warp& warp, Lanes viewers, const
     missing &= ~warp.knows(viewers, Layer::freed, stamp);
   if (missing != 0 && earlier.via == Via::barrier_init)
     missing &= ~warp.knows(viewers, Layer::barrier_inits, stamp);
+  if (missing != 0 && earlier.via >= Via::tensor_core)  // These need only an order of execution.
+    missing &= ~warp.knows(viewers, Layer::reached, stamp);
   if (missing != 0) return Verdict::unordered;
-  if (!needs_proxy_fence(access, earlier)) return Verdict::safe;
-  const Layer proxy = access.owner != nullptr ? Layer::shared_proxy : Layer::global_proxy;
-  return theirs & ~warp.knows(viewers, proxy, stamp) ? Verdict::unfenced : Verdict::safe;
+  const Layer fence = fence_between(access, earlier);
+  if (fence == Layer::ordered) return Verdict::safe;
+  return theirs & ~warp.knows(viewers, fence, stamp) ? Verdict::unfenced : Verdict::safe;
 }
 
 struct Conflict {
@@ -96,7 +110,9 @@ Conflict judge_bytes(const Access& access, const Record& now, const Record& earl
 /// The usual cases, which hold for every byte.
 bool is_clearly_safe(Access& access, const Record& now, const Record& earlier) {
   const Stamp& stamp = earlier.stamp;
-  if (!is_async_proxy(now.via)) {
+  // One thread's MMAs and copies to tensor memory run in order.
+  if (now.via == Via::tensor_core && same_threads(now, earlier)) return true;
+  if (now.via < Via::tensor_map) {
     const Lanes known =
         access.warp->clocks.common().lanes(Layer::ordered, stamp, now.stamp.cluster);
     if ((stamp.lanes & ~known) == 0) return true;
@@ -225,6 +241,8 @@ bool Shadow::access(Access& access, uint8_t* data, uint64_t size) {
 
 void Shadow::access_cell(Access& access, Page& page, Cell& cell, Record record, const uint8_t* data,
                          const uint8_t* source) {
+  // Only cooperative groups use the reserved bytes, and they lean on lanes keeping in step.
+  if (!is_global_ && data < base_ + shared_start) return;
   uint16_t replicated = 0;
   const auto is_stand_in = [&](const Record& earlier, uint16_t bytes) {
     // A read may be ordered after any one of several writes of one value.

@@ -18,9 +18,13 @@ enum class Via : uint8_t {
   st_async,
   barrier_init,
   barrier_use,
+  tensor_map,  ///< A copy reads its map.
   // The async proxy.
   bulk,
   wgmma,
+  tensor_core,      ///< tcgen05.mma and cp.
+  tensor_transfer,  ///< tcgen05.ld and st.
+  tensor_release,   ///< tcgen05.dealloc.
 };
 
 /// One access to a 16-byte cell.

@@ -10,6 +10,7 @@
 #include "kiln/runtime/sim/machine.h"
 #include "kiln/runtime/sim/report.h"
 #include "kiln/runtime/sim/tensor_map.h"
+#include "kiln/runtime/sim/traffic.h"
 
 namespace kiln {
 namespace sim {
@@ -67,6 +68,8 @@ LaunchConfig checked(const Program& program, const Card& card, LaunchConfig conf
                                : card.max_cluster_size;
   require(volume(config.cluster) > 0 && volume(config.cluster) <= largest,
           "a cluster has from 1 to ", largest, " blocks on ", card.target);
+  require(program.tensor_group < 2 || volume(config.cluster) % 2 == 0,
+          "cta_group::2 needs a cluster with an even number of blocks");
   if (!has_grid) return config;
   require(volume(config.grid) > 0 && config.grid[0] <= INT32_MAX && config.grid[1] <= 65535 &&
               config.grid[2] <= 65535,
@@ -206,7 +209,9 @@ class Simulator final : public Device {
       throw Error(cat("cannot launch ", printable(program.entry),
                       ": a cooperative grid must be resident, but only ",
                       launch.resident_clusters * cluster_size, " blocks fit on the ", name()));
+    if (options_.count) launch.traffic.resize(program.code.size());
     run(launch);
+    if (options_.count) options_.count(program.entry, traffic_by_line(launch));
   }
 
  private:
@@ -269,11 +274,16 @@ std::unique_ptr<Device> make_simulator(const SimulatorOptions& options) {
   return std::make_unique<sim::Simulator>(options);
 }
 
-detail::EntrySignature detail::signature_of(Function function) {
-  const auto& program = *static_cast<const sim::Program*>(function);
-  EntrySignature signature{.syncs_grid = program.syncs_grid};
-  for (const sim::Symbol& parameter : program.parameters)
-    signature.parameters.push_back({parameter.bytes, sim::type_names[static_cast<int>(parameter.type)]});
+detail::EntrySignature detail::signature_of(std::string_view ptx, std::string_view entry) {
+  const sim::Module module = sim::parse_ptx(ptx);
+  const sim::Card* card = &sim::card_named(SimulatorOptions().target);
+  for (const sim::Card& other : sim::cards)
+    if (!runs_on(module, *card) && runs_on(module, other)) card = &other;
+  const auto program = decode(module, entry, *card, make_module_data(module));
+  EntrySignature signature{.syncs_grid = program->syncs_grid, .target = card->target};
+  for (const sim::Symbol& parameter : program->parameters)
+    signature.parameters.push_back(
+        {parameter.bytes, sim::type_names[static_cast<int>(parameter.type)]});
   return signature;
 }
 

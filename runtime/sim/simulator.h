@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -10,6 +11,24 @@
 #include "kiln/runtime/device.h"
 
 namespace kiln {
+
+/// Memory traffic, counted as Nsight Compute does. A request is one instruction of one warp.
+struct Traffic {
+  uint64_t global_requests = 0;
+  uint64_t sectors = 0;       ///< The 32-byte pieces that the global requests touch.
+  uint64_t global_bytes = 0;  ///< What they ask for, and what bulk copies move.
+  uint64_t shared_requests = 0;
+  uint64_t bank_conflicts = 0;  ///< Passes through the banks beyond the fewest possible.
+  uint64_t shared_bytes = 0;
+
+  KILN_API Traffic& operator+=(const Traffic& other);
+};
+
+struct LineTraffic {
+  std::string file;  ///< Empty if the PTX has no line information; `line` is then the PTX's.
+  uint32_t line = 0;
+  Traffic traffic;
+};
 
 struct SimulatorOptions {
   std::string target = "sm_90a";
@@ -26,6 +45,8 @@ struct SimulatorOptions {
   int threads = 0;
   /// Receives what kernels print. If empty, the text goes to standard output.
   std::function<void(std::string_view)> print;
+  /// If set, receives each launch's traffic by source line, in order of file and line.
+  std::function<void(std::string_view entry, std::span<const LineTraffic>)> count;
 };
 
 /// A device that runs PTX on the CPU. Its addresses are host addresses and its launches are
@@ -35,6 +56,9 @@ KILN_API std::unique_ptr<Device> make_simulator(const SimulatorOptions& options 
 
 /// The process's simulator, with the default options.
 KILN_API Device& simulator();
+
+/// A table with a row for each line.
+KILN_API std::string to_string(std::span<const LineTraffic> lines);
 
 namespace detail {
 
@@ -47,10 +71,10 @@ struct EntrySignature {
 
   std::vector<Parameter> parameters;
   bool syncs_grid = false;  ///< It needs a cooperative launch.
+  std::string_view target;  ///< The default one, or else the oldest that runs it.
 };
 
-/// `function` comes from a simulator's `load`.
-KILN_API EntrySignature signature_of(Function function);
+KILN_API EntrySignature signature_of(std::string_view ptx, std::string_view entry);
 
 }  // namespace detail
 }  // namespace kiln

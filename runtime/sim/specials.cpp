@@ -67,6 +67,16 @@ constexpr Special specials[] = {
      [](const Warp& w, int, uint32_t) -> Word {
        return round_up(config(w).shared_bytes + w.launch->program.static_shared_bytes, 128);
      }},
+    {"%aggr_smem_size", false,
+     [](const Warp& w, int, uint32_t) -> Word {
+       return config(w).shared_bytes + w.launch->program.static_shared_bytes + shared_start;
+     }},
+    {"%reserved_smem_offset_1", false,
+     [](const Warp& w, int, uint32_t) -> Word {
+       return w.block->rank << rank_shift | reserved_scratch;
+     }},
+    {"%clock_hi", false, [](const Warp&, int, uint32_t) -> Word { return 0; }},
+    {"%globaltimer_hi", false, [](const Warp&, int, uint32_t) -> Word { return 0; }},
     // The driver passes a cooperative launch the address of its grid barrier in these two.
     {"%envreg1", false,
      [](const Warp& w, int, uint32_t) -> Word { return w.launch->grid_barrier_address() >> 32; }},

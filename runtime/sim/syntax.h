@@ -28,6 +28,7 @@ struct Term {
   Kind kind = Kind::integer;
   bool negated = false;  ///< `!name`
   bool generic = false;  ///< `generic(name)`, in an initializer
+  uint8_t shift = 0;     ///< To the right, in an initializer.
   std::string_view name;
   uint64_t bits = 0;
   std::vector<Term> parts;

@@ -10,9 +10,9 @@
 namespace kiln::sim {
 namespace {
 
-constexpr Type types[] = {Type::u8,   Type::u16, Type::u32, Type::s32, Type::u64,
-                          Type::s64,  Type::f16, Type::f32, Type::f32, Type::f64,
-                          Type::bf16, Type::f32, Type::f32};
+constexpr Type types[] = {Type::u8,  Type::u16, Type::u32, Type::s32, Type::u64,  Type::s64,
+                          Type::f16, Type::f32, Type::f32, Type::f64, Type::bf16, Type::f32,
+                          Type::f32, Type::u4,  Type::u4,  Type::e2m3};
 
 uint8_t code_of(DType dtype) {
   switch (dtype) {
@@ -86,6 +86,8 @@ Step publish_map(Warp& warp, const Instruction& in, Lanes lanes) {
 
 Type TensorMap::type() const { return types[type_code]; }
 
+int TensorMap::element_bits() const { return type() == Type::e2m3 ? 6 : bits_of(type()); }
+
 const char* TensorMap::broken_rule() const {
   if (rank() > max_rank) return "the rank must be from 1 to 5";
   if (type_code >= std::size(types)) return "the element type is unknown";
@@ -103,8 +105,11 @@ const char* TensorMap::broken_rule() const {
     if (element_strides[axis] == 0 || element_strides[axis] > 8)
       return "each element stride must be from 1 to 8";
   }
-  const uint32_t row_bytes = box[0] * bytes_of(type());
-  if (row_bytes % 16 != 0) return "the box's rows must be a multiple of 16 bytes";
+  if (is_padded() && (box[0] != 128 || extents[0] % 128 != 0 || address % 32 != 0))
+    return "padded elements need rows of 128 in the box, a multiple in the tensor, and an address "
+           "aligned to 32";
+  const uint32_t row_bytes = box[0] * element_bits() / 8;
+  if (box[0] * element_bits() % 128 != 0) return "the box's rows must be a multiple of 16 bytes";
   if (swizzle() != 0 && row_bytes > swizzle()) return "the box's rows must fit in the swizzle";
   return nullptr;
 }
@@ -144,6 +149,7 @@ bool decode_tensor_map(Decoder& d) {
     d.emit(publish_map);
     return true;
   }
+  d.require_specific({90, 100, 103, 120});
   for (const char* word : {"replace", "tile", "b1024"}) d.require(word);
   in.mode = d.require_one_of({"global_address", "rank", "box_dim", "global_dim", "global_stride",
                               "element_stride", "elemtype", "interleave_layout", "swizzle_mode",

@@ -23,6 +23,9 @@ struct TensorMap {
 
   int rank() const { return last_axis + 1; }
   Type type() const;
+  int element_bits() const;
+  /// Whether each 16 elements of 4 or 6 bits get 16 bytes of shared memory.
+  bool is_padded() const { return type_code >= 14; }
   uint32_t swizzle() const { return swizzle_code == 0 ? 0 : 16U << swizzle_code; }
   /// The first of the driver's rules that the map breaks, or null.
   const char* broken_rule() const;

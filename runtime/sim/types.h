@@ -39,40 +39,45 @@ constexpr SetBits each(uint32_t bits) { return {bits}; }
 
 // clang-format off
 enum class Type : uint8_t {
-  none, pred, b8, b16, b32, b64, b128,
+  none, pred, b1, b8, b16, b32, b64, b128,
   u4, u8, u16, u32, u64, u16x2,
   s4, s8, s16, s32, s64, s16x2,
-  e4m3, e5m2, f16, bf16, tf32, f32, f64,
-  e4m3x2, e5m2x2, f16x2, bf16x2, f32x2,
+  e2m1, e2m3, e3m2, ue8m0, ue4m3, e4m3, e5m2, f16, bf16, tf32, f32, f64,
+  e2m1x2, e2m3x2, e3m2x2, ue8m0x2, e4m3x2, e5m2x2, f16x2, bf16x2, f32x2,
 };
 
-inline constexpr std::array<std::string_view, 31> type_names = {
-  "", "pred", "b8", "b16", "b32", "b64", "b128",
+inline constexpr std::array<std::string_view, 41> type_names = {
+  "", "pred", "b1", "b8", "b16", "b32", "b64", "b128",
   "u4", "u8", "u16", "u32", "u64", "u16x2",
   "s4", "s8", "s16", "s32", "s64", "s16x2",
-  "e4m3", "e5m2", "f16", "bf16", "tf32", "f32", "f64",
-  "e4m3x2", "e5m2x2", "f16x2", "bf16x2", "f32x2",
+  "e2m1", "e2m3", "e3m2", "ue8m0", "ue4m3", "e4m3", "e5m2", "f16", "bf16", "tf32", "f32", "f64",
+  "e2m1x2", "e2m3x2", "e3m2x2", "ue8m0x2", "e4m3x2", "e5m2x2", "f16x2", "bf16x2", "f32x2",
 };
 
-inline constexpr std::array<uint8_t, 31> type_bits = {
-  0, 1, 8, 16, 32, 64, 128,
+/// A 6-bit float takes a byte.
+inline constexpr std::array<uint8_t, 41> type_bits = {
+  0, 1, 1, 8, 16, 32, 64, 128,
   4, 8, 16, 32, 64, 32,
   4, 8, 16, 32, 64, 32,
-  8, 8, 16, 16, 32, 32, 64,
-  16, 16, 32, 32, 64,
+  4, 8, 8, 8, 8, 8, 8, 16, 16, 32, 32, 64,
+  8, 16, 16, 16, 16, 16, 32, 32, 64,
 };
 // clang-format on
 
 constexpr int bits_of(Type type) { return type_bits[static_cast<int>(type)]; }
 constexpr int bytes_of(Type type) { return bits_of(type) / 8; }
 constexpr bool is_signed(Type type) { return type >= Type::s4 && type <= Type::s16x2; }
-constexpr bool is_float(Type type) { return type >= Type::e4m3; }
+constexpr bool is_float(Type type) { return type >= Type::e2m1; }
 
 /// The type of each half of a pair; any other type is its own element.
 constexpr Type element_of(Type type) {
   switch (type) {
     case Type::u16x2: return Type::u16;
     case Type::s16x2: return Type::s16;
+    case Type::e2m1x2: return Type::e2m1;
+    case Type::e2m3x2: return Type::e2m3;
+    case Type::e3m2x2: return Type::e3m2;
+    case Type::ue8m0x2: return Type::ue8m0;
     case Type::e4m3x2: return Type::e4m3;
     case Type::e5m2x2: return Type::e5m2;
     case Type::f16x2: return Type::f16;
@@ -117,6 +122,13 @@ constexpr Word window_of(Space space) {
 // As on Hopper, a shared address holds its block's rank, and the first KiB is reserved.
 inline constexpr int rank_shift = 24;
 inline constexpr uint32_t shared_start = 1024;
+constexpr Word in_block(Word address, uint32_t rank) {
+  return (address & low_bits(rank_shift)) | rank << rank_shift;
+}
+/// Cooperative groups keep their scratch from here to `shared_start`. It begins as zeros.
+inline constexpr uint32_t reserved_scratch = 64;
+
+inline constexpr uint32_t tensor_lanes = 128, tensor_columns = 512;
 
 /// Where a byte of shared memory lies under a swizzle of `width` bytes, or 0 for none.
 constexpr uint32_t swizzled(uint32_t address, uint32_t width) {

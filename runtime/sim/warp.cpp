@@ -25,7 +25,8 @@ void Warp::start() {
   const Program& program = launch->program;
   if (registers.empty()) {
     registers.resize(size_t{program.rows + 1} * warp_size);
-    local_memory.resize(size_t{program.local_bytes} * warp_size);
+    local_bytes = program.local_bytes;
+    local_memory.resize(size_t{local_bytes} * warp_size);
     for (const auto& [index, value] : program.constants) std::fill_n(row(index), warp_size, value);
   }
   for (const SpecialRow& special : program.specials)
@@ -36,6 +37,7 @@ void Warp::start() {
   paths.assign(1, {.lanes = live});
   steps = clock_reads = poll_count = 0;
   last_printed.clear();
+  set_aside.clear();
   barrier = -1;
   cluster_arrived = cluster_released = 0;
   register_count = entry_registers(*launch);
@@ -44,6 +46,8 @@ void Warp::start() {
   for (LaneClocks& some : fenced) some.clear();
   for (LaneClocks& some : unfenced) some.clear();
   queues = {};
+  tensor = {};
+  follow_last_launch = 0;
   poison.reset();
   if (program.uses_wgmma) {
     wgmma = {};
@@ -111,7 +115,7 @@ void Warp::exit_lanes(const Instruction& in, Lanes lanes) {
   block->release_abandoned_barriers();
   if (block->live_warps != 0) return;
   --cluster->live_blocks;
-  block->check_visitors_have_left();
+  block->check_exit();
 }
 
 /// Runs one path until it waits, branches apart, or reaches another. Returns whether it polled.

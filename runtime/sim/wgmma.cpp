@@ -7,12 +7,12 @@
 #include "kiln/runtime/sim/memory.h"
 #include "kiln/runtime/sim/product.h"
 #include "kiln/runtime/sim/report.h"
+#include "kiln/runtime/sim/shared_matrix.h"
 
 namespace kiln::sim {
 namespace {
 
 constexpr int group_warps = 4;
-constexpr uint32_t chunk_bytes = 16;
 
 enum Flag : uint8_t { a_transposed = 1, b_transposed = 2, negated = 4, sparse = 8 };
 
@@ -21,60 +21,6 @@ enum Flag : uint8_t { a_transposed = 1, b_transposed = 2, negated = 4, sparse = 
 enum Input : uint8_t { b_descriptor, scale_d, metadata, a_operand };
 
 bool a_in_registers(const Instruction& in) { return in.inputs > a_operand + 1; }
-
-/// A matrix in shared memory, as a descriptor gives it.
-class SharedMatrix {
- public:
-  SharedMatrix(Word descriptor, Type type, bool transposed)
-      : start_((descriptor & 0x3FFF) << 4),
-        leading_((descriptor >> 16 & 0x3FFF) << 4),
-        stride_((descriptor >> 32 & 0x3FFF) << 4),
-        base_((descriptor >> 49 & 7) << 7),
-        swizzle_(descriptor >> 62 == 0 ? 0 : 256 >> (descriptor >> 62)),
-        type_(type),
-        transposed_(transposed) {}
-
-  /// Reads rows `first` to `first + rows` into `out[x * row_step + k * depth_step]`, and calls
-  /// `spoil(x, origin)` for each row that holds poison.
-  template <class Spoil>
-  void read(const Instruction& in, Access& access, int first, int rows, int depth, float* out,
-            int row_step, int depth_step, Spoil spoil) const {
-    Warp& warp = *access.warp;
-    const int size = bytes_of(type_), per_chunk = chunk_bytes / size;
-    const int along = transposed_ ? row_step : depth_step;
-    for (int x = 0; x < rows; x += transposed_ ? per_chunk : 1)
-      for (int k = 0; k < depth; k += transposed_ ? 1 : per_chunk) {
-        const Word address = warp.block->rank << rank_shift | address_of(first + x, k);
-        const Place place = locate(warp, in, 0, {Space::shared, address, chunk_bytes, chunk_bytes});
-        float values[chunk_bytes];
-        decode_elements(type_, place.data, per_chunk, values);
-        for (int i = 0; i < per_chunk; ++i)
-          out[x * row_step + k * depth_step + i * along] = values[i];
-        if (touch(access, place, chunk_bytes)) continue;
-        for (int i = 0; i < per_chunk; ++i)
-          if (!place.shadow->is_defined(place.data + size_t{1} * i * size))
-            spoil(transposed_ ? x + i : x, origin_of(access, place, chunk_bytes));
-      }
-  }
-
- private:
-  uint32_t address_of(uint32_t x, uint32_t k) const {
-    const uint32_t size = bytes_of(type_), width = swizzle_;
-    uint32_t offset = 0;
-    if (!transposed_)
-      offset = x / 8 * stride_ +
-               (width != 0 ? x % 8 * width + k * size : x % 8 * 16 + k * size / 16 * leading_);
-    else if (width == 0)
-      offset = x * size / 16 * stride_ + k / 8 * leading_ + k % 8 * 16;
-    else
-      offset = x * size / width * leading_ + x * size % width + k / 8 * stride_ + k % 8 * width;
-    return (swizzled(start_ + offset - base_, width) + base_) & low_bits(18);
-  }
-
-  uint32_t start_, leading_, stride_, base_, swizzle_;
-  Type type_;
-  bool transposed_;
-};
 
 [[noreturn]] void report_missing_fence(Warp& warp, const Instruction& in,
                                        const WgmmaState::Register* touched) {
@@ -148,12 +94,9 @@ void run_product(std::span<Warp* const> warps, Warpgroup& group) {
   MatrixB b;
   ProductPoison b_poison;
   Access b_access{.record = record, .warp = &leader, .collective = warps};
-  SharedMatrix(input(0, b_descriptor)[0], first.second_type, first.flags & b_transposed)
-      .read(first, b_access, 0, columns, depth, b.data(), 1, columns,
-            [&](int n, const Origin& origin) {
-              b_poison.columns[n] = b_poison.any = true;
-              b_poison.origin = origin;
-            });
+  SharedMatrix(*leader.block, input(0, b_descriptor)[0], first.second_type,
+               first.flags & b_transposed)
+      .read_b(first, b_access, 0, columns, columns, depth, b, b_poison);
 
   for (int w = 0; w < group_warps; ++w) {
     Warp& warp = *warps[w];
@@ -164,13 +107,8 @@ void run_product(std::span<Warp* const> warps, Warpgroup& group) {
       read_a_fragment(warp, in, in.outputs + a_operand, 4, a, poison);
     } else {
       Access access{.record = record, .warp = &warp, .collective = warps.subspan(w, 1)};
-      SharedMatrix(input(w, a_operand)[0], in.source_type, in.flags & a_transposed)
-          .read(in, access, product_rows * w, product_rows, packed_depth, a.at[0].data(),
-                max_product_depth, 1, [&](int m, const Origin& origin) {
-                  poison.rows |= 1U << m;
-                  poison.any = true;
-                  poison.origin = origin;
-                });
+      SharedMatrix(*warp.block, input(w, a_operand)[0], in.source_type, in.flags & a_transposed)
+          .read_a(in, access, product_rows * w, packed_depth, a, poison);
     }
     if (in.flags & sparse) expand_sparse(warp, in, input(w, metadata), in.mode, depth, a);
     if (in.flags & negated)
@@ -334,7 +272,7 @@ void mark_wgmma_registers(Program& program) {
 
 bool decode_wgmma(Decoder& d) {
   if (d.opcode != "wgmma") return false;
-  d.require_sm_90a();
+  d.require_specific({90});
   const int kind = d.require_one_of({"mma_async", "fence", "commit_group", "wait_group"});
   d.require("sync");
   d.require("aligned");

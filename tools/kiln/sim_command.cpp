@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <cstdio>
 #include <cstring>
 #include <memory>
 
@@ -43,7 +44,8 @@ std::array<uint32_t, 3> extents_option(const CommandLine& line, const std::strin
   return {extents[0], extents[1], extents[2]};
 }
 
-/// A number as a parameter's bytes. An untyped parameter is a float if the number is written as one.
+/// A number as a parameter's bytes. An untyped parameter is a float if the number is written as
+/// one.
 std::string encode_number(const std::string& word, const EntryParameter& parameter) {
   const std::optional<int64_t> integer = parse_integer(word);
   const std::optional<double> real = parse_real(word);
@@ -54,11 +56,15 @@ std::string encode_number(const std::string& word, const EntryParameter& paramet
   std::string bytes(size, '\0');
   const char kind = parameter.type[0];
   if (integer && kind != 'f') {
-    if (size < 8 && (*integer >= int64_t{1} << (8 * size) || *integer < -(int64_t{1} << (8 * size - 1))))
+    if (size < 8 &&
+        (*integer >= int64_t{1} << (8 * size) || *integer < -(int64_t{1} << (8 * size - 1))))
       throw Error("it does not fit in " + std::to_string(size) + " bytes");
     std::memcpy(bytes.data(), &*integer, size);
   } else if ((kind == 'f' || kind == 'b') && (size == 2 || size == 4 || size == 8)) {
-    encode(size == 2 ? f16 : size == 4 ? f32 : f64, real ? *real : static_cast<double>(*integer), bytes.data());
+    encode(size == 2   ? f16
+           : size == 4 ? f32
+                       : f64,
+           real ? *real : static_cast<double>(*integer), bytes.data());
   } else {
     throw Error("its parameter is an integer, of type ." + std::string(parameter.type));
   }
@@ -69,9 +75,11 @@ std::string encode_number(const std::string& word, const EntryParameter& paramet
 std::string encode_map(Device& device, const TensorView& tensor, const std::string& box) {
   const size_t slash = std::min(box.find('/'), box.size());
   const std::vector<uint32_t> sides = parse_extents(box.substr(0, slash), 'x');
-  const std::optional<int64_t> swizzle = slash < box.size() ? parse_integer(box.substr(slash + 1)) : 0;
+  const std::optional<int64_t> swizzle =
+      slash < box.size() ? parse_integer(box.substr(slash + 1)) : 0;
   detail::TensorMapSpec spec{.dtype = tensor.dtype, .rank = tensor.rank, .address = tensor.data};
-  if (sides.empty() || std::ssize(sides) != tensor.rank || sides.size() > spec.box.size() || !swizzle)
+  if (sides.empty() || std::ssize(sides) != tensor.rank || sides.size() > spec.box.size() ||
+      !swizzle)
     throw Error("a tensor map's box has a side for each of up to 5 axes, as in a.npy@64x32/128");
   spec.swizzle_bytes = std::clamp<int64_t>(*swizzle, -1, 256);
   for (int axis = 0; axis < tensor.rank; ++axis) {
@@ -98,7 +106,8 @@ class Arguments {
     const size_t colon = paths.find(".npy:");
     Buffer buffer{.input = colon == std::string::npos ? paths : paths.substr(0, colon + 4)};
     if (colon != std::string::npos) buffer.output = paths.substr(colon + 5);
-    if (colon != std::string::npos && buffer.output.empty()) throw Error("no file follows the colon");
+    if (colon != std::string::npos && buffer.output.empty())
+      throw Error("no file follows the colon");
     buffer.tensor = read_npy(buffer.input);
     if (dtype_ && is_float(buffer.tensor.dtype)) buffer.tensor = convert(buffer.tensor, *dtype_);
 
@@ -107,20 +116,23 @@ class Arguments {
       return values_.push_back(buffer.tensor.bytes);
     if (parameter.bytes != (is_map ? tensor_map_bytes : sizeof(void*)) || parameter.type[0] == 'f')
       throw Error("its parameter, ." + std::string(parameter.type) + " of " +
-                  std::to_string(parameter.bytes) + " bytes, is no " + (is_map ? "tensor map" : "pointer"));
+                  std::to_string(parameter.bytes) + " bytes, is no " +
+                  (is_map ? "tensor map" : "pointer"));
     buffer.view = upload(buffer.tensor);
-    values_.push_back(is_map ? encode_map(device_, buffer.view, word.substr(at + 1))
-                             : std::string(reinterpret_cast<char*>(&buffer.view.data), sizeof(void*)));
+    values_.push_back(is_map
+                          ? encode_map(device_, buffer.view, word.substr(at + 1))
+                          : std::string(reinterpret_cast<char*>(&buffer.view.data), sizeof(void*)));
     buffers_.push_back(std::move(buffer));
   }
 
   void launch(detail::Function function, detail::LaunchConfig config) {
     std::vector<detail::Region> regions;
     for (const Buffer& buffer : buffers_) regions.push_back({buffer.input, buffer.view});
-    config.regions = regions;
+    if (device_.is_simulator()) config.regions = regions;
     std::vector<void*> pointers;
     for (std::string& value : values_) pointers.push_back(value.data());
     device_.launch(function, config, pointers.data(), nullptr);
+    device_.synchronize(nullptr);
   }
 
   void save() {
@@ -140,7 +152,7 @@ class Arguments {
     TensorView view;
   };
 
-  /// The simulator frees the memory when it goes.
+  /// The memory lasts as long as the device.
   TensorView upload(const HostTensor& tensor) {
     TensorView view{.data = device_.allocate(tensor.bytes.size() + guard_bytes),
                     .dtype = tensor.dtype,
@@ -165,32 +177,36 @@ int simulate(const CommandLine& line) {
   const std::vector<std::string>& words = line.words();
   if (words.size() < 2) throw Error("sim needs a PTX file and an entry's name");
   if (!line.has("--grid") || !line.has("--block")) throw Error("sim needs --grid and --block");
-  if (line.value("--device").value_or("sim") != "sim") throw Error("sim runs only on --device sim");
   detail::LaunchConfig config{
       .grid = extents_option(line, "--grid"),
       .block = extents_option(line, "--block"),
       .cluster = extents_option(line, "--cluster"),
       .shared_bytes = static_cast<uint32_t>(line.integer("--shared", 0, 0, UINT32_MAX))};
   SimulatorOptions options{.checks = !line.has("--no-checks"), .strict = line.has("--strict")};
-  options.target = line.value("--target").value_or(options.target);
+  if (line.has("--counts"))
+    options.count = [](std::string_view, std::span<const LineTraffic> lines) {
+      std::fputs(to_string(lines).c_str(), stdout);
+    };
   options.step_limit = line.integer("--step-limit", options.step_limit, 1, INT64_MAX);
   options.threads = line.integer("--threads", 0, 0, 1024);
 
   const std::string ptx = read_file(words[0], max_ptx_bytes);
-  std::unique_ptr<Device> device;
-  const auto load = [&](int default_sms) {
-    options.sms = line.integer("--sms", default_sms, 1, 1024);
-    device = make_simulator(options);
+  const auto naming_the_file = [&](const auto& step) {
     try {
-      return device->load(ptx, {}, words[1], config.shared_bytes);
+      return step();
     } catch (const Error& error) {
-      throw Error(words[0] + ": " + error.what());
+      throw Error(words[0] + ": " + error.what(), error.kind());
     }
   };
-  detail::Function function = load(options.sms);
-  const detail::EntrySignature signature = detail::signature_of(function);
+  const detail::EntrySignature signature =
+      naming_the_file([&] { return detail::signature_of(ptx, words[1]); });
   config.cooperative = signature.syncs_grid || line.has("--cooperative");
-  if (config.cooperative) function = load(cooperative_sms);
+  options.target = line.value("--target").value_or(std::string(signature.target));
+  options.sms = line.integer("--sms", config.cooperative ? cooperative_sms : options.sms, 1, 1024);
+  const std::shared_ptr<Device> device =
+      line.value("--device").value_or("sim") == "sim" ? make_simulator(options) : open_device(line);
+  const detail::Function function =
+      naming_the_file([&] { return device->load(ptx, {}, words[1], config.shared_bytes); });
 
   if (words.size() - 2 != signature.parameters.size()) {
     std::string types;
@@ -226,13 +242,22 @@ Command sim_command() {
           "  --cooperative      keep all blocks resident; implied by a grid-wide sync\n"
           "  --strict           hold to the PTX ISA's letter\n"
           "  --no-checks        check only bounds, alignment and deadlocks\n"
+          "  --counts           print bytes, sectors and bank conflicts by source line\n"
+          "  --device gpu       run the same launch on the GPU, to compare results\n"
           "  --step-limit N     instructions that a warp may run (10000000)\n"
-          "  --target sm_90a    sm_80, sm_86, sm_89, sm_90a, sm_100a, sm_103a or sm_120a\n"
+          "  --target NAME      the simulated card (sm_90a, or the PTX's own if that is newer)\n"
           "  --sms N            how many SMs the simulator has (4; 132 if cooperative)\n"
           "  --threads N        host threads (one a core)\n"
           "  --dtype bf16       convert floating buffers",
-          with_common_options({{"--grid"}, {"--block"}, {"--cluster"}, {"--shared"}, {"--step-limit"},
-                               {"--threads"}, {"--cooperative", flag}, {"--strict", flag},
+          with_common_options({{"--grid"},
+                               {"--block"},
+                               {"--cluster"},
+                               {"--shared"},
+                               {"--step-limit"},
+                               {"--threads"},
+                               {"--cooperative", flag},
+                               {"--strict", flag},
+                               {"--counts", flag},
                                {"--no-checks", flag}}),
           simulate};
 }
