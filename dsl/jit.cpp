@@ -1,14 +1,19 @@
 #include "kiln/dsl/jit.h"
 
 #include "kiln/compiler/compile.h"
+#include "kiln/dsl/module.h"
 #include "kiln/dsl/trace/operands.h"
-#include "kiln/runtime/error.h"
+#include "kiln/runtime/internal/disk_cache.h"
+#include "kiln/runtime/internal/host_compiler.h"
+#include "kiln/runtime/internal/parallel.h"
+#include "kiln/runtime/internal/text.h"
+#include "llvm/ADT/ScopeExit.h"
 
 namespace kiln::detail {
 
 namespace {
 
-constexpr size_t max_variants = 4096;
+constexpr size_t max_variants = 4096, traces_in_memory = 64;
 
 /// A traced program, with the context that owns its types.
 struct Traced {
@@ -28,7 +33,7 @@ class TracingSource : public VariantSource {
         where_(where) {}
 
   std::shared_ptr<const Variant> compile(const Request& request) const override {
-    if (request.checked) trace(request, {}, true);
+    if (request.checked) trace(request, true);
     return finish(trace(request), request);
   }
 
@@ -39,45 +44,90 @@ class TracingSource : public VariantSource {
   std::vector<std::shared_ptr<const Variant>> compile_all(const Request& request) const override {
     std::vector<std::shared_ptr<const Variant>> variants;
     std::vector<std::vector<bool>> paths{{}};
-    for (size_t next = 0; next < paths.size(); ++next) {
-      if (paths.size() > max_variants)
-        throw Error(fmt::format("{} has more than {} variants", name_, max_variants));
-      Traced traced = trace(request, paths[next]);
-      for (size_t fork = paths[next].size(); fork < traced.choices.size(); ++fork) {
-        paths.emplace_back(traced.choices.begin(),
-                           traced.choices.begin() + static_cast<ptrdiff_t>(fork));
-        paths.back().push_back(!traced.choices[fork]);
+    std::vector<std::string> left_out;
+    for (size_t next = 0; next < paths.size();) {
+      // The author's function runs on this thread alone, and a batch at a time is compiled.
+      std::vector<Traced> batch;
+      for (; next < paths.size() && batch.size() < traces_in_memory; ++next) {
+        Traced traced;
+        try {
+          trace(traced, request, paths[next]);
+        } catch (const Error& error) {
+          // A kernel may refuse other sizes than the example's, and then so does its bundle.
+          if (next == 0 || error.kind() != Error::Kind::bad_input) throw;
+          left_out.push_back(error.what());
+        }
+        for (size_t fork = paths[next].size(); fork < traced.choices.size(); ++fork) {
+          paths.emplace_back(traced.choices.begin(),
+                             traced.choices.begin() + static_cast<ptrdiff_t>(fork));
+          paths.back().push_back(!traced.choices[fork]);
+        }
+        if (paths.size() > max_variants)
+          refuse(name_, " has more than ", max_variants, " ways through its `choose`s");
+        if (traced.module) batch.push_back(std::move(traced));
       }
-      variants.push_back(finish(std::move(traced), request));
+      const size_t first = variants.size();
+      variants.resize(first + batch.size());
+      in_parallel(batch.size(),
+                  [&](size_t i) { variants[first + i] = finish(std::move(batch[i]), request); });
     }
+    if (left_out.empty()) return variants;
+    auto warned = std::make_shared<Variant>(*variants[0]);
+    warned->warnings.push_back(
+        concat(name_, " refuses ", left_out.size(), " of its ", paths.size(),
+               " branches: ", left_out[0].substr(0, left_out[0].find('\n'))));
+    variants[0] = warned;
     return variants;
   }
 
  private:
-  Traced trace(const Request& request, const std::vector<bool>& forced = {},
-               bool loops_twice = false) const {
-    Traced traced;
+  /// If it throws, `traced` still has the choices up to there.
+  void trace(Traced& traced, const Request& request, const std::vector<bool>& forced,
+             bool loops_twice = false) const {
     for (const DType index_type : {i32, i64}) {
       try {
         Trace trace(*traced.context, {name_, where_, &target_named(request.target), parameters_,
                                       request.arguments, index_type, loops_twice, forced});
+        const llvm::scope_exit keep_choices(
+            [&] { traced.choices = std::move(trace.call.choices); });
         body_();
         unite_resources(trace.program, trace.call.signature);
         traced.module = trace.finish();
         traced.signature = std::move(trace.call.signature);
-        traced.choices = std::move(trace.call.choices);
-        break;
+        return;
       } catch (const NeedsWideIndices&) {
         continue;
       }
     }
+  }
+
+  Traced trace(const Request& request, bool loops_twice = false) const {
+    Traced traced;
+    trace(traced, request, {}, loops_twice);
     return traced;
   }
 
-  static std::shared_ptr<const Variant> finish(Traced traced, const Request& request) {
-    Variant variant = ir::compile(*traced.module, request.checked);
-    variant.plan.signature = std::move(traced.signature);
-    return std::make_shared<const Variant>(std::move(variant));
+  std::shared_ptr<const Variant> finish(Traced traced, const Request& request) const {
+    const auto run_compiler = [&] { return ir::compile(*traced.module, request.checked); };
+    // The assembler and libdevice are inside this library, and the trace names its target.
+    static const std::string compiler =
+        identity_of_library(reinterpret_cast<const void*>(&make_kernel));
+    DiskCache& cache = DiskCache::of_process();
+    const bool passes_must_run = cache.path().empty() || !environment("KILN_DUMP").empty();
+    auto variant = std::make_shared<Variant>(
+        passes_must_run
+            ? run_compiler()
+            : *cache.variant(concat("kernel\n", compiler, "\n", ir::to_text(*traced.module)),
+                             label_for(request), run_compiler));
+    variant->plan.signature = std::move(traced.signature);
+    return variant;
+  }
+
+  std::string label_for(const Request& request) const {
+    std::string label = name_;
+    for (const Argument& argument : request.arguments.first(parameters_.size()))
+      if (argument.kind == Argument::Kind::tensor) label += " " + describe(argument.tensor);
+    return concat(label, " for ", request.target);
   }
 
   std::string name_;
@@ -85,6 +135,21 @@ class TracingSource : public VariantSource {
   std::function<void()> body_;
   Location where_;
 };
+
+/// Empty if there is none; else it completes a sentence that begins with the kernel's name.
+std::string problem_with(const std::vector<ParameterName>& names,
+                         const std::vector<Parameter>& parameters) {
+  if (parameters.size() > max_arguments)
+    return concat(" has more than ", max_arguments, " parameters");
+  if (!names.empty() && names.size() != parameters.size())
+    return concat(" has ", parameters.size(), " parameters that a call passes, and ", names.size(),
+                  " names");
+  for (const ParameterName& named : names) {
+    if (std::ranges::count(names, named.name, &ParameterName::name) > 1)
+      return concat(" has two parameters named '", named.name, "'");
+  }
+  return {};
+}
 
 }  // namespace
 
@@ -95,9 +160,11 @@ const Argument& constant_parameter(int index) { return tracing().call.constant(i
 Kernel make_kernel(std::string name, std::vector<Parameter> parameters,
                    const std::vector<ParameterName>& names, std::function<void()> body,
                    Location where) {
-  if (!names.empty() && names.size() != parameters.size())
-    throw Error(fmt::format("{} has {} parameters that a call passes, and {} names", name,
-                            parameters.size(), names.size()));
+  if (!names.empty()) where = names[0].where;
+  if (const std::string problem = problem_with(names, parameters); !problem.empty()) {
+    refuse_definition(concat(where.file_name(), ":", where.line(), ": ", name, problem));
+    return {std::move(name), {}, std::span<const std::shared_ptr<const Variant>>()};
+  }
   for (auto [index, parameter] : llvm::enumerate(parameters)) {
     parameter.name = names.empty() ? fmt::format("arg{}", index) : names[index].name;
     if (names.empty() || !names[index].default_value) continue;

@@ -17,11 +17,13 @@ namespace kiln {
 
 /// A parameter's name. One that has a default is passed by name, and so is an optional tensor.
 struct ParameterName {
-  ParameterName(const char* text) : name(text) {}
-  ParameterName(const char* text, Argument value) : name(text), default_value(value) {}
+  ParameterName(const char* text, Location at = Location::current()) : name(text), where(at) {}
+  ParameterName(const char* text, Argument value, Location at = Location::current())
+      : name(text), default_value(value), where(at) {}
 
   std::string name;
   std::optional<Argument> default_value;
+  Location where;
 };
 
 namespace detail {
