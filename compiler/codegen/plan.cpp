@@ -1,5 +1,6 @@
 #include "kiln/compiler/codegen/plan.h"
 
+#include "kiln/compiler/codegen/foreign_ptx.h"
 #include "kiln/compiler/ir/facts.h"
 #include "llvm/ADT/TypeSwitch.h"
 
@@ -100,6 +101,11 @@ kiln::detail::Launch launch_of(DispatchOp op, Expressions& expressions) {
                               .cooperative = op.getCooperative(),
                               .dependent = op.getDependent(),
                               .beside_previous = op.getBesidePrevious()};
+  if (const auto block = op->getAttrOfType<DenseI32ArrayAttr>(kiln::detail::block_attribute);
+      block && block.size() == 2) {
+    launch.threads_y = block[0];
+    launch.threads_z = block[1];
+  }
   for (auto [id, extent] : llvm::zip(launch.grid, op.getGrid())) id = expressions.of(extent);
   for (Value value : op.getOperandsPassed()) {
     auto map = value.getDefiningOp<TensorMapOp>();

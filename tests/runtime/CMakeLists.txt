@@ -15,6 +15,10 @@ kiln_add_runtime_test(runtime-test
     values_test.cpp
   LIBRARIES kiln-sim)
 
+if(TARGET kiln)
+  kiln_add_runtime_test(cuda-test SOURCES cuda_test.cpp LIBRARIES kiln kiln-sim)
+endif()
+
 find_path(KILN_CUDA_INCLUDE_DIR cuda.h HINTS ENV CUDA_HOME /usr/local/cuda
   PATH_SUFFIXES include targets/x86_64-linux/include)
 if(KILN_CUDA_INCLUDE_DIR)
