@@ -11,6 +11,10 @@
 #include "kiln/tools/kiln/files.h"
 #include "kiln/tools/kiln/inputs.h"
 
+#ifdef KILN_HAS_LIBRARY
+#include "kiln/compiler/inspect.h"
+#endif
+
 namespace kiln::cli {
 namespace {
 
@@ -28,6 +32,12 @@ void report(const detail::Variant& variant, bool with_resources) {
     }
     std::cerr << '\n';
   }
+}
+
+void explain([[maybe_unused]] const std::string& ir) {
+#ifdef KILN_HAS_LIBRARY  // Without it, no kernel has IR.
+  for (const std::string& decision : detail::explain_decisions(ir)) std::cout << decision << '\n';
+#endif
 }
 
 /// Each example is KERNEL INPUT... [KEY=VALUE...], and a `+` parts them.
@@ -66,6 +76,8 @@ int compile(const CommandLine& line) {
   if (line.has("--embed") && form != "bundle") throw Error("--embed needs --emit bundle");
   if (line.has("--description") && form != "ptx" && form != "cubin")
     throw Error("--description needs --emit cubin or ptx");
+  if (line.has("--explain") && form == "bundle")
+    throw Error("--explain takes one variant, not a bundle");
   if (form == "bundle") return export_bundle(line);
   if (chosen_targets(line).size() > 1) throw Error("only a bundle can have several targets");
   const std::vector<Kernel> kernels = available_kernels(line);
@@ -74,6 +86,10 @@ int compile(const CommandLine& line) {
       parse_inputs(kernel, std::span(line.words()).subspan(1), chosen_dtype(line)));
   const std::string target = chosen_target(line);
 
+  if (line.has("--explain")) {
+    explain(kernel.ir(target, call));
+    if (!line.has("-o")) return 0;
+  }
   FileContents file{.path = line.value("-o").value_or("-")};
   std::vector<FileContents> files;
   if (form == "ir") {
@@ -104,6 +120,7 @@ Command compile_command() {
       "  --dtype bf16     convert floating inputs\n"
       "  --load FILE      take kernels from a .cpp, a shared library or a bundle\n"
       "  --config NAME=N  fix a tunable of the kernel\n"
+      "  --explain        print what the compiler decided at which line, in place of the PTX\n"
       "  --resources      print each entry's registers, spills, threads and shared memory\n"
       "  --description F  write JSON that says how to launch the cubin or PTX\n"
       "A bundle takes several examples, parted by +, and a list such as --target sm_80,sm_90a.\n"
@@ -113,6 +130,7 @@ Command compile_command() {
                            {"-o"},
                            {"--description"},
                            {"--embed"},
+                           {"--explain", Option::Takes::nothing},
                            {"--resources", Option::Takes::nothing}}),
       compile};
 }
