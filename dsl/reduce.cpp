@@ -49,7 +49,7 @@ Values combine_along(const Values& tiles, int axis, const Values& identity, cons
   if (merged.size() != tiles.size())
     reject("the combiner must give {} values, not {}", tiles.size(), merged.size());
   const bool plain = llvm::all_of(body, [](mlir::Operation& inner) {
-    return mlir::isPure(&inner) && inner.getNumRegions() == 0 &&
+    return mlir::isMemoryEffectFree(&inner) && inner.getNumRegions() == 0 &&
            llvm::none_of(inner.getResults(), ir::is_tile);
   });
   if (!plain) reject("a combiner may only do arithmetic on scalars; use `where` to choose");

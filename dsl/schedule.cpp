@@ -19,7 +19,7 @@ int join_earlier_roles(mlir::Block& body) {
   llvm::SmallVector<mlir::Operation*> between;
   auto op = body.rbegin();
   for (; op != body.rend() && !llvm::isa<ir::RoleOp>(*op); ++op) {
-    if (!mlir::isPure(&*op) && !llvm::isa<ir::AllocOp, ir::BarriersOp>(*op)) return 0;
+    if (!mlir::isMemoryEffectFree(&*op) && !llvm::isa<ir::AllocOp, ir::BarriersOp>(*op)) return 0;
     between.push_back(&*op);
   }
   if (op == body.rend()) return 0;

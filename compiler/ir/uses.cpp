@@ -64,7 +64,7 @@ bool is_solo(RoleOp role) {
       return WalkResult(success(copy.getEngine() == Engine::tma));
     if (auto load = dyn_cast<LoadOp>(op)) return WalkResult(success(!is_tile(load)));
     const bool scalar = llvm::none_of(op->getResults(), is_tile) &&
-                        (isPure(op) || isa<scf::SCFDialect>(op->getDialect()) ||
+                        (isMemoryEffectFree(op) || isa<scf::SCFDialect>(op->getDialect()) ||
                          isa<AwaitOp, WaitOp, WaitGroupOp, FenceOp>(op));
     return WalkResult(success(scalar));
   });

@@ -52,6 +52,13 @@ Boxes cut_into_boxes(CopyOp op, const Access& global, const Access& shared, int 
        alloc.getName().str(), storage.alignment());
 }
 
+LogicalResult computed_alike(Value a, Value b) {
+  return success(a == b || (!isa<WorkspaceOp>(a.getDefiningOp()) &&
+                            OperationEquivalence::isEquivalentTo(
+                                a.getDefiningOp(), b.getDefiningOp(), computed_alike, nullptr,
+                                OperationEquivalence::IgnoreLocations)));
+}
+
 Value tensor_map_for(Lowering& at, CopyOp op, const Access& global, ArrayRef<int> order,
                      const Boxes& boxes, int swizzle) {
   Emitter host(at.launch);
@@ -75,8 +82,7 @@ Value tensor_map_for(Lowering& at, CopyOp op, const Access& global, ArrayRef<int
   auto map = TensorMapOp::create(host, op.getLoc(), host.getI64Type(), tensor.getAddress(), extents,
                                  strides, dtype, box, swizzle);
   for (Value earlier : at.tensor_maps) {
-    if (OperationEquivalence::isEquivalentTo(earlier.getDefiningOp(), map,
-                                             OperationEquivalence::IgnoreLocations)) {
+    if (succeeded(computed_alike(earlier, map))) {
       map.erase();
       return earlier;
     }

@@ -79,6 +79,8 @@ bool is_zero(Value tile) {
 
 void prepare_warpgroup(MmaOp op, const Product& product) {
   OpBuilder builder(op);
+  // The author cannot know when a buffer or registers that are added here fall free.
+  bool must_finish = !op.getAsync();
   for (int side : {0, 1}) {
     Value factor = op->getOperand(side);
     bool to_shared = side == 1 || comes_from_memory(factor);
@@ -91,12 +93,15 @@ void prepare_warpgroup(MmaOp op, const Product& product) {
         continue;
       factor = load_window(builder, op.getLoc(), factor);
       to_shared = side == 1;
+      must_finish = true;
     }
+    must_finish |= to_shared && op->getParentOfType<LoopLikeOpInterface>() &&
+                   !op->getParentOfType<LoopLikeOpInterface>().isDefinedOutsideOfLoop(factor);
     op->setOperand(side, to_shared ? in_shared(factor, op) : factor);
   }
   if (is_zero(op.getAccumulator()))
     op.getKeepMutable().assign(arith::ConstantIntOp::create(builder, op.getLoc(), 0, 1));
-  if (op.getAsync()) return;
+  if (!must_finish) return;
   op.setAsync(true);
   builder.setInsertionPointAfter(op);
   auto wait = WaitOp::create(builder, op.getLoc(), op.getType(), op.getResult());

@@ -25,8 +25,9 @@ ArrayRef<NamedPass> all_passes() {
       {"mark-threads", mark_threads},  // First: folding could hide that a value is a thread's own.
       {"clean", clean},
       {"choose-warps", choose_warps},
+      {"pipeline-loops", pipeline_loops},  // After warps: it adds the producer's to them.
+      {"clean", clean},
       {"choose-atoms", choose_atoms},
-      {"pipeline-loops", pipeline_loops},  // After atoms, which decide what is in shared memory.
       {"choose-copies", choose_copies},
       {"place-afters", place_afters},
       {"infer-layouts", infer_layouts},  // After pipelining: roles decide who holds a tile.

@@ -46,7 +46,16 @@ void delay(AfterOp after, scf::ForOp loop, size_t position) {
   };
   rewriter.setInsertionPoint(after);
   emit_with(longer.getRegionIterArgs()[position], longer.getRegionIterArgs().take_back(count));
-  rewriter.setInsertionPointAfter(longer);
+  // What cannot block, such as passing a turn on, need not wait for the last product.
+  Operation* next = longer->getNextNode();
+  while (next && next->getNextNode() && next->getNumRegions() == 0 &&
+         (isa<ArriveOp>(next) ||
+          (isMemoryEffectFree(next) && llvm::none_of(next->getOperands(), is_tile))))
+    next = next->getNextNode();
+  if (next)
+    rewriter.setInsertionPoint(next);
+  else
+    rewriter.setInsertionPointAfter(longer);
   emit_with(longer.getResult(position), longer.getResults().take_back(count));
 }
 

@@ -1,0 +1,155 @@
+#include "kiln/compiler/passes/feeds.h"
+
+#include "kiln/compiler/ir/uses.h"
+#include "kiln/compiler/passes/passes.h"
+
+namespace kiln::ir {
+
+namespace {
+
+bool is_in_launch(Operation* op) { return op && op->getParentOfType<LaunchOp>(); }
+
+bool reads_constant_memory(LoadOp load) {
+  GlobalOp tensor = Access(load.getWindow()).global;
+  return tensor && llvm::none_of(touches_on(tensor, load->getParentOfType<LaunchOp>()),
+                                 [](const Touch& touch) { return touch.writes; });
+}
+
+/// The products that `tile` becomes a factor of, by operations that work on it alone.
+void find_products(Value tile, llvm::SmallSetVector<Operation*, 8>& seen) {
+  for (OpOperand& use : tile.getUses()) {
+    Operation* user = use.getOwner();
+    const bool passes_on = user->hasTrait<OpTrait::Elementwise>() ||
+                           isa<PermuteOp, ReshapeOp, BroadcastOp, ExtractOp, ConcatOp>(user);
+    if (!(passes_on || (isa<MmaOp>(user) && use.getOperandNumber() < 2)) || !seen.insert(user))
+      continue;
+    if (passes_on)
+      for (const Value result : user->getResults()) find_products(result, seen);
+  }
+}
+
+std::optional<std::string> obstacle_to(LoadOp load, ArrayRef<MmaOp> products) {
+  if (!reads_constant_memory(load)) return "the launch also writes to this tensor";
+  if (load.getPadding() && !matchPattern(load.getPadding(), m_PosZeroFloat()) &&
+      !matchPattern(load.getPadding(), m_Zero()))
+    return "its padding is not zero";
+  if (llvm::any_of(products, [](MmaOp op) { return op.getAsync(); }))
+    return "the author schedules its product";
+  return std::nullopt;
+}
+
+}  // namespace
+
+std::optional<std::string> Slice::add(LoadOp load) {
+  Slice larger = *this;
+  larger.need_control(load->getParentOp());
+  for (const Value operand : load->getOperands()) larger.need(operand);
+  if (larger.obstacle_) return larger.obstacle_;
+  *this = std::move(larger);
+  return std::nullopt;
+}
+
+void Slice::need_control(Operation* op) {
+  if (isa<LaunchOp>(op) || !ops_.insert(op).second) return;
+  if (!isa<scf::ForOp, scf::IfOp>(op)) obstacle_ = "it depends on a loop that has a leave_if";
+  for (const Value operand : op->getOperands().take_front(isa<scf::ForOp>(op) ? 3 : 1))
+    need(operand);
+  need_control(op->getParentOp());
+}
+
+void Slice::need(Value value) {
+  Operation* op =
+      isa<OpResult>(value) ? value.getDefiningOp() : value.getParentBlock()->getParentOp();
+  if (obstacle_ || !is_in_launch(op) || !values_.insert(value).second) return;
+  if (isa<scf::SCFDialect>(op->getDialect())) {
+    need_control(op);
+    auto loop = dyn_cast<scf::ForOp>(op);
+    if (obstacle_ || (loop && value == loop.getInductionVar())) return;
+    const unsigned index = isa<OpResult>(value) ? cast<OpResult>(value).getResultNumber()
+                                                : cast<BlockArgument>(value).getArgNumber() - 1;
+    need(op->getResult(index));
+    if (loop) need(loop.getInitArgs()[index]);
+    if (loop) need(loop.getRegionIterArgs()[index]);
+    for (Region& region : op->getRegions()) need(region.front().getTerminator()->getOperand(index));
+    return;
+  }
+  auto load = dyn_cast<LoadOp>(op);
+  if (load ? !reads_constant_memory(load)
+           : !isMemoryEffectFree(op) || op->getNumRegions() > 0 || isa<ArrangeOp, AssembleOp>(op))
+    obstacle_ = "its place depends on what " + describe(op->getLoc()) + " computes";
+  ops_.insert(op);
+  need_control(op->getParentOp());
+  for (const Value operand : op->getOperands()) need(operand);
+}
+
+int64_t Feed::bytes() const {
+  int64_t total = 0;
+  for (LoadOp load : loads)
+    total += round_up(ir::product(shape_of(load)) * bytes_of(getElementTypeOrSelf(load.getType())),
+                      1024);
+  return total;
+}
+
+SmallVector<Feed> find_feeds(LaunchOp launch, Slice& slice) {
+  SmallVector<Feed> feeds;
+  const SmallVector<MmaOp> all_products = collect<MmaOp>(launch);
+  for (LoadOp load : collect<LoadOp>(launch)) {
+    if (!is_tile(load) || !Access(load.getWindow()).global) continue;
+    llvm::SmallSetVector<Operation*, 8> users;
+    find_products(load, users);
+    const auto products =
+        llvm::filter_to_vector(all_products, [&](MmaOp op) { return users.contains(op); });
+    if (products.empty()) continue;
+    std::optional<std::string> obstacle = obstacle_to(load, products);
+    if (!obstacle) obstacle = slice.add(load);
+    if (obstacle) {
+      explain(load, "load not pipelined: " + *obstacle);
+      continue;
+    }
+    auto* feed = llvm::find_if(feeds, [&](Feed& f) {
+      return f.block() == load->getBlock() && f.product == products.front();
+    });
+    (feed == feeds.end() ? feeds.emplace_back(Feed{{}, products.front()}) : *feed)
+        .loads.push_back(load);
+  }
+  return feeds;
+}
+
+bool is_reached_alike(Operation* op) {
+  for (op = op->getParentOp(); !isa<LaunchOp, RoleOp>(op); op = op->getParentOp())
+    if (!llvm::all_of(op->getOperands().take_front(isa<scf::ForOp>(op) ? 3 : 1),
+                      is_same_in_cluster))
+      return false;
+  return true;
+}
+
+bool is_same_in_cluster(Value value) {
+  llvm::SetVector<Value> needed;
+  needed.insert(value);
+  for (size_t next = 0; next < needed.size(); ++next) {
+    Operation* op = needed[next].getDefiningOp();
+    if (!op) {
+      auto loop = dyn_cast<scf::ForOp>(Value(needed[next]).getParentBlock()->getParentOp());
+      if (!loop || needed[next] != loop.getInductionVar()) return false;
+      needed.insert_range(std::array{loop.getLowerBound(), loop.getStep()});
+      continue;
+    }
+    if (!is_in_launch(op)) continue;
+    if (auto id = dyn_cast<IdOp>(op); id && id.getId() != Id::block_y && id.getId() != Id::block_z)
+      return false;
+    if (op->getNumRegions() > 0 || !(isMemoryEffectFree(op) || isa<LoadOp>(op))) return false;
+    if (isa<arith::DivSIOp>(op)) {
+      Value dividend = op->getOperand(0);
+      if (auto widened = dividend.getDefiningOp<arith::ExtSIOp>()) dividend = widened.getIn();
+      auto id = dividend.getDefiningOp<IdOp>();
+      const int64_t cluster = op->getParentOfType<LaunchOp>().getCluster();
+      if (id && id.getId() == Id::block_x &&
+          constant_of(op->getOperand(1)).value_or(1) % cluster == 0)
+        continue;
+    }
+    needed.insert_range(op->getOperands());
+  }
+  return true;
+}
+
+}  // namespace kiln::ir

@@ -1,0 +1,41 @@
+#pragma once
+
+#include "kiln/compiler/ir/access.h"
+
+// Finding the loads that another role could make ahead of time.
+namespace kiln::ir {
+
+/// What it takes to make some loads again, away from the code that uses their results.
+class Slice {
+ public:
+  /// Adds what `load` needs. If that cannot be repeated, it adds nothing and gives the reason.
+  std::optional<std::string> add(LoadOp load);
+
+  bool contains(Operation* op) const { return ops_.contains(op); }
+  bool contains(Value value) const { return values_.contains(value); }
+
+ private:
+  void need(Value value);
+  void need_control(Operation* op);
+
+  DenseSet<Operation*> ops_;
+  DenseSet<Value> values_;
+  std::optional<std::string> obstacle_;
+};
+
+/// Loads in one block whose first product is the same, so that they share a stage and its barriers.
+struct Feed {
+  SmallVector<LoadOp, 2> loads;
+  MmaOp product;
+
+  Block* block() const { return loads.front()->getBlock(); }
+  int64_t bytes() const;
+};
+
+/// Explains each load that it leaves out.
+SmallVector<Feed> find_feeds(LaunchOp launch, Slice& slice);
+/// Whether all blocks of a cluster get to `op` equally often; and also compute `value` alike.
+bool is_reached_alike(Operation* op);
+bool is_same_in_cluster(Value value);
+
+}  // namespace kiln::ir
