@@ -63,9 +63,14 @@ bool is_solo(RoleOp role) {
     if (auto copy = dyn_cast<CopyOp>(op))
       return WalkResult(success(copy.getEngine() == Engine::tma));
     if (auto load = dyn_cast<LoadOp>(op)) return WalkResult(success(!is_tile(load)));
-    const bool scalar = llvm::none_of(op->getResults(), is_tile) &&
-                        (isMemoryEffectFree(op) || isa<scf::SCFDialect>(op->getDialect()) ||
-                         isa<AwaitOp, WaitOp, WaitGroupOp, FenceOp>(op));
+    if (auto store = dyn_cast<StoreOp>(op)) return WalkResult(success(!is_tile(store.getValue())));
+    if (auto atomic = dyn_cast<AtomicOp>(op))
+      return WalkResult(success(!is_tile(atomic) && atomic.getOrdering() == Ordering::relaxed));
+    // Hints, which one thread gives for all, are marked `once`.
+    const bool scalar =
+        llvm::none_of(op->getResults(), is_tile) &&
+        (isMemoryEffectFree(op) || isa<scf::SCFDialect>(op->getDialect()) ||
+         isa<AwaitOp, ArriveOp, WaitOp, WaitGroupOp, FenceOp>(op) || op->hasAttr("once"));
     return WalkResult(success(scalar));
   });
   return !result.wasInterrupted();

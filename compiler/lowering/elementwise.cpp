@@ -73,6 +73,8 @@ void lower_elementwise(Lowering& at, Operation* op) {
 }
 
 void lower(Lowering& at, PtxOp op) {
+  if (op->hasAttr("once"))
+    return at.in_leader(false, [&] { at.ptx(op.getText().str(), {}, op.getInputs()); });
   const Registers results = at.ptx(op.getText().str(), op.getResultTypes(), op.getInputs());
   op->replaceAllUsesWith(results);
 }

@@ -31,6 +31,25 @@ void wait_group(Lowering& at, Queue queue, int pending, bool per_thread) {
   }
 }
 
+/// Whether the author put arithmetic on tiles between the last product and this wait.
+bool hides_arithmetic(WaitGroupOp wait) {
+  for (Operation* op = wait->getPrevNode(); op && !isa<MmaOp, WaitGroupOp>(op);
+       op = op->getPrevNode())
+    if (op->hasTrait<OpTrait::Elementwise>() && is_tile(op->getResult(0)) &&
+        Distribution(op->getResult(0).getType()).register_count() >= 16)
+      return true;
+  return false;
+}
+
+/// ptxas hoists a wait to the top of its basic block, above the work that should overlap the
+/// products. So the block ends here, in a loop that never runs, which ptxas cannot know.
+void end_basic_block(Lowering& at) {
+  at.ptx(
+      "{\n.reg .pred never;\nsetp.gt.u32 never, $0, 32;\nagain:\n@never nanosleep.u32 0;\n"
+      "@never bra.uni again;\n}",
+      {}, at.block_warp());
+}
+
 void arrive(Lowering& at, ArriveOp op) {
   const Value address = at.barrier_address(op.getBarriers(), op.getIndex());
   const int blocks = static_cast<int>(at.launch.getCluster());
@@ -42,10 +61,13 @@ void arrive(Lowering& at, ArriveOp op) {
              {predicate});
     }
   };
-  if (op.getPerThread() || op.getOnce()) {
+  if (op.getPerThread() || op.getOnce() || at.solo) {
+    // The one thread that plays a role stands in for each of its warps.
+    const int count = op.getPerThread() || op.getOnce() ? 1 : at.team.warps;
     return at.in_leader(op.getPerThread(), [&] {
-      if (!op.getAllPeers()) return arrive_in(op.getPeer(), {});
-      for (int rank = 0; rank < blocks; ++rank) arrive_in(at.i32(rank), {});
+      for (int i = 0; i < count; ++i)
+        for (int rank = 0; rank < (op.getAllPeers() ? blocks : 1); ++rank)
+          arrive_in(op.getAllPeers() ? at.i32(rank) : op.getPeer(), {});
     });
   }
   at.ptx("bar.warp.sync -1;");
@@ -87,6 +109,7 @@ void lower_schedule(Lowering& at, Operation* op) {
   if (auto id = dyn_cast<IdOp>(op)) {
     at.set(id, {value_of(at, id.getId())});
   } else if (auto wait = dyn_cast<WaitGroupOp>(op)) {
+    if (wait.getQueue() == Queue::mma && hides_arithmetic(wait)) end_basic_block(at);
     wait_group(at, wait.getQueue(), wait.getPending(), wait.getPerThread());
   } else if (auto arrival = dyn_cast<ArriveOp>(op)) {
     arrive(at, arrival);

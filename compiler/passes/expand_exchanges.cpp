@@ -148,7 +148,8 @@ void expand_combining(Op op) {
 /// One owner makes each access, and passes the result to its replicas.
 void expand(AtomicOp op) {
   const Value result = op.getResult();
-  if (result.use_empty() || op.getPerThread() ||
+  const RoleOp role = Team(op).role;
+  if (result.use_empty() || op.getPerThread() || (role && is_solo(role)) ||
       (is_tile(result) && !Distribution(result.getType()).has_replicas()))
     return;
   give_scratch(op, product(shape_of(result)) * bytes_of(getElementTypeOrSelf(result)));
