@@ -7,6 +7,10 @@
 // Each file of kernels adds its own to the library.
 namespace kiln::kernels {
 
+void add_attention_kernels(std::vector<Kernel>& library);
+void add_attention_backward_kernels(std::vector<Kernel>& library);
+void add_decode_kernels(std::vector<Kernel>& library);
+void add_mla_kernels(std::vector<Kernel>& library);
 void add_elementwise_kernels(std::vector<Kernel>& library);
 void add_indexing_kernels(std::vector<Kernel>& library);
 void add_loss_kernels(std::vector<Kernel>& library);

@@ -10,6 +10,10 @@ namespace kiln {
 std::span<const Kernel> library() {
   static const std::vector<Kernel> all = [] {
     std::vector<Kernel> list;
+    kernels::add_attention_kernels(list);
+    kernels::add_attention_backward_kernels(list);
+    kernels::add_decode_kernels(list);
+    kernels::add_mla_kernels(list);
     kernels::add_elementwise_kernels(list);
     kernels::add_indexing_kernels(list);
     kernels::add_loss_kernels(list);

@@ -86,18 +86,22 @@ Device& simulator_for(const std::string& target) {
 }
 
 std::vector<Data> run_on(Device& device, const Trial& trial) {
-  const Kernel& kernel = library_kernel(trial.kernel);
+  const Kernel& kernel = trial.own != nullptr ? *trial.own : library_kernel(trial.kernel);
+  std::vector<Placed> named_tensors;
+  std::vector<Named> settings = trial.settings;
+  for (const auto& [name, input] : trial.named_inputs)
+    settings.push_back({name, named_tensors.emplace_back(device, input).tensor()});
   std::vector<Placed> tensors;
   std::vector<Argument> arguments;
   for (const Data& input : trial.inputs)
     arguments.emplace_back(tensors.emplace_back(device, input).tensor());
   std::vector<Data> outputs;
-  for (const TensorView& view : kernel.outputs(device, {arguments, trial.settings})) {
+  for (const TensorView& view : kernel.outputs(device, {arguments, settings})) {
     outputs.push_back(
         {view.dtype, {view.shape.begin(), view.shape.begin() + view.rank}, {}, trial.outputs});
     arguments.emplace_back(tensors.emplace_back(device, outputs.back()).tensor());
   }
-  kernel.launch(device, {arguments, trial.settings});
+  kernel.launch(device, {arguments, settings});
   for (size_t i = 0; i < outputs.size(); ++i)
     outputs[i].values = tensors[trial.inputs.size() + i].read_and_check_surroundings();
   return outputs;
@@ -174,6 +178,19 @@ void check(const Trial& trial) {
 std::vector<Data> results(const Trial& trial) {
   INFO(describe(trial));
   return run_on(simulator_for(trial.target), trial);
+}
+
+void for_each_result(const Trial& trial,
+                     const std::function<void(const std::vector<Data>&)>& judge) {
+  INFO(describe(trial));
+  const auto run = [&](Device& device) {
+    INFO(device.name());
+    std::vector<Data> outputs;
+    CHECK_NOTHROW(outputs = run_on(device, trial));
+    if (!outputs.empty()) judge(outputs);
+  };
+  run(simulator_for(trial.target));
+  if (has_gpu() && gpu().target() == trial.target) run(gpu());
 }
 
 void check_refused(const Trial& trial, const std::string& cause) {

@@ -2,6 +2,7 @@
 
 #include <catch2/catch_test_macros.hpp>
 #include <catch2/matchers/catch_matchers_string.hpp>
+#include <functional>
 #include <limits>
 
 #include "kiln/runtime/kernel.h"
@@ -40,6 +41,8 @@ struct Trial {
   std::vector<Named> settings;
   Storage outputs = Storage::dense;
   std::string target = "sm_90a";
+  std::vector<std::pair<std::string, Data>> named_inputs;
+  const Kernel* own = nullptr;  ///< Runs in place of the library's `kernel`.
 };
 
 /// Runs a library kernel on the simulator, and on the GPU if it has that target. Every element must
@@ -47,6 +50,9 @@ struct Trial {
 void check(const Trial& trial);
 /// The outputs on the simulator, for values that a test spells out.
 std::vector<Data> results(const Trial& trial);
+/// Gives `judge` the outputs on the simulator, and then on the GPU if it has that target.
+void for_each_result(const Trial& trial,
+                     const std::function<void(const std::vector<Data>&)>& judge);
 void check_refused(const Trial& trial, const std::string& cause);
 
 }  // namespace kiln::test

@@ -1,0 +1,57 @@
+#pragma once
+
+#include <functional>
+#include <optional>
+
+#include "kiln/kiln.h"
+
+// Attention as functions to call while tracing, for kernels that give it scores or masks of their
+// own. docs/attention.md has examples.
+namespace kiln::kernels {
+
+/// Which scores are meant: scalars, or tiles that broadcast to the scores. Keys count from the
+/// start of their sequence, and a query has the number of the key that it lines up with.
+struct ScorePlace {
+  Value sequence, head, query, key;
+};
+
+/// Keys from `begin` up to `end`. An undefined side has no limit.
+struct KeyRange {
+  Value begin, end;
+};
+
+struct AttentionOptions {
+  bool causal = false;
+  /// Whether the last query lines up with the last key. In PyTorch, the first ones line up.
+  bool align_end = false;
+  double scale = 0;    ///< 0 stands for one over the root of the head size.
+  int64_t window = 0;  ///< If not 0, a query sees only the keys that are fewer places away.
+  /// A logit for each head, which joins the softmax and has no value.
+  std::optional<Tensor> sinks;
+  /// Changes a tile of scaled f32 scores; minus infinity masks.
+  std::function<Value(const Value& scores, const ScorePlace&)> score;
+  /// The derivative of `score`, for the backward pass. Without it, 1.
+  std::function<Value(const Value& scores, const ScorePlace&)> score_slope;
+  /// The keys that a query sees; tiles of other keys are skipped. Neither side may fall as the
+  /// query rises.
+  std::function<KeyRange(const ScorePlace&)> keys;
+  /// Where each packed sequence starts, and then where the last one ends.
+  std::optional<Tensor> query_starts, key_starts;
+};
+
+struct Attended {
+  Tensor out;
+  std::optional<Tensor> lse;  ///< The log of each softmax's denominator.
+};
+
+/// Declares the outputs and launches. Tensors are [batch, heads, length, size], or if packed,
+/// [tokens, heads, size].
+KILN_API Attended attention(const Tensor& q, const Tensor& k, const Tensor& v,
+                            const AttentionOptions& options = {}, bool lse = false);
+
+/// Declares the gradients of q, k and v as outputs, and launches.
+KILN_API void attention_backward(const Tensor& grad, const Tensor& q, const Tensor& k,
+                                 const Tensor& v, const Tensor& out, const Tensor& lse,
+                                 const AttentionOptions& options = {}, bool deterministic = false);
+
+}  // namespace kiln::kernels

@@ -1,0 +1,222 @@
+#include "kiln/kernels/attention_problem.h"
+
+#include <cmath>
+#include <numbers>
+
+#include "kiln/kernels/common.h"
+
+namespace kiln::kernels::detail {
+namespace {
+
+Value start_of(const Tensor& starts, const Value& index, const Value& total) {
+  return cast(clamp(load(starts[index]), 0, total), index_type());
+}
+
+/// The first number below `end` for which `holds` is false, where it is false from some number on.
+Value partition_point(const Value& end, const std::function<Value(const Value&)>& holds) {
+  Var low = 0, high = cast(end, index_type());
+  for (auto _ : loop()) {
+    leave_if(low >= high);
+    const Value middle = (low + high) >> 1, is_before = holds(middle);
+    low = where(is_before, middle + 1, low);
+    high = where(is_before, high, middle);
+  }
+  return low;
+}
+
+}  // namespace
+
+ScorePlace Scoring::place(const Value& query, const Value& key) const {
+  const Value shift = options.align_end ? sequence.keys - sequence.queries : 0;
+  return {sequence.index, head, query + shift, key};
+}
+
+KeyRange Scoring::visible(const Value& query) const {
+  const Value own = place(query, {}).query;
+  KeyRange range = options.keys ? options.keys(place(query, {})) : KeyRange{};
+  range.end = range.end.defined() ? minimum(range.end, sequence.keys) : sequence.keys;
+  if (options.causal) range.end = minimum(range.end, own + 1);
+  if (options.window == 0) return range;
+  const Value reach = minimum(sequence.keys + sequence.queries, options.window);
+  const Value first = own - reach + 1;
+  return {range.begin.defined() ? maximum(range.begin, first) : first,
+          options.causal ? range.end : minimum(range.end, own + reach)};
+}
+
+TileRange Scoring::key_tiles(const Value& query, int64_t count, int64_t width) const {
+  const Value begin = visible(query).begin;
+  const Value end = visible(minimum(query + count, sequence.queries) - 1).end;
+  return {begin.defined() ? maximum(begin, 0) / width : 0, (maximum(end, 0) + width - 1) / width};
+}
+
+TileRange Scoring::query_tiles(const Value& key, int64_t width, int64_t count) const {
+  const Value all = where(key < sequence.keys, cdiv(sequence.queries, count), 0);
+  const auto is_before = [&](const Value& i) {
+    return visible(minimum((i + 1) * count, sequence.queries) - 1).end <= key;
+  };
+  const auto is_not_after = [&](const Value& i) { return visible(i * count).begin < key + width; };
+  return {
+      options.causal || options.window > 0 || options.keys ? partition_point(all, is_before) : 0,
+      visible(0).begin.defined() ? partition_point(all, is_not_after) : all};
+}
+
+Value Scoring::misses_any(const Value& query, const Value& count, const Value& key,
+                          int64_t width) const {
+  const Value begin = visible(minimum(query + count, sequence.queries) - 1).begin;
+  const Value past_end = key + width > visible(query).end;
+  return begin.defined() ? past_end || key < begin : past_end;
+}
+
+Value Scoring::logits(const Value& products, const Value& query, const Value& key) const {
+  if (!options.score) return options.scale < 0 ? -products : products;
+  return options.score(products * options.scale, place(query, key));
+}
+
+Value Scoring::masked(const Value& logits, const Value& query, const Value& key,
+                      const Value& needed) const {
+  Var result = logits;
+  for (auto _ : when(needed)) {
+    const auto [begin, end] = visible(query);
+    result = where(begin.defined() ? key >= begin && key < end : key < end, logits, -infinity);
+  }
+  return result;
+}
+
+double Scoring::log2_scale() const {
+  return std::numbers::log2e * (options.score ? 1 : std::abs(options.scale));
+}
+
+Value Scoring::sink() const {
+  return options.sinks ? cast(gather(*options.sinks, {head}), f32) * std::numbers::log2e : Value();
+}
+
+Problem::Problem(const Tensor& queries, const Tensor& keys, const Tensor& values,
+                 AttentionOptions given)
+    : options(std::move(given)) {
+  const int rank = is_packed() ? 3 : 4;
+  require(queries.rank() == rank && keys.rank() == rank && values.rank() == rank,
+          is_packed() ? "packed q, k and v must be [tokens, heads, size]"
+                      : "q, k and v must be [batch, heads, length, size]");
+  q = unpacked(queries), k = unpacked(keys), v = unpacked(values);
+  const DType type = q.dtype();
+  require(k.dtype() == type && v.dtype() == type, "q, k and v must have one type");
+  require(type == bf16 || type == f16 || type == f32 || type == e4m3,
+          "q, k and v must be bf16, f16, f32 or e4m3");
+  require(k.dim(0) == q.dim(0) && v.dim(0) == q.dim(0), "the batch sizes of q, k and v differ");
+  require(k.dim(1) == v.dim(1), "the head counts of k and v differ");
+  require(q.dim(1) == q.dim(1) / maximum(k.dim(1), 1) * k.dim(1),
+          "the head count of k and v must divide that of q");
+  require(k.dim(2) == v.dim(2), "the lengths of k and v differ");
+  require(q.dim(3) == k.dim(3), "the head sizes of q and k differ");
+  const int64_t size = specialize(q.dim(3)), out_size = specialize(v.dim(3));
+  require(std::min(size, out_size) >= 1 && std::max(size, out_size) <= 256,
+          "a head size must be from 1 to 256");
+  key_size = cdiv(size, 32) * 32, value_size = cdiv(out_size, 32) * 32;
+  options = resolved(options, q.dim(1), size);
+  require(is_packed() || !options.key_starts, "key_starts needs query_starts");
+  if (!is_packed()) return;
+  if (!options.key_starts) options.key_starts = options.query_starts;
+  for (const Tensor& starts : {*options.query_starts, *options.key_starts}) {
+    require(starts.rank() == 1 && is_integer(starts.dtype()), "starts must be a list of integers");
+    require(starts.dim(0) >= 1 && starts.dim(0) == options.query_starts->dim(0),
+            "query_starts and key_starts must each have one entry more than there are sequences");
+  }
+}
+
+Tensor Problem::unpacked(const Tensor& x) const {
+  if (!is_packed()) return x;
+  return (x.rank() == 2 ? x.transpose() : x.permute({1, 0, 2})).expand_dims(0);
+}
+
+Value Problem::sequence_count() const {
+  return is_packed() ? options.query_starts->dim(0) - 1 : q.dim(0);
+}
+
+Sequence Problem::sequence(const Value& index) const {
+  if (!is_packed()) return {index, index, 0, q.dim(2), 0, k.dim(2)};
+  const auto span = [&](const Tensor& starts, const Value& total) {
+    const Value first = start_of(starts, index, total);
+    return std::pair(first, maximum(start_of(starts, index + 1, total) - first, 0));
+  };
+  const auto [first_query, queries] = span(*options.query_starts, q.dim(2));
+  const auto [first_key, keys] = span(*options.key_starts, k.dim(2));
+  return {index, 0, first_query, queries, first_key, keys};
+}
+
+Tensor Problem::queries_of(const Tensor& x, const Sequence& sequence, const Value& head) const {
+  const Tensor rows = x[sequence.batch][head];
+  return is_packed() ? rows.slice(0, sequence.first_query, sequence.queries) : rows;
+}
+
+Tensor Problem::keys_of(const Tensor& x, const Sequence& sequence, const Value& head) const {
+  const Tensor rows = x[sequence.batch][head];
+  return is_packed() ? rows.slice(0, sequence.first_key, sequence.keys) : rows;
+}
+
+Value Problem::tile_count(const Tensor& x, int64_t size) const {
+  return is_packed() ? x.dim(2) / size + sequence_count() : cdiv(x.dim(2), size);
+}
+
+// Sequence s takes the numbers from start(s) / size + s on, which leaves it enough.
+std::pair<Value, Value> Problem::locate(const std::optional<Tensor>& starts, const Value& batch,
+                                        const Value& tile, int64_t size) const {
+  if (!starts) return {batch, tile * size};
+  const auto first_tile = [&](const Value& s) {
+    return start_of(*starts, s, maximum(q.dim(2), k.dim(2))) / size + s;
+  };
+  const Value low = partition_point(sequence_count() - 1,
+                                    [&](const Value& s) { return first_tile(s + 1) <= tile; });
+  const Value skipped = tile - first_tile(low);
+  return {low, where(skipped < 0, maximum(q.dim(2), k.dim(2)), skipped * size)};
+}
+
+bool Problem::suits_warpgroups() const {
+  const bool fp8 = q.dtype() == e4m3;
+  return target().wgmma && q.dtype() != f32 && !(fp8 && is_packed()) && has_aligned_rows(q) &&
+         has_aligned_rows(k) && (fp8 || has_aligned_rows(v));
+}
+
+Value Problem::multiply_adds() const {
+  const Value pairs = cast(q.dim(0) * q.dim(1), i64) * q.dim(2) * k.dim(2);
+  return pairs / (is_packed() ? maximum(sequence_count(), 1) : 1) / (options.causal ? 2 : 1) *
+         (q.dim(3) + v.dim(3));
+}
+
+AttentionOptions resolved(AttentionOptions options, const Value& heads, int64_t head_size) {
+  require(options.window >= 0, "the window must not be negative");
+  require(std::isfinite(options.scale), "the scale must be finite");
+  options.window = std::min<int64_t>(options.window, std::numeric_limits<int32_t>::max());
+  if (options.scale == 0) options.scale = 1 / std::sqrt(static_cast<double>(head_size));
+  if (options.sinks) require_shape(*options.sinks, {heads}, "sinks must be [heads]");
+  return options;
+}
+
+bool has_aligned_rows(const Tensor& x) {
+  if (!x.is_contiguous(-1)) return false;
+  Value aligned = x.misalignment() == 0 && x.numel() > 0;
+  for (int axis = 0; axis + 1 < x.rank(); ++axis)
+    aligned = aligned && (x.dim(axis) == 1 ||
+                          (x.stride(axis) > 0 && x.stride(axis) % (16 / size_of(x.dtype())) == 0));
+  return choose(aligned);
+}
+
+AttentionOptions with_biases(AttentionOptions options, const Tensor& q, double softcap,
+                             const std::optional<Tensor>& alibi) {
+  const MathOptions math = math_for(q.dtype());
+  if (alibi && q.rank() > 1) require_shape(*alibi, {q.dim(1)}, "alibi must be [heads]");
+  require(softcap >= 0 && std::isfinite(softcap), "softcap must be finite and not negative");
+  if (softcap == 0 && !alibi) return options;
+  options.score = [=](const Value& scores, const ScorePlace& at) {
+    const Value capped = softcap > 0 ? softcap * tanh(scores * (1 / softcap), math) : scores;
+    if (!alibi) return capped;
+    return capped - cast(gather(*alibi, {at.head}), f32) * abs(cast(at.query - at.key, f32));
+  };
+  if (softcap == 0) return options;
+  options.score_slope = [=](const Value& scores, const ScorePlace&) {
+    const Value bent = tanh(scores * (1 / softcap), math);
+    return 1 - bent * bent;
+  };
+  return options;
+}
+
+}  // namespace kiln::kernels::detail

@@ -1,0 +1,181 @@
+#include "kiln/kernels/paged_attention.h"
+
+#include <cmath>
+#include <numeric>
+
+#include "kiln/dsl/prefetch.h"
+#include "kiln/kernels/common.h"
+
+namespace kiln::kernels::detail {
+namespace {
+
+constexpr int64_t most_shares = 128, least_keys_in_a_share = 256;
+
+// The grid is row tiles, by heads and shares, by batch: neighbouring blocks read the same keys.
+Value own_batch() { return block(2); }
+
+}  // namespace
+
+Paged::Paged(const Tensor& q, const Tensor& cache, const Value& value_size,
+             const Tensor& page_table, const Tensor& lengths, AttentionOptions options)
+    : options_(std::move(options)), cache_(cache), page_table_(page_table), lengths_(lengths) {
+  require(q.rank() == 4, "q must be [batch, heads, tokens, size]");
+  require(q.dtype() == bf16 || q.dtype() == f16 || q.dtype() == f32, "q must be bf16, f16 or f32");
+  require(cache.dtype() == q.dtype(), "q and the cache must have one type");
+  require(cache.dim(1) > 0 && q.dim(1) % maximum(cache.dim(1), 1) == 0,
+          "the head count of the cache must divide that of q");
+  require(cache.dim(3) == q.dim(3), "the head sizes of q and the cache differ");
+  require(page_table.rank() == 2 && is_integer(page_table.dtype()),
+          "page_table must be integers, [batch, pages of a sequence]");
+  require(page_table.dim(0) == q.dim(0), "page_table must have a row for each batch entry");
+  require(is_integer(lengths.dtype()), "lengths must be integers");
+  require_shape(lengths, {q.dim(0)}, "lengths must be [batch]");
+  page_size_ = specialize(cache.dim(2));
+  require(page_size_ > 0 && page_size_ % 8 == 0, "the page size must be a multiple of 8");
+  options_ = resolved(options_, q.dim(1), specialize(q.dim(3)));
+  options_.causal = options_.align_end = true;
+  tokens_ = q.dim(2);
+  q_ = by_rows(q);
+  out_ = by_rows(output({q.dim(0), q.dim(1), q.dim(2), value_size}, q.dtype()));
+}
+
+Tensor Paged::by_rows(const Tensor& x) const {
+  return x.unflatten(1, {cache_.dim(1), x.dim(1) / cache_.dim(1)}).flatten(2, 3);
+}
+
+/// Enough to fill the device, and more where the last wave of blocks would be too empty.
+Value Paged::count_shares() const {
+  const Value places = sm_count() * tiles_.occupancy;
+  const Value blocks = maximum(q_.dim(0) * q_.dim(1) * cdiv(q_.dim(2), tiles_.rows), 1);
+  const Value few = maximum(places * tiles_.least_waves / blocks, 1);
+  const Value is_full = cdiv(blocks * few, places) * places - blocks * few <= blocks * few / 6;
+  const Value most = clamp(page_table_.dim(1) * page_size_ / least_keys_in_a_share, 1, most_shares);
+  return clamp(where(is_full, few, 4 * places / blocks), 1, most);
+}
+
+Paged::Share Paged::own_share() const {
+  const Value limit = page_table_.dim(1) * page_size_;
+  const Value length = cast(clamp(load(lengths_[own_batch()]), 0, limit), index_type());
+  const Scoring scoring{options_, {own_batch(), own_batch(), 0, tokens_, 0, length}, {}};
+  const Value begin = scoring.visible(0).begin;
+  const Value first = begin.defined() ? maximum(begin, 0) / tiles_.keys : 0;
+  const Value end = cdiv(length, tiles_.keys), each = cdiv(end - first, shares_);
+  const Value own = minimum(first + block(1) / q_.dim(1) * each, end);
+  return {scoring, own, minimum(own + each, end)};
+}
+
+std::pair<Scoring, Value> Paged::own_rows(const Share& share) const {
+  const Value row = block() * tiles_.rows + iota({tiles_.rows, 1}, 0);
+  const Value head = (block(1) % q_.dim(1) * q_.dim(2) + row) / tokens_;
+  return {{options_, share.scoring.sequence, head}, row % tokens_};
+}
+
+OnlineSoftmax Paged::start_softmax(const Share& share, int64_t parts) const {
+  OnlineSoftmax softmax(tiles_.rows, parts, q_.dtype());
+  if (options_.sinks)
+    softmax.restart(where(block(1) < q_.dim(1), own_rows(share).first.sink(), -infinity));
+  return softmax;
+}
+
+void Paged::run(Tiles tiles, const std::function<void(const Share&)>& body) {
+  tiles_ = tiles;
+  shares_ = count_shares();
+  const Value batch = where(shares_ > 1, q_.dim(0), 0);
+  partial_out_ = workspace({batch, q_.dim(1), shares_, q_.dim(2), out_.dim(3)}, f32);
+  partial_lse_ = workspace({batch, q_.dim(1), shares_, q_.dim(2), 1}, f32);
+  launch({.grid = {cdiv(q_.dim(2), tiles.rows), q_.dim(1) * shares_, q_.dim(0)},
+          .occupancy = tiles.occupancy},
+         [&] { body(own_share()); });
+  join_shares();
+}
+
+void Paged::join_shares() const {
+  constexpr int64_t together = 8;
+  const int64_t width = cdiv(specialize(out_.dim(3)), 64) * 64;
+  const Value rows = q_.dim(2), heads = q_.dim(1);
+  launch({.grid = partial_lse_.dim(0) * heads * rows, .warps = 2, .dependent = true}, [&] {
+    const Value row = block() % rows, head = block() / rows % heads, b = block() / rows / heads;
+    const Tensor lse = partial_lse_[b][head].select(1, row);
+    const Tensor partial = partial_out_[b][head].select(1, row);
+    wait_for_previous_launch();
+    const Value all = load(lse.tile({most_shares, 1}, {0, 0}), {.padding = -infinity});
+    const Value top = maximum(max(all), OnlineSoftmax::lowest_level), total = sum(exp(all - top));
+    Var out = zeros({together, width}, f32);
+    for (Value i : range(cdiv(shares_, together)))
+      out += load(partial.tile({together, width}, {i, 0})) *
+             exp(load(lse.tile({together, 1}, {i, 0}), {.padding = -infinity}) - top);
+    store(out_.tile({width}, {b, head, row, 0}),
+          cast(sum(out, 0) * where(total == 0, 0, 1 / total), out_.dtype()));
+  });
+}
+
+Tensor Paged::queries(int64_t width) const {
+  return q_.tile({tiles_.rows, width}, {own_batch(), block(1) % q_.dim(1), block(), 0});
+}
+
+Value Paged::page_of(const Share& share, const Value& key) const {
+  const Value page = load(page_table_[own_batch()][key / page_size_]);
+  const Value exists = key < share.scoring.sequence.keys && page >= 0 && page < cache_.dim(0);
+  return where(exists, cast(page, index_type()), cache_.dim(0));
+}
+
+void Paged::fetch(const Share& share, const Tensor& cache, const Value& tile, const Value& column,
+                  const Tensor& to) const {
+  const int64_t run = std::gcd(page_size_, tiles_.keys), width = specialize(to.dim(1));
+  for (int64_t row = 0; row < tiles_.keys; row += run) {
+    const Value key = tile * tiles_.keys + row;
+    const Values origin{page_of(share, key), block(1) % q_.dim(1), key % page_size_, column};
+    copy(cache.window({run, width}, origin), to.window({run, width}, {row, 0}),
+         {.cache = Cache::streaming});
+  }
+}
+
+void Paged::prefetch(const Share& share, const Tensor& cache, const Value& tile) const {
+  const int64_t run = std::gcd(page_size_, tiles_.keys);
+  for (int64_t row = 0; row < tiles_.keys; row += run) {
+    const Value key = tile * tiles_.keys + row;
+    kiln::prefetch(cache.window({run, specialize(cache.dim(3))},
+                                {page_of(share, key), block(1) % q_.dim(1), key % page_size_, 0}));
+  }
+}
+
+OnlineSoftmax::Step Paged::weigh(const Share& share, OnlineSoftmax& softmax, const Value& products,
+                                 const Value& tile) const {
+  const auto [scoring, token] = own_rows(share);
+  const Value first = tile * tiles_.keys, key = first + iota(products.shape(), 1);
+  const Value at_edge = tile >= share.end || scoring.misses_any(0, tokens_, first, tiles_.keys);
+  // A tile past the share's end is nobody's.
+  const Value seer = where(tile < share.end, token, -scoring.sequence.keys - 1);
+  return softmax.add(scoring.masked(scoring.logits(products, token, key), seer, key, at_edge),
+                     scoring.log2_scale());
+}
+
+void Paged::clear_unused(const Share& share, const Value& tile,
+                         const std::vector<Tensor>& values) const {
+  const Value seen_from = share.scoring.visible(0).begin, first = tile * tiles_.keys;
+  const Value begin = seen_from.defined() ? seen_from : 0, end = share.scoring.sequence.keys;
+  for (auto _ : when(first < begin || first + tiles_.keys > end)) {
+    const Value key = first + iota({tiles_.keys, 1}, 0);
+    for (const Tensor& part : values) store(part, 0, {.mask = key < begin || key >= end});
+  }
+}
+
+void Paged::finish(const Value& out, const OnlineSoftmax& softmax, const Value& column,
+                   const std::optional<Tensor>& staging) const {
+  const Value head = block(1) % q_.dim(1), share = block(1) / q_.dim(1),
+              row = block() * tiles_.rows;
+  const Value result = out * softmax.normaliser();
+  for (auto _ : when(shares_ == 1)) {
+    const Tensor to = out_.window(out.shape(), {own_batch(), head, row, column});
+    store(staging.value_or(to), cast(result, to.dtype()), {.allow_tma = false});
+    if (staging) copy(*staging, to);
+  }
+  for (auto _ : otherwise()) {
+    store(partial_out_.window(out.shape(), {own_batch(), head, share, row, column}),
+          staging ? arrange(result, warpgroup_layout(out.shape())) : result, {.allow_tma = false});
+    store(partial_lse_.window({tiles_.rows, 1}, {own_batch(), head, share, row, 0}),
+          softmax.log_sum_exp(), {.mask = column == 0});
+  }
+}
+
+}  // namespace kiln::kernels::detail

@@ -1,0 +1,118 @@
+#include <algorithm>
+#include <catch2/generators/catch_generators.hpp>
+#include <numeric>
+#include <random>
+
+#include "kiln/tests/kernels/attention_reference.h"
+
+namespace kiln::test {
+namespace {
+
+struct Sizes {
+  int64_t heads, key_heads, tokens, size, page_size;
+  std::vector<int64_t> lengths;
+};
+
+/// A cache whose pages are shuffled, and whose unused slots all hold NaN.
+struct Cached {
+  Cached(DType type, Sizes sizes) : n(std::move(sizes)) {
+    const int64_t batch = std::ssize(n.lengths);
+    const int64_t width = std::ranges::max(n.lengths) / n.page_size + 1, pages = batch * width;
+    q = normal(type, {batch, n.heads, n.tokens, n.size});
+    k = normal(type, {pages, n.key_heads, n.page_size, n.size});
+    v = normal(type, k.shape);
+    table = {i32, {batch, width}, std::vector<double>(pages)};
+    std::iota(table.values.begin(), table.values.end(), 0);
+    std::ranges::shuffle(table.values, std::mt19937(pages));
+    lengths = {i32, {batch}, {n.lengths.begin(), n.lengths.end()}};
+  }
+
+  void check(const std::string& target = "sm_90a", Rules rules = {}) {
+    std::vector<HeadRows> heads;
+    std::vector<bool> used(k.values.size() / n.size);
+    for (int64_t i = 0; i < std::ssize(n.lengths) * n.heads; ++i) {
+      const int64_t b = i / n.heads, key_head = i % n.heads / (n.heads / n.key_heads);
+      HeadRows& rows = heads.emplace_back(HeadRows{i % n.heads});
+      for (int64_t j = 0; j < n.tokens; ++j) rows.queries.push_back(i * n.tokens + j);
+      for (int64_t j = 0; j < n.lengths[b]; ++j) {
+        const auto page = static_cast<int64_t>(table.values[b * table.shape[1] + j / n.page_size]);
+        const bool exists = page >= 0 && page < k.shape[0];
+        rows.keys.push_back(exists ? (page * n.key_heads + key_head) * n.page_size + j % n.page_size
+                                   : -1);
+        if (exists && (rules.window == 0 || j > n.lengths[b] - n.tokens - rules.window))
+          used[rows.keys.back()] = true;
+      }
+    }
+    for (size_t i = 0; i < k.values.size(); ++i)
+      if (!used[i / n.size]) k.values[i] = v.values[i] = nan;
+
+    const bool latent = n.size == 576;
+    Trial trial{
+        .kernel = "attention_decode", .inputs = {q, k, v, table, lengths}, .target = target};
+    if (latent) {
+      trial.kernel = "mla_decode";
+      trial.inputs = {q, {k.dtype, {k.shape[0], n.page_size, n.size}, k.values}, table, lengths};
+    }
+    trial = trial_with(trial, rules);
+    rules.causal = rules.align_end = true;
+    const Truth truth = attend(heads, q, k, latent ? k : v, latent ? 512 : n.size, rules);
+    for_each_result(trial, [&](const std::vector<Data>& outputs) {
+      check_rows(outputs[0], truth.out, q.dtype);
+    });
+  }
+
+  Sizes n;
+  Data q, k, v, table, lengths;
+};
+
+TEST_CASE("decoding reads ragged sequences from their pages") {
+  const int64_t page_size = GENERATE(16, 128);
+  Cached(bf16, {8, 2, 1, 128, page_size, {0, 1, 700, 129}}).check();
+  Cached(bf16, {8, 2, 1, 128, page_size, {64, 100}}).check();
+}
+
+TEST_CASE("decoding takes several tokens, and every rule") {
+  Cached(f16, {4, 1, 19, 72, 24, {530, 5}})
+      .check("sm_90a", {.scale = 0.2,
+                        .softcap = 5,
+                        .window = 300,
+                        .alibi = Data{f32, {4}, {0.1, 0.01, 0, 1}},
+                        .sinks = Data{f32, {4}, {5, 0, -3, 2}}});
+}
+
+TEST_CASE("decoding runs on every target, and in f32") {
+  Cached(bf16, {8, 2, 1, 128, 16, {530, 7}}).check("sm_80");
+  Cached(bf16, {8, 1, 5, 256, 16, {70}}).check("sm_86");
+  Cached(bf16, {8, 2, 1, 64, 64, {130}}).check("sm_120a");
+  Cached(f32, {4, 2, 1, 32, 16, {530, 7}}).check();
+}
+
+TEST_CASE("a page that does not exist reads as zeros") {
+  const std::string target = GENERATE("sm_90a", "sm_80");
+  Cached cached(bf16, {8, 2, 1, 128, 16, {530, 7}});
+  cached.table = cached.table.with(-1, {0}).with(68, {3}).with(2e9, {20});
+  cached.check(target);
+}
+
+TEST_CASE("latent attention decodes") {
+  Cached(bf16, {40, 1, 2, 576, 64, {0, 1, 130, 256}}).check();
+  Cached(bf16, {16, 1, 1, 576, 64, {900, 65}}).check();
+  Cached(f16, {8, 1, 1, 576, 16, {100}}).check("sm_90a", {.scale = 0.1});
+}
+
+TEST_CASE("latent attention runs without wgmma, and in f32") {
+  Cached(bf16, {20, 1, 1, 576, 64, {70, 3}}).check("sm_89");
+  Cached(f32, {4, 1, 1, 576, 16, {40}}).check("sm_120a");
+}
+
+TEST_CASE("decoding refuses what does not fit, by name") {
+  const auto refused = [](const Sizes& sizes, const char* cause) {
+    const Cached c(bf16, sizes);
+    check_refused({"attention_decode", {c.q, c.k, c.v, c.table, c.lengths}}, cause);
+  };
+  refused({8, 3, 1, 64, 16, {5}}, "head count of the cache must divide that of q");
+  refused({8, 2, 1, 64, 12, {5}}, "page size must be a multiple of 8");
+}
+
+}  // namespace
+}  // namespace kiln::test

@@ -1,0 +1,220 @@
+#include "kiln/kernels/attention.h"
+
+#include <catch2/generators/catch_generators.hpp>
+#include <cmath>
+
+#include "kiln/tests/kernels/attention_reference.h"
+
+namespace kiln::test {
+namespace {
+
+struct Sizes {
+  int64_t batch, heads, key_heads, queries, keys, size;
+  int64_t value_size = size;
+};
+
+/// Random inputs, and what to check on them.
+struct Inputs {
+  Inputs(DType type, const Sizes& n)
+      : q(normal(type, {n.batch, n.heads, n.queries, n.size})),
+        k(normal(type, {n.batch, n.key_heads, n.keys, n.size})),
+        v(normal(type, {n.batch, n.key_heads, n.keys, n.value_size})) {
+    for (int64_t i = 0; i < n.batch * n.heads; ++i) {
+      HeadRows& rows = heads.emplace_back(HeadRows{i % n.heads});
+      for (int64_t j = 0; j < n.queries; ++j) rows.queries.push_back(i * n.queries + j);
+      for (int64_t j = 0; j < n.keys; ++j)
+        rows.keys.push_back(i / (n.heads / n.key_heads) * n.keys + j);
+    }
+  }
+
+  /// Packed, with 4 heads of q and 2 of k and v.
+  Inputs(DType type, int64_t size, const std::vector<double>& query_starts,
+         const std::vector<double>& key_starts)
+      : q(normal(type, {std::lround(query_starts.back()), 4, size})),
+        k(normal(type, {std::lround(key_starts.back()), 2, size})),
+        v(normal(type, k.shape)),
+        starts{{"query_starts", {i32, {std::ssize(query_starts)}, query_starts}},
+               {"key_starts", {i64, {std::ssize(key_starts)}, key_starts}}} {
+    for (size_t s = 0; s + 1 < query_starts.size(); ++s) {
+      for (int64_t head = 0; head < 4; ++head) {
+        HeadRows& rows = heads.emplace_back(HeadRows{head});
+        for (int64_t j = std::lround(query_starts[s]); j < std::lround(query_starts[s + 1]); ++j)
+          rows.queries.push_back(j * 4 + head);
+        for (int64_t j = std::lround(key_starts[s]); j < std::lround(key_starts[s + 1]); ++j)
+          rows.keys.push_back(j * 2 + head / 2);
+      }
+    }
+  }
+
+  Trial trial(const std::string& kernel, std::vector<Data> inputs, const Rules& rules) const {
+    return trial_with(
+        {.kernel = kernel, .inputs = std::move(inputs), .target = target, .named_inputs = starts},
+        rules);
+  }
+
+  void check_forward(const Rules& rules = {}) const {
+    const Truth truth = attend(heads, q, k, v, v.shape.back(), rules);
+    Trial call = trial("attention", {q, k, v}, rules);
+    call.settings.push_back({"lse", true});
+    for_each_result(call, [&](const std::vector<Data>& outputs) {
+      check_rows(outputs[0], truth.out, q.dtype);
+      check_rows(outputs[1], truth.lse, q.dtype == e4m3 ? f16 : f32, rules.softcap > 0 ? 100 : 2);
+    });
+  }
+
+  void check_backward(Rules rules = {}, bool deterministic = false) const {
+    std::vector<int64_t> shape = q.shape;
+    shape.back() = v.shape.back();
+    const Data grad = normal(q.dtype, shape);
+    const Truth truth = attend(heads, q, k, v, v.shape.back(), rules, &grad);
+    rules.sinks.reset();  // They reach the backward pass through lse.
+    Trial call = trial("attention_backward", {grad, q, k, v, truth.out, truth.lse}, rules);
+    call.settings.push_back({"deterministic", deterministic});
+    for_each_result(call, [&](const std::vector<Data>& outputs) {
+      check_rows(outputs[0], truth.dq, q.dtype, 5);
+      check_rows(outputs[1], truth.dk, q.dtype, 5);
+      check_rows(outputs[2], truth.dv, q.dtype, 3);
+    });
+  }
+
+  Data q, k, v;
+  std::vector<std::pair<std::string, Data>> starts;
+  std::vector<HeadRows> heads;
+  std::string target = "sm_90a";
+};
+
+Inputs on(const std::string& target, Inputs inputs) {
+  inputs.target = target;
+  return inputs;
+}
+
+Rules every_rule() {
+  return {.causal = true,
+          .align_end = true,
+          .scale = 0.3,
+          .softcap = 4,
+          .window = 150,
+          .alibi = Data{f32, {4}, {0.5, 0.1, 0.01, 0}},
+          .sinks = Data{bf16, {4}, {3, -2, 0, -inf}}};
+}
+
+TEST_CASE("attention is right on ragged lengths, for each head size") {
+  const int64_t size = GENERATE(64, 128, 256);
+  Inputs(bf16, {2, 4, 2, 150, 301, size}).check_forward();
+  Inputs(bf16, {1, 4, 2, 301, 301, size}).check_forward({.causal = true});
+}
+
+TEST_CASE("attention takes other head sizes") {
+  Inputs(f16, {1, 2, 1, 70, 200, 8}).check_forward({.scale = -0.5});
+  Inputs(f16, {1, 2, 1, 70, 200, 184, 72}).check_forward({.causal = true});
+}
+
+TEST_CASE("attention takes lengths 0 and 1, and a row that sees nothing gives zeros") {
+  for (const auto& [queries, keys] : {std::pair(1, 1), {0, 5}, {5, 0}, {1, 300}, {300, 20}})
+    Inputs(bf16, {2, 2, 2, queries, keys, 64}).check_forward({.causal = true, .align_end = true});
+}
+
+TEST_CASE("attention follows scores that keep rising") {
+  Inputs inputs(bf16, {1, 2, 2, 70, 600, 128});
+  // Keys are visited from the last, and only some rows rise.
+  for (size_t i = 0; i < inputs.k.values.size(); ++i)
+    inputs.k.values[i] *= std::exp2(4 - static_cast<int>(i / 128 % 600 / 120));
+  inputs.check_forward();
+}
+
+TEST_CASE("attention applies windows, soft caps, ALiBi and sinks") {
+  Inputs(bf16, {1, 4, 2, 300, 420, 64}).check_forward(every_rule());
+  Inputs(bf16, {1, 1, 1, 500, 400, 64}).check_forward({.window = 70});
+}
+
+TEST_CASE("packed sequences keep to themselves") {
+  const std::string target = GENERATE("sm_90a", "sm_80");
+  on(target, {bf16, 64, {0, 1, 1, 131, 400, 403}, {0, 7, 20, 150, 450, 450}})
+      .check_forward({.causal = true, .align_end = true});
+}
+
+TEST_CASE("attention takes fp8") {
+  Inputs(e4m3, {1, 2, 1, 150, 301, 128}).check_forward({.causal = true, .align_end = true});
+  on("sm_89", {e4m3, {1, 2, 1, 70, 101, 64}}).check_forward();
+}
+
+TEST_CASE("attention takes f32, and any strides") {
+  Inputs(f32, {2, 4, 2, 37, 70, 24}).check_forward(every_rule());
+  Inputs inputs(bf16, {2, 2, 1, 70, 90, 40});
+  inputs.q.storage = Storage::odd;
+  inputs.k.storage = Storage::transposed;
+  inputs.v.storage = Storage::reversed;
+  inputs.check_forward({.causal = true});
+  inputs.check_backward({.causal = true});
+}
+
+TEST_CASE("attention runs without wgmma") {
+  const auto [target, size] =
+      GENERATE(std::pair("sm_86", 256), std::pair("sm_100a", 64), std::pair("sm_120a", 128));
+  const Inputs inputs = on(target, {bf16, {1, 2, 1, 140, 150, size}});
+  inputs.check_forward({.causal = true});
+  inputs.check_backward({.causal = true});
+}
+
+TEST_CASE("an author's functions change scores and choose keys") {
+  const Kernel kernel = jit([](const Tensor& q, const Tensor& k, const Tensor& v) {
+    using kernels::ScorePlace;
+    const auto score = [](const Value& s, const ScorePlace& at) {
+      return where((at.query + at.key) % 3 == 0, -infinity, s * 2);
+    };
+    const auto own_chunk = [](const ScorePlace& at) {
+      return kernels::KeyRange{at.query / 200 * 200, at.query / 200 * 200 + 200};
+    };
+    kernels::attention(q, k, v, {.score = score, .keys = own_chunk});
+  });
+  const auto score = [](double s, int64_t query, int64_t key) {
+    return (query + key) % 3 == 0 || query / 200 != key / 200 ? -inf : s * 2;
+  };
+  Inputs in(bf16, {1, 1, 1, 300, 700, 64});
+  const Truth truth = attend(in.heads, in.q, in.k, in.v, 64, {.score = score});
+  // No query sees this value's tile, so it must not be read.
+  in.v.values.back() = nan;
+  for_each_result(
+      {.inputs = {in.q, in.k, in.v}, .own = &kernel},
+      [&](const std::vector<Data>& outputs) { check_rows(outputs[0], truth.out, bf16); });
+}
+
+TEST_CASE("the plain attention agrees") {
+  const auto [target, causal] =
+      GENERATE(std::pair("sm_90a", false), std::pair("sm_90a", true), std::pair("sm_80", true));
+  const Inputs in = on(target, {bf16, {1, 2, 1, 150, 301, 128}});
+  const Truth truth = attend(in.heads, in.q, in.k, in.v, 128, {.causal = causal});
+  for_each_result(
+      in.trial("attention_plain", {in.q, in.k, in.v}, {.causal = causal}),
+      [&](const std::vector<Data>& outputs) { check_rows(outputs[0], truth.out, bf16); });
+}
+
+TEST_CASE("attention's gradients are right") {
+  const int64_t size = GENERATE(64, 128, 256);
+  Inputs(bf16, {2, 2, 1, 200, 150, size}).check_backward({.causal = size != 64});
+}
+
+TEST_CASE("attention's gradients follow every rule") {
+  Inputs(f16, {1, 4, 2, 200, 330, 64}).check_backward(every_rule(), true);
+  Inputs(f32, {1, 4, 2, 50, 37, 24}).check_backward(every_rule());
+  Inputs(bf16, 128, {0, 1, 1, 131, 270, 273}, {0, 7, 20, 150, 300, 300})
+      .check_backward({.causal = true, .align_end = true});
+  Inputs(bf16, {1, 2, 1, 0, 5, 64}).check_backward();
+}
+
+TEST_CASE("attention refuses what does not fit, by name") {
+  const auto refused = [](const std::vector<int64_t>& k, const std::vector<int64_t>& v,
+                          const char* cause) {
+    check_refused({"attention", {normal(bf16, {1, 4, 8, 64}), normal(bf16, k), normal(bf16, v)}},
+                  cause);
+  };
+  refused({1, 3, 8, 64}, {1, 3, 8, 64}, "head count of k and v must divide that of q");
+  refused({1, 4, 8, 64}, {1, 4, 9, 64}, "lengths of k and v differ");
+  refused({1, 4, 8, 32}, {1, 4, 8, 64}, "head sizes of q and k differ");
+  refused({2, 4, 8, 64}, {2, 4, 8, 64}, "batch sizes");
+  refused({1, 4, 8, 64}, {1, 4, 8, 264}, "from 1 to 256");
+  refused({4, 8, 64}, {4, 8, 64}, "[batch, heads, length, size]");
+}
+
+}  // namespace
+}  // namespace kiln::test

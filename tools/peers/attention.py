@@ -1,0 +1,200 @@
+"""The cases of `tools/compare_attention`: Kiln's call, its peers, and the result in float64."""
+
+import functools
+import importlib
+import itertools
+import random
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from peers.measure import DEVICE
+from peers.pytorch import Run
+
+# The simulator gets a rehearsal at a small scale.
+TOKENS, HIDDEN = (16384, 2048) if DEVICE == "cuda" else (256, 128)
+
+
+@dataclass
+class Setup:
+    kernel: str
+    inputs: list[Any]
+    settings: dict[str, Any]
+    flops: float
+    peers: dict[str, Run]
+    # The part of a result that is checked, and its true value.
+    sample: Callable[[Any], Any]
+    truth: Callable[[], Any]
+    bytes: int = 0
+    # Peers that do another job, with their operations or bytes for each of ours.
+    scales: dict[str, float] = field(default_factory=dict)
+
+
+def normal(*shape: int) -> Any:
+    return torch.randn(shape, dtype=torch.bfloat16, device=DEVICE)
+
+
+def exact(q: Any, k: Any, v: Any, causal: bool) -> Any:
+    """With the last query at the last key."""
+    scores = q.double() @ k.double().mT * q.shape[-1] ** -0.5
+    if causal:
+        seen = torch.ones(scores.shape[-2:], dtype=torch.bool, device=DEVICE)
+        scores = scores.masked_fill(~seen.tril(k.shape[-2] - q.shape[-2]), -torch.inf)
+    return scores.softmax(-1) @ v.double()
+
+
+def pytorch(backend: Any, q: Any, k: Any, v: Any, causal: bool) -> Any:
+    with sdpa_kernel(backend if DEVICE == "cuda" else SDPBackend.MATH):
+        return F.scaled_dot_product_attention(q, k, v, is_causal=causal)
+
+
+def library(name: str) -> Any:
+    return importlib.import_module("kiln").library[name]
+
+
+def forward(size: int, length: int, causal: bool = False) -> Setup:
+    q, k, v = (normal(TOKENS // length, HIDDEN // size, length, size) for _ in range(3))
+    return Setup(
+        "attention",
+        [q, k, v],
+        {"causal": causal},
+        4 * q.numel() * length / (2 if causal else 1),
+        {"cudnn": lambda: pytorch(SDPBackend.CUDNN_ATTENTION, q, k, v, causal)},
+        lambda out: out[-1, -1],
+        lambda: exact(q[-1, -1], k[-1, -1], v[-1, -1], causal),
+    )
+
+
+def plain(size: int, length: int, causal: bool = False) -> Setup:
+    setup = forward(size, length, causal)
+    setup.kernel = "attention_plain"
+    if DEVICE == "cuda":
+        triton = importlib.import_module("peers.triton_attention").attention
+        setup.peers = {"triton": functools.partial(triton, *setup.inputs, causal)}
+    return setup
+
+
+def fp8(size: int, length: int, causal: bool = False) -> Setup:
+    setup = forward(size, length, causal)
+    setup.peers = {"bf16": functools.partial(library("attention"), *setup.inputs, causal=causal)}
+    narrow = [x.to(torch.float8_e4m3fn) for x in setup.inputs]
+    for wide, rounded in zip(setup.inputs, narrow, strict=True):
+        wide.copy_(rounded)
+    setup.inputs = narrow
+    return setup
+
+
+def packed(size: int, causal: bool = False) -> Setup:
+    """Random lengths from 1/32 to 1/2 of the tokens, against equal ones of a quarter."""
+    equal = forward(size, TOKENS // 4, causal)
+    chance = random.Random(1)
+    lengths: list[int] = []
+    while sum(lengths) < TOKENS:
+        lengths.append(chance.randint(TOKENS // 32, TOKENS // 2))
+    starts = torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32, device=DEVICE)
+    q, k, v = (normal(sum(lengths), HIDDEN // size, size) for _ in range(3))
+    flops = 4 * HIDDEN * sum(n * n for n in lengths) / (2 if causal else 1)
+    last = slice(-lengths[-1], None)
+    return Setup(
+        "attention",
+        [q, k, v],
+        {"causal": causal, "query_starts": starts},
+        flops,
+        {"equal": functools.partial(library("attention"), *equal.inputs, causal=causal)},
+        lambda out: out[last, 0],
+        lambda: exact(q[last, 0], k[last, 0], v[last, 0], causal),
+        scales={"equal": equal.flops / flops},
+    )
+
+
+def backward(size: int, length: int, causal: bool = False, deterministic: bool = False) -> Setup:
+    setup = forward(size, length, causal)
+    q, k, v = setup.inputs
+    grad = normal(*q.shape)
+    leaves = [x.detach().requires_grad_() for x in setup.inputs]
+    theirs = pytorch(SDPBackend.CUDNN_ATTENTION, leaves[0], leaves[1], leaves[2], causal)
+
+    def truth() -> Any:
+        own = [x[-1, -1].double().requires_grad_() for x in (q, k, v)]
+        out = exact(own[0], own[1], own[2], causal)
+        return torch.stack(torch.autograd.grad(out, own, grad[-1, -1].double()))
+
+    return Setup(
+        "attention_backward",
+        [grad, q, k, v, *library("attention")(q, k, v, causal=causal, lse=True)],
+        {"causal": causal, "deterministic": deterministic},
+        2.5 * setup.flops,
+        {"cudnn": lambda: torch.autograd.grad(theirs, leaves, grad, retain_graph=True)},
+        lambda gradients: torch.stack([x[-1, -1] for x in gradients]),
+        truth,
+    )
+
+
+def paged(kernel: str, q: Any, caches: list[Any], length: int, value_size: int) -> Setup:
+    """Pages in random order, against a kernel that copies as many bytes."""
+    batch, heads, tokens, size = q.shape
+    table = torch.randperm(len(caches[0]), device=DEVICE, dtype=torch.int32).view(batch, -1)
+    lengths = torch.full([batch], length, device=DEVICE, dtype=torch.int32)
+    moved = sum(x.nbytes for x in caches) + q.nbytes * (size + value_size) // size
+    source = torch.randn(moved // 8, device=DEVICE)
+    destination = torch.empty_like(source)
+
+    def truth() -> Any:
+        own = [x[table[-1]].view(table.shape[1], -1, *x.shape[-2:]) for x in caches]
+        k, v = (x.transpose(0, 1).flatten(1, 2)[:, None] for x in (own[0], own[-1]))
+        out = exact(q[-1].unflatten(0, (len(k), -1)), k, v[..., :value_size], causal=True)
+        return out.flatten(0, 1)
+
+    return Setup(
+        kernel,
+        [q, *caches, table, lengths],
+        {},
+        2 * batch * heads * tokens * length * (size + value_size),
+        {"copy": lambda: torch.neg(source, out=destination)},
+        lambda out: out[-1],
+        truth,
+        moved,
+    )
+
+
+def decode(batch: int, length: int, page: int = 64) -> Setup:
+    caches = [normal(batch * length // page, 8, page, 128) for _ in range(2)]
+    return paged("attention_decode", normal(batch, 32, 1, 128), caches, length, 128)
+
+
+def mla(batch: int, length: int, heads: int, tokens: int) -> Setup:
+    cache = normal(batch * length // 64, 64, 576)
+    return paged("mla_decode", normal(batch, heads, tokens, 576), [cache], length, 512)
+
+
+KINDS: dict[str, Callable[..., Setup]] = {
+    kind.__name__: kind for kind in (forward, fp8, packed, backward, plain, decode, mla)
+}
+
+
+def standard_cases(kind: str) -> list[str]:
+    def both(cases: list[str]) -> list[str]:
+        return [case + causal for case in cases for causal in ("", " causal=1")]
+
+    def grid(sizes: list[int], lengths: list[int]) -> list[str]:
+        return both([f"size={size} length={length}" for size in sizes for length in lengths])
+
+    every = grid([64, 128, 256], [1024, 4096, 16384])
+    cases = {
+        "forward": every,
+        "backward": every,
+        "fp8": grid([128, 256], [16384]),
+        "packed": both(["size=128"]),
+        "plain": grid([128], [1024, 4096, 16384]),
+        "decode": [f"batch=64 length=8192 page={page}" for page in (16, 64)],
+        "mla": [
+            f"batch=128 length={length} {queries}"
+            for length in (4096, 8192)
+            for queries in ("heads=128 tokens=2", "heads=16 tokens=1")
+        ],
+    }
+    return [f"{kind} {case}" for case in cases[kind]]
