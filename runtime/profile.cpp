@@ -80,6 +80,15 @@ Profile profile(const Kernel& kernel, Device& device, const Call& call, double s
 
   const detail::Variant& variant = *executable.variant();
   Profile result{device.name(), kernel.work(device, call)};
+  if (!result.work.bytes) {
+    std::vector<TensorView> tensors = kernel.outputs(device, call);
+    for (int i = 0; i < bound.parameter_count(); ++i) {
+      if (bound.is_tensor(i)) tensors.push_back(bound.tensor(i));
+    }
+    result.work.bytes = 0;
+    for (const TensorView& tensor : tensors)
+      *result.work.bytes += element_count(tensor) * size_of(tensor.dtype);
+  }
   result.warnings = variant.warnings;
   for (const detail::Launch& launch : variant.plan.launches) {
     LaunchProfile& line = result.launches.emplace_back();
@@ -98,11 +107,11 @@ Profile profile(const Kernel& kernel, Device& device, const Call& call, double s
   const std::optional<detail::Card> card = device.card();
   if (!card) return result;
   result.seconds = detail::Rehearsal(kernel, device, call).race(std::array{&kernel}, seconds)[0];
-  if (!result.work.flops || !result.work.bytes || card->bytes_a_second <= 0) return result;
+  if (card->bytes_a_second <= 0) return result;
   Roofline& roof = result.roofline.emplace();
   roof.peak_flops = flops_a_clock(variant.ptx, *sm) * device.sm_count() * card->hertz;
   roof.peak_bytes = card->bytes_a_second;
-  const double computing = static_cast<double>(*result.work.flops) / roof.peak_flops;
+  const double computing = static_cast<double>(result.work.flops.value_or(0)) / roof.peak_flops;
   const double moving = static_cast<double>(*result.work.bytes) / roof.peak_bytes;
   roof.memory_bound = moving >= computing;
   roof.attained = std::max(computing, moving) / *result.seconds;
@@ -124,7 +133,7 @@ std::string describe(const Profile& profile) {
   add_work("arithmetic ", profile.work.flops, " flops", 1e12, " TFLOP/s", &Roofline::peak_flops);
   add_work("traffic    ", profile.work.bytes, " bytes", 1e9, " GB/s", &Roofline::peak_bytes);
   if (!profile.work.flops)
-    text += "work       not declared; the kernel can call work(flops, bytes)\n";
+    text += "arithmetic not declared; the kernel can call work(flops, bytes)\n";
   if (profile.roofline) {
     text += concat("roofline   ", percent(profile.roofline->attained), " of the limit that ",
                    profile.roofline->memory_bound ? "memory" : "arithmetic", " sets\n");

@@ -23,14 +23,14 @@ struct Roofline {
   double peak_flops = 0;  ///< A second, for the units and the type that the kernel multiplies in.
   double peak_bytes = 0;  ///< A second.
   bool memory_bound = false;
-  double attained = 0;  ///< The least time that the declared work could take, over the time taken.
+  double attained = 0;  ///< The least time that the work could take, over the time taken.
 };
 
 struct Profile {
   std::string device;
-  Work work;
+  Work work;                         ///< If none is declared, the bytes are those of its tensors.
   std::optional<double> seconds;     ///< The median of a call, on a GPU.
-  std::optional<Roofline> roofline;  ///< On a GPU, if the kernel declares its work.
+  std::optional<Roofline> roofline;  ///< On a GPU.
   std::vector<LaunchProfile> launches;
   std::vector<std::string> warnings;
 };
