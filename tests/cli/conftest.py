@@ -7,18 +7,20 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-COMMAND = os.environ.get("KILN_COMMAND", str(Path(__file__).parents[2] / "build/bin/kiln"))
+ROOT = Path(__file__).parents[2]
+COMMAND = os.environ.get("KILN_COMMAND", str(ROOT / "build/bin/kiln"))
+BUILD = Path(COMMAND).parents[1]
 
 
 class Kiln:
-    def __init__(self, folder):
+    def __init__(self, folder, *options):
         self.folder = folder
+        self.options = options
 
     def __call__(self, *arguments, stdin="", status=0):
         result = subprocess.run(
-            [COMMAND, *map(str, arguments)],
+            [COMMAND, *map(str, [*arguments[:1], *self.options, *arguments[1:]])],
             cwd=self.folder,
-            env={**os.environ, "KILN_CACHE_DIR": str(self.folder.parent / "cache")},
             input=stdin,
             capture_output=True,
             text=True,
@@ -50,7 +52,9 @@ class Kiln:
 
 
 @pytest.fixture
-def kiln(tmp_path):
+def kiln(tmp_path, monkeypatch):
+    monkeypatch.setenv("KILN_CACHE_DIR", str(tmp_path.parent / "cache"))
+    monkeypatch.delenv("KILN_TUNING_FILE", raising=False)
     return Kiln(tmp_path)
 
 
@@ -60,6 +64,21 @@ def library(kiln):
     if not kiln("list").stdout:
         pytest.skip("built without the compiler")
     return kiln
+
+
+@pytest.fixture(scope="session")
+def own_kernels(tmp_path_factory):
+    """Built once: a source file is cached only for one working directory."""
+    path = tmp_path_factory.mktemp("own") / "kernels.so"
+    flags = ["-std=c++20", "-shared", "-fPIC", f"-I{BUILD}/include", "-o", path]
+    subprocess.check_call(["c++", *flags, ROOT / "tests/python/kernels.cpp"])
+    return path
+
+
+@pytest.fixture
+def own(library, own_kernels):
+    """The command, with the tests' own kernels loaded."""
+    return Kiln(library.folder, "--load", own_kernels)
 
 
 @pytest.fixture

@@ -60,6 +60,27 @@ Tensor overrun(Tensor x) {
   return y;
 }
 
+/// Without `ragged`, it is right only where the tile divides the length.
+Tensor tiled_copy(Tensor x, bool ragged) {
+  const int64_t length = tunable("tile", {64, 256, 4096}, 100);
+  require(x.dim(0) >= length || length <= 256, "the tile is too long");
+  Tensor y = output({x.dim(0)}, x.dtype());
+  launch({.grid = ragged ? cdiv(x.dim(0), length) : x.dim(0) / length},
+         [&] { store(y.tile({length}, {block()}), load(x.tile({length}, {block()}))); });
+  return y;
+}
+
+/// Stores its scalars, each of which lies between neighbours of other widths.
+void scalars(Tensor y, Scalar<i8> a, Scalar<f64> b, Scalar<f16> c, Scalar<boolean> d, Scalar<i64> e,
+             Scalar<bf16> f, Scalar<u8> g, Scalar<f32> h, Scalar<i16> i, Scalar<u32> j) {
+  launch({.warps = 1}, [&] {
+    int64_t place = 0;
+    for (const Value& value : Values{a, b, c, d, e, f, g, h, i, j}) {
+      store(y.tile({1}, {place++}), full({1}, cast(value, f64), f64));
+    }
+  });
+}
+
 const Kernel kernels[] = {
     define("affine", affine, {"x", {"scale", 2.0}, "bias", {"to", f32}}),
     define("size_class", size_class, {"x"}),
@@ -67,6 +88,8 @@ const Kernel kernels[] = {
     define("half_and_negated", half_and_negated, {"x"}),
     define("increment", increment, {"x"}),
     define("overrun", overrun, {"x"}),
+    define("scalars", scalars, {"y", "a", "b", "c", "d", "e", "f", "g", "h", "i", "j"}),
+    define("tiled_copy", tiled_copy, {"x", {"ragged", true}}),
 };
 
 }  // namespace

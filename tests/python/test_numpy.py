@@ -42,6 +42,19 @@ def test_a_kernel_may_write_its_input(kernels):
     assert np.array_equal(x, 2 * X + 2)
 
 
+def test_every_type_of_scalar_arrives(kernels):
+    y, numbers = np.zeros(10), [-7, 0.1, 42.0, True, -(2**40), -1.5, 200, 0.25, -300, 2**32 - 1]
+    kernels.scalars(y, *numbers)
+    assert y.tolist() == numbers
+
+
+def test_the_strides_of_an_empty_tensor_mean_nothing():
+    a = np.lib.stride_tricks.as_strided(np.zeros(1, np.float16), (128, 0), (2, 2))
+    out = np.ones((128, 128), np.float16)
+    kiln.library.matmul(a, np.zeros((0, 128), np.float16), out=out)
+    assert not out.any()
+
+
 def test_any_dlpack_tensor_is_taken_and_let_go(kernels):
     x, out = X.copy(), np.zeros(298, np.float32)
     wrapped = Foreign(x)

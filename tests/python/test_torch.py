@@ -84,6 +84,18 @@ def test_a_graph_captures_a_first_call(kernels):
 
 
 @needs_gpu
+def test_a_tuned_kernel_uses_its_winner(kernels, tmp_path, monkeypatch):
+    monkeypatch.setenv("KILN_TUNING_FILE", str(tmp_path / "winners.tsv"))
+    x = torch.randn(1 << 24, device="cuda")
+    untuned = kiln.profile(kernels.tiled_copy, x)
+    winner = kiln.tune(kernels.tiled_copy, x).winner
+    tuned = kiln.profile(kernels.tiled_copy, x)
+    assert tuned.launches[0].blocks == len(x) // winner.configuration["tile"]
+    assert tuned.seconds < untuned.seconds
+    assert torch.equal(kernels.tiled_copy(x), x)
+
+
+@needs_gpu
 def test_kiln_and_triton_share_a_process():
     pytest.importorskip("triton")
     x = torch.randn(64, 1000, device="cuda")

@@ -1,0 +1,90 @@
+"""Kernels compiled ahead of time: bundles, and code with a description."""
+
+import json
+import operator
+
+import numpy as np
+from conftest import ROOT
+
+X = np.arange(300, dtype=np.float32)
+
+
+def export(command, *words):
+    command("compile", *words, "--emit", "bundle", "-o", "k.kiln")
+
+
+def test_a_bundle_serves_every_branch_on_every_target(own, library):
+    export(own, "size_class", "f32[101]", "+", "total", "f32[4]", "--target", "sm_80,sm_90a")
+    for target in ("sm_80", "sm_90a"):
+        bundled = ["--load", "k.kiln", "--target", target, "--device", "sim"]
+        classes = [library.run("size_class", X[:n], *bundled)[0] for n in (8, 9, 200, 201)]
+        assert classes == [1, 2, 2, 3]
+        assert library.run("total", X, *bundled)[0] == 44850
+
+    words = ["run", "total", "-o", "y.npy", "--load", "k.kiln"]
+    library.refuses(*words, library.save("x.npy", X), "--target", "sm_86", cause="not built for")
+    library.refuses(*words, library.save("x.npy", X[1:]), cause="needs 'x' to be a multiple of 16")
+    library.refuses(*words, "x.npy", "--dtype", "f16", cause="needs 'x' to be f32")
+    library.refuses("tune", "total", "f32[4]", "--load", "k.kiln", cause="comes from a bundle")
+
+
+def test_a_library_kernel_is_exported_for_all_sizes(library, rng):
+    export(library, "softmax", "f32[64,1024]")
+    for length in (4, 1000, 40000):
+        x = rng.normal(size=(3, length)).astype(np.float32)
+        expected = np.exp(x) / np.exp(x).sum(-1, keepdims=True)
+        np.testing.assert_allclose(library.run("softmax", x, "--load", "k.kiln"), expected, 1e-5)
+
+
+def test_the_kept_bundle_of_version_1_still_runs(kiln):
+    kept = str(ROOT / "tests/fuzz/seeds/bundle/version-1.kiln")
+    assert np.array_equal(kiln.run("axpy", X, X, "a=3", "--load", kept), 4 * X)
+
+
+def evaluate(description, arguments):
+    """What a program that uses the driver alone would do, for the operations that it meets."""
+    binary = {
+        **{name: getattr(operator, name) for name in ("add", "sub", "mul")},
+        "div": lambda a, b: int(a / b),
+        "rem": lambda a, b: a - int(a / b) * b,
+        "less": operator.lt,
+        "equal": operator.eq,
+        "bit_and": operator.and_,
+        "bit_or": operator.or_,
+        "bit_xor": operator.xor,
+        "shift_left": operator.lshift,
+        "shift_right": operator.rshift,
+        "min": min,
+        "max": max,
+    }
+    values = []
+    for name, *x in description["expressions"]:
+        if name in binary:
+            values.append(int(binary[name](values[x[0]], values[x[1]])))
+        elif name == "select":
+            values.append(values[x[1] if values[x[0]] else x[2]])
+        else:
+            values.append(x[0] if name == "constant" else arguments[x[0]][name])
+    return values
+
+
+def test_a_description_is_enough_to_launch(own, library):
+    own("compile", "affine", "f32[4]", "--description", "k.json", "-o", "k.ptx")
+    description = json.loads((own.folder / "k.json").read_text())
+    names = [argument["name"] for argument in description["arguments"]]
+    assert (description["version"], names) == (1, ["x", "scale", "bias", "to", "output 0"])
+    own.save("x.npy", X)
+    arguments = {
+        0: {"address": "x.npy", "extent": 300},
+        1: {"scalar": int(np.float32(3).view(np.int32))},
+        4: {"address": "x.npy:y.npy", "extent": 300},
+    }
+    values = evaluate(description, arguments)
+    (launch,) = description["launches"]
+    library(
+        *("sim", "k.ptx", launch["entry"], "--shared", launch["shared_bytes"]),
+        *("--grid", ",".join(str(values[i]) for i in launch["grid"])),
+        *("--block", ",".join(map(str, launch["block"]))),
+        *(values[parameter["value"]] for parameter in launch["parameters"]),
+    )
+    assert np.array_equal(np.load(own.folder / "y.npy"), 3 * X)

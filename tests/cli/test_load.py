@@ -1,0 +1,121 @@
+"""An author's own file, and the cache of what is compiled from it."""
+
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from conftest import BUILD
+
+SOURCE = """
+#include <kiln/kiln.h>
+#include "helper.h"
+using namespace kiln;
+const Kernel shift = define("add", [](Tensor x) {
+  Tensor y = output({4}, f32);
+  launch({}, [&] { store(y.tile({4}, {0}), load(x.tile({4}, {0})) + OFFSET); });
+  return y;
+}, {"x"});
+"""
+X = np.arange(4, dtype=np.float32)
+
+
+@pytest.fixture
+def shift(library, monkeypatch):
+    """Runs the kernel, which hides the library's `add`, from a file with an awkward name."""
+    monkeypatch.setenv("KILN_CACHE_DIR", str(library.folder / "cache"))
+    name = "my $(file); 'a'.cpp"
+    (library.folder / name).write_text(SOURCE)
+    (library.folder / "helper.h").write_text("#define OFFSET 123")
+    return lambda: library.run("add", X, "--load", name)[0]
+
+
+def test_nothing_is_compiled_twice_and_nothing_is_stale(library, shift, monkeypatch):
+    compiler = library.folder / "counting compiler"
+    compiler.write_text('#!/bin/sh\necho >> compilations\nexec c++ "$@"\n')
+    compiler.chmod(0o755)
+    monkeypatch.setenv("CXX", str(compiler))
+    written = set()
+
+    def counts():
+        """How often the host's compiler ran, and how many entries were ever written."""
+        for entry in library.folder.glob("cache/*/*.entry"):
+            written.add(entry.stat().st_ino)
+            # A second name keeps the file's number from being used again.
+            kept = library.folder / f"kept-{entry.stat().st_ino}"
+            if not kept.exists():
+                kept.hardlink_to(entry)
+        return len((library.folder / "compilations").read_text()), len(written)
+
+    assert (shift(), counts()) == (123, (1, 2))
+    assert (shift(), counts()) == (123, (1, 2))
+    (library.folder / "helper.h").write_text("#define OFFSET 1234")
+    assert (shift(), counts()) == (1234, (2, 4))
+
+    assert len(library("cache", "list").stdout.splitlines()) == 3
+    for file in library.folder.glob("cache/*/*.entry"):
+        file.write_bytes(file.read_bytes()[:-1] + b"?")
+    assert (shift(), counts()) == (1234, (3, 6))
+    assert "removed 3 entries" in library("cache", "clear").stdout
+    assert not library("cache", "list").stdout
+
+
+def test_a_value_captured_at_run_time_is_part_of_the_key(library, shift, monkeypatch):
+    helper = '#include <cstdlib>\n#define OFFSET std::atoi(std::getenv("OFFSET"))'
+    (library.folder / "helper.h").write_text(helper)
+    for offset in (123, 1234, 123):
+        monkeypatch.setenv("OFFSET", str(offset))
+        assert shift() == offset
+
+
+def test_processes_fill_one_cache_at_once(library, monkeypatch):
+    monkeypatch.setenv("KILN_CACHE_DIR", str(library.folder / "cache"))
+    with ThreadPoolExecutor(6) as pool:
+        texts = pool.map(lambda _: library("compile", "add", "f32[9]", "f32[9]").stdout, range(6))
+    assert len(set(texts)) == 1
+    assert len(library("cache", "list").stdout.splitlines()) == 1
+
+
+def test_a_cache_that_cannot_be_written_costs_one_warning(library, monkeypatch):
+    (library.folder / "file").touch()
+    monkeypatch.setenv("KILN_CACHE_DIR", str(library.folder / "file/cache"))
+    words = ["add", "f32[8]", "f32[8]", "+", "add", "f16[8]", "f16[8]"]
+    assert library("compile", *words, "--emit", "bundle", "-o", "a").stderr.count("warning") == 1
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [
+        ("int x = ;", "bad.cpp:1:"),
+        ("int x;", "defines no kernels"),
+        (SOURCE.replace('{"x"}', '{"x", "y"}'), "bad.cpp:"),
+        (SOURCE + 'const Kernel again = define("add", [] {}, {});', "two kernels are named 'add'"),
+    ],
+    ids=["syntax", "empty", "names", "twice"],
+)
+def test_a_bad_source_is_named(library, source, cause):
+    (library.folder / "bad.cpp").write_text(source)
+    (library.folder / "helper.h").write_text("#define OFFSET 1")
+    assert cause in library("list", "--load", "bad.cpp", status=2).stderr
+
+
+def test_a_shared_library_is_checked_before_it_runs(library):
+    (library.folder / "k.cpp").write_text(SOURCE.replace('#include "helper.h"', "#define OFFSET 5"))
+    flags = ["-std=c++20", "-shared", "-fPIC", f"-I{BUILD}/include", "k.cpp", "-o", "k.so"]
+    subprocess.check_call(["c++", *flags], cwd=library.folder)
+    assert library.run("add", X, "--load", "k.so")[0] == 5
+
+    whole = (library.folder / "k.so").read_bytes()
+    for content, cause in [
+        (whole.replace(b"kiln-abi 1", b"kiln-abi 0"), "was built for 'kiln-abi 0"),
+        (whole[: len(whole) // 2], "truncated"),
+        (b"\x93NUMPY", "some other kind of file"),
+    ]:
+        (library.folder / "k.so").write_bytes(content)
+        library.refuses("list", "--load", "k.so", cause=cause)
+
+
+def test_a_missing_compiler_is_named(library, monkeypatch):
+    (library.folder / "k.cpp").write_text(SOURCE)
+    monkeypatch.setenv("CXX", "no-such-compiler; true")
+    library.refuses("list", "--load", "k.cpp", cause="not a program")

@@ -1,0 +1,49 @@
+import re
+
+import numpy as np
+
+X = np.arange(300, dtype=np.float32)
+
+
+def test_each_configuration_is_checked(own):
+    result = own("tune", "tiled_copy", "f32[300]", "--device", "sim")
+    assert result.stdout.startswith("3 right, 1 skipped, 0 wrong\nno winner")
+    assert re.search(r"tile=4096: skipped: .*kernels.cpp:\d+: the tile is too long", result.stderr)
+
+    result = own("tune", "tiled_copy", "f32[300]", "ragged=false", "--device", "sim", status=1)
+    assert "tile=256: wrong: output 0 has 0, not" in result.stderr
+    own("tune", "tiled_copy", "f32[300]", "--against", "affine", status=2)
+
+
+def test_a_stored_winner_reaches_calls_and_bundles(own, library, monkeypatch):
+    line = "1\ttiled_copy\tsm_90a\tcard\tf32+0,512:1 1\ttile=256\t1e-06\tend\n"
+    (own.folder / "winners.tsv").write_text(line)
+    monkeypatch.setenv("KILN_TUNING_FILE", "winners.tsv")
+
+    def blocks(command, length, *words):
+        text = command("profile", "tiled_copy", f"f32[{length}]", "--device", "sim", *words).stdout
+        return int(re.search(r"(\d+) blocks of", text)[1])
+
+    assert [blocks(own, 300), blocks(own, 600), blocks(own, 300, "--config", "tile=64")] == [
+        2,
+        6,
+        5,
+    ]
+    own("compile", "tiled_copy", "f32[8]", "--target", "sm_90a", "--emit", "bundle", "-o", "k.kiln")
+    monkeypatch.delenv("KILN_TUNING_FILE")
+    assert [blocks(library, length, "--load", "k.kiln") for length in (300, 600)] == [2, 6]
+    assert np.array_equal(library.run("tiled_copy", X, "--load", "k.kiln", "--target", "sm_90a"), X)
+
+
+def test_a_bad_configuration_is_named(own):
+    words = ["compile", "tiled_copy", "f32[8]", "--config"]
+    own.refuses(*words, "tile=7", cause="its candidates are 64 256 4096")
+    own.refuses(*words, "size=7", cause="no tunable 'size'")
+    own.refuses(*words, "tile", cause="--config takes NAME=N")
+
+
+def test_a_profile_gives_declared_work_and_resources(library):
+    text = library("profile", "add", "f32[1000]", "f32[1000]").stdout
+    assert "traffic    12000 bytes" in text
+    assert re.search(r" [1-9]\d+ registers, 0 bytes spilled", text)
+    assert re.search(r"occupancy \d+%: \d+ blocks an SM, limited by", text)
