@@ -1,0 +1,134 @@
+"""Times what a program waits for on the host, beside Triton and the bare driver. It needs a GPU."""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+HERE = Path(__file__).resolve().parent
+BUILD = HERE.parents[1] / "build"
+KERNELS = ["add", "softmax", "matmul"]
+
+KILN_SOURCE = """
+#include <kiln/kiln.h>
+using namespace kiln;
+const Kernel scale = define("scale", [](Tensor x) {
+  Tensor y = output({x.dim(0)}, x.dtype());
+  launch({.grid = cdiv(x.dim(0), 1024)}, [&] {
+    store(y.tile({1024}, {block()}), load(x.tile({1024}, {block()})) * FACTOR);
+  });
+  return y;
+}, {"x"});
+"""
+TRITON_SOURCE = """
+import numpy as np, torch, triton, triton.language as tl
+@triton.jit
+def scale(x, y, count):
+    i = tl.program_id(0) * 1024 + tl.arange(0, 1024)
+    tl.store(y + i, tl.load(x + i, i < count) * FACTOR, i < count)
+x = torch.from_numpy(np.load("x.npy")).cuda()
+y = torch.empty_like(x)
+scale[(triton.cdiv(len(x), 1024),)](x, y, len(x))
+np.save("y.npy", y.cpu().numpy())
+"""
+
+
+def run(folder: Path, *command: Any, **more: str) -> str:
+    """Runs in `folder`, which holds both sides' caches."""
+    folder.mkdir(exist_ok=True)
+    caches = {"KILN_CACHE_DIR": str(folder / "kiln"), "TRITON_CACHE_DIR": str(folder / "triton")}
+    path = os.pathsep.join(filter(None, [os.getenv("PYTHONPATH"), f"{BUILD}/python"]))
+    environment = {**os.environ, **caches, "PYTHONPATH": path, **more}
+    return subprocess.check_output([*map(str, command)], cwd=folder, env=environment, text=True)
+
+
+def probe(folder: Path, *words: str, **more: str) -> Any:
+    return json.loads(run(folder, sys.executable, HERE / "probe.py", *words, **more))
+
+
+def show(title: str, ours: float, theirs: float, unit: str, peer: str = "Triton") -> float:
+    print(f"{title:<44}{ours:9.2f} {unit}  {peer} {theirs:9.2f} {unit}  {ours / theirs:.2f}x")
+    return ours / theirs
+
+
+def launches(root: Path, _: int) -> None:
+    for line in run(root, BUILD / "bin/launch-latency").splitlines():
+        name, maps, ours, bare = line.split()
+        title = f"launch from C++, {name}, {maps} tensor maps"
+        show(title, float(ours), float(bare), "us", "driver")
+    for name, (ours, theirs) in probe(root, "launch", "both", "add", "matmul").items():
+        show(f"launch from Python, {name}", ours * 1e6, theirs * 1e6, "us")
+
+
+def compilation(root: Path, repeats: int) -> None:
+    sides = ("kiln", "triton")
+    for mode, title in (("compile", "cold JIT"), ("call", "first call, warm disk cache")):
+        with ThreadPoolExecutor(max(1, len(os.sched_getaffinity(0)) // 2)) as pool:
+            jobs = {
+                side: [
+                    pool.submit(probe, root / f"{side}{n}", mode, side, *KERNELS)
+                    for n in range(repeats)
+                ]
+                for side in sides
+            }
+        ratios = []
+        for name in KERNELS:
+            ours, theirs = (statistics.median(j.result()[name] for j in jobs[s]) for s in sides)
+            ratios.append(show(f"{title}, {name}", ours * 1e3, theirs * 1e3, "ms"))
+        print(f"{title}, geometric mean: {statistics.geometric_mean(ratios):.2f}x")
+
+
+def stages(root: Path, _: int) -> None:
+    probe(root / "stages", "compile", "kiln", *KERNELS, KILN_DUMP="dump")
+    for name in KERNELS:
+        lines = (root / f"stages/dump/{name}.0/times.txt").read_text().splitlines()
+        times = ", ".join(f"{stage} {float(ms):.1f}" for ms, _, stage in map(str.split, lines))
+        print(f"stages of {name}, in ms: {times}")
+
+
+def edits(root: Path, repeats: int) -> None:
+    import numpy as np
+
+    x = np.arange(5000, dtype=np.float32)
+    np.save(root / "x.npy", x)
+    kiln_run = [f"{BUILD}/bin/kiln", "run", "--device", "gpu", "scale", "x.npy", "-o", "y.npy"]
+    medians = []
+    for file, source, command in [
+        ("scale.cpp", KILN_SOURCE, [*kiln_run, "--load"]),
+        ("scale.py", TRITON_SOURCE, [sys.executable]),
+    ]:
+        times = []
+        for factor in range(2, 3 + repeats):
+            (root / file).write_text(source.replace("FACTOR", str(factor)))
+            start = time.perf_counter()
+            run(root, *command, file)
+            times.append(time.perf_counter() - start)
+            if not np.array_equal(np.load(root / "y.npy"), factor * x):
+                sys.exit(f"error: {file} gave a wrong result")
+        medians.append(statistics.median(times[1:]))  # The first is no edit.
+    show("from saving a file to its result", medians[0], medians[1], "s ")
+
+
+def main() -> None:
+    parts = {part.__name__: part for part in (launches, compilation, stages, edits)}
+    parser = argparse.ArgumentParser(prog="tools/latency", description=__doc__)
+    parser.add_argument("--only", choices=parts, action="append")
+    parser.add_argument("--repeats", type=int, default=3)
+    request = parser.parse_args()
+    with tempfile.TemporaryDirectory() as root:
+        for name in request.only or parts:
+            parts[name](Path(root), request.repeats)
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except (subprocess.CalledProcessError, OSError) as error:
+        sys.exit(f"error: {error}")
