@@ -1,5 +1,7 @@
 #include "kiln/dsl/jit.h"
 
+#include <atomic>
+
 #include "kiln/compiler/compile.h"
 #include "kiln/dsl/module.h"
 #include "kiln/dsl/trace/operands.h"
@@ -15,9 +17,38 @@ namespace {
 
 constexpr size_t max_variants = 4096, traces_in_memory = 64;
 
+/// Making a context takes longer than tracing a kernel, so one is kept for the next trace. It is
+/// dropped now and then, since it never frees its types and attributes.
+class BorrowedContext {
+ public:
+  BorrowedContext() : owned_(spare().exchange(nullptr)) {
+    if (!owned_) owned_ = std::make_unique<Counted>();
+  }
+  BorrowedContext(BorrowedContext&&) = default;
+  ~BorrowedContext() {
+    constexpr int most_uses = 64;
+    if (owned_ && ++owned_->uses < most_uses) delete spare().exchange(owned_.release());
+  }
+
+  mlir::MLIRContext& operator*() const { return *owned_->context; }
+
+ private:
+  struct Counted {
+    std::unique_ptr<mlir::MLIRContext> context = ir::make_context();
+    int uses = 0;
+  };
+
+  static std::atomic<Counted*>& spare() {
+    static std::atomic<Counted*> kept = nullptr;
+    return kept;
+  }
+
+  std::unique_ptr<Counted> owned_;
+};
+
 /// A traced program, with the context that owns its types.
 struct Traced {
-  std::unique_ptr<mlir::MLIRContext> context = ir::make_context();
+  BorrowedContext context;
   mlir::OwningOpRef<mlir::ModuleOp> module;
   std::vector<ArgumentType> signature;
   std::vector<bool> choices;
