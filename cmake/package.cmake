@@ -15,8 +15,9 @@ foreach(pair kiln-runtime:runtime kiln-sim:sim kiln:kiln kiln-kernels:kernels ki
     add_library(Kiln::${public_name} ALIAS ${target})
     set(to_libraries .)
   endif()
+  # A path to be rewritten at installation is padded with empty entries: the working directory.
   set_target_properties(${target} PROPERTIES EXPORT_NAME ${public_name}
-    INSTALL_RPATH $ORIGIN/${to_libraries})
+    INSTALL_RPATH "$ORIGIN/${to_libraries};$ORIGIN/../lib" BUILD_WITH_INSTALL_RPATH ON)
   install(TARGETS ${target} EXPORT KilnTargets COMPONENT kiln
     INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
 endforeach()

@@ -10,6 +10,8 @@
 #include "kiln/runtime/cuda/driver.h"
 #include "kiln/runtime/cuda/side_streams.h"
 #include "kiln/runtime/cuda/timer.h"
+#include "kiln/runtime/internal/growing_list.h"
+#include "kiln/runtime/internal/memo.h"
 #include "kiln/runtime/internal/text.h"
 
 namespace kiln::cuda {
@@ -116,6 +118,35 @@ struct DriverConfig {
   LaunchConfig config;
 };
 
+/// What `load` gives. Launching a context's own function spares the driver a look-up.
+struct Entry {
+  struct InContext {
+    uint64_t context;
+    Handle function;
+  };
+
+  static Entry& from(detail::Function loaded) {
+    return *static_cast<Entry*>(const_cast<void*>(loaded));
+  }
+  const InContext* in(uint64_t context) const {
+    return functions.find([=](const InContext& known) { return known.context == context; });
+  }
+
+  Handle kernel = nullptr;
+  detail::GrowingList<InContext> functions;
+};
+
+struct EncodedMap {
+  detail::TensorMapSpec spec;
+  std::array<std::byte, 128> bytes;
+};
+
+bool same_map(const detail::TensorMapSpec& a, const detail::TensorMapSpec& b) {
+  return a.address == b.address && a.dtype == b.dtype && a.rank == b.rank &&
+         a.extents == b.extents && a.byte_strides == b.byte_strides && a.box == b.box &&
+         a.swizzle_bytes == b.swizzle_bytes;
+}
+
 class Gpu final : public Device {
  public:
   explicit Gpu(int ordinal)
@@ -199,10 +230,12 @@ class Gpu final : public Device {
             doing);
       library = libraries_.emplace(std::move(image), made).first;
     }
-    Handle kernel = nullptr, function = nullptr;
+    Handle kernel = nullptr;
     check(api->get_kernel(&kernel, library->second, std::string(entry).c_str()), doing);
+    Entry& loaded = entries_[kernel];
+    if (loaded.kernel == nullptr) loaded.kernel = kernel;
     // Loading is lazy; this makes it happen now, and not in the first launch.
-    check(api->get_function(&function, kernel), doing);
+    add_current_context(*api, loaded);
 
     constexpr auto shared = KernelAttribute::max_dynamic_shared_bytes;
     int allowed = 0;
@@ -214,7 +247,7 @@ class Gpu final : public Device {
       // A GPU without clusters of 16 may refuse this. Only a launch that needs them then fails.
       api->set_kernel_attribute(KernelAttribute::non_portable_cluster, 1, kernel, ordinal_);
     }
-    return kernel;
+    return &loaded;
   }
 
   int resident_blocks(detail::Function kernel, const detail::LaunchConfig& config) override {
@@ -222,7 +255,7 @@ class Gpu final : public Device {
     const ContextScope api(ordinal_);
     const OutsideCapture relaxed(*api);
     Handle function = nullptr;
-    check(api->get_function(&function, const_cast<Handle>(kernel)), doing);
+    check(api->get_function(&function, Entry::from(kernel).kernel), doing);
     const int cluster = config.cluster[0] * config.cluster[1] * config.cluster[2];
     int count = 0;
     if (cluster == 1) {
@@ -239,18 +272,18 @@ class Gpu final : public Device {
   }
 
   void encode_tensor_map(const detail::TensorMapSpec& spec, void* map) override {
-    static constexpr std::array<uint32_t, 5> element_strides = {1, 1, 1, 1, 1};
-    constexpr int no_interleave = 0, promote_128_bytes = 2, fill_with_zeros = 0;
-    const int swizzle = std::min(spec.swizzle_bytes / 32, 3);
-    const auto encode = [&](const Driver& api) {
-      return api.encode_tensor_map(map, tensor_map_type(spec.dtype), spec.rank, spec.address,
-                                   spec.extents.data(), spec.byte_strides.data(), spec.box.data(),
-                                   element_strides.data(), no_interleave, swizzle,
-                                   promote_128_bytes, fill_with_zeros);
-    };
-    // Most threads have a context, so it is looked for only after a failure.
-    if (encode(driver()) != success) check(encode(*ContextScope(ordinal_)), "making a tensor map");
-    if (capability_ >= 100) avoid_small_tensor_fault(spec, map);
+    const uint64_t hash = detail::mix(
+        detail::mix(spec.box[1], reinterpret_cast<uintptr_t>(spec.address)), spec.extents[1]);
+    const bool served = recent_maps_.use(hash, [&](EncodedMap& recent) {
+      if (same_map(recent.spec, spec)) {
+        std::memcpy(map, recent.bytes.data(), recent.bytes.size());
+      } else {
+        encode_anew(spec, map);
+        recent.spec = spec;
+        std::memcpy(recent.bytes.data(), map, recent.bytes.size());
+      }
+    });
+    if (!served) encode_anew(spec, map);
   }
 
   void launch(detail::Function kernel, const detail::LaunchConfig& config, void** arguments,
@@ -258,9 +291,23 @@ class Gpu final : public Device {
     DriverConfig launch(config, stream);
     // Before Hopper a launch cannot begin early, and plain stream order is right.
     if (config.dependent && capability_ < 90) --launch.config.attribute_count;
-    check(ContextScope(ordinal_)->launch(&launch.config, const_cast<Handle>(kernel), arguments,
-                                         nullptr),
-          "launching a kernel");
+    Entry& entry = Entry::from(kernel);
+    const Driver& api = driver();
+    uint64_t context = 0;
+    const Entry::InContext* known =
+        api.context_id(nullptr, &context) == success ? entry.in(context) : nullptr;
+    if (known != nullptr &&
+        api.launch(&launch.config, known->function, arguments, nullptr) == success)
+      return;
+
+    // The thread has another context or none, or the stream is of another than the thread's.
+    const ContextScope scope(ordinal_);
+    if (api.context_id(nullptr, &context) == success && entry.in(context) == nullptr) {
+      const OutsideCapture relaxed(api);
+      const std::lock_guard lock(mutex_);
+      add_current_context(api, entry);
+    }
+    check(api.launch(&launch.config, entry.kernel, arguments, nullptr), "launching a kernel");
   }
 
   void* allocate_on(void* stream, size_t bytes) override {
@@ -304,6 +351,30 @@ class Gpu final : public Device {
     return value;
   }
 
+  void encode_anew(const detail::TensorMapSpec& spec, void* map) const {
+    static constexpr std::array<uint32_t, 5> element_strides = {1, 1, 1, 1, 1};
+    constexpr int no_interleave = 0, promote_128_bytes = 2, fill_with_zeros = 0;
+    const int swizzle = std::min(spec.swizzle_bytes / 32, 3);
+    const auto encode = [&](const Driver& api) {
+      return api.encode_tensor_map(map, tensor_map_type(spec.dtype), spec.rank, spec.address,
+                                   spec.extents.data(), spec.byte_strides.data(), spec.box.data(),
+                                   element_strides.data(), no_interleave, swizzle,
+                                   promote_128_bytes, fill_with_zeros);
+    };
+    // Most threads have a context, so it is looked for only after a failure.
+    if (encode(driver()) != success) check(encode(*ContextScope(ordinal_)), "making a tensor map");
+    if (capability_ >= 100) avoid_small_tensor_fault(spec, map);
+  }
+
+  /// The caller holds `mutex_`.
+  static void add_current_context(const Driver& api, Entry& entry) {
+    Entry::InContext found{};
+    check(api.context_id(nullptr, &found.context), "loading a kernel");
+    if (entry.in(found.context) != nullptr) return;
+    check(api.get_function(&found.function, entry.kernel), "loading a kernel");
+    entry.functions.append(found);
+  }
+
   /// Releasing fails only when the context is lost, and the memory with it.
   template <class Action>
   void quietly(const Action& action) const noexcept {
@@ -342,7 +413,9 @@ class Gpu final : public Device {
   int ordinal_, capability_, sm_count_;
   std::string_view target_;
   std::atomic<Handle> pool_ = nullptr;
+  detail::Memo<EncodedMap> recent_maps_{1024, {}};
   std::mutex mutex_;
+  std::unordered_map<Handle, Entry> entries_;
   // By image, and never unloaded: a captured graph may outlive every handle to its kernels.
   std::unordered_map<std::string, Handle> libraries_;
 };

@@ -72,19 +72,62 @@ std::vector<Stage> stages_of(std::span<const Expr> expressions) {
 
 Evaluator::Evaluator(std::span<const Expr> expressions) {
   const std::vector<Stage> stages = stages_of(expressions);
+  std::vector<bool> reads_address;
   for (ExprId id = 0; id < std::ssize(expressions); ++id) {
-    constants_.push_back(expressions[id].value);
-    if (expressions[id].op != constant) {
-      steps_[static_cast<int>(stages[id])].push_back({expressions[id], id});
-    }
+    const Expr& e = expressions[id];
+    const std::array operands{e.a, e.b, e.c};
+    reads_address.push_back(e.op == address ||
+                            std::any_of(operands.begin(), operands.begin() + operand_count(e.op),
+                                        [&](ExprId operand) { return reads_address[operand]; }));
+    constants_.push_back(e.value);
+    if (e.op == constant) continue;
+    const bool follows_sizes = stages[id] == Stage::arguments && !reads_address[id];
+    std::vector<Step>& list = !follows_sizes             ? steps_[static_cast<int>(stages[id])]
+                              : operand_count(e.op) == 0 ? sizes_
+                                                         : from_sizes_;
+    list.push_back({e, id});
+  }
+  constexpr size_t cheap_steps = 24, remembered_sizes = 16;
+  // An entry's last element says whether it is filled.
+  if (from_sizes_.size() > cheap_steps) {
+    recent_.emplace(remembered_sizes, std::vector<int64_t>(expressions.size() + 1));
   }
 }
 
-void Evaluator::run(Stage stage, const Environment& environment, Values& values) const {
-  if (stage == Stage::arguments) std::copy(constants_.begin(), constants_.end(), values.begin());
-  for (const Step& step : steps_[static_cast<int>(stage)]) {
+void Evaluator::run(const std::vector<Step>& steps, const Environment& environment,
+                    Values& values) {
+  for (const Step& step : steps) {
     values[step.result] = value_of(step.expression, environment, values.data());
   }
+}
+
+bool Evaluator::recall_sizes(const Environment& environment, Values& values) const {
+  run(sizes_, environment, values);
+  uint64_t hash = 0;
+  for (const Step& size : sizes_) hash = mix(hash, values[size.result]);
+  return recent_->use(hash, [&](std::vector<int64_t>& entry) {
+    const auto is_same = [&](const Step& size) {
+      return entry[size.result] == values[size.result];
+    };
+    if (entry.back() == 0 || !std::ranges::all_of(sizes_, is_same)) {
+      std::ranges::copy(constants_, entry.begin());
+      for (const Step& size : sizes_) entry[size.result] = values[size.result];
+      for (const Step& step : from_sizes_) {
+        entry[step.result] = value_of(step.expression, environment, entry.data());
+      }
+      entry.back() = 1;
+    }
+    std::copy(entry.begin(), entry.end() - 1, values.begin());
+  });
+}
+
+void Evaluator::run(Stage stage, const Environment& environment, Values& values) const {
+  if (stage == Stage::arguments && !(recent_ && recall_sizes(environment, values))) {
+    std::ranges::copy(constants_, values.begin());
+    run(sizes_, environment, values);
+    run(from_sizes_, environment, values);
+  }
+  run(steps_[static_cast<int>(stage)], environment, values);
 }
 
 int64_t evaluate(std::span<const Expr> expressions, ExprId id,

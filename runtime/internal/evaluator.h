@@ -2,9 +2,11 @@
 
 #include <array>
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <vector>
 
+#include "kiln/runtime/internal/memo.h"
 #include "kiln/runtime/plan.h"
 
 namespace kiln::detail {
@@ -42,8 +44,15 @@ class Evaluator {
     ExprId result;
   };
 
+  static void run(const std::vector<Step>& steps, const Environment& environment, Values& values);
+  /// The values that no address affects, from those of a recent call with the same sizes.
+  bool recall_sizes(const Environment& environment, Values& values) const;
+
   std::vector<int64_t> constants_;  // In place, with gaps for the rest.
-  std::array<std::vector<Step>, 3> steps_;
+  std::vector<Step> sizes_,
+      from_sizes_;  // What the first stage reads, and computes, without addresses.
+  std::array<std::vector<Step>, 3> steps_;            // The rest.
+  std::optional<Memo<std::vector<int64_t>>> recent_;  // For a plan with a costly heuristic.
 };
 
 }  // namespace kiln::detail

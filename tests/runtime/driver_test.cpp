@@ -63,11 +63,22 @@ Kernel everything() {
 }
 
 TEST_CASE_METHOD(Fixture, "the driver receives each part of a plan") {
-  everything()(stream(7), x, y);
+  everything()(stream(7), view_at(0x3000, bf16, {5, 64}), y);
   CHECK(log == Log{"allow 100000 shared", "allocate 256 on 7", "zero 256 on 7", "fork",
                    "map 64x5 pitch 128 box 64x8",
                    "launch 120/8 x 32, 100000 shared cooperative dependent on GPU 0, stream 7",
                    "launch 528/1 x 256, 0 shared on GPU 0, stream 100", "join", "free on 7"});
+}
+
+TEST_CASE_METHOD(Fixture, "a tensor map is made again only when it differs") {
+  const Kernel kernel = everything();
+  for (const int64_t rows : {6, 6, 7}) {
+    kernel(gpu(), view_at(0x1000, bf16, {rows, 64}), view_at(0x9000, bf16, {rows, 64}));
+  }
+  kernel(gpu(), view_at(0x2000, bf16, {7, 64}), view_at(0x9000, bf16, {7, 64}));
+  std::erase_if(log, [](const std::string& line) { return !line.starts_with("map"); });
+  CHECK(log == Log{"map 64x6 pitch 128 box 64x8", "map 64x7 pitch 128 box 64x8",
+                   "map 64x7 pitch 128 box 64x8"});
 }
 
 TEST_CASE_METHOD(Fixture, "a side stream that a capture holds is not used outside it") {

@@ -97,7 +97,9 @@ CUresult cuCtxPopCurrent(CUcontext*) { return give(&context, pushed_context); }
 CUresult cuCtxGetDevice(CUdevice* device) {
   return context < 0 ? CUDA_ERROR_INVALID_CONTEXT : give(device, context);
 }
-CUresult cuCtxGetId(CUcontext, unsigned long long* id) { return give(id, context); }
+CUresult cuCtxGetId(CUcontext, unsigned long long* id) {
+  return context < 0 ? CUDA_ERROR_INVALID_CONTEXT : give(id, context);
+}
 CUresult cuCtxSynchronize() { return act(); }
 
 CUresult cuMemAlloc(CUdeviceptr*, size_t) { return CUDA_ERROR_OUT_OF_MEMORY; }

@@ -41,6 +41,25 @@ TEST_CASE("threads that share a kernel compile each variant once") {
   CHECK(devices[0].launches + devices[1].launches == 4800);
 }
 
+TEST_CASE("a long plan's remembered values belong to the call's own sizes and addresses") {
+  const Kernel kernel = like_input([](Builder& b) {
+    ExprId sum = b.constant(0);
+    for (int i = 0; i < 50; ++i) sum = b.op(Op::add, sum, b.op(Op::extent, 0, 0));
+    b.plan.flops = sum;
+    b.plan.bytes = b.op(Op::add, sum, b.op(Op::address, 0));
+  });
+  const IdleDevice device;
+  std::atomic<int> wrong = 0;
+  on_threads(4, [&](int thread) {
+    for (int64_t round = 0; round < 2000; ++round) {
+      const int64_t n = 4 * (1 + (round / 3 + thread) % 40), address = 16 * (1 + round);
+      const Work work = kernel.work(device, call_with(view_at(address, f32, {n})));
+      if (work.flops != 50 * n || work.bytes != 50 * n + address) ++wrong;
+    }
+  });
+  CHECK(wrong == 0);
+}
+
 TEST_CASE("different variants compile at the same time") {
   std::atomic<int> inside = 0, met = 0;
   const Kernel kernel = like_input([&](Builder&) {

@@ -89,8 +89,11 @@ def stages(root: Path, _: int) -> None:
     probe(root / "stages", "compile", "kiln", *KERNELS, KILN_DUMP="dump")
     for name in KERNELS:
         lines = (root / f"stages/dump/{name}.0/times.txt").read_text().splitlines()
-        times = ", ".join(f"{stage} {float(ms):.1f}" for ms, _, stage in map(str.split, lines))
-        print(f"stages of {name}, in ms: {times}")
+        *passes, dialect, ptx, cubin = (float(line.split()[0]) for line in lines)
+        print(
+            f"stages of {name}, in ms: Kiln's passes {sum(passes):.1f},",
+            f"to LLVM's dialect {dialect:.1f}, LLVM {ptx:.1f}, the assembler {cubin:.1f}",
+        )
 
 
 def edits(root: Path, repeats: int) -> None:

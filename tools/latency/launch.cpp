@@ -43,9 +43,7 @@ class Recorder : public Device {
   void encode_tensor_map(const detail::TensorMapSpec& spec, void* map) override {
     gpu().encode_tensor_map(spec, map);
   }
-  void launch(detail::Function loaded, const detail::LaunchConfig& with, void** passed,
-              void*) override {
-    kernel = const_cast<void*>(loaded);
+  void launch(detail::Function, const detail::LaunchConfig& with, void** passed, void*) override {
     config = with;
     slots_.resize(launch_.arguments.size());
     for (size_t i = 0; i < slots_.size(); ++i) {
@@ -54,7 +52,6 @@ class Recorder : public Device {
     }
   }
 
-  void* kernel = nullptr;
   detail::LaunchConfig config;
   std::vector<void*> arguments;
 
@@ -93,8 +90,13 @@ void measure(const char* name, const std::vector<int64_t>& shape) {
   Recorder recorder(planned);
   kernel(recorder, a, b, c);
 
-  void* function = nullptr;
-  driver_function<void**, void*>("cuKernelGetFunction")(&function, recorder.kernel);
+  constexpr int most_shared_bytes = 8;
+  void *module = nullptr, *function = nullptr;
+  driver_function<void**, const void*>("cuModuleLoadData")(&module, variant->cubin.data());
+  driver_function<void**, void*, const char*>("cuModuleGetFunction")(&function, module,
+                                                                     planned.entry.c_str());
+  driver_function<void*, int, int>("cuFuncSetAttribute")(function, most_shared_bytes,
+                                                         planned.shared_bytes);
   const auto& [grid, block, cluster, shared_bytes, cooperative, dependent, regions] =
       recorder.config;
   std::vector<cuda::LaunchAttribute> attributes;
