@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <type_traits>
 
 // The part of the CUDA driver API that Kiln uses. It is declared here, so that building needs no
 // toolkit; the tests' stand-in driver is built from NVIDIA's header and holds the two together.
@@ -101,7 +102,7 @@ struct PoolProperties {
   X(launch, cuLaunchKernelEx, const LaunchConfig*, Handle, void**, void**)
 
 struct Driver {
-#define KILN_DECLARE(member, symbol, ...) Result (*(member))(__VA_ARGS__) = nullptr;
+#define KILN_DECLARE(member, symbol, ...) std::add_pointer_t<Result(__VA_ARGS__)> member = nullptr;
   KILN_DRIVER_FUNCTIONS(KILN_DECLARE)
 #undef KILN_DECLARE
   int version = 0;  ///< 13000 for CUDA 13.0.

@@ -4,6 +4,7 @@
 #include <atomic>
 #include <cstring>
 #include <mutex>
+#include <tuple>
 #include <unordered_map>
 #include <vector>
 
@@ -142,9 +143,12 @@ struct EncodedMap {
 };
 
 bool same_map(const detail::TensorMapSpec& a, const detail::TensorMapSpec& b) {
-  return a.address == b.address && a.dtype == b.dtype && a.rank == b.rank &&
-         a.extents == b.extents && a.byte_strides == b.byte_strides && a.box == b.box &&
-         a.swizzle_bytes == b.swizzle_bytes;
+  const auto all_of = [](const detail::TensorMapSpec& spec) {
+    // Bound by position, so that a new member cannot be forgotten here.
+    const auto& [dtype, rank, address, extents, byte_strides, box, swizzle_bytes] = spec;
+    return std::tie(address, dtype, rank, extents, byte_strides, box, swizzle_bytes);
+  };
+  return all_of(a) == all_of(b);
 }
 
 class Gpu final : public Device {
