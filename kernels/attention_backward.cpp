@@ -176,16 +176,18 @@ class Backward {
                    weights_of(scoring, products, query, key,
                               scoring.misses_any(i * rows_, rows_, first_key, keys_), level);
                if (!whole_rows) store(ps, cast(weights, type_));
-               if (whole_rows) value_sums = mma_async(cast(weights, type_), stage[1], value_sums);
+               const int64_t order = tunable("order", {0, 1, 2, 3}, rows_ == 128 ? 1 : 0);
+if (whole_rows && !(order & 1)) value_sums = mma_async(cast(weights, type_), stage[1], value_sums);
                const Value mean = statistic(1);
                const Value gradients = through_softmax(scoring, products, query, key, weights,
                                                        wait(pending_slopes) - mean);
-               if (adds_ || !whole_rows) store(ds, gradients);
+               if (whole_rows && (order & 1)) value_sums = mma_async(cast(weights, type_), stage[1], value_sums);
+if (order & 2) key_sums = mma_async(gradients, stage[0], key_sums);
+if (adds_ || !whole_rows) store(ds, gradients);
                if (!whole_rows) value_sums = mma_async(ps, stage[1], value_sums);
                if (adds_) wait(adding);
                const Value part = adds_ ? mma_async(ds.transpose(), k, 0) : Value();
-               key_sums =
-                   mma_async(whole_rows ? Factor(gradients) : Factor(ds), stage[0], key_sums);
+               if (!(order & 2)) key_sums = mma_async(whole_rows ? Factor(gradients) : Factor(ds), stage[0], key_sums);
                if (adds_) {
                  store(staged, as_lines(wait(part)));
                  adding =

@@ -15,11 +15,11 @@ void detail::decode_by_tiles(Paged& paged, const Tensor& k, const std::optional<
   const int64_t rows = is_wide || (!target().wgmma && choose(paged.row_count() <= 32)) ? 16 : 64;
   const int64_t key_bytes = (size + (v ? width : 0)) * size_of(type);
   const int64_t keys = key_bytes <= 512 && !is_wide ? 64 : key_bytes <= 1024 ? 32 : 16;
-  const int64_t room = target().shared_bytes - rows * (size * size_of(type) + 256) - 20 * 1024;
+  const int64_t others = rows * size * size_of(type) + (target().wgmma && !is_wide ? 1024 : 20 * 1024);
   const auto occupancy = static_cast<int>(
       tunable("occupancy", {1, 2}, target().wgmma && !is_wide && width <= 128 ? 2 : 1));
   const auto stages = static_cast<int>(tunable(
-      "stages", {2, 3, 4, 5}, std::clamp<int64_t>(room / occupancy / (keys * key_bytes), 1, 4)));
+      "stages", {2, 3, 4, 5}, std::clamp<int64_t>((target().shared_bytes / occupancy - others) / (keys * key_bytes), 1, 4)));
   const bool by_tma = target().tma && has_aligned_rows(k) && has_aligned_rows(v.value_or(k));
   const auto waves = static_cast<int>(tunable("waves", {2, 1, 4}));
 

@@ -25,7 +25,7 @@ Schedule choose_schedule(const Problem& p) {
   const int64_t size = std::max(p.key_size, p.value_size), bytes = size_of(p.q.dtype());
   const auto groups = static_cast<int>(tunable("groups", {2, 3}));
   const int64_t keys =
-      tunable("keys", {64, 80, 96, 128, 160, 176}, size <= 128 || bytes == 1 ? 128 : 64);
+      tunable("keys", {64, 80, 96, 128, 144, 160, 176, 192}, size <= 128 || bytes == 1 ? 128 : 64);
   const int64_t held = std::min(p.key_size, tunable("held", {0, 64, 128}, size <= 128 ? 128 : 0));
   const auto stages = static_cast<int>(tunable("stages", {2, 3}));
   const auto cluster = static_cast<int>(even ? tunable("cluster", {1, 2}) : 1);
@@ -134,7 +134,8 @@ void attend_in_turns(const Problem& p, const Attended& result) {
         };
 
         // Gives the finished sum, and the factor that brings it to the new weights' level.
-        const auto step = [&](const Value& j, const Value& needs_mask) {
+        const auto step = [&](const Value& j, bool is_first) {
+          const Value needs_mask = s.even && !is_first ? false : scoring.misses_any(query, rows, j * s.keys, s.keys);
           const Stage k = ks.consume();
           if (take_turns) turns.take();
           Value products = 0;
@@ -156,13 +157,11 @@ void attend_in_turns(const Problem& p, const Attended& result) {
                           scoring.log2_scale());
           const Value finished = wait(pending);
           values.release();
-          weights = type == e4m3 ? cast(in_factor_order(next), type) : cast(next, type);
-          return std::pair(finished, factor);
+          const Value sum = is_first ? finished : rescaled(finished, factor);
+          weights = cast(type == e4m3 ? in_factor_order(next) : next, type);
+          return sum;
         };
-        const auto at_edge = [&](const Value& j) {
-          return scoring.misses_any(query, rows, j * s.keys, s.keys);
-        };
-
+        
         const Sequence old = p.sequence(old_index);
         const Value normaliser = softmax.normaliser();
         if (result.lse)
@@ -171,7 +170,7 @@ void attend_in_turns(const Problem& p, const Attended& result) {
                     .window({rows, 1}, {old_query, 0}),
                 softmax.log_sum_exp());
         softmax.restart(scoring.sink());
-        const Value done = cast(step(last, at_edge(last)).first * normaliser, result.out.dtype());
+        const Value done = cast(step(last, true) * normaliser, result.out.dtype());
         const int64_t buffers = (height * s.query_stages * p.key_size +
                                  s.stages * s.keys * (p.key_size + p.value_size)) *
                                 size_of(type);
@@ -181,11 +180,7 @@ void attend_in_turns(const Problem& p, const Attended& result) {
         old_index = job[0], old_head = job[1], old_query = query;
         out = zeros_like(out);
         leave_if(job[0] == none);
-        for (Value i : range(last - first)) {
-          const Value j = last - 1 - i;
-          const auto [sum, factor] = step(j, s.even ? false : at_edge(j));
-          out = rescaled(sum, factor);
-        }
+        for (Value i : range(last - first)) out = step(last - 1 - i, false);
       }
     });
   });

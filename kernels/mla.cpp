@@ -72,10 +72,13 @@ void seesaw(Paged& paged, const Tensor& cache) {
         rest.release();
         const auto [exact, factor] = paged.weigh(share, softmax, products, j);
         const Value weights = cast(exact, type);
-        const Value pending = mma_async(weights, mine[0], rescaled(out, factor));
-        store(handed, weights);
+        const bool early = tunable("early", {0, 1}) != 0;
+        const auto hand = [&] { store(handed, weights);
         store(levels, softmax.level);
-        turns.pass();
+        turns.pass(); };
+        if (early) hand();
+        const Value pending = mma_async(weights, mine[0], rescaled(out, factor));
+        if (!early) hand();
         out = wait(pending);
         mine.release();
       }

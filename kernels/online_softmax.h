@@ -31,6 +31,7 @@ struct OnlineSoftmax {
     return factor;
   }
 
+  static Value add_rn(const Value& a, const Value& b) { return kiln::add(a, b, {}); }
   struct Step {
     Value weights, factor;
   };
@@ -39,7 +40,14 @@ struct OnlineSoftmax {
     // The weights of fp8 sit high in its short range.
     const Value factor =
         rise_to(where(top - level > greatest_exponent, type == e4m3 ? top - 6 : top, level));
-    const Value weights = exp2(logits * scale - level, fast);
+    const Value x = logits * scale - level;
+    const int64_t soft = tunable("poly", {0, 16, 32}), n = x.dim(1);
+    const auto poly = [](const Value& y) {
+      const Value c = maximum(y, -127.0, Nan::skip), t = add_rn(c, 12582912.0), f = c - add_rn(t, -12582912.0);
+      const Value p = fma(fma(fma(f, 0.0555041, 0.2422), f, 0.69328), f, 1.0);
+      return bitcast(bitcast(p, i32) + (bitcast(t, i32) << 23), f32);
+    };
+    const Value weights = soft == 0 ? exp2(x, fast) : concatenate({exp2(slice(x, 1, 0, n - soft), fast), poly(slice(x, 1, n - soft, soft))}, 1);
     const int64_t parts = sums.shape()[1];
     sums += parts == 1 ? sum(weights, 1, keep_dims)
                        : sum(reshape(weights, {logits.dim(0), -1, parts, 2}), {1, 3});

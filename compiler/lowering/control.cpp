@@ -6,10 +6,12 @@ namespace kiln::ir {
 
 namespace {
 
-/// 16-bit elements cross an edge two to a register.
+int64_t per_register(Value tile) { return 32 / getElementTypeOrSelf(tile).getIntOrFloatBitWidth(); }
+
+/// 8 and 16-bit elements cross an edge several to a register.
 bool travels_packed(Value value) {
-  return is_tile(value) && getElementTypeOrSelf(value).getIntOrFloatBitWidth() == 16 &&
-         Distribution(value.getType()).register_count() % 2 == 0;
+  return is_tile(value) && (per_register(value) == 2 || per_register(value) == 4) &&
+         Distribution(value.getType()).register_count() % per_register(value) == 0;
 }
 
 SmallVector<Type> flat_types(ValueRange values) {
@@ -18,7 +20,7 @@ SmallVector<Type> flat_types(ValueRange values) {
     if (isa<TokenType>(value.getType())) continue;
     const int64_t count = is_tile(value) ? Distribution(value.getType()).register_count() : 1;
     if (travels_packed(value)) {
-      types.append(count / 2, IntegerType::get(value.getContext(), 32));
+      types.append(count / per_register(value), IntegerType::get(value.getContext(), 32));
     } else {
       types.append(count, getElementTypeOrSelf(value));
     }
@@ -38,7 +40,7 @@ void bind(Lowering& at, ValueRange values, ValueRange flat) {
     const int64_t count = std::ssize(flat_types(value));
     const ValueRange own = flat.take_front(count);
     flat = flat.drop_front(count);
-    at.set(value, travels_packed(value) ? at.unpack(own, getElementTypeOrSelf(value), 2 * count)
+    at.set(value, travels_packed(value) ? at.unpack(own, getElementTypeOrSelf(value), per_register(value) * count)
                                         : Registers(own));
   }
 }

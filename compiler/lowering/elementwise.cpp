@@ -44,6 +44,9 @@ void lower_map(Lowering& at, MapOp op) {
   for (Value result : op.getResults()) types.append(width, getElementTypeOrSelf(result));
   for_each_group(at, op, width, [&](ArrayRef<Value> inputs) -> Registers {
     if (op.getText().starts_with("__nv_")) return {at.call(op.getText(), types.front(), inputs)};
+    // A pair of bytes comes back in one 16-bit register.
+    if (width == 2 && types.size() == 2 && types.front().isInteger(8))
+      return at.unpack(at.ptx(op.getText().str(), at.getI16Type(), inputs, {.pure = true}), types.front(), 2);
     return at.ptx(op.getText().str(), types, inputs, {.pure = true});
   });
 }

@@ -28,6 +28,16 @@ Type wider(Value a, Value b) {
   return (bytes_of(a.getType()) < bytes_of(b.getType()) ? b : a).getType();
 }
 
+/// The 16-bit register that two bytes were unpacked from, in this order, or null.
+Value common_pair(Value low, Value high) {
+  auto a = low.getDefiningOp<LLVM::ExtractElementOp>(), b = high.getDefiningOp<LLVM::ExtractElementOp>();
+  if (!a || !b || a.getVector() != b.getVector() || constant_of(a.getPosition()) != 0 ||
+      constant_of(b.getPosition()) != 1)
+    return {};
+  auto pair = a.getVector().getDefiningOp<LLVM::BitcastOp>();
+  return pair && pair.getArg().getType().isInteger(16) ? pair.getArg() : Value();
+}
+
 char constraint_for(Type type) {
   if (type.isInteger(1)) return 'b';
   if (type.isF32()) return 'f';
@@ -173,6 +183,12 @@ Registers Emitter::pack(ValueRange elements) {
   const Type word = getIntegerType(8 * per_word * bytes_of(element));
   Registers words;
   for (; !elements.empty(); elements = elements.drop_front(per_word)) {
+    // ptxas folds this move into the conversion that made the second pair.
+    const Value low = per_word == 4 ? common_pair(elements[0], elements[1]) : Value();
+    if (const Value high = low ? common_pair(elements[2], elements[3]) : Value()) {
+      words.push_back(ptx("mov.b32 $0, {$1, $2};", word, {low, high}, {.pure = true}).front());
+      continue;
+    }
     Value vector = LLVM::PoisonOp::create(*this, where, VectorType::get(per_word, element));
     for (int64_t i = 0; i < per_word; ++i)
       vector = LLVM::InsertElementOp::create(*this, where, vector, elements[i], i32(i));

@@ -4,7 +4,7 @@ import functools
 import importlib
 import itertools
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,6 +17,7 @@ from peers.pytorch import Run
 
 # The simulator gets a rehearsal at a small scale.
 TOKENS, HIDDEN = (16384, 2048) if DEVICE == "cuda" else (256, 128)
+ROWS_AT_ONCE = 1024
 
 
 @dataclass
@@ -38,17 +39,23 @@ def normal(*shape: int) -> Any:
     return torch.randn(shape, dtype=torch.bfloat16, device=DEVICE)
 
 
+def exact_parts(q: Any, k: Any, v: Any, causal: bool) -> Iterator[Any]:
+    """The result, a few rows at a time to save memory. The last query is at the last key."""
+    for first in range(0, q.shape[-2], ROWS_AT_ONCE):
+        rows = q[..., first : first + ROWS_AT_ONCE, :]
+        scores = rows.double() @ k.double().mT * q.shape[-1] ** -0.5
+        if causal:
+            seen = torch.ones(scores.shape[-2:], dtype=torch.bool, device=DEVICE)
+            scores = scores.masked_fill(~seen.tril(first + k.shape[-2] - q.shape[-2]), -torch.inf)
+        yield scores.softmax(-1) @ v.double()
+
+
 def exact(q: Any, k: Any, v: Any, causal: bool) -> Any:
-    """With the last query at the last key."""
-    scores = q.double() @ k.double().mT * q.shape[-1] ** -0.5
-    if causal:
-        seen = torch.ones(scores.shape[-2:], dtype=torch.bool, device=DEVICE)
-        scores = scores.masked_fill(~seen.tril(k.shape[-2] - q.shape[-2]), -torch.inf)
-    return scores.softmax(-1) @ v.double()
+    return torch.cat(list(exact_parts(q, k, v, causal)), -2)
 
 
-def pytorch(backend: Any, q: Any, k: Any, v: Any, causal: bool) -> Any:
-    with sdpa_kernel(backend if DEVICE == "cuda" else SDPBackend.MATH):
+def cudnn(q: Any, k: Any, v: Any, causal: bool) -> Any:
+    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION if DEVICE == "cuda" else SDPBackend.MATH):
         return F.scaled_dot_product_attention(q, k, v, is_causal=causal)
 
 
@@ -63,7 +70,7 @@ def forward(size: int, length: int, causal: bool = False) -> Setup:
         [q, k, v],
         {"causal": causal},
         4 * q.numel() * length / (2 if causal else 1),
-        {"cudnn": lambda: pytorch(SDPBackend.CUDNN_ATTENTION, q, k, v, causal)},
+        {"cudnn": lambda: cudnn(q, k, v, causal)},
         lambda out: out[-1, -1],
         lambda: exact(q[-1, -1], k[-1, -1], v[-1, -1], causal),
     )
@@ -116,12 +123,14 @@ def backward(size: int, length: int, causal: bool = False, deterministic: bool =
     q, k, v = setup.inputs
     grad = normal(*q.shape)
     leaves = [x.detach().requires_grad_() for x in setup.inputs]
-    theirs = pytorch(SDPBackend.CUDNN_ATTENTION, leaves[0], leaves[1], leaves[2], causal)
+    theirs = cudnn(leaves[0], leaves[1], leaves[2], causal)
 
     def truth() -> Any:
         own = [x[-1, -1].double().requires_grad_() for x in (q, k, v)]
-        out = exact(own[0], own[1], own[2], causal)
-        return torch.stack(torch.autograd.grad(out, own, grad[-1, -1].double()))
+        parts = exact_parts(own[0], own[1], own[2], causal)
+        for part, given in zip(parts, grad[-1, -1].double().split(ROWS_AT_ONCE), strict=True):
+            part.backward(given)
+        return torch.stack([x.grad for x in own])
 
     return Setup(
         "attention_backward",
