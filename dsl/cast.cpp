@@ -92,7 +92,8 @@ Value from_f32(const Value& x, DType type, Rounding rounding) {
     return is_directed(rounding) ? by_instruction(x, type, mode_of(rounding))
                                  : convert<arith::TruncFOp>(x, type);
   require_feature(&Target::fp8, "fp8");
-  return map_elements(fmt::format("cvt.rn.satfinite.{}x2.f32 $0, $2, $1;", name_of(type)), type, {x}, true);
+  return map_elements(fmt::format("cvt.rn.satfinite.{}x2.f32 $0, $2, $1;", name_of(type)), type,
+                      {x}, true);
 }
 
 Value float_to_integer(const Value& x, DType type, Rounding rounding) {

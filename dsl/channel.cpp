@@ -11,7 +11,8 @@ namespace {
 Value known_uniform(const Value& x) {
   if (x.dtype() != i32) return x;
   detail::Trace& trace = detail::tracing();
-  auto op = trace.emit<ir::PtxOp>(trace.type_of(i32), "shfl.sync.idx.b32 $0, $1, 0, 31, -1;", trace.get(x), true);
+  auto op = trace.emit<ir::PtxOp>(trace.type_of(i32), "shfl.sync.idx.b32 $0, $1, 0, 31, -1;",
+                                  trace.get(x), true);
   return trace.wrap(op.getResult(0), i32);
 }
 

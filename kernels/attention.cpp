@@ -59,7 +59,7 @@ void attend_by_tiles(const Problem& p, const Attended& result) {
       return load(p.keys_of(x, scoring.sequence, p.key_head(block(1))).tile({n, width}, {j, 0}));
     };
     const Value queries = load(own(p.q, p.key_size)), row = query + iota({m, n}, 0);
-    OnlineSoftmax softmax(m, 1, type);
+    OnlineSoftmax softmax(m, 1, type, log2_scale(p.options));
     softmax.restart(scoring.sink());
     Var out = zeros({m, p.value_size}, f32);
     const auto [first, end] = scoring.key_tiles(query, m, n);
@@ -67,10 +67,9 @@ void attend_by_tiles(const Problem& p, const Attended& result) {
       const Value key = j * n + iota({m, n}, 1);
       const Value logits =
           scoring.logits(mma(queries, transpose(fetch(p.k, p.key_size, j))), row, key);
-      const auto [weights, factor] =
-          softmax.add(scoring.masked(logits, row, key, scoring.misses_any(query, m, j * n, n)),
-                      scoring.log2_scale());
-      out = mma(cast(weights, type), fetch(p.v, p.value_size, j), out * factor);
+      const Value seen = scoring.masked(logits, row, key, scoring.misses_any(query, m, j * n, n));
+      out *= softmax.make_room_for(seen);
+      out = mma(cast(softmax.weigh(seen), type), fetch(p.v, p.value_size, j), out);
     }
     store(own(result.out, p.value_size), cast(out * softmax.normaliser(), result.out.dtype()));
     if (result.lse) store(own(result.lse->expand_dims(-1), 1), softmax.log_sum_exp());

@@ -102,7 +102,7 @@ class Backward {
   Value weights_of(const Scoring& scoring, const Value& products, const Value& query,
                    const Value& key, const Value& at_edge, const Value& level) const {
     const Value logits = scoring.masked(scoring.logits(products, query, key), query, key, at_edge);
-    return exp2(logits * scoring.log2_scale() - level, math_for(type_));
+    return exp2(logits * log2_scale(p_.options) - level, math_for(type_));
   }
 
   /// The gradient of the scaled scores, before `score` changed them.
@@ -176,20 +176,19 @@ class Backward {
                    weights_of(scoring, products, query, key,
                               scoring.misses_any(i * rows_, rows_, first_key, keys_), level);
                if (!whole_rows) store(ps, cast(weights, type_));
-               const int64_t order = tunable("order", {0, 1, 2, 3}, rows_ == 128 ? 1 : 0);
-if (whole_rows && !(order & 1)) value_sums = mma_async(cast(weights, type_), stage[1], value_sums);
+
                const Value mean = statistic(1);
                const Value gradients = through_softmax(scoring, products, query, key, weights,
                                                        wait(pending_slopes) - mean);
-               if (whole_rows && (order & 1)) value_sums = mma_async(cast(weights, type_), stage[1], value_sums);
-if (order & 2) key_sums = mma_async(gradients, stage[0], key_sums);
-if (adds_ || !whole_rows) store(ds, gradients);
-               if (!whole_rows) value_sums = mma_async(ps, stage[1], value_sums);
-               if (adds_) wait(adding);
-               const Value part = adds_ ? mma_async(ds.transpose(), k, 0) : Value();
-               if (!(order & 2)) key_sums = mma_async(whole_rows ? Factor(gradients) : Factor(ds), stage[0], key_sums);
+               if (!whole_rows) store(ds, gradients);
+               value_sums = mma_async(whole_rows ? Factor(cast(weights, type_)) : Factor(ps),
+                                      stage[1], value_sums);
+               key_sums =
+                   mma_async(whole_rows ? Factor(gradients) : Factor(ds), stage[0], key_sums);
                if (adds_) {
-                 store(staged, as_lines(wait(part)));
+                 store(ds, gradients);
+                 wait(adding);
+                 store(staged, as_lines(mma(ds.transpose(), k)));
                  adding =
                      copy(staged, sums_of(at.batch, scoring.head, first_tile + i), {.add = true});
                }

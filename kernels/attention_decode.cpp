@@ -15,11 +15,14 @@ void detail::decode_by_tiles(Paged& paged, const Tensor& k, const std::optional<
   const int64_t rows = is_wide || (!target().wgmma && choose(paged.row_count() <= 32)) ? 16 : 64;
   const int64_t key_bytes = (size + (v ? width : 0)) * size_of(type);
   const int64_t keys = key_bytes <= 512 && !is_wide ? 64 : key_bytes <= 1024 ? 32 : 16;
-  const int64_t others = rows * size * size_of(type) + (target().wgmma && !is_wide ? 1024 : 20 * 1024);
+  const int64_t others =
+      rows * size * size_of(type) + (target().wgmma && !is_wide ? 1024 : 20 * 1024);
   const auto occupancy = static_cast<int>(
       tunable("occupancy", {1, 2}, target().wgmma && !is_wide && width <= 128 ? 2 : 1));
-  const auto stages = static_cast<int>(tunable(
-      "stages", {2, 3, 4, 5}, std::clamp<int64_t>((target().shared_bytes / occupancy - others) / (keys * key_bytes), 1, 4)));
+  const auto stages = static_cast<int>(
+      tunable("stages", {2, 3, 4, 5},
+              std::clamp<int64_t>((target().shared_bytes / occupancy - others) / (keys * key_bytes),
+                                  1, 4)));
   const bool by_tma = target().tma && has_aligned_rows(k) && has_aligned_rows(v.value_or(k));
   const auto waves = static_cast<int>(tunable("waves", {2, 1, 4}));
 
@@ -34,9 +37,10 @@ void detail::decode_by_tiles(Paged& paged, const Tensor& k, const std::optional<
       for (Value j : range(share.first, share.end)) {
         const Stage stage = cache.consume();
         const Tensor values = v ? stage[1] : stage[0].tile({keys, width}, {0, 0});
-        const auto [weights, factor] = paged.weigh(share, softmax, mma(q, stage[0].transpose()), j);
+        const Value logits = paged.logits(share, mma(q, stage[0].transpose()), j);
+        out *= softmax.make_room_for(logits);
         paged.clear_unused(share, j, {values});
-        out = mma(cast(weights, type), values, out * factor);
+        out = mma(cast(softmax.weigh(logits), type), values, out);
         stage.release();
       }
       paged.finish(out, softmax, 0);

@@ -13,9 +13,9 @@ namespace {
 constexpr int64_t rows = 64;  // Of one warpgroup.
 
 struct Schedule {
-  int groups, stages, query_stages, cluster;
+  int groups, stages, query_stages;
   int64_t keys;  ///< In one step.
-  int64_t held;  ///< Columns of q that stay in registers.
+  bool holds_q;  ///< In registers.
   bool even;     ///< All tiles take equally long.
 };
 
@@ -23,14 +23,17 @@ Schedule choose_schedule(const Problem& p) {
   const AttentionOptions& o = p.options;
   const bool even = !o.causal && o.window == 0 && !o.keys && !p.is_packed();
   const int64_t size = std::max(p.key_size, p.value_size), bytes = size_of(p.q.dtype());
-  const auto groups = static_cast<int>(tunable("groups", {2, 3}));
+  const auto groups = static_cast<int>(tunable("groups", {2, 3, 4}));
   const int64_t keys =
-      tunable("keys", {64, 80, 96, 128, 144, 160, 176, 192}, size <= 128 || bytes == 1 ? 128 : 64);
-  const int64_t held = std::min(p.key_size, tunable("held", {0, 64, 128}, size <= 128 ? 128 : 0));
-  const auto stages = static_cast<int>(tunable("stages", {2, 3}));
-  const auto cluster = static_cast<int>(even ? tunable("cluster", {1, 2}) : 1);
-  return {groups, stages, static_cast<int>(tunable("query_stages", {1, 2})), cluster, keys,
-          held,   even};
+      tunable("keys", {64, 80, 96, 128, 160, 192, 256}, size <= 128 || bytes == 1 ? 128 : 64);
+  const bool held = tunable("held", {0, 1}, size <= 128 && groups == 2) != 0;
+  const auto stages = static_cast<int>(tunable("stages", {2, 3, 4}, size * bytes <= 128 ? 3 : 2));
+  return {groups,
+          stages,
+          static_cast<int>(tunable("query_stages", {1, 2}, size * bytes <= 128 ? 2 : 1)),
+          keys,
+          held,
+          even};
 }
 
 /// Reorders each 16 columns so that an fp8 result of wgmma is already held as a factor must be.
@@ -56,28 +59,27 @@ void attend_in_turns(const Problem& p, const Attended& result) {
   const DType type = p.q.dtype();
   const Tensor v = type == e4m3 ? reordered(p.v, p.value_size) : p.v;
   const int64_t height = rows * s.groups;
-  const Value heads = p.q.dim(1), none = p.sequence_count();
-  const Value tiles = cdiv(p.tile_count(p.q, height), s.cluster) * s.cluster;
+  const Value heads = p.q.dim(1), none = p.sequence_count(), tiles = p.tile_count(p.q, height);
   const Value all_heads = p.q.dim(0) * heads, tickets = all_heads * tiles;
   const Tensor drawn = s.even ? Tensor() : workspace({}, index_type(), {.zeroed = true});
+  const int64_t piece = tunable("piece", {0, 16, 32, 64, 96, 128, 192, 256});
+  const int64_t take_turns = tunable("turns", {1, 0, 2});
 
-  launch({.grid = minimum(resident_blocks(), tickets), .cluster = s.cluster}, [&] {
+  launch({.grid = minimum(resident_blocks(), tickets)}, [&] {
     const Pipeline qs = pipeline(s.groups * s.query_stages, {shared({rows, p.key_size}, type, "q")},
                                  {.in_turn = true});
     const Pipeline ks = pipeline(s.stages, {shared({s.keys, p.key_size}, type, "k")});
     const Pipeline vs = pipeline(s.stages, {shared({s.keys, p.value_size}, type, "v")});
     const Channel jobs(5);
     Turns turns(s.groups);
-    const bool take_turns = tunable("turns", {1, 0}) != 0;
 
     role({.registers = s.groups == 2 ? 24 : 32, .name = "producer"}, [&] {
-      copy(v.window({s.keys, p.value_size}, {0, 0, v.dim(2), 0}), vs.produce()[0],
-           {.multicast = true});
-      Var ticket = block();
+      Var ticket = block(), old_batch = p.q.dim(0), old_head = 0, old_key = 0;
       for (auto _ : loop()) {
         // Heads go in bands that fill the device twice, and a band's longest tiles go first.
         const Value band = s.even ? 1 : maximum(2 * block_count() / tiles, 1);
         const Value left = maximum(tickets - 1 - ticket, 0), done = ticket >= tickets;
+        const Value next = s.even ? Value(ticket) : atomic_add(drawn, 1, {.order = Order::relaxed});
         const Value first_head = left / (band * tiles) * band, within = left % (band * tiles);
         const Value count = minimum(all_heads - first_head, band),
                     number = first_head + within % count;
@@ -87,102 +89,142 @@ void attend_in_turns(const Problem& p, const Attended& result) {
         const Sequence& at = scoring.sequence;
         const auto [first, end] = scoring.key_tiles(query, height, s.keys);
         const Value last = where(done, first, maximum(end - 1, first)),
-                    key_head = p.key_head(scoring.head);
-        const auto fetch = [&](const Tensor& x, int64_t size, const Pipeline& to, const Value& j) {
-          copy(x.window({s.keys, size}, {at.batch, key_head, at.first_key + j * s.keys, 0}),
-               to.produce()[0], {.multicast = true});
+                    head = p.key_head(scoring.head);
+        const auto feed = [&](const Value& j) {
+          const Value key = at.first_key + j * s.keys;
+          if (piece)
+            copy(v.window(
+                     {s.keys, p.value_size},
+                     {old_batch, old_head, assume_multiple(old_key, p.is_packed() ? 1 : 16), 0}),
+                 vs.produce()[0]);
+          copy(p.k.window({s.keys, p.key_size}, {at.batch, head, key, 0}), ks.produce()[0]);
+          if (!piece)
+            copy(v.window(
+                     {s.keys, p.value_size},
+                     {old_batch, old_head, assume_multiple(old_key, p.is_packed() ? 1 : 16), 0}),
+                 vs.produce()[0]);
+          old_batch = at.batch, old_head = head, old_key = key;
         };
         for (auto _ : when(p.is_packed() ? done || query < at.queries : true)) {
           jobs.send({at.index, scoring.head, query, first, last});
-          fetch(p.k, p.key_size, ks, last);
-          for (int group = 0; group < s.groups; ++group)
+          // A slot for q that is still in use must not hold up the keys.
+          const bool is_free = s.holds_q || s.query_stages > 1;
+          if (!is_free) feed(last);
+          for (int64_t row = 0; row < height; row += rows)
             copy(p.q.window({rows, p.key_size},
-                            {at.batch, scoring.head, at.first_query + query + group * rows, 0}),
+                            {at.batch, scoring.head, at.first_query + query + row, 0}),
                  qs.produce()[0]);
-          for (Value j : range(last, first, -1)) {
-            fetch(v, p.value_size, vs, j);
-            fetch(p.k, p.key_size, ks, j - 1);
-          }
-          for (auto _ : when(!done)) fetch(v, p.value_size, vs, first);
+          for (Value j : range(is_free ? last : last - 1, first - 1, -1)) feed(j);
         }
+        ticket = block_count() + next;
         leave_if(done);
-        ticket = block_count() +
-                 (s.even ? Value(ticket) : atomic_add(drawn, 1, {.order = Order::relaxed}));
       }
     });
 
-    role({.registers = s.groups == 2 ? 240 : 160, .copies = s.groups, .name = "consumer"}, [&] {
-      OnlineSoftmax softmax(rows, 4, type);
-      Var out = zeros({rows, p.value_size}, f32), weights = zeros({rows, s.keys}, type);
-      Var old_index = none, old_head = 0, old_query = 0;
-      qs.skip(role_copy());
-      for (auto _ : loop()) {
-        const Values job = jobs.receive();
-        const Scoring scoring{p.options, p.sequence(job[0]), job[1]};
-        const Value query = job[2] + role_copy() * rows, first = job[3], last = job[4];
-        const Stage q = qs.consume();
-        qs.skip(s.groups - 1);
-        const TiledMma factor{type == e4m3 ? "wgmma.m64n8k32.e4m3" : "wgmma.m64n8k16.bf16"};
-        const Value held = s.held == 0 ? Value()
-                                       : arrange(load(q[0].tile({rows, s.held}, {0, 0})),
-                                                 factor.a({rows, s.held}));
-        const int64_t rest = p.key_size - s.held;
-        if (rest == 0) q.release();
-        const auto release_q = [&](const Value& j) {
-          if (rest > 0)
-            for (auto _ : when(j == first)) q.release();
-        };
-
-        // Gives the finished sum, and the factor that brings it to the new weights' level.
-        const auto step = [&](const Value& j, bool is_first) {
-          const Value needs_mask = s.even && !is_first ? false : scoring.misses_any(query, rows, j * s.keys, s.keys);
-          const Stage k = ks.consume();
-          if (take_turns) turns.take();
-          Value products = 0;
-          if (s.held > 0)
-            products = mma_async(held, k[0].window({s.keys, s.held}, {0, 0}).transpose(), products);
-          if (rest > 0)
-            products = mma_async(q[0].window({rows, rest}, {0, s.held}),
-                                 k[0].window({s.keys, rest}, {0, s.held}).transpose(), products);
-          const Stage values = vs.consume();
-          const Value pending = mma_async(weights, values[0], out);
-          if (take_turns) turns.pass();
-          products = wait(products);
-          k.release();
-          release_q(j);
-          const Value row = query + iota(products.shape(), 0),
-                      key = j * s.keys + iota(products.shape(), 1);
-          const auto [next, factor] =
-              softmax.add(scoring.masked(scoring.logits(products, row, key), row, key, needs_mask),
-                          scoring.log2_scale());
-          const Value finished = wait(pending);
-          values.release();
-          const Value sum = is_first ? finished : rescaled(finished, factor);
-          weights = cast(type == e4m3 ? in_factor_order(next) : next, type);
-          return sum;
-        };
-        
-        const Sequence old = p.sequence(old_index);
-        const Value normaliser = softmax.normaliser();
-        if (result.lse)
-          store(p.queries_of(*result.lse, old, old_head)
-                    .expand_dims(1)
-                    .window({rows, 1}, {old_query, 0}),
-                softmax.log_sum_exp());
-        softmax.restart(scoring.sink());
-        const Value done = cast(step(last, true) * normaliser, result.out.dtype());
-        const int64_t buffers = (height * s.query_stages * p.key_size +
-                                 s.stages * s.keys * (p.key_size + p.value_size)) *
-                                size_of(type);
-        const bool no_room = buffers + height * 128 + 4096 > target().shared_bytes;
-        store(p.queries_of(result.out, old, old_head).window(done.shape(), {old_query, 0}),
-              no_room ? arrange(done, warpgroup_layout(done.shape())) : done);
-        old_index = job[0], old_head = job[1], old_query = query;
-        out = zeros_like(out);
-        leave_if(job[0] == none);
-        for (Value i : range(last - first)) out = step(last - 1 - i, false);
-      }
-    });
+    role(
+        {.registers = s.groups == 2   ? 240
+                      : s.groups == 3 ? 160
+                                      : 112,
+         .copies = s.groups,
+         .name = "consumer"},
+        [&] {
+          OnlineSoftmax softmax(rows, 4, type, log2_scale(p.options));
+          Var out = zeros({rows, p.value_size}, f32);
+          Var carried = piece ? full({rows, s.keys}, -infinity, f32) : zeros({rows, s.keys}, type);
+          Var old_index = none, old_head = 0, old_query = 0;
+          const bool ss = tunable("ss", {0, 1}) != 0;
+          const Tensor ps = ss ? shared({rows, s.keys}, type, "weights") : Tensor();
+          if (ss) store(ps, carried);
+          qs.skip(role_copy());
+          for (auto _ : loop()) {
+            const Values job = jobs.receive();
+            const Scoring scoring{p.options, p.sequence(job[0]), job[1]};
+            const Value query = job[2] + role_copy() * rows, first = job[3], last = job[4];
+            const Stage q = qs.consume();
+            qs.skip(s.groups - 1);
+            const TiledMma left{type == e4m3 ? "wgmma.m64n8k32.e4m3" : "wgmma.m64n8k16.bf16"};
+            const Factor queries =
+                s.holds_q ? Factor(arrange(load(q[0]), left.a({rows, p.key_size}))) : Factor(q[0]);
+            if (s.holds_q) q.release();
+            const auto as_factor = [&](const Value& x) {
+              return cast(type == e4m3 ? in_factor_order(x) : x, type);
+            };
+            const Sequence old = p.sequence(old_index);
+            Value normaliser;
+            const auto close = [&] {
+              normaliser = softmax.normaliser();
+              if (result.lse)
+                store(p.queries_of(*result.lse, old, old_head)
+                          .expand_dims(1)
+                          .window({rows, 1}, {old_query, 0}),
+                      softmax.log_sum_exp());
+              softmax.restart(scoring.sink());
+            };
+            const auto finish = [&](const Value& sums) {
+              const Value done = cast(sums * normaliser, result.out.dtype());
+              store(p.queries_of(result.out, old, old_head).window(done.shape(), {old_query, 0}),
+                    done);
+            };
+            const auto logits_of = [&](const Value& products, const Value& j, bool is_first) {
+              if (!s.holds_q)
+                for (auto _ : when(j == first)) q.release();
+              const Value row = query + iota(products.shape(), 0),
+                          key = j * s.keys + iota(products.shape(), 1);
+              const Value at_edge =
+                  s.even && !is_first ? false : scoring.misses_any(query, rows, j * s.keys, s.keys);
+              return scoring.masked(scoring.logits(products, row, key), row, key, at_edge);
+            };
+            const auto step = [&](const Value& j, bool is_first) {
+              if (piece) {
+                const Stage values = vs.consume();
+                if (take_turns) turns.take();
+                Value sums = out;
+                for (int64_t at = 0; at < s.keys; at += piece) {
+                  const Value weights = as_factor(softmax.weigh(slice(carried, 1, at, piece)));
+                  if (take_turns == 1 && at + piece == s.keys) turns.pass();
+                  sums = mma_async(weights, values[0].window({piece, p.value_size}, {at, 0}), sums);
+                }
+                const Stage k = ks.consume();
+                const Value pending = mma_async(queries, k[0].transpose(), 0);
+                if (take_turns == 2) turns.pass();
+                if (is_first) close();
+                sums = wait(sums);
+                values.release();
+                if (is_first) finish(sums);
+                const Value products = wait(pending);
+                k.release();
+                carried = logits_of(products, j, is_first);
+                const Value factor = softmax.make_room_for(carried);
+                out = is_first ? zeros_like(out) : rescaled(sums, factor);
+                return;
+              }
+              const Stage k = ks.consume();
+              if (take_turns) turns.take();
+              const Value pending_products = mma_async(queries, k[0].transpose(), 0);
+              const Stage values = vs.consume();
+              const Value pending_sums =
+                  mma_async(ss ? Factor(ps) : Factor(carried), values[0], out);
+              if (take_turns) turns.pass();
+              if (is_first) close();
+              const Value products = wait(pending_products);
+              k.release();
+              const Value logits = logits_of(products, j, is_first),
+                          factor = softmax.make_room_for(logits);
+              const Value weights = softmax.weigh(logits), sums = wait(pending_sums);
+              values.release();
+              if (is_first) finish(sums);
+              out = is_first ? zeros_like(out) : rescaled(sums, factor);
+              if (ss)
+                store(ps, as_factor(weights));
+              else
+                carried = as_factor(weights);
+            };
+            step(last, true);
+            old_index = job[0], old_head = job[1], old_query = query;
+            leave_if(job[0] == none);
+            for (Value i : range(last - first)) step(last - 1 - i, false);
+          }
+        });
   });
 }
 

@@ -82,7 +82,7 @@ Value Scoring::masked(const Value& logits, const Value& query, const Value& key,
   return result;
 }
 
-double Scoring::log2_scale() const {
+double log2_scale(const AttentionOptions& options) {
   return std::numbers::log2e * (options.score ? 1 : std::abs(options.scale));
 }
 

@@ -31,7 +31,6 @@ struct Scoring {
   /// With minus infinity for the keys that are not visible, if `needed`.
   Value masked(const Value& logits, const Value& query, const Value& key,
                const Value& needed = true) const;
-  double log2_scale() const;
   /// In base 2; undefined without sinks.
   Value sink() const;
 
@@ -74,6 +73,8 @@ struct Problem {
 
 /// Checked, and with the default scale filled in.
 AttentionOptions resolved(AttentionOptions options, const Value& heads, int64_t head_size);
+/// What logits are multiplied by, to make them powers of 2.
+double log2_scale(const AttentionOptions& options);
 /// Whether TMA can read the rows of `x`.
 bool has_aligned_rows(const Tensor& x);
 /// The options that the library's kernels make from their parameters.

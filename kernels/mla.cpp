@@ -17,7 +17,6 @@ constexpr int64_t rows = 64, keys = 64, half = 256, rotary = 64, key_size = 2 * 
 
 void seesaw(Paged& paged, const Tensor& cache) {
   const DType type = cache.dtype();
-  const int64_t ahead = tunable("prefetch", {2, 0, 1, 4});
   paged.run({rows, keys, 1, 1}, [&](const Paged::Share& share) {
     // The near half of a tile is its owner's, who is done with it first.
     const Pipeline near = pipeline(2, {shared({keys, half}, type, "near")}, {.in_turn = true});
@@ -39,8 +38,6 @@ void seesaw(Paged& paged, const Tensor& cache) {
         const Stage stage = far.produce();
         paged.fetch(share, cache, j, half - own, stage[0]);
         paged.fetch(share, cache, j, 2 * half, stage[1]);
-        if (ahead > 0)
-          for (auto _ : when(j + ahead < share.end)) paged.prefetch(share, cache, j + ahead);
       }
     });
 
@@ -70,16 +67,13 @@ void seesaw(Paged& paged, const Tensor& cache) {
         products = wait(mma_async(q_part(2 * half, rotary), rest[1].transpose(), products));
         paged.clear_unused(share, j, {mine[0], rest[0]});
         rest.release();
-        const auto [exact, factor] = paged.weigh(share, softmax, products, j);
-        const Value weights = cast(exact, type);
-        const bool early = tunable("early", {0, 1}) != 0;
-        const auto hand = [&] { store(handed, weights);
+        const Value logits = paged.logits(share, products, j),
+                    factor = softmax.make_room_for(logits);
+        const Value weights = cast(softmax.weigh(logits), type);
+        store(handed, weights);
         store(levels, softmax.level);
-        turns.pass(); };
-        if (early) hand();
-        const Value pending = mma_async(weights, mine[0], rescaled(out, factor));
-        if (!early) hand();
-        out = wait(pending);
+        turns.pass();
+        out = mma(weights, mine[0], rescaled(out, factor));
         mine.release();
       }
       for (auto _ : when(me == 0 && pairs > 0)) {

@@ -3,7 +3,6 @@
 #include <cmath>
 #include <numeric>
 
-#include "kiln/dsl/prefetch.h"
 #include "kiln/kernels/common.h"
 
 namespace kiln::kernels::detail {
@@ -71,7 +70,7 @@ std::pair<Scoring, Value> Paged::own_rows(const Share& share) const {
 }
 
 OnlineSoftmax Paged::start_softmax(const Share& share, int64_t parts) const {
-  OnlineSoftmax softmax(tiles_.rows, parts, q_.dtype());
+  OnlineSoftmax softmax(tiles_.rows, parts, q_.dtype(), log2_scale(options_));
   if (options_.sinks)
     softmax.restart(where(block(1) < q_.dim(1), own_rows(share).first.sink(), -infinity));
   return softmax;
@@ -130,24 +129,13 @@ void Paged::fetch(const Share& share, const Tensor& cache, const Value& tile, co
   }
 }
 
-void Paged::prefetch(const Share& share, const Tensor& cache, const Value& tile) const {
-  const int64_t run = std::gcd(page_size_, tiles_.keys);
-  for (int64_t row = 0; row < tiles_.keys; row += run) {
-    const Value key = tile * tiles_.keys + row;
-    kiln::prefetch(cache.window({run, specialize(cache.dim(3))},
-                                {page_of(share, key), block(1) % q_.dim(1), key % page_size_, 0}));
-  }
-}
-
-OnlineSoftmax::Step Paged::weigh(const Share& share, OnlineSoftmax& softmax, const Value& products,
-                                 const Value& tile) const {
+Value Paged::logits(const Share& share, const Value& products, const Value& tile) const {
   const auto [scoring, token] = own_rows(share);
   const Value first = tile * tiles_.keys, key = first + iota(products.shape(), 1);
   const Value at_edge = tile >= share.end || scoring.misses_any(0, tokens_, first, tiles_.keys);
   // A tile past the share's end is nobody's.
   const Value seer = where(tile < share.end, token, -scoring.sequence.keys - 1);
-  return softmax.add(scoring.masked(scoring.logits(products, token, key), seer, key, at_edge),
-                     scoring.log2_scale());
+  return scoring.masked(scoring.logits(products, token, key), seer, key, at_edge);
 }
 
 void Paged::clear_unused(const Share& share, const Value& tile,

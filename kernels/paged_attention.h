@@ -31,12 +31,10 @@ class Paged {
   /// Copies tile `tile` of the keys, from `column` on. Pages that do not exist read as zeros.
   void fetch(const Share& share, const Tensor& cache, const Value& tile, const Value& column,
              const Tensor& to) const;
-  void prefetch(const Share& share, const Tensor& cache, const Value& tile) const;
   /// The softmax of the block's rows, which has seen the sinks if this share is the first.
   OnlineSoftmax start_softmax(const Share& share, int64_t parts) const;
-  /// Masks and weighs one tile of products.
-  OnlineSoftmax::Step weigh(const Share& share, OnlineSoftmax& softmax, const Value& products,
-                            const Value& tile) const;
+  /// The masked logits of one tile of products.
+  Value logits(const Share& share, const Value& products, const Value& tile) const;
   /// Zeroes the values that no query sees, since a NaN survives a weight of zero.
   void clear_unused(const Share& share, const Value& tile, const std::vector<Tensor>& values) const;
   /// Stores the block's columns from `column` on, through `staging` if that is given.

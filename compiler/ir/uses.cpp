@@ -66,11 +66,9 @@ bool is_solo(RoleOp role) {
     if (auto store = dyn_cast<StoreOp>(op)) return WalkResult(success(!is_tile(store.getValue())));
     if (auto atomic = dyn_cast<AtomicOp>(op))
       return WalkResult(success(!is_tile(atomic) && atomic.getOrdering() == Ordering::relaxed));
-    // Hints, which one thread gives for all, are marked `once`.
-    const bool scalar =
-        llvm::none_of(op->getResults(), is_tile) &&
-        (isMemoryEffectFree(op) || isa<scf::SCFDialect>(op->getDialect()) ||
-         isa<AwaitOp, ArriveOp, WaitOp, WaitGroupOp, FenceOp>(op) || op->hasAttr("once"));
+    const bool scalar = llvm::none_of(op->getResults(), is_tile) &&
+                        (isMemoryEffectFree(op) || isa<scf::SCFDialect>(op->getDialect()) ||
+                         isa<AwaitOp, ArriveOp, WaitOp, WaitGroupOp, FenceOp>(op));
     return WalkResult(success(scalar));
   });
   return !result.wasInterrupted();

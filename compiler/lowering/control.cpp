@@ -40,8 +40,9 @@ void bind(Lowering& at, ValueRange values, ValueRange flat) {
     const int64_t count = std::ssize(flat_types(value));
     const ValueRange own = flat.take_front(count);
     flat = flat.drop_front(count);
-    at.set(value, travels_packed(value) ? at.unpack(own, getElementTypeOrSelf(value), per_register(value) * count)
-                                        : Registers(own));
+    at.set(value, travels_packed(value)
+                      ? at.unpack(own, getElementTypeOrSelf(value), per_register(value) * count)
+                      : Registers(own));
   }
 }
 

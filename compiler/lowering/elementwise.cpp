@@ -15,6 +15,15 @@ Value widen_bf16(Lowering& at, Value element) {
                     at.getF32Type());
 }
 
+/// A thread's indices differ by constants. With those added last, LLVM finds one value to hoist out
+/// of a loop and keep in a register, not one for each element.
+Value add_constant_last(Lowering& at, Value a, Value b) {
+  for (auto [index, other] : {std::pair(a, b), std::pair(b, a)})
+    if (auto sum = index.getDefiningOp<arith::AddIOp>(); sum && constant_of(sum.getRhs()))
+      return at.add(at.add(sum.getLhs(), other), sum.getRhs());
+  return at.add(a, b);
+}
+
 /// Applies `apply` to each register, or to each two; the last of an odd count pairs with itself.
 void for_each_group(Lowering& at, Operation* op, size_t width,
                     function_ref<Registers(ArrayRef<Value>)> apply) {
@@ -46,7 +55,8 @@ void lower_map(Lowering& at, MapOp op) {
     if (op.getText().starts_with("__nv_")) return {at.call(op.getText(), types.front(), inputs)};
     // A pair of bytes comes back in one 16-bit register.
     if (width == 2 && types.size() == 2 && types.front().isInteger(8))
-      return at.unpack(at.ptx(op.getText().str(), at.getI16Type(), inputs, {.pure = true}), types.front(), 2);
+      return at.unpack(at.ptx(op.getText().str(), at.getI16Type(), inputs, {.pure = true}),
+                       types.front(), 2);
     return at.ptx(op.getText().str(), types, inputs, {.pure = true});
   });
 }
@@ -67,6 +77,9 @@ void lower_elementwise(Lowering& at, Operation* op) {
       return at.unpack(at.ptx(text, at.getI32Type(), x, {.pure = true}), to, 2);
     });
   }
+  if (isa<arith::AddIOp>(op))
+    return for_each_group(
+        at, op, 1, [&](ArrayRef<Value> x) { return Registers{add_constant_last(at, x[0], x[1])}; });
   const SmallVector<Type> types(op->getNumResults(), to);
   for_each_group(at, op, 1, [&](ArrayRef<Value> inputs) {
     Operation* scalar = Operation::create(op->getLoc(), op->getName(), types, inputs,
@@ -76,8 +89,6 @@ void lower_elementwise(Lowering& at, Operation* op) {
 }
 
 void lower(Lowering& at, PtxOp op) {
-  if (op->hasAttr("once"))
-    return at.in_leader(false, [&] { at.ptx(op.getText().str(), {}, op.getInputs()); });
   const Registers results = at.ptx(op.getText().str(), op.getResultTypes(), op.getInputs());
   op->replaceAllUsesWith(results);
 }

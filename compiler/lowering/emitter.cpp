@@ -30,7 +30,8 @@ Type wider(Value a, Value b) {
 
 /// The 16-bit register that two bytes were unpacked from, in this order, or null.
 Value common_pair(Value low, Value high) {
-  auto a = low.getDefiningOp<LLVM::ExtractElementOp>(), b = high.getDefiningOp<LLVM::ExtractElementOp>();
+  auto a = low.getDefiningOp<LLVM::ExtractElementOp>(),
+       b = high.getDefiningOp<LLVM::ExtractElementOp>();
   if (!a || !b || a.getVector() != b.getVector() || constant_of(a.getPosition()) != 0 ||
       constant_of(b.getPosition()) != 1)
     return {};
