@@ -38,6 +38,10 @@ std::string source_of(StringRef ptx, int ptx_line) {
   return "kernel";
 }
 
+std::string first_call(StringRef ptx) {
+  return source_of(ptx, ptx.take_front(ptx.find("\tcall")).count('\n'));
+}
+
 [[noreturn]] void report_failure(const Variant& variant, StringRef log) {
   const StringRef first = log.split('\n').first;
   const StringRef reason = first.rsplit(" : ").second.trim();
@@ -56,7 +60,8 @@ void read_report(Variant& variant, StringRef log) {
       variant.warnings.push_back(
           line.contains("setmaxnreg") ? "the roles' register budgets are ignored: " + cause.str()
           : line.contains("C7510")
-              ? "print or check makes each mma_async finish before the next starts"
+              ? first_call(variant.ptx) +
+                    ": print or check makes each mma_async finish before the next starts"
               : "products do not overlap: " + cause.str());
     } else if (variant.resources.empty()) {
       continue;

@@ -108,6 +108,11 @@ std::string describe_for_simulator(LaunchOp launch, StringRef entry) {
           storage.bytes(), bytes_of(alloc.getType().getElement()), storage.swizzle(),
           llvm::join(digits, ","), line ? line.getLine() : 0, one_line(alloc.getName()));
   });
+  launch.walk([&](BarriersOp barriers) {
+    lines +=
+        fmt::format("// kiln.shared {} {} {} 8 0 0:{}:1 0 {}\n", entry.str(), *barriers.getOffset(),
+                    8 * barriers.getCount(), barriers.getCount(), one_line(barriers.getName()));
+  });
   return lines;
 }
 

@@ -189,6 +189,11 @@ void Decoder::require_specific(std::initializer_list<int> targets) const {
   refuse("needs " + names + ", but the target is " + printable(module_.target));
 }
 
+void Decoder::require_target(std::string_view target) const {
+  if (module_.target != target)
+    refuse("needs " + std::string(target) + ", but the target is " + printable(module_.target));
+}
+
 bool Decoder::has(std::string_view modifier) const {
   return std::find(modifiers_.begin(), modifiers_.end(), modifier) != modifiers_.end();
 }

@@ -80,6 +80,7 @@ class Decoder {
   void require_sm(int least) const;
   /// Refuses unless the target is one of these, with an "a" or "f" after it.
   void require_specific(std::initializer_list<int> targets) const;
+  void require_target(std::string_view target) const;
 
  private:
   struct Named {

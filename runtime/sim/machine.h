@@ -224,6 +224,7 @@ struct Mbarrier {
   uint32_t copies = 0;  ///< The time of its actor.
   Clocks gathering, completed;
   std::vector<Use> waiters;  ///< Who has seen the last phase end; one for each warp.
+  std::vector<Use> loose;    ///< Additions to what the phase is owed, which no arrival follows yet.
   Use last_arrival;
 };
 

@@ -60,6 +60,27 @@ void check_last_phase_was_seen(const Mbarrier& barrier, const Warp& warp, const 
            ": check that, and wait until the last phase has been used before arriving again")}));
 }
 
+/// Only an arrival that comes after an addition to the phase's debt holds the phase open for it.
+void anchor_additions(Mbarrier& barrier, const Warp& warp, Lanes arrivers) {
+  std::erase_if(barrier.loose, [&](Use& addition) {
+    for (const Layer layer : {Layer::ordered, Layer::freed, Layer::reached})
+      addition.stamp.lanes &= ~warp.knows(arrivers, layer, addition.stamp);
+    return addition.stamp.lanes == 0;
+  });
+}
+
+void check_additions_are_anchored(Mbarrier& barrier) {
+  Launch& launch = barrier.block->cluster->launch;
+  if (!barrier.loose.empty() && !launch.has_deferred())
+    launch.defer(finding(
+        Finding::race,
+        cat("phase ", barrier.phase, " of ", name_of(barrier, barrier.loose[0].pc),
+            " can end before it is told of a copy"),
+        {"notice " + site_of(barrier, barrier.loose[0]),
+         "follow it with an arrival by the same thread, or with a barrier and then an arrival"}));
+  barrier.loose.clear();
+}
+
 void end_phase_if_complete(Mbarrier& barrier, const Use& use) {
   if (barrier.pending != 0 || barrier.bytes > 0) return;
   if (barrier.bytes < 0)
@@ -69,6 +90,7 @@ void end_phase_if_complete(Mbarrier& barrier, const Use& use) {
          {"signal " + site_of(barrier, use), "arrival " + site_of(barrier, barrier.last_arrival),
           "expect every byte that the phase's copies deliver, multicast from other blocks too"});
   check_no_waiter_is_lapped(barrier);
+  check_additions_are_anchored(barrier);
   barrier.waiters.clear();
   barrier.completed = barrier.gathering;
   ++barrier.phase;
@@ -176,6 +198,7 @@ Step arrive(Warp& warp, const Instruction& in, Lanes lanes) {
     const Use use{warp.stamp(group), warp.pc_of(in)};
     if (warp.checks) {
       check_last_phase_was_seen(barrier, warp, use);
+      anchor_additions(barrier, warp, group);
       release_to(barrier, warp, in, group);
     }
     int64_t count = 0;
@@ -195,6 +218,7 @@ Step count_bytes(Warp& warp, const Instruction& in, Lanes lanes) {
   return for_each_barrier(warp, in, 0, lanes, [&](Mbarrier& barrier, Lanes group) {
     record_use(warp, in, group, place_of(barrier));
     const Use use{warp.stamp(group), warp.pc_of(in)};
+    if (warp.checks && in.mode == 0) barrier.loose.push_back(use);
     if (warp.checks) warp.release_weakly(group, barrier.gathering.near, Layer::reached);
     for (const int lane : each(group))
       barrier.bytes += count_operand(warp, in, 1, lane, 0) * (in.mode != 0 ? -1 : 1);
@@ -274,13 +298,20 @@ void arrive_after(Warp& warp, const Instruction& in, const Stamp& stamp, Mbarrie
                                        .round = warp.cluster->rounds});
   if (!warp.checks) return;
   record_use(warp, in, stamp.lanes, place_of(barrier));
+  anchor_additions(barrier, warp, stamp.lanes);
   warp.release(stamp.lanes, barrier.gathering.near);
 }
 
 Step arrive_after_copies(Warp& warp, const Instruction& in, Lanes lanes) {
   return for_each_barrier(warp, in, 0, lanes, [&](Mbarrier& barrier, Lanes group) {
     record_use(warp, in, group, place_of(barrier));
-    if (warp.checks) warp.release_weakly(group, barrier.gathering.near, Layer::reached);
+    if (warp.checks) {
+      if (in.mode == 0)
+        barrier.loose.push_back({warp.stamp(group), warp.pc_of(in)});
+      else
+        anchor_additions(barrier, warp, group);
+      warp.release_weakly(group, barrier.gathering.near, Layer::reached);
+    }
     const uint32_t count = std::popcount(group);
     if (in.mode == 0) barrier.pending += count;
     warp.cluster->completions.push_back(

@@ -87,7 +87,10 @@ class Scheduler {
                                   : std::min(idle_rounds + 1, idle_rounds_before_another_cluster);
       seen = now;
       if (idle_rounds > idle_rounds_before_deadlock) wait_for_others(running, seen);
-      if (idle_rounds >= idle_rounds_before_another_cluster) std::this_thread::yield();
+      // On a busy machine each yield costs a time slice, so they get rarer.
+      if (idle_rounds >= idle_rounds_before_another_cluster &&
+          std::has_single_bit<unsigned>(idle_rounds))
+        std::this_thread::yield();
       if (may_recruit && std::chrono::steady_clock::now() - started > solo_time) {
         may_recruit = false;
         recruit();

@@ -107,15 +107,24 @@ Conflict judge_bytes(const Access& access, const Record& now, const Record& earl
   return worst;
 }
 
+/// Whether the whole warp is ordered after a stamp.
+bool is_covered(Access& access, const Stamp& stamp) {
+  Stamp& known = access.known;
+  if (known.time != stamp.time || known.actor != stamp.actor || known.cluster != stamp.cluster) {
+    known = stamp;
+    known.lanes =
+        access.warp->clocks.common().lanes(Layer::ordered, stamp, access.record.stamp.cluster);
+  }
+  return (stamp.lanes & ~known.lanes) == 0;
+}
+
 /// The usual cases, which hold for every byte.
 bool is_clearly_safe(Access& access, const Record& now, const Record& earlier) {
   const Stamp& stamp = earlier.stamp;
   // One thread's MMAs and copies to tensor memory run in order.
   if (now.via == Via::tensor_core && same_threads(now, earlier)) return true;
   if (now.via < Via::tensor_map) {
-    const Lanes known =
-        access.warp->clocks.common().lanes(Layer::ordered, stamp, now.stamp.cluster);
-    if ((stamp.lanes & ~known) == 0) return true;
+    if (is_covered(access, stamp)) return true;
     return earlier.via == Via::thread && same_threads(now, earlier) &&
            (now.lane_shift != Record::same_for_all || std::has_single_bit(stamp.lanes));
   }
@@ -160,7 +169,7 @@ struct Shadow::Cell {
 };
 
 struct Shadow::Page {
-  static constexpr size_t chunk_records = 512;
+  static constexpr size_t chunk_records = page_cells;
 
   std::array<Cell, page_cells> cells;
   std::mutex mutex;
@@ -169,7 +178,7 @@ struct Shadow::Page {
   uint32_t evictions = 0;
 
   void grow(Cell& cell) {
-    cell.capacity = std::max(cell.capacity * 2, 2);
+    cell.capacity = std::max(cell.capacity * 2, 1);
     if (used + cell.capacity > chunk_records) {
       chunks.emplace_back(chunk_records);
       used = 0;
@@ -224,8 +233,21 @@ bool Shadow::access(Access& access, uint8_t* data, uint64_t size) {
           record.lane_shift = lane_shift;
         }
       }
-      access_cell(access, page, page.cells[index % page_cells], record, base_ + index * cell_bytes,
-                  access.source == nullptr ? nullptr : access.source + (at - start) - first);
+      Cell& cell = page.cells[index % page_cells];
+      const bool supersedes =
+          count == cell_bytes && is_plain_write(record) &&
+          std::all_of(cell.records, cell.records + cell.size, [&](const Record& earlier) {
+            return is_clearly_safe(access, record, earlier);
+          });
+      if (cell.size == 0 || supersedes) {
+        if (cell.capacity == 0) page.grow(cell);
+        cell.records[0] = record;
+        cell.size = 1;
+        cell.writes = record.write;
+      } else {
+        access_cell(access, page, cell, record, base_ + index * cell_bytes,
+                    access.source == nullptr ? nullptr : access.source + (at - start) - first);
+      }
       if (defined_ != nullptr) {
         undefined |= record.bytes & ~defined_[index];
         if (record.write) defined_[index] |= record.bytes;
@@ -281,7 +303,7 @@ void Shadow::access_cell(Access& access, Page& page, Cell& cell, Record record, 
   remember(access, page, cell, record);
 }
 
-void Shadow::remember(const Access& access, Page& page, Cell& cell, const Record& record) {
+void Shadow::remember(Access& access, Page& page, Cell& cell, const Record& record) {
   const auto peers = [&] {
     return record.write ? std::span(cell.records, cell.writes)
                         : std::span(cell.records + cell.writes, cell.records + cell.size);
@@ -303,10 +325,8 @@ void Shadow::remember(const Access& access, Page& page, Cell& cell, const Record
     }
   }
   if (cell.size == cell.capacity) {
-    const Clock& clock = access.warp->clocks.common();
     for (Record& old : peers())
-      if (can_replace(old) &&
-          (old.stamp.lanes & ~clock.lanes(Layer::ordered, old.stamp, record.stamp.cluster)) == 0) {
+      if (can_replace(old) && is_covered(access, old.stamp)) {
         old = record;
         return;
       }

@@ -62,6 +62,7 @@ struct Access {
   const uint8_t* source = nullptr;  ///< What a write stores; null if the caller stores it.
   /// Earlier accesses already found safe, since a range meets the same few again and again.
   std::array<Record, 8> cleared{};
+  Stamp known;  ///< The last stamp looked up, with the lanes of it that the whole warp follows.
 };
 
 /// The last accesses to each byte of a range of memory, and which bytes have been written.
@@ -95,7 +96,7 @@ class Shadow {
   Page& page_at(uint64_t index);
   void access_cell(Access& access, Page& page, Cell& cell, Record record, const uint8_t* data,
                    const uint8_t* source);
-  void remember(const Access& access, Page& page, Cell& cell, const Record& record);
+  void remember(Access& access, Page& page, Cell& cell, const Record& record);
 
   uint8_t* base_;
   uint16_t* defined_;

@@ -235,7 +235,7 @@ void decode_tensor_product(Decoder& d) {
   Instruction& in = d.in;
   in.mode = d.require_one_of({"kind::f16", "kind::tf32", "kind::i8", "kind::f8f6f4",
                               "kind::mxf8f6f4", "kind::mxf4", "kind::mxf4nvf4"});
-  if (in.mode == kind_i8) d.require_specific({100});
+  if (in.mode == kind_i8) d.require_target("sm_100a");
   d.take_one_of({"collector::a::fill", "collector::a::use", "collector::a::lastuse",
                  "collector::a::discard"});
   d.address(d[0], Space::generic);

@@ -157,7 +157,11 @@ Step wait_for_products(Warp& warp, const Instruction& in, Lanes) {
   for (; state.groups.size() > in.target; state.groups.pop_front()) {
     state.done = state.groups.front().last;
     Clock& clock = warp.clocks.of(all_lanes, warp.live);
-    clock.join(state.groups.front().issuers);
+    // By the ISA's letter, a wgmma orders none of its warps' own accesses.
+    if (warp.launch->options.strict)
+      clock.join_weakly(state.groups.front().issuers, Layer::reached);
+    else
+      clock.join(state.groups.front().issuers);
     clock.edit(Layer::ordered)
         .local.add(warp.block->warpgroups[warp.index / group_warps].actor, all_lanes, state.done);
   }

@@ -22,3 +22,6 @@ kiln_add_fuzzer(npy SOURCES npy_fuzzer.cpp ${PROJECT_SOURCE_DIR}/tools/kiln/npy.
   LIBRARIES kiln-runtime)
 kiln_add_fuzzer(bundle SOURCES bundle_fuzzer.cpp ../runtime/support.cpp
   $<TARGET_PROPERTY:kiln-runtime,KILN_SOURCE_PATHS> LIBRARIES runtime-dependencies)
+
+file(GLOB simulator_sources ${PROJECT_SOURCE_DIR}/runtime/sim/*.cpp)
+kiln_add_fuzzer(ptx SOURCES ptx_fuzzer.cpp ${simulator_sources} LIBRARIES kiln-runtime)

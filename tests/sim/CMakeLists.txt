@@ -9,3 +9,10 @@ foreach(script IN LISTS scripts)
     ENVIRONMENT KILN_COMMAND=$<TARGET_FILE:kiln-command>
     SKIP_REGULAR_EXPRESSION "\n[0-9]+ skipped in ")
 endforeach()
+
+if(TARGET kiln-kernels)
+  kiln_add_test(sim-dsl-test SOURCES debugging_test.cpp dsl_twins_test.cpp threads_test.cpp
+    LIBRARIES kiln kiln-sim)
+  kiln_add_test(sim-library-test SOURCES library_test.cpp LIBRARIES kiln-kernels kiln-sim)
+  target_compile_definitions(sim-dsl-test PRIVATE SOURCE_DIR="${CMAKE_CURRENT_SOURCE_DIR}")
+endif()

@@ -58,12 +58,17 @@ def simulate(tmp_path):
     return Runner(tmp_path, "sim")
 
 
-@pytest.fixture(params=["sim", "gpu"])
-def run(request, tmp_path):
-    """Runs a test in the simulator, and again on the GPU."""
-    if request.param == "gpu" and not Path("/dev/nvidiactl").exists():
+@pytest.fixture
+def gpu(tmp_path):
+    if not Path("/dev/nvidiactl").exists():
         pytest.skip("needs a GPU")
-    return Runner(tmp_path, request.param)
+    return Runner(tmp_path, "gpu")
+
+
+@pytest.fixture(params=["simulate", "gpu"])
+def run(request):
+    """Runs a test in the simulator, and again on the GPU."""
+    return request.getfixturevalue(request.param)
 
 
 @pytest.fixture(scope="session")

@@ -11,6 +11,7 @@ from numpy.testing import assert_allclose
 SOURCES = {path.name: path.read_text() for path in Path(__file__).with_name("cuda").glob("*.cu")}
 X = np.random.default_rng(3).integers(0, 8, 4096, np.int32)
 ROWS = X.reshape(64, 64)
+PRODUCTS = X.reshape(256, 16) @ X[:256].reshape(16, 16).T
 
 
 def reversed_tiles(count):
@@ -111,6 +112,7 @@ KERNELS = {
     "narrow_floats": (1, 64, narrow_floats()),
     "wmma_square": (1, 512, ROWS @ ROWS),
     "staged_copy": (1, 128, reversed_tiles(4)),
+    "signalled_copy": (1, 128, reversed_tiles(1)),
     "bulk_pipeline": (1, 160, reversed_tiles(8)),
     "bulk_stores": (1, 128, reversed_tiles(4)),
     "row_products": (1, 128, ROWS @ ROWS[:8].T),
@@ -128,17 +130,21 @@ KERNELS = {
     "atomic_kinds": (2, 64, atomic_kinds()),
     "look_back": (24, 64, X[:1536].cumsum()),
     "tensor_round_trip": (1, 256, X[:256] * 3),
+    "tensor_cores": (1, 128, PRODUCTS[:128]),
+    "paired_tensor_cores": (2, 128, PRODUCTS),
+    "stolen_blocks": (512, 32, X * 2),
     "async_mail": (4, 64, swap_pairs(X[:256])),
 }
 
 # Every other fault is a race.
 KINDS = {
     "deadlock": """divergent_barrier counts_disagree waits_for_later_block one_arrival_short
-                   too_many_bytes too_many_registers never_released""",
-    "out-of-bounds": "no_edge_mask halo_too_wide local_overrun",
+                   too_many_bytes too_many_registers never_released never_freed""",
+    "out-of-bounds": "no_edge_mask halo_too_wide local_overrun wrong_quarter",
     "misaligned": "odd_vector box_misaligned",
-    "uninitialized": "half_filled counts_not_zeroed",
-    "missing-fence": "unfenced_store unfenced_operands no_wgmma_fence unfenced_update",
+    "uninitialized": "half_filled counts_not_zeroed adds_to_garbage",
+    "missing-fence": """unfenced_store unfenced_operands no_wgmma_fence unfenced_update
+                        no_thread_fence""",
 }
 
 
@@ -151,10 +157,15 @@ def declared(macro):
     ]
 
 
-def launch(run, ptx, kernel, entry, **options):
+def launch(run, nvcc, file, kernel, entry, build=(), status=0):
+    """Blackwell's twins keep to the ISA's letter."""
+    options = ["--strict"] if file == "blackwell.cu" else []
+    if options and run.device == "gpu":
+        pytest.skip("needs a Blackwell GPU")
+    ptx = nvcc(file, *build, *(["-arch=sm_100a"] if options else []))
     grid, block, _ = KERNELS[kernel]
     arguments = ROWS, np.zeros_like(X), (ROWS, "8x32/128")
-    return run(ptx, entry, *arguments, grid=grid, block=block, **options)
+    return run(ptx, entry, *arguments, grid=grid, block=block, options=options, status=status)
 
 
 def check_result(kernel, out):
@@ -164,7 +175,7 @@ def check_result(kernel, out):
 
 @pytest.mark.parametrize(("file", "kernel"), declared("RIGHT"))
 def test_right_twin(run, nvcc, file, kernel):
-    check_result(kernel, launch(run, nvcc(file), kernel, kernel)[1])
+    check_result(kernel, launch(run, nvcc, file, kernel, kernel)[1])
 
 
 @pytest.mark.parametrize(("file", "kernel"), declared("RIGHT"))
@@ -172,12 +183,12 @@ def test_right_twin_in_a_debug_build(simulate, nvcc, file, kernel):
     """Nothing is inlined, so this takes generic addresses, stack frames and deep calls."""
     if kernel == "row_products":
         pytest.skip("a debug build reloads the accumulators after wgmma.fence")
-    check_result(kernel, launch(simulate, nvcc(file, "-G"), kernel, kernel)[1])
+    check_result(kernel, launch(simulate, nvcc, file, kernel, kernel, ["-G"])[1])
 
 
 @pytest.mark.parametrize(("file", "kernel", "fault"), declared("PLANT"))
 def test_planted_fault(simulate, nvcc, file, kernel, fault):
-    report = launch(simulate, nvcc(file), kernel, f"with_{fault}", status=3)
+    report = launch(simulate, nvcc, file, kernel, f"with_{fault}", status=3)
     kind = next((kind for kind, faults in KINDS.items() if fault in faults.split()), "race")
     assert report.startswith(kind + ":"), report
     lines = enumerate((text.partition("// finds:") for text in SOURCES[file].splitlines()), 1)

@@ -1,8 +1,7 @@
 // Inline PTX: cp.async, mbarriers, bulk and tensor copies, wgmma.
 #include <cuda_fp16.h>
 
-#include <cstdint>
-
+#include "barriers.cuh"
 #include "twins.cuh"
 
 enum class Fault {
@@ -27,46 +26,9 @@ enum class Fault {
   box_misaligned,
   too_many_registers,
   mail_read_early,
+  arrives_before_notice,
 };
 using enum Fault;
-
-#define PTX(text, ...) asm volatile(text ::__VA_ARGS__ : "memory")
-#define INLINE __device__ __forceinline__
-
-INLINE uint32_t at(const void* pointer) { return __cvta_generic_to_shared(pointer); }
-INLINE uint32_t at(const void* pointer, int rank) {
-  uint32_t address;
-  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(address) : "r"(at(pointer)), "r"(rank));
-  return address;
-}
-INLINE void init(uint64_t& barrier, int count) {
-  PTX("mbarrier.init.shared.b64 [%0], %1;", "r"(at(&barrier)), "r"(count));
-}
-INLINE void arrive(uint64_t& barrier) {
-  PTX("mbarrier.arrive.shared.b64 _, [%0];", "r"(at(&barrier)));
-}
-INLINE void arrive(uint64_t& barrier, int rank) {
-  PTX("mbarrier.arrive.shared::cluster.b64 _, [%0];", "r"(at(&barrier, rank)));
-}
-INLINE void expect(uint64_t& barrier, int bytes) {
-  PTX("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;", "r"(at(&barrier)), "r"(bytes));
-}
-INLINE void wait(uint64_t& barrier, int parity) {
-  PTX("{ .reg .pred done; again: mbarrier.try_wait.parity.shared.b64 done, [%0], %1; @!done bra "
-      "again; }",
-      "r"(at(&barrier)), "r"(parity));
-}
-INLINE void bulk_load(void* to, const void* from, int bytes, uint64_t& barrier) {
-  PTX("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];",
-      "r"(at(to)), "l"(from), "r"(bytes), "r"(at(&barrier)));
-}
-INLINE void bulk_store(void* to, const void* from, int bytes) {
-  PTX("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2; cp.async.bulk.commit_group;",
-      "l"(to), "r"(at(from)), "r"(bytes));
-}
-INLINE void publish_barriers() {
-  PTX("fence.mbarrier_init.release.cluster; barrier.cluster.arrive.relaxed; barrier.cluster.wait;");
-}
 
 KERNEL(staged_copy) {
   __shared__ int tiles[2][128];
@@ -88,6 +50,24 @@ KERNEL(staged_copy) {
 RIGHT(staged_copy)
 PLANT(staged_copy, wait_without_barrier)
 PLANT(staged_copy, one_group_too_many)
+
+// Every thread tells the barrier of its copy, and one arrives for all.
+KERNEL(signalled_copy) {
+  __shared__ int tile[128];
+  __shared__ uint64_t full;
+  const int t = threadIdx.x;
+  if (t == 0) init(full, 1);
+  __syncthreads();
+  PTX("cp.async.ca.shared.global [%0], [%1], 4;", "r"(at(&tile[t])), "l"(in + t));
+  // finds: arrives_before_notice
+  PTX("cp.async.mbarrier.arrive.shared.b64 [%0];", "r"(at(&full)));
+  if (fault != arrives_before_notice) __syncthreads();
+  if (t == 127) arrive(full);
+  wait(full, 0);
+  out[t] = tile[127 - t];
+}
+RIGHT(signalled_copy)
+PLANT(signalled_copy, arrives_before_notice)
 
 // Warp 4 feeds the other four through two stages.
 KERNEL(bulk_pipeline) {

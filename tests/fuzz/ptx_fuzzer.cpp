@@ -1,0 +1,39 @@
+#include <cstring>
+#include <string_view>
+
+#include "kiln/runtime/error.h"
+#include "kiln/runtime/sim/simulator.h"
+
+// Any text is refused, or loads and runs to an end or a finding. Every parameter gets one buffer.
+extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
+  using namespace kiln;
+  constexpr size_t buffer_bytes = 4096, most_parameter_bytes = 32768;
+  const std::string_view ptx(reinterpret_cast<const char*>(data), size);
+  try {
+    const detail::EntrySignature signature = detail::signature_of(ptx, "k");
+    const auto device = make_simulator({.target = std::string(signature.target),
+                                        .strict = size % 2 == 0,
+                                        .step_limit = 2000,
+                                        .threads = 1,
+                                        .print = [](std::string_view) {},
+                                        .count = [](std::string_view, auto) {}});
+    void* buffer = device->allocate(buffer_bytes);
+    device->fill(buffer, 0, buffer_bytes, nullptr);
+    alignas(64) static char pointer[most_parameter_bytes], map[most_parameter_bytes];
+    std::memcpy(pointer, static_cast<void*>(&buffer), sizeof buffer);
+    make_simulator()->encode_tensor_map({f32, 2, buffer, {32, 32}, {128}, {32, 8}, 128}, map);
+    std::vector<void*> arguments;
+    for (const auto& parameter : signature.parameters)
+      arguments.push_back(parameter.bytes > sizeof buffer ? map : pointer);
+    const uint32_t blocks = signature.target.starts_with("sm_1") || size % 3 == 0 ? 2 : 1;
+    device->launch(device->load(ptx, {}, "k", 0),
+                   {.grid = {blocks, 1, 1},
+                    .block = {128, 1, 1},
+                    .cluster = {blocks, 1, 1},
+                    .shared_bytes = 8192},
+                   arguments.data(), nullptr);
+  } catch (const Error&) {
+    return 0;
+  }
+  return 0;
+}
