@@ -63,6 +63,10 @@ bool decode_video(Decoder& d) {
   in.saturate = d.take("sat");
   if (in.mode == set) in.target = d.require_one_of({"lt", "eq", "le", "gt", "ne", "ge"}) + 1;
   if (in.mode == shl || in.mode == shr) in.target = d.require_one_of({"clamp", "wrap"});
+  // Hopper lets this one sum wrap, whatever the ISA says.
+  if (d.opcode == "vadd" && !is_signed(in.type) && !is_signed(in.source_type) &&
+      !is_signed(in.second_type))
+    in.saturate = false;
   in.flags = d.take_one_of({"add", "min", "max"}) + 1;
   d.simple(count > 1 || in.flags != alone ? 3 : 2);
   d.emit(each_lane<video>);

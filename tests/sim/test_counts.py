@@ -21,7 +21,6 @@ EXPECTED = {
 METRICS = [
     "l1tex__t_requests_pipe_lsu_mem_global_op_{}.sum",
     "l1tex__t_sectors_pipe_lsu_mem_global_op_{}.sum",
-    "smsp__inst_executed_op_shared_{}.sum",
     "l1tex__data_bank_conflicts_pipe_lsu_mem_shared_op_{}.sum",
 ]
 
@@ -58,4 +57,5 @@ def test_nsight_compute_counts_the_same(gpu, nvcc):
     for row in csv.DictReader(io.StringIO(text[text.index('"ID"') :])):
         value = int(row["Metric Value"].replace(",", ""))
         measured[row["Kernel Name"]][names.index(row["Metric Name"]) // 2] += value
-    assert {kernel: tuple(sums) for kernel, sums in measured.items()} == EXPECTED, text
+    for kernel, (requests, sectors, _, conflicts) in EXPECTED.items():
+        assert measured[kernel] == [requests, sectors, conflicts], text

@@ -1,5 +1,5 @@
 """Each family of instructions on random operands: the simulator against a GPU, and against the
-digests of what an H100 gave. With KILN_RECORD=1, a run on a GPU rewrites those."""
+digests of what an H200 gave. With KILN_RECORD=1, a run on a GPU rewrites those."""
 
 import os
 import re
@@ -13,7 +13,7 @@ from operands import FORMATS, operands, width_of
 
 BLOCKS, BLOCK, TILE_WORDS = 4, 128, 8192
 THREADS = BLOCKS * BLOCK
-RECORDED = Path(__file__).with_name("h100")
+RECORDED = Path(__file__).with_name("hopper")
 
 PRELUDE = f"""
 .version 8.7
@@ -137,7 +137,7 @@ def test_the_gpu_agrees(simulate, gpu, name):
 
 
 @pytest.mark.parametrize("name", [name for name in FAMILIES if not FAMILIES[name].bound])
-def test_an_h100_gave_the_same(simulate, name):
+def test_hopper_gave_the_same(simulate, name):
     program = Program(FAMILIES[name])
     recorded = (RECORDED / f"{name}.txt").read_text().splitlines()
     assert program.digests(program.run(simulate)) == recorded
