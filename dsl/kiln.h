@@ -14,6 +14,7 @@
 #include "kiln/dsl/reduce.h"
 #include "kiln/dsl/rows.h"
 #include "kiln/dsl/schedule.h"
+#include "kiln/dsl/scheduler.h"
 #include "kiln/dsl/shape.h"
 #include "kiln/dsl/threads.h"
 #include "kiln/dsl/tiled.h"

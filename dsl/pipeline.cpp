@@ -3,6 +3,7 @@
 #include <deque>
 
 #include "kiln/compiler/ir/storage.h"
+#include "kiln/compiler/ir/uses.h"
 #include "kiln/dsl/host.h"
 #include "kiln/dsl/mma.h"
 #include "kiln/dsl/trace/view.h"
@@ -99,13 +100,33 @@ void set_counts(PipelineState& state) {
   for (ir::ArriveOp release : state.releases) release.setAllPeers(state.multicast);
 }
 
-Stage take_stage(const std::shared_ptr<PipelineState>& state, bool produces, Location where) {
-  Trace& trace = Trace::in_launch(where, "a pipeline");
-  Position& position = produces ? state->producer : state->consumer;
-  const Value slot = position.slot, parity = position.parity, last = slot == state->stages - 1;
-  (produces ? state->empty : state->full)[slot].wait(produces ? parity ^ 1 : parity);
+Value wait_for_slot(PipelineState& state, bool produces) {
+  Position& position = produces ? state.producer : state.consumer;
+  Value slot = position.slot;
+  const Value parity = position.parity, last = slot == state.stages - 1;
+  (produces ? state.empty : state.full)[slot].wait(produces ? parity ^ 1 : parity);
   position.slot = kiln::where(last, 0, slot + 1);
   position.parity = parity ^ cast(last, i32);
+  return slot;
+}
+
+/// A block must outlive its peers' releases. Waiting for them is cheaper than a cluster barrier.
+void drain(PipelineState& state) {
+  Trace& trace = tracing();
+  const auto is_producer = [&](const Tally& tally) {
+    return tally.produces && tally.role == trace.scopes.role();
+  };
+  if (!state.multicast || llvm::none_of(state.tallies, is_producer)) return;
+  for (int i = 0; i < state.stages; ++i) wait_for_slot(state, true);
+  for (const Barriers* barriers : {&state.full, &state.empty})
+    trace.get((*barriers)[0].group())
+        .getDefiningOp()
+        ->setAttr(ir::drained_attribute, trace.builder.getUnitAttr());
+}
+
+Stage take_stage(const std::shared_ptr<PipelineState>& state, bool produces, Location where) {
+  Trace& trace = Trace::in_launch(where, "a pipeline");
+  const Value slot = wait_for_slot(*state, produces);
   Tally& tally = state->tallies.emplace_back(Tally{trace.scopes.role(), trace.location, produces});
   return Stage(std::make_shared<StageState>(StageState{state, slot, tally}));
 }
@@ -166,7 +187,8 @@ Pipeline pipeline(int stages, const std::vector<Tensor>& buffers, PipelineOption
   for (const Tensor& buffer : buffers) rings.push_back(ring_of(buffer, stages));
   const auto state = std::make_shared<PipelineState>(PipelineState{
       stages, options, rings, Barriers(stages, 1, "full"), Barriers(stages, 1, "empty")});
-  trace.launch->at_end.emplace_back([state] { set_counts(*state); });
+  trace.launch->at_end.emplace_back(
+      [state] { tracing().scopes.role() ? drain(*state) : set_counts(*state); });
   return Pipeline(state);
 }
 

@@ -123,7 +123,9 @@ void role(const RoleOptions& options, const std::function<void()>& body, Locatio
                                    options.registers);
   const int scope = trace.scopes.open_plain(ScopeKind::role, op.getRegion().emplaceBlock());
   body();
-  Trace::at(where).scopes.close(scope);
+  Trace::at(where);
+  for (const std::function<void()>& finish : trace.launch->at_end) finish();
+  trace.scopes.close(scope);
 }
 
 Value role_copy(Location where) {

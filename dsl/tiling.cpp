@@ -1,9 +1,8 @@
 #include "kiln/dsl/tiling.h"
 
-#include <numeric>
-
 #include "kiln/dsl/host.h"
 #include "kiln/dsl/math.h"
+#include "kiln/dsl/trace/view.h"
 #include "kiln/dsl/tunable.h"
 
 namespace kiln {
@@ -15,63 +14,109 @@ constexpr int row_bytes = 128;
 /// Guards cannot read the device, and an error here costs only speed.
 constexpr int typical_sms = 132;
 
+std::vector<Tiling> shapes_for(DType input, const TilingOptions& options) {
+  const bool tensor_cores =
+      input == tf32 || size_of(input) == 1 || (size_of(input) == 2 && is_float(input));
+  if (!tensor_cores) return {{128, size_of(input) == 8 ? 64 : 128, 16, 8}, {32, 64, 16, 2}};
+  if (!target().wgmma) return {{128, 128, 0, 4}, {64, 128, 0, 4}, {64, 64, 0, 4}};
+  std::vector<Tiling> list = {{128, 256, 0, 8, 1, 2},
+                              {128, 192, 0, 8, 1, 2},
+                              {128, 64, 0, 4},
+                              {64, 128, 0, 4},
+                              {64, 64, 0, 4}};
+  for (const int64_t columns : {256, 224, 192, 160, 128, 96}) list.push_back({128, columns, 0, 8});
+  if (options.turns)
+    list.insert(
+        list.end(),
+        {{128, 192, 0, 4, 2, 2}, {128, 192, 0, 4, 2}, {128, 160, 0, 4, 2}, {128, 128, 0, 4, 2}});
+  if (options.transposed)
+    for (const int64_t rows : {128, 64})
+      for (const int64_t columns : {16, 32})
+        list.push_back({.m = rows, .n = columns, .k = 0, .transposed = true});
+  return list;
+}
+
 std::vector<Tiling> candidates(DType input, const TilingOptions& options) {
   std::vector<Tiling> list;
-  if (input == f32 || input == f64) {
-    list = {{128, input == f32 ? 128 : 64, 16, 8}, {32, 64, 16, 2}};
-  } else if (!target().wgmma) {
-    list = {{128, 128, 0, 4}, {64, 128, 0, 4}, {64, 64, 0, 4}};
-  } else {
-    list = {{128, 256, 0, 8, 1, 2}, {128, 192, 0, 8, 1, 2}, {128, 128, 0, 8, 1, 2},
-            {128, 256, 0, 8, 1, 1}, {128, 128, 0, 8, 1, 1}, {128, 64, 0, 4, 1, 1},
-            {64, 128, 0, 4, 1, 2},  {64, 64, 0, 4, 1, 1},   {256, 128, 0, 8, 1, 2},
-            {256, 192, 0, 8, 1, 2}, {192, 192, 0, 12, 1, 2}};
-    if (options.turns)
-      list.insert(list.end(),
-                  {{128, 128, 0, 4, 2, 2}, {128, 192, 0, 4, 2, 2}, {64, 256, 0, 4, 2, 2}});
-  }
-  std::erase_if(list, [&](const Tiling& t) {
-    return t.m * t.n * options.accumulators > int64_t{192} * 32 * t.warps;
-  });
-  for (Tiling& t : list) {
+  for (Tiling t : shapes_for(input, options)) {
+    if (t.m * t.n * options.accumulators > int64_t{192} * 32 * t.warps) continue;
     if (t.k == 0) t.k = row_bytes / size_of(input);
-    const int64_t epilogue = target().wgmma ? 33 * 1024 : 17 * 1024;
-    t.stages = std::clamp<int>((target().shared_bytes - epilogue) /
-                                   ((t.m + t.n * options.accumulators) * t.k * size_of(input)),
-                               2, 8);
+    const int64_t epilogue =
+        std::min<int64_t>(t.m * t.n * 4, target().wgmma ? 32768 : 16384) + 2048;
+    const int64_t stage = (t.m + t.n * options.accumulators) * t.k * size_of(input);
+    t.stages = std::clamp<int>(static_cast<int>((target().shared_bytes - epilogue) / stage), 2, 10);
+    list.push_back(t);
+    t.split = true;
+    if (options.split && t.n % 64 != 32 && (t.copies > 1 || t.cluster == 1)) list.push_back(t);
   }
   return list;
 }
 
-/// Roughly the cycles until the last tile is stored.
-Value cost_of(const Tiling& t, const Value& m, const Value& n, const Value& k) {
-  const int64_t multiply = t.m * t.n / 32, fetch = (t.m + t.n / t.cluster) * row_bytes / 36;
-  const int64_t step = std::max(multiply, fetch) + std::min(multiply, fetch) / 8;
-  const int64_t store = t.m * t.n / 12, overlapped = t.copies > 1 ? store : 0;
-  const Value waves =
-      cdiv(cast(cdiv(m, t.m * t.cluster), i64) * cdiv(n, t.n), typical_sms / t.cluster);
-  return waves * (cdiv(k, t.k) * step + (store - overlapped)) + overlapped + 400 * (t.cluster - 1);
+/// Roughly the cycles until the last tile is stored, with constants from an H100.
+Value cost_of(const Tiling& t, DType input, const Value& batches, const Value& m, const Value& n,
+              const Value& k) {
+  const int64_t area = t.m * t.n, units = typical_sms / t.cluster,
+                line = row_bytes / size_of(input);
+  // Rows that straddle L2's lines take more requests.
+  const Value fetch = (t.m + t.n / t.cluster) * where(k % line == 0 && n % line == 0, 20, 34) / 10;
+  // The card is limited by power, so data costs time even while it is hidden.
+  const Value step =
+      maximum(area / 32, fetch) + (t.m + t.n) / 8 + (t.n % 64 == 32 ? area / 1024 : 0);
+  const Value tiles = cast(batches, i64) * cdiv(m, t.m * t.cluster) * cdiv(n, t.n),
+              steps = cdiv(k, t.k);
+  const int64_t store = 300 + area / 16;
+  const Value tile = t.copies > 1 ? maximum(steps * step, 3 * store) + (t.stages < 5 ? 600 : 100)
+                                  : steps * step + store;
+  const int64_t once = (t.copies > 1 ? 2 * store : 0) + (t.cluster > 1 ? 600 : 0);
+  const Value memory = cast(batches, i64) * (cast(m, i64) + n) * k * size_of(input) / 2000;
+  const Value rest = tiles % units, whole_waves = tiles / units * tile;
+  // Idle SMs leave their power to the others, in a product that is long enough to feel the limit.
+  if (!t.split)
+    return maximum(whole_waves + where(rest > 0, tile, 0) *
+                                     where(whole_waves > 100000, 60 + 40 * rest / units, 100) / 100,
+                   memory) +
+           once;
+  const Value parts = minimum(units / maximum(rest, 1), steps / 4);
+  // Blocks that start at different steps share nothing in L2.
+  const Value cut = where(parts > 1, cdiv(steps, maximum(parts, 1)) * step,
+                          cdiv(rest * steps, units) * maximum(step, (t.m + t.n) * 8));
+  return maximum(whole_waves + cut, memory) + once + 4000 + area / 3;
 }
 
 }  // namespace
 
 Tiling choose_product_tiling(const Operand& m, const Operand& n, const Operand& k, DType input,
-                             TilingOptions options) {
+                             const TilingOptions& options) {
   const std::vector<Tiling> list = candidates(input, options);
-  std::vector<int64_t> numbers(list.size());
-  std::iota(numbers.begin(), numbers.end(), 0);
-  if (const int64_t tuned = tunable("tiling", numbers, -1, m.where); tuned >= 0)
-    return list.at(tuned);
+  const auto numbers = llvm::to_vector(llvm::seq<int64_t>(std::ssize(list)));
+  const int64_t tuned = tunable("tiling", {numbers.begin(), numbers.end()}, -1, m.where);
+  if (tuned >= std::ssize(list))
+    detail::refuse_at(m.where, "there is no tiling {}; there are {}", tuned, list.size());
+  if (tuned >= 0) return list[tuned];
 
-  Value best = 0, least = cost_of(list[0], m, n, k);
-  for (size_t i = 1; i < list.size(); ++i) {
-    const Value cost = cost_of(list[i], m, n, k);
-    best = where(cost < least, i, best);
-    least = minimum(cost, least);
-  }
-  return *std::ranges::find_if(list, [&, i = 0](const Tiling&) mutable {
-    return ++i == std::ssize(list) || choose(best < i);
+  // The cost and the number in one key, so that a variant needs just two comparisons.
+  const int64_t count = std::ssize(list);
+  Value least = std::numeric_limits<int64_t>::max();
+  for (const auto& [number, t] : llvm::enumerate(list))
+    least = minimum(
+        least,
+        cost_of(t, input, options.batches, t.transposed ? n : m, t.transposed ? m : n, k) * count +
+            number);
+  return list[*std::ranges::partition_point(
+      numbers.begin(), numbers.end() - 1, [&](int64_t i) { return !choose(least % count <= i); })];
+}
+
+bool suits_async_copies(const Tensor& tensor) {
+  detail::Trace& trace = detail::tracing();
+  const detail::TensorState& state = tensor.state();
+  if (!state.is_global() || !ir::is_multiple_of(trace.get(state.address), 16)) return false;
+  const int run = 16 / size_of(state.dtype);
+  const detail::Resolved view = detail::resolve(state, {});
+  const auto uneven = llvm::filter_to_vector<1>(view.axes, [&](const detail::Resolved::Axis& axis) {
+    return !ir::is_multiple_of(trace.get(axis.dimension.stride), run);
   });
+  return uneven.size() == 1 && detail::constant_of(uneven[0].dimension.stride) == 1 &&
+         ir::is_multiple_of(trace.get(uneven[0].dimension.origin), run);
 }
 
 }  // namespace kiln

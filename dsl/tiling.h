@@ -8,19 +8,29 @@ namespace kiln {
 struct Tiling {
   int64_t m = 128, n = 128, k = 32;
   int warps = 4;    ///< That share one tile.
-  int copies = 1;   ///< Groups of such warps, which take the tensor cores in turn.
+  int copies = 1;   ///< Groups of such warps, which take the tensor cores in turn (ping-pong).
   int cluster = 1;  ///< Blocks with neighbouring rows, which share their column's operand.
   int stages = 3;   ///< As many as fit beside an epilogue's buffers.
+  /// Blocks share out the steps of the tiles that would leave some of them idle.
+  bool split = false;
+  /// The tiles are those of the transposed product, since tensor cores allow few columns only.
+  bool transposed = false;
 };
 
+/// What the kernel can do beyond one whole tile for each block at a time.
 struct TilingOptions {
-  bool turns = false;  ///< The kernel can run several copies.
+  bool turns = false, split = false, transposed = false;
   int accumulators = 1;
+  Value batches = 1;
 };
 
 /// The tiling that should be fastest for this target, these sizes and this type of input. It is
 /// the tunable "tiling", so the tuner tries the others.
 KILN_API Tiling choose_product_tiling(const Operand& m, const Operand& n, const Operand& k,
-                                      DType input, TilingOptions options = {});
+                                      DType input, const TilingOptions& options = {});
+
+/// Whether a global tensor is known to have an axis of stride 1 whose runs all start on 16-byte
+/// boundaries, as TMA and `cp.async` need.
+KILN_API bool suits_async_copies(const Tensor& tensor);
 
 }  // namespace kiln

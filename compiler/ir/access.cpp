@@ -109,8 +109,8 @@ std::optional<SmallVector<int>> tma_axes(const Access& access, std::string* why_
       return refuse("an extent may not fit in 32 bits");
     if (axis == order.front()) continue;
     const Value stride = tensor.getStrides()[axis];
-    if (known_multiple(stride) * access.bytes % 16 != 0 || constant_of(stride).value_or(1) <= 0)
-      return refuse("a stride is not a positive multiple of 16 bytes");
+    if (known_multiple(stride) * access.bytes % 16 != 0 || constant_of(stride).value_or(1) < 0)
+      return refuse("a stride is negative, or no multiple of 16 bytes");
     order.push_back(axis);
   }
   return order;

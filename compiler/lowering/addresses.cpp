@@ -75,9 +75,15 @@ Place Addresses::global_place(ArrayRef<int64_t> offset) {
     if (steps == 0 && !index) continue;
     Value& base = bases_[key];
     if (!base) {
-      const Value coordinate = at_.wide(index ? at_.add(index, steps) : at_.i32(steps));
-      base = at_.add(place.base,
-                     at_.mul(at_.make<arith::MulIOp>(coordinate, at_.wide(stride)), access_.bytes));
+      // Stepping on from the last row needs few multiples of the stride, each of which a loop keeps
+      // in registers.
+      auto& [last_steps, last_base] = last_rows_[Point(ArrayRef(key).drop_back(2))];
+      const bool steps_on = !index && last_base;
+      const Value distance =
+          at_.wide(index ? at_.add(index, steps) : at_.i32(steps - (steps_on ? last_steps : 0)));
+      base = at_.add(steps_on ? last_base : place.base,
+                     at_.mul(at_.make<arith::MulIOp>(distance, at_.wide(stride)), access_.bytes));
+      if (!index) std::tie(last_steps, last_base) = std::pair(steps, base);
     }
     place.base = base;
   }

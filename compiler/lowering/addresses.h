@@ -42,6 +42,7 @@ class Addresses {
   SmallVector<Value> first_;  // The thread's part of each of the tensor's coordinates.
   Value start_;
   std::map<Point, Value> bases_, bounds_;
+  std::map<Point, std::pair<int64_t, Value>> last_rows_;
 };
 
 /// The byte offset of a coordinate on one axis of a shared tensor, before the swizzle.

@@ -52,6 +52,20 @@ ValueRange add_results(Operation* op, Operation* site, ValueRange initial,
   return wider.getResults().take_back(initial.size());
 }
 
+SmallVector<Value> advanced(OpBuilder& builder, Location where, ValueRange position, int stages) {
+  const Value next = arith::AddIOp::create(builder, where, position[0], integer(builder, where, 1));
+  const Value wraps = arith::CmpIOp::create(builder, where, arith::CmpIPredicate::eq, next,
+                                            integer(builder, where, stages));
+  const Value flip = arith::ExtUIOp::create(builder, where, next.getType(), wraps);
+  return {arith::SelectOp::create(builder, where, wraps, integer(builder, where, 0), next),
+          arith::XOrIOp::create(builder, where, position[1], flip)};
+}
+
+void await_empty(OpBuilder& builder, Location where, const Ring& ring, ValueRange position) {
+  AwaitOp::create(builder, where, ring.empty, position[0],
+                  arith::XOrIOp::create(builder, where, position[1], integer(builder, where, 1)));
+}
+
 /// Makes `site`'s two results the slot and parity of a position that advances each time it is
 /// passed. Gives the position after `around`, an operation that holds the site, or the site itself.
 SmallVector<Value> carry_position(Operation* site, Operation* around, ValueRange position,
@@ -63,14 +77,8 @@ SmallVector<Value> carry_position(Operation* site, Operation* around, ValueRange
                        [&](ValueRange own) { return carry_position(site, inner, own, stages); });
   }
   OpBuilder builder(site);
-  const Location where = site->getLoc();
   site->replaceAllUsesWith(position);
-  const Value next = arith::AddIOp::create(builder, where, position[0], integer(builder, where, 1));
-  const Value wraps = arith::CmpIOp::create(builder, where, arith::CmpIPredicate::eq, next,
-                                            integer(builder, where, stages));
-  const Value flip = arith::ExtUIOp::create(builder, where, next.getType(), wraps);
-  return {arith::SelectOp::create(builder, where, wraps, integer(builder, where, 0), next),
-          arith::XOrIOp::create(builder, where, position[1], flip)};
+  return advanced(builder, site->getLoc(), position, stages);
 }
 
 /// Lets a product run on into the next trip, if all that its loop does with the result is to pass
@@ -147,11 +155,19 @@ class Pipeliner {
     for (Ring& ring : rings_) taken.push_back(consume(ring));
     for (auto [ring, site] : llvm::zip(rings_, taken)) release(ring, site->getResult(0));
 
-    for (auto [site, stages] : sites_) {
+    for (auto [site, ring] : sites_) {
       Block* top = site->getParentOfType<RoleOp>().getBody();
       builder.setInsertionPointToStart(top);
       const Value zero = integer(builder, site->getLoc(), 0);
-      carry_position(site, top->findAncestorOpInBlock(*site), {zero, zero}, stages);
+      const bool drains = ring->multicast && top == producer.getBody();
+      SmallVector<Value> position =
+          carry_position(site, top->findAncestorOpInBlock(*site), {zero, zero}, ring->stages);
+      // A block must outlive its peers' releases.
+      builder.setInsertionPointToEnd(top);
+      for (int i = 0; drains && i < ring->stages; ++i) {
+        await_empty(builder, site->getLoc(), *ring, position);
+        position = advanced(builder, site->getLoc(), position, ring->stages);
+      }
       site->erase();
     }
   }
@@ -233,6 +249,9 @@ class Pipeliner {
                                    IntegerAttr());
     ring.empty =
         BarriersOp::create(builder, where, type, "empty", ring.stages, releases, IntegerAttr());
+    for (const Value barriers : {ring.full, ring.empty})
+      if (ring.multicast)
+        barriers.getDefiningOp()->setAttr(drained_attribute, builder.getUnitAttr());
   }
 
   /// Stands for the ring's position until `carry_position` computes it.
@@ -240,7 +259,7 @@ class Pipeliner {
     const Type type = builder.getI32Type();
     Operation* site = UnrealizedConversionCastOp::create(builder, ring.loads.front()->getLoc(),
                                                          {type, type}, ValueRange());
-    sites_.emplace_back(site, ring.stages);
+    sites_.emplace_back(site, &ring);
     return site;
   }
 
@@ -266,9 +285,7 @@ class Pipeliner {
   void produce(OpBuilder& builder, const Ring& ring, IRMapping& values) {
     Operation* site = add_site(builder, ring);
     const Value slot = site->getResult(0);
-    AwaitOp::create(builder, site->getLoc(), ring.empty, slot,
-                    arith::XOrIOp::create(builder, site->getLoc(), site->getResult(1),
-                                          integer(builder, site->getLoc(), 1)));
+    await_empty(builder, site->getLoc(), ring, site->getResults());
     for (auto [original, buffer] : llvm::zip(ring.loads, ring.buffers)) {
       LoadOp load = original;
       const Location where = load.getLoc();
@@ -406,7 +423,7 @@ class Pipeliner {
   LaunchOp launch_;
   Slice slice_;
   SmallVector<Ring> rings_;
-  SmallVector<std::pair<Operation*, int>> sites_;
+  SmallVector<std::pair<Operation*, const Ring*>> sites_;
 };
 
 }  // namespace

@@ -152,7 +152,10 @@ class Placer {
     } else {
       visit_access(op, state);
     }
-    state.remote |= reaches_other_blocks(op);
+    state.remote |= reaches_other_blocks(op) && llvm::none_of(op->getOperands(), [](Value operand) {
+                      return operand.getDefiningOp<BarriersOp>() &&
+                             operand.getDefiningOp()->hasAttr(drained_attribute);
+                    });
     return op;
   }
 

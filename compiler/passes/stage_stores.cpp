@@ -55,8 +55,13 @@ void stage(StoreOp store, Value tile, LaunchOp launch) {
   const Type type = sliced_type(tile.getType(), axis, width);
   const ArrayRef<int64_t> shape = cast<RankedTensorType>(type).getShape();
   SmallVector<Value> buffers;
-  const int count = width < extent && 2 * product(shape) * access.bytes <= room ? 2 : 1;
-  for (int i = 0; by_tma && i < count; ++i)
+  // With a buffer for each slice the threads never wait for TMA, but other exchanges come first.
+  const int64_t useful = collect<ConvertOp>(launch).size() == 1
+                             ? extent / width
+                             : std::min<int64_t>(extent / width, 2);
+  const int count = static_cast<int>(std::clamp<int64_t>(
+      room / round_up(product(shape) * access.bytes, 1024), 1, std::min<int64_t>(useful, 8)));
+  for (int i = 0; i < (by_tma ? count : 1); ++i)
     buffers.push_back(new_shared(builder, where, "staged", shape, access.element));
 
   for (int64_t index = 0; index < extent / width; ++index) {
@@ -70,8 +75,8 @@ void stage(StoreOp store, Value tile, LaunchOp launch) {
       builder.setInsertionPoint(piece);
       const ThreadsAttr layout =
           preferred_layout(store.getContext(), shape, team.threads(), {piece});
-      piece.getValueMutable().assign(ConvertOp::create(
-          builder, where, cast<RankedTensorType>(type).cloneWithEncoding(layout), part));
+      store_window(builder, where, buffers.front(), part);
+      piece.getValueMutable().assign(load_window(builder, where, buffers.front(), layout));
       builder.setInsertionPoint(store);
       continue;
     }

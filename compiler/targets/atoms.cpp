@@ -38,13 +38,13 @@ std::optional<MmaAtom> warp_atom(const Target& target, DType input) {
   const std::optional<DType> accumulator = accumulator_for(input);
   if (!accumulator || ((input == e4m3 || input == e5m2) && !target.fp8)) return std::nullopt;
   MmaAtom atom{.input = input, .accumulator = *accumulator, .m = 16, .n = 8};
-  if (input == f64) {
+  if (input == f64 && !target.tma) {
     atom.m = 8;
     atom.k = 4;
     atom.a = atom.b = Layout({{4, 8}, 1}, {{8, 1}, 0});
     atom.c = Layout({{4, 8}, 2}, {{16, 1}, 8});
   } else {
-    const int run = 4 / size_of(input);
+    const int run = std::max(1, 4 / size_of(input));
     atom.k = 8 * run;
     atom.a = banded(16, run, 2);
     atom.b = Layout({{4, 8}, {run, 2}}, {{8 * run, 1}, {8, 32 * run}});

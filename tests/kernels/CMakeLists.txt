@@ -5,3 +5,4 @@ kiln_add_test(kernels-test
 kiln_add_test(attention-test
   SOURCES harness.cpp attention_reference.cpp attention_test.cpp attention_decode_test.cpp
   LIBRARIES kiln-kernels kiln-sim kiln-reference)
+kiln_add_test(matmul-test SOURCES harness.cpp matmul_test.cpp LIBRARIES kiln-kernels kiln-sim kiln-reference)

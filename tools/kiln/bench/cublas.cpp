@@ -8,6 +8,8 @@ namespace {
 // The numbers of cublasLt.h, which is not needed to build.
 constexpr int compute_32f = 68, compute_64f = 70;
 constexpr int transpose_first = 3, transpose_second = 4;
+constexpr int epilogue = 7, bias_pointer = 8;
+constexpr uint32_t bias_and_gelu = 36;
 constexpr int max_workspace_bytes = 1;
 
 constexpr size_t workspace_bytes = size_t{128} << 20;
@@ -112,8 +114,29 @@ Contender Cublas::contender(const std::shared_ptr<const Product>& product,
 }
 
 Contender Cublas::matmul(const Rotation& a, const Rotation& b, const Rotation& c) {
+  std::string key;
+  for (const Rotation* matrix : {&a, &b, &c})
+    key += describe((*matrix)[0]) + (is_row_major((*matrix)[0]) ? "" : "T");
+  return fastest(std::make_shared<const Product>(library_, a[0], b[0], c[0]), key, a, b, c);
+}
+
+Contender Cublas::linear_gelu(const Rotation& x, const Rotation& weight, const Rotation& bias,
+                              const Rotation& y) {
+  TensorView transposed = weight[0];
+  std::swap(transposed.shape[0], transposed.shape[1]);
+  std::swap(transposed.strides[0], transposed.strides[1]);
+  const auto product = std::make_shared<const Product>(library_, x[0], transposed, y[0]);
+  void* const address = bias[0].data;
+  library_.call("cublasLtMatmulDescSetAttribute", product->operation.get(), epilogue,
+                &bias_and_gelu, sizeof bias_and_gelu);
+  library_.call("cublasLtMatmulDescSetAttribute", product->operation.get(), bias_pointer, &address,
+                sizeof address);
+  return fastest(product, "gelu " + describe(x[0]) + describe(y[0]), x, weight, y);
+}
+
+Contender Cublas::fastest(const std::shared_ptr<const Product>& product, const std::string& key,
+                          const Rotation& a, const Rotation& b, const Rotation& c) {
   static_assert(sizeof(Candidate) == 96);
-  const auto product = std::make_shared<const Product>(library_, a[0], b[0], c[0]);
   const std::shared_ptr<void> preference =
       Product::make(library_, "cublasLtMatmulPreferenceCreate", "cublasLtMatmulPreferenceDestroy");
   library_.call("cublasLtMatmulPreferenceSetAttribute", preference.get(), max_workspace_bytes,
@@ -124,9 +147,6 @@ Contender Cublas::matmul(const Rotation& a, const Rotation& b, const Rotation& c
                 product->first.get(), product->second.get(), product->result.get(),
                 product->result.get(), preference.get(), most_candidates, &candidates[0], &count);
 
-  std::string key;
-  for (const Rotation* matrix : {&a, &b, &c})
-    key += describe((*matrix)[0]) + (is_row_major((*matrix)[0]) ? "" : "T");
   if (!fastest_.contains(key)) {
     std::vector<size_t> usable;
     std::vector<Contender> contenders;

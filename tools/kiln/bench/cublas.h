@@ -18,11 +18,16 @@ class Cublas {
   /// c = a b, by the fastest of the heuristic's candidates, which are timed once for each shape.
   /// The rotations must outlive the result.
   Contender matmul(const Rotation& a, const Rotation& b, const Rotation& c);
+  /// y = GELU(x weight' + bias), likewise.
+  Contender linear_gelu(const Rotation& x, const Rotation& weight, const Rotation& bias,
+                        const Rotation& y);
 
  private:
   struct Candidate;
   struct Product;
 
+  Contender fastest(const std::shared_ptr<const Product>& product, const std::string& key,
+                    const Rotation& a, const Rotation& b, const Rotation& c);
   Contender contender(const std::shared_ptr<const Product>& product, const Candidate& candidate,
                       const Rotation& a, const Rotation& b, const Rotation& c) const;
 

@@ -178,19 +178,29 @@ Measurement Bench::measure(const Case& words) {
     contenders.push_back(std::move(peer));
     result.checked_against.push_back(result.baseline = name);
   };
+  const auto is_set = [&](const char* name) {
+    return tensors.problem.numbers.contains(name) && tensors.problem.numbers[name] != 0;
+  };
+  const bool is_linear_gelu = kernel.name() == "linear" && is_set("gelu") &&
+                              tensors.inputs.size() == 3 && tensors.inputs[0][0].rank == 2 &&
+                              tensors.inputs[2][0].rank == 1;
   if (settings_.against) {
     const Kernel& rival = cli::find_kernel(kernels_, *settings_.against);
     race_and_compare(rival.name(), tensors.contender(rival, rival_inputs(rival, words, settings_)));
   } else if (device.is_simulator()) {
     result.warnings.emplace_back("this is the simulator's time, which says nothing of a GPU's");
-  } else if (kernel.name().starts_with("matmul") && tensors.inputs.size() == 2 &&
-             tensors.outputs.size() == 1 &&
-             Cublas::takes(tensors.inputs[0][0], tensors.inputs[1][0], tensors.outputs[0][0])) {
+  } else if (is_linear_gelu ||
+             (kernel.name().starts_with("matmul") && tensors.inputs.size() == 2 &&
+              tensors.outputs.size() == 1 && !is_set("tf32") &&
+              Cublas::takes(tensors.inputs[0][0], tensors.inputs[1][0], tensors.outputs[0][0]))) {
     Contender peer;
     try {
       if (!cublas_) cublas_.emplace(*rig_);
       // Choosing an algorithm overwrites the outputs, so the kernel's own is made again.
-      peer = cublas_->matmul(tensors.inputs[0], tensors.inputs[1], tensors.outputs[0]);
+      peer = is_linear_gelu
+                 ? cublas_->linear_gelu(tensors.inputs[0], tensors.inputs[1], tensors.inputs[2],
+                                        tensors.outputs[0])
+                 : cublas_->matmul(tensors.inputs[0], tensors.inputs[1], tensors.outputs[0]);
       tensors.outputs[0].poison();
       contenders[0](0);
     } catch (const Error& error) {

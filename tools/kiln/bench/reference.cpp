@@ -8,6 +8,8 @@
 #include <numeric>
 #include <thread>
 
+#include "kiln/tools/kiln/bench/dense_reference.h"
+
 namespace kiln::bench {
 namespace {
 
@@ -193,19 +195,6 @@ Reference embedding(const Problem& problem) {
   return [&indices = problem.tensors[0], &weight = problem.tensors[1]](int, int64_t index) {
     const int64_t width = weight.shape[1], row = static_cast<int64_t>(indices.at(index / width));
     return Expected{row < 0 || row >= weight.shape[0] ? 0 : weight.at(row * width + index % width)};
-  };
-}
-
-/// A matrix times a matrix or a vector.
-Reference matmul(const Problem& problem) {
-  const Operand &a = problem.tensors[0], &b = problem.tensors[1];
-  if (a.shape.size() != 2 || b.shape.size() > 2) return {};
-  return [&a, &b, depth = a.shape[1], columns = product(b.shape, 1)](int, int64_t index) {
-    const int64_t row = index / columns, column = index % columns;
-    Expected sum;
-    for (int64_t k = 0; k < depth; ++k)
-      add(sum, a.at(row * depth + k) * b.at(k * columns + column));
-    return sum;
   };
 }
 
@@ -454,12 +443,9 @@ const Entry entries[] = {
     {"dropout", 1, {"p", "seed"}, dropout},
     {"embedding", 2, {}, embedding},
     {"gelu", 1, {}, gelu},
-    {"gemv", 2, {}, matmul},
     {"group_norm", 3, {"groups", "eps"}, norm},
     {"layer_norm", 3, {"eps"}, norm},
     {"layer_norm_backward", 3, {"eps"}, norm_backward<true>},
-    {"matmul", 2, {}, matmul},
-    {"matmul_plain", 2, {}, matmul},
     {"max", 1, {}, greatest<0>},
     {"max_pool2d", 1, {"kernel_size"}, pool2d<false>},
     {"rms_norm", 2, {"eps"}, norm},
@@ -519,7 +505,7 @@ Reference reference_for(const std::string& kernel, const Problem& problem) {
     if (entry.kernel == kernel && entry.tensors == problem.tensors.size() &&
         std::ranges::all_of(entry.numbers, given))
       return entry.make(problem);
-  return {};
+  return dense_reference(kernel, problem);
 }
 
 }  // namespace kiln::bench

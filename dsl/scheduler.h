@@ -1,0 +1,74 @@
+#pragma once
+
+#include <optional>
+
+#include "kiln/dsl/control.h"
+#include "kiln/dsl/tiling.h"
+
+namespace kiln {
+
+/// One tile of a product, or some of its steps along K.
+struct TileWork {
+  Value batch, row, column;
+  Value first_step, end_step;
+  /// The steps that the role's other copies have taken since this copy's last piece of work.
+  Value skipped_steps;
+  Value number;  ///< The tile's place in the order.
+};
+
+/// Where some sums of a product belong.
+struct KILN_API ProductTile {
+  /// That part of a [batches, M, N] tensor, which repeats along axes made by `expand_dims`. With
+  /// `shrink`, its N is that many times shorter.
+  Tensor of(const Tensor& tensor, int shrink = 1, Location where = Location::current()) const;
+
+  Shape shape;
+  Value batch, row, column;  ///< Of its first element.
+};
+
+/// Receives finished sums, and stores whatever it makes of them. It may be traced more than once,
+/// with tiles of different shapes.
+using Epilogue = std::function<void(const Value& sums, const ProductTile& tile)>;
+
+/// Shares a product's tiles out among the blocks of a persistent launch, in an order that suits L2.
+/// With `Tiling::split`, the tiles of the last, partial wave are cut along K: each into equal parts
+/// where there are few (split-K), or else evenly over all blocks (stream-K). A second launch adds
+/// the parts in a fixed order, so no block waits for another and results are deterministic.
+class KILN_API TileScheduler {
+ public:
+  /// For `batches` products of [m,k] by [k,n], or their transposes if the tiling says so. Make it
+  /// just before the launch.
+  TileScheduler(const Tiling& tiling, const Operand& batches, const Operand& m, const Operand& n,
+                const Operand& k, DType accumulator, Epilogue epilogue);
+
+  Value grid() const;
+  /// A traced range over this block's work. The copies of a role get it in turn.
+  auto my_work(Location where = Location::current()) const {
+    const Values bounds = my_bounds(where);
+    return mapped_range(bounds[0], {bounds[1], where}, bounds[2],
+                        [this](const Value& n) { return work_at(n); });
+  }
+  /// Gives a whole tile's sums to the epilogue, or keeps those of a part.
+  void deliver(const TileWork& work, const Operand& sums) const;
+  /// After the launch: gives the cut tiles, if there can be any, to the epilogue.
+  void finish(Location where = Location::current()) const;
+
+ private:
+  Values my_bounds(Location where) const;
+  TileWork work_at(const Value& turn) const;
+  void locate(TileWork& work, const Value& rank) const;
+  Value pieces() const;
+  Value steps_before(const Value& turn) const;
+  Tensor part_of(const Value& number, const Value& unit, const Value& rank) const;
+  void run_epilogue(const Value& sums, const TileWork& work, const Value& first_row) const;
+
+  Tiling tiling_;
+  Epilogue epilogue_;
+  Value batches_, rows_, columns_, steps_, tiles_;
+  Value units_;  // Clusters in the grid.
+  // Each cut tile has `span_` places for steps, and each cluster takes `share_` of those places.
+  Value whole_tiles_, span_, share_;
+  std::optional<Tensor> parts_;
+};
+
+}  // namespace kiln

@@ -1,0 +1,68 @@
+#include "kiln/kernels/gemm.h"
+
+#include "kiln/kernels/map.h"
+
+namespace kiln::kernels {
+namespace {
+
+/// x[batches, rows, K], copied if asynchronous copies or tensor cores cannot read it as it is.
+Tensor readable(const Tensor& x, DType input) {
+  const bool any_order = !target().wgmma || input == f32 || (size_of(input) > 1 && input != tf32);
+  const bool along_k = !any_order || !x.is_contiguous(1);
+  if (x.dtype() == input && suits_async_copies(x) && x.is_contiguous(along_k ? 2 : 1)) return x;
+  const Tensor from = along_k ? x : x.transpose();
+  const Tensor to = workspace({from.dim(0), from.dim(1), cdiv(from.dim(2), 64) * 64}, input)
+                        .slice(2, 0, from.dim(2));
+  map_elements({from}, {to}, [](const Values& v) { return v; });
+  return along_k ? to : to.transpose();
+}
+
+}  // namespace
+
+void gemm(Tensor a, Tensor b, DType input, const Epilogue& epilogue) {
+  const Value batches = broadcast_shapes({a.dim(0)}, {b.dim(0)})[0], depth = a.dim(2);
+  const Tiling t =
+      choose_product_tiling(a.dim(1), b.dim(2), depth, input, {true, true, true, 1, batches});
+  a = readable(a, input).broadcast_to({batches, a.dim(1), depth});
+  b = readable(b.transpose(), input).transpose().broadcast_to({batches, b.dim(1), b.dim(2)});
+  const DType sum_type = size_of(input) == 8 ? input : is_float(input) ? f32 : i32;
+  const TileScheduler tiles(t, batches, a.dim(1), b.dim(2), depth, sum_type, epilogue);
+  if (t.transposed) a = std::exchange(b, a.transpose()).transpose();
+  const int registers = target().wgmma && t.warps * t.copies == 8 ? 240 : 0;
+
+  launch({.grid = tiles.grid(), .cluster = t.cluster, .dependent = true}, [&] {
+    const Pipeline ab =
+        pipeline(t.stages, {shared({t.m, t.k}, input, "a"), shared({t.k, t.n}, input, "b")},
+                 {.in_turn = true});
+    Turns turns(t.copies);
+    start_next_launch();
+    wait_for_previous_launch();
+    role({t.warps, registers, t.copies, "consumer"}, [&] {
+      for (const TileWork& w : tiles.my_work()) {
+        Var acc = zeros({t.m, t.n}, sum_type);
+        ab.skip(w.skipped_steps);
+        turns.take();
+        for ([[maybe_unused]] Value k : range(w.first_step, w.end_step)) {
+          const Stage s = ab.consume();
+          acc = mma_async(s[0], s[1], acc);
+          s.release_after(acc);
+        }
+        turns.pass();
+        tiles.deliver(w, wait(acc));
+      }
+    });
+    role({registers || !target().tma ? 4 : 1, registers ? 24 : 0, 1, "producer"}, [&] {
+      for (const TileWork& w : tiles.my_work()) {
+        for (Value k : range(w.first_step, w.end_step)) {
+          const Stage s = ab.produce();
+          copy(a.tile({t.m, t.k}, {w.batch, w.row, k}), s[0],
+               {.cache = t.transposed ? Cache::streaming : Cache::standard});
+          copy(b.tile({t.k, t.n}, {w.batch, k, w.column}), s[1], {.multicast = true});
+        }
+      }
+    });
+  });
+  tiles.finish();
+}
+
+}  // namespace kiln::kernels

@@ -1,0 +1,164 @@
+#include <catch2/generators/catch_generators.hpp>
+
+#include "kiln/kernels/library.h"
+#include "kiln/runtime/array.h"
+#include "kiln/runtime/error.h"
+#include "kiln/runtime/plan.h"
+#include "kiln/runtime/sim/simulator.h"
+#include "kiln/tests/kernels/harness.h"
+#include "kiln/tools/kiln/bench/dense_reference.h"
+
+namespace kiln::test {
+namespace {
+
+using enum Storage;
+using Catch::Matchers::ContainsSubstring;
+
+std::vector<Device*> devices() {
+  static const std::unique_ptr<Device> simulated = make_simulator({.sms = 6});
+  if (!has_gpu()) return {simulated.get()};
+  return {simulated.get(), &gpu()};
+}
+
+/// For what the harness cannot pass: a tiling, or tensors by name. `names` are those of the inputs
+/// after the first two.
+void check_call(const Kernel& kernel, const std::vector<Data>& inputs,
+                const std::vector<const char*>& names = {},
+                const std::vector<Named>& settings = {}) {
+  bench::Problem problem;
+  for (const Data& input : inputs)
+    problem.tensors.push_back({input.shape, [&input](int64_t i) { return input.values[i]; }});
+  problem.set_numbers(kernel.parameters(), settings);
+  const bench::Reference reference = bench::dense_reference(kernel.name(), problem);
+  for (Device* device : devices()) {
+    std::vector<Array> arrays;
+    arrays.reserve(inputs.size());
+    for (const Data& input : inputs)
+      arrays.emplace_back(*device, input.dtype, input.shape, input.values);
+    const std::vector<Argument> positional{arrays[0], arrays[1]};
+    std::vector<Named> named = settings;
+    for (size_t i = 0; i < names.size(); ++i) named.push_back({names[i], arrays[2 + i]});
+    CHECK(kernel.variant(device->target(), {positional, named})->warnings ==
+          std::vector<std::string>());
+    const Array result = run_call(kernel, *device, {positional, named})[0];
+    const std::vector<double> values = result.doubles();
+    // Neighbours share a thread and an instruction, so a stride that is prime misses no fault.
+    int64_t wrong = 0;
+    for (int64_t i = 0; i < std::ssize(values); i += std::ssize(values) > 20000 ? 37 : 1)
+      wrong += reference(0, i).admits(values[i], result.dtype()) ? 0 : 1;
+    CHECK(wrong == 0);
+  }
+}
+
+TEST_CASE("matmul takes all four operand orders and any strides") {
+  for (const Storage left : {dense, transposed})
+    for (const Storage right : {dense, transposed})
+      check({"matmul",
+             {normal(bf16, {136, 200}).stored(left), normal(bf16, {200, 72}).stored(right)}});
+  for (const Storage storage : {odd, reversed, transposed})
+    check({"matmul",
+           {normal(f16, {67, 45}).stored(storage), normal(f16, {45, 131}).stored(storage)},
+           {},
+           storage});
+}
+
+TEST_CASE("matmul takes each type on each kind of target") {
+  const std::string target = GENERATE("sm_80", "sm_90a", "sm_120a");
+  for (const DType type : {bf16, f32, f64})
+    check({.kernel = "matmul",
+           .inputs = {normal(type, {70, 104}), normal(type, {104, 90})},
+           .target = target});
+  check({"matmul",
+         {normal(f32, {70, 104}), normal(f32, {104, 88})},
+         {{"tf32", true}},
+         dense,
+         target});
+  check({.kernel = "matmul",
+         .inputs = {integers(i8, {70, 150}, -128, 127), integers(i8, {150, 90}, -128, 127)},
+         .target = target});
+}
+
+TEST_CASE("an f32 product keeps all its bits") {
+  const double fine = 1 + 0x1p-12;
+  const Data identity{f32, {2, 2}, {1, 0, 0, 1}}, filled{f32, {2, 2}, {fine, fine, fine, fine}};
+  CHECK(results({"matmul", {filled, identity}})[0].values == filled.values);
+  CHECK(results({"matmul", {filled, identity}, {{"tf32", true}}})[0].values ==
+        std::vector<double>(4, 1));
+}
+
+TEST_CASE("matmul broadcasts batches and takes vectors") {
+  check({"matmul", {normal(bf16, {3, 70, 64}), normal(bf16, {3, 64, 40})}});
+  check({"matmul", {normal(bf16, {3, 70, 64}), normal(bf16, {64, 40})}});
+  check({"matmul", {normal(bf16, {2, 1, 20, 32}), normal(bf16, {3, 32, 24})}});
+  check({"matmul", {normal(f32, {33}), normal(f32, {2, 33, 5})}});
+  check({"matmul", {normal(bf16, {200, 64}), normal(bf16, {64})}});
+  check({"matmul", {normal(f32, {9}), normal(f32, {9})}});
+}
+
+TEST_CASE("empty products are empty or zero") {
+  for (const char* kernel : {"matmul", "matmul_plain"}) {
+    CHECK(results({kernel, {normal(f16, {128, 0}), normal(f16, {0, 128})}})[0].values ==
+          std::vector<double>(16384, 0));
+    CHECK(results({kernel, {normal(f16, {0, 8}), normal(f16, {8, 16})}})[0].shape ==
+          std::vector<int64_t>{0, 16});
+  }
+}
+
+TEST_CASE("matmul names what is wrong with its factors") {
+  check_refused({"matmul", {normal(f16, {4, 5}), normal(f16, {6, 4})}}, "the inner extents differ");
+  check_refused({"matmul", {normal(f16, {4, 5}), normal(f32, {5, 4})}}, "one type");
+  check_refused({"matmul", {normal(f16, {2, 4, 5}), normal(f16, {3, 5, 4})}}, "do not broadcast");
+}
+
+TEST_CASE("every tiling gives the product, with no spill") {
+  const Data a = normal(bf16, {392, 584}), b = normal(bf16, {584, 456});
+  for (const char* name : {"matmul", "matmul_plain"}) {
+    for (int64_t tiling = 0;; ++tiling) {
+      INFO(name << " in tiling " << tiling);
+      const Kernel kernel = library_kernel(name).with({{"tiling", tiling}});
+      try {
+        check_call(kernel, {a, b});
+      } catch (const Error& error) {
+        CHECK_THAT(error.what(), ContainsSubstring("no tiling"));
+        CHECK(tiling > 8);
+        break;
+      }
+    }
+  }
+}
+
+TEST_CASE("a pipelined loop is right for each count of trips") {
+  const std::string target = GENERATE("sm_80", "sm_90a");
+  for (const int64_t trips : {1, 2, 3, 7, 8, 9, 17})
+    check({.kernel = "matmul_plain",
+           .inputs = {normal(bf16, {24, 64 * trips}), normal(bf16, {64 * trips, 40})},
+           .target = target});
+  check({.kernel = "matmul_plain",
+         .inputs = {normal(bf16, {131, 77}), normal(bf16, {77, 53})},
+         .target = target});
+}
+
+TEST_CASE("a long inner extent is split, and the result repeats exactly") {
+  const Trial trial{"matmul", {normal(f16, {40, 8200}), normal(f16, {8200, 72})}};
+  const auto variant = library_kernel("matmul").variant(
+      "sm_90a",
+      call_with(row_major(nullptr, f16, {40, 8200}), row_major(nullptr, f16, {8200, 72})));
+  CHECK(variant->plan.launches.size() == 2);
+  check(trial);
+  CHECK(results(trial)[0].values == results(trial)[0].values);
+}
+
+TEST_CASE("linear fuses its bias, activation and residual") {
+  const Kernel& linear = library_kernel("linear");
+  for (const int64_t rows : {5, 150}) {
+    const Data x = normal(bf16, {rows, 96}), weight = normal(bf16, {112, 96}, 0, 0.2),
+               bias = normal(bf16, {112});
+    check_call(linear, {x, weight, bias}, {"bias"}, {{"gelu", true}});
+    check_call(linear, {x, weight, bias, normal(bf16, {rows, 112})}, {"bias", "residual"},
+               {{"relu", true}});
+    check_call(linear, {x, weight, normal(bf16, {rows, 56})}, {"residual"}, {{"swiglu", true}});
+  }
+}
+
+}  // namespace
+}  // namespace kiln::test
