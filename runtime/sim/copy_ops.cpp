@@ -24,12 +24,12 @@ enum CopyFlag : uint8_t {
 
 Access async_access(Warp& warp, const Instruction& in, Via via, const Stamp& stamp, bool write) {
   const bool atomic = write && (in.flags & reduces);
-  return {.record = {.stamp = stamp,
-                     .pc = warp.pc_of(in),
-                     .via = via,
-                     .write = write,
-                     .strong = atomic,
-                     .scope = Scope::device},
+  return {.record = Record{.stamp = stamp,
+                           .pc = warp.pc_of(in),
+                           .via = via,
+                           .write = write,
+                           .strong = atomic,
+                           .scope = Scope::device},
           .warp = &warp,
           .modifies = atomic};
 }

@@ -285,7 +285,7 @@ Stamp begin_copy(Warp& warp, const Instruction& in, int lane, Mbarrier& barrier,
                                        .round = warp.cluster->rounds});
   if (!warp.checks) return stamp;
   Access use = access_by(warp, in, lane_bit(lane), false);
-  use.record = {.stamp = stamp, .pc = warp.pc_of(in), .via = Via::barrier_use};
+  use.record = Record{.stamp = stamp, .pc = warp.pc_of(in), .via = Via::barrier_use};
   touch(use, place_of(barrier), barrier_bytes);
   warp.release_weakly(lane_bit(lane), barrier.gathering.near, Layer::reached);
   return stamp;

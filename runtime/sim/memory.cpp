@@ -172,11 +172,11 @@ Place locate_shared(Warp& warp, const Instruction& in, int lane, const Range& ra
 }
 
 Access access_by(Warp& warp, const Instruction& in, Lanes lanes, bool write) {
-  return {.record = {.stamp = warp.stamp(lanes),
-                     .pc = warp.pc_of(in),
-                     .write = write,
-                     .strong = in.order != Order::weak,
-                     .scope = in.scope},
+  return {.record = Record{.stamp = warp.stamp(lanes),
+                           .pc = warp.pc_of(in),
+                           .write = write,
+                           .strong = in.order != Order::weak,
+                           .scope = in.scope},
           .warp = &warp};
 }
 

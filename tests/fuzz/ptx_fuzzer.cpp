@@ -1,8 +1,34 @@
 #include <cstring>
+#include <random>
 #include <string_view>
 
 #include "kiln/runtime/error.h"
 #include "kiln/runtime/sim/simulator.h"
+
+extern "C" size_t LLVMFuzzerMutate(uint8_t* data, size_t size, size_t most);
+
+// Most changes of bytes only break the syntax. So three in four change a word or drop a statement.
+extern "C" size_t LLVMFuzzerCustomMutator(uint8_t* data, size_t size, size_t most, unsigned seed) {
+  constexpr const char* numbers[] = {"0",     "1",          "2",          "3",   "4",   "8",
+                                     "16",    "33",         "64",         "128", "256", "4096",
+                                     "65536", "2147483647", "4294967295", "-1",  "-16"};
+  std::minstd_rand random(seed);
+  std::string text(reinterpret_cast<char*>(data), size);
+  const int choice = random() % 4;
+  if (choice == 0 || size == 0) return LLVMFuzzerMutate(data, size, most);
+  const auto pick = [&](const char* separators) {
+    const size_t begin = text.find_last_of(separators, random() % size) + 1;
+    return std::pair(begin, text.find_first_of(separators, begin) - begin);
+  };
+  constexpr const char* between_words = " \n.,;[]{}()+";
+  const auto [begin, length] = pick(choice == 1 ? ";" : between_words);
+  const auto [other, other_length] = pick(between_words);
+  text.replace(begin, length,
+               choice == 1   ? ""
+               : choice == 2 ? numbers[random() % std::size(numbers)]
+                             : text.substr(other, other_length));
+  return text.copy(reinterpret_cast<char*>(data), most);
+}
 
 // Any text is refused, or loads and runs to an end or a finding. Every parameter gets one buffer.
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
