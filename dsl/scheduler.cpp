@@ -5,7 +5,6 @@
 #include "kiln/dsl/host.h"
 #include "kiln/dsl/pipeline.h"
 #include "kiln/dsl/shape.h"
-#include "kiln/dsl/trace/operands.h"
 
 namespace kiln {
 
@@ -146,10 +145,16 @@ void TileScheduler::finish(Location where) const {
 }
 
 Tensor ProductTile::of(const Tensor& tensor, int shrink, Location where) const {
-  const auto repeats = [&](int axis) { return detail::constant_of(tensor.dim(axis, where)) == 1; };
-  return tensor.window(
-      {repeats(1) ? 1 : shape[0], repeats(2) ? 1 : shape[1] / shrink},
-      {repeats(0) ? 0 : batch, repeats(1) ? 0 : row, repeats(2) ? 0 : column / shrink}, where);
+  return tensor.window({shape[0], shape[1] / std::max(shrink, 1)}, {batch, row, column / shrink},
+                       where);
+}
+
+Tensor ProductTile::rows_of(const Tensor& vector, Location where) const {
+  return vector.window({shape[0]}, {row}, where).expand_dims(1);
+}
+
+Tensor ProductTile::columns_of(const Tensor& vector, Location where) const {
+  return vector.window({shape[1]}, {column}, where).expand_dims(0);
 }
 
 }  // namespace kiln

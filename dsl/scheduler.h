@@ -18,9 +18,11 @@ struct TileWork {
 
 /// Where some sums of a product belong.
 struct KILN_API ProductTile {
-  /// That part of a [batches, M, N] tensor, which repeats along axes made by `expand_dims`. With
-  /// `shrink`, its N is that many times shorter.
+  /// That part of a [batches, M, N] tensor. With `shrink`, its N is that many times shorter.
   Tensor of(const Tensor& tensor, int shrink = 1, Location where = Location::current()) const;
+  /// The part, as [m, 1], of a vector with an element for each row; and as [1, n], for each column.
+  Tensor rows_of(const Tensor& vector, Location where = Location::current()) const;
+  Tensor columns_of(const Tensor& vector, Location where = Location::current()) const;
 
   Shape shape;
   Value batch, row, column;  ///< Of its first element.

@@ -90,8 +90,6 @@ Tiling choose_product_tiling(const Operand& m, const Operand& n, const Operand& 
   const std::vector<Tiling> list = candidates(input, options);
   const auto numbers = llvm::to_vector(llvm::seq<int64_t>(std::ssize(list)));
   const int64_t tuned = tunable("tiling", {numbers.begin(), numbers.end()}, -1, m.where);
-  if (tuned >= std::ssize(list))
-    detail::refuse_at(m.where, "there is no tiling {}; there are {}", tuned, list.size());
   if (tuned >= 0) return list[tuned];
 
   // The cost and the number in one key, so that a variant needs just two comparisons.

@@ -92,7 +92,7 @@ Tensor linear(Tensor x, Tensor weight, std::optional<Tensor> bias, std::optional
   const MathOptions math = math_for(x.dtype());
   gemm(as_rows(x), weight.transpose().expand_dims(0), input_type(x, weight, false),
        [&](Value v, const ProductTile& tile) {
-         if (bias) v = v + widen(load(tile.of(bias->expand_dims(0).expand_dims(0))));
+         if (bias) v = v + widen(load(tile.columns_of(*bias)));
          if (relu) v = maximum(v, 0);
          if (gelu) v = v * sigmoid(v * (gelu_scale + gelu_scale * 0.044715 * (v * v)), math);
          if (gated) {

@@ -38,8 +38,8 @@ void check_call(const Kernel& kernel, const std::vector<Data>& inputs,
     const std::vector<Argument> positional{arrays[0], arrays[1]};
     std::vector<Named> named = settings;
     for (size_t i = 0; i < names.size(); ++i) named.push_back({names[i], arrays[2 + i]});
-    CHECK(kernel.variant(device->target(), {positional, named})->warnings ==
-          std::vector<std::string>());
+    const auto variant = kernel.variant(device->target(), {positional, named});
+    CHECK(variant->warnings == std::vector<std::string>());
     const Array result = run_call(kernel, *device, {positional, named})[0];
     const std::vector<double> values = result.doubles();
     // Neighbours share a thread and an instruction, so a stride that is prime misses no fault.
@@ -119,7 +119,7 @@ TEST_CASE("every tiling gives the product, with no spill") {
       try {
         check_call(kernel, {a, b});
       } catch (const Error& error) {
-        CHECK_THAT(error.what(), ContainsSubstring("no tiling"));
+        CHECK_THAT(error.what(), ContainsSubstring("its candidates are"));
         CHECK(tiling > 8);
         break;
       }

@@ -1,0 +1,8 @@
+find_package(Python3 3.10 REQUIRED COMPONENTS Interpreter)
+find_program(KILN_FILECHECK FileCheck REQUIRED HINTS /usr/lib/llvm-22/bin)
+cmake_path(GET KILN_FILECHECK PARENT_PATH llvm_tools)
+
+add_test(NAME passes COMMAND Python3::Interpreter -B -c "from lit.main import main; main()" -v
+         --path $<TARGET_FILE_DIR:kiln-opt> --path ${llvm_tools}
+         --param output=${CMAKE_CURRENT_BINARY_DIR} ${CMAKE_CURRENT_SOURCE_DIR})
+kiln_add_test(pipelining-test SOURCES pipelining_test.cpp LIBRARIES kiln kiln-sim)

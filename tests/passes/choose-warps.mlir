@@ -1,0 +1,16 @@
+// RUN: kiln-opt --choose-warps %s | FileCheck %s
+
+// CHECK: kiln.launch{{.*}}warps = 8 
+
+kiln.program "test" for "sm_90a" {
+  %c0 = arith.constant 0 : i32
+  %c1 = arith.constant 1 : i32
+  %p0 = kiln.argument address 0 {multiple = 16 : i64} : i64
+  %n = kiln.argument extent 0 {multiple = 8 : i64} : i32
+  kiln.launch[%c1, %c1, %c1 : i32, i32, i32] {
+    %g0 = kiln.global %p0[%n, %n : i32, i32] [%n, %c1 : i32, i32] {resource = 0 : i32} : !kiln.memory<bf16, 2>
+    %in = kiln.window %g0[%c0, %c0 : i32, i32] from %c0, %c0 : i32, i32 to %n, %n : i32, i32
+        {axes = array<i32: 0, 1>} of !kiln.memory<bf16, 2> as !kiln.window<tensor<128x256xbf16>>
+    %x = kiln.load %in of !kiln.window<tensor<128x256xbf16>> to tensor<128x256xbf16>
+  }
+}
