@@ -3,6 +3,7 @@
 #include <atomic>
 
 #include "kiln/compiler/compile.h"
+#include "kiln/compiler/lowering/timers.h"
 #include "kiln/dsl/module.h"
 #include "kiln/dsl/trace/operands.h"
 #include "kiln/runtime/internal/disk_cache.h"
@@ -123,6 +124,8 @@ class TracingSource : public VariantSource {
             [&] { traced.choices = std::move(trace.call.choices); });
         body_();
         unite_resources(trace.program, trace.call.signature);
+        if (request.timed)
+          trace.program->setAttr(ir::timers_attribute, trace.builder.getI64IntegerAttr(0));
         traced.module = trace.finish();
         traced.signature = std::move(trace.call.signature);
         return;

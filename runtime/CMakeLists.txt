@@ -34,6 +34,8 @@ add_library(kiln-runtime SHARED
   plan.cpp
   profile.cpp
   tensor_view.cpp
+  timeline.cpp
+  timeline_formats.cpp
   tune.cpp)
 target_include_directories(kiln-runtime PUBLIC $<BUILD_INTERFACE:${KILN_INCLUDE_DIR}>)
 target_compile_features(kiln-runtime PUBLIC cxx_std_20)

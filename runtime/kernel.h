@@ -27,6 +27,7 @@ struct Request {
   std::string_view target;
   std::span<const Argument> arguments;
   bool checked = false;  ///< Look for tracing mistakes that take longer to find.
+  bool timed = false;    ///< Put a timer around each wait.
 };
 
 /// Makes a kernel's variants on demand. The compiler provides it; a bundle's kernel has none.

@@ -105,7 +105,15 @@ Profile profile(const Kernel& kernel, Device& device, const Call& call, double s
   }
 
   const std::optional<detail::Card> card = device.card();
-  if (!card) return result;
+  if (!card) {
+    // Past these, the simulator would take minutes.
+    if (*result.work.bytes > int64_t{64} << 20 || result.work.flops > int64_t{1} << 34) {
+      result.warnings.emplace_back("the call is too large for the simulator to count its traffic");
+    } else {
+      detail::Rehearsal(kernel, device, call).launch(kernel, {});
+    }
+    return result;
+  }
   result.seconds = detail::Rehearsal(kernel, device, call).race(std::array{&kernel}, seconds)[0];
   if (card->bytes_a_second <= 0) return result;
   Roofline& roof = result.roofline.emplace();

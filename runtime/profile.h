@@ -36,7 +36,7 @@ struct Profile {
 };
 
 /// Times the call for about `seconds`, on copies of its tensors, which are made up where they have
-/// no address. On the simulator it runs nothing, and gives what is known without running.
+/// no address. The simulator runs it once, for its `SimulatorOptions::count`, and gives no time.
 KILN_API Profile profile(const Kernel& kernel, Device& device, const Call& call,
                          double seconds = 0.25);
 /// A few lines for a person to read.

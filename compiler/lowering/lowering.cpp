@@ -1,6 +1,7 @@
 #include "kiln/compiler/lowering/lowering.h"
 
 #include "kiln/compiler/ir/storage.h"
+#include "kiln/compiler/lowering/timers.h"
 #include "kiln/compiler/passes/passes.h"
 #include "llvm/ADT/TypeSwitch.h"
 
@@ -175,7 +176,7 @@ void Lowering::lower_operation(Operation* op) {
       .Case<SplatOp, ItemOp, IotaOp, BroadcastOp, ReshapeOp, PermuteOp, ExtractOp, ConcatOp,
             FragmentOp, AssembleOp>([&](auto) { lower_movement(*this, op); })
       .Case<IdOp, WaitGroupOp, ArriveOp, AwaitOp, SyncOp, ClusterStartedOp, FenceOp>(
-          [&](auto) { lower_schedule(*this, op); })
+          [&](auto) { with_timer(*this, op, [&] { lower_schedule(*this, op); }); })
       // Their users look through them, so they last until the end.
       .Case<AssumeOp, GlobalOp, AllocOp, WindowOp, BarriersOp, NoTokenOp>([](auto) {})
       .Default([&](Operation*) {
@@ -190,10 +191,12 @@ void Lowering::lower_launch() {
   setInsertionPointToStart(&body);
   entry_ = i32(0).getDefiningOp();
   const bool has_cluster_barrier = !collect<ClusterStartedOp>(launch).empty();
+  start_timers(*this);
   lower_block(body);
   where = launch.getLoc();
   setInsertionPointToEnd(&body);
   drain_bulk_copies(*this, body);
+  finish_timers(*this);
   setInsertionPointAfter(entry_);
   emit_prologue(*this, has_cluster_barrier);
   for (auto [role_body, before] : bodies)

@@ -5,6 +5,7 @@
 
 #include "arguments.h"
 #include "kiln/runtime/profile.h"
+#include "kiln/runtime/timeline.h"
 #include "kiln/runtime/tune.h"
 
 namespace kiln::python {
@@ -50,9 +51,18 @@ nb::tuple profile_call(const Kernel& kernel, const nb::args& positional, const n
                         to_python(describe(found)));
 }
 
+nb::tuple timeline_of(const Kernel& kernel, const nb::args& positional, const nb::kwargs& named) {
+  const Timeline found = query(kernel, positional, named, [&](Device& device, const Call& call) {
+    return timeline(kernel, device, call);
+  });
+  return nb::make_tuple(to_python(describe(found)), to_python(to_perfetto(found)),
+                        to_python(to_svg(found)));
+}
+
 }  // namespace
 
 void bind_measuring(nb::module_& module) {
+  module.def("timeline", timeline_of);
   module.def("tune", tune_call);
   module.def("profile", profile_call);
 }

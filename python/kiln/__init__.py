@@ -8,7 +8,7 @@ from kiln import _core
 from kiln._core import Kernel, Spec
 from kiln._errors import Error, Finding, InputError
 from kiln._frameworks import dtype_name
-from kiln._measuring import profile, tune
+from kiln._measuring import profile, timeline, tune
 
 __all__ = [
     "Error",
@@ -22,6 +22,7 @@ __all__ = [
     "profile",
     "simulate",
     "spec",
+    "timeline",
     "tune",
 ]
 __version__ = _core.version

@@ -44,6 +44,12 @@ class Profile:
         return self.text
 
 
+class Timeline(NamedTuple):
+    summary: str
+    perfetto: str
+    svg: str
+
+
 def tune(
     kernel: Kernel,
     /,
@@ -67,3 +73,8 @@ def profile(kernel: Kernel, /, *args: Any, **kwargs: Any) -> Profile:
     """This call's time and resources. Print it for a summary."""
     launches, *rest = _core.profile(kernel, *args, **kwargs)
     return Profile([Launch(*launch) for launch in launches], *rest)
+
+
+def timeline(kernel: Kernel, /, *args: Any, **kwargs: Any) -> Timeline:
+    """When the roles of this call's first block work and wait, as three texts."""
+    return Timeline(*_core.timeline(kernel, *args, **kwargs))

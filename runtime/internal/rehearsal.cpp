@@ -165,6 +165,12 @@ Rehearsal::Results Rehearsal::run(const Kernel& kernel) {
   return results;
 }
 
+void Rehearsal::launch(const Kernel& kernel, WorkspaceView workspace) {
+  with_call(turn_++, [&](const Call& call) {
+    kernel.launch(device_, {call.positional, call.named, workspace});
+  });
+}
+
 std::string Rehearsal::difference(const Results& results, const Results& expected) const {
   for (size_t i = 0; i < results.stretches.size(); ++i) {
     const auto& [argument, offset, ours] = results.stretches[i];

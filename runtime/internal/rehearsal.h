@@ -29,6 +29,8 @@ class Rehearsal {
   std::span<const Argument> arguments() const { return copies_[0]; }
   /// Runs `kernel` once from the call's own values, and keeps what a comparison needs.
   Results run(const Kernel& kernel);
+  /// Runs `kernel` once more, with the caller's workspace.
+  void launch(const Kernel& kernel, WorkspaceView workspace);
   /// Says where the two first differ by more than another order of sums explains, or is empty.
   std::string difference(const Results& results, const Results& expected) const;
   /// Each kernel's median seconds a call, over alternating rounds that last about `seconds`. The

@@ -146,7 +146,7 @@ std::shared_ptr<const Variant> VariantTable::compile_winner(const Winner& winner
 
 std::shared_ptr<const Variant> VariantTable::make_variant(const Place& place,
                                                           const BoundCall& call) const {
-  const Request request{place.target, call.arguments(), place.checked};
+  const Request request{place.target, call.arguments(), place.checked, place.timed};
   const std::vector<Winner> stored = winners(place, call);
   for (const Winner& winner : stored) {
     if (!same_class_of_sizes(winner.arguments, call.arguments())) continue;

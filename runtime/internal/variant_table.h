@@ -17,7 +17,7 @@ struct Place {
   Place(const Device& on) : target(on.target()), checked(on.is_simulator()), device(&on) {}
 
   std::string_view target;
-  bool checked = false;
+  bool checked = false, timed = false;
   const Device* device = nullptr;
 };
 
@@ -38,6 +38,8 @@ class VariantTable {
   /// For a bundle: the winners for calls like this one, and then the untuned code for every size.
   std::vector<std::shared_ptr<const Variant>> compile_all(std::string_view target,
                                                           const BoundCall& call) const;
+  /// The winner's or the untuned one, which it does not keep.
+  std::shared_ptr<const Variant> make_variant(const Place& place, const BoundCall& call) const;
   std::string ir(std::string_view target, const BoundCall& call) const;
 
   std::shared_ptr<VariantTable> with(const Configuration& configuration) const;
@@ -56,7 +58,6 @@ class VariantTable {
   std::vector<Winner> winners(const Place& place, const BoundCall& call) const;
   /// Null if the kernel has changed, so that the winner no longer compiles.
   std::shared_ptr<const Variant> compile_winner(const Winner& winner, const Request& request) const;
-  std::shared_ptr<const Variant> make_variant(const Place& place, const BoundCall& call) const;
   [[noreturn]] void explain_miss(std::string_view target, const BoundCall& call) const;
 
   Interface interface_;

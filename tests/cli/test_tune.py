@@ -1,4 +1,6 @@
+import json
 import re
+from xml.etree import ElementTree
 
 import numpy as np
 
@@ -47,3 +49,29 @@ def test_a_profile_gives_declared_work_and_resources(library):
     assert "traffic    12000 bytes" in text
     assert re.search(r" [1-9]\d+ registers, 0 bytes spilled", text)
     assert re.search(r"occupancy \d+%: \d+ blocks an SM, limited by", text)
+
+
+def test_the_simulator_counts_traffic_by_line(own):
+    text = own("profile", "affine", "f32[256]", "--device", "sim").stdout
+    assert re.search(r"kernels.cpp:\d+", text)
+
+
+def test_timers_show_each_roles_waits_and_are_otherwise_absent(library):
+    words = [
+        "matmul",
+        "bf16[128,512]",
+        "bf16[512,128]",
+        "--target",
+        "sm_90a",
+        "--config",
+        "tiling=0",
+    ]
+    library("profile", *words, "--trace", "t.json", "--svg", "t.svg")
+    events = json.loads((library.folder / "t.json").read_text())["traceEvents"]
+    names = [event["name"] for event in events if event["ph"] == "X"]
+    # Eight steps of 64, round a ring of stages.
+    assert sum(name.startswith("wait for full[") for name in names) == 8
+    assert {"wait for full[1]", "wait for empty[1]", "work"} <= set(names)
+    assert all(event["ts"] >= 0 and event["dur"] >= 0 for event in events if event["ph"] == "X")
+    assert "producer" in "".join(ElementTree.parse(library.folder / "t.svg").getroot().itertext())
+    assert "%clock" not in library("compile", *words).stdout

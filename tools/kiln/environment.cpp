@@ -87,9 +87,8 @@ Kernel configured(const Kernel& kernel, const CommandLine& line) {
   return kernel.with(configuration);
 }
 
-std::shared_ptr<Device> open_device(const CommandLine& line) {
+std::shared_ptr<Device> open_device(const CommandLine& line, SimulatorOptions options) {
   const std::optional<std::string> device = named_device(line), target = named_target(line);
-  SimulatorOptions options;
   options.sms = static_cast<int>(line.integer("--sms", options.sms, 1, 1024));
   if (device == "gpu" || (!device && has_gpu() && (!target || gpu().target() == *target))) {
     if (target && gpu().target() != *target)

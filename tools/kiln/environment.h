@@ -3,6 +3,7 @@
 #include <memory>
 
 #include "kiln/runtime/kernel.h"
+#include "kiln/runtime/sim/simulator.h"
 #include "kiln/tools/kiln/command_line.h"
 
 // What the options that several subcommands share stand for: kernels, a device, a dtype.
@@ -18,7 +19,7 @@ const Kernel& find_kernel(const std::vector<Kernel>& kernels, const std::string&
 Kernel configured(const Kernel& kernel, const CommandLine& line);
 
 /// --device, or else the GPU if there is one that fits --target, or else the simulator.
-std::shared_ptr<Device> open_device(const CommandLine& line);
+std::shared_ptr<Device> open_device(const CommandLine& line, SimulatorOptions options = {});
 /// --target, or else that of the device. It needs no GPU.
 std::string chosen_target(const CommandLine& line);
 /// Like `chosen_target`, but --target may be repeated, or be a list with commas.
