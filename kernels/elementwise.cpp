@@ -53,6 +53,18 @@ Tensor add_kernel(Tensor x, Tensor y) {
   });
 }
 
+/// The gradients of SwiGLU's two inputs.
+void swiglu_backward(Tensor grad, Tensor gate, Tensor up) {
+  require_float(gate);
+  for (const Tensor& other : {grad, up})
+    require_shape(other, gate.shape(), "grad, gate and up must have one shape");
+  const Tensor of_gate = output(gate.shape(), gate.dtype()), of_up = output(up.shape(), up.dtype());
+  map_elements({grad, gate, up}, {of_gate, of_up}, [&](const Values& v) {
+    const Value g = widen(v[1]), s = sigmoid(g, math_for(gate.dtype())), scaled = widen(v[0]) * s;
+    return Values{scaled * widen(v[2]) * (1 + g * (1 - s)), scaled * g};
+  });
+}
+
 Tensor swiglu(Tensor gate, Tensor up) {
   require_float(gate);
   return binary(gate, up, [](const Value& g, const Value& u, DType type) {
@@ -146,6 +158,7 @@ void add_elementwise_kernels(std::vector<Kernel>& library) {
   library.push_back(define("gelu", gelu, {"x", {"approximate", false}}));
   library.push_back(define("rope", rope, {"x", "cos", "sin", {"interleaved", false}}));
   library.push_back(define("swiglu", swiglu, {"gate", "up"}));
+  library.push_back(define("swiglu_backward", swiglu_backward, {"grad", "gate", "up"}));
   library.push_back(define("transpose", transpose_kernel, {"x", {"axis0", -2}, {"axis1", -1}}));
 }
 
