@@ -81,7 +81,7 @@ Value multiply(const Factor& a, const Factor& b, const Value& accumulator, const
 
   const mlir::Value left = operand_of(a), right = operand_of(b);
   auto op = trace.emit<ir::MmaOp>(trace.type_of(type, shape), left, right, trace.get(start),
-                                  mlir::Value(), name_of(input), async,
+                                  mlir::Value(), mlir::Value(), name_of(input), async,
                                   tiled ? trace.builder.getStringAttr(tiled->atom) : nullptr);
   Value result = trace.wrap(op, type);
   if (!tiled) return result;
@@ -113,6 +113,29 @@ Value mma_async(const Factor& a, const Factor& b, const Operand& accumulator) {
 Value mma_async(const Factor& a, const Factor& b, const Operand& accumulator,
                 const TiledMma& tiled) {
   return multiply(a, b, accumulator, &tiled, true);
+}
+
+Value mma_sparse(const Factor& kept, const Operand& positions, const Factor& b,
+                 const Operand& accumulator) {
+  Trace& trace = Trace::in_launch(kept.where, "mma_sparse");
+  const Shape left = shape_of(kept), right = shape_of(b);
+  const DType input = dtype_of(kept);
+  if ((input != f16 && input != bf16) || dtype_of(b) != input)
+    reject("mma_sparse: the factors must both be f16 or bf16, not {} and {}", name_of(input),
+           name_of(dtype_of(b)));
+  if (left.size() != 2 || right.size() != 2 || 2 * left[1] != right[0] || right[0] % 64 != 0)
+    reject("mma_sparse: [{}] by [{}] is not [M,K/2] by [K,N], with K a multiple of 64",
+           fmt::join(left, ","), fmt::join(right, ","));
+  const Shape shape{left[0], right[1]};
+  if (positions.dtype() != u16 || positions.shape() != Shape{left[0], left[1] / 8})
+    reject("mma_sparse: the positions must be u16[{},{}], not {}", left[0], left[1] / 8,
+           to_string(positions));
+  const Value start = full(shape, converted_safely(accumulator, f32, "the accumulator"), f32);
+  const mlir::Value first = operand_of(kept), second = operand_of(b);
+  return trace.wrap(
+      trace.emit<ir::MmaOp>(trace.type_of(f32, shape), first, second, trace.get(start),
+                            trace.get(positions), mlir::Value(), name_of(input), false, nullptr),
+      f32);
 }
 
 Value wait(const Operand& pending) {

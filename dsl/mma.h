@@ -29,6 +29,12 @@ KILN_API Value mma(const Factor& a, const Factor& b);
 KILN_API Value mma(const Factor& a, const Factor& b, const Operand& accumulator,
                    const TiledMma& tiled);
 
+/// `mma` for an f16 or bf16 a[M,K] that has two elements in each four along K, and K a multiple of
+/// 64. `kept`[M,K/2] has those elements. `positions` is u16[M,K/16], with a nibble for each four,
+/// lowest first: for places i < j it is `i | (j ^ 1) << 2`, so that padding is valid too.
+KILN_API Value mma_sparse(const Factor& kept, const Operand& positions, const Factor& b,
+                          const Operand& accumulator);
+
 /// Like `mma`, but the result is pending: it can be the next product's accumulator or live in a
 /// `Var`, and is read through `wait`. Without asynchronous tensor cores it is an ordinary `mma`.
 KILN_API Value mma_async(const Factor& a, const Factor& b, const Operand& accumulator);

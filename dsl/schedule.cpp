@@ -93,11 +93,12 @@ Value start_copy(const Tensor& source, const Tensor& destination, const Barrier*
   const auto is_plain = [](const Selection& side) {
     return side.indices.empty() && !side.mask && !side.shape.empty();
   };
-  if (is_plain(from) && is_plain(to))
+  if ((is_plain(from) || (loads && !from.shape.empty())) && is_plain(to))
     return trace.wrap(trace.emit<ir::CopyOp>(
                           trace.builder.getType<ir::TokenType>(), from.window, to.window, group,
                           index, options.allow_tma ? ir::Engine::any : ir::Engine::no_tma,
-                          static_cast<ir::Caching>(options.cache), options.multicast, options.add),
+                          static_cast<ir::Caching>(options.cache), options.multicast, options.add,
+                          false, from.indices, from.mask, from.index_axes),
                       boolean);
   const Value tile = load(source, {.cache = loads ? options.cache : Cache::standard});
   if (options.add)

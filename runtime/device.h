@@ -28,6 +28,9 @@ struct TensorMapSpec {
   std::array<uint64_t, 4> byte_strides{};  ///< Of dimensions 1 and up.
   std::array<uint32_t, 5> box{};
   int swizzle_bytes = 0;
+  bool im2col = false;  ///< Then `box` starts with the channels and the pixels.
+  std::array<int, 3> lower_corner{}, upper_corner{};
+  std::array<uint32_t, 5> steps{1, 1, 1, 1, 1};
 };
 
 /// Global memory that a launch may touch, for a device that checks accesses.

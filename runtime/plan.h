@@ -88,7 +88,7 @@ struct Workspace {
   bool zeroed = false;
 };
 
-/// A tiled TMA descriptor; dimension 0 is innermost. An empty tensor gets a map that nothing uses.
+/// A TMA descriptor; dimension 0 is innermost. An empty tensor gets a map that nothing uses.
 struct TensorMap {
   DType dtype = f32;
   ExprId address = 0;
@@ -96,6 +96,9 @@ struct TensorMap {
   std::vector<ExprId> byte_strides;  ///< Of dimensions 1 and up.
   std::vector<int> box;
   int swizzle_bytes = 0;
+  /// An im2col map has the lower corner, the upper corner and the step of each dimension between
+  /// the first and the last. Its box is the channels, the pixels, and then ones.
+  std::vector<int> sweeps;
 };
 
 struct KernelArgument {

@@ -120,6 +120,7 @@ kiln::detail::Launch launch_of(DispatchOp op, Expressions& expressions) {
     for (Value extent : map.getExtents()) result.extents.push_back(expressions.of(extent));
     for (Value stride : map.getByteStrides()) result.byte_strides.push_back(expressions.of(stride));
     result.box = map.getBox().vec();
+    result.sweeps = map.getSweeps().vec();
     result.swizzle_bytes = static_cast<int>(map.getSwizzle());
   }
   return launch;

@@ -29,6 +29,22 @@ std::optional<Access> Access::of(Operation* op) {
   return std::nullopt;
 }
 
+Access Access::source_of(CopyOp copy) {
+  Access access(copy.getSource());
+  access.indices = copy.getIndices();
+  access.index_axes = copy.getIndexAxes();
+  access.mask = copy.getMask();
+  return access;
+}
+
+SmallVector<Sweep> Access::sweeps() const {
+  WindowOp view = window;
+  SmallVector<Sweep> list;
+  for (ArrayRef<int> n = view.getSweeps(); n.size() >= Sweep::fields; n = n.slice(Sweep::fields))
+    list.push_back({n[0], n[1], n[2], n[3], n[4]});
+  return list;
+}
+
 int Access::axis_along(int root_axis) const {
   const auto* found = llvm::find(axes, root_axis);
   return found == axes.end() ? -1 : static_cast<int>(found - axes.begin());
@@ -77,6 +93,23 @@ int64_t Access::edge_multiple(int axis) const {
                            known_multiple(view.getEnd()[root_axis])));
 }
 
+namespace {
+
+/// Whether the sweeps fit in the fields of an im2col map, which share 16 bits.
+bool fits_im2col(const Access& access) {
+  const SmallVector<Sweep> sweeps = access.sweeps();
+  if (sweeps.empty() || std::ssize(sweeps) + 2 != access.root_rank() || access.mask ||
+      access.contiguous_axis() != 1 || access.shape[0] < 2 || access.shape[0] > 256)
+    return false;
+  const int half = 1 << (16 / sweeps.size() - 1);
+  return llvm::all_of(sweeps, [&](const Sweep& sweep) {
+    return std::min(sweep.lower, sweep.upper) >= -half &&
+           std::max(sweep.lower, sweep.upper) < half && sweep.step <= 8 && sweep.span <= 2 * half;
+  });
+}
+
+}  // namespace
+
 std::optional<SmallVector<int>> tma_axes(const Access& access, std::string* why_not) {
   auto refuse = [&](const char* reason) {
     if (why_not) *why_not = reason;
@@ -85,12 +118,14 @@ std::optional<SmallVector<int>> tma_axes(const Access& access, std::string* why_
   WindowOp window = access.window;
   GlobalOp tensor = access.global;
   if (!target_of(window).tma) return refuse("the target has no TMA");
-  if (!access.indices.empty() || access.mask) return refuse("the access is indexed or masked");
+  const bool im2col = fits_im2col(access);
+  if (!im2col && (!access.indices.empty() || access.mask))
+    return refuse("the access is indexed or masked");
   const int inner = access.contiguous_axis();
   if (inner < 0) return refuse("no axis of the tile has stride 1");
   if (access.root_rank() > 5) return refuse("the tensor has more than 5 axes");
   for (auto [axis, extent] : llvm::zip(access.axes, access.shape))
-    if (axis < 0 && extent > 1) return refuse("the tile repeats elements");
+    if (axis < 0 && extent > 1 && !im2col) return refuse("the tile repeats elements");
   if (llvm::count_if(access.shape, [](int64_t extent) { return extent > 1; }) > 2)
     return refuse("the tile has more than 2 axes");
   if (!llvm::all_of(tensor->getOperands(), is_host_value))
@@ -113,6 +148,9 @@ std::optional<SmallVector<int>> tma_axes(const Access& access, std::string* why_
       return refuse("a stride is negative, or no multiple of 16 bytes");
     order.push_back(axis);
   }
+  if (im2col)
+    for (auto [place, sweep] : llvm::enumerate(access.sweeps()))
+      std::swap(order[place + 1], *llvm::find(order, sweep.root_axis));
   return order;
 }
 

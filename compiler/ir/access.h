@@ -4,11 +4,19 @@
 
 namespace kiln::ir {
 
+/// How a convolution's window moves along one axis of a tensor: its first element goes from `lower`
+/// to before the axis's extent plus `upper`, by `step`. It covers `span` elements.
+struct Sweep {
+  static constexpr int fields = 5;
+  int root_axis, lower, upper, step, span;
+};
+
 /// What a window refers to, and for a load, store or atomic, which of its elements.
 struct Access {
   explicit Access(Value window);
   /// Of a load, store or atomic.
   static std::optional<Access> of(Operation* op);
+  static Access source_of(CopyOp copy);
 
   int rank() const { return static_cast<int>(shape.size()); }
   int root_rank() const { return static_cast<int>(origin.size()); }
@@ -16,6 +24,8 @@ struct Access {
   int axis_along(int root_axis) const;
   /// The index tile that is added on `root_axis`, or null.
   Value index_on(int root_axis) const;
+  /// The window's, from the fastest.
+  SmallVector<Sweep> sweeps() const;
   /// Whether every index tile, and the mask, is constant along `axis`.
   bool is_regular_along(int axis) const;
   /// Of a global tensor: the tile's axis whose elements are neighbours in memory, or -1.

@@ -85,8 +85,10 @@ def LaunchOp : Kiln_Op<"launch", [SingleBlock, NoTerminator]> {
 
 def TensorMapOp : Kiln_Op<"tensor_map", [Pure, AttrSizedOperandSegments]> {
   let summary = "A TMA descriptor, as its address in a kernel. Dimension 0 is innermost";
+  let description = [{ `sweeps` makes it an im2col map, as in a launch plan. }];
   let arguments = (ins I64:$address, Variadic<Integer>:$extents, Variadic<I64>:$byte_strides,
-                       StrAttr:$dtype, DenseI32ArrayAttr:$box, I32Attr:$swizzle);
+                       StrAttr:$dtype, DenseI32ArrayAttr:$box, I32Attr:$swizzle,
+                       DefaultValuedAttr<DenseI32ArrayAttr, "{}">:$sweeps);
   let results = (outs I64:$result);
   let assemblyFormat = [{
     $dtype $address `[` $extents `:` type($extents) `]` `[` $byte_strides `]` attr-dict
@@ -265,11 +267,12 @@ def WindowOp : Kiln_Op<"window", [Pure, AttrSizedOperandSegments]> {
     Axis i of the tile runs along axis `axes[i]` of the tensor, or along none if that is -1. In a
     global tensor, only coordinates in [`begin`, `end`) exist; without those, nothing is checked.
     `peer` is the block of the cluster whose shared memory is meant. `aligned` promises that each
-    contiguous run starts on a 16-byte boundary.
+    contiguous run starts on a 16-byte boundary. `sweeps` promises that the indices of its loads are
+    those of `Patches`; it has the fields of a `Sweep` for each axis, from the fastest.
   }];
   let arguments = (ins MemoryType:$root, Variadic<Integer>:$origin, Variadic<Integer>:$begin,
                        Variadic<Integer>:$end, Optional<I32>:$peer, DenseI32ArrayAttr:$axes,
-                       UnitAttr:$aligned);
+                       UnitAttr:$aligned, DefaultValuedAttr<DenseI32ArrayAttr, "{}">:$sweeps);
   let results = (outs WindowType:$result);
   let assemblyFormat = [{
     $root (`[` $origin^ `:` type($origin) `]`)? (`from` $begin^ `:` type($begin))?
@@ -329,35 +332,50 @@ def AddressOp : Kiln_Op<"address", [Pure]> {
 
 //===--- Products, copies and synchronisation ---===//
 
-def MmaOp : Kiln_Op<"mma", [AllTypesMatch<["accumulator", "result"]>]> {
+def MmaOp : Kiln_Op<"mma", [AllTypesMatch<["accumulator", "result"]>, AttrSizedOperandSegments]> {
   let summary = "accumulator + a b, where a factor is a tile or a shared window of `dtype`";
   let description = [{
     `atom` names the instruction, repeated over `along_m` by `along_n` groups of threads. With
-    `async` the result is pending. If `keep` is false, the accumulator counts as zero.
+    `async` the result is pending. If `keep` is false, the accumulator counts as zero. With
+    `positions`, a has two of each four elements along K, as for `mma_sparse`.
   }];
   let arguments = (ins Reads<AnyTypeOf<[Tile, WindowType]>>:$a,
                        Reads<AnyTypeOf<[Tile, WindowType]>>:$b, Tile:$accumulator,
-                       Optional<I1>:$keep, StrAttr:$dtype, UnitAttr:$async,
+                       Optional<Tile>:$positions, Optional<I1>:$keep, StrAttr:$dtype,
+                       UnitAttr:$async,
                        OptionalAttr<StrAttr>:$atom, DefaultValuedAttr<I32Attr, "1">:$along_m,
                        DefaultValuedAttr<I32Attr, "1">:$along_n);
   let results = (outs Tile:$result);
   let assemblyFormat = [{
-    $dtype $a `,` $b `,` $accumulator (`if` $keep^)? attr-dict
-    `:` type($a) `,` type($b) `,` type($result)
+    $dtype $a `,` $b `,` $accumulator (`at` `(` $positions^ `:` type($positions) `)`)?
+    (`if` $keep^)? attr-dict `:` type($a) `,` type($b) `,` type($result)
   }];
   let hasVerifier = 1;
 }
 
 def CopyOp : Kiln_Op<"copy", [AttrSizedOperandSegments]> {
   let summary = "An asynchronous copy, which ends as one arrival on a barrier or else in a `wait`";
+  let description = [{
+    `indices` and `mask` select from a global source as a load's do. By TMA, the source has `sweeps`
+    and the indices are scalars, those of its first row.
+  }];
   let arguments = (ins Reads<WindowType>:$source, Writes<WindowType>:$destination,
                        Optional<BarriersType>:$barriers, Optional<I32>:$index,
                        DefaultValuedAttr<EngineAttr, "Engine::any">:$engine,
                        DefaultValuedAttr<CachingAttr, "Caching::standard">:$caching,
-                       UnitAttr:$multicast, UnitAttr:$add, UnitAttr:$per_thread);
+                       UnitAttr:$multicast, UnitAttr:$add, UnitAttr:$per_thread,
+                       Variadic<TileOrNumber>:$indices, Optional<TileOrNumber>:$mask,
+                       DefaultValuedAttr<DenseI32ArrayAttr, "{}">:$index_axes);
   let results = (outs TokenType:$token);
+  let builders = [OpBuilder<
+    (ins "mlir::Type":$token, "mlir::Value":$source, "mlir::Value":$destination,
+         "mlir::Value":$barriers, "mlir::Value":$index, "Engine":$engine, "Caching":$caching,
+         CArg<"bool", "false">:$multicast, CArg<"bool", "false">:$add),
+    [{ build($_builder, $_state, token, source, destination, barriers, index, engine, caching,
+             multicast, add, false, mlir::ValueRange(), mlir::Value()); }]>];
   let assemblyFormat = [{
-    $source `,` $destination (`on` $barriers^ `[` $index `]`)? attr-dict
+    $source `,` $destination (`on` $barriers^ `[` $index `]`)?
+    (`at` `(` $indices^ `:` type($indices) `)`)? (`if` `(` $mask^ `:` type($mask) `)`)? attr-dict
     `:` qualified(type($source))  `,` qualified(type($destination))
   }];
   let hasVerifier = 1;

@@ -47,7 +47,7 @@ Product::Product(MmaAtom atom, int along_m, int along_n, int64_t m, int64_t n, i
 
 Product::Product(MmaOp op)
     : Product(atom_of(op), op.getAlongM(), op.getAlongN(), shape_of(op.getA())[0],
-              shape_of(op.getB())[1], shape_of(op.getA())[1]) {}
+              shape_of(op.getB())[1], shape_of(op.getB())[0]) {}
 
 Digits Product::a_threads() const {
   Digits digits = mode_digits(atom.a, 0, {atom.m, atom.k});
@@ -65,6 +65,10 @@ Digits Product::c_threads() const {
   Digits digits = mode_digits(atom.c, 0, {atom.m, atom.n});
   digits.append({{along_m, 0, atom.m}, {along_n, 1, columns_per_group()}});
   return digits;
+}
+
+Digits Product::position_threads() const {
+  return {{4, 1, 1}, {8, 0, 1}, {atom.m / 16 * along_m, 0, 16}, {along_n}};
 }
 
 SmallVector<Point> Product::a_values() const { return values_of(atom.a, {atom.m, atom.k}); }

@@ -19,6 +19,8 @@ struct Product {
   Digits a_threads() const;
   Digits b_threads() const;
   Digits c_threads() const;
+  /// Of a sparse product: each of four neighbouring lanes has one of four columns of positions.
+  Digits position_threads() const;
   /// The offsets of a thread's values within one atom, in the order of the instruction's registers.
   SmallVector<Point> a_values() const;
   SmallVector<Point> b_values() const;

@@ -56,6 +56,15 @@ int64_t shared_bytes_so_far(LaunchOp launch) {
   return bytes;
 }
 
+ThreadsAttr cp_async_layout(CopyOp copy) {
+  const Access global(copy.getSource());
+  const int inner = global.contiguous_axis();
+  SmallVector<int> order{inner};
+  for (int axis = global.rank() - 1; axis >= 0; --axis)
+    if (axis != inner) order.push_back(axis);
+  return blocked(copy.getContext(), global.shape, order, 16 / global.bytes, Team(copy).threads());
+}
+
 bool is_solo(RoleOp role) {
   const WalkResult result = role.getBody()->walk([](Operation* op) {
     if (auto id = dyn_cast<IdOp>(op); id && !id.getUniform() && id.getId() <= Id::warp)

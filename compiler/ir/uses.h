@@ -25,6 +25,9 @@ std::optional<int> fixed_inner_axis(AllocOp alloc);
 /// The bytes that the launch's shared tensors take so far, before any are overlaid.
 int64_t shared_bytes_so_far(LaunchOp launch);
 
+/// Which thread copies which 16 bytes, by `cp.async`.
+ThreadsAttr cp_async_layout(CopyOp copy);
+
 /// Whether a role only waits on barriers and issues TMA copies, so that one thread can play it.
 bool is_solo(RoleOp role);
 bool reaches_other_blocks(Operation* op);

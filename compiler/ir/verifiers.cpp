@@ -166,13 +166,18 @@ LogicalResult AtomicOp::verify() {
 
 LogicalResult MmaOp::verify() {
   const ArrayRef<int64_t> a = shape_of(getA()), b = shape_of(getB()), c = shape_of(getResult());
+  if (a.size() != 2 || b.size() != 2 || c.size() != 2 || a[0] != c[0] ||
+      a[1] * (getPositions() ? 2 : 1) != b[0] || b[1] != c[1])
+    return emitOpError("needs shapes [M,K], [K,N] and [M,N]");
   return expect(*this,
-                a.size() == 2 && b.size() == 2 && c.size() == 2 && a[0] == c[0] && a[1] == b[0] &&
-                    b[1] == c[1],
-                "needs shapes [M,K], [K,N] and [M,N]");
+                !getPositions() ||
+                    (b[0] % 64 == 0 && Point(shape_of(getPositions())) == Point{a[0], b[0] / 16}),
+                "needs positions of [M,K/16], and K a multiple of 64");
 }
 
 LogicalResult CopyOp::verify() {
+  if (getIndices().size() != getIndexAxes().size())
+    return emitOpError("needs an axis for each index");
   return expect(*this, getSource().getType() == getDestination().getType(),
                 "needs windows of one type");
 }

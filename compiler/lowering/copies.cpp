@@ -1,3 +1,4 @@
+#include "kiln/compiler/ir/uses.h"
 #include "kiln/compiler/lowering/addresses.h"
 
 namespace kiln::ir {
@@ -73,6 +74,12 @@ Value tensor_map_for(Lowering& at, CopyOp op, const Access& global, ArrayRef<int
                   : boxes.outer >= 0 && axis == global.axes[boxes.outer] ? boxes.rows
                                                                          : 1);
   }
+  SmallVector<int> sweeps;
+  if (!global.indices.empty()) {
+    for (const Sweep& sweep : global.sweeps())
+      sweeps.append({sweep.lower, sweep.upper, sweep.step});
+    box[1] = static_cast<int>(boxes.rows);
+  }
   // Only a sum looks at the elements.
   const Type type = global.element;
   const std::string dtype = !op.getAdd() || isa<IntegerType>(type)
@@ -80,7 +87,7 @@ Value tensor_map_for(Lowering& at, CopyOp op, const Access& global, ArrayRef<int
                             : type.isBF16() ? "bf16"
                                             : fmt::format("f{}", 8 * global.bytes);
   auto map = TensorMapOp::create(host, op.getLoc(), host.getI64Type(), tensor.getAddress(), extents,
-                                 strides, dtype, box, swizzle);
+                                 strides, dtype, box, swizzle, sweeps);
   for (Value earlier : at.tensor_maps) {
     if (succeeded(computed_alike(earlier, map))) {
       map.erase();
@@ -124,19 +131,28 @@ void issue_tma(Lowering& at, CopyOp op, const Access& global, const Access& shar
     int64_t bytes = 0;
     for (auto [axis, steps] : llvm::zip(shared.axes, offset)) bytes += storage.offset(axis, steps);
     Registers operands{at.add(address, bytes), map};
+    // With im2col, the window's place is a coordinate and the place within it is an offset.
+    Registers within;
     for (int axis : order) {
       const int along = from.axis_along(axis);
-      operands.push_back(
-          at.resize(at.add(from.origin[axis], along < 0 ? 0 : offset[along]), at.getI32Type()));
+      Value coordinate = at.add(from.origin[axis], along < 0 ? 0 : offset[along]);
+      if (const Value first = from.index_on(axis)) {
+        if (axis != order.back()) within.push_back(at.resize(coordinate, at.getI16Type()));
+        coordinate = axis == order.back() ? at.add(coordinate, first) : first;
+      }
+      operands.push_back(at.resize(coordinate, at.getI32Type()));
     }
     const std::string box = fmt::format("[$1, {}]", operand_list(2, order.size()));
     std::string opcode = fmt::format("cp{}.async.bulk.tensor.{}d", op.getAdd() ? ".reduce" : "",
                                      order.size()),
                 text;
     if (loads) {
-      opcode += ".shared::cluster.global.mbarrier::complete_tx::bytes";
+      opcode += fmt::format(".shared::cluster.global{}.mbarrier::complete_tx::bytes",
+                            within.empty() ? "" : ".im2col");
       text = fmt::format("[$0], {}, [${}]", box, operands.size());
       operands.push_back(barrier);
+      if (!within.empty()) text += ", " + operand_list(operands.size(), within.size());
+      operands.append(within);
     } else {
       opcode +=
           op.getAdd() ? ".global.shared::cta.add.bulk_group" : ".global.shared::cta.bulk_group";
@@ -157,12 +173,7 @@ void issue_tma(Lowering& at, CopyOp op, const Access& global, const Access& shar
 void lower_cp_async(Lowering& at, CopyOp op, const Access& global, const Access& shared) {
   const int inner = global.contiguous_axis();
   const int64_t run = 16 / global.bytes;
-  SmallVector<int> order{inner};
-  for (int axis = global.rank() - 1; axis >= 0; --axis)
-    if (axis != inner) order.push_back(axis);
-  const Distribution tile(
-      blocked(at.getContext(), global.shape, order, run, at.team.threads()).getDigits(),
-      global.shape);
+  const Distribution tile(cp_async_layout(op).getDigits(), global.shape);
   const SmallVector<Value> first = at.first_of(tile);
   const Value owner = at.is_owner(tile);
   Addresses from(at, global, first), to(at, shared, first);
@@ -189,7 +200,7 @@ void lower_cp_async(Lowering& at, CopyOp op, const Access& global, const Access&
 }  // namespace
 
 void lower(Lowering& at, CopyOp op) {
-  const Access source(op.getSource()), destination(op.getDestination());
+  const Access source = Access::source_of(op), destination(op.getDestination());
   if (op.getEngine() == Engine::cp_async) return lower_cp_async(at, op, source, destination);
   const bool loads = static_cast<bool>(source.global);
   at.in_leader(op.getPerThread(), [&] {

@@ -22,6 +22,17 @@ Registers factor_registers(Lowering& at, Value tile, ArrayRef<Point> values, int
   return words;
 }
 
+/// The metadata of the sparse atom at (row, k). Lanes 0 and 1 of each four hold that of the first
+/// 32 of 64 columns, and the others that of the rest; the selector says which.
+Value metadata_register(Lowering& at, MmaOp op, int64_t row, int64_t k) {
+  const Registers rows = at.pack({at.register_at(op.getPositions(), {row, k / 64 * 4}),
+                                  at.register_at(op.getPositions(), {row + 8, k / 64 * 4})});
+  return at.make<arith::XOrIOp>(rows.front(), at.i32(0x44444444));
+}
+
+/// Where step `k` starts in the first factor.
+int64_t a_column(const Product& product, int64_t k) { return product.atom.sparse ? k / 2 : k; }
+
 /// Calls `visit` with where each of this thread's atoms starts, in offsets of the result.
 void for_each_atom(const Product& product, function_ref<void(int64_t, int64_t)> visit) {
   for (int64_t row = 0; row < product.m; row += int64_t{product.atom.m} * product.along_m)
@@ -58,7 +69,7 @@ void lower_warp(Lowering& at, MmaOp op, const Product& product, Registers& sums)
                            c_values = product.c_values();
   for (int64_t k = 0; k < product.k; k += product.atom.k) {
     for_each_atom(product, [&](int64_t row, int64_t column) {
-      Registers operands = factor_registers(at, op.getA(), a_values, row, k);
+      Registers operands = factor_registers(at, op.getA(), a_values, row, a_column(product, k));
       const size_t a_count = operands.size(), count = c_values.size();
       operands.append(factor_registers(at, op.getB(), b_values, k, column));
       const size_t b_count = operands.size() - a_count;
@@ -66,11 +77,16 @@ void lower_warp(Lowering& at, MmaOp op, const Product& product, Registers& sums)
         return tile.register_at(moved(value, row, column));
       });
       for (const std::optional<int64_t>& slot : slots) operands.push_back(sums[slot.value_or(0)]);
-      const Registers results =
-          at.ptx(fmt::format("{} {}, {}, {}, {};", product.atom.instruction, operand_list(0, count),
-                             operand_list(count, a_count), operand_list(count + a_count, b_count),
-                             operand_list(count + a_count + b_count, count)),
-                 SmallVector<Type>(count, sums.front().getType()), operands);
+      std::string metadata;
+      if (product.atom.sparse) {
+        metadata = fmt::format(", ${}, {}", count + operands.size(), k / 32 % 2);
+        operands.push_back(metadata_register(at, op, row, k));
+      }
+      const Registers results = at.ptx(
+          fmt::format("{} {}, {}, {}, {}{};", product.atom.instruction, operand_list(0, count),
+                      operand_list(count, a_count), operand_list(count + a_count, b_count),
+                      operand_list(count + a_count + b_count, count), metadata),
+          SmallVector<Type>(count, sums.front().getType()), operands);
       for (auto [slot, result] : llvm::zip(slots, results))
         if (slot) sums[*slot] = result;
     });
@@ -169,9 +185,10 @@ void lower_warpgroup(Lowering& at, MmaOp op, const Product& product, Registers& 
     for_each_atom(product, [&](int64_t row, int64_t column) {
       std::string left = "a";
       if (a) {
-        text += a->text("a", base + 2, row, k);
+        text += a->text("a", base + 2, row, a_column(product, k));
       } else {
-        const Registers words = factor_registers(at, op.getA(), a_values, row, k);
+        const Registers words =
+            factor_registers(at, op.getA(), a_values, row, a_column(product, k));
         left = operand_list(base + operands.size(), words.size());
         operands.append(words);
       }
@@ -179,8 +196,13 @@ void lower_warpgroup(Lowering& at, MmaOp op, const Product& product, Registers& 
         return fmt::format("${}", *tile.register_at(moved(value, row, column)));
       });
       text += b.text("b", base + 1, column, k);
-      text += fmt::format("{} {{{}}}, {}, b, {}{};\n", product.atom.instruction,
-                          llvm::join(slots, ", "), left, k == 0 ? "keep" : "add", options);
+      std::string right = "b";
+      if (product.atom.sparse) {
+        right += fmt::format(", ${}, {}", base + operands.size(), k / 32 % 2);
+        operands.push_back(metadata_register(at, op, row, k));
+      }
+      text += fmt::format("{} {{{}}}, {}, {}, {}{};\n", product.atom.instruction,
+                          llvm::join(slots, ", "), left, right, k == 0 ? "keep" : "add", options);
     });
   }
   text += "wgmma.commit_group.sync.aligned;\n}";

@@ -13,13 +13,14 @@ bool comes_from_memory(Value factor) {
 
 std::optional<Product> warpgroup_product(MmaOp op, DType input) {
   const Team team(op);
-  const int64_t m = shape_of(op.getA())[0], k = shape_of(op.getA())[1], n = shape_of(op.getB())[1];
+  const int64_t m = shape_of(op.getA())[0], k = shape_of(op.getB())[0], n = shape_of(op.getB())[1];
   if (team.warps % 4 != 0 || team.first_warp % 4 != 0 || m % 64 != 0) return std::nullopt;
   const int along_m = static_cast<int>(std::gcd(team.warps / 4, m / 64));
   const int along_n = team.warps / 4 / along_m;
   for (int width = 256; width >= 8; width -= 8) {
     if (n % (width * along_n) != 0) continue;
     std::optional<MmaAtom> atom = warpgroup_atom(target_of(op), input, width);
+    if (op.getPositions()) atom = sparse_atom(target_of(op), atom);
     if (atom && k % atom->k == 0) return Product(*atom, along_m, along_n, m, n, k);
   }
   return std::nullopt;
@@ -28,8 +29,9 @@ std::optional<Product> warpgroup_product(MmaOp op, DType input) {
 /// With `by_rows`, each warp keeps whole rows, so that a result can be the next product's factor.
 Product warp_product(MmaOp op, DType input, bool by_rows) {
   const int warps = Team(op).warps;
-  const int64_t m = shape_of(op.getA())[0], k = shape_of(op.getA())[1], n = shape_of(op.getB())[1];
+  const int64_t m = shape_of(op.getA())[0], k = shape_of(op.getB())[0], n = shape_of(op.getB())[1];
   std::optional<MmaAtom> atom = warp_atom(target_of(op), input);
+  if (op.getPositions()) atom = sparse_atom(target_of(op), atom);
   if (!atom || k % atom->k != 0) atom = scalar_atom();
   if (by_rows && m % (atom->m * warps) == 0) return {*atom, warps, 1, m, n, k};
   // The least work in a warp, then the least to load for it.
@@ -47,6 +49,8 @@ Product warp_product(MmaOp op, DType input, bool by_rows) {
 Product checked_choice(MmaOp op) {
   Product product(op);
   const MmaAtom& atom = product.atom;
+  if (atom.sparse != static_cast<bool>(op.getPositions()))
+    fail(op, "mma: the atom {} is {}sparse", atom.name, atom.sparse ? "" : "not ");
   if (name_of(atom.input) != std::string_view(op.getDtype()) && !product.is_scalar())
     fail(op, "mma: the atom {} does not take {}", atom.name, op.getDtype().str());
   if (atom.threads * product.along_m * product.along_n != Team(op).threads())
@@ -119,22 +123,25 @@ void prepare_warp(MmaOp op, const Product& product, bool authors) {
   }
   OpBuilder builder(op);
   Value accumulator = op.getAccumulator();
-  const int64_t step = product.is_scalar() ? 4 : product.atom.k;
+  const int64_t step = product.is_scalar() ? 4 : product.atom.sparse ? 64 : product.atom.k;
   for (int64_t begin = 0; begin < product.k; begin += step) {
     auto part = [&](Value factor, int axis) -> Value {
       Point shape(shape_of(factor)), offset(2, 0);
-      shape[axis] = std::min(step, product.k - begin);
-      offset[axis] = begin;
+      const int64_t packing = product.k / shape[axis];
+      shape[axis] = std::min(step, product.k - begin) / packing;
+      offset[axis] = begin / packing;
       if (!is_tile(factor))
         return load_window(builder, op.getLoc(),
                            sub_window(builder, op.getLoc(), factor, offset, shape));
       return ExtractOp::create(builder, op.getLoc(),
                                RankedTensorType::get(shape, getElementTypeOrSelf(factor)), factor,
-                               axis, begin);
+                               axis, offset[axis]);
     };
     const Value a = part(op.getA(), 1), b = part(op.getB(), 0);
+    SmallVector<Value> operands{a, b, accumulator};
+    if (product.atom.sparse) operands.push_back(part(op.getPositions(), 1));
     Operation* piece = builder.clone(*op);
-    piece->setOperands(0, 3, {a, b, accumulator});
+    piece->setOperands(0, operands.size(), operands);
     accumulator = piece->getResult(0);
   }
   op.getResult().replaceAllUsesWith(accumulator);

@@ -15,10 +15,34 @@ bool runs_line_up(const Access& global, const Access& shared, int64_t bytes) {
          known_multiple(shared.origin[shared.axes[inner]]) * global.bytes % bytes == 0;
 }
 
+/// The first element of a tile of indices, as a scalar.
+Value first_element(OpBuilder& builder, Value tile) {
+  if (!is_tile(tile)) return tile;
+  Operation* op = tile.getDefiningOp();
+  const Type type = getElementTypeOrSelf(tile);
+  if (isa_and_nonnull<SplatOp, BroadcastOp, ReshapeOp>(op))
+    return first_element(builder, op->getOperand(0));
+  if (!op || !(isa<IotaOp>(op) || op->hasTrait<OpTrait::Elementwise>()))
+    fail(tile.getLoc(), "copy: these are not the indices of patches");
+  const OpBuilder::InsertionGuard guard(builder);
+  builder.setInsertionPoint(op);
+  if (isa<IotaOp>(op)) return arith::ConstantIntOp::create(builder, op->getLoc(), type, 0);
+  IRMapping scalars;
+  for (const Value operand : op->getOperands())
+    scalars.map(operand, first_element(builder, operand));
+  Value scalar = builder.clone(*op, scalars)->getResult(0);
+  scalar.setType(type);
+  return scalar;
+}
+
 void through_registers(CopyOp copy) {
   OpBuilder builder(copy);
   const Location where = copy.getLoc();
   const Value tile = load_window(builder, where, copy.getSource());
+  auto load = tile.getDefiningOp<LoadOp>();
+  load.getIndicesMutable().assign(copy.getIndices());
+  load.setIndexAxes(copy.getIndexAxes());
+  if (copy.getMask()) load.getMaskMutable().assign(copy.getMask());
   if (copy.getAdd()) {
     AtomicOp::create(builder, where, tile.getType(), copy.getDestination(), ValueRange(), Value(),
                      tile, Value(), Update::add, Ordering::relaxed, Reach::gpu);
@@ -36,7 +60,7 @@ void through_registers(CopyOp copy) {
 void choose_copies(LaunchOp launch) {
   for (CopyOp copy : collect<CopyOp>(launch)) {
     if (copy.getEngine() == Engine::tma || copy.getEngine() == Engine::cp_async) continue;
-    const Access source(copy.getSource()), destination(copy.getDestination());
+    const Access source = Access::source_of(copy), destination(copy.getDestination());
     const bool loads = static_cast<bool>(source.global);
     const Access &global = loads ? source : destination, &shared = loads ? destination : source;
 
@@ -47,16 +71,19 @@ void choose_copies(LaunchOp launch) {
       why_not = "the shared tensor's rows do not line up with it";
     if (why_not.empty()) {
       copy.setEngine(Engine::tma);
-      copy.setMulticast(copy.getMulticast() && launch.getCluster() > 1);
-      explain(copy, "copy by TMA");
+      copy.setMulticast(copy.getMulticast() && launch.getCluster() > 1 && source.indices.empty());
+      OpBuilder builder(copy);
+      for (OpOperand& index : copy.getIndicesMutable())
+        index.set(first_element(builder, index.get()));
+      explain(copy, source.indices.empty() ? "copy by TMA" : "copy by TMA, as im2col");
       continue;
     }
     if (copy.getPerThread())
       fail(copy, "copy: a single thread can only start a TMA copy, and here {}", why_not);
     copy.setMulticast(false);
     const int inner = global.contiguous_axis();
-    if (loads && runs_line_up(global, shared, 16) && global.run_alignment(inner) == 16 &&
-        global.edge_multiple(inner) * global.bytes % 16 == 0) {
+    if (loads && runs_line_up(global, shared, 16) && global.is_regular_along(inner) &&
+        global.run_alignment(inner) == 16 && global.edge_multiple(inner) * global.bytes % 16 == 0) {
       copy.setEngine(Engine::cp_async);
       explain(copy, "copy by cp.async, not TMA: " + why_not);
     } else {

@@ -21,7 +21,7 @@ void find_products(Value tile, llvm::SmallSetVector<Operation*, 8>& seen) {
     Operation* user = use.getOwner();
     const bool passes_on = user->hasTrait<OpTrait::Elementwise>() ||
                            isa<PermuteOp, ReshapeOp, BroadcastOp, ExtractOp, ConcatOp>(user);
-    if (!(passes_on || (isa<MmaOp>(user) && use.getOperandNumber() < 2)) || !seen.insert(user))
+    if (!(passes_on || (isa<MmaOp>(user) && use.getOperandNumber() != 2)) || !seen.insert(user))
       continue;
     if (passes_on)
       for (const Value result : user->getResults()) find_products(result, seen);
@@ -36,6 +36,25 @@ std::optional<std::string> obstacle_to(LoadOp load, ArrayRef<MmaOp> products) {
   if (llvm::any_of(products, [](MmaOp op) { return op.getAsync(); }))
     return "the author schedules its product";
   return std::nullopt;
+}
+
+/// A small tile that an inner loop loads beside its factors, such as their scales, would stall each
+/// trip. It comes in their stage instead.
+void add_riders(Feed& feed, ArrayRef<Feed> feeds, Slice& slice) {
+  constexpr int64_t most_bytes = 2048;
+  auto loop = dyn_cast<scf::ForOp>(feed.block()->getParentOp());
+  if (!loop || collect<scf::ForOp>(loop).size() > 1) return;
+  for (LoadOp load : feed.block()->getOps<LoadOp>()) {
+    const Access access = *Access::of(load);
+    const bool taken =
+        slice.contains(load.getOperation()) ||
+        llvm::any_of(feeds, [&](const Feed& f) { return llvm::is_contained(f.loads, load); });
+    if (!taken && is_tile(load) && access.global && !load.getNoTma() &&
+        product(access.shape) * access.bytes <= most_bytes && tma_axes(access) &&
+        !obstacle_to(load, {}) && !slice.add(load))
+      feed.loads.push_back(load);
+  }
+  llvm::sort(feed.loads, [](LoadOp a, LoadOp b) { return a->isBeforeInBlock(b); });
 }
 
 }  // namespace
@@ -98,7 +117,7 @@ SmallVector<Feed> find_feeds(LaunchOp launch, Slice& slice) {
     llvm::SmallSetVector<Operation*, 8> users;
     find_products(load, users);
     const auto products =
-        llvm::filter_to_vector(all_products, [&](MmaOp op) { return users.contains(op); });
+        llvm::filter_to_vector<2>(all_products, [&](MmaOp op) { return users.contains(op); });
     if (products.empty()) continue;
     std::optional<std::string> obstacle = obstacle_to(load, products);
     if (!obstacle) obstacle = slice.add(load);
@@ -107,11 +126,11 @@ SmallVector<Feed> find_feeds(LaunchOp launch, Slice& slice) {
       continue;
     }
     auto* feed = llvm::find_if(feeds, [&](Feed& f) {
-      return f.block() == load->getBlock() && f.product == products.front();
+      return f.block() == load->getBlock() && llvm::is_contained(f.products, products.front());
     });
-    (feed == feeds.end() ? feeds.emplace_back(Feed{{}, products.front()}) : *feed)
-        .loads.push_back(load);
+    (feed == feeds.end() ? feeds.emplace_back(Feed{{}, products}) : *feed).loads.push_back(load);
   }
+  for (Feed& feed : feeds) add_riders(feed, feeds, slice);
   return feeds;
 }
 

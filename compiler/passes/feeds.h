@@ -23,10 +23,11 @@ class Slice {
   std::optional<std::string> obstacle_;
 };
 
-/// Loads in one block whose first product is the same, so that they share a stage and its barriers.
+/// Loads in one block that share a stage and its barriers: a load joins the stage that its first
+/// product reads already.
 struct Feed {
   SmallVector<LoadOp, 2> loads;
-  MmaOp product;
+  SmallVector<MmaOp, 2> products;
 
   Block* block() const { return loads.front()->getBlock(); }
   int64_t bytes() const;

@@ -8,6 +8,7 @@
 #include <deque>
 
 #include "kiln/compiler/ir/products.h"
+#include "kiln/compiler/ir/uses.h"
 #include "kiln/compiler/passes/coalescing.h"
 #include "kiln/compiler/passes/passes.h"
 #include "llvm/ADT/EquivalenceClasses.h"
@@ -150,13 +151,16 @@ class Inference {
 
   /// Likewise for an operand.
   static ThreadsAttr fixed_operand(Operation* op, unsigned index) {
+    if (auto copy = dyn_cast<CopyOp>(op))
+      return restricted(cp_async_layout(copy), shape_of(op->getOperand(index)));
     auto product_op = dyn_cast<MmaOp>(op);
     if (!product_op)
       return isa<ArrangeOp, FragmentOp>(op) ? op->getAttrOfType<ThreadsAttr>("layout") : nullptr;
     const Product product(product_op);
     return layout_from(index == 0   ? product.a_threads()
                        : index == 1 ? product.b_threads()
-                                    : product.c_threads(),
+                       : index == 2 ? product.c_threads()
+                                    : product.position_threads(),
                        op->getOperand(index));
   }
 

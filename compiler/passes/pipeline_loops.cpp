@@ -25,6 +25,11 @@ Value integer(OpBuilder& builder, Location where, int64_t value) {
 
 bool by_tma(LoadOp load) { return !load.getNoTma() && tma_axes(*Access::of(load)); }
 
+/// Whether products can read this part of a stage where it lies.
+bool is_coarse(ExtractOp part) {
+  return part.getBegin() % 32 == 0 && shape_of(part)[part.getAxis()] % 32 == 0;
+}
+
 /// Gives `op` more results, which `body` computes in the region that holds `site` from `initial`,
 /// or in a loop from the last trip's.
 ValueRange add_results(Operation* op, Operation* site, ValueRange initial,
@@ -86,7 +91,8 @@ SmallVector<Value> carry_position(Operation* site, Operation* around, ValueRange
 bool overlap_trips(MmaOp product) {
   if (product.getAsync()) return true;
   auto loop = dyn_cast<scf::ForOp>(product->getParentOp());
-  if (!loop || is_tile(product.getA()) || is_tile(product.getB()) || !product->hasOneUse())
+  if (!loop || is_tile(product.getA()) || is_tile(product.getB()) || product.getPositions() ||
+      !product->hasOneUse())
     return false;
   // An outer loop has one stage, which must be free before the next trip can start.
   if (collect<scf::ForOp>(loop).size() > 1) return false;
@@ -182,7 +188,14 @@ class Pipeliner {
     launch_.walk([&](MmaOp op) {
       for (const int side : {0, 1}) {
         Value factor = op->getOperand(side);
-        while (auto permute = factor.getDefiningOp<PermuteOp>()) factor = permute.getSource();
+        bool transposed = false;
+        for (Operation* view = factor.getDefiningOp();
+             view &&
+             (isa<PermuteOp>(view) || (isa<ExtractOp>(view) && is_coarse(cast<ExtractOp>(view))));
+             view = factor.getDefiningOp()) {
+          transposed ^= isa<PermuteOp>(view);
+          factor = view->getOperand(0);
+        }
         auto load = factor.getDefiningOp<LoadOp>();
         const bool fed = load && llvm::any_of(rings_, [&](const Ring& ring) {
                            return llvm::is_contained(ring.loads, load);
@@ -190,7 +203,7 @@ class Pipeliner {
         const bool restaged = fed && side == 1 && target_of(op).wgmma &&
                               bytes_of(getElementTypeOrSelf(factor)) != 2 &&
                               op.getDtype() != "f32" && op.getDtype() != "f64" &&
-                              (Access::of(load)->contiguous_axis() == 0) != (factor == op.getB());
+                              (Access::of(load)->contiguous_axis() == 0) == transposed;
         if (is_tile(factor) && (fed ? restaged : side == 1 || load)) add(factor);
       }
     });
@@ -225,8 +238,8 @@ class Pipeliner {
   }
 
   bool may_multicast(LoadOp load) {
-    return launch_.getCluster() > 1 && by_tma(load) && is_same_in_cluster(load.getWindow()) &&
-           is_reached_alike(load);
+    return launch_.getCluster() > 1 && by_tma(load) && load.getIndices().empty() &&
+           is_same_in_cluster(load.getWindow()) && is_reached_alike(load);
   }
 
   void declare(OpBuilder& builder, Ring& ring) {
@@ -243,7 +256,7 @@ class Pipeliner {
                                 may_multicast(load) ? ", multicast to the cluster" : ""));
     }
     const int releases =
-        Team(ring.product).warps * (ring.multicast ? static_cast<int>(launch_.getCluster()) : 1);
+        Team(ring.products.front()).warps * (ring.multicast ? static_cast<int>(launch_.getCluster()) : 1);
     const Type type = builder.getType<BarriersType>();
     ring.full = BarriersOp::create(builder, where, type, "full", ring.stages, ring.loads.size(),
                                    IntegerAttr());
@@ -290,16 +303,12 @@ class Pipeliner {
       LoadOp load = original;
       const Location where = load.getLoc();
       const Value stage = stage_of(builder, where, buffer, slot, own_order(load));
-      if (load.getMask() || !load.getIndices().empty()) {
-        IRMapping own = values;
-        store_window(builder, where, stage, builder.clone(*load, own)->getResult(0));
-        ArriveOp::create(builder, where, ring.full, slot, Value(), false, true);
-      } else {
-        CopyOp::create(builder, where, builder.getType<TokenType>(),
-                       values.lookup(load.getWindow()), stage, ring.full, slot,
-                       load.getNoTma() ? Engine::no_tma : Engine::any, load.getCaching(),
-                       may_multicast(load));
-      }
+      const auto repeated = [&](Value v) { return v ? values.lookupOrDefault(v) : v; };
+      CopyOp::create(builder, where, builder.getType<TokenType>(), repeated(load.getWindow()),
+                     stage, ring.full, slot, load.getNoTma() ? Engine::no_tma : Engine::any,
+                     load.getCaching(), may_multicast(load), false, false,
+                     llvm::map_to_vector(load.getIndices(), repeated), repeated(load.getMask()),
+                     load.getIndexAxes());
     }
   }
 
@@ -349,18 +358,26 @@ class Pipeliner {
     values.map(kept, copy->getResults());
   }
 
-  /// Gives products the stage itself, in place of `tile` or a permutation of it.
+  /// Gives products the stage itself, in place of `tile`, a permutation of it or a part of it.
   static void read_in_place(OpBuilder& builder, Value tile, Value buffer, Value slot,
-                            ArrayRef<int> order) {
+                            ArrayRef<int> order, const Point& origin) {
+    const auto own = [&](int axis) { return origin[axis]; };
     for (OpOperand& use : llvm::make_early_inc_range(tile.getUses())) {
       Operation* user = use.getOwner();
       if (isa<MmaOp>(user) && use.getOperandNumber() < 2)
-        use.set(stage_of(builder, user->getLoc(), buffer, slot, order));
+        use.set(sub_window(builder, user->getLoc(),
+                           stage_of(builder, user->getLoc(), buffer, slot, order),
+                           llvm::map_to_vector(order, own), shape_of(tile)));
       if (auto permute = dyn_cast<PermuteOp>(user)) {
         read_in_place(
             builder, permute, buffer, slot,
-            llvm::map_to_vector(permute.getOrder(), [&](int axis) { return order[axis]; }));
+            llvm::map_to_vector(permute.getOrder(), [&](int axis) { return order[axis]; }), origin);
         if (permute->use_empty()) permute.erase();
+      } else if (auto part = dyn_cast<ExtractOp>(user); part && is_coarse(part)) {
+        Point moved = origin;
+        moved[order[part.getAxis()]] += static_cast<int64_t>(part.getBegin());
+        read_in_place(builder, part, buffer, slot, order, moved);
+        if (part->use_empty()) part.erase();
       }
     }
   }
@@ -382,7 +399,8 @@ class Pipeliner {
     Operation* mark = integer(builder, site->getLoc(), 0).getDefiningOp();
     builder.setInsertionPoint(mark);
     for (auto [load, buffer] : llvm::zip(ring.loads, ring.buffers)) {
-      read_in_place(builder, load, buffer, site->getResult(0), own_order(load));
+      read_in_place(builder, load, buffer, site->getResult(0), own_order(load),
+                    Point(shape_of(load).size(), 0));
       if (!load->use_empty())
         load.replaceAllUsesWith(load_window(
             builder, load.getLoc(),

@@ -78,7 +78,28 @@ std::optional<MmaAtom> warpgroup_atom(const Target& target, DType input, int n) 
                  .c = banded(64, 2, n / 8)};
 }
 
+std::optional<MmaAtom> sparse_atom(const Target& target, std::optional<MmaAtom> atom) {
+  if (!atom || size_of(atom->input) != 2) return std::nullopt;
+  atom->sparse = true;
+  atom->k = 32;
+  if (!atom->asynchronous) atom->b = Layout({{4, 8}, {2, 4}}, {{16, 1}, {8, 64}});
+  for (std::string* text : {&atom->name, &atom->instruction})
+    text->replace(text->find("k16"), 3, "k32");
+  atom->name += ".sparse";
+  atom->instruction.insert(
+      atom->instruction.find(".sync"),
+      atom->asynchronous || target.ptx_version < 85 ? ".sp" : ".sp::ordered_metadata");
+  return atom;
+}
+
 std::optional<MmaAtom> atom_named(const Target& target, std::string_view name) {
+  if (name.ends_with(".sparse")) {
+    name.remove_suffix(std::string_view(".sparse").size());
+    std::string dense(name);
+    const size_t depth = dense.find("k32");
+    if (depth == std::string::npos) return std::nullopt;
+    return sparse_atom(target, atom_named(target, dense.replace(depth, 3, "k16")));
+  }
   const std::optional<DType> input = dtype_named(name.substr(name.rfind('.') + 1));
   if (!input) return std::nullopt;
   constexpr std::string_view wide = "wgmma.m64n";

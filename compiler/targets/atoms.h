@@ -20,12 +20,15 @@ struct MmaAtom {
   int threads = 32;
   bool asynchronous = false;  ///< Then b comes from shared memory, and has no layout.
   Layout a, b, c;
+  bool sparse = false;  ///< Then a has K/2 columns.
 };
 
 /// The warp-wide atom for `input`, if the target has one.
 KILN_API std::optional<MmaAtom> warp_atom(const Target& target, DType input);
 /// The warpgroup-wide atom for `input` that is `n` wide, if the target has one.
 KILN_API std::optional<MmaAtom> warpgroup_atom(const Target& target, DType input, int n);
+/// The 2:4 sparse form of an atom, which is twice as deep. Only 16-bit types have one.
+KILN_API std::optional<MmaAtom> sparse_atom(const Target& target, std::optional<MmaAtom> dense);
 KILN_API std::optional<MmaAtom> atom_named(const Target& target, std::string_view name);
 
 }  // namespace kiln

@@ -182,6 +182,12 @@ Selection select(const Tensor& tensor, std::string_view what, const Value& mask,
                                                  : edges && mask;
   if (constant_of(wanted) != 1) selection.mask = fitted(wanted, shape, what);
 
+  llvm::SmallVector<int> sweeps;
+  for (const int order : llvm::seq<int>(std::ssize(view.axes)))
+    for (auto [position, axis] : llvm::enumerate(view.axes))
+      if (const auto& s = axis.dimension.sweep; s && s->root_axis == order)
+        sweeps.append({static_cast<int>(position), s->lower, s->upper, s->step, s->span});
+
   const mlir::Value root =
       state.is_global()
           ? trace.emit<ir::GlobalOp>(
@@ -191,7 +197,7 @@ Selection select(const Tensor& tensor, std::string_view what, const Value& mask,
   selection.window = trace.emit<ir::WindowOp>(
       trace.builder.getType<ir::WindowType>(mlir::RankedTensorType::get(shape, element)), root,
       trace.get(origins), trace.get(begins), trace.get(ends),
-      state.peer.defined() ? trace.get(state.peer) : mlir::Value(), axes, state.aligned);
+      state.peer.defined() ? trace.get(state.peer) : mlir::Value(), axes, state.aligned, sweeps);
   return selection;
 }
 

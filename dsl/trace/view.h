@@ -1,5 +1,6 @@
 #pragma once
 
+#include "kiln/compiler/ir/access.h"
 #include "kiln/dsl/schedule.h"
 #include "kiln/dsl/trace/operands.h"
 
@@ -20,6 +21,8 @@ struct Dimension {
   Value origin = 0, begin = 0, end;
   Value base = 0;  ///< The origin before tiling, which `coords` counts from.
   Value index;     ///< A tile that is added to `origin`.
+  /// If set, `index` is that of `Patches`. Its `root_axis` is only an order, from the fastest.
+  std::optional<ir::Sweep> sweep;
   /// If set, `stride` counts its elements and not those of memory.
   std::shared_ptr<const Space> space;
 

@@ -99,6 +99,9 @@ struct PoolProperties {
   X(active_clusters, cuOccupancyMaxActiveClusters, int*, Handle, const LaunchConfig*)            \
   X(encode_tensor_map, cuTensorMapEncodeTiled, void*, int, uint32_t, void*, const uint64_t*,     \
     const uint64_t*, const uint32_t*, const uint32_t*, int, int, int, int)                       \
+  X(encode_im2col_map, cuTensorMapEncodeIm2col, void*, int, uint32_t, void*, const uint64_t*,    \
+    const uint64_t*, const int*, const int*, uint32_t, uint32_t, const uint32_t*, int, int, int, \
+    int)                                                                                         \
   X(launch, cuLaunchKernelEx, const LaunchConfig*, Handle, void**, void**)
 
 struct Driver {

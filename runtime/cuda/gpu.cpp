@@ -145,8 +145,10 @@ struct EncodedMap {
 bool same_map(const detail::TensorMapSpec& a, const detail::TensorMapSpec& b) {
   const auto all_of = [](const detail::TensorMapSpec& spec) {
     // Bound by position, so that a new member cannot be forgotten here.
-    const auto& [dtype, rank, address, extents, byte_strides, box, swizzle_bytes] = spec;
-    return std::tie(address, dtype, rank, extents, byte_strides, box, swizzle_bytes);
+    const auto& [dtype, rank, address, extents, byte_strides, box, swizzle_bytes, im2col, lower,
+                 upper, steps] = spec;
+    return std::tie(address, dtype, rank, extents, byte_strides, box, swizzle_bytes, im2col, lower,
+                    upper, steps);
   };
   return all_of(a) == all_of(b);
 }
@@ -356,18 +358,24 @@ class Gpu final : public Device {
   }
 
   void encode_anew(const detail::TensorMapSpec& spec, void* map) const {
-    static constexpr std::array<uint32_t, 5> element_strides = {1, 1, 1, 1, 1};
     constexpr int no_interleave = 0, promote_128_bytes = 2, fill_with_zeros = 0;
     const int swizzle = std::min(spec.swizzle_bytes / 32, 3);
     const auto encode = [&](const Driver& api) {
+      if (spec.im2col) {
+        return api.encode_im2col_map(map, tensor_map_type(spec.dtype), spec.rank, spec.address,
+                                     spec.extents.data(), spec.byte_strides.data(),
+                                     spec.lower_corner.data(), spec.upper_corner.data(),
+                                     spec.box[0], spec.box[1], spec.steps.data(), no_interleave,
+                                     swizzle, promote_128_bytes, fill_with_zeros);
+      }
       return api.encode_tensor_map(map, tensor_map_type(spec.dtype), spec.rank, spec.address,
                                    spec.extents.data(), spec.byte_strides.data(), spec.box.data(),
-                                   element_strides.data(), no_interleave, swizzle,
-                                   promote_128_bytes, fill_with_zeros);
+                                   spec.steps.data(), no_interleave, swizzle, promote_128_bytes,
+                                   fill_with_zeros);
     };
     // Most threads have a context, so it is looked for only after a failure.
     if (encode(driver()) != success) check(encode(*ContextScope(ordinal_)), "making a tensor map");
-    if (capability_ >= 100) avoid_small_tensor_fault(spec, map);
+    if (capability_ >= 100 || spec.im2col) avoid_small_tensor_fault(spec, map);
   }
 
   /// The caller holds `mutex_`.
@@ -404,7 +412,7 @@ class Gpu final : public Device {
     return made;
   }
 
-  /// Drivers for Blackwell set a bit in the map that makes TMA fault at random on small tensors.
+  /// Drivers set a bit in Blackwell's maps, and im2col maps, that makes TMA fault on small tensors.
   static void avoid_small_tensor_fault(const detail::TensorMapSpec& spec, void* map) {
     uint64_t reach = spec.extents[0] * size_of(spec.dtype);
     for (int axis = 1; axis < spec.rank; ++axis) {

@@ -205,6 +205,12 @@ class Launcher {
       spec.box[axis] = map.box[axis];
       if (axis > 0) spec.byte_strides[axis - 1] = values_[map.byte_strides[axis - 1]];
     }
+    spec.im2col = !map.sweeps.empty();
+    for (size_t axis = 0; axis < map.sweeps.size() / 3; ++axis) {
+      spec.lower_corner[axis] = map.sweeps[3 * axis];
+      spec.upper_corner[axis] = map.sweeps[3 * axis + 1];
+      spec.steps[axis + 1] = map.sweeps[3 * axis + 2];
+    }
     device_.encode_tensor_map(spec, encoded.data());
   }
 

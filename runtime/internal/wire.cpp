@@ -45,7 +45,7 @@ void fields(Archive& io, T& x) {
   } else if constexpr (std::same_as<Record, Workspace>) {
     io(x.name, x.bytes, x.zeroed);
   } else if constexpr (std::same_as<Record, TensorMap>) {
-    io(x.dtype, x.address, x.extents, x.byte_strides, x.box, x.swizzle_bytes);
+    io(x.dtype, x.address, x.extents, x.byte_strides, x.box, x.swizzle_bytes, x.sweeps);
   } else if constexpr (std::same_as<Record, KernelArgument>) {
     io(x.is_tensor_map, x.index);
   } else if constexpr (std::same_as<Record, std::array<int32_t, 3>>) {

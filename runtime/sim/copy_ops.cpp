@@ -19,7 +19,8 @@ enum CopyFlag : uint8_t {
   multicasts = 2,
   has_ignore_flag = 4,
   picks_rows = 8,
-  in_pairs = 16
+  in_pairs = 16,
+  im2col = 32
 };
 
 Access async_access(Warp& warp, const Instruction& in, Via via, const Stamp& stamp, bool write) {
@@ -146,8 +147,26 @@ class BulkCopy {
  private:
   bool stores() const { return in_.space == Space::global; }
   uint32_t rows_along(int axis) const {
+    if (in_.flags & im2col) return map_.box[axis];
     if (in_.flags & picks_rows) return 4;
     return (map_.box[axis] + map_.element_strides[axis] - 1) / map_.element_strides[axis];
+  }
+
+  /// Moves on to the next pixel of an im2col box.
+  void advance(std::array<int64_t, TensorMap::max_rank>& pixel) const {
+    for (int axis = 1; axis < map_.last_axis; ++axis) {
+      pixel[axis] += map_.element_strides[axis];
+      if (pixel[axis] < static_cast<int64_t>(map_.extents[axis]) + map_.upper_corner[axis - 1])
+        return;
+      pixel[axis] = map_.lower_corner[axis - 1];
+    }
+    ++pixel[map_.last_axis];
+  }
+
+  /// Where in the window an im2col copy reads. The offsets share 16 bits.
+  int64_t offset_along(int axis) const {
+    if (axis == map_.last_axis) return 0;
+    return warp_.row(in_, 3 + in_.count + axis)[lane_] & ((1 << 16 / (in_.count - 2)) - 1);
   }
 
   void read_map() {
@@ -167,6 +186,8 @@ class BulkCopy {
     if (map_.rank() != in_.count)
       refuse_step(warp_, in_, lane_,
                   cat("the tensor map has rank ", map_.rank(), ", not ", int{in_.count}));
+    if ((map_.is_im2col != 0) != ((in_.flags & im2col) != 0))
+      refuse_step(warp_, in_, lane_, "the tensor map and the copy must both be im2col, or neither");
     bytes_ = map_.box[0] * map_.element_bits() / 8;
     for (int axis = 0; axis < map_.rank(); ++axis) {
       start_[axis] = sign_extend(warp_.row(in_, 4 + axis)[lane_], 32);
@@ -200,12 +221,15 @@ class BulkCopy {
     const int64_t end = std::clamp<int64_t>(
         in_bytes(static_cast<int64_t>(map_.extents[0]) - start_[0]), begin, row_bytes);
 
+    std::array<int64_t, TensorMap::max_rank> pixel = start_;
     for (uint64_t row = 0; row < rows; ++row) {
+      if (in_.flags & im2col && row > 0) advance(pixel);
       Word address = map_.address + in_bytes(start_[0]) + begin;
       bool inside = end > begin;
       for (uint64_t axis = 1, rest = row; axis < in_.count; rest /= rows_along(axis++)) {
         const uint64_t index =
-            in_.flags & picks_rows
+            in_.flags & im2col ? pixel[axis] + offset_along(static_cast<int>(axis))
+            : in_.flags & picks_rows
                 ? sign_extend(warp_.row(in_, 5 + row)[lane_], 32)
                 : start_[axis] + rest % rows_along(axis) * map_.element_strides[axis];
         inside &= index < map_.extents[axis];
@@ -372,6 +396,7 @@ void decode_bulk(Decoder& d, bool reduction) {
     if (in.count != 2) d.refuse("picks rows of a matrix only");
     in.flags |= picks_rows;
   }
+  if (in.count >= 3 && d.take("im2col")) in.flags |= im2col;
   if (const int group = d.take_one_of({"cta_group::1", "cta_group::2"}); group >= 0) {
     d.require_specific({100, 103});
     if (group == 1) in.flags |= in_pairs;
@@ -399,7 +424,9 @@ void decode_bulk(Decoder& d, bool reduction) {
                       Type::bf16, Type::f32, Type::f64});
 
   const size_t barrier = tensor ? 2 : 3;
-  d.expect_operands(barrier + !stores + ((in.flags & multicasts) != 0) + policy);
+  const size_t offsets = (in.flags & im2col) != 0;
+  if (offsets != 0 && stores) d.refuse("the simulator has im2col for loads only");
+  d.expect_operands(barrier + !stores + offsets + ((in.flags & multicasts) != 0) + policy);
   const auto map_or = [&](const Term& term, Space space) {
     if (!tensor || space != Space::global) return static_cast<void>(d.address(term, space));
     if (term.kind != Term::Kind::address || term.parts.size() != 2)
@@ -414,13 +441,14 @@ void decode_bulk(Decoder& d, bool reduction) {
   else
     d.address(d[barrier], in.space);
   if (in.flags & multicasts)
-    d.input(d[barrier + 1]);
+    d.input(d[barrier + offsets + 1]);
   else
     d.constant(0);
   if (tensor)
     d.inputs(d[stores ? 0 : 1].parts[1], in.flags & picks_rows ? 5 : in.count);
   else
     d.input(d[2]);
+  if (offsets != 0) d.inputs(d[barrier + 1], in.count - 2);
   d.emit(stores ? copy_to_global : copy_to_shared);
 }
 

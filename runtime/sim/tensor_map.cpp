@@ -116,15 +116,28 @@ const char* TensorMap::broken_rule() const {
 
 void encode_tensor_map(const detail::TensorMapSpec& spec, void* bytes) {
   constexpr int widths[] = {0, 32, 64, 128};
-  const TensorMap map{.address = reinterpret_cast<uint64_t>(spec.address),
-                      .byte_strides = spec.byte_strides,
-                      .extents = spec.extents,
-                      .box = spec.box,
-                      .element_strides = {1, 1, 1, 1, 1},
-                      .last_axis = static_cast<uint8_t>(std::clamp(spec.rank, 0, 6) - 1),
-                      .type_code = code_of(spec.dtype),
-                      .swizzle_code = static_cast<uint8_t>(
-                          std::find(widths, widths + 4, spec.swizzle_bytes) - widths)};
+  TensorMap map{.address = reinterpret_cast<uint64_t>(spec.address),
+                .byte_strides = spec.byte_strides,
+                .extents = spec.extents,
+                .box = spec.box,
+                .last_axis = static_cast<uint8_t>(std::clamp(spec.rank, 0, 6) - 1),
+                .type_code = code_of(spec.dtype),
+                .swizzle_code = static_cast<uint8_t>(
+                    std::find(widths, widths + 4, spec.swizzle_bytes) - widths)};
+  map.is_im2col = spec.im2col;
+  for (int axis = 0; axis < TensorMap::max_rank; ++axis)
+    map.element_strides[axis] = std::min<uint32_t>(spec.steps[axis], UINT8_MAX);
+  if (spec.im2col && (spec.rank < 3 || spec.rank > TensorMap::max_rank))
+    throw Error("cannot encode a tensor map: im2col needs a rank from 3 to 5");
+  for (int axis = 0; spec.im2col && axis < spec.rank - 2; ++axis) {
+    const int half = 1 << (16 / (spec.rank - 2) - 1), lower = spec.lower_corner[axis],
+              upper = spec.upper_corner[axis];
+    if (std::min(lower, upper) < -half || std::max(lower, upper) >= half ||
+        static_cast<int64_t>(spec.extents[axis + 1]) + upper <= lower)
+      throw Error("cannot encode a tensor map: the corners are out of range, or enclose nothing");
+    map.lower_corner[axis] = static_cast<int16_t>(lower);
+    map.upper_corner[axis] = static_cast<int16_t>(upper);
+  }
   const char* rule = reinterpret_cast<uint64_t>(bytes) % 64 != 0
                          ? "the map itself must be aligned to 64 bytes"
                          : map.broken_rule();

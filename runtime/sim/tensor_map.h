@@ -19,7 +19,9 @@ struct TensorMap {
   std::array<uint8_t, max_rank> element_strides{};
   uint8_t last_axis = 0;
   uint8_t type_code = 0, swizzle_code = 0, interleave_code = 0, fills_with_nan = 0;
-  std::array<uint8_t, 18> unused{};
+  uint8_t is_im2col = 0;  ///< Then `box` starts with the channels and the pixels.
+  std::array<uint8_t, 5> unused{};
+  std::array<int16_t, max_rank - 2> lower_corner{}, upper_corner{};
 
   int rank() const { return last_axis + 1; }
   Type type() const;

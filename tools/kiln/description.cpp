@@ -64,6 +64,7 @@ Json describe(const detail::Launch& launch) {
                             {"extents", map.extents},
                             {"byte_strides", map.byte_strides},
                             {"box", map.box},
+                            {"sweeps", map.sweeps},
                             {"swizzle_bytes", map.swizzle_bytes}}}});
   }
   return {{"entry", launch.entry},
