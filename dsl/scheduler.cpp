@@ -44,8 +44,8 @@ TileScheduler::TileScheduler(const Tiling& tiling, const Operand& batches, const
 
 Value TileScheduler::grid() const { return units_ * tiling_.cluster; }
 
-/// How many cut tiles this cluster has a part of: 0, 1 or 2. They come first, so that storing
-/// the parts overlaps the work on whole tiles.
+/// How many cut tiles this cluster has a part of: 0, 1 or 2. They come last, since L2 serves blocks
+/// much faster while they ask for the same lines at the same time.
 Value TileScheduler::pieces() const {
   if (!tiling_.split) return 0;
   const Value begin = block() / tiling_.cluster * share_;
@@ -61,25 +61,19 @@ Values TileScheduler::my_bounds(Location where) const {
 
 Value TileScheduler::steps_before(const Value& turn) const {
   if (!tiling_.split) return turn * steps_;
-  const Value begin = block() / tiling_.cluster * share_ % span_, count = pieces();
-  const Value first = maximum(minimum(begin + share_, steps_) - begin, 0),
-              second = begin + share_ - span_;
-  const Value done = minimum(turn, count);
-  return where(done > 0, first, 0) + where(done > 1, second, 0) + (turn - done) * steps_;
+  const Value begin = block() / tiling_.cluster * share_ % span_, waves = whole_tiles_ / units_;
+  return minimum(turn, waves) * steps_ + where(turn > waves, clamp(steps_ - begin, 0, share_), 0);
 }
 
 TileWork TileScheduler::work_at(const Value& turn) const {
-  const Value unit = block() / tiling_.cluster, count = pieces();
-  TileWork work{.first_step = 0,
-                .end_step = steps_,
-                .skipped_steps = 0,
-                .number = (turn - count) * units_ + unit};
+  const Value unit = block() / tiling_.cluster;
+  TileWork work{.first_step = 0, .end_step = steps_, .skipped_steps = 0, .number = turn * units_ + unit};
   if (tiling_.split) {
-    const Value begin = unit * share_, tile = begin / span_ + turn, from = begin - tile * span_,
-                is_cut = turn < count;
-    work.number = where(is_cut, whole_tiles_ + tile, work.number);
-    work.end_step = where(is_cut, minimum(from + share_, steps_), steps_);
-    work.first_step = where(is_cut, clamp(from, 0, steps_), 0);
+    const Value piece = turn - whole_tiles_ / units_, tile = unit * share_ / span_ + piece;
+    const Value from = unit * share_ - tile * span_;
+    work.number = where(piece >= 0, whole_tiles_ + tile, work.number);
+    work.first_step = where(piece >= 0, clamp(from, 0, steps_), 0);
+    work.end_step = where(piece >= 0, minimum(from + share_, steps_), steps_);
   }
   if (const int copies = current_role().copies; copies > 1)
     work.skipped_steps = steps_before(turn) - steps_before(maximum(turn - (copies - 1), 0));

@@ -35,7 +35,8 @@ void gemm(Tensor a, Tensor b, DType input, const Epilogue& epilogue) {
         pipeline(t.stages, {shared({t.m, t.k}, input, "a"), shared({t.k, t.n}, input, "b")},
                  {.in_turn = true});
     Turns turns(t.copies);
-    start_next_launch();
+    // The blocks that add parts up would all crowd onto the first idle SMs.
+    if (!t.split) start_next_launch();
     wait_for_previous_launch();
     role({t.warps, registers, t.copies, "consumer"}, [&] {
       for (const TileWork& w : tiles.my_work()) {

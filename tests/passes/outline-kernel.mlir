@@ -1,6 +1,6 @@
 // RUN: kiln-opt --infer-layouts --lower-tiles --outline-kernel %s | FileCheck %s
 
-// CHECK: llvm.func ptx_kernelcc @kiln_test(%{{.*}}: i64, %{{.*}}: i32, %{{.*}}: i64)
+// CHECK: llvm.func ptx_kernelcc @kiln_test(%{{.*}}: i32, %{{.*}}: i64, %{{.*}}: i64)
 // CHECK: kiln.dispatch "kiln_test"{{.*}}threads = 128
 
 kiln.program "test" for "sm_90a" {
