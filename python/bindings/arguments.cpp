@@ -40,6 +40,16 @@ const Framework& framework_of(nb::handle object) {
   return known.emplace(type.ptr(), std::move(framework)).first->second;
 }
 
+bool is_sequence(nb::handle object) {
+  return nb::isinstance<nb::tuple>(object) || nb::isinstance<nb::list>(object);
+}
+
+/// A parameter may be called `out` too, but is never a sequence.
+bool names(nb::handle key, nb::handle value, const Parameter& parameter) {
+  return nb::cast<std::string_view>(key) == parameter.name &&
+         !(parameter.name == "out" && is_sequence(value));
+}
+
 TensorView view_of_capsule(nb::handle capsule) {
   // The capsule is not consumed: it frees the tensor when the call lets go of it.
   if (PyCapsule_IsValid(capsule.ptr(), "dltensor") != 0) {
@@ -80,7 +90,7 @@ Arguments::Arguments(const Kernel& kernel, const nb::args& positional, const nb:
   for (const Parameter& parameter : parameters) {
     nb::handle object;
     for (const auto& [key, value] : named) {
-      if (nb::cast<std::string_view>(key) == parameter.name) object = value, ++names_used;
+      if (names(key, value, parameter)) object = value, ++names_used;
     }
     if (!object.is_valid() && !parameter.has_default) {
       if (next == positional.size()) refuse(kernel.name(), ": '", parameter.name, "' is missing");
@@ -99,12 +109,13 @@ Arguments::Arguments(const Kernel& kernel, const nb::args& positional, const nb:
 
   for (const auto& [key, value] : named) {
     const auto name = nb::cast<std::string_view>(key);
-    if (std::ranges::find(parameters, name, &Parameter::name) != parameters.end()) continue;
+    if (std::ranges::any_of(parameters, [&](const Parameter& p) { return names(key, value, p); }))
+      continue;
     if (name != "out") named_.push_back({name, {}});  // For the runtime to refuse.
     if (name == "out" && !value.is_none()) out_ = value;
   }
   if (!out_.is_valid()) return;
-  if (nb::isinstance<nb::tuple>(out_) || nb::isinstance<nb::list>(out_)) {
+  if (is_sequence(out_)) {
     for (nb::handle output : out_)
       positional_.push_back(convert(kept_.emplace_back(nb::borrow(output)), "out"));
   } else {

@@ -1,3 +1,7 @@
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
 
 import kiln
@@ -56,6 +60,26 @@ def test_one_compiled_graph_serves_every_length(kernels, x):
         v = x[:n].clone()
         assert torch.equal(function(v), torch.cat([3 * (v[: n // 2] + 1), -v - 1]) - 1)
     assert len(graphs) == 1
+
+
+def test_swiglus_gradients_are_pytorchs(x):
+    gate, up = ((x / 15 - 10).requires_grad_(), x.sin().requires_grad_())
+    expected = torch.autograd.grad(torch.nn.functional.silu(gate) * up, (gate, up), x.cos())
+    torch.testing.assert_close(kiln.library.swiglu_backward(x.cos(), gate, up), expected)
+
+
+def test_ranks_share_a_product():
+    example = Path(__file__).parents[2] / "examples/python/sharded_matmul.py"
+    ranks = min(torch.cuda.device_count(), 2) or 2
+    command = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+    ]
+    printed = subprocess.check_output([*command, f"--nproc-per-node={ranks}", example], text=True)
+    assert f"{ranks} ranks on" in printed
 
 
 @needs_gpu

@@ -1,0 +1,145 @@
+#include "checkpoint.h"
+
+#include <map>
+#include <random>
+#include <set>
+
+#include "json_file.h"
+
+namespace llama {
+namespace {
+
+using kiln::bf16;
+using kiln::Error;
+using Shape = std::vector<int64_t>;
+
+struct Entry {
+  std::string path;
+  uint64_t data_start, data_bytes;
+  Json description;
+};
+using Entries = std::map<std::string, Entry>;
+
+void add_entries(const std::string& path, Entries& entries) {
+  if (!std::filesystem::is_regular_file(path)) throw Error("there is no such file");
+  const uint64_t size = std::filesystem::file_size(path);
+  std::ifstream file(path, std::ios::binary);
+  uint64_t length = 0;
+  if (!file.read(reinterpret_cast<char*>(&length), sizeof length) ||
+      length > size - sizeof length || length > 100'000'000) {
+    throw Error("its header is damaged");
+  }
+  std::string text(length, '\0');
+  file.read(text.data(), static_cast<std::streamsize>(length));
+  const Json header = parse_object(text);
+  const uint64_t start = sizeof length + length;
+  for (const auto& [name, description] : header.items())
+    entries[name] = {path, start, size - start, description};
+}
+
+std::set<std::string> files_in(const std::string& folder) {
+  const std::string index = folder + "/model.safetensors.index.json";
+  if (!std::filesystem::exists(index)) return {"model.safetensors"};
+  return reading(index, [&] {
+    std::set<std::string> names;
+    const Json shards = read_object(index).at("weight_map");
+    for (const std::string name : shards) {
+      if (name.find('/') != std::string::npos) throw Error("a shard must be in the same folder");
+      names.insert(name);
+    }
+    return names;
+  });
+}
+
+/// The tensor's elements, as bf16.
+std::vector<uint16_t> elements_of(const Entry& entry, const Shape& shape) {
+  const Json& stated = entry.description;
+  if (stated.at("shape") != Json(shape)) {
+    throw Error("its shape is " + stated["shape"].dump() + ", but the config says " +
+                Json(shape).dump());
+  }
+  const std::string type = stated.at("dtype");
+  if (type != "BF16" && type != "F16" && type != "F32")
+    throw Error("its type " + Json(type).dump() + " is not supported");
+  const kiln::DType dtype = type == "BF16" ? bf16 : type == "F16" ? kiln::f16 : kiln::f32;
+  const uint64_t count = shape[0] * (shape.size() > 1 ? shape[1] : 1), size = kiln::size_of(dtype);
+  const uint64_t begin = stated.at("data_offsets").at(0), end = stated["data_offsets"].at(1);
+  if (begin > end || end - begin != count * size) throw Error("its offsets do not fit its shape");
+  if (end > entry.data_bytes) throw Error("the file is truncated");
+
+  std::vector<uint16_t> elements(count * size / 2);
+  char* bytes = reinterpret_cast<char*>(elements.data());
+  std::ifstream file(entry.path, std::ios::binary);
+  file.seekg(static_cast<std::streamoff>(entry.data_start + begin));
+  if (!file.read(bytes, static_cast<std::streamsize>(count * size)))
+    throw Error("it cannot be read");
+  for (uint64_t i = 0; i < count && dtype != bf16; ++i) {
+    kiln::encode(bf16, kiln::decode(dtype, bytes + i * size), &elements[i]);
+  }
+  elements.resize(count);
+  return elements;
+}
+
+Shape shape_of(int64_t rows, int64_t columns) {
+  return columns == 0 ? Shape{rows} : Shape{rows, columns};
+}
+
+int64_t rows_of(const Weight& weight) {
+  int64_t rows = 0;
+  for (const Weight::Part& part : weight.parts) rows += part.rows;
+  return rows;
+}
+
+}  // namespace
+
+WeightSource checkpoint_weights(const std::string& folder, kiln::Device& device) {
+  Entries entries;
+  for (const std::string& name : files_in(folder)) {
+    const std::string path = folder + "/" + name;
+    reading(path, [&] { add_entries(path, entries); });
+  }
+  return [entries, folder, &device](const Weight& weight) {
+    std::vector<std::vector<uint16_t>> parts;
+    for (const auto& [name, rows] : weight.parts) {
+      const auto found = entries.find(name);
+      if (found == entries.end()) throw Error(folder + " has no tensor " + name);
+      const Shape shape = shape_of(rows, weight.columns);
+      const Entry& entry = found->second;
+      parts.push_back(reading(entry.path + ": " + name, [&] { return elements_of(entry, shape); }));
+    }
+    std::vector<uint16_t> joined;
+    const size_t turns = weight.alternating ? weight.parts[0].rows : 1;
+    for (size_t turn = 0; turn < turns; ++turn) {
+      for (const std::vector<uint16_t>& part : parts) {
+        const size_t share = part.size() / turns;
+        joined.insert(joined.end(), part.data() + turn * share, part.data() + (turn + 1) * share);
+      }
+    }
+    return kiln::Array::from_bytes(device, bf16, shape_of(rows_of(weight), weight.columns),
+                                   std::as_bytes(std::span(joined)));
+  };
+}
+
+WeightSource random_weights(kiln::Device& device) {
+  std::vector<float> values(1'000'003);  // A prime period, so that rows differ.
+  std::mt19937 engine(values.size());
+  std::normal_distribution<float> normal(0, 0.02F);
+  for (float& value : values) value = normal(engine);
+  const kiln::Array period(device, bf16, {std::ssize(values)}, values);
+  return [period, &device](const Weight& weight) {
+    if (weight.columns == 0) {
+      return kiln::Array(device, bf16, {rows_of(weight)}, std::vector<float>(rows_of(weight), 1));
+    }
+    kiln::Array array(device, bf16, {rows_of(weight), weight.columns});
+    auto* memory = static_cast<uint16_t*>(array.view().data);
+    const int64_t count = kiln::element_count(array),
+                  first = std::min(count, kiln::element_count(period));
+    device.copy(memory, period.view().data, 2 * first);
+    for (int64_t filled = first; filled < count; filled *= 2) {
+      device.copy(memory + filled, memory, 2 * std::min(filled, count - filled));
+    }
+    return array;
+  };
+}
+
+}  // namespace llama

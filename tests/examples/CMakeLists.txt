@@ -1,0 +1,15 @@
+if(NOT TARGET kiln-kernels OR NOT TARGET kiln-command)
+  return()
+endif()
+find_package(Python3 3.10 REQUIRED COMPONENTS Interpreter)
+
+add_subdirectory(${PROJECT_SOURCE_DIR}/examples/llama llama)
+
+file(GLOB scripts CONFIGURE_DEPENDS test_*.py)
+foreach(script IN LISTS scripts)
+  cmake_path(GET script STEM stem)
+  string(REPLACE "test_" "example-" name ${stem})
+  add_test(NAME ${name} COMMAND Python3::Interpreter -B -m pytest -q -p no:cacheprovider ${script})
+  set_tests_properties(${name} PROPERTIES ENVIRONMENT
+    "KILN_BUILD_DIR=${PROJECT_BINARY_DIR};KILN_CACHE_DIR=${CMAKE_CURRENT_BINARY_DIR}/cache")
+endforeach()
