@@ -5,19 +5,6 @@
 
 namespace kiln {
 
-namespace {
-
-/// After a shuffle from one lane, ptxas can keep a value in a uniform register.
-Value known_uniform(const Value& x) {
-  if (x.dtype() != i32) return x;
-  detail::Trace& trace = detail::tracing();
-  auto op = trace.emit<ir::PtxOp>(trace.type_of(i32), "shfl.sync.idx.b32 $0, $1, 0, 31, -1;",
-                                  trace.get(x), true);
-  return trace.wrap(op.getResult(0), i32);
-}
-
-}  // namespace
-
 Channel::Channel(int length, int depth, Location where)
     : length_(length),
       slots_(pipeline(depth, {shared({length}, index_type(), "channel", where)}, {}, where)) {}
@@ -34,7 +21,7 @@ void Channel::send(const Values& message, Location where) const {
 Values Channel::receive(Location where) const {
   const Stage slot = slots_.consume(where);
   Values message;
-  for (int i = 0; i < length_; ++i) message.push_back(known_uniform(load(slot[0][i], {}, where)));
+  for (int i = 0; i < length_; ++i) message.push_back(load(slot[0][i], {}, where));
   slot.release(where);
   return message;
 }

@@ -1,5 +1,3 @@
-#include <cmath>
-
 #include "kiln/kernels/attention_problem.h"
 #include "kiln/kernels/families.h"
 #include "kiln/kernels/online_softmax.h"
@@ -11,32 +9,33 @@ using namespace detail;
 namespace {
 
 Tensor attention_plain(Tensor q, Tensor k, Tensor v, bool causal) {
-  const Problem checked(q, k, v, {});
-  const int64_t m = 128, n = target().wgmma && checked.key_size <= 128 ? 128 : 32;
+  const Problem call(q, k, v, {.causal = causal});
+  const int64_t d = call.key_size, e = call.value_size;
+  const bool narrow = std::max(d, e) * size_of(q.dtype()) <= 256, roomy = narrow && target().wgmma;
+  const bool tall = roomy && e <= 128 && !choose(q.dim(2) <= (causal ? 2048 : 128));
+  const int m = tall ? 192 : 64, n = tall ? 128 : narrow ? 64 : 32;
+  const double scale = log2_scale(call.options);
   Tensor out = output({q.dim(0), q.dim(1), q.dim(2), v.dim(3)}, q.dtype());
-  work(2 * checked.multiply_adds() / (causal ? 2 : 1), 0);
-  launch({.grid = {cdiv(q.dim(2), m), q.dim(1), q.dim(0)}, .warps = 8}, [&] {
+  call.declare_work(2, 1);
+  const Grid grid{cdiv(q.dim(2), m), q.dim(1), q.dim(0)};
+  launch({.grid = grid, .warps = m / 16, .occupancy = roomy && !tall ? 2 : 1}, [&] {
     const Value i = block_count() - 1 - block(), h = block(1), b = block(2);
-    const Tensor keys = k[b][checked.key_head(h)], values = v[b][checked.key_head(h)];
-    const Value queries = load(q.tile({m, checked.key_size}, {b, h, i, 0}));
-    const Value row = i * m + iota({m, n}, 0);
+    const Tensor keys = k[b][call.key_head(h)], values = v[b][call.key_head(h)];
+    const Value queries = load(q.tile({m, d}, {b, h, i, 0})), row = i * m + iota({m, n}, 0);
     const Value end = causal ? minimum(k.dim(2), (i + 1) * m) : k.dim(2);
-    const double scale = checked.options.scale * std::numbers::log2e;
-    Var top = full({m, 1}, -infinity, f32), total = zeros({m, 1}, f32);
-    Var acc = zeros({m, checked.value_size}, f32);
+    Var top = full({m, 1}, -infinity, f32), total = zeros({m, 1}, f32), acc = zeros({m, e}, f32);
     for (Value j : range(cdiv(end, n))) {
-      Var s = mma(queries, transpose(load(keys.tile({n, checked.key_size}, {j, 0}))));
-      const Value column = j * n + iota({m, n}, 1);
+      Var s = mma(queries, transpose(load(keys.tile({n, d}, {j, 0}))));
       for (auto _ : when((j + 1) * n > (causal ? minimum(end, i * m) : end)))
-        s = where(column < (causal ? minimum(end, row + 1) : end), s, -infinity);
+        s = where(j * n + iota({m, n}, 1) < (causal ? minimum(end, row + 1) : end), s, -infinity);
       const Value higher = maximum(top, max(s, 1, keep_dims) * scale);
       const Value p = exp2(s * scale - higher, fast), factor = exp2(top - higher, fast);
       top = higher;
       total = total * factor + sum(p, 1, keep_dims);
-      acc =
-          mma(cast(p, v.dtype()), load(values.tile({n, checked.value_size}, {j, 0})), acc * factor);
+      acc = mma(cast(p, v.dtype()), load(values.tile({n, e}, {j, 0})), acc * factor);
     }
-    store(out.tile(acc.shape(), {b, h, i, 0}), cast(acc * where(end > 0, 1 / total, 0), q.dtype()));
+    const Value result = acc * where(end > 0, divide(1, total, fast), 0);
+    store(out.tile({m, e}, {b, h, i, 0}), cast(result, q.dtype()));
   });
   return out;
 }
@@ -96,12 +95,11 @@ Attended attention(const Tensor& q, const Tensor& k, const Tensor& v,
   Attended result{output(shape, q.dtype() == e4m3 ? bf16 : q.dtype())};
   shape.pop_back();
   if (lse) result.lse = output(shape, f32);
-  work(2 * p.multiply_adds(),
-       (cast(q.numel(), i64) * 2 + k.numel() + v.numel()) * size_of(q.dtype()));
+  p.declare_work(2, 1);
   const Attended ours{p.unpacked(result.out),
                       lse ? Optional(p.unpacked(*result.lse)) : std::nullopt};
-  if (p.suits_warpgroups() && tunable("by_tiles", {0, 1}) == 0) {
-    attend_in_turns(p, ours);
+  if (p.suits_warpgroups()) {
+    attend_by_warpgroups(p, ours);
   } else {
     attend_by_tiles(p, ours);
   }

@@ -171,15 +171,15 @@ class Backward {
                const Value pending_slopes = mma_async(v, stage[1].transpose(), 0);
                const Value query = i * rows_ + iota({keys_, rows_}, 1),
                            key = first_key + iota({keys_, rows_}, 0);
-               const Value level = statistic(0), products = wait(pending_products);
+               const Value products = wait(pending_products), level = statistic(0);
                const Value weights =
                    weights_of(scoring, products, query, key,
                               scoring.misses_any(i * rows_, rows_, first_key, keys_), level);
                if (!whole_rows) store(ps, cast(weights, type_));
 
-               const Value mean = statistic(1);
-               const Value gradients = through_softmax(scoring, products, query, key, weights,
-                                                       wait(pending_slopes) - mean);
+               const Value slopes = wait(pending_slopes), mean = statistic(1);
+               const Value gradients =
+                   through_softmax(scoring, products, query, key, weights, slopes - mean);
                if (!whole_rows) store(ds, gradients);
                value_sums = mma_async(whole_rows ? Factor(cast(weights, type_)) : Factor(ps),
                                       stage[1], value_sums);
@@ -274,8 +274,7 @@ void attention_backward(const Tensor& grad, const Tensor& q, const Tensor& k, co
   const Tensor dq = output(q.shape(), q.dtype());
   const Tensor dk = output(k.shape(), q.dtype());
   const Tensor dv = output(v.shape(), q.dtype());
-  work(5 * p.multiply_adds(),
-       2 * (cast(q.numel(), i64) + out.numel() + k.numel() + v.numel()) * size_of(q.dtype()));
+  p.declare_work(5, 2);
   Backward(p, p.unpacked(grad), deterministic)
       .run(p.unpacked(out), p.unpacked(lse), p.unpacked(dq), p.unpacked(dk), p.unpacked(dv));
 }

@@ -1,7 +1,8 @@
-// A producer feeds warpgroups that take turns on the tensor cores. In a turn, one multiplies its
-// queries by the next keys, and the last weights by their values; its softmax runs meanwhile. The
-// stream of turns runs on from one tile of queries into the next, so an output is stored one step
-// late. An empty tile before the first and one after the last make the ends regular.
+// A producer feeds warpgroups of 64 queries each. In a step, a warpgroup multiplies its queries by
+// the next keys, and the last step's weights by their values. Two warpgroups take turns on the
+// tensor cores, so that one's softmax runs beside the other's products; more need no turns. Steps
+// run on from one tile of queries into the next, so an output is stored one step late. An empty
+// tile before the first and one after the last make the ends regular.
 
 #include "kiln/dsl/channel.h"
 #include "kiln/kernels/attention_problem.h"
@@ -10,30 +11,28 @@
 namespace kiln::kernels::detail {
 namespace {
 
-constexpr int64_t rows = 64;  // Of one warpgroup.
+constexpr int64_t rows = 64;
 
 struct Schedule {
-  int groups, stages, query_stages;
-  int64_t keys;  ///< In one step.
-  bool holds_q;  ///< In registers.
-  bool even;     ///< All tiles take equally long.
+  int groups;
+  int64_t keys;   ///< In one step.
+  bool overlaps;  ///< Both products are in flight at once, which takes more registers.
+  bool holds_q;   ///< In registers.
 };
 
-Schedule choose_schedule(const Problem& p) {
-  const AttentionOptions& o = p.options;
-  const bool even = !o.causal && o.window == 0 && !o.keys && !p.is_packed();
-  const int64_t size = std::max(p.key_size, p.value_size), bytes = size_of(p.q.dtype());
-  const auto groups = static_cast<int>(tunable("groups", {2, 3, 4}));
-  const int64_t keys =
-      tunable("keys", {64, 80, 96, 128, 160, 192, 256}, size <= 128 || bytes == 1 ? 128 : 64);
-  const bool held = tunable("held", {0, 1}, size <= 128 && groups == 2) != 0;
-  const auto stages = static_cast<int>(tunable("stages", {2, 3, 4}, size * bytes <= 128 ? 3 : 2));
-  return {groups,
-          stages,
-          static_cast<int>(tunable("query_stages", {1, 2}, size * bytes <= 128 ? 2 : 1)),
-          keys,
-          held,
-          even};
+/// The less the tensor cores have to do for each score, the more warpgroups it takes to feed them.
+Schedule choose_schedule(const Problem& p, bool is_plain) {
+  const int64_t size = std::max(p.key_size, p.value_size), bytes = size * size_of(p.q.dtype());
+  const Value length = p.is_packed() ? p.q.dim(2) / maximum(p.sequence_count(), 1) : p.q.dim(2);
+  const int fitting = bytes > 128 || choose(length <= 128) ? 2
+                      : size > 64 || choose(length > 4096) ? 3
+                                                           : 4;
+  const auto groups = static_cast<int>(tunable("groups", {2, 3, 4}, fitting));
+  const int64_t keys = tunable("keys", {64, 96, 128}, bytes > 256 || groups == 4 ? 64 : 128);
+  const bool overlaps = tunable("overlap", {0, 1}, groups == 2 || (size <= 64 && is_plain)) != 0;
+  const bool has_room =
+      size <= 64 ? groups == 2 || !overlaps : size <= 128 && groups == 2 && is_plain;
+  return {groups, keys, overlaps, tunable("hold_q", {0, 1}, has_room) != 0};
 }
 
 /// Reorders each 16 columns so that an fp8 result of wgmma is already held as a factor must be.
@@ -54,65 +53,59 @@ Tensor reordered(const Tensor& v, int64_t size) {
 
 }  // namespace
 
-void attend_in_turns(const Problem& p, const Attended& result) {
-  const Schedule s = choose_schedule(p);
+void attend_by_warpgroups(const Problem& p, const Attended& result) {
+  // Whether all tiles take equally long. If not, blocks draw tickets.
+  const bool even = !p.options.causal && p.options.window == 0 && !p.options.keys && !p.is_packed();
+  const Schedule s = choose_schedule(p, even && !result.lse && !p.options.score);
   const DType type = p.q.dtype();
-  const Tensor v = type == e4m3 ? reordered(p.v, p.value_size) : p.v;
-  const int64_t height = rows * s.groups;
-  const Value heads = p.q.dim(1), none = p.sequence_count(), tiles = p.tile_count(p.q, height);
-  const Value all_heads = p.q.dim(0) * heads, tickets = all_heads * tiles;
-  const Tensor drawn = s.even ? Tensor() : workspace({}, index_type(), {.zeroed = true});
-  const int64_t piece = tunable("piece", {0, 16, 32, 64, 96, 128, 192, 256});
-  const int64_t take_turns = tunable("turns", {1, 0, 2});
+  const int64_t d = p.key_size, e = p.value_size, height = rows * s.groups;
+  const int64_t row_bytes = std::max(d, e) * size_of(type);
+  const int q_stages = !s.holds_q && height * row_bytes <= 32 * 1024 ? 2 : 1;
+  const int stages = row_bytes <= 128 ? 3 : 2;
+  const Tensor v = type == e4m3 ? reordered(p.v, e) : p.v;
+  const Tensor drawn = even ? Tensor() : workspace({}, index_type(), {.zeroed = true});
+  const Value none = p.sequence_count(), tiles = p.tile_count(p.q, height);
+  const Value all_heads = p.q.dim(0) * p.q.dim(1), tickets = all_heads * tiles;
 
   launch({.grid = minimum(resident_blocks(), tickets)}, [&] {
-    const Pipeline qs = pipeline(s.groups * s.query_stages, {shared({rows, p.key_size}, type, "q")},
-                                 {.in_turn = true});
-    const Pipeline ks = pipeline(s.stages, {shared({s.keys, p.key_size}, type, "k")});
-    const Pipeline vs = pipeline(s.stages, {shared({s.keys, p.value_size}, type, "v")});
+    const Pipeline qs =
+        pipeline(s.groups * q_stages, {shared({rows, d}, type, "q")}, {.in_turn = true});
+    const Pipeline ks = pipeline(stages, {shared({s.keys, d}, type, "k")});
+    const Pipeline vs = pipeline(stages, {shared({s.keys, e}, type, "v")});
     const Channel jobs(5);
-    Turns turns(s.groups);
+    Turns turns(s.groups == 2 ? 2 : 1);
 
     role({.registers = s.groups == 2 ? 24 : 32, .name = "producer"}, [&] {
       Var ticket = block(), old_batch = p.q.dim(0), old_head = 0, old_key = 0;
       for (auto _ : loop()) {
+        const Value next = even ? Value(ticket) : atomic_add(drawn, 1, {.order = Order::relaxed});
         // Heads go in bands that fill the device twice, and a band's longest tiles go first.
-        const Value band = s.even ? 1 : maximum(2 * block_count() / tiles, 1);
+        const Value band = even ? 1 : maximum(2 * block_count() / tiles, 1);
         const Value left = maximum(tickets - 1 - ticket, 0), done = ticket >= tickets;
-        const Value next = s.even ? Value(ticket) : atomic_add(drawn, 1, {.order = Order::relaxed});
-        const Value first_head = left / (band * tiles) * band, within = left % (band * tiles);
-        const Value count = minimum(all_heads - first_head, band),
-                    number = first_head + within % count;
+        const Value band_start = left / (band * tiles) * band, within = left % (band * tiles);
+        const Value count = minimum(all_heads - band_start, band),
+                    head = band_start + within % count;
         const auto [index, query] =
-            p.locate(p.options.query_starts, number / heads, within / count, height);
-        const Scoring scoring{p.options, p.sequence(where(done, none, index)), number % heads};
+            p.locate(p.options.query_starts, head / p.q.dim(1), within / count, height);
+        const Scoring scoring{p.options, p.sequence(where(done, none, index)), head % p.q.dim(1)};
         const Sequence& at = scoring.sequence;
         const auto [first, end] = scoring.key_tiles(query, height, s.keys);
-        const Value last = where(done, first, maximum(end - 1, first)),
-                    head = p.key_head(scoring.head);
+        const Value last = where(done, first, maximum(end - 1, first));
+        const Value key_head = p.key_head(scoring.head);
         const auto feed = [&](const Value& j) {
-          const Value key = at.first_key + j * s.keys;
-          if (piece)
-            copy(v.window(
-                     {s.keys, p.value_size},
-                     {old_batch, old_head, assume_multiple(old_key, p.is_packed() ? 1 : 16), 0}),
-                 vs.produce()[0]);
-          copy(p.k.window({s.keys, p.key_size}, {at.batch, head, key, 0}), ks.produce()[0]);
-          if (!piece)
-            copy(v.window(
-                     {s.keys, p.value_size},
-                     {old_batch, old_head, assume_multiple(old_key, p.is_packed() ? 1 : 16), 0}),
-                 vs.produce()[0]);
-          old_batch = at.batch, old_head = head, old_key = key;
+          const Value key = at.first_key + j * s.keys,
+                      old = assume_multiple(old_key, p.is_packed() ? 1 : 16);
+          copy(p.k.window({s.keys, d}, {at.batch, key_head, key, 0}), ks.produce()[0]);
+          copy(v.window({s.keys, e}, {old_batch, old_head, old, 0}), vs.produce()[0]);
+          old_batch = at.batch, old_head = key_head, old_key = key;
         };
         for (auto _ : when(p.is_packed() ? done || query < at.queries : true)) {
           jobs.send({at.index, scoring.head, query, first, last});
           // A slot for q that is still in use must not hold up the keys.
-          const bool is_free = s.holds_q || s.query_stages > 1;
+          const bool is_free = s.holds_q || q_stages > 1;
           if (!is_free) feed(last);
           for (int64_t row = 0; row < height; row += rows)
-            copy(p.q.window({rows, p.key_size},
-                            {at.batch, scoring.head, at.first_query + query + row, 0}),
+            copy(p.q[at.batch][scoring.head].window({rows, d}, {at.first_query + query + row, 0}),
                  qs.produce()[0]);
           for (Value j : range(is_free ? last : last - 1, first - 1, -1)) feed(j);
         }
@@ -121,110 +114,75 @@ void attend_in_turns(const Problem& p, const Attended& result) {
       }
     });
 
-    role(
-        {.registers = s.groups == 2   ? 240
-                      : s.groups == 3 ? 160
-                                      : 112,
-         .copies = s.groups,
-         .name = "consumer"},
-        [&] {
-          OnlineSoftmax softmax(rows, 4, type, log2_scale(p.options));
-          Var out = zeros({rows, p.value_size}, f32);
-          Var carried = piece ? full({rows, s.keys}, -infinity, f32) : zeros({rows, s.keys}, type);
-          Var old_index = none, old_head = 0, old_query = 0;
-          const bool ss = tunable("ss", {0, 1}) != 0;
-          const Tensor ps = ss ? shared({rows, s.keys}, type, "weights") : Tensor();
-          if (ss) store(ps, carried);
-          qs.skip(role_copy());
-          for (auto _ : loop()) {
-            const Values job = jobs.receive();
-            const Scoring scoring{p.options, p.sequence(job[0]), job[1]};
-            const Value query = job[2] + role_copy() * rows, first = job[3], last = job[4];
-            const Stage q = qs.consume();
-            qs.skip(s.groups - 1);
-            const TiledMma left{type == e4m3 ? "wgmma.m64n8k32.e4m3" : "wgmma.m64n8k16.bf16"};
-            const Factor queries =
-                s.holds_q ? Factor(arrange(load(q[0]), left.a({rows, p.key_size}))) : Factor(q[0]);
-            if (s.holds_q) q.release();
-            const auto as_factor = [&](const Value& x) {
-              return cast(type == e4m3 ? in_factor_order(x) : x, type);
-            };
-            const Sequence old = p.sequence(old_index);
-            Value normaliser;
-            const auto close = [&] {
-              normaliser = softmax.normaliser();
-              if (result.lse)
-                store(p.queries_of(*result.lse, old, old_head)
-                          .expand_dims(1)
-                          .window({rows, 1}, {old_query, 0}),
-                      softmax.log_sum_exp());
-              softmax.restart(scoring.sink());
-            };
-            const auto finish = [&](const Value& sums) {
-              const Value done = cast(sums * normaliser, result.out.dtype());
-              store(p.queries_of(result.out, old, old_head).window(done.shape(), {old_query, 0}),
-                    done);
-            };
-            const auto logits_of = [&](const Value& products, const Value& j, bool is_first) {
-              if (!s.holds_q)
-                for (auto _ : when(j == first)) q.release();
-              const Value row = query + iota(products.shape(), 0),
-                          key = j * s.keys + iota(products.shape(), 1);
-              const Value at_edge =
-                  s.even && !is_first ? false : scoring.misses_any(query, rows, j * s.keys, s.keys);
-              return scoring.masked(scoring.logits(products, row, key), row, key, at_edge);
-            };
-            const auto step = [&](const Value& j, bool is_first) {
-              if (piece) {
-                const Stage values = vs.consume();
-                if (take_turns) turns.take();
-                Value sums = out;
-                for (int64_t at = 0; at < s.keys; at += piece) {
-                  const Value weights = as_factor(softmax.weigh(slice(carried, 1, at, piece)));
-                  if (take_turns == 1 && at + piece == s.keys) turns.pass();
-                  sums = mma_async(weights, values[0].window({piece, p.value_size}, {at, 0}), sums);
-                }
-                const Stage k = ks.consume();
-                const Value pending = mma_async(queries, k[0].transpose(), 0);
-                if (take_turns == 2) turns.pass();
-                if (is_first) close();
-                sums = wait(sums);
-                values.release();
-                if (is_first) finish(sums);
-                const Value products = wait(pending);
-                k.release();
-                carried = logits_of(products, j, is_first);
-                const Value factor = softmax.make_room_for(carried);
-                out = is_first ? zeros_like(out) : rescaled(sums, factor);
-                return;
-              }
-              const Stage k = ks.consume();
-              if (take_turns) turns.take();
-              const Value pending_products = mma_async(queries, k[0].transpose(), 0);
-              const Stage values = vs.consume();
-              const Value pending_sums =
-                  mma_async(ss ? Factor(ps) : Factor(carried), values[0], out);
-              if (take_turns) turns.pass();
-              if (is_first) close();
-              const Value products = wait(pending_products);
-              k.release();
-              const Value logits = logits_of(products, j, is_first),
-                          factor = softmax.make_room_for(logits);
-              const Value weights = softmax.weigh(logits), sums = wait(pending_sums);
-              values.release();
-              if (is_first) finish(sums);
-              out = is_first ? zeros_like(out) : rescaled(sums, factor);
-              if (ss)
-                store(ps, as_factor(weights));
-              else
-                carried = as_factor(weights);
-            };
-            step(last, true);
-            old_index = job[0], old_head = job[1], old_query = query;
-            leave_if(job[0] == none);
-            for (Value i : range(last - first)) step(last - 1 - i, false);
+    role({.registers = 480 / s.groups / 16 * 16, .copies = s.groups, .name = "consumer"}, [&] {
+      OnlineSoftmax softmax(rows, 4, type, log2_scale(p.options));
+      Var out = zeros({rows, e}, f32), weights = zeros({rows, s.keys}, type);
+      Var old_index = none, old_head = 0, old_query = 0;
+      const auto old_rows = [&](const Tensor& x, int64_t width) {
+        return p.queries_of(x, p.sequence(old_index), old_head)
+            .window({rows, width}, {old_query, 0});
+      };
+      const auto add_values = [&] {
+        const Stage values = vs.consume();
+        const Value pending = mma_async(weights, values[0], out);
+        values.release_after(pending);
+        return pending;
+      };
+      // These two end the old tile, before and after its last product is done.
+      const auto turn_over = [&](const Scoring& scoring) {
+        const Value normaliser = softmax.normaliser();
+        if (result.lse) store(old_rows(result.lse->expand_dims(-1), 1), softmax.log_sum_exp());
+        softmax.restart(scoring.sink());
+        return normaliser;
+      };
+      const auto finish = [&](const Value& pending, const Value& normaliser) {
+        if (!normaliser.defined()) return wait(pending);
+        store(old_rows(result.out, e), cast(wait(pending) * normaliser, result.out.dtype()));
+        return zeros({rows, e}, f32);
+      };
+      qs.skip(role_copy());
+      for (auto _ : loop()) {
+        const Values job = jobs.receive();
+        const Scoring scoring{p.options, p.sequence(job[0]), job[1]};
+        const Value query = job[2] + role_copy() * rows, first = job[3], last = job[4];
+        const Stage q = qs.consume();
+        qs.skip(s.groups - 1);
+        const TiledMma atom{type == e4m3 ? "wgmma.m64n8k32.e4m3" : "wgmma.m64n8k16.bf16"};
+        const Factor queries = s.holds_q ? Factor(arrange(load(q[0]), atom.a({rows, d}))) : q[0];
+        if (s.holds_q) q.release();
+
+        const auto step = [&](const Value& j, bool is_first) {
+          if (!s.overlaps) {
+            const Value pending = add_values();
+            out = finish(pending, is_first ? turn_over(scoring) : Value());
           }
-        });
+          const Stage k = ks.consume();
+          turns.take();
+          const Value pending_products = mma_async(queries, k[0].transpose(), 0);
+          const Value pending_sums = s.overlaps ? add_values() : Value();
+          turns.pass();
+          const Value normaliser = s.overlaps && is_first ? turn_over(scoring) : Value();
+          const Value products = wait(pending_products);
+          k.release();
+          if (!s.holds_q)
+            for (auto _ : when(j == first)) q.release();
+          const Value at_edge =
+              even && !is_first ? false : scoring.misses_any(query, rows, j * s.keys, s.keys);
+          const Value row = query + iota(products.shape(), 0),
+                      key = j * s.keys + iota(products.shape(), 1);
+          const Value logits =
+              scoring.masked(scoring.logits(products, row, key), row, key, at_edge);
+          const Value factor = softmax.make_room_for(logits), exact = softmax.weigh(logits);
+          if (s.overlaps) out = finish(pending_sums, normaliser);
+          if (!is_first) out = rescaled(out, factor);
+          weights = cast(type == e4m3 ? in_factor_order(exact) : exact, type);
+        };
+        step(last, true);
+        old_index = job[0], old_head = job[1], old_query = query;
+        leave_if(job[0] == none);
+        for (Value i : range(last - first)) step(last - 1 - i, false);
+      }
+    });
   });
 }
 

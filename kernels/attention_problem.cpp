@@ -176,10 +176,11 @@ bool Problem::suits_warpgroups() const {
          has_aligned_rows(k) && (fp8 || has_aligned_rows(v));
 }
 
-Value Problem::multiply_adds() const {
-  const Value pairs = cast(q.dim(0) * q.dim(1), i64) * q.dim(2) * k.dim(2);
-  return pairs / (is_packed() ? maximum(sequence_count(), 1) : 1) / (options.causal ? 2 : 1) *
-         (q.dim(3) + v.dim(3));
+void Problem::declare_work(int products, int passes) const {
+  const Value sizes = q.dim(3) + v.dim(3), rows = cast(q.dim(0) * q.dim(1), i64) * q.dim(2);
+  const Value keys = is_packed() ? k.dim(2) / maximum(sequence_count(), 1) : k.dim(2);
+  work(rows * keys * sizes * products / (options.causal ? 2 : 1),
+       (rows * sizes + k.numel() + v.numel()) * passes * size_of(q.dtype()));
 }
 
 AttentionOptions resolved(AttentionOptions options, const Value& heads, int64_t head_size) {

@@ -63,8 +63,9 @@ struct Problem {
                                  const Value& tile, int64_t size) const;
   /// Whether wgmma and TMA can serve the call.
   bool suits_warpgroups() const;
-  /// An estimate for benchmarks, which counts only what `causal` hides.
-  Value multiply_adds() const;
+  /// For a call with so many products, and passes over q, k, v and the output. It is an estimate,
+  /// which takes packed sequences as equal and leaves out only what `causal` hides.
+  void declare_work(int products, int passes) const;
 
   AttentionOptions options;
   Tensor q, k, v;
@@ -81,6 +82,6 @@ bool has_aligned_rows(const Tensor& x);
 AttentionOptions with_biases(AttentionOptions options, const Tensor& q, double softcap,
                              const std::optional<Tensor>& alibi);
 
-void attend_in_turns(const Problem& problem, const Attended& result);
+void attend_by_warpgroups(const Problem& problem, const Attended& result);
 
 }  // namespace kiln::kernels::detail

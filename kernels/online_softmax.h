@@ -53,7 +53,10 @@ struct OnlineSoftmax {
   Value total() const { return sum(sums, 1, keep_dims); }
   Value log_sum_exp() const { return (level + log2(total(), fast)) * std::numbers::ln2; }
   /// What to multiply the weighted sum by. A row that saw nothing gives zeros.
-  Value normaliser() const { return where(total() == 0, 0, divide(1, total(), fast)); }
+  Value normaliser() const {
+    const Value all = total();
+    return where(all == 0, 0, divide(1, all, fast));
+  }
 
   Var level, sums;
   DType type;

@@ -45,9 +45,8 @@ bool hides_arithmetic(WaitGroupOp wait) {
 /// products. So the block ends here, in a loop that never runs, which ptxas cannot know.
 void end_basic_block(Lowering& at) {
   at.ptx(
-      "{\n.reg .pred never;\nsetp.gt.u32 never, $0, 32;\nagain:\n@never nanosleep.u32 0;\n"
-      "@never bra.uni again;\n}",
-      {}, at.block_warp());
+      "{\n.reg .pred never;\n.reg .b32 blocks;\nmov.u32 blocks, %nctaid.x;\n"
+      "setp.eq.u32 never, blocks, 0;\nagain:\n@never nanosleep.u32 0;\n@never bra.uni again;\n}");
 }
 
 void arrive(Lowering& at, ArriveOp op) {

@@ -1,7 +1,7 @@
 find_package(nlohmann_json 3.11 REQUIRED)
 
 # The host's references serve `kiln bench` and the library's tests alike.
-add_library(kiln-reference STATIC bench/reference.cpp bench/dense_reference.cpp)
+add_library(kiln-reference STATIC bench/attention.cpp bench/reference.cpp bench/dense_reference.cpp)
 target_link_libraries(kiln-reference PUBLIC kiln-runtime Threads::Threads)
 
 add_executable(kiln-command

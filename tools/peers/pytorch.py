@@ -20,6 +20,11 @@ def cross_entropy(logits: Any, target: Any, ignore_index: int = -100, reduce: bo
     return F.cross_entropy(logits, target, ignore_index=ignore_index, reduction=reduction)
 
 
+def attention(q: Any, k: Any, v: Any, causal: bool = False) -> Any:
+    grouped = q.shape[1] != k.shape[1]
+    return F.scaled_dot_product_attention(q, k, v, is_causal=causal, enable_gqa=grouped)
+
+
 def pool(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda x, kernel_size=2, stride=0, padding=0: function(
         x, kernel_size, stride or kernel_size, padding
@@ -29,6 +34,8 @@ def pool(function: Callable[..., Any]) -> Callable[..., Any]:
 FUNCTIONS: dict[str, Callable[..., Any]] = {
     "add": lambda x, y: x + y,
     "argmax": lambda x, axis=-1, keepdim=False: x.argmax(axis, keepdim),
+    "attention": attention,
+    "attention_plain": attention,
     "avg_pool2d": pool(F.avg_pool2d),
     "cast": lambda x, to=torch.float32: x.to(to, copy=True),
     "copy": lambda x: x.clone(),

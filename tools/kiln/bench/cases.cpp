@@ -94,6 +94,16 @@ std::vector<Case> standard_cases(const std::string& kernel) {
       }
     }
   }
+  if (kernel == "attention" || kernel == "attention_plain") {
+    for (const int size : {64, 128, 256}) {
+      for (const int length : {1024, 4096, 16384}) {
+        const std::string x = "bf16[" + std::to_string(16384 / length) + "," +
+                              std::to_string(2048 / size) + spelled(",M,N]", "", length, size);
+        for (const char* causal : {"causal=false", "causal=true"})
+          cases.push_back({kernel, x, x, x, causal});
+      }
+    }
+  }
   for (const char* line : other_cases)
     if (split_words(line)[0] == kernel) cases.push_back(split_words(line));
   return cases;

@@ -68,6 +68,7 @@ struct Tensors {
                                            static_cast<int>(inputs.size()));
       inputs.emplace_back(rig, tensor, copies).fill(pattern);
       problem.tensors.push_back(operand_of(tensor, pattern));
+      problem.tensors.back().dtype = tensor.dtype;
     }
     for (const TensorView& result : results) outputs.emplace_back(rig, result, copies).poison();
   }

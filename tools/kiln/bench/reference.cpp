@@ -8,6 +8,7 @@
 #include <numeric>
 #include <thread>
 
+#include "kiln/tools/kiln/bench/attention.h"
 #include "kiln/tools/kiln/bench/dense_reference.h"
 
 namespace kiln::bench {
@@ -434,6 +435,8 @@ struct Entry {
 const Entry entries[] = {
     {"add", 2, {}, add_elements},
     {"argmax", 1, {}, greatest<-1>},
+    {"attention", 3, {}, attention},
+    {"attention_plain", 3, {}, attention},
     {"avg_pool2d", 1, {"kernel_size"}, pool2d<true>},
     {"cast", 1, {"to"}, convert},
     {"copy", 1, {}, convert},

@@ -14,6 +14,7 @@ namespace kiln::bench {
 struct Operand {
   std::vector<int64_t> shape;
   std::function<double(int64_t)> at;  ///< By row-major index.
+  DType dtype = f32;
 };
 
 struct Problem {
