@@ -104,6 +104,12 @@ Value float_to_integer(const Value& x, DType type, Rounding rounding) {
   return size_of(type) == 8 || x.dtype() == f64 ? where(isnan(x), 0, whole) : whole;
 }
 
+/// The f32 that rounds to any narrower float as `x` itself does: `x`, or its odd neighbour.
+Value rounded_to_odd(const Value& x) {
+  const Value cut = by_instruction(x, f32, "rz");
+  return bitcast(bitcast(cut, u32) | cast(cast(cut, x.dtype()) != x, u32), f32);
+}
+
 /// The last axis as `count` interleaved tiles.
 Values deinterleaved(const Value& x, int64_t count) {
   Shape shape = x.shape();
@@ -129,8 +135,9 @@ Value cast(const Operand& x, DType type, Rounding rounding) {
   if (type == boolean) return x != 0;
   if (!is_float(from)) {
     if (!is_float(type)) return between_integers(x, type);
-    if (size_of(from) < 4) return cast(cast(x, i32), type, rounding);
+    if (size_of(from) < 4) return cast(cast(cast(x, i32), working_type(type)), type, rounding);
     const DType working = working_type(type);
+    if (working != type && !is_directed(rounding)) return cast(rounded_to_odd(x), type);
     return cast(is_directed(rounding) ? by_instruction(x, working, mode_of(rounding))
                 : is_signed(from)     ? convert<arith::SIToFPOp>(x, working)
                                       : convert<arith::UIToFPOp>(x, working),
@@ -140,6 +147,7 @@ Value cast(const Operand& x, DType type, Rounding rounding) {
   if (working_type(from) != from) return cast(to_f32(x), type, rounding);
   if (!is_float(type)) return float_to_integer(x, type, rounding);
   if (from == f32) return from_f32(x, type, rounding);
+  if (type != f32 && !is_directed(rounding)) return cast(rounded_to_odd(x), type);
   return cast(is_directed(rounding) ? by_instruction(x, f32, mode_of(rounding))
                                     : convert<arith::TruncFOp>(x, f32),
               type, rounding);

@@ -134,6 +134,8 @@ void launch(const LaunchOptions& options, const std::function<void()>& body, Loc
                                      options.occupancy, options.stages, 0, options.cooperative,
                                      options.dependent && target().tma, options.beside_previous);
   trace.launch.emplace(LaunchState{op, grid, folded, options.warps > 0});
+  // Thread values change what is folded, so two tracings of a loop must not differ in them.
+  trace.launch->has_thread_values = trace.options.trace_loops_twice;
   const int scope = trace.scopes.open_plain(ScopeKind::launch, op.getRegion().emplaceBlock());
   body();
   Trace::at(where);

@@ -12,6 +12,7 @@
 #include "kiln/dsl/mma.h"
 #include "kiln/dsl/patches.h"
 #include "kiln/dsl/pipeline.h"
+#include "kiln/dsl/pointers.h"
 #include "kiln/dsl/random.h"
 #include "kiln/dsl/reduce.h"
 #include "kiln/dsl/rows.h"

@@ -3,6 +3,7 @@
 #include "kiln/dsl/debug.h"
 #include "kiln/dsl/schedule.h"
 #include "kiln/dsl/shape.h"
+#include "kiln/dsl/trace/cluster.h"
 #include "kiln/dsl/trace/operands.h"
 
 namespace kiln {
@@ -66,25 +67,11 @@ Values combine_along(const Values& tiles, int axis, const Values& identity, cons
   return results;
 }
 
-/// Each block writes its part to every block, and all of them combine the parts in one order.
+/// Every block gets every block's part, and combines them in the same order.
 Values combine_over_cluster(const Values& parts, const Combiner& combine, const Values& identity) {
-  Trace& trace = tracing();
-  if (trace.scopes.role())
+  if (tracing().scopes.role())
     reject("a reduction over the cluster needs all of its threads, so it cannot be in a role");
-  const int blocks = cluster_size();
-  if (trace.scopes.is_in_loop()) sync_cluster();  // The last trip's parts may still be being read.
-  std::vector<Tensor> tables;
-  for (const Value& part : parts) {
-    Shape shape = part.shape();
-    shape.insert(shape.begin(), blocks);
-    tables.push_back(shared(shape, part.dtype(), "parts of a reduction"));
-    for (int rank = 0; rank < blocks; ++rank)
-      store(tables.back().in_block(rank)[cluster_rank()], part);
-  }
-  sync_cluster();
-  Values all;
-  for (const Tensor& table : tables) all.push_back(load(table));
-  return reduce(all, 0, identity, combine);
+  return reduce(gather_over_cluster(parts), 0, identity, combine);
 }
 
 DType sum_type(DType type) { return type == boolean ? i32 : working_type(type); }

@@ -1,197 +1,125 @@
-#include "kiln/dsl/rows.h"
+// A block's chunks of its rows, and the passes that store them.
 
-#include <algorithm>
-#include <bit>
-#include <optional>
-#include <string>
-
-#include "kiln/dsl/control.h"
 #include "kiln/dsl/host.h"
+#include "kiln/dsl/pointers.h"
 #include "kiln/dsl/schedule.h"
 #include "kiln/dsl/shape.h"
-#include "kiln/runtime/error.h"
+#include "kiln/dsl/trace/cluster.h"
+#include "kiln/dsl/trace/operands.h"
+#include "kiln/dsl/trace/row_tiling.h"
 
 namespace kiln {
+
+using namespace detail;
+
 namespace {
 
-constexpr int vector_bytes = 16;
-constexpr int portable_cluster = 8;
+/// Moves a dense tensor's short rows as one run, through shared memory.
+class Packed {
+ public:
+  Packed(const Rows::State& state, const Tensor& tensor)
+      : shape_{state.tiling.rows, state.tiling.columns},
+        length_(state.x.dim(-1)),
+        run_(tensor.flatten()
+                 .slice(0, state.first_row * length_, shape_[0] * length_)
+                 .window({shape_[0] * shape_[1]}, {0})),
+        table_(shared({shape_[0] * shape_[1]}, tensor.dtype(), "short rows")) {}
 
-[[noreturn]] void refuse(Location where, const std::string& message) {
-  throw Error(std::string(where.file_name()) + ":" + std::to_string(where.line()) + ": " + message);
-}
-
-/// A tensor as [groups, rows, length]. Rows along the last axis make one group.
-Tensor as_rows(const Tensor& tensor, int axis, Location where) {
-  if (axis == tensor.rank() - 1) return tensor.merge_axes(0, axis, where).expand_dims(0, where);
-  return tensor.flatten(axis + 1, -1, where).merge_axes(0, axis, where).transpose(where);
-}
-
-int run_of(const Tensor& tensor) { return vector_bytes / size_of(tensor.dtype()); }
-
-/// Whether to read each row through a window that starts on the 16-byte boundary before it.
-bool needs_shift(const Tensor& x, int axis, const RowsOptions& options) {
-  constexpr int shortest = 1000;  // A shifted row takes a block of its own.
-  if (axis != x.rank() - 1 || !x.is_contiguous(axis) || choose(x.dim(axis) < shortest))
-    return false;
-  Value aligned = x.misalignment() == 0, evenly_spaced = true;
-  for (int i = 0; i < axis; ++i) {
-    aligned = aligned && x.stride(i) % run_of(x) == 0;
-    if (i + 1 < axis)
-      evenly_spaced =
-          evenly_spaced && (x.dim(i) == 1 || x.stride(i) == x.stride(i + 1) * x.dim(i + 1));
+  static bool suits(const Rows::State& state, const Tensor& tensor) {
+    return state.tiling.packed && tensor.rank() == state.x.rank() && is_dense(tensor);
   }
-  // Column sums need all of a block's rows to have one shift, so shifts must repeat.
-  return !choose(aligned) && (options.column_sums.empty() || choose(evenly_spaced));
-}
 
-/// Whether each row of `other` is as far from a 16-byte boundary as that row of `x`.
-bool shifts_like(const Tensor& other, const Tensor& x) {
-  if (run_of(other) != run_of(x) || !other.is_contiguous(x.rank() - 1)) return false;
-  Value alike = other.misalignment() == x.misalignment();
-  for (int i = 0; i + 1 < x.rank(); ++i)
-    alike = alike && (other.stride(i) - x.stride(i)) % run_of(x) == 0;
-  return choose(alike);
-}
+  Value load_rows(const Value& padding) const {
+    store(table_, load(run_));
+    return row_a_thread(load(cells(), {.padding = padding, .mask = iota(shape_, 1) < length_}));
+  }
 
-DType column_sum_type(const Tensor& sums) { return sums.dtype() == f64 ? f64 : f32; }
+  void store_rows(const Value& chunk) const {
+    store(cells(), row_a_thread(broadcast_to(chunk, shape_)), {.mask = iota(shape_, 1) < length_});
+    store(run_, load(table_));
+  }
 
-struct Tiling {
-  int64_t rows = 1, columns = 1;  ///< Of one block's chunk.
-  int warps = 4, cluster = 1;
-  bool held = true;  ///< One chunk for each block of the cluster covers the row.
-  bool shifted = false;
+ private:
+  Tensor cells() const { return elements(table_, {iota(shape_, 0) * length_ + iota(shape_, 1)}); }
+
+  Value row_a_thread(const Value& chunk) const {
+    const int64_t threads = 32 * current_role().warps;
+    return arrange(chunk,
+                   {shape_, Layout({threads, shape_[0] * shape_[1] / threads}, {1, threads})});
+  }
+
+  Shape shape_;
+  Value length_;
+  Tensor run_, table_;
 };
 
-/// Gives every thread about the same number of elements. As rows lengthen, a block takes fewer of
-/// them, then more warps, then a cluster shares one, and at last they are streamed.
-Tiling choose_tiling(const Tensor& x, int axis, const RowsOptions& options, Location where) {
-  const int width = size_of(x.dtype());
-  const int64_t per_thread = options.elements_per_thread > 0 ? options.elements_per_thread
-                             : width == 8                    ? 16
-                                                             : 32;
-  const int64_t per_warp = 32 * per_thread;
-  const auto at_most_the_rows = [&](int64_t limit) {
-    return std::bit_ceil<uint64_t>(choose_extent(as_rows(x, axis, where).dim(1), limit));
-  };
-
-  Tiling tiling{.shifted = needs_shift(x, axis, options)};
-  // Where a row's elements lie apart, neighbouring rows fill the memory's sectors.
-  if (!x.is_contiguous(axis))
-    tiling.rows = at_most_the_rows(std::min<int64_t>(64 / width, per_warp));
-  const int64_t warp_columns = std::max<int64_t>(per_warp / tiling.rows, 1);
-  const Value length = x.dim(axis) + (tiling.shifted ? run_of(x) - 1 : 0);
-
-  if (choose(length <= 4 * warp_columns)) {
-    tiling.columns = choose_extent(length, 4 * warp_columns);
-    const int64_t fit = std::bit_floor<uint64_t>(4 * per_warp / tiling.columns);
-    if (!tiling.shifted) tiling.rows = axis == x.rank() - 1 ? fit : at_most_the_rows(fit);
-    tiling.warps = std::bit_ceil<unsigned>(cdiv(tiling.rows * tiling.columns, per_warp));
-    return tiling;
-  }
-
-  int64_t shared_per_warp = 0;
-  for (const Tensor& sums : options.column_sums)
-    shared_per_warp += per_warp * size_of(column_sum_type(sums));
-  const int most_warps = std::min<int64_t>(options.single_pass ? 8 : 16,
-                                           target().shared_bytes * 0.9 / (shared_per_warp + 1));
-  const int widest_cluster = std::min(portable_cluster, target().max_cluster);
-  for (int fewest = 5; tiling.cluster <= (options.single_pass ? 1 : widest_cluster);
-       tiling.cluster *= 2, fewest = most_warps / 2 + 1) {
-    if (!choose(length <= tiling.cluster * most_warps * warp_columns)) continue;
-    tiling.warps = std::min(fewest, most_warps);
-    while (tiling.warps < most_warps &&
-           !choose(length <= tiling.cluster * tiling.warps * warp_columns))
-      ++tiling.warps;
-    tiling.columns = tiling.warps * warp_columns;
-    return tiling;
-  }
-
-  tiling.held = false;
-  tiling.warps = 8;
-  tiling.columns = tiling.warps * warp_columns;
-  // Rows this long are few, and would leave SMs idle at one block each.
-  tiling.cluster = widest_cluster > 1 && choose(length >= 64 * tiling.columns) ? widest_cluster : 1;
-  return tiling;
+void prefetch_next(const Rows::State& state, const Tensor& tensor) {
+  if (state.next_row && tensor.rank() == state.x.rank())
+    prefetch(state.window(tensor, *state.next_row, state.origin_of(0)));
 }
 
-/// out[j] = the sum over i of partials[i, j]
-void sum_partials(const Tensor& partials, const Tensor& out, Location where) {
-  constexpr int64_t depth = 64, width = 32;
-  launch(
-      {.grid = cdiv(out.dim(0), width), .warps = 4},
-      [&] {
-        Var total = zeros({depth, width}, partials.dtype());
-        for (Value i : range(cdiv(partials.dim(0), depth)))
-          total += load(partials.tile({depth, width}, {i, block()}));
-        store(out.tile({width}, {block()}), cast(sum(total, 0), out.dtype()));
-      },
-      where);
+void store_chunk(const Rows::State& state, const Tensor& tensor, const Tensor& window,
+                 const Value& chunk) {
+  const Value converted = cast(chunk, tensor.dtype());
+  if (Packed::suits(state, tensor)) return Packed(state, tensor).store_rows(converted);
+  store(window, converted);
 }
 
 }  // namespace
 
-struct Rows::State {
-  struct Loaded {
-    Tensor tensor;
-    double padding;
-    Value chunk;
-  };
+Value Rows::State::origin_of(const Value& round) const {
+  return (round * tiling.cluster + place) * tiling.columns - shift;
+}
 
-  /// Where this block's chunk starts in round `round` of a pass.
-  Value origin_of(const Value& round) const {
-    const Value index = tiling.cluster > 1 ? round * tiling.cluster + cluster_rank() : round;
-    return tiling.shifted ? index * tiling.columns - shift : index * tiling.columns;
-  }
+Value Rows::State::rounds() const {
+  return cdiv(x.dim(axis) - origin_of(0), tiling.columns * tiling.cluster);
+}
 
-  Value rounds() const { return cdiv(x.dim(axis) + shift, tiling.columns * tiling.cluster); }
+bool Rows::State::is_exact() const {
+  return !tiling.shifted && tiling.held && !saved &&
+         choose(x.dim(axis) == tiling.columns * tiling.cluster);
+}
 
-  const Value& origin(Location where) const {
-    if (!current)
-      refuse(where, "a chunk exists only in a pass over the row, such as `sum` or `store`");
-    return *current;
-  }
+const Value& Rows::State::origin(Location where) const {
+  Trace::at(where);
+  if (!current) reject("a chunk exists only in a pass over the row, such as `sum` or `store`");
+  return *current;
+}
 
-  void visit(const Value& round, const std::function<void()>& body, Location where) {
-    if (current) refuse(where, "a pass over the row cannot start inside another");
-    current.emplace(origin_of(round));
-    body();
-    current.reset();
-    if (!tiling.held) loaded.clear();
-  }
+void Rows::State::visit(const Value& round, const std::function<void()>& body, Location where) {
+  Trace::at(where);
+  if (current) reject("a pass over the row cannot start inside another");
+  current.emplace(origin_of(round));
+  body();
+  current.reset();
+  // L1 keeps a vector that all rows share, at no cost in registers.
+  std::vector<Loaded> kept;
+  for (const Loaded& entry : loaded)
+    if (tiling.held && entry.tensor.rank() == x.rank()) kept.push_back(entry);
+  loaded = std::move(kept);
+}
 
-  Tensor x;
-  int axis = 0;
-  Tiling tiling;
-  Value group, first_row, shift;
-  /// For each column sum: this block's running totals if rows are held, or else its cluster's.
-  std::vector<Tensor> totals;
-  std::optional<Value> current;
-  std::vector<Loaded> loaded;
-};
+Tensor Rows::State::window(const Tensor& tensor, const Value& row, const Value& origin) const {
+  if (tensor.rank() <= 1 && (tensor.rank() == 0 || x.rank() > 1))
+    return tensor.flatten().expand_dims(0).window({1, tiling.columns}, {0, origin});
+  if (tensor.rank() != x.rank())
+    reject("a tensor of {} axes has no chunk in rows of one with {}", tensor.rank(), x.rank());
+  return as_rows(tensor, axis).window({tiling.rows, tiling.columns}, {group, row, origin});
+}
 
 Tensor Rows::chunk(const Tensor& tensor, Location where) const {
   const State& s = state_;
-  const Value& origin = s.origin(where);
-  if (tensor.rank() <= 1 && (tensor.rank() == 0 || s.x.rank() > 1))
-    return tensor.flatten(0, -1, where)
-        .expand_dims(0, where)
-        .window({1, s.tiling.columns}, {0, origin}, where);
-  if (tensor.rank() != s.x.rank())
-    refuse(where, "a tensor of " + std::to_string(tensor.rank()) +
-                      " axes has no chunk in rows of one with " + std::to_string(s.x.rank()));
-  const Tensor window =
-      as_rows(tensor, s.axis, where)
-          .window({s.tiling.rows, s.tiling.columns}, {s.group, s.first_row, origin}, where);
-  return s.tiling.shifted && shifts_like(tensor, s.x) ? window.assume_aligned() : window;
+  const Tensor window = s.window(tensor, s.first_row, s.origin(where));
+  const bool aligned = s.tiling.shifted && tensor.rank() == s.x.rank() && shifts_like(tensor, s.x);
+  return aligned ? window.assume_aligned() : window;
 }
 
 Tensor Rows::each(const Tensor& tensor, Location where) const {
   const State& s = state_;
-  const Tensor rows = as_rows(s.x, s.axis, where);
+  const Tensor rows = as_rows(s.x, s.axis);
   return tensor.flatten(0, -1, where)
-      .unflatten(0, {rows.dim(0), rows.dim(1), 1}, where)
-      .window({s.tiling.rows, 1}, {s.group, s.first_row, 0}, where);
+      .unflatten(0, {rows.dim(0), rows.dim(1), 1})
+      .window({s.tiling.rows, 1}, {s.group, s.first_row, 0});
 }
 
 Value Rows::columns(Location where) const {
@@ -199,208 +127,125 @@ Value Rows::columns(Location where) const {
 }
 
 Value Rows::inside(Location where) const {
-  const Tiling& tiling = state_.tiling;
+  const RowTiling& tiling = state_.tiling;
   const Value length = state_.x.dim(state_.axis), index = columns(where);
-  if (tiling.shifted) return index >= 0 && index < length;
-  if (tiling.held && choose(length == tiling.columns * tiling.cluster))
-    return full({1, tiling.columns}, true, boolean);
-  return index < length;
+  if (state_.is_exact()) return full({1, tiling.columns}, true, boolean);
+  // As unsigned, an index before the row is past its end.
+  const DType type = unsigned_of_size(size_of(index_type()));
+  return cast(index, type) < cast(length, type);
 }
 
 Value Rows::count(Location where) const {
   const Value &origin = state_.origin(where), length = state_.x.dim(state_.axis);
+  if (state_.is_exact()) return cast(state_.tiling.columns, index_type());
   return maximum(minimum(origin + state_.tiling.columns, length) - maximum(origin, 0), 0);
 }
 
 Value Rows::pick(const Tensor& tensor, const Operand& column) const {
   const State& s = state_;
   const Value row = s.first_row + iota({s.tiling.rows, 1}, 0, column.where);
-  return gather(as_rows(tensor, s.axis, column.where), {s.group, row, column}, {}, column.where);
+  return gather(as_rows(tensor, s.axis), {s.group, row, column});
 }
 
 Value Rows::load(const Tensor& tensor, double padding, Location where) {
-  state_.origin(where);
-  for (const State::Loaded& earlier : state_.loaded)
+  State& s = state_;
+  const Value& origin = s.origin(where);
+  for (const State::Loaded& earlier : s.loaded)
     if (&earlier.tensor.state() == &tensor.state() && earlier.padding == padding)
       return earlier.chunk;
   const Value fill = tensor.dtype() == boolean ? Value(padding > 0) : cast(padding, tensor.dtype());
-  state_.loaded.push_back(
-      {tensor, padding, kiln::load(chunk(tensor, where), {.padding = fill}, where)});
-  return state_.loaded.back().chunk;
+  const auto copies = llvm::find_if(s.shifted_copies, [&](const auto& entry) {
+    return &entry.first.state() == &tensor.state() && padding == 0;
+  });
+  const Tensor window =
+      copies == s.shifted_copies.end()
+          ? chunk(tensor, where)
+          : copies->second.window({1, s.tiling.columns},
+                                  {s.shift, assume_multiple(origin + s.shift, 16)});
+  s.loaded.push_back({tensor, padding,
+                      Packed::suits(s, tensor) ? Packed(s, tensor).load_rows(fill)
+                                               : kiln::load(window, {.padding = fill})});
+  if (s.totals.empty()) prefetch_next(s, tensor);
+  return s.loaded.back().chunk;
+}
+
+Value Rows::load_repeated(const Tensor& tensor, int64_t times, Location where) {
+  const RowTiling& tiling = state_.tiling;
+  if (times < 2 || tiling.shifted || tiling.columns % times != 0) return load(tensor, 0, where);
+  const int64_t count = tiling.columns / times;
+  const Value firsts = pick(tensor, state_.origin(where) + iota({1, count}, 1) * times);
+  return reshape(broadcast_to(expand_dims(firsts, -1), {tiling.rows, count, times}),
+                 {tiling.rows, tiling.columns});
 }
 
 void Rows::for_chunks(const std::function<void()>& body, Location where) {
+  if (state_.phase == State::Phase::reducing) return;
+  // A block that goes round many rows prefetches late, or all blocks' next rows would overfill L2.
+  if (!state_.totals.empty()) {
+    for (const State::Loaded& loaded : state_.loaded) prefetch_next(state_, loaded.tensor);
+    state_.next_row.reset();
+  }
   if (state_.tiling.held) return state_.visit(0, body, where);
-  for (Value round : range({state_.rounds(), where})) state_.visit(round, body, where);
+  // Backward, as L2 may still have the end of the last pass.
+  for (Value round : range({state_.rounds(), where}))
+    state_.visit(state_.rounds() - 1 - round, body, where);
 }
 
 void Rows::store(const Tensor& tensor, const Chunk& chunk, Location where) {
   for_chunks(
-      [&] { kiln::store(this->chunk(tensor, where), {cast(chunk(), tensor.dtype()), where}); },
+      [&] {
+        const Value values = chunk();
+        store_chunk(state_, tensor, this->chunk(tensor, where), values);
+      },
       where);
 }
 
 void Rows::store_each(const Tensor& tensor, const Operand& value) {
-  const Operand converted(cast(value, tensor.dtype()), value.where);
-  if (state_.tiling.cluster == 1) return kiln::store(each(tensor, value.where), converted);
-  for (auto _ : when(cluster_rank() == 0)) kiln::store(each(tensor, value.where), converted);
+  if (state_.phase == State::Phase::storing) return;
+  const Value converted = cast(value, tensor.dtype());
+  for (auto _ : when(state_.place == 0)) kiln::store(each(tensor), converted);
 }
 
 void Rows::store_cumsum(const Tensor& tensor, DType accumulator, const Chunk& chunk,
                         Location where) {
-  const Tiling& tiling = state_.tiling;
+  const RowTiling& tiling = state_.tiling;
+  if (state_.saved) refuse_at(where, "store_cumsum does not go with column_sums on rows this long");
   Var carry = zeros({tiling.rows, 1}, accumulator, where);
   const auto running_sums = [&] {
-    const Value terms = cast(chunk(), accumulator), sums = cumsum(terms, 1);
-    if (tiling.held && tiling.cluster == 1) return sums;
-    // Each block tells block r what it adds before r's chunk; slot `cluster` is the whole round.
+    const Value terms = cast(chunk(), accumulator);
+    if (tiling.held && tiling.cluster == 1) return cumsum(terms, 1);
     const Value total = kiln::sum(terms, 1, keep_dims), before = carry;
     if (tiling.cluster == 1) {
       carry += total;
-      return sums + before;
+      return cumsum(terms, 1) + before;
     }
-    const Value slot = iota({1, tiling.cluster + 1, 1}, 1);
-    const Value offered = kiln::where(slot > cluster_rank(), expand_dims(total, 1), 0);
-    const Value prefixes = kiln::sum(offered, 2, {.keep_dims = true, .cluster = true});
-    carry += kiln::sum(kiln::where(slot == tiling.cluster, prefixes, 0), 1);
-    return sums + (before + kiln::sum(kiln::where(slot == cluster_rank(), prefixes, 0), 1));
+    const Value totals = gather_over_cluster({total})[0];
+    carry += kiln::sum(totals, 0);
+    const Value earlier = kiln::where(iota(totals.shape(), 0) < state_.place, totals, 0);
+    return cumsum(terms, 1) + (before + kiln::sum(earlier, 0));
   };
-  store(tensor, running_sums, where);
+  const auto body = [&] {
+    const Value sums = running_sums();
+    store_chunk(state_, tensor, this->chunk(tensor, where), sums);
+  };
+  if (tiling.held) return state_.visit(0, body, where);
+  // All blocks of a cluster take part in each round.
+  const Value span = state_.x.dim(state_.axis) + state_.shift;
+  for (Value round : range(cdiv(span, tiling.columns * tiling.cluster)))
+    state_.visit(round, body, where);
 }
 
 void Rows::add_to_columns(int which, const Operand& value) {
   const State& s = state_;
+  s.origin(value.where);
   if (which < 0 || which >= std::ssize(s.totals))
-    refuse(value.where, "the options' column_sums has no number " + std::to_string(which));
+    reject("the options' column_sums has no number {}, or this pass reduces", which);
   const Tensor& totals = s.totals[which];
   Value terms = cast(value, totals.dtype());
-  if (s.tiling.rows > 1) terms = where(valid(chunk(s.x, value.where)), terms, 0);
-  if (s.tiling.held) return kiln::store(totals, kiln::load(totals) + terms);
-  const Tensor part = chunk(totals, value.where);
-  kiln::store(part, kiln::load(part) + kiln::sum(terms, 0, keep_dims));
-}
-
-Values Rows::reduce(const std::function<Values()>& chunks, const Values& identity,
-                    const Combiner& combine, Location where) {
-  std::vector<Var> totals;
-  state_.visit(
-      0,
-      [&] {
-        for (const Value& first : chunks()) totals.emplace_back(first, where);
-      },
-      where);
-  const auto read = [&] { return Values(totals.begin(), totals.end()); };
-  if (!state_.tiling.held) {
-    const auto merge = [&] {
-      const Values merged = combine(read(), chunks());
-      for (size_t i = 0; i < totals.size(); ++i) totals[i] = Operand(merged[i], where);
-    };
-    for (Value round : range(1, {state_.rounds(), where})) state_.visit(round, merge, where);
-  }
-  const bool cluster = state_.tiling.cluster > 1;
-  if (!cluster && totals[0].shape()[1] == 1) return read();
-  return kiln::reduce(read(), 1, identity, combine, {.keep_dims = true, .cluster = cluster}, where);
-}
-
-Values Rows::sums(const std::function<Values()>& chunks, Location where) {
-  Values zeros;  // Their number is known only once the first chunk is traced.
-  const auto widened = [&] {
-    Values terms;
-    for (const Value& chunk : chunks()) {
-      const DType type = chunk.dtype();
-      terms.push_back(cast(chunk, type == boolean                 ? i32
-                                  : is_float(type) && type != f64 ? f32
-                                                                  : type));
-    }
-    while (zeros.size() < terms.size()) zeros.emplace_back(0);
-    return terms;
-  };
-  const auto add = [](const Values& a, const Values& b) {
-    Values totals;
-    for (size_t i = 0; i < a.size(); ++i) totals.push_back(a[i] + b[i]);
-    return totals;
-  };
-  return reduce(widened, zeros, add, where);
-}
-
-Value Rows::sum(const Chunk& chunk, Location where) {
-  return sums([&] { return Values{chunk()}; }, where)[0];
-}
-
-Value Rows::max(const Chunk& chunk, Location where) {
-  Values identity;  // Its type is the chunk's, which is known only once the first is traced.
-  const auto chunks = [&] {
-    const Value terms = chunk();
-    if (identity.empty()) identity.push_back(lowest(terms.dtype(), where));
-    return Values{terms};
-  };
-  const auto greater = [](const Values& a, const Values& b) { return Values{maximum(a[0], b[0])}; };
-  return reduce(chunks, identity, greater, where)[0];
-}
-
-void for_rows(const Tensor& tensor, int axis, const std::function<void(Rows&)>& body,
-              RowsOptions options, Location where) {
-  const Tensor x = tensor.rank() == 0 ? tensor.expand_dims(0, where) : tensor;
-  if (axis < -x.rank() || axis >= x.rank())
-    refuse(where, "axis " + std::to_string(axis) + " is out of range for a tensor of " +
-                      std::to_string(tensor.rank()) + " axes");
-  if (axis < 0) axis += x.rank();
-  const Tiling tiling = choose_tiling(x, axis, options, where);
-  const Tensor view = as_rows(x, axis, where);
-  const Value tiles_a_group = cdiv(view.dim(1), tiling.rows), tiles = view.dim(0) * tiles_a_group;
-  const bool one_group = axis == x.rank() - 1;
-
-  const auto shift_of = [&](const Value& row) {
-    return tiling.shifted ? view[0][row].misalignment(where) : Value(0);
-  };
-  const auto state_of = [&](const Value& tile) {
-    return Rows::State{.x = x,
-                       .axis = axis,
-                       .tiling = tiling,
-                       .group = one_group ? Value(0) : tile / tiles_a_group,
-                       .first_row = (one_group ? tile : tile % tiles_a_group) * tiling.rows,
-                       .shift = shift_of(tile)};
-  };
-  const auto run = [&](Rows::State state) {
-    Rows rows(state);
-    body(rows);
-  };
-  const auto launch_clusters = [&](const Value& count, const std::function<void()>& each) {
-    launch({.grid = count * tiling.cluster, .warps = tiling.warps, .cluster = tiling.cluster}, each,
-           where);
-  };
-  if (options.column_sums.empty())
-    return launch_clusters(tiles, [&] { run(state_of(block() / tiling.cluster)); });
-
-  // Few clusters go round the rows, and leave a row of partial sums each. Shifts repeat every
-  // `run_of(x)` rows; rounding to that wastes less of two waves than of one.
-  const Value resident = resident_blocks(where) / tiling.cluster;
-  const Value clusters =
-      minimum(tiles, tiling.shifted ? maximum(2 * resident / run_of(x), 1) * run_of(x) : resident);
-  std::vector<Tensor> partials;
-  for (const Tensor& sums : options.column_sums)
-    partials.push_back(
-        workspace({clusters, view.dim(2)}, column_sum_type(sums), {.zeroed = !tiling.held}, where));
-  launch_clusters(clusters, [&] {
-    const Value first = block() / tiling.cluster;
-    std::vector<Tensor> totals;
-    for (const Tensor& partial : partials) {
-      totals.push_back(
-          tiling.held ? shared({tiling.rows, tiling.columns}, partial.dtype(), "column_sums", where)
-                      : partial[first]);
-      if (tiling.held) store(totals.back(), zeros({tiling.rows, tiling.columns}, partial.dtype()));
-    }
-    for (Value tile : range(first, tiles, clusters)) {
-      Rows::State state = state_of(tile);
-      state.totals = totals;
-      run(std::move(state));
-    }
-    for (size_t i = 0; i < partials.size() && tiling.held; ++i)
-      store(partials[i].window({tiling.columns}, {first, state_of(first).origin_of(0)}, where),
-            sum(load(totals[i]), 0));
-  });
-  for (size_t i = 0; i < partials.size(); ++i)
-    sum_partials(partials[i], options.column_sums[i], where);
+  if (s.tiling.rows > 1)
+    terms =
+        where(s.first_row + iota({s.tiling.rows, 1}, 0) < as_rows(s.x, s.axis).dim(1), terms, 0);
+  kiln::store(totals, kiln::load(totals) + terms);
 }
 
 }  // namespace kiln

@@ -5,6 +5,15 @@
 
 namespace kiln {
 
+/// A row's softmax is exp(x - top) / total.
+struct Normalizer {
+  Value top, total;
+};
+struct Moments {
+  Value mean, variance;
+  Value other_mean, covariance;  ///< If there is another chunk.
+};
+
 /// A few rows of a tensor, where a row is all of one axis, of any length. A row that fits is held
 /// in the registers of a block or a cluster and read once; a longer one is streamed in chunks, once
 /// for each pass. So code says what it does to a chunk, as a function:
@@ -39,6 +48,8 @@ class KILN_API Rows {
   /// Loads the current chunk; repeated loads are free.
   /// An integer type takes the nearest padding that it has.
   Value load(const Tensor& tensor, double padding = 0, Location where = Location::current());
+  /// Like `load`, with fewer accesses, for a tensor whose rows repeat each element `times` times.
+  Value load_repeated(const Tensor& tensor, int64_t times, Location where = Location::current());
   /// A pass over the row that stores chunks, cast to the tensor's type.
   void store(const Tensor& tensor, const Chunk& chunk, Location where = Location::current());
   /// Stores one value for each row, cast to the tensor's type.
@@ -46,9 +57,9 @@ class KILN_API Rows {
   /// A pass that stores the row's running sums, added up in `accumulator`.
   void store_cumsum(const Tensor& tensor, DType accumulator, const Chunk& chunk,
                     Location where = Location::current());
-  /// Adds a value for the current chunk to number `which` of the options' `column_sums`.
+  /// In `store` or `for_chunks`, adds to number `which` of the options' `column_sums`.
   void add_to_columns(int which, const Operand& value);
-  /// Any other pass over the row.
+  /// Any other pass over the row, in any order.
   void for_chunks(const std::function<void()>& body, Location where = Location::current());
 
   // Passes that reduce the row. Columns outside it count, so pad them or mask them with `inside`.
@@ -60,17 +71,28 @@ class KILN_API Rows {
   /// Several sums in one pass.
   Values sums(const std::function<Values()>& chunks, Location where = Location::current());
   Value max(const Chunk& chunk, Location where = Location::current());
+  /// In one pass. Pad the chunks with -infinity.
+  Normalizer normalizer(const Chunk& chunk, MathOptions math = {},
+                        Location where = Location::current());
+  /// In one pass, which a mean far from zero does not upset. Pad the chunks with 0.
+  Moments moments(const Chunk& chunk, const Chunk& other = {},
+                  Location where = Location::current());
 
  private:
   State& state_;
 };
 
+enum class Passes : uint8_t { several, one_reduction, one_scan };
+
 struct RowsOptions {
   /// How many elements of a chunk a thread holds. Lower it when several chunks are live at once.
   int elements_per_thread = 0;
-  /// For code with one pass, which gains nothing from holding a row.
-  bool single_pass = false;
+  /// Code with one pass gains nothing from holding a long row.
+  Passes passes = Passes::several;
+  /// Tensors as long as a row that the body loads. Naming them speeds up unaligned rows.
+  std::vector<Tensor> per_column;
   /// Tensors as long as a row that receive a sum over all rows, as a weight's gradient is.
+  /// Streamed rows then run the body in two launches, so it must write through `Rows` alone.
   std::vector<Tensor> column_sums;
 };
 

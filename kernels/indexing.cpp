@@ -7,6 +7,8 @@
 namespace kiln::kernels {
 namespace {
 
+constexpr int most_k = 1024;
+
 /// y[..., :] = weight[indices[...], :]. An index that names no row gives zeros.
 Tensor embedding(Tensor indices, Tensor weight) {
   require(is_integer(indices.dtype()), "indices must hold integers");
@@ -26,32 +28,21 @@ Tensor embedding(Tensor indices, Tensor weight) {
   return y;
 }
 
-/// The k greatest elements of the last axis, greatest first, and their indices. The best so far
-/// start as the first k, and stand before each further chunk, so that earlier elements win ties.
-void top_k_kernel(Tensor x, int k) {
-  constexpr int most = 1024;
-  require(x.rank() > 0, "x needs an axis to choose from");
-  require(k >= 0 && k <= most, "k must be from 0 to 1024");
-  require(k <= x.dim(-1), "k is greater than the last extent");
-  Values shape = x.shape();
-  shape.back() = k;
-  const Tensor values = output(shape, x.dtype()), indices = output(shape, i64);
-  if (k == 0) return;
+Tensor as_matrix(const Tensor& tensor) { return tensor.merge_axes(0, tensor.rank() - 1); }
+
+/// The best so far start as the first k, and are sorted with each further chunk. They stand before
+/// it, so that earlier elements win ties.
+void top_k_by_sorting(const Tensor& x, int k, const Tensor& values, const Tensor& indices) {
   const int64_t width =
-      std::bit_ceil<uint64_t>(std::max<int64_t>(2 * k, choose_extent(x.dim(-1), most)));
-  const Shape best_shape = {std::max<int64_t>(most / width, 1), k},
+      std::bit_ceil<uint64_t>(std::max<int64_t>(int64_t{2} * k, choose_extent(x.dim(1), most_k)));
+  const Shape best_shape = {std::max<int64_t>(most_k / width, 1), k},
               chunk_shape = {best_shape[0], width - k};
-  const auto as_matrix = [](const Tensor& tensor) {
-    return tensor.merge_axes(0, tensor.rank() - 1);
-  };
-  const Tensor matrix = as_matrix(x);
-  launch({.grid = cdiv(matrix.dim(0), best_shape[0]), .warps = 4}, [&] {
+  launch({.grid = cdiv(x.dim(0), best_shape[0]), .warps = 4}, [&] {
     const Value row = block() * best_shape[0];
-    Var best = load(matrix.window(best_shape, {row, 0}));
+    Var best = load(x.window(best_shape, {row, 0}));
     Var places = broadcast_to(cast(iota(best_shape, 1), index_type()), best_shape);
-    for (Value start : range(k, maximum(x.dim(-1), k + 1), chunk_shape[1])) {
-      const Value chunk =
-          load(matrix.window(chunk_shape, {row, start}), {.padding = lowest(x.dtype())});
+    for (Value start : range(k, maximum(x.dim(1), k + 1), chunk_shape[1])) {
+      const Value chunk = load(x.window(chunk_shape, {row, start}), {.padding = lowest(x.dtype())});
       // Late in a long row most chunks have nothing to offer. NaN fails the test, and so enters.
       for (auto _ : when(start == k || !all(chunk <= slice(best, 1, k - 1, 1)))) {
         const Sorted top = top_k(concatenate({best, chunk}, 1), k);
@@ -60,9 +51,52 @@ void top_k_kernel(Tensor x, int k) {
                        start + top.indices - k);
       }
     }
-    store(as_matrix(values).window(best_shape, {row, 0}), best);
-    store(as_matrix(indices).window(best_shape, {row, 0}), cast(places, i64));
+    store(values.window(best_shape, {row, 0}), best);
+    store(indices.window(best_shape, {row, 0}), cast(places, i64));
   });
+}
+
+/// Takes the greatest element out of each chunk for as long as it replaces the worst of the best.
+void top_k_by_picking(const Tensor& x, int k, const Tensor& values, const Tensor& indices) {
+  constexpr int64_t width = 1024;
+  launch({.grid = x.dim(0), .warps = 1}, [&] {
+    const DType type = arithmetic_type(x.dtype());
+    const Value least = lowest(type), nowhere = highest(index_type()), slot = arange(k);
+    Var best = full({k}, least, type), places = full({k}, nowhere, index_type());
+    for (Value step : range(cdiv(x.dim(1), width))) {
+      const Tensor tile = x.tile({width}, {block(), step});
+      Var chunk = widen(load(tile, {.padding = lowest(x.dtype())}));
+      Var unused = where(valid(tile), coords(tile, 0), nowhere);
+      for (auto _ : loop()) {
+        const Value top = max(chunk);
+        leave_if(all(top <= best && places != nowhere));
+        const Value place = min(where(chunk == top || isnan(chunk), unused, nowhere));
+        const Value rank = sum(keep_greater({best, places}, {top, place})[1] == places);
+        leave_if(rank == k);
+        const Value from = slot - (slot > rank);
+        best = where(slot == rank, top, take_along_axis(best, from, 0));
+        places = where(slot == rank, place, take_along_axis(places, from, 0));
+        chunk = where(unused == place, least, chunk);
+        unused = where(unused == place, nowhere, unused);
+      }
+    }
+    store(values.tile({k}, {block(), 0}), cast(best, values.dtype()));
+    store(indices.tile({k}, {block(), 0}), cast(places, i64));
+  });
+}
+
+/// The k greatest elements of the last axis, greatest first, and their indices.
+void top_k_kernel(Tensor x, int k) {
+  require(x.rank() > 0, "x needs an axis to choose from");
+  require(k >= 0 && k <= most_k, "k must be from 0 to 1024");
+  require(k <= x.dim(-1), "k is greater than the last extent");
+  Values shape = x.shape();
+  shape.back() = k;
+  const Tensor values = output(shape, x.dtype()), indices = output(shape, i64);
+  if (k == 0) return;
+  const bool few_of_many = k <= 32 && choose(x.dim(-1) > 512);
+  (few_of_many ? top_k_by_picking : top_k_by_sorting)(as_matrix(x), k, as_matrix(values),
+                                                      as_matrix(indices));
 }
 
 }  // namespace

@@ -2,7 +2,6 @@
 
 #include "kiln/kernels/families.h"
 #include "kiln/kernels/reduction.h"
-#include "kiln/kernels/statistics.h"
 
 namespace kiln::kernels {
 namespace {
@@ -17,6 +16,11 @@ int class_axis(const Tensor& logits, const Tensor& target) {
   shape.erase(shape.begin() + axis);
   require_shape(target, shape, "target must have the shape of logits without its axis of classes");
   return axis;
+}
+
+Normalizer normalizer_of(Rows& rows, const Tensor& logits) {
+  return rows.normalizer([&] { return widen(rows.load(logits, -infinity)); },
+                         math_for(logits.dtype()));
 }
 
 /// NaN where a label names no class, and 0 where it is ignored.
@@ -37,7 +41,7 @@ Tensor cross_entropy(Tensor logits, Tensor target, Scalar<i64> ignore_index, boo
     rows.store_each(
         each, if_counted(row.top - picked + log(row.total), label, logits.dim(axis), ignore_index));
   };
-  for_rows(logits, axis, row_losses, {.single_pass = true});
+  for_rows(logits, axis, row_losses, {.passes = Passes::one_reduction});
   if (!reduce) return loss;
 
   const auto loss_and_count = [&](const Values& v, const Value&) {

@@ -8,7 +8,7 @@ namespace {
 
 constexpr int warps = 8;
 /// Two 16-byte accesses a thread keep memory busy, and leave registers for a full SM of threads.
-constexpr int64_t tile_bytes = warps * 32 * 32;
+constexpr int64_t tile_bytes = int64_t{warps} * 32 * 32;
 
 Value is_row_major(const Tensor& tensor) {
   Value dense = true, span = 1;
@@ -47,14 +47,41 @@ Shape arrange(std::vector<Tensor>& tensors) {
     const int64_t columns = std::bit_ceil<uint64_t>(choose_extent(tensors[0].dim(2), elements));
     return {elements / columns, columns};
   }
-  // Both axes need long runs, so the tile is square unless the tensor is thin.
   std::vector<int> order;
   for (int axis = 0; axis < last; ++axis)
     if (axis != crossing) order.push_back(axis);
   order.insert(order.end(), {crossing, last});
   for (Tensor& tensor : tensors) tensor = tensor.permute(order).merge_axes(0, last - 1);
-  if (choose(tensors[0].dim(2) <= 8)) return {512, 8};
-  return choose(tensors[0].dim(1) <= 8) ? Shape{8, 512} : Shape{64, 64};
+  // Both axes need long runs. Part of a sector is slow to write, so unaligned rows get fewer ends.
+  const Tensor& y = tensors.back();
+  if (!y.is_contiguous(2) || choose(y.stride(1) * size_of(y.dtype()) % 32 == 0)) return {64, 64};
+  const int64_t columns =
+      std::bit_ceil<uint64_t>(std::max<int64_t>(choose_extent(y.dim(2), 256), 64));
+  return {(widest == 8 ? 4096 : 8192) / columns, columns};
+}
+
+/// If the rows or the columns are few, and one tensor has them end to end, `for_rows` moves that.
+bool map_thin(std::vector<Tensor> tensors, size_t inputs,
+              const std::function<Values(const Values&)>& function) {
+  constexpr int thin = 32;
+  if (choose(tensors[0].dim(2) > thin)) {
+    if (choose(tensors[0].dim(1) > thin)) return false;
+    for (Tensor& tensor : tensors) tensor = tensor.transpose();
+  }
+  const auto lead =
+      std::ranges::find_if(tensors, [](const Tensor& tensor) { return tensor.is_contiguous(2); });
+  if (lead == tensors.end() || choose(tensors[0].dim(0) > 1)) return false;
+  for (Tensor& tensor : tensors) tensor = tensor[0];
+  for_rows(*lead, 1, [&](Rows& rows) {
+    Values operands;
+    rows.for_chunks([&] {
+      for (size_t i = 0; i < inputs; ++i) operands.push_back(rows.load(tensors[i]));
+    });
+    const Values results = function(operands);
+    for (size_t i = inputs; i < tensors.size(); ++i)
+      rows.store(tensors[i], [&] { return results.at(i - inputs); });
+  });
+  return true;
 }
 
 }  // namespace
@@ -66,10 +93,15 @@ void map_elements(const std::vector<Tensor>& inputs, const std::vector<Tensor>& 
     tensors.push_back(input.broadcast_to(outputs[0].shape(), where));
   tensors.insert(tensors.end(), outputs.begin(), outputs.end());
   const Shape tile = arrange(tensors);
+  const bool crossing = crossing_axis(tensors) >= 0;
+  if (crossing && map_thin(tensors, inputs.size(), function)) return;
   const Value down = cdiv(tensors[0].dim(1), tile[0]), across = cdiv(tensors[0].dim(2), tile[1]);
   const auto body = [&] {
-    const Value row = block(0) / across;
-    const Values index = {row / down, row % down, block(0) % across};
+    // Where orders differ, the blocks that run at once make a square too.
+    const TileIndex place = crossing            ? banded_tile(block(0), down, across, 16)
+                            : choose(down == 1) ? TileIndex{0, block(0)}
+                                                : TileIndex{block(0) / across, block(0) % across};
+    const Values index = {block(1), place.row, place.column};
     Values operands;
     for (size_t i = 0; i < inputs.size(); ++i)
       operands.push_back(load(tensors[i].tile(tile, index, where), {}, where));
@@ -78,7 +110,7 @@ void map_elements(const std::vector<Tensor>& inputs, const std::vector<Tensor>& 
       store(tensors[inputs.size() + i].tile(tile, index, where),
             {cast(results.at(i), outputs[i].dtype()), where});
   };
-  launch({.grid = tensors[0].dim(0) * down * across, .warps = warps}, body, where);
+  launch({{down * across, tensors[0].dim(0)}, warps}, body, where);
 }
 
 }  // namespace kiln::kernels

@@ -1,5 +1,5 @@
+#include "kiln/kernels/common.h"
 #include "kiln/kernels/families.h"
-#include "kiln/kernels/statistics.h"
 
 namespace kiln::kernels {
 namespace {
@@ -15,46 +15,47 @@ void check_norm(const Tensor& x, std::initializer_list<Tensor> parameters, int a
   }
 }
 
-Value row_mean(Rows& rows, const Tensor& x, const Rows::Chunk& chunk) {
-  const Value total = rows.sum(chunk);
-  return total / cast(x.dim(-1), total.dtype());
-}
-
 Value inverse_root(const Value& variance, const Value& eps) {
   return rsqrt(variance + cast(eps, variance.dtype()));
 }
 
-Value rms_scale(Rows& rows, const Tensor& x, const Value& eps) {
-  return inverse_root(row_mean(rows, x, [&] { return widen(rows.load(x)) * widen(rows.load(x)); }),
-                      eps);
+Value mean_of(const Value& total, const Tensor& x) {
+  return total * (1 / cast(x.dim(-1), total.dtype()));
 }
 
 Tensor rms_norm(Tensor x, Tensor weight, Scalar<f64> eps) {
   check_norm(x, {weight}, -1);
   Tensor y = output(x.shape(), x.dtype(), {.in_place = true});
-  for_rows(x, -1, [&](Rows& rows) {
-    const Value scale = rms_scale(rows, x, eps);
-    rows.store(y, [&] { return widen(rows.load(x)) * scale * widen(rows.load(weight)); });
-  });
+  const auto body = [&](Rows& rows) {
+    const auto v = [&] { return widen(rows.load(x)); };
+    const Value scale = inverse_root(mean_of(rows.sum([&] { return v() * v(); }), x), eps);
+    rows.store(y, [&] { return v() * scale * widen(rows.load(weight)); });
+  };
+  for_rows(x, -1, body, {.per_column = {weight}});
   return y;
 }
 
-void normalize(const Tensor& x, const Tensor& weight, const Tensor& bias, const Value& eps,
-               const Tensor& y) {
-  for_rows(x, -1, [&](Rows& rows) {
-    const Moments row = moments_of(rows, x);
+/// Along a row, `weight` and `bias` repeat each element a multiple of `repeats` times.
+void normalize(const Tensor& x, const Tensor& weight, const Tensor& bias, int repeats,
+               const Value& eps, const Tensor& y) {
+  const auto body = [&](Rows& rows) {
+    const auto v = [&] { return widen(rows.load(x)); };
+    const Moments row = rows.moments(v);
     const Value scale = inverse_root(row.variance, eps);
     rows.store(y, [&] {
-      return (widen(rows.load(x)) - row.mean) * scale * widen(rows.load(weight)) +
-             widen(rows.load(bias));
+      const Value scaled = (v() - row.mean) * scale * widen(rows.load_repeated(weight, repeats));
+      return scaled + widen(rows.load_repeated(bias, repeats));
     });
-  });
+  };
+  // Three f32 chunks take so many registers that wide blocks would be too few on an SM.
+  const bool wide = size_of(x.dtype()) == 4 && choose(x.dim(-1) > 65536 && x.dim(-1) <= 131072);
+  for_rows(x, -1, body, {.elements_per_thread = wide ? 64 : 0, .per_column = {weight, bias}});
 }
 
 Tensor layer_norm(Tensor x, Tensor weight, Tensor bias, Scalar<f64> eps) {
   check_norm(x, {weight, bias}, -1);
   Tensor y = output(x.shape(), x.dtype(), {.in_place = true});
-  normalize(x, weight, bias, eps, y);
+  normalize(x, weight, bias, 1, eps, y);
   return y;
 }
 
@@ -71,7 +72,8 @@ Tensor group_norm(Tensor x, Tensor weight, Tensor bias, int groups, Scalar<f64> 
     while (parameter.rank() < x.rank() - 1) parameter = parameter.expand_dims(-1);
     return grouped(parameter.broadcast_to(x.shape()));
   };
-  normalize(grouped(x), spread(weight), spread(bias), eps, grouped(y));
+  const int repeats = x.rank() > 2 && choose(x.flatten(2, -1).dim(2) % 8 == 0) ? 8 : 1;
+  normalize(grouped(x), spread(weight), spread(bias), repeats, eps, grouped(y));
   return y;
 }
 
@@ -85,25 +87,29 @@ void norm_backward(Tensor grad, Tensor x, Tensor weight, Scalar<f64> eps, bool c
   if (centred) sums.push_back(output(weight.shape(), weight.dtype()));
 
   const auto gradients = [&](Rows& rows) {
-    const Moments row = centred ? moments_of(rows, x) : Moments{};
-    const Value scale = centred ? inverse_root(row.variance, eps) : rms_scale(rows, x, eps);
-    const auto normal = [&] {
-      return (centred ? widen(rows.load(x)) - row.mean : widen(rows.load(x))) * scale;
+    const auto v = [&] {
+      rows.load(grad);  // Starts it early.
+      return widen(rows.load(x));
     };
-    const auto scaled = [&] { return widen(rows.load(grad)) * widen(rows.load(weight)); };
-    const auto terms = [&] {
-      return centred ? Values{scaled() * normal(), scaled()} : Values{scaled() * normal()};
+    const auto scaled = [&] {
+      const Value g = widen(rows.load(grad));
+      return g * widen(rows.load(weight));
     };
-    const Values totals = rows.sums(terms);
-    const Value share = 1 / cast(x.dim(-1), totals[0].dtype());
+    const auto about_zero = [&] {
+      const Values totals = rows.sums([&] { return Values{v() * v(), v() * scaled()}; });
+      return Moments{.variance = mean_of(totals[0], x), .covariance = mean_of(totals[1], x)};
+    };
+    const Moments row = centred ? rows.moments(v, scaled) : about_zero();
+    const Value scale = inverse_root(row.variance, eps), slope = row.covariance * scale;
+    const auto normal = [&] { return (centred ? v() - row.mean : v()) * scale; };
     rows.store(dx, [&] {
       rows.add_to_columns(0, widen(rows.load(grad)) * normal());
       if (centred) rows.add_to_columns(1, rows.load(grad));
-      const Value along = scaled() - normal() * (totals[0] * share);
-      return (centred ? along - totals[1] * share : along) * scale;
+      const Value along = scaled() - normal() * slope;
+      return (centred ? along - row.other_mean : along) * scale;
     });
   };
-  for_rows(x, -1, gradients, {.column_sums = sums});
+  for_rows(x, -1, gradients, {.per_column = {weight}, .column_sums = sums});
 }
 
 }  // namespace

@@ -21,12 +21,15 @@ void reduce_rows(const std::vector<Tensor>& inputs, int axis, const Reduction& r
   const auto body = [&](Rows& rows) {
     const auto terms = [&] {
       Values elements;
-      for (const Tensor& input : inputs) elements.push_back(rows.load(input));
-      return terms_of(reduction, elements, rows.columns(), rows.inside());
+      for (const Tensor& input : inputs)
+        elements.push_back(rows.load(input, reduction.padding.value_or(0)));
+      const Values lifted =
+          terms_of(reduction, elements, rows.columns(), reduction.padding ? true : rows.inside());
+      return reduction.reduce_rows ? reduction.reduce_rows(lifted) : lifted;
     };
     rows.store_each(y, reduction.finish(rows.reduce(terms, reduction.identity, reduction.combine)));
   };
-  for_rows(inputs[0], axis, body, {.single_pass = true});
+  for_rows(inputs[0], axis, body, {.passes = Passes::one_reduction});
 }
 
 /// Reduces [outer, length, inner] tensors to [outer, parts, inner], with enough parts to fill the
@@ -41,7 +44,7 @@ std::vector<Tensor> reduce_to_parts(const std::vector<Tensor>& inputs, const Red
   for (const Value& identity : reduction.identity)
     parts.push_back(workspace({outer, count, inner}, identity.dtype()));
 
-  launch({.grid = {across, count, outer}, .warps = 8}, [&] {
+  launch({.grid = {across, count, outer}, .warps = 8, .occupancy = 4}, [&] {
     std::vector<Var> totals;
     for (const Value& identity : reduction.identity)
       totals.emplace_back(full(tile, identity, identity.dtype()));
@@ -91,6 +94,7 @@ void reduce_axis(std::vector<Tensor> inputs, int axis, Reduction reduction, cons
   }
   const std::vector<Tensor> parts = reduce_to_parts(inputs, reduction);
   reduction.lift = [](const Values& totals, const Value&) { return totals; };
+  reduction.padding.reset();
   reduce_rows(parts, 1, reduction, y);
 }
 

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <optional>
+
 #include "kiln/kernels/common.h"
 
 namespace kiln::kernels {
@@ -11,6 +13,10 @@ struct Reduction {
   Values identity;  ///< Each has the type of its place in the list.
   Combiner combine;
   std::function<Value(const Values& totals)> finish = [](const Values& v) { return v.back(); };
+  /// An element that lifts to the identity, if there is one. It saves masking.
+  std::optional<double> padding;
+  /// A quicker way to reduce axis 1 of lifted tiles to extent 1, if there is one.
+  std::function<Values(const Values& terms)> reduce_rows;
 };
 
 /// The combiner of sums.

@@ -1,18 +1,18 @@
+#include "kiln/kernels/common.h"
 #include "kiln/kernels/families.h"
-#include "kiln/kernels/statistics.h"
 
 namespace kiln::kernels {
 namespace {
 
 Tensor softmax(Tensor x, int axis) {
-  require_float(x);
+  require(is_float(x.dtype()), "x must hold floats");
+  const MathOptions math = size_of(x.dtype()) < 4 ? fast : MathOptions{};
   Tensor y = output(x.shape(), x.dtype(), {.in_place = true});
   for_rows(x, axis, [&](Rows& rows) {
-    const Normalizer row = normalizer_of(rows, x);
+    const auto v = [&] { return cast(rows.load(x, -infinity), x.dtype() == f64 ? f64 : f32); };
+    const Normalizer row = rows.normalizer(v, math);
     const Value scale = 1 / row.total;
-    rows.store(y, [&] {
-      return exp(widen(rows.load(x, -infinity)) - row.top, math_for(x.dtype())) * scale;
-    });
+    rows.store(y, [&] { return exp(v() - row.top, math) * scale; });
   });
   return y;
 }

@@ -24,7 +24,8 @@ DType sum_type(DType type) { return is_float(type) ? type : i64; }
 Tensor sum_kernel(Tensor x, int axis, bool keepdim) {
   const DType wide = arithmetic_type(sum_type(x.dtype()));
   const auto term = [&](const Values& v, const Value&) { return Values{cast(v[0], wide)}; };
-  return reduced({x}, axis, keepdim, sum_type(x.dtype()), {term, {cast(0, wide)}, add_each});
+  return reduced({x}, axis, keepdim, sum_type(x.dtype()),
+                 {.lift = term, .identity = {cast(0, wide)}, .combine = add_each, .padding = 0});
 }
 
 Tensor gemv(Tensor a, Tensor x) {
@@ -34,7 +35,10 @@ Tensor gemv(Tensor a, Tensor x) {
   require(a.dtype() == x.dtype(), "a and x must have one dtype");
   const auto term = [](const Values& v, const Value&) { return Values{widen(v[0]) * widen(v[1])}; };
   return reduced({a, x.broadcast_to(a.shape())}, 1, false, a.dtype(),
-                 {term, {cast(0, arithmetic_type(a.dtype()))}, add_each});
+                 {.lift = term,
+                  .identity = {cast(0, arithmetic_type(a.dtype()))},
+                  .combine = add_each,
+                  .padding = 0});
 }
 
 /// The type that elements are compared in, after checking that there are some.
@@ -47,16 +51,27 @@ Tensor max_kernel(Tensor x, int axis, bool keepdim) {
   const DType type = comparison_type(x, axis);
   const auto term = [&](const Values& v, const Value&) { return Values{cast(v[0], type)}; };
   const auto greater = [](const Values& a, const Values& b) { return Values{maximum(a[0], b[0])}; };
-  return reduced({x}, axis, keepdim, x.dtype(), {term, {lowest(type)}, greater});
+  return reduced(
+      {x}, axis, keepdim, x.dtype(),
+      {.lift = term, .identity = {lowest(type)}, .combine = greater, .padding = -infinity});
 }
 
 Tensor argmax_kernel(Tensor x, int axis, bool keepdim) {
-  const DType type = comparison_type(x, axis);
+  // Padding before a row has negative indices, which as unsigned lose every tie.
+  const DType type = comparison_type(x, axis), place = index_type() == i32 ? u32 : u64;
   const auto term = [&](const Values& v, const Value& index) {
-    return Values{cast(v[0], type), cast(index, index_type())};
+    return Values{cast(v[0], type), cast(index, place)};
+  };
+  const auto first_greatest = [&](const Values& v) {
+    const Value top = max(v[0], 1, keep_dims);
+    return Values{top, min(where(v[0] == top || isnan(v[0]), v[1], highest(place)), 1, keep_dims)};
   };
   return reduced({x}, axis, keepdim, i64,
-                 {term, {lowest(type), highest(index_type())}, keep_greater});
+                 {.lift = term,
+                  .identity = {lowest(type), highest(place)},
+                  .combine = keep_greater,
+                  .padding = -infinity,
+                  .reduce_rows = first_greatest});
 }
 
 Tensor cumsum_kernel(Tensor x, int axis) {
@@ -65,7 +80,7 @@ Tensor cumsum_kernel(Tensor x, int axis) {
     rows.store_cumsum(y, arithmetic_type(y.dtype()), [&] { return rows.load(x); });
   };
   for_rows(x, axis, body,
-           {.elements_per_thread = size_of(y.dtype()) == 8 ? 16 : 32, .single_pass = true});
+           {.elements_per_thread = size_of(y.dtype()) == 8 ? 16 : 32, .passes = Passes::one_scan});
   return y;
 }
 

@@ -78,9 +78,31 @@ void read_report(Variant& variant, StringRef log) {
   }
 }
 
-}  // namespace
+/// Asks for fewer blocks on an SM for each entry that spills. Returns whether there was any.
+bool lower_occupancy(Variant& variant) {
+  const std::string directive = ".minnctapersm ";
+  bool lowered = false;
+  for (const Resources& used : variant.resources) {
+    const size_t entry = variant.ptx.find(".entry " + used.entry + "(");
+    const size_t body = variant.ptx.find('{', entry), place = variant.ptx.find(directive, entry);
+    if (used.spilled_bytes == 0 || body == std::string::npos ||
+        variant.ptx.find(".maxnreg", entry) < body)
+      continue;
+    if (place > body) {
+      // Left to itself, the assembler spills a little to fit one more block.
+      variant.ptx.insert(body, directive + "1\n");
+      lowered = true;
+    } else if (const int blocks = number_after(StringRef(variant.ptx).substr(place), directive);
+               blocks > 1) {
+      variant.ptx.replace(place + directive.size(), std::to_string(blocks).size(),
+                          std::to_string(blocks - std::max(1, blocks / 6)));
+      lowered = true;
+    }
+  }
+  return lowered;
+}
 
-void assemble(Variant& variant) {
+void assemble_once(Variant& variant) {
   nvPTXCompilerHandle handle = nullptr;
   if (nvPTXCompilerCreate(&handle, variant.ptx.size(), variant.ptx.c_str()) != NVPTXCOMPILE_SUCCESS)
     throw Error("the assembler could not start", Error::Kind::failure);
@@ -105,6 +127,18 @@ void assemble(Variant& variant) {
   nvPTXCompilerGetCompiledProgram(handle, variant.cubin.data());
   // Lost speed is reported as mere information.
   read_report(variant, text(nvPTXCompilerGetInfoLogSize, nvPTXCompilerGetInfoLog));
+}
+
+}  // namespace
+
+void assemble(Variant& variant) {
+  const std::vector<std::string> warnings = variant.warnings;
+  assemble_once(variant);
+  while (lower_occupancy(variant)) {
+    variant.resources.clear();
+    variant.warnings = warnings;
+    assemble_once(variant);
+  }
 }
 
 std::string assembler_version() {

@@ -78,11 +78,58 @@ class Transfer {
         axis >= 0 && access_.is_regular_along(axis) ? tile_.run(axis, 16 / access_.bytes) : 1;
     const int64_t alignment = run > 1 ? access_.run_alignment(axis) : 16;
     // Reading around a run needs edges to keep it in the tensor, and nobody writing next to it.
-    const bool realign = alignment < 16 && run * access_.bytes == 16 &&
+    // Wider elements are cheaper to load one by one.
+    const bool realign = alignment < 16 && access_.bytes < 4 && run * access_.bytes == 16 &&
                          modifiers_.starts_with(".nc") && !access_.window.getEnd().empty();
     if (!realign) run = std::min(run, alignment / access_.bytes);
     const bool cut = realign || (run > 1 && access_.edge_multiple(axis) % run != 0);
+    if (!cut || realign || access_.mask || !access_.indices.empty() ||
+        tile_.register_count() < 4 * run)
+      return move_runs(axis, run, cut, realign);
 
+    // Finding the cut runs takes many instructions, which a tile that crosses no edge is spared.
+    const SmallVector<Value> corner(access_.rank(), at_.i32(0));
+    Addresses whole(at_, access_, corner);
+    Point last(access_.shape);
+    for (int64_t& coordinate : last) --coordinate;
+    const Value interior = at_.both(whole.inside(Point(access_.rank(), 0)), whole.inside(last));
+    const Registers before = values_, none = stores_ ? Registers() : packed_runs(axis, run);
+    auto branch =
+        scf::IfOp::create(at_, at_.where, ValueRange(none).getTypes(), interior, true, true);
+    for (Block* block : {branch.thenBlock(), branch.elseBlock()}) {
+      const OpBuilder::InsertionGuard guard(at_);
+      at_.setInsertionPointToStart(block);
+      values_ = before;
+      if (block == branch.elseBlock()) {
+        move_runs(axis, run, true, false);
+      } else {
+        Addresses addresses(at_, access_, first_);
+        for_each_run(tile_, axis, run, [&](const Point& offset, ArrayRef<int64_t> registers) {
+          move(addresses, offset, registers, at_.both(owner_, at_.in_tile(tile_, first_, offset)));
+        });
+      }
+      scf::YieldOp::create(at_, at_.where, stores_ ? none : packed_runs(axis, run));
+    }
+    if (!stores_) assign_runs(axis, run, branch.getResults());
+  }
+
+  Registers packed_runs(int axis, int64_t run) {
+    Registers words;
+    for_each_run(tile_, axis, run, [&](const Point&, ArrayRef<int64_t> registers) {
+      words.append(at_.pack(values_of(registers)));
+    });
+    return words;
+  }
+
+  void assign_runs(int axis, int64_t run, ValueRange words) {
+    const size_t per_run = words.size() * run / tile_.register_count();
+    for_each_run(tile_, axis, run, [&](const Point&, ArrayRef<int64_t> registers) {
+      assign(registers, words.take_front(per_run));
+      words = words.drop_front(per_run);
+    });
+  }
+
+  void move_runs(int axis, int64_t run, bool cut, bool realign) {
     Addresses addresses(at_, access_, first_);
     SmallVector<std::function<void()>> shifts;
     SmallVector<Value> is_cut;
@@ -153,7 +200,10 @@ class Transfer {
   /// Runs that an edge cuts go element by element, in a branch that few warps take.
   void move_cut_runs(int axis, int64_t run, ArrayRef<Value> is_cut, Value any_cut) {
     auto move_one = [&](Point offset, ArrayRef<int64_t> registers) {
-      Addresses addresses(at_, access_, first_);
+      // Hidden from LLVM, which would hoist every element's coordinate and keep it in a register.
+      SmallVector<Value> first = first_;
+      first[axis] = at_.ptx("mov.b32 $0, $1;", at_.getI32Type(), first[axis]).front();
+      Addresses addresses(at_, access_, first);
       for (int64_t reg : registers) {
         move(addresses, offset, reg, wanted(addresses, offset));
         ++offset[axis];
@@ -170,23 +220,10 @@ class Transfer {
       });
     };
     if (stores_) return at_.when(any_cut, move_all);
-    auto packed = [&] {
-      Registers words;
-      for_each_run(tile_, axis, run, [&](const Point&, ArrayRef<int64_t> registers) {
-        words.append(at_.pack(values_of(registers)));
-      });
-      return words;
-    };
-    const Registers words = at_.when(any_cut, packed(), [&] {
+    assign_runs(axis, run, at_.when(any_cut, packed_runs(axis, run), [&] {
       move_all();
-      return packed();
-    });
-    const size_t per_run = words.size() / is_cut.size();
-    ArrayRef<Value> rest = words;
-    for_each_run(tile_, axis, run, [&](const Point&, ArrayRef<int64_t> registers) {
-      assign(registers, rest.take_front(per_run));
-      rest = rest.drop_front(per_run);
-    });
+      return packed_runs(axis, run);
+    }));
   }
 
   /// ldmatrix and stmatrix. Lane 8q + r names row r of the matrix that goes with register q.

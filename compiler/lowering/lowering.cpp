@@ -168,6 +168,10 @@ void Lowering::lower_block(Block& block) {
 void Lowering::lower_operation(Operation* op) {
   if (op == entry_ || isa<YieldOp>(op)) return;
   if (isa<scf::SCFDialect>(op->getDialect())) return lower_control(*this, op);
+  if (isa<UnrealizedConversionCastOp>(op)) {  // Barriers convert to their address.
+    finished.push_back(op);
+    return set(op->getResult(0), {shared_address(op->getOperand(0).getDefiningOp())});
+  }
   if (!isa<KilnDialect>(op->getDialect()) && llvm::none_of(op->getResults(), is_tile)) return;
   finished.push_back(op);
   llvm::TypeSwitch<Operation*>(op)

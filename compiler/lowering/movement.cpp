@@ -59,7 +59,11 @@ void lower_movement(Lowering& at, Operation* op) {
   }
   const Distribution tile(op->getResult(0).getType());
   auto iota = dyn_cast<IotaOp>(op);
-  const Value first = iota ? at.first_of(tile)[iota.getAxis()] : Value();
+  Value first = iota ? at.first_of(tile)[iota.getAxis()] : Value();
+  // Hidden from LLVM, which would hoist every element out of the loop, and fill the registers.
+  if (iota && !constant_of(first) && std::ssize(tile.offsets(iota.getAxis())) > 8 &&
+      op->getParentOfType<LoopLikeOpInterface>())
+    first = at.ptx("mov.b32 $0, $1;", at.getI32Type(), first).front();
   Registers registers;
   for (int64_t reg = 0; reg < tile.register_count(); ++reg) {
     const Point offset = tile.offset_of(reg);

@@ -280,7 +280,9 @@ void place_barriers(LaunchOp launch) {
   Operation* first = nullptr;
   launch.walk<WalkOrder::PreOrder>([&](Operation* op) {
     auto sync = dyn_cast<SyncOp>(op);
-    if (!first && (reaches_other_blocks(op) || (sync && sync.getCluster())))
+    auto ptx = dyn_cast<PtxOp>(op);
+    if (!first && (reaches_other_blocks(op) || (sync && sync.getCluster()) ||
+                   (ptx && ptx.getText().contains("shared::cluster"))))
       first = body.findAncestorOpInBlock(*op);
   });
   if (!first) return;

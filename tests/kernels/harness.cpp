@@ -9,6 +9,7 @@
 
 #include "kiln/kernels/library.h"
 #include "kiln/runtime/array.h"
+#include "kiln/runtime/plan.h"
 #include "kiln/runtime/sim/simulator.h"
 #include "kiln/tools/kiln/bench/reference.h"
 
@@ -102,6 +103,8 @@ std::vector<Data> run_on(Device& device, const Trial& trial) {
     arguments.emplace_back(tensors.emplace_back(device, outputs.back()).tensor());
   }
   kernel.launch(device, {arguments, settings});
+  CHECK(kernel.variant(device.target(), {arguments, settings})->warnings ==
+        std::vector<std::string>());
   for (size_t i = 0; i < outputs.size(); ++i)
     outputs[i].values = tensors[trial.inputs.size() + i].read_and_check_surroundings();
   return outputs;

@@ -13,6 +13,8 @@ TEST_CASE("embedding copies rows, and gives zeros for an index that names none")
 TEST_CASE("top_k sorts, and gives ties to the earlier element") {
   check({"top_k", {normal(f32, {70, 20})}, {{"k", 3}}});
   check({"top_k", {normal(bf16, {2, 5003}).with(nan, {4000})}, {{"k", 50}}});
+  check({"top_k", {normal(bf16, {2, 5003}).with(nan, {7, 4000, 4001})}, {{"k", 9}}});
+  check({"top_k", {integers(u8, {3, 1100}, 0, 0).with(1, {1050})}, {{"k", 4}}});
   check({"top_k", {integers(i32, {2, 3, 6}, -2, 1).stored(Storage::odd)}, {{"k", 6}}});
   const std::vector<Data> top =
       results({"top_k", {{f32, {5}, {-inf, 2, nan, 2, -inf}}}, {{"k", 4}}});

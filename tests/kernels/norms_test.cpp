@@ -19,6 +19,11 @@ TEST_CASE("the norms' gradients are right for rows of every kind") {
   }
 }
 
+TEST_CASE("a cluster goes round many rows for a weight's gradient, or streams long ones") {
+  for (const RowShape& shape : {RowShape{bf16, 70, 8203}, {f32, 2, 270'000}})
+    shape.check("layer_norm_backward", {shape.matrix(), shape.matrix(3), shape.vector()});
+}
+
 TEST_CASE("a weight's gradient gathers many rows from each block, or none") {
   const RowShape many{f32, 601, 1001}, none{f32, 0, 9};
   for (const RowShape& shape : {many, none})

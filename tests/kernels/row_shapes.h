@@ -26,7 +26,7 @@ inline const RowShape row_shapes[] = {
     {bf16, 700, 7},                          // Many rows in a block.
     {f16, 9, 1024},                          // A row in a warp, exactly.
     {f64, 5, 333, Storage::odd},             // Unaligned and short.
-    {bf16, 19, 5001},                        // A block's row, which starts at every misalignment.
+    {bf16, 67, 5001},                        // A block's row, which starts at every misalignment.
     {bf16, 3, 20008},                        // A cluster's row.
     {f32, 2, 20011, Storage::odd, "sm_80"},  // Streamed, as there is no cluster.
     {f32, 70, 45, Storage::transposed},      // Rows that lie side by side.

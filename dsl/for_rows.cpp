@@ -1,0 +1,166 @@
+// The launches of `for_rows`.
+
+#include "kiln/dsl/host.h"
+#include "kiln/dsl/schedule.h"
+#include "kiln/dsl/shape.h"
+#include "kiln/dsl/trace/operands.h"
+#include "kiln/dsl/trace/row_tiling.h"
+
+namespace kiln {
+
+using namespace detail;
+
+namespace {
+
+using State = Rows::State;
+
+/// From here on, shifted copies of a vector are worth their launch.
+constexpr int64_t many_rows = 64;
+/// Blocks prefetch this far ahead: enough to keep memory busy, and far less than L2 holds.
+constexpr int64_t lookahead_bytes = 4 << 20;
+
+/// out[j] = the sum over i of partials[i, j]
+void sum_partials(const Tensor& partials, const Tensor& out) {
+  const int64_t width = choose(out.dim(0) <= 4096) ? 8 : choose(out.dim(0) <= 32768) ? 64 : 512;
+  const int64_t depth = 8192 / width;
+  launch({.grid = cdiv(out.dim(0), width), .warps = 8}, [&] {
+    Var total = zeros({depth, width}, partials.dtype());
+    for (Value i : range(cdiv(partials.dim(0), depth)))
+      total += load(partials.tile({depth, width}, {i, block()}));
+    store(out.tile({width}, {block()}), cast(sum(total, 0), out.dtype()));
+  });
+}
+
+/// Row s is `vector` after s zeros, so that it lines up with a row that is shifted by s.
+Tensor shifted_copies_of(const Tensor& vector, int shifts) {
+  constexpr int64_t tile = 1024;
+  const Tensor table = workspace({shifts, cdiv(vector.dim(0) + shifts, 16) * 16}, vector.dtype());
+  launch({.grid = {cdiv(table.dim(1), tile), shifts}, .warps = 8}, [&] {
+    store(table.tile({tile}, {block(1), block(0)}),
+          load(vector.window({tile}, {block(0) * tile - block(1)})));
+  });
+  return table;
+}
+
+class Launches {
+ public:
+  Launches(const Tensor& x, int axis, const std::function<void(Rows&)>& body,
+           const RowsOptions& options)
+      : base_{.x = x, .axis = axis, .tiling = choose_row_tiling(x, axis, options)},
+        view_(as_rows(x, axis)),
+        body_(body),
+        sums_(options.column_sums) {
+    // Unaligned loads take more instructions than a row has time for.
+    if (!base_.tiling.shifted || base_.tiling.warps == 1) return;
+    for (const Tensor& vector : options.per_column)
+      if (vector.rank() == 1 && choose(view_.dim(1) >= many_rows))
+        base_.shifted_copies.emplace_back(vector, shifted_copies_of(vector, run_of(x)));
+  }
+
+  void run() {
+    RowTiling& tiling = base_.tiling;
+    if (sums_.empty()) return launch_tiles();
+    if (tiling.held) return launch_with_sums(tiling.cluster);
+    std::vector<std::vector<Tensor>> saved;
+    base_.saved = &saved;
+    base_.phase = State::Phase::reducing;
+    launch_tiles();
+    base_.phase = State::Phase::storing;
+    tiling.cluster = 1;
+    tiling.held = true;
+    tiling.columns /= tiling.warps / 4;
+    tiling.warps = 4;
+    launch_with_sums(cdiv(view_.dim(2) + run_of(view_), tiling.columns));
+  }
+
+ private:
+  Value tiles_a_group() const { return cdiv(view_.dim(1), base_.tiling.rows); }
+  Value tiles() const { return view_.dim(0) * tiles_a_group(); }
+
+  State state_of(const Value& tile, const Value& place, const Value& next_tile) const {
+    const bool one_group = base_.axis == base_.x.rank() - 1;
+    State state = base_;
+    state.group = one_group ? Value(0) : tile / tiles_a_group();
+    state.first_row = (one_group ? tile : tile % tiles_a_group()) * state.tiling.rows;
+    state.shift = state.tiling.shifted ? view_[0][tile].misalignment() : Value(0);
+    state.place = place;
+    // Blocks that wait for each other, or are few on an SM, would leave memory idle.
+    const RowTiling& t = state.tiling;
+    if (one_group && t.held && t.rows == 1 && (t.cluster > 1 || t.warps > 8 || !sums_.empty()))
+      state.next_row = next_tile;
+    return state;
+  }
+
+  void run_body(State state) const {
+    Rows rows(state);
+    body_(rows);
+  }
+
+  void launch_blocks(const Value& count, const std::function<void()>& each) const {
+    const RowTiling& t = base_.tiling;
+    // Two registers for each element of a chunk, or four with column sums.
+    const int64_t per_thread = std::max<int64_t>(32, cdiv(t.rows * t.columns, 32 * t.warps));
+    const int warps_an_sm = static_cast<int>((sums_.empty() ? 1024 : 512) / per_thread);
+    launch({count, t.warps, t.cluster, std::max(warps_an_sm / t.warps, 1)}, each);
+  }
+
+  void launch_tiles() const {
+    const RowTiling& tiling = base_.tiling;
+    const int64_t bytes = tiling.rows * tiling.columns * tiling.cluster * size_of(view_.dtype());
+    launch_blocks(tiles() * tiling.cluster, [&] {
+      const Value tile = block() / tiling.cluster;
+      run_body(state_of(tile, cluster_rank(), tile + cdiv(lookahead_bytes, bytes)));
+    });
+  }
+
+  /// Teams of `blocks` go round the tiles, and leave a row of partial sums each.
+  void launch_with_sums(const Value& blocks) const {
+    const RowTiling& tiling = base_.tiling;
+    // Shifts repeat every `period` rows; rounding to that wastes less of two waves than of one.
+    const int period = tiling.shifted ? run_of(view_) : 1;
+    const int waves = tiling.shifted || base_.saved ? 2 : 1;
+    const Value teams =
+        minimum(tiles(), maximum(waves * resident_blocks() / blocks / period, 1) * period);
+    const Value pitch = cdiv(view_.dim(2), 4) * 4;
+    std::vector<Tensor> partials;
+    for (const Tensor& sums : sums_)
+      partials.push_back(workspace({teams, pitch}, column_sum_type(sums)));
+    launch_blocks(teams * blocks, [&] {
+      const Value first = block() / blocks, place = block() % blocks;
+      const Shape chunk = {tiling.rows, tiling.columns};
+      std::vector<Tensor> totals;
+      for (const Tensor& partial : partials) {
+        totals.push_back(shared(chunk, partial.dtype(), "column sums"));
+        store(totals.back(), zeros(chunk, partial.dtype()));
+      }
+      for (Value tile : range(first, tiles(), teams)) {
+        State state = state_of(tile, place, tile + teams);
+        state.totals = totals;
+        run_body(std::move(state));
+      }
+      for (auto [partial, total] : llvm::zip(partials, totals))
+        store(partial.window({tiling.columns}, {first, state_of(first, place, first).origin_of(0)}),
+              sum(load(total), 0));
+    });
+    for (auto [partial, sums] : llvm::zip(partials, sums_)) sum_partials(partial, sums);
+  }
+
+  State base_;
+  Tensor view_;
+  const std::function<void(Rows&)>& body_;
+  std::vector<Tensor> sums_;
+};
+
+}  // namespace
+
+void for_rows(const Tensor& x, int axis, const std::function<void(Rows&)>& body,
+              RowsOptions options, Location where) {
+  Trace::at(where);
+  const int rank = std::max(x.rank(), 1);
+  if (axis < -rank || axis >= rank)
+    reject("axis {} is out of range for a tensor of {} axes", axis, x.rank());
+  Launches(x.rank() == 0 ? x.expand_dims(0) : x, axis < 0 ? axis + rank : axis, body, options)
+      .run();
+}
+
+}  // namespace kiln

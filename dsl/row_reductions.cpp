@@ -1,0 +1,146 @@
+// The passes of `Rows` that reduce.
+
+#include "kiln/dsl/control.h"
+#include "kiln/dsl/host.h"
+#include "kiln/dsl/shape.h"
+#include "kiln/dsl/trace/operands.h"
+#include "kiln/dsl/trace/row_tiling.h"
+
+namespace kiln {
+
+using namespace detail;
+
+namespace {
+
+Values add_each(const Values& a, const Values& b) {
+  Values totals;
+  for (auto [x, y] : llvm::zip(a, b)) totals.push_back(x + y);
+  return totals;
+}
+
+Values sum_rows(const Values& tiles) {
+  return kiln::reduce(tiles, 1, Values(tiles.size(), 0), add_each, keep_dims);
+}
+
+Values reduce_chunks(Rows::State& state, const std::function<Values()>& chunks,
+                     const Values& identity, const Combiner& combine, Location where) {
+  std::vector<Var> totals;
+  const auto start = [&] {
+    for (const Value& first : chunks()) totals.emplace_back(first, where);
+  };
+  const auto read = [&] { return Values(totals.begin(), totals.end()); };
+  const auto merge = [&] {
+    const Values merged = combine(read(), chunks());
+    for (auto [total, value] : llvm::zip(totals, merged)) total = Operand(value, where);
+  };
+  state.visit(0, start, where);
+  if (!state.tiling.held)
+    for (Value round : range(1, state.rounds())) state.visit(round, merge, where);
+  const bool cluster = state.tiling.cluster > 1;
+  return kiln::reduce(read(), 1, identity, combine, {.keep_dims = true, .cluster = cluster}, where);
+}
+
+}  // namespace
+
+Values Rows::reduce(const std::function<Values()>& chunks, const Values& identity,
+                    const Combiner& combine, Location where) {
+  State& s = state_;
+  Values results;
+  if (s.phase == State::Phase::storing) {
+    for (const Tensor& saved : (*s.saved)[s.next_saved++])
+      results.push_back(kiln::load(each(saved)));
+    return results;
+  }
+  results = reduce_chunks(s, chunks, identity, combine, where);
+  if (s.phase == State::Phase::all) return results;
+  const Tensor rows = as_rows(s.x, s.axis);
+  std::vector<Tensor>& saved = s.saved->emplace_back();
+  for (const Value& result : results) {
+    saved.push_back(
+        tracing().call.add_workspace({rows.dim(0) * rows.dim(1)}, result.dtype(), false));
+    store_each(saved.back(), result);
+  }
+  return results;
+}
+
+Values Rows::sums(const std::function<Values()>& chunks, Location where) {
+  Values zeros;  // Their number is known only once the first chunk is traced.
+  const auto widened = [&] {
+    Values terms;
+    for (const Value& chunk : chunks())
+      terms.push_back(cast(chunk, chunk.dtype() == boolean ? i32 : working_type(chunk.dtype())));
+    while (zeros.size() < terms.size()) zeros.emplace_back(0);
+    return terms;
+  };
+  return reduce(widened, zeros, add_each, where);
+}
+
+Value Rows::sum(const Chunk& chunk, Location where) {
+  return sums([&] { return Values{chunk()}; }, where)[0];
+}
+
+Value Rows::max(const Chunk& chunk, Location where) {
+  Values identity;  // Its type is the chunk's, which is known only once the first is traced.
+  const auto chunks = [&] {
+    const Value terms = chunk();
+    if (identity.empty()) identity.push_back(lowest(terms.dtype(), where));
+    return Values{terms};
+  };
+  const auto greater = [](const Values& a, const Values& b) { return Values{maximum(a[0], b[0])}; };
+  return reduce(chunks, identity, greater, where)[0];
+}
+
+Normalizer Rows::normalizer(const Chunk& chunk, MathOptions math, Location where) {
+  const auto of_chunk = [&] {
+    const Value x = chunk();
+    // A NaN still reaches the total. A chunk that is all -infinity must count for nothing, but
+    // -infinity - -infinity is NaN.
+    const Value greatest = kiln::max(x, 1, {.keep_dims = true, .nan = Nan::skip});
+    const Value top = kiln::where(greatest == -infinity, 0, greatest);
+    return Values{top, kiln::sum(exp(x - top, math), 1, keep_dims)};
+  };
+  const auto merge = [&](const Values& a, const Values& b) {
+    const Value top =
+        kiln::where(a[1] == 0, b[0], kiln::where(b[1] == 0, a[0], maximum(a[0], b[0])));
+    const auto rescaled = [&](const Values& part) {
+      return kiln::where(part[1] == 0, 0, part[1] * exp(part[0] - top, math));
+    };
+    return Values{top, rescaled(a) + rescaled(b)};
+  };
+  const Values row = reduce(of_chunk, {0, 0}, merge, where);
+  return {row[0], row[1]};
+}
+
+// Each chunk is centred on its own mean, and chunks merge by the formula of Chan, Golub and
+// LeVeque.
+Moments Rows::moments(const Chunk& chunk, const Chunk& other, Location where) {
+  enum Place : uint8_t { size, mean, squares, other_mean, products };
+  const auto of_chunk = [&] {
+    const Value x = chunk(), number = cast(count(), x.dtype());
+    const Value centre = kiln::sum(x, 1, keep_dims) / maximum(number, 1);
+    Var centred = x - centre;
+    for (auto _ : when(!state_.is_exact() && count() < x.dim(1)))
+      centred = kiln::where(inside(), centred, 0);
+    const Value y = other ? other() : Value(), square = centred * centred;
+    const Values sums = sum_rows(other ? Values{square, y, centred * y} : Values{square});
+    Values parts = {broadcast_to(number, centre.shape()), centre, sums[0]};
+    if (other) parts.insert(parts.end(), {sums[1] * (1 / maximum(number, 1)), sums[2]});
+    return parts;
+  };
+  const auto merge = [&](const Values& a, const Values& b) {
+    const Value number = a[size] + b[size], share = divide(b[size], maximum(number, 1), fast);
+    const Value gap = b[mean] - a[mean], weighed = gap * (share * a[size]);
+    Values merged = {number, a[mean] + gap * share, a[squares] + b[squares] + gap * weighed};
+    if (!other) return merged;
+    const Value other_gap = b[other_mean] - a[other_mean];
+    merged.push_back(a[other_mean] + other_gap * share);
+    merged.push_back(a[products] + b[products] + other_gap * weighed);
+    return merged;
+  };
+  const Values row = reduce(of_chunk, Values(other ? 5 : 3, 0), merge, where);
+  const Value share = 1 / cast(state_.x.dim(state_.axis), row[squares].dtype());
+  if (!other) return {row[mean], row[squares] * share};
+  return {row[mean], row[squares] * share, row[other_mean], row[products] * share};
+}
+
+}  // namespace kiln

@@ -1,0 +1,131 @@
+#include "kiln/dsl/trace/row_tiling.h"
+
+#include <algorithm>
+#include <bit>
+
+#include "kiln/dsl/host.h"
+
+namespace kiln::detail {
+
+namespace {
+
+constexpr int few_warps = 4;
+constexpr int64_t longest_share = 32768;   // Of a block, in streamed rows.
+constexpr int64_t most_rows_a_thread = 4;  // Each has its own statistics and addresses.
+constexpr int64_t longest_packed = 32;
+constexpr int64_t shortest_shifted = 1000;  // A shifted row takes a block of its own.
+
+bool is_aligned(const Tensor& x) {
+  Value aligned = x.misalignment() == 0;
+  for (int i = 0; i + 1 < x.rank(); ++i) aligned = aligned && x.stride(i) % run_of(x) == 0;
+  return choose(aligned);
+}
+
+bool is_evenly_spaced(const Tensor& x) {
+  Value even = true;
+  for (int i = 0; i + 2 < x.rank(); ++i)
+    even = even && (x.dim(i) == 1 || x.stride(i) == x.stride(i + 1) * x.dim(i + 1));
+  return choose(even);
+}
+
+bool needs_shift(const Tensor& x, const RowsOptions& options) {
+  // Column sums need all of a block's rows to have one shift, so shifts must repeat.
+  return choose(x.dim(-1) >= shortest_shifted) && !is_aligned(x) &&
+         (options.column_sums.empty() || is_evenly_spaced(x));
+}
+
+}  // namespace
+
+Tensor as_rows(const Tensor& tensor, int axis) {
+  if (axis == tensor.rank() - 1) return tensor.merge_axes(0, axis).expand_dims(0);
+  return tensor.flatten(axis + 1, -1).merge_axes(0, axis).transpose();
+}
+
+bool is_dense(const Tensor& tensor) {
+  return tensor.rank() > 1 && tensor.is_contiguous(-1) && tensor.flatten().is_contiguous(0);
+}
+
+bool shifts_like(const Tensor& other, const Tensor& x) {
+  if (run_of(other) != run_of(x) || !other.is_contiguous(-1)) return false;
+  Value alike = other.misalignment() == x.misalignment();
+  for (int i = 0; i + 1 < x.rank(); ++i)
+    alike = alike && (other.stride(i) - x.stride(i)) % run_of(x) == 0;
+  return choose(alike);
+}
+
+// Every thread gets about the same number of elements. As rows lengthen, a block takes fewer of
+// them, then more warps, then a cluster shares one, and at last they are streamed.
+RowTiling choose_row_tiling(const Tensor& x, int axis, const RowsOptions& options) {
+  const int width = size_of(x.dtype());
+  const int64_t per_thread = options.elements_per_thread > 0 ? options.elements_per_thread
+                             : width == 8                    ? 16
+                                                             : 32;
+  const int64_t per_warp = 32 * per_thread;
+  const auto at_most_the_rows = [&](int64_t limit) {
+    return std::bit_ceil<uint64_t>(choose_extent(as_rows(x, axis).dim(1), limit));
+  };
+
+  const bool contiguous_last = axis == x.rank() - 1 && x.is_contiguous(axis);
+  if (contiguous_last && choose(x.dim(axis) <= longest_packed) &&
+      choose(x.dim(axis) % run_of(x) != 0) && is_dense(x)) {
+    const int64_t columns = choose_extent(x.dim(axis), longest_packed);
+    const int64_t each =
+        std::bit_floor<uint64_t>(std::clamp<int64_t>(per_thread / columns, 1, most_rows_a_thread));
+    return {.rows = 32 * few_warps * each, .columns = columns, .warps = few_warps, .packed = true};
+  }
+
+  RowTiling tiling{.shifted = contiguous_last && needs_shift(x, options)};
+  // Where a row's elements lie apart, neighbouring rows fill the memory's sectors.
+  if (!x.is_contiguous(axis))
+    tiling.rows = at_most_the_rows(std::min<int64_t>(64 / width, per_warp));
+  const int64_t warp_columns = std::max<int64_t>(per_warp / tiling.rows, 1);
+  const Value length = x.dim(axis) + (tiling.shifted ? run_of(x) - 1 : 0);
+
+  if (choose(length <= few_warps * warp_columns)) {
+    tiling.columns = choose_extent(length, few_warps * warp_columns);
+    const int64_t fit = std::bit_floor<uint64_t>(
+        std::min(few_warps * per_warp / tiling.columns, few_warps * 32 * most_rows_a_thread));
+    if (!tiling.shifted) tiling.rows = axis == x.rank() - 1 ? fit : at_most_the_rows(fit);
+    tiling.warps = std::bit_ceil<unsigned>(std::max(cdiv(tiling.rows * tiling.columns, per_warp),
+                                                    cdiv(tiling.rows, 32 * most_rows_a_thread)));
+    return tiling;
+  }
+
+  int64_t shared_per_warp = 1;
+  for (const Tensor& sums : options.column_sums)
+    shared_per_warp += per_warp * size_of(column_sum_type(sums));
+  // With 16 warps a thread can still have 128 registers.
+  const int most_warps = std::clamp<int64_t>(
+      std::min(16 * 1024 / per_warp, target().shared_bytes * 9 / 10 / shared_per_warp), 1, 16);
+  const auto holds = [&](int cluster, int warps) {
+    tiling.cluster = cluster;
+    tiling.warps = warps;
+    tiling.columns = warps * warp_columns;
+    return warps <= most_warps && choose(length <= cluster * tiling.columns);
+  };
+  // Many small blocks on an SM overlap each other's waits, so a cluster grows before its blocks do.
+  const int widest = target().max_cluster;
+  const bool reads_again = options.passes == Passes::several;
+  for (int warps = few_warps + 1; warps <= 2 * few_warps; ++warps)
+    if (holds(1, warps)) return tiling;
+  for (int cluster = 3; cluster <= widest && reads_again; ++cluster)
+    if (holds(cluster, few_warps)) return tiling;
+  for (int warps = few_warps + 1; warps <= most_warps && reads_again; ++warps)
+    if (holds(widest, warps)) return tiling;
+
+  // With few rows in flight, a second pass finds more of them in L2. A scan's blocks meet in each
+  // round, so it wants fewer rounds than a reduction does.
+  const int warps = options.passes == Passes::one_reduction      ? few_warps
+                    : reads_again && options.column_sums.empty() ? most_warps
+                                                                 : 2 * few_warps;
+  tiling.held = false;
+  tiling.warps = warps;
+  tiling.columns = warps * warp_columns;
+  tiling.cluster = 1;
+  // Short-lived blocks fill the last wave.
+  while (tiling.cluster < widest && choose(length > tiling.cluster * longest_share / tiling.rows))
+    tiling.cluster *= 2;
+  return tiling;
+}
+
+}  // namespace kiln::detail
