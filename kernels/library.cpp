@@ -15,6 +15,11 @@ std::span<const Kernel> library() {
     kernels::add_decode_kernels(list);
     kernels::add_mla_kernels(list);
     kernels::add_elementwise_kernels(list);
+    kernels::add_conv_kernels(list);
+    kernels::add_fp8_kernels(list);
+    kernels::add_grouped_kernels(list);
+    kernels::add_int4_kernels(list);
+    kernels::add_sparse_kernels(list);
     kernels::add_indexing_kernels(list);
     kernels::add_loss_kernels(list);
     kernels::add_matmul_kernels(list);

@@ -3,6 +3,7 @@
 #include "kiln/compiler/lowering/addresses.h"
 
 namespace kiln::ir {
+void finish_earlier_sums(Lowering& at, MmaOp op);  // MOVE
 
 namespace {
 
@@ -219,6 +220,7 @@ void lower(Lowering& at, MmaOp op) {
   if (product.is_scalar()) {
     lower_scalar(at, op, product, sums);
   } else if (product.atom.asynchronous) {
+    finish_earlier_sums(at, op);
     lower_warpgroup(at, op, product, sums);
   } else {
     lower_warp(at, op, product, sums);

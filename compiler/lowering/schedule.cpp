@@ -104,6 +104,19 @@ void lower_role(Lowering& at, RoleOp role, Operation* before) {
 
 }  // namespace
 
+void finish_earlier_sums(Lowering& at, MmaOp op) {
+  Operation* earlier = op->getPrevNode();
+  while (earlier && !isa<MmaOp, WaitOp>(earlier)) earlier = earlier->getPrevNode();
+  auto wait = dyn_cast_or_null<WaitOp>(earlier);
+  if (!wait || !op.getKeep() || wait.getType() != op.getType() ||
+      Distribution(op.getType()).register_count() < 64)
+    return;
+  if (llvm::all_of(wait->getUsers(), [&](Operation* user) {
+        return user->getBlock() == op->getBlock() && user->isBeforeInBlock(op);
+      }))
+    end_basic_block(at);
+}
+
 void lower_schedule(Lowering& at, Operation* op) {
   if (auto id = dyn_cast<IdOp>(op)) {
     at.set(id, {value_of(at, id.getId())});

@@ -137,6 +137,7 @@ class Pipeliner {
     if (per_stage == 0) return false;
     int64_t stages = std::min<int64_t>(most_stages, (room - epilogue_bytes) / per_stage);
     if (stages < 3) stages = std::min<int64_t>(3, (room - epilogue_bytes / 2) / per_stage);
+    if (stages < 3) stages = std::min<int64_t>(3, (room - epilogue_bytes / 4) / per_stage);
     if (launch_.getStages() > 0) stages = launch_.getStages();
     if (stages < 2)
       explain(rings_.back().loads.front(),

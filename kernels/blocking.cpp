@@ -1,0 +1,54 @@
+#include "kiln/kernels/blocking.h"
+
+#include <numeric>
+
+namespace kiln::kernels {
+
+Blocking choose_blocking(const std::vector<Blocking>& choices, const Value& m, const Value& n,
+                         const Value& ragged) {
+  const int64_t count = std::ssize(choices);
+  std::vector<int64_t> numbers(count);
+  std::iota(numbers.begin(), numbers.end(), 0);
+  if (const int64_t tuned = tunable("blocking", numbers, -1); tuned >= 0) return choices.at(tuned);
+
+  // Guards cannot read the device, and an error here costs only speed.
+  constexpr int typical_sms = 132;
+  Value least = std::numeric_limits<int64_t>::max();
+  for (int64_t number = 0; number < count; ++number) {
+    const Blocking& t = choices[number];
+    const Value tiles = (cast(cdiv(m, t.m * t.cluster), i64) + ragged / 2) * cdiv(n, t.n);
+    // A step takes as long as its multiplying or its loading, and a little of both.
+    const int64_t step = std::max(t.m * t.n, 64 * (t.m + t.n / t.cluster)) + 4 * (t.m + t.n);
+    least = minimum(least, cdiv(tiles, typical_sms / t.cluster) * step * count + number);
+  }
+  int64_t number = 0;
+  while (number + 1 < count && !choose(least % count == number)) ++number;
+  return choices[number];
+}
+
+Tensor aligned_workspace(Values shape, DType type) {
+  const int run = 16 / size_of(type);
+  const Value length = shape.back();
+  shape.back() = cdiv(length, run) * run;
+  const Tensor padded = workspace(shape, type);
+  return choose(length % run == 0) ? padded : padded.slice(-1, 0, length);
+}
+
+void launch_blocks(const Blocking& blocking, const Value& rows, const Value& columns,
+                   const std::function<void()>& body, Location where) {
+  const Value tiles = cdiv(rows, blocking.cluster) * blocking.cluster * columns;
+  launch(
+      {.grid = minimum(resident_blocks(), tiles),
+       .warps = blocking.warps,
+       .cluster = blocking.cluster,
+       .occupancy = blocking.occupancy,
+       .dependent = true},
+      [&] {
+        start_next_launch();
+        wait_for_previous_launch();
+        body();
+      },
+      where);
+}
+
+}  // namespace kiln::kernels

@@ -1,0 +1,100 @@
+#include "kiln/kernels/blocking.h"
+#include "kiln/kernels/common.h"
+#include "kiln/kernels/families.h"
+
+namespace kiln::kernels {
+namespace {
+
+void require_group_size(int size) {
+  require(size == 32 || size == 64 || size == 128 || size == 256,
+          "group_size must be 32, 64, 128 or 256");
+}
+
+Value words_for(const Value& depth) { return cdiv(depth, 32) * 4; }
+
+/// Tiles of the transposed result: the weights are the first factor, which may be in registers.
+std::vector<Blocking> int4_blockings(const Value& tokens) {
+  if (choose(tokens > 64) && target().wgmma) return {{128, 128, 128, 8}, {64, 128, 128, 4}};
+  if (choose(tokens > 32)) return {{128, 64, 128, 8}, {64, 64, 128, 4}};
+  const int64_t n = choose(tokens > 16) ? 32 : 16;
+  if (!target().wgmma) return {{64, n, 256, 4}};
+  return {{128, n, 256, 8},      {64, n, 256, 4, 1, 2}, {128, n, 512, 8},
+          {64, n, 512, 4, 1, 2}, {128, n, 128, 8},      {64, n, 128, 4, 1, 2}};
+}
+
+/// x[M,K] times the transpose of the weight [N,K] that `quantize_int4` packed. The integers are
+/// exact as 16-bit floats, so a group's scale is applied to its sums and not to each weight.
+Tensor int4_matmul(Tensor x, Tensor packed, Tensor scales, std::optional<Tensor> zeros_given,
+                   int group_size) {
+  require(x.rank() == 2 && is_half(x.dtype()), "x must be a matrix of f16 or bf16");
+  require_group_size(group_size);
+  require(packed.rank() == 2 && packed.dtype() == i32, "packed must be a matrix of i32");
+  require(packed.dim(1) == words_for(x.dim(1)), "packed must have 4 words for each 32 of K");
+  const Values groups{cdiv(x.dim(1), group_size), packed.dim(0)};
+  require_shape(scales, groups, "scales must be [K / group_size, N], rounded up");
+  require(is_half(scales.dtype()) || scales.dtype() == f32, "scales must be f16, bf16 or f32");
+  if (zeros_given) require_shape(*zeros_given, groups, "zeros must have the shape of scales");
+  require(!zeros_given || zeros_given->dtype() == u8, "zeros must be u8");
+  const Tensor y = output({x.dim(0), packed.dim(0)}, x.dtype());
+  work(2 * cast(y.numel(), i64) * x.dim(1),
+       4 * cast(packed.numel(), i64) + 2 * (cast(x.numel(), i64) + y.numel() + scales.numel()));
+
+  Blocking t = choose_blocking(int4_blockings(x.dim(0)), y.dim(1), y.dim(0));
+  t.k = std::max<int64_t>(t.k, group_size);
+  const int64_t parts = t.k / group_size;
+  const Value rows = cdiv(y.dim(1), t.m), columns = cdiv(y.dim(0), t.n);
+  launch_blocks(t, rows, columns, [&] {
+    for (auto [i, j] : my_tiles(rows, columns)) {
+      Var acc = zeros({t.m, t.n}, f32);
+      for (Value k : range(cdiv(x.dim(1), t.k))) {
+        const Values words = split(load(packed.tile({t.m, t.k / 8}, {i, k})), 1, parts);
+        const Values inputs = split(load(x.transpose().tile({t.k, t.n}, {k, j})), 0, parts);
+        for (int64_t p = 0; p < parts; ++p) {
+          const auto of_group = [&](const Tensor& table) {
+            return load(table.transpose().tile({t.m, 1}, {i, k * parts + p}));
+          };
+          const Value scale = widen(of_group(scales));
+          const Value w =
+              unpack_int4(words[p], zeros_given ? of_group(*zeros_given) : 8, x.dtype());
+          acc += mma(w, inputs[p]) * scale;
+        }
+      }
+      store(y.transpose().tile({t.m, t.n}, {i, j}), cast(acc, y.dtype()));
+    }
+  });
+  return y;
+}
+
+/// Rounds each group of a row of w[N,K] to 16 even steps that span it and include zero. Gives
+/// packed, scales and zeros, with w about (number - zero) * scale.
+void quantize_int4(Tensor w, int group_size) {
+  require(w.rank() == 2 && (is_half(w.dtype()) || w.dtype() == f32),
+          "w must be a matrix of f16, bf16 or f32");
+  require_group_size(group_size);
+  const Value groups = cdiv(w.dim(1), group_size);
+  const Tensor packed = output({w.dim(0), words_for(w.dim(1))}, i32);
+  const Tensor scales = output({groups, w.dim(0)}, w.dtype());
+  const Tensor zero_points = output({groups, w.dim(0)}, u8);
+  const int64_t rows = 4096 / group_size;
+  launch({.grid = cdiv(w.dim(0), rows) * groups, .warps = 4}, [&] {
+    const Values at{block() / groups, block() % groups};
+    const Value v = widen(load(w.tile({rows, group_size}, at)));
+    const Value low = minimum(min(v, 1, keep_dims), 0), high = maximum(max(v, 1, keep_dims), 0);
+    const Value scale = cast(high / 15 - low / 15, w.dtype(), Rounding::up);
+    const Value step = where(scale == 0, 1, widen(scale)), zero = round(-low / step);
+    store(packed.tile({rows, group_size / 8}, at),
+          pack_int4(cast(clamp(round(v / step) + zero, 0, 15), i32)));
+    store(scales.transpose().tile({rows, 1}, at), scale);
+    store(zero_points.transpose().tile({rows, 1}, at), cast(zero, u8));
+  });
+}
+
+}  // namespace
+
+void add_int4_kernels(std::vector<Kernel>& library) {
+  library.push_back(
+      define("int4_matmul", int4_matmul, {"x", "packed", "scales", "zeros", {"group_size", 128}}));
+  library.push_back(define("quantize_int4", quantize_int4, {"w", {"group_size", 128}}));
+}
+
+}  // namespace kiln::kernels

@@ -1,0 +1,95 @@
+#include "kiln/kernels/blocking.h"
+#include "kiln/kernels/common.h"
+#include "kiln/kernels/families.h"
+
+namespace kiln::kernels {
+namespace {
+
+std::vector<Blocking> sparse_blockings() {
+  if (!target().wgmma) return {{128, 128, 64, 8}, {64, 64, 64, 4}};
+  return {{128, 256, 64, 8, 2}, {256, 128, 128, 8, 2}, {256, 128, 64, 8, 2},
+          {256, 192, 64, 8, 2}, {256, 128, 128, 8},    {256, 192, 64, 8},
+          {128, 256, 64, 8},    {128, 128, 128, 8},    {64, 64, 128, 4}};
+}
+
+/// The matrix that `compress_sparse` made `kept` and `positions` of, times b[K,N].
+Tensor sparse_matmul(Tensor kept, Tensor positions, Tensor b) {
+  require(kept.rank() == 2 && b.rank() == 2, "kept and b must be matrices");
+  require(is_half(b.dtype()) && kept.dtype() == b.dtype(), "kept and b must both be f16 or bf16");
+  require(2 * kept.dim(1) == b.dim(0) && b.dim(0) % 4 == 0,
+          "kept must be [M,K/2] for b[K,N], and K a multiple of 4");
+  require(size_of(positions.dtype()) == 2 && is_integer(positions.dtype()),
+          "positions must be 16-bit integers");
+  require_shape(positions, {cdiv(b.dim(0), 16), kept.dim(0)},
+                "positions must be [K/16, M], rounded up");
+  const Tensor c = output({kept.dim(0), b.dim(1)}, b.dtype());
+  work(2 * cast(c.numel(), i64) * b.dim(0), 2 * (cast(kept.numel(), i64) + b.numel() + c.numel()));
+
+  const Blocking t = choose_blocking(sparse_blockings(), c.dim(0), c.dim(1));
+  const Value rows = cdiv(c.dim(0), t.m), columns = cdiv(c.dim(1), t.n);
+  launch_blocks(t, rows, columns, [&] {
+    for (auto [i, j] : my_tiles(rows, columns)) {
+      Var acc = zeros({t.m, t.n}, f32);
+      for (Value k : range(cdiv(b.dim(0), t.k)))
+        acc = mma_sparse(kept.tile({t.m, t.k / 2}, {i, k}),
+                         load(positions.view(u16).transpose().tile({t.m, t.k / 16}, {i, k})),
+                         b.tile({t.k, t.n}, {k, j}), acc);
+      store(c.tile({t.m, t.n}, {i, j}), cast(acc, c.dtype()));
+    }
+  });
+  return c;
+}
+
+/// Stops at the first four of this tile, which starts at `origin`, that has too many nonzeros.
+void refuse_crowded(const Value& fours, const Values& origin) {
+  const Shape shape{fours.dim(0), fours.dim(1)};
+  const int64_t none = shape[0] * shape[1];
+  const Value first =
+      min(where(sum(fours != 0, 2) > 2, iota(shape, 0) * shape[1] + iota(shape, 1), none));
+  for (auto _ : when(first < none)) {
+    const Value column = origin[1] + first % shape[1] * 4;
+    print("compress_sparse: row {} has more than two nonzeros in columns {} to {}",
+          {origin[0] + first / shape[1], column, column + 3});
+    check(first == none,
+          "the weight is not 2:4 sparse; prune=true keeps the two largest of each four");
+  }
+}
+
+/// Gives kept[M,K/2], the two largest magnitudes in each four along a row of w[M,K], and their
+/// positions[K/16,M]. Unless it may `prune`, the other two must be zero.
+void compress_sparse(Tensor w, bool prune) {
+  require(w.rank() == 2 && is_half(w.dtype()), "w must be a matrix of f16 or bf16");
+  require(w.dim(1) % 4 == 0, "a row's length must be a multiple of 4");
+  const Tensor kept = output({w.dim(0), w.dim(1) / 2}, w.dtype());
+  const Tensor positions = output({cdiv(w.dim(1), 16), w.dim(0)}, i16);
+  constexpr int64_t rows = 32, width = 128;
+  const Value columns = cdiv(w.dim(1), width);
+  launch({.grid = cdiv(w.dim(0), rows) * columns, .warps = 4}, [&] {
+    const Values at{block() / columns, block() % columns};
+    const Value fours = reshape(load(w.tile({rows, width}, at)), {rows, width / 4, 4});
+    if (!prune) refuse_crowded(fours, {at[0] * rows, at[1] * width});
+    // Magnitudes order as their bits do, with NaN greatest; the earlier of equals wins.
+    const Value place = iota(fours.shape(), 2);
+    const Value key = (cast(bitcast(fours, u16), i32) & 0x7fff) * 4 + 3 - place;
+    const Value best = max(key, 2, keep_dims);
+    const Value second = max(where(key == best, -1, key), 2, keep_dims);
+    const Value i = 3 - maximum(best & 3, second & 3), j = 3 - minimum(best & 3, second & 3);
+    const auto pick = [&](const Value& chosen) {
+      return max(where(place == chosen, cast(bitcast(fours, u16), i32), 0), 2, keep_dims);
+    };
+    const Value pairs = where(iota({1, 1, 2}, 2) == 0, pick(i), pick(j));
+    store(kept.view(u16).tile({rows, width / 2}, at), cast(reshape(pairs, {rows, -1}), u16));
+    const Value nibbles = reshape(i | (j ^ 1) << 2, {rows, width / 16, 4});
+    store(positions.transpose().tile({rows, width / 16}, at),
+          cast(sum(nibbles << 4 * iota(nibbles.shape(), 2), 2), i16));
+  });
+}
+
+}  // namespace
+
+void add_sparse_kernels(std::vector<Kernel>& library) {
+  library.push_back(define("sparse_matmul", sparse_matmul, {"kept", "positions", "b"}));
+  library.push_back(define("compress_sparse", compress_sparse, {"w", {"prune", false}}));
+}
+
+}  // namespace kiln::kernels

@@ -1,0 +1,53 @@
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+
+#include "kiln/tests/kernels/harness.h"
+
+namespace kiln::test {
+
+inline constexpr const char* all_targets[] = {"sm_80",   "sm_86",   "sm_89",  "sm_90a",
+                                              "sm_100a", "sm_103a", "sm_120a"};
+
+/// The [m,n] sums over k of `term(i, j, k)`.
+template <class Term>
+std::vector<double> sums_of(int64_t m, int64_t n, int64_t depth, Term term) {
+  std::vector<double> sums(m * n);
+  for (int64_t i = 0; i < m; ++i)
+    for (int64_t j = 0; j < n; ++j)
+      for (int64_t k = 0; k < depth; ++k) sums[i * n + j] += term(i, j, k);
+  return sums;
+}
+
+inline double at(const Data& matrix, int64_t row, int64_t column) {
+  return matrix.values[row * matrix.shape.back() + column];
+}
+
+/// Each element is within a rounding of its own size, and `noise` times the typical size. NaN must
+/// match NaN.
+inline void check_close(const Data& result, const std::vector<double>& expected,
+                        double noise = 1e-5) {
+  REQUIRE(result.values.size() == expected.size());
+  double squares = 0;
+  for (const double value : expected) squares += std::isnan(value) ? 0 : value * value;
+  const double typical = std::sqrt(squares / std::max<double>(1, std::ssize(expected)));
+  const double rounding = result.dtype == bf16 ? 0x1p-8 : result.dtype == f16 ? 0x1p-11 : 0x1p-23;
+  for (size_t i = 0; i < expected.size(); ++i) {
+    const double got = result.values[i], wanted = expected[i];
+    if (std::isnan(wanted)
+            ? !std::isnan(got)
+            : !(std::abs(got - wanted) <= rounding * std::abs(wanted) + noise * typical))
+      FAIL("element " << i << " is " << got << ", not " << wanted);
+  }
+}
+
+inline void check_against(const Trial& trial, const std::vector<double>& expected,
+                          double noise = 1e-5) {
+  INFO(trial.kernel << " for " << trial.target << ", from " << trial.inputs[0].values.size()
+                    << " elements");
+  for_each_result(trial,
+                  [&](const std::vector<Data>& out) { check_close(out[0], expected, noise); });
+}
+
+}  // namespace kiln::test

@@ -1,0 +1,175 @@
+"""Checks a suite of cases, and times each beside its peers in alternating rounds."""
+
+import argparse
+import functools
+import importlib
+import json
+import multiprocessing
+import os
+import statistics
+import sys
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from peers import measure
+from peers.pytorch import Run
+
+PATIENCE_SECONDS = 600
+
+
+@dataclass
+class Setup:
+    kernel: str
+    inputs: list[Any]
+    settings: dict[str, Any]
+    flops: float
+    peers: dict[str, Run]
+    # The part of a result that is checked, and its true value.
+    sample: Callable[[Any], Any]
+    truth: Callable[[], Any]
+    bytes: int = 0
+    # Peers that do another job, with their operations or bytes for each of ours.
+    scales: dict[str, float] = field(default_factory=dict)
+    tolerance: float = 0.01
+    # So many sets of inputs take turns, so that they do not stay in L2.
+    rotation: int = 1
+
+
+@dataclass
+class Suite:
+    kinds: dict[str, Callable[..., Setup]]
+    standard_cases: Callable[[str], list[str]]
+
+
+def library(name: str) -> Any:
+    return importlib.import_module("kiln").library[name]
+
+
+def numbers(words: list[str]) -> dict[str, int]:
+    return {key: int(value) for key, value in (word.split("=") for word in words)}
+
+
+def prepare(line: str, suite: Suite) -> Callable[[int], dict[str, Any]]:
+    """Compiles and checks a case. The result times it, in so many rounds."""
+    (kind, *words), *choices = (part.split() for part in line.split("|"))
+    setup = suite.kinds[kind](**numbers(words))
+    setups = [setup, *(suite.kinds[kind](**numbers(words)) for _ in range(setup.rotation - 1))]
+    truth = setup.truth()
+    contenders, errors, notes = {}, {}, {}
+
+    def enter(who: str, runs: list[Run]) -> None:
+        try:
+            result = runs[0]()
+        except Exception as error:
+            if who == "kiln":
+                raise
+            notes[who] = str(error).splitlines()[0]
+            return
+        contenders[who] = runs
+        if who not in ("copy", *setup.scales):
+            errors[who] = float((setup.sample(result) - truth).norm() / truth.norm())
+
+    kernel = library(setup.kernel)
+    kernels = {"kiln": kernel} | {" ".join(c): kernel.configured(**numbers(c)) for c in choices}
+    for name, each in kernels.items():
+        enter(name, [functools.partial(each, *s.inputs, **s.settings) for s in setups])
+        if not errors.get(name, 0) < setup.tolerance:
+            raise ValueError(f"{name} is wrong: relative error {errors[name]:.2g}")
+
+    def timed(rounds: int) -> dict[str, Any]:
+        # A peer may tune itself in its first call, which needs a quiet GPU.
+        for who in setup.peers:
+            enter(who, [each.peers[who] for each in setups])
+        seconds = measure.race(contenders, rounds)
+        ours = seconds.pop("kiln")
+        seconds = {who: t / setup.scales.get(who, 1) for who, t in seconds.items()}
+        row = {"kernel": setup.kernel, "seconds": ours, "flops": setup.flops, "bytes": setup.bytes}
+        if rivals := setup.peers.keys() & seconds.keys():
+            who = min(rivals, key=lambda rival: seconds[rival])
+            row |= {"baseline": who, "baseline_seconds": seconds[who]}
+            row["speedup"] = seconds[who] / ours
+        return row | {"peers": seconds, "errors": errors, "notes": notes}
+
+    return timed
+
+
+def work(
+    lines: list[str], suite: Suite, rounds: int, all_prepared: Any, gpu: Any, results: Any
+) -> None:
+    """Compiling takes far longer than timing, so processes share it, and then time in turn."""
+    cases = []
+    for line in lines:
+        row = {"case": line.split("|")[0].strip(), "device": measure.device_name()}
+        try:
+            cases.append((row, prepare(line, suite)))
+        except Exception as error:
+            results.put(row | {"error": f"{type(error).__name__}: {error}"})
+        torch.cuda.empty_cache()
+    all_prepared.wait()
+    with gpu:
+        for row, timed in cases:
+            try:
+                results.put(row | timed(rounds))
+            except Exception as error:
+                results.put(row | {"error": f"{type(error).__name__}: {error}"})
+    all_prepared.wait()
+
+
+def format_row(row: dict[str, Any]) -> str:
+    if "error" in row:
+        return f"{row['case']:<48} FAILED: {row['error']}"
+    rate = f"{row['flops'] / row['seconds'] / 1e12:5.0f} TFLOP/s"
+    rate += f" {row['bytes'] / row['seconds'] / 1e9:5.0f} GB/s" if row["bytes"] else ""
+    ratios = "".join(f"  {t / row['seconds']:.3f}x {who}" for who, t in row["peers"].items())
+    notes = "".join(f"\n  {who}: {note}" for who, note in row["notes"].items())
+    return f"{row['case']:<48} {rate}  error {row['errors']['kiln']:.1e}{ratios}{notes}"
+
+
+def parser_for(suite: Suite, description: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        description=description, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("kinds", nargs="*", metavar="KIND", help=", ".join(suite.kinds))
+    parser.add_argument("--json", type=Path, metavar="FILE", help="write the results here too")
+    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--jobs", type=int, default=min(os.cpu_count() or 1, 12))
+    return parser
+
+
+def run(suite: Suite, request: argparse.Namespace) -> int:
+    """Gives the exit status."""
+    if request.kinds == ["-"]:
+        lines = [line for line in sys.stdin if line.strip()]
+    elif unknown := set(request.kinds) - set(suite.kinds):
+        print(f"there is no kind '{unknown.pop()}'", file=sys.stderr)
+        return 2
+    else:
+        lines = [line for kind in request.kinds or suite.kinds for line in suite.standard_cases(kind)]
+
+    jobs = max(min(request.jobs, len(lines)), 1)
+    context = multiprocessing.get_context("fork")
+    shared = (context.Barrier(jobs), context.Lock(), results := context.Queue())
+    for job in range(jobs):
+        arguments = (lines[job::jobs], suite, request.rounds, *shared)
+        context.Process(target=work, args=arguments, daemon=True).start()
+    rows: list[dict[str, Any]] = []
+    speedups = defaultdict(list)
+    order = [line.split("|")[0].strip() for line in lines]
+    for _ in lines:
+        row = results.get(timeout=PATIENCE_SECONDS)
+        if "speedup" in row:
+            speedups[row["case"].split()[0]].append(row["speedup"])
+        rows.append(row)
+        rows.sort(key=lambda row: order.index(row["case"]))
+        print(format_row(row), flush=True)
+        if request.json:  # After each case, so that a run that is cut short loses nothing.
+            request.json.write_text(json.dumps(rows, indent=1) + "\n")
+    for kind, ratios in speedups.items():
+        mean = statistics.geometric_mean(ratios)
+        print(f"{kind}: geometric mean {mean:.3f}x, lowest {min(ratios):.3f}x")
+    return int(any("error" in row for row in rows))
