@@ -2,11 +2,13 @@
 
 // All that a kernel's author includes.
 
+#include "kiln/dsl/block_scales.h"
 #include "kiln/dsl/control.h"
 #include "kiln/dsl/debug.h"
 #include "kiln/dsl/host.h"
 #include "kiln/dsl/int4.h"
 #include "kiln/dsl/jit.h"
+#include "kiln/dsl/launch_control.h"
 #include "kiln/dsl/math.h"
 #include "kiln/dsl/memory.h"
 #include "kiln/dsl/mma.h"
@@ -19,6 +21,7 @@
 #include "kiln/dsl/schedule.h"
 #include "kiln/dsl/scheduler.h"
 #include "kiln/dsl/shape.h"
+#include "kiln/dsl/tensor_memory.h"
 #include "kiln/dsl/threads.h"
 #include "kiln/dsl/tiled.h"
 #include "kiln/dsl/tiling.h"

@@ -6,6 +6,7 @@
 #include "kiln/compiler/ir/uses.h"
 #include "kiln/dsl/host.h"
 #include "kiln/dsl/mma.h"
+#include "kiln/dsl/tensor_memory.h"
 #include "kiln/dsl/trace/view.h"
 
 namespace kiln {
@@ -33,6 +34,7 @@ struct PipelineState {
   Position producer, consumer;
   std::deque<Tally> tallies;
   std::vector<ir::ArriveOp> releases;
+  std::vector<ir::CommitOp> commits;
   bool multicast = false;
 };
 
@@ -98,6 +100,9 @@ void set_counts(PipelineState& state) {
   state.full.set_arrivals(total_arrivals(state, true));
   state.empty.set_arrivals(total_arrivals(state, false) * (state.multicast ? cluster_size() : 1));
   for (ir::ArriveOp release : state.releases) release.setAllPeers(state.multicast);
+  for (ir::CommitOp commit : state.commits)
+    if (state.multicast)
+      commit.getBlocksMutable().assign(tracing().get(cast((1 << cluster_size()) - 1, i32)));
 }
 
 Value wait_for_slot(PipelineState& state, bool produces) {
@@ -164,6 +169,14 @@ void Stage::release(Location where) const {
 
 void Stage::release_after(const Operand& pending) const {
   after(pending, [&] { release(pending.where); });
+}
+
+void Stage::release_after_products(Location where) const {
+  if (state_->tally.produces) refuse_at(where, "release is for a stage from `consume`");
+  arrive_after_products(state_->pipeline->empty[state_->slot], {}, where);
+  state_->pipeline->commits.push_back(
+      llvm::cast<ir::CommitOp>(tracing().builder.getBlock()->back()));
+  state_->tally.arrivals = 1;
 }
 
 Stage Pipeline::produce(Location where) const { return take_stage(state_, true, where); }

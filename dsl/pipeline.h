@@ -25,6 +25,8 @@ class KILN_API Stage {
   void release(Location where = Location::current()) const;
   /// Releases the stage once the product `pending`, which reads it, is done.
   void release_after(const Operand& pending) const;
+  /// Releases the stage once the role's `start_mma`s so far are done.
+  void release_after_products(Location where = Location::current()) const;
 
  private:
   std::shared_ptr<detail::StageState> state_;

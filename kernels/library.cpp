@@ -12,6 +12,7 @@ std::span<const Kernel> library() {
     std::vector<Kernel> list;
     kernels::add_attention_kernels(list);
     kernels::add_attention_backward_kernels(list);
+    kernels::add_block_scaled_kernels(list);
     kernels::add_decode_kernels(list);
     kernels::add_mla_kernels(list);
     kernels::add_elementwise_kernels(list);

@@ -444,4 +444,53 @@ def FenceOp : Kiln_Op<"fence"> {
   let assemblyFormat = "attr-dict";
 }
 
+//===--- Tensor memory; see cells.h ---===//
+
+def CellsOp : Kiln_Op<"cells"> {
+  let summary = "`rows` by `columns` 32-bit cells, from column `offset` of the block's allocation";
+  let description = [{
+    The products of `pair` cells span two blocks. `transient` cells are free after their last use.
+  }];
+  let arguments = (ins StrAttr:$name, I32Attr:$rows, I32Attr:$columns, UnitAttr:$pair,
+                       UnitAttr:$transient, OptionalAttr<I32Attr>:$offset);
+  let results = (outs Res<CellsType, "", [MemAlloc]>:$result);
+  let assemblyFormat = "$name attr-dict";
+}
+
+def CellsLoadOp : Kiln_Op<"cells_load"> {
+  let summary = "The tile that starts at `column`";
+  let arguments = (ins Reads<CellsType>:$cells, I32:$column, ThreadsAttr:$layout);
+  let results = (outs Tile:$result);
+  let assemblyFormat = "$cells `[` $column `]` attr-dict `:` type($result)";
+}
+
+def CellsStoreOp : Kiln_Op<"cells_store"> {
+  let summary = "The reverse of `cells_load`. Narrow elements share a cell";
+  let arguments = (ins Tile:$value, Writes<CellsType>:$cells, I32:$column, ThreadsAttr:$layout);
+  let assemblyFormat = "$value `,` $cells `[` $column `]` attr-dict `:` type($value)";
+}
+
+def CellsMmaOp : Kiln_Op<"cells_mma"> {
+  let summary = "Starts adding a b to the cells at `column`, which count as zero unless `keep`";
+  let description = [{
+    Factors of fewer than 8 bits are given as bytes. With `scales`, those of A and of B, each `group`
+    elements along K have a factor of `scale_type`.
+  }];
+  let arguments = (ins Reads<AnyTypeOf<[WindowType, CellsType]>>:$a, Reads<WindowType>:$b,
+                       Updates<CellsType>:$cells, I32:$column, I32:$a_column, I1:$keep,
+                       Arg<Variadic<CellsType>, "", [MemRead]>:$scales, StrAttr:$a_type,
+                       StrAttr:$b_type, DefaultValuedStrAttr<StrAttr, "">:$scale_type,
+                       DefaultValuedAttr<I32Attr, "0">:$group);
+  let assemblyFormat = [{
+    $a_type $a `[` $a_column `]` `,` $b_type $b `to` $cells `[` $column `]` `if` $keep
+    (`scaled` $scales^)? attr-dict `:` type($a) `,` qualified(type($b))
+  }];
+}
+
+def CommitOp : Kiln_Op<"commit"> {
+  let summary = "One arrival when the role's `cells_mma`s so far are done; here, or in `blocks`";
+  let arguments = (ins BarriersType:$barriers, I32:$index, Optional<I32>:$blocks);
+  let assemblyFormat = "$barriers `[` $index `]` (`in` $blocks^)? attr-dict";
+}
+
 #endif

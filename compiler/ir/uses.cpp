@@ -9,7 +9,8 @@ SmallVector<Touch, 2> touches_of(Operation* op) {
   if (isa<WindowOp>(op)) return touches;
   auto copy = dyn_cast<CopyOp>(op);
   auto product = dyn_cast<MmaOp>(op);
-  const bool async_proxy = copy ? copy.getEngine() == Engine::tma : product && product.getAsync();
+  const bool async_proxy = copy ? copy.getEngine() == Engine::tma
+                                : isa<CellsMmaOp>(op) || (product && product.getAsync());
   for (Value operand : op->getOperands()) {
     if (isa<MemoryType>(operand.getType())) touches.push_back({op, operand, Value(), true});
     auto window = operand.getDefiningOp<WindowOp>();
@@ -75,9 +76,10 @@ bool is_solo(RoleOp role) {
     if (auto store = dyn_cast<StoreOp>(op)) return WalkResult(success(!is_tile(store.getValue())));
     if (auto atomic = dyn_cast<AtomicOp>(op))
       return WalkResult(success(!is_tile(atomic) && atomic.getOrdering() == Ordering::relaxed));
-    const bool scalar = llvm::none_of(op->getResults(), is_tile) &&
-                        (isMemoryEffectFree(op) || isa<scf::SCFDialect>(op->getDialect()) ||
-                         isa<AwaitOp, ArriveOp, WaitOp, WaitGroupOp, FenceOp>(op));
+    const bool scalar =
+        llvm::none_of(op->getResults(), is_tile) &&
+        (isMemoryEffectFree(op) || isa<scf::SCFDialect>(op->getDialect()) ||
+         isa<AwaitOp, ArriveOp, WaitOp, WaitGroupOp, FenceOp, CellsMmaOp, CommitOp>(op));
     return WalkResult(success(scalar));
   });
   return !result.wasInterrupted();
@@ -86,6 +88,7 @@ bool is_solo(RoleOp role) {
 bool reaches_other_blocks(Operation* op) {
   if (auto arrive = dyn_cast<ArriveOp>(op)) return arrive.getPeer() || arrive.getAllPeers();
   if (auto copy = dyn_cast<CopyOp>(op); copy && copy.getMulticast()) return true;
+  if (auto commit = dyn_cast<CommitOp>(op); commit && commit.getBlocks()) return true;
   return llvm::any_of(op->getOperands(), [](Value operand) {
     auto window = operand.getDefiningOp<WindowOp>();
     return window && window.getPeer();

@@ -181,8 +181,9 @@ void Lowering::lower_operation(Operation* op) {
             FragmentOp, AssembleOp>([&](auto) { lower_movement(*this, op); })
       .Case<IdOp, WaitGroupOp, ArriveOp, AwaitOp, SyncOp, ClusterStartedOp, FenceOp>(
           [&](auto) { with_timer(*this, op, [&] { lower_schedule(*this, op); }); })
+      .Case<CellsLoadOp, CellsStoreOp, CellsMmaOp, CommitOp>([&](auto) { lower_cells(*this, op); })
       // Their users look through them, so they last until the end.
-      .Case<AssumeOp, GlobalOp, AllocOp, WindowOp, BarriersOp, NoTokenOp>([](auto) {})
+      .Case<AssumeOp, GlobalOp, AllocOp, WindowOp, BarriersOp, CellsOp, NoTokenOp>([](auto) {})
       .Default([&](Operation*) {
         if (!op->hasTrait<OpTrait::Elementwise>())
           fail(op, "cannot lower {}", op->getName().getStringRef().str());
@@ -201,7 +202,9 @@ void Lowering::lower_launch() {
   setInsertionPointToEnd(&body);
   drain_bulk_copies(*this, body);
   finish_timers(*this);
+  close_tensor_memory(*this);
   setInsertionPointAfter(entry_);
+  open_tensor_memory(*this);
   emit_prologue(*this, has_cluster_barrier);
   for (auto [role_body, before] : bodies)
     before->getBlock()->getOperations().splice(before->getIterator(), role_body->getOperations());

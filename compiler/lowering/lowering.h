@@ -87,6 +87,11 @@ void lower(Lowering& at, AtomicOp op);
 // products.cpp
 void lower(Lowering& at, MmaOp op);
 void lower(Lowering& at, WaitOp op);
+// cells.cpp
+void lower_cells(Lowering& at, Operation* op);
+/// Allocates the launch's tensor memory, and frees it. Both are for all of the block's threads.
+void open_tensor_memory(Lowering& at);
+void close_tensor_memory(Lowering& at);
 // copies.cpp
 void lower(Lowering& at, CopyOp op);
 // schedule.cpp

@@ -1,6 +1,6 @@
 #include "kiln/compiler/ir/products.h"
 
-#include "kiln/compiler/lowering/addresses.h"
+#include "kiln/compiler/lowering/descriptor.h"
 
 namespace kiln::ir {
 void finish_earlier_sums(Lowering& at, MmaOp op);  // MOVE
@@ -93,68 +93,6 @@ void lower_warp(Lowering& at, MmaOp op, const Product& product, Registers& sums)
     });
   }
 }
-
-/// A factor in shared memory, as wgmma's descriptors see it.
-class Descriptor {
- public:
-  /// `depth` is the window's axis that is K; this warpgroup's part starts at `start` on the other.
-  Descriptor(Lowering& at, MmaOp op, Value window, int depth, Value start)
-      : access_(window),
-        storage_(access_.alloc),
-        k_axis_(access_.axes[depth]),
-        x_axis_(access_.axes[1 - depth]) {
-    const int inner = storage_.inner_axis(), width = storage_.swizzle() ? storage_.swizzle() : 16;
-    const int outer = inner == k_axis_ ? x_axis_ : k_axis_;
-    transposed = inner == x_axis_;
-    if ((inner != k_axis_ && !(transposed && access_.bytes == 2)) ||
-        storage_.inner_extent() * access_.bytes != width || storage_.offset(outer, 1) != width ||
-        !is_multiple_of(access_.origin[outer], 8) ||
-        !is_multiple_of(access_.origin[inner],
-                        (transposed ? width : std::min(width, 32)) / access_.bytes))
-      fail(op,
-           "mma: tensor cores cannot read '{}' as it is laid out or from where its window starts\n"
-           "  rows must be as wide as the swizzle, and a window must start on a multiple of 8 rows",
-           access_.alloc.getName().str());
-    const int64_t next_box = storage_.offset(inner, storage_.inner_extent()),
-                  eight_rows = storage_.offset(outer, 8);
-    const bool swapped = transposed && !storage_.swizzle();
-    const int64_t leading = swapped ? eight_rows : next_box,
-                  stride = swapped ? next_box : eight_rows;
-    const int mode = width == 128 ? 1 : width == 64 ? 2 : width == 32 ? 3 : 0;
-    high = static_cast<uint32_t>(stride >> 4) | static_cast<uint32_t>(mode) << 30;
-
-    // A constant origin can lie inside a box, so it joins the offset of each step.
-    Access moved = access_;
-    if (const std::optional<int64_t> known = constant_of(moved.origin[k_axis_])) {
-      k_origin_ = *known;
-      moved.origin[k_axis_] = at.i32(0);
-    } else if (!is_multiple_of(moved.origin[k_axis_], storage_.period(k_axis_))) {
-      fail(op, "mma: a window that moves along K must move by multiples of {} elements",
-           storage_.period(k_axis_));
-    }
-    moved.origin[x_axis_] = at.add(moved.origin[x_axis_], start);
-    low = at.add(at.div(at.bit_and(unswizzled_address(at, moved), 0x3ffff), 16),
-                 ((leading >> 4) & 0x3fff) << 16);
-  }
-
-  /// Sets the 64-bit register `name` for the atom at (x, k), from `low` in operand `operand`.
-  std::string text(const char* name, size_t operand, int64_t x, int64_t k) const {
-    const int64_t step =
-        (storage_.offset(x_axis_, x) + storage_.offset(k_axis_, k_origin_ + k)) >> 4;
-    return fmt::format("add.u32 low, ${}, {};\nmov.b64 {}, {{low, 0x{:x}}};\n", operand, step, name,
-                       high);
-  }
-
-  Value low;
-  uint32_t high = 0;
-  bool transposed = false;
-
- private:
-  Access access_;
-  Storage storage_;
-  int k_axis_, x_axis_;
-  int64_t k_origin_ = 0;
-};
 
 /// One statement holds the fence, the instructions and the commit, so that nothing which touches
 /// their registers can come between them.

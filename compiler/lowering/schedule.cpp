@@ -20,7 +20,7 @@ Value value_of(Lowering& at, Id id) {
 
 void wait_group(Lowering& at, Queue queue, int pending, bool per_thread) {
   if (queue == Queue::mma) {
-    at.ptx(fmt::format("wgmma.wait_group.sync.aligned {};", pending));
+    if (at.target.wgmma) at.ptx(fmt::format("wgmma.wait_group.sync.aligned {};", pending));
   } else if (queue == Queue::cp_async) {
     at.ptx(fmt::format("cp.async.wait_group {};", pending));
   } else {
@@ -121,7 +121,8 @@ void lower_schedule(Lowering& at, Operation* op) {
   if (auto id = dyn_cast<IdOp>(op)) {
     at.set(id, {value_of(at, id.getId())});
   } else if (auto wait = dyn_cast<WaitGroupOp>(op)) {
-    if (wait.getQueue() == Queue::mma && hides_arithmetic(wait)) end_basic_block(at);
+    if (at.target.wgmma && wait.getQueue() == Queue::mma && hides_arithmetic(wait))
+      end_basic_block(at);
     wait_group(at, wait.getQueue(), wait.getPending(), wait.getPerThread());
   } else if (auto arrival = dyn_cast<ArriveOp>(op)) {
     arrive(at, arrival);

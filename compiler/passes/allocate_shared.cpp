@@ -36,7 +36,7 @@ class Lifetimes {
     int first = std::numeric_limits<int>::max(), last = 0;
     for (const Touch& touch : touches_on(alloc, launch_)) {
       Operation* end = touch.op;
-      if (isa<MmaOp>(end)) end = completion_of(end);
+      if (isa<MmaOp, CellsMmaOp>(end)) end = completion_of(end);
       if (!end || isa<CopyOp>(end) || touch.per_thread || Team(end).role != buffer.owner) return;
       Operation* start = alloc->getBlock()->findAncestorOpInBlock(*touch.op);
       first = std::min(first, starts_.at(start));

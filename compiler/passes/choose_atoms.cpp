@@ -1,4 +1,4 @@
-#include "kiln/compiler/ir/products.h"
+#include "kiln/compiler/ir/cells.h"
 #include "kiln/compiler/ir/uses.h"
 #include "kiln/compiler/passes/passes.h"
 
@@ -15,6 +15,8 @@ std::optional<Product> warpgroup_product(MmaOp op, DType input) {
   const Team team(op);
   const int64_t m = shape_of(op.getA())[0], k = shape_of(op.getB())[0], n = shape_of(op.getB())[1];
   if (team.warps % 4 != 0 || team.first_warp % 4 != 0 || m % 64 != 0) return std::nullopt;
+  if (target_of(op).tensor_memory && !op.getPositions())
+    return tensor_memory_product(target_of(op), input, team.warps, m, n, k);
   const int along_m = static_cast<int>(std::gcd(team.warps / 4, m / 64));
   const int along_n = team.warps / 4 / along_m;
   for (int width = 256; width >= 8; width -= 8) {
@@ -56,6 +58,9 @@ Product checked_choice(MmaOp op) {
   if (atom.threads * product.along_m * product.along_n != Team(op).threads())
     fail(op, "mma: {}x{} atoms of {} threads do not make the role's {} threads", product.along_m,
          product.along_n, atom.threads, Team(op).threads());
+  if (sums_in_tensor_memory(atom) &&
+      (atom.m != instruction_rows(product.m) || Team(op).first_warp % 4 != 0))
+    fail(op, "mma: tensor memory needs whole warpgroups, and atoms of 128 rows wherever they fit");
   if (product.k % atom.k != 0 ||
       (atom.asynchronous && (product.m % (atom.m * product.along_m) != 0 ||
                              product.n % (atom.n * product.along_n) != 0)))

@@ -1,4 +1,4 @@
-#include "kiln/compiler/ir/products.h"
+#include "kiln/compiler/ir/cells.h"
 #include "kiln/compiler/ir/storage.h"
 #include "kiln/compiler/ir/uses.h"
 #include "kiln/compiler/passes/passes.h"
@@ -26,7 +26,7 @@ class Chooser {
       if (touch.window)
         for (auto [axis, extent] : llvm::zip(Access(touch.window).axes, shape_of(touch.window)))
           if (axis >= 0 && extent > 1) spanned_.insert(axis);
-      for_wgmma_ |= isa<MmaOp>(touch.op);
+      for_wgmma_ |= isa<MmaOp, CellsMmaOp>(touch.op);
       for_tma_ |= isa<CopyOp>(touch.op) && touch.async_proxy;
       for_copies_ |= isa<CopyOp>(touch.op);
     }
@@ -63,10 +63,9 @@ class Chooser {
     if (!spanned_.contains(axis)) return false;
     return llvm::all_of(touches_, [&](const Touch& touch) {
       if (isa<CopyOp>(touch.op)) return fixed_inner_axis(alloc_) == axis;
-      auto product = dyn_cast<MmaOp>(touch.op);
-      if (!product) return true;
+      if (!isa<MmaOp, CellsMmaOp>(touch.op)) return true;
       const int along = Access(touch.window).axis_along(axis);
-      return bytes_ == 2 ? along >= 0 : along == (touch.window == product.getA() ? 1 : 0);
+      return bytes_ == 2 ? along >= 0 : along == (touch.window == touch.op->getOperand(0) ? 1 : 0);
     });
   }
 
@@ -78,10 +77,13 @@ class Chooser {
       const Access access(touch.window);
       const int along = access.axis_along(inner);
       int64_t piece = access.shape[along];
-      if (auto op = dyn_cast<MmaOp>(touch.op)) {
-        const bool is_a = touch.window == op.getA();
+      if (isa<MmaOp, CellsMmaOp>(touch.op)) {
+        const bool is_a = touch.window == touch.op->getOperand(0);
         if (along == (is_a ? 1 : 0)) continue;  // Steps along K may start inside a box.
-        piece = is_a ? Product(op).atom.m : Product(op).atom.n;
+        if (auto op = dyn_cast<MmaOp>(touch.op))
+          piece = is_a ? Product(op).atom.m : Product(op).atom.n;
+        else
+          piece = is_a ? instruction_rows(piece) : instruction_columns(cast<CellsMmaOp>(touch.op));
       }
       multiple = std::gcd(multiple, piece);
       if (!is_multiple_of(access.origin[inner], multiple))

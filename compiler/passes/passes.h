@@ -26,10 +26,14 @@ void stage_stores(LaunchOp launch);
 void expand_exchanges(LaunchOp launch);
 /// Turns each `wait` into a count of groups, and refuses reads of pending values.
 void count_waits(LaunchOp launch);
+/// Moves the accumulators of products that sum in tensor memory there, and their waits to barriers.
+void place_accumulators(LaunchOp launch);
 /// Gives each shared tensor its order, padding and swizzle.
 void choose_storage(LaunchOp launch);
 /// Gives each shared tensor and barrier its offset, overlaying those whose lifetimes are apart.
 void allocate_shared(LaunchOp launch);
+/// Gives each matrix in tensor memory its columns.
+void allocate_cells(LaunchOp launch);
 /// Orders the accesses that belong to a role, with barriers and proxy fences.
 void place_barriers(LaunchOp launch);
 /// Rewrites the launch as the scalar code of one thread.

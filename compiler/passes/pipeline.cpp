@@ -35,8 +35,10 @@ ArrayRef<NamedPass> all_passes() {
       {"expand-exchanges", expand_exchanges},
       {"clean", clean},
       {"count-waits", count_waits},  // After everything that adds a copy or moves a wait.
+      {"place-accumulators", place_accumulators},
       {"choose-storage", choose_storage},
       {"allocate-shared", allocate_shared},
+      {"allocate-cells", allocate_cells},
       {"place-barriers", place_barriers},  // After allocation: reused bytes are hazards too.
       {"lower-tiles", lower_tiles},
       {"outline-kernel", outline_kernel},

@@ -201,7 +201,8 @@ class Pipeliner {
         const bool fed = load && llvm::any_of(rings_, [&](const Ring& ring) {
                            return llvm::is_contained(ring.loads, load);
                          });
-        const bool restaged = fed && side == 1 && target_of(op).wgmma &&
+        const bool restaged = fed && side == 1 &&
+                              (target_of(op).wgmma || target_of(op).tensor_memory) &&
                               bytes_of(getElementTypeOrSelf(factor)) != 2 &&
                               op.getDtype() != "f32" && op.getDtype() != "f64" &&
                               (Access::of(load)->contiguous_axis() == 0) == transposed;
@@ -465,7 +466,7 @@ void pipeline_loops(LaunchOp launch) {
   for (Operation* op : collect<Operation*>(launch)) {
     auto sync = dyn_cast<SyncOp>(op);
     const bool leads = op->getBlock() == launch.getBody() && op->isBeforeInBlock(&*start);
-    if ((isa<PtxOp, BarriersOp>(op) && !leads) || (sync && sync.getCluster()) ||
+    if ((isa<PtxOp, BarriersOp, CellsOp>(op) && !leads) || (sync && sync.getCluster()) ||
         reaches_other_blocks(op))
       return decline("the author synchronises by hand at " + describe(op->getLoc()));
   }

@@ -194,7 +194,7 @@ class Placer {
         });
     if (needs_sync) sync_before(op, state);
 
-    if (copy || isa<MmaOp>(op)) {
+    if (copy || isa<MmaOp, CellsMmaOp>(op)) {
       if (!copy || !copy.getBarriers()) state.running.insert(op);
       return;
     }

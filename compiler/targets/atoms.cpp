@@ -32,6 +32,14 @@ Layout banded(int rows, int run, int repeats) {
   return {{{4, 8, rows / 16}, {run, 2, repeats}}, {{run * rows, 1, 16}, {rows, 8, 4 * run * rows}}};
 }
 
+/// Likewise for the 128 lanes of tensor memory, of which warp w reaches only 32 (w % 4) and the
+/// next
+/// 31. Of 8 warps, each takes half of those.
+Layout quartered(int warps, int run, int repeats) {
+  return {{{4, 8, 4, warps / 4}, {run, 2, 8 / warps, repeats}},
+          {{run * 128, 1, 32, 16}, {128, 8, 16, 4 * run * 128}}};
+}
+
 }  // namespace
 
 std::optional<MmaAtom> warp_atom(const Target& target, DType input) {
@@ -79,7 +87,7 @@ std::optional<MmaAtom> warpgroup_atom(const Target& target, DType input, int n) 
 }
 
 std::optional<MmaAtom> sparse_atom(const Target& target, std::optional<MmaAtom> atom) {
-  if (!atom || size_of(atom->input) != 2) return std::nullopt;
+  if (!atom || size_of(atom->input) != 2 || atom->instruction == "tcgen05.mma") return std::nullopt;
   atom->sparse = true;
   atom->k = 32;
   if (!atom->asynchronous) atom->b = Layout({{4, 8}, {2, 4}}, {{16, 1}, {8, 64}});
@@ -92,6 +100,29 @@ std::optional<MmaAtom> sparse_atom(const Target& target, std::optional<MmaAtom> 
   return atom;
 }
 
+std::optional<MmaAtom> tensor_memory_atom(const Target& target, DType input, int m, int n,
+                                          int warps) {
+  const std::optional<DType> accumulator = accumulator_for(input);
+  const bool has_type = is_integer(input) ? target.tensor_memory_integers : target.tensor_memory;
+  if (!has_type || !accumulator || input == f64 || n < 8 || n > 256 ||
+      n % (is_integer(input) && n > 32 ? 16 : 8) != 0 ||
+      !(m == 128 ? warps == 4 || warps == 8 : m == 64 && warps == 4))
+    return std::nullopt;
+  const int run = 4 / size_of(input);
+  return MmaAtom{
+      .name = fmt::format("tcgen05.m{}n{}k{}.w{}.{}", m, n, 8 * run, warps, name_of(input)),
+      .instruction = "tcgen05.mma",
+      .input = input,
+      .accumulator = *accumulator,
+      .m = m,
+      .n = n,
+      .k = 8 * run,
+      .threads = 32 * warps,
+      .asynchronous = true,
+      .a = m == 64 ? banded(64, run, 2) : quartered(warps, run, 2),
+      .c = m == 64 ? banded(64, 2, n / 8) : quartered(warps, 2, n / 8)};
+}
+
 std::optional<MmaAtom> atom_named(const Target& target, std::string_view name) {
   if (name.ends_with(".sparse")) {
     name.remove_suffix(std::string_view(".sparse").size());
@@ -102,11 +133,19 @@ std::optional<MmaAtom> atom_named(const Target& target, std::string_view name) {
   }
   const std::optional<DType> input = dtype_named(name.substr(name.rfind('.') + 1));
   if (!input) return std::nullopt;
-  constexpr std::string_view wide = "wgmma.m64n";
-  int n = 0;
-  if (name.starts_with(wide))
-    std::from_chars(name.data() + wide.size(), name.data() + name.size(), n);
-  std::optional<MmaAtom> atom = n ? warpgroup_atom(target, *input, n) : warp_atom(target, *input);
+  const auto number_after = [&](std::string_view mark, size_t from) {
+    const size_t at = name.find(mark, from);
+    int number = 0;
+    if (at != name.npos)
+      std::from_chars(name.data() + at + mark.size(), name.data() + name.size(), number);
+    return number;
+  };
+  const int m = number_after(".m", 0), n = number_after("n", name.find('.'));
+  std::optional<MmaAtom> atom =
+      name.starts_with("wgmma") ? warpgroup_atom(target, *input, n)
+      : name.starts_with("tcgen05")
+          ? tensor_memory_atom(target, *input, m, n, number_after(".w", 0))
+          : warp_atom(target, *input);
   return atom && atom->name == name ? atom : std::nullopt;
 }
 

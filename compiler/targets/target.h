@@ -17,6 +17,10 @@ struct Target {
   bool tma = false;  ///< Comes with `stmatrix`, `elect`, `try_wait` and byte counts on barriers.
   bool register_budgets = false;
   bool wgmma = false;
+  bool launch_control = false;  ///< A cluster can take over the work of one that has not started.
+  bool tensor_memory = false;   ///< Comes with tcgen05's products, block-scaled and paired too.
+  bool tensor_memory_integers = false;
+  bool warp_block_scales = false;  ///< `mma.sync` takes block-scaled factors.
 };
 
 KILN_API std::span<const Target> targets();

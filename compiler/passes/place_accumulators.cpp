@@ -1,0 +1,288 @@
+// A pending product and the values that pass it on, through loops and into later products, form a
+// chain, which gets cells of tensor memory. Other tiles are stored where they enter a chain, and
+// each `wait` loads. What still flows through the chain's values is never read.
+
+#include "kiln/compiler/ir/cells.h"
+#include "kiln/compiler/ir/facts.h"
+#include "kiln/compiler/passes/passes.h"
+#include "llvm/ADT/EquivalenceClasses.h"
+#include "mlir/Dialect/LLVMIR/LLVMDialect.h"
+
+namespace kiln::ir {
+
+namespace {
+
+Value integer(OpBuilder& builder, Location where, int64_t value) {
+  return arith::ConstantIntOp::create(builder, where, value, 32);
+}
+
+/// Makes a team's products into groups that end in order, as wgmma's do: group g signals barrier
+/// g % 8 of a ring, and every thread waits for each in turn.
+class Groups {
+ public:
+  static constexpr int ring = 8;
+
+  Groups(LaunchOp launch, const Team& team) : team_(team) {
+    OpBuilder builder = OpBuilder::atBlockBegin(launch.getBody());
+    const Location where = launch.getLoc();
+    barriers_ = BarriersOp::create(builder, where, builder.getType<BarriersType>(), "products",
+                                   ring * team.copies, 1, IntegerAttr());
+    for (Value* counter : {&started_, &seen_}) {
+      *counter = LLVM::AllocaOp::create(builder, where, builder.getType<LLVM::LLVMPointerType>(),
+                                        builder.getI32Type(), integer(builder, where, 1));
+      LLVM::StoreOp::create(builder, where, integer(builder, where, 0), *counter);
+    }
+  }
+
+  void commit(OpBuilder& builder, Location where) const {
+    const Value group = read(builder, where, started_);
+    CommitOp::create(builder, where, barriers_, slot_of(builder, where, group), Value());
+    LLVM::StoreOp::create(builder, where,
+                          arith::AddIOp::create(builder, where, group, integer(builder, where, 1)),
+                          started_);
+  }
+
+  void wait(OpBuilder& builder, Location where, int pending) const {
+    const Value seen = read(builder, where, seen_);
+    const Value end = arith::SubIOp::create(builder, where, read(builder, where, started_),
+                                            integer(builder, where, pending));
+    auto loop = scf::ForOp::create(builder, where, seen, end, integer(builder, where, 1));
+    OpBuilder inside = OpBuilder::atBlockBegin(loop.getBody());
+    const Value lap =
+        arith::DivUIOp::create(inside, where, loop.getInductionVar(), integer(inside, where, ring));
+    const Value slot = slot_of(inside, where, loop.getInductionVar());
+    AwaitOp::create(inside, where, barriers_, slot,
+                    arith::AndIOp::create(inside, where, lap, integer(inside, where, 1)));
+    LLVM::StoreOp::create(builder, where, arith::MaxSIOp::create(builder, where, seen, end), seen_);
+  }
+
+ private:
+  static Value read(OpBuilder& builder, Location where, Value counter) {
+    return LLVM::LoadOp::create(builder, where, builder.getI32Type(), counter);
+  }
+
+  Value slot_of(OpBuilder& builder, Location where, Value group) const {
+    const Value slot = arith::RemUIOp::create(builder, where, group, integer(builder, where, ring));
+    if (team_.copies == 1) return slot;
+    const Value warp = IdOp::create(builder, where, builder.getI32Type(), Id::warp, true);
+    const Value own =
+        arith::SubIOp::create(builder, where, warp, integer(builder, where, team_.first_warp));
+    const Value copy =
+        arith::DivUIOp::create(builder, where, own, integer(builder, where, team_.warps));
+    return arith::AddIOp::create(
+        builder, where, slot,
+        arith::MulIOp::create(builder, where, copy, integer(builder, where, ring)));
+  }
+
+  Team team_;
+  Value barriers_, started_, seen_;
+};
+
+/// The values that an operand of a loop, of a terminator or of a product becomes.
+SmallVector<Value, 2> successors_of(OpOperand& use) {
+  Operation *op = use.getOwner(), *parent = op->getParentOp();
+  const unsigned index = use.getOperandNumber();
+  if (isa<MmaOp>(op) && index == 2) return {op->getResult(0)};
+  if (auto loop = dyn_cast<scf::ForOp>(op))
+    return {loop.getTiedLoopResult(&use), loop.getTiedLoopRegionIterArg(&use)};
+  if (auto loop = dyn_cast<scf::WhileOp>(op)) return {loop.getBeforeArguments()[index]};
+  if (isa<scf::ConditionOp>(op))
+    return {parent->getResult(index - 1),
+            cast<scf::WhileOp>(parent).getAfterArguments()[index - 1]};
+  if (!isa<scf::YieldOp>(op)) return {};
+  if (auto loop = dyn_cast<scf::WhileOp>(parent)) return {loop.getBeforeArguments()[index]};
+  if (auto loop = dyn_cast<scf::ForOp>(parent))
+    return {loop.getResult(index), loop.getRegionIterArgs()[index]};
+  return {parent->getResult(index)};
+}
+
+/// Whether `value` exists before `point` and is used after it.
+bool outlives(Value value, Operation* point) {
+  Operation* start = value.getParentBlock()->findAncestorOpInBlock(*point);
+  if (!start || (value.getDefiningOp() && !value.getDefiningOp()->isBeforeInBlock(start)))
+    return false;
+  return llvm::any_of(value.getUsers(), [&](Operation* user) {
+    for (Block* block = value.getParentBlock();;) {
+      Operation *at = block->findAncestorOpInBlock(*point),
+                *use = block->findAncestorOpInBlock(*user);
+      if (!at || !use) return false;  // They are in different branches.
+      if (at != use) return at->isBeforeInBlock(use);
+      if (at == point) return user != point;
+      if (isa<LoopLikeOpInterface>(at)) return true;
+      block = &at->getRegion(!at->getRegion(0).isAncestor(point->getParentRegion())).front();
+    }
+  });
+}
+
+struct Chain {
+  SmallVector<Value> values;
+  SmallVector<MmaOp> products;
+  SmallVector<OpOperand*> entries;
+
+  /// Whether it never has two values at once, as one set of cells needs.
+  bool is_single() const {
+    SmallVector<Operation*> writers(products.begin(), products.end());
+    for (OpOperand* entry : entries)
+      if (!isa<MmaOp>(entry->getOwner())) writers.push_back(entry->getOwner());
+    llvm::sort(writers);
+    return std::ranges::adjacent_find(writers) == writers.end() &&
+           llvm::none_of(writers, [&](Operation* writer) {
+             return llvm::any_of(values, [&](Value value) { return outlives(value, writer); });
+           });
+  }
+};
+
+SmallVector<Chain> find_chains(Block& body, ArrayRef<MmaOp> products) {
+  llvm::EquivalenceClasses<Value> classes;
+  llvm::SetVector<Value> pending;
+  for (MmaOp product : products) classes.insert(product), pending.insert(product);
+  for (size_t next = 0; next < pending.size(); ++next)
+    for (OpOperand& use : Value(pending[next]).getUses())
+      for (const Value successor : successors_of(use)) {
+        classes.unionSets(pending[next], successor);
+        pending.insert(successor);
+      }
+  llvm::MapVector<Value, Chain> chains;
+  for (const Value value : pending) {
+    Chain& chain = chains[classes.getLeaderValue(value)];
+    chain.values.push_back(value);
+    if (auto product = value.getDefiningOp<MmaOp>()) chain.products.push_back(product);
+  }
+  body.walk([&](Operation* op) {
+    for (OpOperand& use : op->getOpOperands()) {
+      if (!is_tile(use.get()) || pending.contains(use.get())) continue;
+      const SmallVector<Value, 2> successors = successors_of(use);
+      if (!successors.empty() && pending.contains(successors[0]))
+        chains[classes.getLeaderValue(successors[0])].entries.push_back(&use);
+    }
+  });
+  return llvm::to_vector(llvm::make_second_range(chains));
+}
+
+class Placer {
+ public:
+  Placer(LaunchOp launch, ArrayRef<MmaOp> products)
+      : team_(products.front()),
+        body_(team_.role ? *team_.role.getBody() : *launch.getBody()),
+        groups_(launch, team_),
+        products_(products) {}
+
+  void run() {
+    for (const Chain& chain : find_chains(body_, products_))
+      if (!chain.is_single()) keep_in_registers(chain);
+    for (const Chain& chain : find_chains(body_, products_)) place(chain);
+    for (WaitGroupOp wait : collect<WaitGroupOp>(body_.getParentOp())) {
+      OpBuilder builder(wait);
+      if (wait.getQueue() == Queue::mma && Team(wait).role == team_.role)
+        groups_.wait(builder, wait.getLoc(), static_cast<int>(wait.getPending()));
+    }
+    OpBuilder builder = OpBuilder::atBlockEnd(&body_);
+    groups_.wait(builder, body_.getParentOp()->getLoc(), 0);
+  }
+
+ private:
+  /// Waits for each product at once, which makes it a chain by itself.
+  static void keep_in_registers(const Chain& chain) {
+    for (MmaOp product : chain.products) {
+      explain(product, "waited for at once: another value of its accumulator is still needed");
+      OpBuilder builder(product->getNextNode());
+      WaitGroupOp::create(builder, product.getLoc(), Queue::mma, 0);
+      auto wait = WaitOp::create(builder, product.getLoc(), product.getType(), product, true);
+      product.getResult().replaceAllUsesExcept(wait, wait);
+    }
+  }
+
+  /// Its place tells the allocator when its life begins.
+  static CellsOp new_cells(const Chain& chain) {
+    SmallVector<Operation*> users;
+    for (OpOperand* entry : chain.entries) users.push_back(entry->getOwner());
+    for (const Value value : chain.values) llvm::append_range(users, value.getUsers());
+    Operation* first = users.front();
+    for (Operation* user : users) {
+      while (!first->getBlock()->findAncestorOpInBlock(*user)) first = first->getParentOp();
+      if (Operation* here = first->getBlock()->findAncestorOpInBlock(*user);
+          here->isBeforeInBlock(first))
+        first = here;
+    }
+    OpBuilder builder(first);
+    const ArrayRef<int64_t> shape = shape_of(chain.values.front());
+    return CellsOp::create(builder, chain.products.front()->getLoc(), builder.getType<CellsType>(),
+                           "accumulator", shape[0], shape[1], false, true, IntegerAttr());
+  }
+
+  void store(Operation* before, Value tile, Value cells) const {
+    OpBuilder builder(before);
+    const Location where = before->getLoc();
+    // A product, or another warp that shares these lanes, may still be reading what was here.
+    groups_.wait(builder, where, 0);
+    if (team_.warps > 4) SyncOp::create(builder, where);
+    CellsStoreOp::create(builder, where, tile, cells, integer(builder, where, 0), layout_of(tile));
+  }
+
+  /// First factors that are in registers take turns in one place for each shape.
+  Value factor_cells(MmaOp product) {
+    const Value a = product.getA();
+    const int64_t rows = shape_of(a)[0],
+                  columns = shape_of(a)[1] * bytes_of(getElementTypeOrSelf(a)) / 4;
+    Value& cells = factors_[{rows, columns}];
+    OpBuilder builder = OpBuilder::atBlockBegin(&body_);
+    if (!cells)
+      cells = CellsOp::create(builder, product.getLoc(), builder.getType<CellsType>(), "factor",
+                              rows, columns, false, false, IntegerAttr());
+    store(product, a, cells);
+    return cells;
+  }
+
+  void place(const Chain& chain) {
+    const Value cells = new_cells(chain);
+    for (OpOperand* entry : chain.entries) {
+      auto product = dyn_cast<MmaOp>(entry->getOwner());
+      if (!product || !product.getKeep() || constant_of(product.getKeep()) != 0)
+        store(entry->getOwner(), entry->get(), cells);
+    }
+    for (const Value value : chain.values) {
+      for (Operation* user : llvm::make_early_inc_range(value.getUsers())) {
+        if (!isa<WaitOp>(user)) continue;
+        OpBuilder builder(user);
+        user->replaceAllUsesWith(CellsLoadOp::create(builder, user->getLoc(), value.getType(),
+                                                     cells, integer(builder, user->getLoc(), 0),
+                                                     layout_of(value)));
+        user->erase();
+      }
+    }
+    for (MmaOp product : chain.products) {
+      const Value a = is_tile(product.getA()) ? factor_cells(product) : product.getA();
+      OpBuilder builder(product);
+      const Location where = product.getLoc();
+      const Value zero = integer(builder, where, 0);
+      const Value keep = product.getKeep() ? Value(product.getKeep())
+                                           : arith::ConstantIntOp::create(builder, where, 1, 1);
+      // One thread starts it, once all are done with its cells and with its barrier's last phase.
+      groups_.wait(builder, where, Groups::ring - 1);
+      SyncOp::create(builder, where);
+      CellsMmaOp::create(builder, where, a, product.getB(), cells, zero, zero, keep, ValueRange(),
+                         product.getDtype(), product.getDtype());
+      groups_.commit(builder, where);
+      product.getResult().replaceAllUsesWith(product.getAccumulator());
+      product.erase();
+    }
+  }
+
+  Team team_;
+  Block& body_;
+  Groups groups_;
+  ArrayRef<MmaOp> products_;
+  DenseMap<std::pair<int64_t, int64_t>, Value> factors_;
+};
+
+}  // namespace
+
+void place_accumulators(LaunchOp launch) {
+  llvm::MapVector<Operation*, SmallVector<MmaOp>> by_role;
+  for (MmaOp product : collect<MmaOp>(launch))
+    if (product.getAsync() && sums_in_tensor_memory(Product(product).atom))
+      by_role[Team(product).role].push_back(product);
+  for (const auto& [role, products] : by_role) Placer(launch, products).run();
+}
+
+}  // namespace kiln::ir

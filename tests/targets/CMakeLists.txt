@@ -1,0 +1,2 @@
+kiln_add_test(blackwell-test SOURCES block_scales_test.cpp tensor_memory_test.cpp
+  LIBRARIES kiln-kernels kiln-sim)
