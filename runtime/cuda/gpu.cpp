@@ -27,6 +27,11 @@ constexpr uint64_t kept_workspace_bytes = uint64_t{256} << 20;
 
 /// A GPU that Kiln does not know runs the PTX of the nearest portable target.
 std::string_view target_of(int capability) {
+  if (const char* asked = std::getenv("KILN_GPU_TARGET"); asked != nullptr && *asked != 0) {
+    for (const auto& [name, needs] : {std::pair("sm_80", 80), {"sm_86", 86}, {"sm_89", 89}})
+      if (std::string_view(asked) == name && capability >= needs) return name;
+    refuse("KILN_GPU_TARGET must be sm_80, sm_86 or sm_89, and no newer than the GPU");
+  }
   switch (capability) {
     case 80: return "sm_80";
     case 86:

@@ -21,6 +21,16 @@ def test_draws_well_formed_svg(kiln):
     assert (columns, top, bottom) == (["0", "1"], ["0", "0", "1"], ["1", "3", "2"])
 
 
+def test_draws_an_atom(library):
+    library("layout", "mma.m16n8k16.bf16.c", "--svg", "c.svg")
+    assert "T31" in (library.folder / "c.svg").read_text()
+    # In the ISA, lane 6 has rows 1 and 9 of columns 4 and 5.
+    places = [library("layout", f"eval(mma.m16n8k16.bf16.c, (6,{v}))").stdout for v in range(4)]
+    assert [divmod(int(place), 16) for place in places] == [(4, 1), (5, 1), (4, 9), (5, 9)]
+    library.refuses("layout", "wgmma.m64n64k16.f16.b", cause="reads b from shared memory")
+    library.refuses("layout", "mma.m16n8k17.f16.a", cause="unknown name")
+
+
 def test_a_failed_drawing_leaves_the_old_file(kiln):
     (kiln.folder / "out.svg").write_text("old")
     kiln.refuses("layout", "(4096,4096):(1,4096)", "--svg", "out.svg", cause="limit")

@@ -26,6 +26,7 @@ PYTHON_MODULES = {
     "pytest": "pytest",
     "ruff": "ruff",
     "scikit_build_core": "scikit-build-core",
+    "triton": "triton==3.9.*",  # Its PTX tests the simulator.
 }
 
 # Wheel: files that show it to be there already, perhaps in a CUDA toolkit.
