@@ -5,6 +5,7 @@
 #include "kiln/dsl/shape.h"
 #include "kiln/dsl/trace/operands.h"
 #include "kiln/dsl/trace/row_tiling.h"
+#include "kiln/dsl/trace/trial.h"
 
 namespace kiln {
 
@@ -86,7 +87,8 @@ class Launches {
     state.place = place;
     // Blocks that wait for each other, or are few on an SM, would leave memory idle.
     const RowTiling& t = state.tiling;
-    if (one_group && t.held && t.rows == 1 && (t.cluster > 1 || t.warps > 8 || !sums_.empty()))
+    if (one_group && t.held && t.rows == 1 &&
+        trial("pf", t.cluster > 1 || t.warps > 8 || !sums_.empty()))
       state.next_row = next_tile;
     return state;
   }
@@ -101,7 +103,8 @@ class Launches {
     // Two registers for each element of a chunk, or four with column sums.
     const int64_t per_thread = std::max<int64_t>(32, cdiv(t.rows * t.columns, 32 * t.warps));
     const int warps_an_sm = static_cast<int>((sums_.empty() ? 1024 : 512) / per_thread);
-    launch({count, t.warps, t.cluster, std::max(warps_an_sm / t.warps, 1)}, each);
+    launch({count, t.warps, t.cluster, std::max<int>(trial("occ", warps_an_sm) / t.warps, 1)},
+           each);
   }
 
   void launch_tiles() const {
@@ -109,7 +112,8 @@ class Launches {
     const int64_t bytes = tiling.rows * tiling.columns * tiling.cluster * size_of(view_.dtype());
     launch_blocks(tiles() * tiling.cluster, [&] {
       const Value tile = block() / tiling.cluster;
-      run_body(state_of(tile, cluster_rank(), tile + cdiv(lookahead_bytes, bytes)));
+      run_body(state_of(tile, cluster_rank(),
+                        tile + cdiv(trial("la", lookahead_bytes >> 20) << 20, bytes)));
     });
   }
 
@@ -118,7 +122,7 @@ class Launches {
     const RowTiling& tiling = base_.tiling;
     // Shifts repeat every `period` rows; rounding to that wastes less of two waves than of one.
     const int period = tiling.shifted ? run_of(view_) : 1;
-    const int waves = tiling.shifted || base_.saved ? 2 : 1;
+    const int waves = trial("waves", tiling.shifted || base_.saved ? 2 : 1);
     const Value teams =
         minimum(tiles(), maximum(waves * resident_blocks() / blocks / period, 1) * period);
     const Value pitch = cdiv(view_.dim(2), 4) * 4;

@@ -7,6 +7,7 @@
 #include "kiln/dsl/trace/cluster.h"
 #include "kiln/dsl/trace/operands.h"
 #include "kiln/dsl/trace/row_tiling.h"
+#include "kiln/dsl/trace/trial.h"
 
 namespace kiln {
 
@@ -62,7 +63,7 @@ void store_chunk(const Rows::State& state, const Tensor& tensor, const Tensor& w
                  const Value& chunk) {
   const Value converted = cast(chunk, tensor.dtype());
   if (Packed::suits(state, tensor)) return Packed(state, tensor).store_rows(converted);
-  store(window, converted);
+  store(window, converted, {.cache = static_cast<Cache>(trial("sc", 0))});
 }
 
 }  // namespace
@@ -162,9 +163,13 @@ Value Rows::load(const Tensor& tensor, double padding, Location where) {
           ? chunk(tensor, where)
           : copies->second.window({1, s.tiling.columns},
                                   {s.shift, assume_multiple(origin + s.shift, 16)});
-  s.loaded.push_back({tensor, padding,
-                      Packed::suits(s, tensor) ? Packed(s, tensor).load_rows(fill)
-                                               : kiln::load(window, {.padding = fill})});
+  s.loaded.push_back(
+      {tensor, padding,
+       Packed::suits(s, tensor)
+           ? Packed(s, tensor).load_rows(fill)
+           : kiln::load(window, {.padding = fill,
+                                 .cache = static_cast<Cache>(
+                                     tensor.rank() == s.x.rank() ? trial("lc", 0) : 0)})});
   if (s.totals.empty()) prefetch_next(s, tensor);
   return s.loaded.back().chunk;
 }

@@ -4,12 +4,12 @@
 #include <bit>
 
 #include "kiln/dsl/host.h"
+#include "kiln/dsl/trace/trial.h"
 
 namespace kiln::detail {
 
 namespace {
 
-constexpr int few_warps = 4;
 constexpr int64_t longest_share = 32768;   // Of a block, in streamed rows.
 constexpr int64_t most_rows_a_thread = 4;  // Each has its own statistics and addresses.
 constexpr int64_t longest_packed = 32;
@@ -57,9 +57,11 @@ bool shifts_like(const Tensor& other, const Tensor& x) {
 // them, then more warps, then a cluster shares one, and at last they are streamed.
 RowTiling choose_row_tiling(const Tensor& x, int axis, const RowsOptions& options) {
   const int width = size_of(x.dtype());
-  const int64_t per_thread = options.elements_per_thread > 0 ? options.elements_per_thread
-                             : width == 8                    ? 16
-                                                             : 32;
+  const int few_warps = trial("few", 4);
+  const int64_t per_thread =
+      trial("e", options.elements_per_thread > 0 ? options.elements_per_thread
+                 : width == 8                    ? 16
+                                                 : 32);
   const int64_t per_warp = 32 * per_thread;
   const auto at_most_the_rows = [&](int64_t limit) {
     return std::bit_ceil<uint64_t>(choose_extent(as_rows(x, axis).dim(1), limit));
@@ -69,8 +71,8 @@ RowTiling choose_row_tiling(const Tensor& x, int axis, const RowsOptions& option
   if (contiguous_last && choose(x.dim(axis) <= longest_packed) &&
       choose(x.dim(axis) % run_of(x) != 0) && is_dense(x)) {
     const int64_t columns = choose_extent(x.dim(axis), longest_packed);
-    const int64_t each =
-        std::bit_floor<uint64_t>(std::clamp<int64_t>(per_thread / columns, 1, most_rows_a_thread));
+    const int64_t each = std::bit_floor<uint64_t>(
+        std::clamp<int64_t>(per_thread / columns, 1, trial("r", most_rows_a_thread)));
     return {.rows = 32 * few_warps * each, .columns = columns, .warps = few_warps, .packed = true};
   }
 
@@ -81,6 +83,13 @@ RowTiling choose_row_tiling(const Tensor& x, int axis, const RowsOptions& option
   const int64_t warp_columns = std::max<int64_t>(per_warp / tiling.rows, 1);
   const Value length = x.dim(axis) + (tiling.shifted ? run_of(x) - 1 : 0);
 
+  if (trial("w", 0) > 0) {
+    tiling.warps = trial("w", 0);
+    tiling.columns = tiling.warps * warp_columns;
+    tiling.cluster = trial("c", 1);
+    tiling.held = choose(length <= tiling.cluster * tiling.columns);
+    return tiling;
+  }
   if (choose(length <= few_warps * warp_columns)) {
     tiling.columns = choose_extent(length, few_warps * warp_columns);
     const int64_t fit = std::bit_floor<uint64_t>(

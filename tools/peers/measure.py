@@ -130,7 +130,13 @@ def measure(case: Case, peers: list[str], rounds: int) -> dict[str, Any]:
             if not notes[who].startswith("wrong result"):
                 contenders.pop(who, None)
 
-    seconds = race(contenders, rounds)
+    # A peer that takes many times as long as another would use up the rounds, so it is timed once.
+    once = dict(
+        zip(contenders, time_round([runs[:1] for runs in contenders.values()]), strict=True)
+    )
+    limit = max(BATCH_SECONDS, 3 * min((once[who] for who in peers if who in once), default=0))
+    close = {who: runs for who, runs in contenders.items() if who == "kiln" or once[who] <= limit}
+    seconds = once | race(close, rounds)
     ours = seconds.pop("kiln")
     best = min(seconds, key=lambda who: seconds[who], default=None)
     row = {"seconds": ours, "baseline": best, "peers": seconds, "notes": notes}
