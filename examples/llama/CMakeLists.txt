@@ -11,8 +11,8 @@ find_package(nlohmann_json 3.11 REQUIRED)
 set(row "bf16[4096]")
 set(rows "bf16[4096,4096]")
 set(examples
-  "embedding i64[1] ${rows}" "rms_norm ${rows} ${row}" "argmax f32[1,4095]"
-  "append i64[1] i64[1] i32[1]"
+  "embedding i64[1] ${rows}" "normalize ${rows} ${row}"
+  "choose_token f32[4095] ${rows} i64[64] i32[1]"
   "linear ${rows} ${rows}" "linear ${rows} ${rows} residual=${rows}"
   "linear ${rows} ${rows} swiglu=true"
   "project ${row} ${rows} norm=${row}" "project ${row} ${rows} residual=${row}"

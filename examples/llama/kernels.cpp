@@ -11,29 +11,27 @@ Tensor project(Tensor x, Tensor weight, std::optional<Tensor> norm, std::optiona
                Scalar<f32> eps, bool gated, DType to) {
   require(x.dim(0) == weight.dim(1), "x must be as long as a row of weight");
   const int64_t rows = tunable("rows", {2, 4, 8}, 4), results = gated ? rows / 2 : rows;
-  const int64_t columns = tunable("columns", {512, 1024, 2048}, 1024);
-  const bool prefetches = tunable("prefetches", {1, 0}) != 0;
+  const int64_t columns = tunable("columns", {512, 1024, 2048, 4096}, 1024);
+  const int64_t ahead = tunable("ahead", {0, 1, 2, 4}, 1);
+  const auto warps = static_cast<int>(tunable("warps", {2, 4, 8}, 4));
   Tensor y = output({weight.dim(0) / (gated ? 2 : 1)}, to);
   work(2 * cast(weight.numel(), i64), cast(weight.numel(), i64) * size_of(weight.dtype()));
-  const auto warps = static_cast<int>(columns / 256);
   launch({.grid = cdiv(weight.dim(0), rows), .warps = warps, .dependent = true}, [&] {
     start_next_launch();
-    if (prefetches) {
-      // Weights never change, so each thread can ask for a line of them before the wait.
-      const Value row = minimum(block() * rows + thread() % rows, weight.dim(0) - 1);
-      const Value column = minimum(thread() / rows * 64, weight.dim(1) - 1);
-      inline_ptx("prefetch.global.L2 [$0];", {}, {address_of(weight[row][column])});
-    }
+    // Weights never change, so they can be on their way while the last launch ends.
+    if (ahead > 0) prefetch(weight.tile({rows, ahead * columns}, {block(), 0}));
     wait_for_previous_launch();
-    Var sums = zeros({rows, columns}, f32), squares = zeros({1, columns}, f32);
+    // Adding up the eight neighbours that one thread loads keeps the sums in few registers.
+    const auto by_eights = [](const Value& v) { return sum(reshape(v, {v.dim(0), -1, 8}), 2); };
+    Var sums = zeros({rows, columns / 8}, f32), squares = zeros({1, columns / 8}, f32);
     for (Value k : range(cdiv(x.dim(0), columns))) {
       const auto part = [&](const Tensor& vector) {
         return cast(load(vector.expand_dims(0).tile({1, columns}, {0, k})), f32);
       };
-      const Tensor mine = weight.tile({rows, columns}, {block(), k});
+      const Value w = load(weight.tile({rows, columns}, {block(), k}), {.cache = Cache::streaming});
       const Value v = part(x);
-      sums += cast(load(mine, {.cache = Cache::streaming}), f32) * (norm ? v * part(*norm) : v);
-      if (norm) squares += v * v;
+      sums += by_eights(cast(w, f32) * (norm ? v * part(*norm) : v));
+      if (norm) squares += by_eights(v * v);
     }
     Value v = sum(sums, 1);
     if (norm) v = v * rsqrt(sum(squares) / cast(x.dim(0), f32) + eps);
@@ -77,14 +75,56 @@ void rotate_and_cache(Tensor heads, Tensor cos, Tensor sin, Tensor length, Tenso
   });
 }
 
-/// Adds the token to the text, so that the next step needs nothing from the host.
-void append(Tensor token, Tensor text, Tensor length) {
-  launch({.warps = 1, .dependent = true}, [&] {
+// The library's `rms_norm` and `argmax` have hundreds of variants, for rows of any length and
+// count. These two serve every model with one each.
+
+Tensor normalize(Tensor x, Tensor weight, Scalar<f32> eps) {
+  require(x.dim(1) == weight.dim(0), "weight must be as long as a row of x");
+  constexpr int64_t columns = 4096;
+  Tensor y = output(x.shape(), x.dtype());
+  launch({.grid = x.dim(0), .warps = 4, .dependent = true}, [&] {
+    start_next_launch();
     wait_for_previous_launch();
-    const Value count = load(length[0]);
-    store(text[count], load(token[0]));
-    store(length[0], count + 1);
+    const auto part = [&](const Tensor& row, const Value& k) {
+      return cast(load(row.tile({columns}, {k})), f32);
+    };
+    Var squares = zeros({}, f32);
+    for (Value k : range(cdiv(x.dim(1), columns))) {
+      const Value v = part(x[block()], k);
+      squares += sum(v * v);
+    }
+    const Value scale = rsqrt(squares / cast(x.dim(1), f32) + eps);
+    for (Value k : range(cdiv(x.dim(1), columns))) {
+      const Value v = part(x[block()], k) * scale * part(weight, k);
+      store(y[block()].tile({columns}, {k}), cast(v, y.dtype()));
+    }
   });
+  return y;
+}
+
+/// Adds the likeliest token to the text and gives its embedding, so that the next step needs
+/// nothing from the host.
+Tensor choose_token(Tensor logits, Tensor embeddings, Tensor text, Tensor length) {
+  constexpr int64_t together = 16384;
+  Tensor x = output({embeddings.dim(1)}, embeddings.dtype());
+  launch({.warps = 32, .dependent = true}, [&] {
+    start_next_launch();
+    wait_for_previous_launch();
+    Var top = full({together}, -infinity, f32), round = zeros({together}, index_type());
+    for (Value k : range(cdiv(logits.dim(0), together))) {
+      const Value v = load(logits.tile({together}, {k}), {.padding = -infinity});
+      round = where(v > top, k, round);
+      top = where(v > top, v, top);
+    }
+    const Value token =
+        min(where(top == max(top), round * together + arange(together), logits.dim(0)));
+    const Value count = load(length[0]);
+    store(text[count], cast(token, text.dtype()));
+    store(length[0], count + 1);
+    for (Value k : range(cdiv(x.dim(0), 8192)))
+      store(x.tile({8192}, {k}), load(embeddings[token].tile({8192}, {k})));
+  });
+  return x;
 }
 
 const Kernel kernels[] = {
@@ -92,7 +132,8 @@ const Kernel kernels[] = {
            {"x", "weight", "norm", "residual", {"eps", 0.0}, {"gated", false}, {"to", bf16}}),
     define("rotate_and_cache", rotate_and_cache,
            {"heads", "cos", "sin", "length", "keys", "values"}),
-    define("append", append, {"token", "text", "length"}),
+    define("normalize", normalize, {"x", "weight", {"eps", 0.0}}),
+    define("choose_token", choose_token, {"logits", "embeddings", "text", "length"}),
 };
 
 }  // namespace

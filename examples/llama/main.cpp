@@ -24,7 +24,7 @@ Prints the ids of the tokens that follow a prompt, for a Llama checkpoint from H
   --tokens N      how many to generate (16)
   --cache N       the most tokens in all; by default as many as are needed
   --logits FILE   write the logits that chose each token, as raw float32
-  --bundle FILE   take the kernels from there, such as after tuning
+  --bundle FILE   prefer the kernels that it has, such as tuned ones
   --benchmark N   time a prompt of N tokens, and decoding after it, on random weights)";
 
 struct Request {
@@ -103,24 +103,34 @@ void generate(const Request& request, llama::Model& model, kiln::Device& device,
 
 void benchmark(const Request& request, llama::Model& model, kiln::Device& device,
                const std::function<void()>& step) {
+  // The median of five rounds. Two come before those, so that the card is as hot as it will be.
   const auto seconds_for = [&](const std::function<void()>& work, int64_t runs) {
-    const auto start = std::chrono::steady_clock::now();
-    for (int64_t run = 0; run < runs; ++run) work();
-    device.synchronize(nullptr);
-    return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count() /
-           static_cast<double>(runs);
+    std::vector<double> rounds;
+    for (int round = 0; round < 7; ++round) {
+      model.set_prompt(request.prompt);
+      const auto start = std::chrono::steady_clock::now();
+      for (int64_t run = 0; run < runs; ++run) work();
+      device.synchronize(nullptr);
+      const std::chrono::duration<double> taken = std::chrono::steady_clock::now() - start;
+      if (round >= 2) rounds.push_back(taken.count() / static_cast<double>(runs));
+    }
+    std::ranges::sort(rounds);
+    return rounds[2];
   };
-  std::vector<double> prefills, steps;
-  for (int round = 0; round < 5; ++round) {
-    model.set_prompt(request.prompt);
-    prefills.push_back(seconds_for([&] { model.prefill(device); }, 1));
-    steps.push_back(seconds_for(step, request.tokens - 1));
-  }
-  std::ranges::sort(prefills);
-  std::ranges::sort(steps);
+  const double prefill = seconds_for([&] { model.prefill(device); }, 1);
+  const double decode = seconds_for(step, request.tokens);
   std::printf("%s\nprefill %.3f ms\ndecode %.3f ms a token, %.0f GB/s of weights\n",
-              device.name().c_str(), prefills[2] * 1e3, steps[2] * 1e3,
-              static_cast<double>(model.weight_bytes()) / steps[2] / 1e9);
+              device.name().c_str(), prefill * 1e3, decode * 1e3,
+              static_cast<double>(model.weight_bytes()) / decode / 1e9);
+}
+
+kiln::Module kernels_for(const Request& request) {
+  if (request.bundle.empty()) return llama_kernels::kernels();
+  const kiln::Module given = kiln::read_bundle(request.bundle);
+  std::vector<kiln::Kernel> kernels;
+  for (const kiln::Kernel& own : llama_kernels::kernels().kernels())
+    kernels.push_back(given.find(own.name()) != nullptr ? given[own.name()] : own);
+  return kiln::Module(std::move(kernels));
 }
 
 kiln::Device& open_device() {
@@ -138,13 +148,11 @@ int main(int argc, char** argv) try {
   const llama::Config config = llama::read_config(request.folder);
   for (int64_t i = 0; i < request.benchmark; ++i)
     request.prompt.push_back(i * 7919 % config.vocabulary);
-  if (request.benchmark > 0) request.tokens = std::max<int64_t>(request.tokens, 2);
   if (request.cache == 0) request.cache = std::ssize(request.prompt) + request.tokens;
   check(request, config);
 
   kiln::Device& device = open_device();
-  const kiln::Module kernels =
-      request.bundle.empty() ? llama_kernels::kernels() : kiln::read_bundle(request.bundle);
+  const kiln::Module kernels = kernels_for(request);
   llama::Model model(kernels, device, config,
                      request.benchmark > 0 ? llama::random_weights(device)
                                            : llama::checkpoint_weights(request.folder, device),

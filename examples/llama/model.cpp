@@ -52,8 +52,7 @@ Model::Model(const kiln::Module& kernels, kiln::Device& device, const Config& co
       page_table_(pages_in_order(device, capacity_ / page_size)),
       text_(device, kiln::i64, {capacity_}),
       length_(device, kiln::i32, {1}),
-      token_(device, kiln::i64, {1}),
-      logits_(device, kiln::f32, {1, config.vocabulary}),
+      logits_(device, kiln::f32, {config.vocabulary}),
       workspace_(device, kiln::u8, {0}),
       prompt_(activations_for(0)),
       step_(activations_for(1)) {
@@ -61,10 +60,8 @@ Model::Model(const kiln::Module& kernels, kiln::Device& device, const Config& co
     layers_.push_back(load_layer(weights, index));
   // With its own workspace, a captured step allocates nothing.
   const Array pages = pages_of(layers_[0].keys);
-  const size_t bytes = std::max(
-      kernels["argmax"].workspace_bytes(device, kiln::call_with(logits_)),
-      kernels["attention_decode"].workspace_bytes(
-          device, kiln::call_with(by_heads(step_.qkv), pages, pages, page_table_, length_)));
+  const size_t bytes = kernels["attention_decode"].workspace_bytes(
+      device, kiln::call_with(by_heads(step_.qkv), pages, pages, page_table_, length_));
   workspace_ = Array(device, kiln::u8, {static_cast<int64_t>(bytes)});
 }
 
@@ -131,7 +128,7 @@ void Model::set_prompt(const std::vector<int64_t>& prompt) {
 
 void Model::prefill(Stream stream) const {
   const auto& [x, middle, normal, qkv, attended, gated] = prompt_;
-  const kiln::Kernel &linear = kernels_["linear"], &rms_norm = kernels_["rms_norm"];
+  const kiln::Kernel &linear = kernels_["linear"], &normalize = kernels_["normalize"];
   const int64_t tokens = x.shape()[0], size = config_.head_size;
   const Named eps{"eps", config_.eps};
   const auto filled = [&](const Array& cache) {
@@ -139,12 +136,12 @@ void Model::prefill(Stream stream) const {
   };
   kernels_["embedding"](stream, text_.strided({tokens}, {1}), embeddings_, x);
   for (const Layer& layer : layers_) {
-    rms_norm(stream, x, layer.attention_norm, normal, eps);
+    normalize(stream, x, layer.attention_norm, normal, eps);
     linear(stream, normal, layer.qkv, qkv);
     kernels_["attention"](stream, rotate(stream, layer, qkv), filled(layer.keys),
                           filled(layer.values), by_heads(attended), Named{"causal", true});
     linear(stream, attended, layer.out, middle, Named{"residual", x});
-    rms_norm(stream, middle, layer.mlp_norm, normal, eps);
+    normalize(stream, middle, layer.mlp_norm, normal, eps);
     linear(stream, normal, layer.gate_up, gated, Named{"swiglu", true});
     linear(stream, gated, layer.down, x, Named{"residual", middle});
   }
@@ -155,7 +152,6 @@ void Model::decode(Stream stream) const {
   const Array x = row_of(step_.x), middle = row_of(step_.middle), gated = row_of(step_.gated);
   const kiln::Kernel& project = kernels_["project"];
   const Named eps{"eps", config_.eps};
-  kernels_["embedding"](stream, token_, embeddings_, step_.x);
   for (const Layer& layer : layers_) {
     project(stream, x, layer.qkv, row_of(step_.qkv), Named{"norm", layer.attention_norm}, eps);
     kernels_["attention_decode"](stream, rotate(stream, layer, step_.qkv), pages_of(layer.keys),
@@ -170,10 +166,9 @@ void Model::decode(Stream stream) const {
 }
 
 void Model::choose_next(Stream stream, const Array& last_row) const {
-  kernels_["project"](stream, last_row, last_projection_, row_of(logits_),
-                      Named{"norm", last_norm_}, Named{"eps", config_.eps}, Named{"to", kiln::f32});
-  kernels_["argmax"](stream, logits_, token_, workspace());
-  kernels_["append"](stream, token_, text_, length_);
+  kernels_["project"](stream, last_row, last_projection_, logits_, Named{"norm", last_norm_},
+                      Named{"eps", config_.eps}, Named{"to", kiln::f32});
+  kernels_["choose_token"](stream, logits_, embeddings_, text_, length_, row_of(step_.x));
 }
 
 kiln::WorkspaceView Model::workspace() const {

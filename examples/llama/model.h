@@ -51,7 +51,7 @@ class Model {
   Config config_;
   int64_t capacity_;
   kiln::Array embeddings_, last_norm_, last_projection_, cos_, sin_, page_table_;
-  kiln::Array text_, length_, token_, logits_, workspace_;
+  kiln::Array text_, length_, logits_, workspace_;
   Activations prompt_, step_;
   std::vector<Layer> layers_;
 };
