@@ -119,8 +119,28 @@ def edits(root: Path, repeats: int) -> None:
     show("from saving a file to its result", medians[0], medians[1], "s ")
 
 
+def cutlass(root: Path, _: int) -> None:
+    """From a GEMM's source to its cubin, with nothing cached."""
+    if "CUTLASS_PATH" not in os.environ:
+        print("CUTLASS is left out, since CUTLASS_PATH is not set")
+        return
+    headers = Path(os.environ["CUTLASS_PATH"], "include").resolve()
+    source, operand = HERE.parents[1] / "examples/tutorial/6_schedule.cpp", "bf16[4096,4096]"
+    kiln_compile = [BUILD / "bin/kiln", "compile", "matmul", operand, operand, "--load", source]
+    nvcc = ["nvcc", "-std=c++17", "-O3", "-DNDEBUG", "--expt-relaxed-constexpr", f"-I{headers}"]
+    times = []
+    for command in (
+        [*kiln_compile, "--target", "sm_90a", "--emit", "cubin"],
+        [*nvcc, "-gencode=arch=compute_90a,code=sm_90a", "-cubin", HERE / "cutlass_gemm.cu"],
+    ):
+        start = time.perf_counter()
+        run(root / "gemm", *command, "-o", "gemm.cubin")
+        times.append(time.perf_counter() - start)
+    show("from a GEMM's source to its cubin", times[0], times[1], "s ", "CUTLASS")
+
+
 def main() -> None:
-    parts = {part.__name__: part for part in (launches, compilation, stages, edits)}
+    parts = {part.__name__: part for part in (launches, compilation, stages, edits, cutlass)}
     parser = argparse.ArgumentParser(prog="tools/latency", description=__doc__)
     parser.add_argument("--only", choices=parts, action="append")
     parser.add_argument("--repeats", type=int, default=3)

@@ -1,12 +1,13 @@
 """Times `transformers` on a Llama with random weights, beside examples/llama and kiln.transformers.
 
-python3 tools/peers/language_model.py decode|prefill|train FOLDER     FOLDER has the model's config.json
+python3 tools/peers/language_model.py decode|prefill|train FOLDER_OF_CONFIG_JSON
 """
 
 import argparse
 import copy
-import functools
+import re
 import statistics
+import subprocess
 import sys
 import time
 from collections.abc import Callable
@@ -16,7 +17,8 @@ from typing import Any
 import torch
 import transformers
 
-sys.path.append(str(Path(__file__).resolve().parents[2] / "build/python"))
+BUILD = Path(__file__).resolve().parents[2] / "build"
+sys.path.append(str(BUILD / "python"))
 
 
 def make_model(folder: str, **changes: int) -> Any:
@@ -43,54 +45,60 @@ def random_tokens(model: Any, length: int) -> Any:
     return torch.randint(model.config.vocab_size, (1, length), device="cuda")
 
 
-class OwnCache:
-    """One layer's part of a cache, so that all layers can share one compiled function."""
-
-    def __init__(self, part: Any) -> None:
-        self.part = part
-
-    def update(self, keys: Any, values: Any, *_: Any) -> Any:
-        return self.part.update(keys, values)
-
-
-def compile_layers(model: Any, cache: Any = None) -> None:
-    """This takes seconds, where compiling the whole model takes minutes."""
-    compiled = torch.compile(type(model.model.layers[0]).forward, dynamic=False, fullgraph=True)
-
-    def forward(layer: Any, own: OwnCache | None, *args: Any, **kwargs: Any) -> Any:
-        return compiled(layer, *args, **kwargs | {"past_key_values": own})
-
-    for index, layer in enumerate(model.model.layers):
-        layer.self_attn.layer_idx = 0
-        own = None if cache is None else OwnCache(cache.layers[index])
-        layer.forward = functools.partial(forward, layer, own)
-
-
-def decode(folder: str, length: int) -> None:
-    model = make_model(folder).eval().requires_grad_(False)
-    cache = transformers.StaticCache(model.config, max_cache_len=length + 256)
-    token = model(random_tokens(model, length), past_key_values=cache).logits[:, -1:].argmax(-1)
-    compile_layers(model, cache)
-
-    def step() -> None:
-        token.copy_(model(token, past_key_values=cache).logits.argmax(-1))
-
+def compiled(action: Callable[[], object]) -> Any:
+    """Replays one CUDA graph, which leaves less for the host than "reduce-overhead" does."""
+    step = torch.compile(action, dynamic=False, fullgraph=True)
     step()
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         step()
-    (taken,) = milliseconds(graph.replay, runs=16)
-    print(f"transformers, compiled, in a CUDA graph: decode {taken:.3f} ms a token")
+    return graph.replay
+
+
+def kiln_figures(folder: str, length: int) -> list[float]:
+    """Milliseconds for the prompt and for a token, and GB/s of weights."""
+    command = [str(BUILD / "bin/llama"), folder, "--benchmark", str(length)]
+    printed = subprocess.check_output(command, text=True)
+    return [float(number) for number in re.findall(r"([\d.]+) (?:ms|GB/s)", printed)]
+
+
+def copy_bandwidth() -> float:
+    """GB/s read and written, by the faster of Kiln's kernel and PyTorch's."""
+    from kiln import library
+
+    x = torch.randn(1 << 29, device="cuda", dtype=torch.bfloat16)
+    y = torch.empty_like(x)
+    times = milliseconds(lambda: library.copy(x, out=y), lambda: y.copy_(x), runs=20)
+    return float(2 * x.nbytes / min(times) / 1e6)
+
+
+def decode(folder: str, length: int) -> None:
+    model = make_model(folder).eval().requires_grad_(False)
+    cache = transformers.StaticCache(model.config, max_cache_len=length + 128)
+    token = model(random_tokens(model, length), past_key_values=cache).logits[:, -1:].argmax(-1)
+
+    def advance() -> None:
+        token.copy_(model(token, past_key_values=cache).logits.argmax(-1))
+
+    (theirs,) = milliseconds(compiled(advance), runs=16)
+    _, ours, rate = kiln_figures(folder, length)
+    print(f"decode: Kiln {ours:.3f} ms, compiled {theirs:.3f} ms, {theirs / ours:.2f}x")
+    copying = copy_bandwidth()
+    print(f"weights at {rate:.0f} GB/s, a copy at {copying:.0f} GB/s, {rate / copying:.2f}x")
 
 
 def prefill(folder: str, length: int) -> None:
     model = make_model(folder).eval().requires_grad_(False)
     tokens = random_tokens(model, length)
-    for name in ("eager", "compiled"):
-        if name == "compiled":
-            compile_layers(model)
-        (taken,) = milliseconds(lambda: model(tokens, use_cache=False, logits_to_keep=1))
-        print(f"transformers, {name}: prefill {taken:.3f} ms", flush=True)
+
+    def forward() -> Any:
+        return model(tokens, use_cache=False, logits_to_keep=1).logits.argmax(-1)
+
+    replay = compiled(forward)
+    for _ in range(2):  # Each side runs after the other.
+        (theirs,) = milliseconds(replay)
+        ours = kiln_figures(folder, length)[0]
+        print(f"prefill: Kiln {ours:.2f} ms, compiled {theirs:.2f} ms, {theirs / ours:.2f}x")
 
 
 def train(folder: str, length: int) -> None:
@@ -106,7 +114,8 @@ def train(folder: str, length: int) -> None:
         return loss.detach()
 
     times = milliseconds(lambda: step(ours), lambda: step(theirs))
-    print(f"forward and backward: Kiln {times[0]:.2f} ms, eager {times[1]:.2f} ms")
+    speedup = times[1] / times[0]
+    print(f"forward and backward: Kiln {times[0]:.2f} ms, eager {times[1]:.2f} ms, {speedup:.2f}x")
     print(f"loss: Kiln {step(ours):.4f}, eager {step(theirs):.4f}")
     pairs = zip(ours.parameters(), theirs.parameters(), strict=True)
     worst = max((a.grad - b.grad).float().norm() / b.grad.float().norm() for a, b in pairs)
