@@ -13,6 +13,7 @@ struct Candidate {
   int64_t width = 1;
   int64_t padding = 0;
   int swizzle = 0;
+  int64_t group = 1;  ///< So many rows share one padding.
 };
 
 class Chooser {
@@ -109,18 +110,25 @@ class Chooser {
     }
     if (for_wgmma_) return {{inner, 16 / bytes_}};
     if (!for_tma_) list.push_back({inner, shape_[inner], 16 / bytes_});
-    if (!for_copies_) list.push_back({inner, shape_[inner], std::max(1, 4 / bytes_)});
+    if (for_copies_) return list;
+    list.push_back({inner, shape_[inner], std::max(1, 4 / bytes_)});
+    // In a transposition, neighbouring lanes are a whole 16-byte run of rows apart.
+    const int64_t run = 16 / bytes_;
+    if (spanned_.size() == 2 && llvm::all_of(spanned_, [&](int a) { return shape_[a] % run == 0; }))
+      list.push_back({inner, shape_[inner], run, 0, run});
     return list;
   }
 
   StorageAttr build(const Candidate& candidate) {
     Digits digits{{candidate.width, candidate.inner, 1}};
-    int64_t stride = candidate.width + candidate.padding;
+    int64_t stride = candidate.group * candidate.width + candidate.padding;
     auto add_axes = [&](bool spanned) {
       for (int axis = static_cast<int>(shape_.size()) - 1; axis >= 0; --axis) {
         if (axis == candidate.inner || spanned_.contains(axis) != spanned) continue;
-        digits.push_back({shape_[axis], axis, stride});
-        stride *= shape_[axis];
+        const int64_t group = spanned ? candidate.group : 1;
+        if (group > 1) digits.push_back({group, axis, candidate.width});
+        digits.push_back({shape_[axis] / group, axis, stride});
+        stride *= shape_[axis] / group;
       }
     };
     add_axes(true);

@@ -50,6 +50,17 @@ TEST_CASE("activations are right from tail to tail") {
   check_refused({"gelu", {integers(i32, {3}, 0, 1)}}, "f16, bf16, f32 or f64");
 }
 
+TEST_CASE("swiglu's gradients are its slopes") {
+  const Data grad = normal(f64, {99}), gate = normal(f64, {99}, 0, 3), up = normal(f64, {99});
+  const std::vector<Data> slopes = results({"swiglu_backward", {grad, gate, up}});
+  const auto silu = [](double x) { return x / (1 + std::exp(-x)); };
+  for (int i = 0; i < 99; ++i) {
+    const double x = gate.values[i], slope = (silu(x + 1e-5) - silu(x - 1e-5)) / 2e-5;
+    CHECK(std::abs(slopes[0].values[i] - grad.values[i] * slope * up.values[i]) < 1e-8);
+    CHECK(std::abs(slopes[1].values[i] - grad.values[i] * silu(x)) < 1e-12);
+  }
+}
+
 TEST_CASE("cast rounds floats and truncates to integers") {
   for (const DType type : {bf16, f16, f64, e4m3, e5m2, i8, i64, boolean}) {
     const Data x = normal(f32, {4100}, 0, 20).with(0, {7});
