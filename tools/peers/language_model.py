@@ -90,6 +90,8 @@ def decode(folder: str, length: int) -> None:
 def prefill(folder: str, length: int) -> None:
     model = make_model(folder).eval().requires_grad_(False)
     tokens = random_tokens(model, length)
+    # While it is compiled, the model would make a mask, and so lose PyTorch's fastest attention.
+    transformers.models.llama.modeling_llama.create_causal_mask = lambda **_: None
 
     def forward() -> Any:
         return model(tokens, use_cache=False, logits_to_keep=1).logits.argmax(-1)
