@@ -100,6 +100,8 @@ Attended attention(const Tensor& q, const Tensor& k, const Tensor& v,
                       lse ? Optional(p.unpacked(*result.lse)) : std::nullopt};
   if (p.suits_warpgroups()) {
     attend_by_warpgroups(p, ours);
+  } else if (p.suits_tensor_memory()) {
+    attend_in_tensor_memory(p, ours);
   } else {
     attend_by_tiles(p, ours);
   }

@@ -24,11 +24,12 @@ struct Schedule {
 Schedule choose_schedule(const Problem& p, bool is_plain) {
   const int64_t size = std::max(p.key_size, p.value_size), bytes = size * size_of(p.q.dtype());
   const Value length = p.is_packed() ? p.q.dim(2) / maximum(p.sequence_count(), 1) : p.q.dim(2);
-  const int fitting = bytes > 128 || choose(length <= 128) ? 2
-                      : size > 64 || choose(length > 4096) ? 3
-                                                           : 4;
+  const int fitting = bytes > 128 || choose(length <= 128)                    ? 2
+                      : size > 64 || p.options.score || choose(length > 4096) ? 3
+                                                                              : 4;
   const auto groups = static_cast<int>(tunable("groups", {2, 3, 4}, fitting));
-  const int64_t keys = tunable("keys", {64, 96, 128}, bytes > 256 || groups == 4 ? 64 : 128);
+  const int64_t keys = tunable("keys", {64, 80, 96, 128, 144, 160, 176, 192, 256},
+                               bytes > 256 || groups == 4 ? 64 : 128);
   const bool overlaps = tunable("overlap", {0, 1}, groups == 2 || (size <= 64 && is_plain)) != 0;
   const bool has_room =
       size <= 64 ? groups == 2 || !overlaps : size <= 128 && groups == 2 && is_plain;
@@ -61,19 +62,23 @@ void attend_by_warpgroups(const Problem& p, const Attended& result) {
   const int64_t d = p.key_size, e = p.value_size, height = rows * s.groups;
   const int64_t row_bytes = std::max(d, e) * size_of(type);
   const int q_stages = !s.holds_q && height * row_bytes <= 32 * 1024 ? 2 : 1;
-  const int stages = row_bytes <= 128 ? 3 : 2;
+  const auto stages = static_cast<int>(tunable("stages", {2, 3, 4}, row_bytes <= 128 ? 3 : 2));
   const Tensor v = type == e4m3 ? reordered(p.v, e) : p.v;
   const Tensor drawn = even ? Tensor() : workspace({}, index_type(), {.zeroed = true});
   const Value none = p.sequence_count(), tiles = p.tile_count(p.q, height);
   const Value all_heads = p.q.dim(0) * p.q.dim(1), tickets = all_heads * tiles;
+  // Neighbouring blocks then have the same head, and fetch its keys together.
+  const int cluster =
+      even && choose(tiles % 2 == 0) ? static_cast<int>(tunable("cluster", {1, 2})) : 1;
+  const CopyOptions together{.multicast = cluster > 1};
 
-  launch({.grid = minimum(resident_blocks(), tickets)}, [&] {
+  launch({.grid = minimum(resident_blocks(), tickets), .cluster = cluster}, [&] {
     const Pipeline qs =
         pipeline(s.groups * q_stages, {shared({rows, d}, type, "q")}, {.in_turn = true});
     const Pipeline ks = pipeline(stages, {shared({s.keys, d}, type, "k")});
     const Pipeline vs = pipeline(stages, {shared({s.keys, e}, type, "v")});
     const Channel jobs(5);
-    Turns turns(s.groups == 2 ? 2 : 1);
+    Turns turns(tunable("turns", {0, 1}, s.groups == 2) != 0 ? s.groups : 1);
 
     role({.registers = s.groups == 2 ? 24 : 32, .name = "producer"}, [&] {
       Var ticket = block(), old_batch = p.q.dim(0), old_head = 0, old_key = 0;
@@ -95,8 +100,8 @@ void attend_by_warpgroups(const Problem& p, const Attended& result) {
         const auto feed = [&](const Value& j) {
           const Value key = at.first_key + j * s.keys,
                       old = assume_multiple(old_key, p.is_packed() ? 1 : 16);
-          copy(p.k.window({s.keys, d}, {at.batch, key_head, key, 0}), ks.produce()[0]);
-          copy(v.window({s.keys, e}, {old_batch, old_head, old, 0}), vs.produce()[0]);
+          copy(p.k.window({s.keys, d}, {at.batch, key_head, key, 0}), ks.produce()[0], together);
+          copy(v.window({s.keys, e}, {old_batch, old_head, old, 0}), vs.produce()[0], together);
           old_batch = at.batch, old_head = key_head, old_key = key;
         };
         for (auto _ : when(p.is_packed() ? done || query < at.queries : true)) {

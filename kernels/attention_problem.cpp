@@ -176,6 +176,11 @@ bool Problem::suits_warpgroups() const {
          has_aligned_rows(k) && (fp8 || has_aligned_rows(v));
 }
 
+bool Problem::suits_tensor_memory() const {
+  return target().tensor_memory && size_of(q.dtype()) == 2 && has_aligned_rows(q) &&
+         has_aligned_rows(k) && has_aligned_rows(v);
+}
+
 void Problem::declare_work(int products, int passes) const {
   const Value sizes = q.dim(3) + v.dim(3), rows = cast(q.dim(0) * q.dim(1), i64) * q.dim(2);
   const Value keys = is_packed() ? k.dim(2) / maximum(sequence_count(), 1) : k.dim(2);

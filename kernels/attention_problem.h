@@ -63,6 +63,8 @@ struct Problem {
                                  const Value& tile, int64_t size) const;
   /// Whether wgmma and TMA can serve the call.
   bool suits_warpgroups() const;
+  /// Likewise for tcgen05 and TMA.
+  bool suits_tensor_memory() const;
   /// For a call with so many products, and passes over q, k, v and the output. It is an estimate,
   /// which takes packed sequences as equal and leaves out only what `causal` hides.
   void declare_work(int products, int passes) const;
@@ -83,5 +85,6 @@ AttentionOptions with_biases(AttentionOptions options, const Tensor& q, double s
                              const std::optional<Tensor>& alibi);
 
 void attend_by_warpgroups(const Problem& problem, const Attended& result);
+void attend_in_tensor_memory(const Problem& problem, const Attended& result);
 
 }  // namespace kiln::kernels::detail

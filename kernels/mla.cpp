@@ -17,7 +17,9 @@ constexpr int64_t rows = 64, keys = 64, half = 256, rotary = 64, key_size = 2 * 
 
 void seesaw(Paged& paged, const Tensor& cache) {
   const DType type = cache.dtype();
-  paged.run({rows, keys, 1, 1}, [&](const Paged::Share& share) {
+  const auto cluster = static_cast<int>(
+      choose(cdiv(paged.row_count(), rows) % 2 == 0) ? tunable("cluster", {1, 2}) : 1);
+  paged.run({rows, keys, 1, 1, cluster}, [&](const Paged::Share& share) {
     // The near half of a tile is its owner's, who is done with it first.
     const Pipeline near = pipeline(2, {shared({keys, half}, type, "near")}, {.in_turn = true});
     const Pipeline far =

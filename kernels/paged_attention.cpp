@@ -83,8 +83,14 @@ void Paged::run(Tiles tiles, const std::function<void(const Share&)>& body) {
   partial_out_ = workspace({batch, q_.dim(1), shares_, q_.dim(2), out_.dim(3)}, f32);
   partial_lse_ = workspace({batch, q_.dim(1), shares_, q_.dim(2), 1}, f32);
   launch({.grid = {cdiv(q_.dim(2), tiles.rows), q_.dim(1) * shares_, q_.dim(0)},
-          .occupancy = tiles.occupancy},
-         [&] { body(own_share()); });
+          .cluster = tiles.cluster,
+          .occupancy = tiles.occupancy,
+          .dependent = true},
+         [&] {
+           start_next_launch();
+           wait_for_previous_launch();
+           body(own_share());
+         });
   join_shares();
 }
 
@@ -96,6 +102,7 @@ void Paged::join_shares() const {
     const Value row = block() % rows, head = block() / rows % heads, b = block() / rows / heads;
     const Tensor lse = partial_lse_[b][head].select(1, row);
     const Tensor partial = partial_out_[b][head].select(1, row);
+    start_next_launch();
     wait_for_previous_launch();
     const Value all = load(lse.tile({most_shares, 1}, {0, 0}), {.padding = -infinity});
     const Value top = maximum(max(all), OnlineSoftmax::lowest_level), total = sum(exp(all - top));
@@ -125,7 +132,7 @@ void Paged::fetch(const Share& share, const Tensor& cache, const Value& tile, co
     const Value key = tile * tiles_.keys + row;
     const Values origin{page_of(share, key), block(1) % q_.dim(1), key % page_size_, column};
     copy(cache.window({run, width}, origin), to.window({run, width}, {row, 0}),
-         {.cache = Cache::streaming});
+         {.multicast = tiles_.cluster > 1, .cache = Cache::streaming});
   }
 }
 

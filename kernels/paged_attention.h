@@ -12,6 +12,7 @@ class Paged {
   struct Tiles {
     int64_t rows, keys;
     int occupancy, least_waves;
+    int cluster = 1;  ///< Tiles of rows that fetch their keys together.
   };
   /// What one block does.
   struct Share {

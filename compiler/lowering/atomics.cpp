@@ -23,6 +23,22 @@ std::string operation_for(Update update, Type type) {
   }
 }
 
+bool needs_no_answer(AtomicOp op) {
+  return op.getResult().use_empty() && op.getOrdering() != Ordering::acquire &&
+         op.getOrdering() != Ordering::acq_rel;
+}
+
+/// How many of a thread's neighbouring floats one instruction can add to.
+int64_t sum_run(Lowering& at, AtomicOp op, const Access& access, const Distribution& tile) {
+  const int axis = access.global ? access.contiguous_axis() : -1;
+  if (!at.target.tma || op.getUpdate() != Update::add || !needs_no_answer(op) || axis < 0 ||
+      !isa<FloatType>(access.element) || access.bytes > 4 || access.mask ||
+      !access.indices.empty() || !access.is_regular_along(axis))
+    return 1;
+  return std::gcd(std::gcd(tile.run(axis, 16 / access.bytes), access.edge_multiple(axis)),
+                  std::max<int64_t>(1, access.run_alignment(axis) / access.bytes));
+}
+
 Value update_one(Lowering& at, AtomicOp op, const std::string& qualifiers, Place place,
                  ValueRange values, Value predicate) {
   const Type type = getElementTypeOrSelf(op.getResult());
@@ -36,9 +52,7 @@ Value update_one(Lowering& at, AtomicOp op, const std::string& qualifiers, Place
   Registers operands{place.base};
   llvm::append_range(operands, values);
   const std::string form = qualifiers + "." + operation_for(op.getUpdate(), type);
-  const bool acquires =
-      op.getOrdering() == Ordering::acquire || op.getOrdering() == Ordering::acq_rel;
-  if (op.getResult().use_empty() && !acquires && op.getUpdate() < Update::exchange) {
+  if (needs_no_answer(op) && op.getUpdate() < Update::exchange) {
     at.ptx(fmt::format("red{} [$0 + {}], $1;", form, place.offset), {}, operands, {predicate});
     return zero;
   }
@@ -88,6 +102,23 @@ void lower(Lowering& at, AtomicOp op) {
   const std::string qualifiers = fmt::format(".{}.{}{}", stringifyOrdering(op.getOrdering()).str(),
                                              stringifyReach(reach).str(), addresses.space());
   const Value owner = access.per_thread ? Value() : at.is_owner(tile);
+  if (const int64_t run = sum_run(at, op, access, tile); run > 1) {
+    std::string form = operation_for(Update::add, access.element);
+    form.insert(form.rfind('.'), fmt::format(".v{}", run));
+    Registers terms;
+    for (int64_t reg = 0; reg < tile.register_count(); ++reg)
+      terms.push_back(at.register_at(op.getValues().front(), tile.offset_of(reg)));
+    for_each_run(tile, access.contiguous_axis(), run, [&](const Point& offset, auto registers) {
+      const Place place = addresses.place(offset);
+      Registers operands{place.base};
+      for (const int64_t reg : registers) operands.push_back(terms[reg]);
+      at.ptx(fmt::format("red{}.{} [$0 + {}], {};", qualifiers, form, place.offset,
+                         operand_list(1, run)),
+             {}, operands,
+             {at.both(at.both(owner, at.in_tile(tile, first, offset)), addresses.inside(offset))});
+    });
+    return at.set(op, terms);
+  }
   Registers results;
   for (int64_t reg = 0; reg < tile.register_count(); ++reg) {
     const Point offset = tile.offset_of(reg);

@@ -195,6 +195,22 @@ TEST_CASE("atomics give the old values, and every block's update lands") {
   }
 }
 
+TEST_CASE("a thread adds neighbouring floats at once, up to the edge") {
+  for (const DType type : {f16, bf16, f32}) {
+    for (const int64_t length : {1008, 1003}) {
+      const auto body = [](const Tensors& t) {
+        const Value terms = cast(arange(1024) % 7, t[0].dtype());
+        atomic_add(t[0].tile({1024}, {0}),
+                   arrange(terms, TiledCopy{Layout(128), Layout(8)}.over({1024})),
+                   {.order = Order::relaxed});
+      };
+      Numbers expected;
+      for (int64_t i = 0; i < length; ++i) expected.push_back(1 + 3 * (i % 7));
+      check_block({filled(type, {length}, 1)}, body, expected, {.grid = 3, .warps = 4});
+    }
+  }
+}
+
 TEST_CASE("atomic max and min order floats by their sign bits") {
   for (const DType type : {f32, f64}) {
     const HostTile offers = list(type, {-0.0, 0, -7, 2, nan}),

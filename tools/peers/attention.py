@@ -4,8 +4,7 @@ import functools
 import importlib
 import itertools
 import random
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -13,33 +12,18 @@ import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from peers.measure import DEVICE
-from peers.pytorch import Run
+from peers.suite import Setup, Suite, library
 
 # The simulator gets a rehearsal at a small scale.
 TOKENS, HIDDEN = (16384, 2048) if DEVICE == "cuda" else (256, 128)
 ROWS_AT_ONCE = 1024
 
 
-@dataclass
-class Setup:
-    kernel: str
-    inputs: list[Any]
-    settings: dict[str, Any]
-    flops: float
-    peers: dict[str, Run]
-    # The part of a result that is checked, and its true value.
-    sample: Callable[[Any], Any]
-    truth: Callable[[], Any]
-    bytes: int = 0
-    # Peers that do another job, with their operations or bytes for each of ours.
-    scales: dict[str, float] = field(default_factory=dict)
-
-
 def normal(*shape: int) -> Any:
     return torch.randn(shape, dtype=torch.bfloat16, device=DEVICE)
 
 
-def exact_parts(q: Any, k: Any, v: Any, causal: bool) -> Iterator[Any]:
+def exact_parts(q: Any, k: Any, v: Any, causal: int) -> Iterator[Any]:
     """The result, a few rows at a time to save memory. The last query is at the last key."""
     for first in range(0, q.shape[-2], ROWS_AT_ONCE):
         rows = q[..., first : first + ROWS_AT_ONCE, :]
@@ -50,25 +34,21 @@ def exact_parts(q: Any, k: Any, v: Any, causal: bool) -> Iterator[Any]:
         yield scores.softmax(-1) @ v.double()
 
 
-def exact(q: Any, k: Any, v: Any, causal: bool) -> Any:
+def exact(q: Any, k: Any, v: Any, causal: int) -> Any:
     return torch.cat(list(exact_parts(q, k, v, causal)), -2)
 
 
-def cudnn(q: Any, k: Any, v: Any, causal: bool) -> Any:
+def cudnn(q: Any, k: Any, v: Any, causal: int) -> Any:
     with sdpa_kernel(SDPBackend.CUDNN_ATTENTION if DEVICE == "cuda" else SDPBackend.MATH):
-        return F.scaled_dot_product_attention(q, k, v, is_causal=causal)
+        return F.scaled_dot_product_attention(q, k, v, is_causal=bool(causal))
 
 
-def library(name: str) -> Any:
-    return importlib.import_module("kiln").library[name]
-
-
-def forward(size: int, length: int, causal: bool = False) -> Setup:
+def forward(size: int, length: int, causal: int = 0) -> Setup:
     q, k, v = (normal(TOKENS // length, HIDDEN // size, length, size) for _ in range(3))
     return Setup(
         "attention",
         [q, k, v],
-        {"causal": causal},
+        {"causal": bool(causal)},
         4 * q.numel() * length / (2 if causal else 1),
         {"cudnn": lambda: cudnn(q, k, v, causal)},
         lambda out: out[-1, -1],
@@ -76,26 +56,26 @@ def forward(size: int, length: int, causal: bool = False) -> Setup:
     )
 
 
-def plain(size: int, length: int, causal: bool = False) -> Setup:
+def plain(size: int, length: int, causal: int = 0) -> Setup:
     setup = forward(size, length, causal)
     setup.kernel = "attention_plain"
     if DEVICE == "cuda":
         triton = importlib.import_module("peers.triton_attention").attention
-        setup.peers = {"triton": functools.partial(triton, *setup.inputs, causal)}
+        setup.peers = {"triton": functools.partial(triton, *setup.inputs, bool(causal))}
     return setup
 
 
-def fp8(size: int, length: int, causal: bool = False) -> Setup:
+def fp8(size: int, length: int, causal: int = 0) -> Setup:
     setup = forward(size, length, causal)
-    setup.peers = {"bf16": functools.partial(library("attention"), *setup.inputs, causal=causal)}
+    setup.peers = {"bf16": functools.partial(library("attention"), *setup.inputs, **setup.settings)}
     narrow = [x.to(torch.float8_e4m3fn) for x in setup.inputs]
     for wide, rounded in zip(setup.inputs, narrow, strict=True):
         wide.copy_(rounded)
-    setup.inputs = narrow
+    setup.inputs, setup.tolerance = narrow, 0.05
     return setup
 
 
-def packed(size: int, causal: bool = False) -> Setup:
+def packed(size: int, causal: int = 0) -> Setup:
     """Random lengths from 1/32 to 1/2 of the tokens, against equal ones of a quarter."""
     equal = forward(size, TOKENS // 4, causal)
     chance = random.Random(1)
@@ -109,16 +89,16 @@ def packed(size: int, causal: bool = False) -> Setup:
     return Setup(
         "attention",
         [q, k, v],
-        {"causal": causal, "query_starts": starts},
+        {"causal": bool(causal), "query_starts": starts},
         flops,
-        {"equal": functools.partial(library("attention"), *equal.inputs, causal=causal)},
+        {"equal": functools.partial(library("attention"), *equal.inputs, **equal.settings)},
         lambda out: out[last, 0],
         lambda: exact(q[last, 0], k[last, 0], v[last, 0], causal),
         scales={"equal": equal.flops / flops},
     )
 
 
-def backward(size: int, length: int, causal: bool = False, deterministic: bool = False) -> Setup:
+def backward(size: int, length: int, causal: int = 0, deterministic: int = 0) -> Setup:
     setup = forward(size, length, causal)
     q, k, v = setup.inputs
     grad = normal(*q.shape)
@@ -134,8 +114,8 @@ def backward(size: int, length: int, causal: bool = False, deterministic: bool =
 
     return Setup(
         "attention_backward",
-        [grad, q, k, v, *library("attention")(q, k, v, causal=causal, lse=True)],
-        {"causal": causal, "deterministic": deterministic},
+        [grad, q, k, v, *library("attention")(q, k, v, **setup.settings, lse=True)],
+        {"causal": bool(causal), "deterministic": bool(deterministic)},
         2.5 * setup.flops,
         {"cudnn": lambda: torch.autograd.grad(theirs, leaves, grad, retain_graph=True)},
         lambda gradients: torch.stack([x[-1, -1] for x in gradients]),
@@ -180,11 +160,6 @@ def mla(batch: int, length: int, heads: int, tokens: int) -> Setup:
     return paged("mla_decode", normal(batch, heads, tokens, 576), [cache], length, 512)
 
 
-KINDS: dict[str, Callable[..., Setup]] = {
-    kind.__name__: kind for kind in (forward, fp8, packed, backward, plain, decode, mla)
-}
-
-
 def standard_cases(kind: str) -> list[str]:
     def both(cases: list[str]) -> list[str]:
         return [case + causal for case in cases for causal in ("", " causal=1")]
@@ -207,3 +182,9 @@ def standard_cases(kind: str) -> list[str]:
         ],
     }
     return [f"{kind} {case}" for case in cases[kind]]
+
+
+SUITE = Suite(
+    {kind.__name__: kind for kind in (forward, fp8, packed, backward, plain, decode, mla)},
+    standard_cases,
+)

@@ -149,7 +149,9 @@ def run(suite: Suite, request: argparse.Namespace) -> int:
         print(f"there is no kind '{unknown.pop()}'", file=sys.stderr)
         return 2
     else:
-        lines = [line for kind in request.kinds or suite.kinds for line in suite.standard_cases(kind)]
+        lines = [
+            line for kind in request.kinds or suite.kinds for line in suite.standard_cases(kind)
+        ]
 
     jobs = max(min(request.jobs, len(lines)), 1)
     context = multiprocessing.get_context("fork")
