@@ -33,6 +33,7 @@ endforeach()
 file(CREATE_LINK ${PROJECT_SOURCE_DIR}/dsl/kiln.h ${KILN_INCLUDE_DIR}/kiln/kiln.h SYMBOLIC)
 
 include(GNUInstallDirs)
+include(cmake/precompile.cmake)
 include(third_party/common.cmake)
 add_subdirectory(runtime)
 add_subdirectory(compiler/layout)

@@ -25,20 +25,11 @@ file(GLOB sources CONFIGURE_DEPENDS *.cpp codegen/*.cpp ir/*.cpp lowering/*.cpp 
 add_library(kiln SHARED ${sources} ${generated})
 target_include_directories(kiln SYSTEM PRIVATE ${MLIR_INCLUDE_DIRS} ${LLVM_INCLUDE_DIRS}
                            ${generated_dir} ${KILN_PTX_COMPILER_INCLUDE})
-target_precompile_headers(kiln PRIVATE <fmt/format.h> <fmt/ranges.h> <map> <numeric>
+target_compile_options(kiln PRIVATE -O1 -Wno-deprecated-declarations -ffunction-sections -fdata-sections)
+kiln_precompile(kiln <fmt/format.h> <fmt/ranges.h> <map> <numeric>
   <llvm/ADT/TypeSwitch.h> <mlir/Dialect/Arith/IR/Arith.h> <mlir/Dialect/LLVMIR/LLVMDialect.h>
   <mlir/Dialect/SCF/IR/SCF.h> <mlir/IR/IRMapping.h> <mlir/IR/Matchers.h>
   <mlir/Transforms/RegionUtils.h>)
-if(CMAKE_CXX_COMPILER_ID STREQUAL "Clang")
-  # Lets build trees share objects through ccache, with its pch_external_checksum: neither the
-  # command nor the checksum then holds the tree's own path.
-  set(CMAKE_CXX_COMPILE_OPTIONS_USE_PCH -Xclang -include-pch -Xclang <PCH_FILE>)
-  get_target_property(precompiled kiln PRECOMPILE_HEADERS)
-  file(CONFIGURE OUTPUT CMakeFiles/kiln.dir/cmake_pch.hxx.pch.sum
-       CONTENT "${LLVM_PACKAGE_VERSION} ${fmt_VERSION} ${precompiled}")
-endif()
-target_compile_options(kiln PRIVATE -O1 -Wno-deprecated-declarations -ffunction-sections -fdata-sections
-                       $<$<CXX_COMPILER_ID:Clang>:-Xclang -fno-pch-timestamp>)
 set_source_files_properties(codegen/libdevice.cpp PROPERTIES
                             COMPILE_DEFINITIONS KILN_LIBDEVICE="${KILN_LIBDEVICE}")
 target_link_libraries(kiln PUBLIC kiln-runtime PRIVATE

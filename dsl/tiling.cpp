@@ -18,12 +18,14 @@ std::vector<Tiling> shapes_for(DType input, const TilingOptions& options) {
   const bool tensor_cores =
       input == tf32 || size_of(input) == 1 || (size_of(input) == 2 && is_float(input));
   if (!tensor_cores) return {{128, size_of(input) == 8 ? 64 : 128, 16, 8}, {32, 64, 16, 2}};
-  if (!target().wgmma) return {{128, 128, 0, 4}, {64, 128, 0, 4}, {64, 64, 0, 4}};
-  std::vector<Tiling> list = {{128, 256, 0, 8, 1, 2},
-                              {128, 192, 0, 8, 1, 2},
-                              {128, 64, 0, 4},
-                              {64, 128, 0, 4},
-                              {64, 64, 0, 4}};
+  if (!target().wgmma && target().register_budgets)
+    return {{128, 128, 0, 4}, {64, 128, 0, 4}, {64, 64, 0, 4}};
+  if (!target().wgmma)
+    return {{128, 256, 0, 8},  {256, 128, 0, 8}, {128, 128, 0, 4}, {128, 128, 32, 4},
+            {128, 256, 32, 8}, {64, 128, 0, 4},  {64, 64, 0, 4}};
+  std::vector<Tiling> list = {{128, 256, 0, 8, 1, 2}, {128, 192, 0, 8, 1, 2}, {128, 64, 0, 4},
+                              {64, 128, 0, 4},        {64, 64, 0, 4},         {256, 128, 0, 8},
+                              {64, 32, 0, 4},         {64, 256, 0, 4},        {64, 192, 0, 4}};
   for (const int64_t columns : {256, 224, 192, 160, 128, 96}) list.push_back({128, columns, 0, 8});
   if (options.turns)
     list.insert(
@@ -31,7 +33,7 @@ std::vector<Tiling> shapes_for(DType input, const TilingOptions& options) {
         {{128, 192, 0, 4, 2, 2}, {128, 192, 0, 4, 2}, {128, 160, 0, 4, 2}, {128, 128, 0, 4, 2}});
   if (options.transposed)
     for (const int64_t rows : {128, 64})
-      for (const int64_t columns : {16, 32})
+      for (const int64_t columns : {16, 32, 64})
         list.push_back({.m = rows, .n = columns, .k = 0, .transposed = true});
   return list;
 }
@@ -41,10 +43,17 @@ std::vector<Tiling> candidates(DType input, const TilingOptions& options) {
   for (Tiling t : shapes_for(input, options)) {
     if (t.m * t.n * options.accumulators > int64_t{192} * 32 * t.warps) continue;
     if (t.k == 0) t.k = row_bytes / size_of(input);
+    // Without a producer, the result leaves whole, through the memory of the stages.
+    if (!target().wgmma && t.m * t.n * 4 > target().shared_bytes) continue;
     const int64_t epilogue =
-        std::min<int64_t>(t.m * t.n * 4, target().wgmma ? 32768 : 16384) + 2048;
+        !target().register_budgets
+            ? 0
+            : std::min<int64_t>(t.m * t.n * 4, target().wgmma ? 32768 : 16384) + 2048;
     const int64_t stage = (t.m + t.n * options.accumulators) * t.k * size_of(input);
-    t.stages = std::clamp<int>(static_cast<int>((target().shared_bytes - epilogue) / stage), 2, 10);
+    t.stages = std::clamp<int>(static_cast<int>((target().shared_bytes - epilogue) / stage), 2,
+                               target().tma ? 10
+                               : t.k == 64  ? 3
+                                            : 4);
     list.push_back(t);
     t.split = true;
     if (options.split && t.n % 64 != 32 && (t.copies > 1 || t.cluster == 1)) list.push_back(t);

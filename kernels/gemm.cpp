@@ -17,19 +17,30 @@ Tensor readable(const Tensor& x, DType input) {
   return along_k ? to : to.transpose();
 }
 
-}  // namespace
+DType sum_type(DType input) { return size_of(input) == 8 ? input : is_float(input) ? f32 : i32; }
 
-void gemm(Tensor a, Tensor b, DType input, const Epilogue& epilogue) {
-  const Value batches = broadcast_shapes({a.dim(0)}, {b.dim(0)})[0], depth = a.dim(2);
-  const Tiling t =
-      choose_product_tiling(a.dim(1), b.dim(2), depth, input, {true, true, true, 1, batches});
-  a = readable(a, input).broadcast_to({batches, a.dim(1), depth});
-  b = readable(b.transpose(), input).transpose().broadcast_to({batches, b.dim(1), b.dim(2)});
-  const DType sum_type = size_of(input) == 8 ? input : is_float(input) ? f32 : i32;
-  const TileScheduler tiles(t, batches, a.dim(1), b.dim(2), depth, sum_type, epilogue);
-  if (t.transposed) a = std::exchange(b, a.transpose()).transpose();
-  const int registers = target().wgmma && t.warps * t.copies == 8 ? 240 : 0;
+/// Without register budgets, a producer's warps would take registers from the accumulators.
+void multiply_without_roles(const Tensor& a, const Tensor& b, const Tiling& t,
+                            const TileScheduler& tiles) {
+  launch({.grid = tiles.grid(), .warps = t.warps, .stages = t.stages}, [&] {
+    for (const TileWork& w : tiles.my_work()) {
+      Var acc = zeros({t.m, t.n}, sum_type(a.dtype()));
+      for (Value k : range(w.first_step, w.end_step))
+        acc = mma(a.tile({t.m, t.k}, {w.batch, w.row, k}),
+                  b.tile({t.k, t.n}, {w.batch, k, w.column}), acc);
+      tiles.deliver(w, acc);
+    }
+  });
+}
 
+void multiply(const Tensor& a, const Tensor& b, const Tiling& t, const TileScheduler& tiles) {
+  const DType input = a.dtype();
+  const int registers = t.warps * t.copies == 8 ? 240 : 0;
+  // An operand that one tile reads should not push the other out of L2.
+  const Cache a_cache = t.transposed ? Cache::streaming : Cache::standard;
+  const Cache b_cache = !t.transposed && t.cluster * t.copies == 1 && choose(a.dim(1) <= t.m)
+                            ? Cache::streaming
+                            : Cache::standard;
   launch({.grid = tiles.grid(), .cluster = t.cluster, .dependent = true}, [&] {
     const Pipeline ab =
         pipeline(t.stages, {shared({t.m, t.k}, input, "a"), shared({t.k, t.n}, input, "b")},
@@ -40,7 +51,7 @@ void gemm(Tensor a, Tensor b, DType input, const Epilogue& epilogue) {
     wait_for_previous_launch();
     role({t.warps, registers, t.copies, "consumer"}, [&] {
       for (const TileWork& w : tiles.my_work()) {
-        Var acc = zeros({t.m, t.n}, sum_type);
+        Var acc = zeros({t.m, t.n}, sum_type(input));
         ab.skip(w.skipped_steps);
         turns.take();
         for ([[maybe_unused]] Value k : range(w.first_step, w.end_step)) {
@@ -52,17 +63,30 @@ void gemm(Tensor a, Tensor b, DType input, const Epilogue& epilogue) {
         tiles.deliver(w, wait(acc));
       }
     });
-    role({registers || !target().tma ? 4 : 1, registers ? 24 : 0, 1, "producer"}, [&] {
+    role({registers ? 4 : 1, registers ? 24 : 0, 1, "producer"}, [&] {
       for (const TileWork& w : tiles.my_work()) {
         for (Value k : range(w.first_step, w.end_step)) {
           const Stage s = ab.produce();
-          copy(a.tile({t.m, t.k}, {w.batch, w.row, k}), s[0],
-               {.cache = t.transposed ? Cache::streaming : Cache::standard});
-          copy(b.tile({t.k, t.n}, {w.batch, k, w.column}), s[1], {.multicast = true});
+          copy(a.tile({t.m, t.k}, {w.batch, w.row, k}), s[0], {.cache = a_cache});
+          copy(b.tile({t.k, t.n}, {w.batch, k, w.column}), s[1],
+               {.multicast = true, .cache = b_cache});
         }
       }
     });
   });
+}
+
+}  // namespace
+
+void gemm(Tensor a, Tensor b, DType input, const Epilogue& epilogue) {
+  const Value batches = broadcast_shapes({a.dim(0)}, {b.dim(0)})[0], depth = a.dim(2);
+  const Tiling t =
+      choose_product_tiling(a.dim(1), b.dim(2), depth, input, {true, true, true, 1, batches});
+  a = readable(a, input).broadcast_to({batches, a.dim(1), depth});
+  b = readable(b.transpose(), input).transpose().broadcast_to({batches, b.dim(1), b.dim(2)});
+  const TileScheduler tiles(t, batches, a.dim(1), b.dim(2), depth, sum_type(input), epilogue);
+  if (t.transposed) a = std::exchange(b, a.transpose()).transpose();
+  (target().register_budgets ? multiply : multiply_without_roles)(a, b, t, tiles);
   tiles.finish();
 }
 

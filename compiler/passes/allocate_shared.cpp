@@ -36,7 +36,10 @@ class Lifetimes {
     int first = std::numeric_limits<int>::max(), last = 0;
     for (const Touch& touch : touches_on(alloc, launch_)) {
       Operation* end = touch.op;
-      if (isa<MmaOp, CellsMmaOp>(end)) end = completion_of(end);
+      auto copy = dyn_cast<CopyOp>(end);
+      if (isa<MmaOp, CellsMmaOp>(end)) end = completion_of(end, Queue::mma);
+      if (copy && copy.getEngine() == Engine::cp_async && !copy.getBarriers())
+        end = completion_of(alloc->getBlock()->findAncestorOpInBlock(*copy), Queue::cp_async);
       if (!end || isa<CopyOp>(end) || touch.per_thread || Team(end).role != buffer.owner) return;
       Operation* start = alloc->getBlock()->findAncestorOpInBlock(*touch.op);
       first = std::min(first, starts_.at(start));
@@ -48,10 +51,10 @@ class Lifetimes {
   }
 
  private:
-  static Operation* completion_of(Operation* product) {
-    for (Operation* op = product; op; op = op->getNextNode())
+  static Operation* completion_of(Operation* start, Queue queue) {
+    for (Operation* op = start; op; op = op->getNextNode())
       if (auto wait = dyn_cast<WaitGroupOp>(op))
-        if (wait.getQueue() == Queue::mma && wait.getPending() == 0) return op;
+        if (wait.getQueue() == queue && wait.getPending() == 0) return op;
     return nullptr;
   }
 

@@ -4,13 +4,14 @@
 #include "kiln/compiler/ir/uses.h"
 #include "kiln/compiler/passes/feeds.h"
 #include "kiln/compiler/passes/passes.h"
+#include "kiln/compiler/passes/prefetch_loops.h"
+#include "kiln/compiler/passes/stages.h"
 
 namespace kiln::ir {
 
 namespace {
 
 constexpr int most_stages = 8;
-constexpr int64_t epilogue_bytes = int64_t{32} * 1024;
 
 struct Ring : Feed {
   int stages = 1;
@@ -24,11 +25,6 @@ Value integer(OpBuilder& builder, Location where, int64_t value) {
 }
 
 bool by_tma(LoadOp load) { return !load.getNoTma() && tma_axes(*Access::of(load)); }
-
-/// Whether products can read this part of a stage where it lies.
-bool is_coarse(ExtractOp part) {
-  return part.getBegin() % 32 == 0 && shape_of(part)[part.getAxis()] % 32 == 0;
-}
 
 /// Gives `op` more results, which `body` computes in the region that holds `site` from `initial`,
 /// or in a loop from the last trip's.
@@ -125,24 +121,18 @@ class Pipeliner {
                return its_loop && loop->isProperAncestor(its_loop);
              });
     };
-    int64_t room = target_of(launch_).shared_bytes / std::max<int>(1, launch_.getOccupancy()) -
-                   shared_bytes_so_far(launch_) - other_needs() - 2048;
-    int64_t per_stage = 0;
+    int64_t per_stage = 0, once = 0;
+    SmallVector<LoadOp> loads;
     for (const Ring& ring : rings_) {
-      if (is_innermost(ring))
-        per_stage += ring.bytes();
-      else
-        room -= ring.bytes();
+      (is_innermost(ring) ? per_stage : once) += ring.bytes();
+      loads.append(ring.loads);
     }
     if (per_stage == 0) return false;
-    int64_t stages = std::min<int64_t>(most_stages, (room - epilogue_bytes) / per_stage);
-    if (stages < 3) stages = std::min<int64_t>(3, (room - epilogue_bytes / 2) / per_stage);
-    if (stages < 3) stages = std::min<int64_t>(3, (room - epilogue_bytes / 4) / per_stage);
-    if (launch_.getStages() > 0) stages = launch_.getStages();
+    const int stages = count_stages(launch_, loads, per_stage, once, most_stages);
     if (stages < 2)
       explain(rings_.back().loads.front(),
               "loop not pipelined: two stages do not fit in shared memory");
-    for (Ring& ring : rings_) ring.stages = is_innermost(ring) ? static_cast<int>(stages) : 1;
+    for (Ring& ring : rings_) ring.stages = is_innermost(ring) ? stages : 1;
     return stages >= 2;
   }
 
@@ -180,41 +170,6 @@ class Pipeliner {
   }
 
  private:
-  /// Shared memory for second factors that are computed, and for stores that cannot go in slices.
-  int64_t other_needs() {
-    int64_t bytes = 0;
-    const auto add = [&](Value tile) {
-      bytes += product(shape_of(tile)) * bytes_of(getElementTypeOrSelf(tile));
-    };
-    launch_.walk([&](MmaOp op) {
-      for (const int side : {0, 1}) {
-        Value factor = op->getOperand(side);
-        bool transposed = false;
-        for (Operation* view = factor.getDefiningOp();
-             view &&
-             (isa<PermuteOp>(view) || (isa<ExtractOp>(view) && is_coarse(cast<ExtractOp>(view))));
-             view = factor.getDefiningOp()) {
-          transposed ^= isa<PermuteOp>(view);
-          factor = view->getOperand(0);
-        }
-        auto load = factor.getDefiningOp<LoadOp>();
-        const bool fed = load && llvm::any_of(rings_, [&](const Ring& ring) {
-                           return llvm::is_contained(ring.loads, load);
-                         });
-        const bool restaged = fed && side == 1 &&
-                              (target_of(op).wgmma || target_of(op).tensor_memory) &&
-                              bytes_of(getElementTypeOrSelf(factor)) != 2 &&
-                              op.getDtype() != "f32" && op.getDtype() != "f64" &&
-                              (Access::of(load)->contiguous_axis() == 0) == transposed;
-        if (is_tile(factor) && (fed ? restaged : side == 1 || load)) add(factor);
-      }
-    });
-    launch_.walk([&](StoreOp store) {
-      if (store.getMask() || !store.getIndices().empty()) add(store.getValue());
-    });
-    return bytes;
-  }
-
   std::pair<RoleOp, RoleOp> make_roles(OpBuilder& builder) {
     const bool all_tma =
         llvm::all_of(rings_, [](const Ring& ring) { return llvm::all_of(ring.loads, by_tma); });
@@ -247,18 +202,13 @@ class Pipeliner {
   void declare(OpBuilder& builder, Ring& ring) {
     const Location where = ring.loads.front().getLoc();
     for (LoadOp load : ring.loads) {
-      Point shape(shape_of(load));
-      shape.insert(shape.begin(), ring.stages);
-      ring.buffers.push_back(AllocOp::create(
-          builder, load.getLoc(),
-          builder.getType<MemoryType>(getElementTypeOrSelf(load.getType()), shape.size()), "stages",
-          shape, StorageAttr(), IntegerAttr()));
+      ring.buffers.push_back(new_stages(builder, load, ring.stages));
       ring.multicast |= may_multicast(load);
       explain(load, fmt::format("load pipelined in {} stages{}", ring.stages,
                                 may_multicast(load) ? ", multicast to the cluster" : ""));
     }
-    const int releases =
-        Team(ring.products.front()).warps * (ring.multicast ? static_cast<int>(launch_.getCluster()) : 1);
+    const int releases = Team(ring.products.front()).warps *
+                         (ring.multicast ? static_cast<int>(launch_.getCluster()) : 1);
     const Type type = builder.getType<BarriersType>();
     ring.full = BarriersOp::create(builder, where, type, "full", ring.stages, ring.loads.size(),
                                    IntegerAttr());
@@ -278,25 +228,6 @@ class Pipeliner {
     return site;
   }
 
-  /// A stage of `buffer`, with its axes in `order`.
-  static Value stage_of(OpBuilder& builder, Location where, Value buffer, Value slot,
-                        ArrayRef<int> order) {
-    auto alloc = buffer.getDefiningOp<AllocOp>();
-    SmallVector<Value> origin(order.size() + 1, integer(builder, where, 0));
-    origin[0] = slot;
-    const auto axes = llvm::map_to_vector(order, [](int axis) { return axis + 1; });
-    const Point shape =
-        llvm::map_to_vector<4>(axes, [&](int axis) { return alloc.getShape()[axis]; });
-    return WindowOp::create(
-        builder, where,
-        builder.getType<WindowType>(RankedTensorType::get(shape, alloc.getType().getElement())),
-        buffer, origin, ValueRange(), ValueRange(), Value(), axes);
-  }
-
-  static SmallVector<int> own_order(Value tile) {
-    return llvm::to_vector(llvm::seq<int>(std::ssize(shape_of(tile))));
-  }
-
   void produce(OpBuilder& builder, const Ring& ring, IRMapping& values) {
     Operation* site = add_site(builder, ring);
     const Value slot = site->getResult(0);
@@ -304,7 +235,7 @@ class Pipeliner {
     for (auto [original, buffer] : llvm::zip(ring.loads, ring.buffers)) {
       LoadOp load = original;
       const Location where = load.getLoc();
-      const Value stage = stage_of(builder, where, buffer, slot, own_order(load));
+      const Value stage = stage_of(builder, where, buffer, slot);
       const auto repeated = [&](Value v) { return v ? values.lookupOrDefault(v) : v; };
       CopyOp::create(builder, where, builder.getType<TokenType>(), repeated(load.getWindow()),
                      stage, ring.full, slot, load.getNoTma() ? Engine::no_tma : Engine::any,
@@ -360,30 +291,6 @@ class Pipeliner {
     values.map(kept, copy->getResults());
   }
 
-  /// Gives products the stage itself, in place of `tile`, a permutation of it or a part of it.
-  static void read_in_place(OpBuilder& builder, Value tile, Value buffer, Value slot,
-                            ArrayRef<int> order, const Point& origin) {
-    const auto own = [&](int axis) { return origin[axis]; };
-    for (OpOperand& use : llvm::make_early_inc_range(tile.getUses())) {
-      Operation* user = use.getOwner();
-      if (isa<MmaOp>(user) && use.getOperandNumber() < 2)
-        use.set(sub_window(builder, user->getLoc(),
-                           stage_of(builder, user->getLoc(), buffer, slot, order),
-                           llvm::map_to_vector(order, own), shape_of(tile)));
-      if (auto permute = dyn_cast<PermuteOp>(user)) {
-        read_in_place(
-            builder, permute, buffer, slot,
-            llvm::map_to_vector(permute.getOrder(), [&](int axis) { return order[axis]; }), origin);
-        if (permute->use_empty()) permute.erase();
-      } else if (auto part = dyn_cast<ExtractOp>(user); part && is_coarse(part)) {
-        Point moved = origin;
-        moved[order[part.getAxis()]] += static_cast<int64_t>(part.getBegin());
-        read_in_place(builder, part, buffer, slot, order, moved);
-        if (part->use_empty()) part.erase();
-      }
-    }
-  }
-
   /// Waits for the stage where it is first needed. Gives the site.
   Operation* consume(Ring& ring) {
     Block* block = ring.block();
@@ -400,15 +307,8 @@ class Pipeliner {
     // An operation that is about to go must not be the builder's place.
     Operation* mark = integer(builder, site->getLoc(), 0).getDefiningOp();
     builder.setInsertionPoint(mark);
-    for (auto [load, buffer] : llvm::zip(ring.loads, ring.buffers)) {
-      read_in_place(builder, load, buffer, site->getResult(0), own_order(load),
-                    Point(shape_of(load).size(), 0));
-      if (!load->use_empty())
-        load.replaceAllUsesWith(load_window(
-            builder, load.getLoc(),
-            stage_of(builder, load.getLoc(), buffer, site->getResult(0), own_order(load))));
-      load.erase();
-    }
+    for (auto [load, buffer] : llvm::zip(ring.loads, ring.buffers))
+      read_from_stage(builder, load, buffer, site->getResult(0));
     return site;
   }
 
@@ -457,6 +357,7 @@ void pipeline_loops(LaunchOp launch) {
     explain(feeds.back().loads.front(), "loop not pipelined: " + reason);
   };
   if (launch.getStages() == 1) return decline("the author asked for one stage");
+  if (!target_of(launch).register_budgets && prefetch_loops(launch, feeds)) return;
   if (launch.getWarps() > 28) return decline("there is no room for a producer's warps");
 
   // Instructions at the very start, such as a wait for the previous launch, are for both roles.

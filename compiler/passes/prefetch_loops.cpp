@@ -1,0 +1,171 @@
+// A target without register budgets cannot spare registers for a producer's warps. So each trip of
+// a loop ends by refilling the stage that it has read, with the tiles of a later trip.
+
+#include "kiln/compiler/passes/prefetch_loops.h"
+
+#include "kiln/compiler/ir/uses.h"
+#include "kiln/compiler/passes/passes.h"
+#include "kiln/compiler/passes/stages.h"
+
+namespace kiln::ir {
+
+namespace {
+
+/// More would hide no more latency, and keep a second block off the SM.
+constexpr int most_stages = 4;
+
+using Operations = llvm::SetVector<Operation*>;
+
+/// Adds what the loop computes for `value`, in order. False if it needs more than the trip's index.
+bool add_sources(Value value, scf::ForOp loop, Operations& sources) {
+  if (loop.isDefinedOutsideOfLoop(value) || value == loop.getInductionVar()) return true;
+  Operation* op = value.getDefiningOp();
+  if (!op || op->getNumRegions() > 0) return false;
+  if (sources.contains(op)) return true;
+  for (const Value operand : op->getOperands())
+    if (!add_sources(operand, loop, sources)) return false;
+  sources.insert(op);
+  return true;
+}
+
+struct Ring {
+  scf::ForOp loop;
+  SmallVector<LoadOp> loads;
+  Operations sources;  ///< Of the loads' operands.
+  int64_t bytes = 0;
+  SmallVector<Value> buffers;
+};
+
+/// Starts the copies of trip `index` if that is `wanted`, and gives the last one's token.
+Value fetch(OpBuilder& builder, Ring& ring, Value index, Value wanted, Value slot) {
+  // What a trip past the last computes might not be safe to compute.
+  IRMapping values;
+  values.map(ring.loop.getInductionVar(),
+             arith::SelectOp::create(builder, ring.loop.getLoc(), wanted, index,
+                                     ring.loop.getLowerBound()));
+  for (Operation* op : ring.sources) builder.clone(*op, values);
+  const auto repeated = [&](Value v) { return values.lookupOrDefault(v); };
+  Value token;
+  for (auto [load, buffer] : llvm::zip(ring.loads, ring.buffers)) {
+    const Location where = load.getLoc();
+    Value mask = wanted;
+    if (const Value own = load.getMask()) {
+      if (is_tile(own)) mask = SplatOp::create(builder, where, own.getType(), mask);
+      mask = arith::AndIOp::create(builder, where, mask, repeated(own));
+    }
+    token =
+        CopyOp::create(builder, where, builder.getType<TokenType>(), repeated(load.getWindow()),
+                       stage_of(builder, where, buffer, slot), Value(), Value(), Engine::any,
+                       load.getCaching(), false, false, false,
+                       llvm::map_to_vector(load.getIndices(), repeated), mask, load.getIndexAxes());
+  }
+  return token;
+}
+
+/// Fetches the trip that is `distance` after the one at `index`.
+Value fetch_ahead(OpBuilder& builder, Ring& ring, Value index, int distance, Value slot) {
+  const Location where = ring.loop.getLoc();
+  const Value ahead = builder.createOrFold<arith::MulIOp>(
+      where, ring.loop.getStep(),
+      arith::ConstantIntOp::create(builder, where, index.getType(), distance));
+  const Value left = arith::SubIOp::create(builder, where, ring.loop.getUpperBound(), index);
+  return fetch(builder, ring, arith::AddIOp::create(builder, where, index, ahead),
+               arith::CmpIOp::create(builder, where, arith::CmpIPredicate::slt, ahead, left), slot);
+}
+
+/// Moves the loop under the condition that it has a trip.
+void guard(scf::ForOp loop) {
+  OpBuilder builder(loop);
+  const Location where = loop.getLoc();
+  auto branch = scf::IfOp::create(builder, where, loop.getResultTypes(),
+                                  arith::CmpIOp::create(builder, where, arith::CmpIPredicate::slt,
+                                                        loop.getLowerBound(), loop.getUpperBound()),
+                                  true, true);
+  loop->replaceAllUsesWith(branch);
+  builder.setInsertionPointToStart(branch.elseBlock());
+  scf::YieldOp::create(builder, where, loop.getInitArgs());
+  builder.setInsertionPointToStart(branch.thenBlock());
+  loop->moveBefore(scf::YieldOp::create(builder, where, loop.getResults()));
+}
+
+void rewrite(Ring& ring, int stages) {
+  const Location where = ring.loads.front().getLoc();
+  IRRewriter builder(where.getContext());
+  const auto integer = [&](int value) -> Value {
+    return arith::ConstantIntOp::create(builder, where, value, 32);
+  };
+  const auto wait = [&](Value token) { WaitOp::create(builder, where, token.getType(), token); };
+  guard(ring.loop);
+  builder.setInsertionPoint(ring.loop);
+  for (LoadOp load : ring.loads) {
+    ring.buffers.push_back(new_stages(builder, load, stages));
+    explain(load, fmt::format("load pipelined in {} stages, with no producer", stages));
+  }
+  SmallVector<Value> state;  // The trip's slot, and then the tokens of the trips after it.
+  for (int i = 0; i < stages; ++i)
+    state.push_back(fetch_ahead(builder, ring, ring.loop.getLowerBound(), i, integer(i)));
+  wait(std::exchange(state.front(), integer(0)));
+  ring.loop = cast<scf::ForOp>(*ring.loop.replaceWithAdditionalIterOperands(builder, state, false));
+  builder.setInsertionPointAfter(ring.loop);
+  wait(ring.loop.getResults().back());
+
+  Operation* yield = ring.loop.getBody()->getTerminator();
+  state.assign(ring.loop.getRegionIterArgs().end() - stages, ring.loop.getRegionIterArgs().end());
+  const Value slot = state.front();
+  builder.setInsertionPoint(yield);
+  // One barrier then shows the next stage to all threads, and frees this one.
+  wait(state[1]);
+  state.erase(state.begin() + 1);
+  state.push_back(fetch_ahead(builder, ring, ring.loop.getInductionVar(), stages, slot));
+  const Value next = arith::AddIOp::create(builder, where, slot, integer(1));
+  state.front() = arith::SelectOp::create(
+      builder, where,
+      arith::CmpIOp::create(builder, where, arith::CmpIPredicate::eq, next, integer(stages)),
+      integer(0), next);
+  yield->setOperands(yield->getNumOperands() - stages, stages, state);
+
+  for (auto [load, buffer] : llvm::zip(ring.loads, ring.buffers)) {
+    builder.setInsertionPoint(load);
+    read_from_stage(builder, load, buffer, slot);
+  }
+}
+
+/// The loops to rewrite; none if some loop needs a producer that can run ahead of it.
+SmallVector<Ring> find_rings(ArrayRef<Feed> feeds) {
+  SmallVector<Ring> rings;
+  for (const Feed& feed : feeds) {
+    auto loop = feed.loads.front()->getParentOfType<scf::ForOp>();
+    if (!loop || llvm::any_of(feeds, [&](const Feed& other) {
+          auto inner = other.loads.front()->getParentOfType<scf::ForOp>();
+          return inner && loop->isProperAncestor(inner);
+        }))
+      continue;
+    auto* known = llvm::find_if(rings, [&](const Ring& ring) { return ring.loop == loop; });
+    Ring& ring = known == rings.end() ? rings.emplace_back(Ring{loop}) : *known;
+    for (LoadOp load : feed.loads)
+      for (const Value operand : load->getOperands())
+        if (feed.block() != loop.getBody() || !add_sources(operand, loop, ring.sources)) return {};
+    ring.loads.append(feed.loads);
+    ring.bytes += feed.bytes();
+  }
+  return rings;
+}
+
+}  // namespace
+
+bool prefetch_loops(LaunchOp launch, ArrayRef<Feed> feeds) {
+  SmallVector<Ring> rings = find_rings(feeds);
+  if (rings.empty()) return false;
+  SmallVector<LoadOp> loads;
+  int64_t bytes = 0;
+  for (const Ring& ring : rings) {
+    loads.append(ring.loads);
+    bytes += ring.bytes;
+  }
+  const int stages = count_stages(launch, loads, bytes, 0, most_stages);
+  if (stages < 2) return false;
+  for (Ring& ring : rings) rewrite(ring, stages);
+  return true;
+}
+
+}  // namespace kiln::ir
