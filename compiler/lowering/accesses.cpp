@@ -233,6 +233,15 @@ class Transfer {
     for_each_run(tile_, plan.axis, plan.run, [&](const Point& offset, ArrayRef<int64_t> registers) {
       runs.emplace_back(offset, registers);
     });
+    // Tensor cores take a factor's registers in a row, paired along axis 0. In another order, each
+    // one that is loaded would have to be moved.
+    const auto is_first_row = [&](const auto& run) { return run.first[0] == runs[0].first[0]; };
+    const size_t width = llvm::count_if(runs, is_first_row);
+    if (!stores_ && runs.size() % (2 * width) == 0) {
+      const auto by_rows = runs;
+      for (size_t i = 0; i < runs.size(); ++i)
+        runs[i] = by_rows[i - i % (2 * width) + i % 2 * width + i / 2 % width];
+    }
     auto distance = [&](size_t from, size_t to) {
       Point delta = runs[to].first;
       for (auto [d, start] : llvm::zip(delta, runs[from].first)) d -= start;
