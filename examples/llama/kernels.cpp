@@ -5,6 +5,12 @@ using namespace kiln;
 
 namespace {
 
+Values add_each(const Values& a, const Values& b) {
+  Values sums;
+  for (size_t i = 0; i < a.size(); ++i) sums.push_back(a[i] + b[i]);
+  return sums;
+}
+
 /// weight rms_norm(x, norm) + residual, for one token. With `gated`, the rows of `weight` alternate
 /// between SwiGLU's gate and its other factor.
 Tensor project(Tensor x, Tensor weight, std::optional<Tensor> norm, std::optional<Tensor> residual,
@@ -21,24 +27,33 @@ Tensor project(Tensor x, Tensor weight, std::optional<Tensor> norm, std::optiona
     // Weights never change, so they can be on their way while the last launch ends.
     if (ahead > 0) prefetch(weight.tile({rows, ahead * columns}, {block(), 0}));
     wait_for_previous_launch();
-    // Adding up the eight neighbours that one thread loads keeps the sums in few registers.
-    const auto by_eights = [](const Value& v) { return sum(reshape(v, {v.dim(0), -1, 8}), 2); };
-    Var sums = zeros({rows, columns / 8}, f32), squares = zeros({1, columns / 8}, f32);
+    // Rows are loaded apart, so that a thread has the same columns of each, and converts x once.
+    // The last sum is that of x's squares.
+    std::vector<Var> sums;
+    for (int64_t i = 0; i < rows + (norm ? 1 : 0); ++i)
+      sums.emplace_back(zeros({columns / 8}, f32));
     for (Value k : range(cdiv(x.dim(0), columns))) {
-      const auto part = [&](const Tensor& vector) {
-        return cast(load(vector.expand_dims(0).tile({1, columns}, {0, k})), f32);
+      const auto part = [&](const Tensor& vector, Cache cache = Cache::standard) {
+        return cast(load(vector.tile({columns}, {k}), {.cache = cache}), f32);
       };
-      const Value w = load(weight.tile({rows, columns}, {block(), k}), {.cache = Cache::streaming});
-      const Value v = part(x);
-      sums += by_eights(cast(w, f32) * (norm ? v * part(*norm) : v));
-      if (norm) squares += by_eights(v * v);
+      const auto by_eights = [](const Value& v) { return sum(reshape(v, {-1, 8}), 1); };
+      Values weights;
+      for (int64_t row = 0; row < rows; ++row)
+        weights.push_back(part(weight[block() * rows + row], Cache::streaming));
+      const Value v = part(x), scaled = norm ? v * part(*norm) : v;
+      for (int64_t row = 0; row < rows; ++row) sums[row] += by_eights(weights[row] * scaled);
+      if (norm) sums.back() += by_eights(v * v);
     }
-    Value v = sum(sums, 1);
-    if (norm) v = v * rsqrt(sum(squares) / cast(x.dim(0), f32) + eps);
-    if (gated) {
-      const Values pair = split(reshape(v, {results, 2}), 1, 2);
-      v = squeeze(pair[0] * sigmoid(pair[0]) * pair[1], 1);
-    }
+    const Values totals =
+        reduce({sums.begin(), sums.end()}, {}, Values(sums.size(), cast(0, f32)), add_each);
+    const auto products = [&](int64_t first, int64_t step) {
+      Values picked;
+      for (int64_t row = first; row < rows; row += step) picked.push_back(totals[row]);
+      const Value v = tile_of({results}, picked, f32);
+      return norm ? v * rsqrt(totals.back() / cast(x.dim(0), f32) + eps) : v;
+    };
+    Value v = products(0, gated ? 2 : 1);
+    if (gated) v = v * sigmoid(v) * products(1, 2);
     if (residual) v = v + cast(load(residual->tile({results}, {block()})), f32);
     store(y.tile({results}, {block()}), cast(v, to));
   });
