@@ -61,7 +61,8 @@ void attend_by_warpgroups(const Problem& p, const Attended& result) {
   const DType type = p.q.dtype();
   const int64_t d = p.key_size, e = p.value_size, height = rows * s.groups;
   const int64_t row_bytes = std::max(d, e) * size_of(type);
-  const int q_stages = !s.holds_q && height * row_bytes <= 32 * 1024 ? 2 : 1;
+  const auto q_stages = static_cast<int>(
+      tunable("q_stages", {1, 2}, !s.holds_q && height * row_bytes <= 32 * 1024 ? 2 : 1));
   const auto stages = static_cast<int>(tunable("stages", {2, 3, 4}, row_bytes <= 128 ? 3 : 2));
   const Tensor v = type == e4m3 ? reordered(p.v, e) : p.v;
   const Tensor drawn = even ? Tensor() : workspace({}, index_type(), {.zeroed = true});
@@ -142,7 +143,9 @@ void attend_by_warpgroups(const Problem& p, const Attended& result) {
       };
       const auto finish = [&](const Value& pending, const Value& normaliser) {
         if (!normaliser.defined()) return wait(pending);
-        store(old_rows(result.out, e), cast(wait(pending) * normaliser, result.out.dtype()));
+        const Value done = cast(wait(pending) * normaliser, result.out.dtype());
+        store(old_rows(result.out, e),
+              tunable("direct", {0, 1}) ? arrange(done, warpgroup_layout({rows, e})) : done);
         return zeros({rows, e}, f32);
       };
       qs.skip(role_copy());
@@ -177,7 +180,10 @@ void attend_by_warpgroups(const Problem& p, const Attended& result) {
                       key = j * s.keys + iota(products.shape(), 1);
           const Value logits =
               scoring.masked(scoring.logits(products, row, key), row, key, at_edge);
-          const Value factor = softmax.make_room_for(logits), exact = softmax.weigh(logits);
+          const bool quick = tunable("quick", {0, 1}) != 0 && !is_first;
+          const Value factor =
+              quick ? softmax.make_room_quickly(logits) : softmax.make_room_for(logits);
+          const Value exact = softmax.weigh(logits);
           if (s.overlaps) out = finish(pending_sums, normaliser);
           if (!is_first) out = rescaled(out, factor);
           weights = cast(type == e4m3 ? in_factor_order(exact) : exact, type);

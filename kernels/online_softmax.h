@@ -6,6 +6,11 @@
 
 namespace kiln::kernels::detail {
 
+/// How wgmma holds a result of this shape.
+inline ThreadValueLayout warpgroup_layout(const Shape& shape) {
+  return TiledMma{"wgmma.m64n8k16.bf16"}.c(shape);
+}
+
 /// A softmax over rows that arrive tile by tile, in base 2. Weights are relative to `level`, which
 /// follows a row's greatest logit loosely, so that what has been summed rarely needs rescaling.
 struct OnlineSoftmax {
@@ -37,7 +42,39 @@ struct OnlineSoftmax {
 
   /// Rises as far as these logits need. The weights of fp8 sit high in its short range.
   Value make_room_for(const Value& logits) {
-    const Value top = max(logits, 1, {.keep_dims = true, .nan = Nan::skip}) * scale;
+    return make_room_under(max(logits, 1, {.keep_dims = true, .nan = Nan::skip}) * scale);
+  }
+
+  /// The same for wgmma's result, in half the instructions where no row of the warp rises. Hopper
+  /// compares three integers at once, and floats that are not negative order as their bits do.
+  Value make_room_quickly(const Value& logits) {
+    const ThreadValueLayout by_rows{{64, 1}, Layout({{4, 8, 4}, 2}, {{0, 1, 16}, 8})};
+    const Values own = fragment(logits, warpgroup_layout(logits.shape()));
+    const Values levels = fragment(level, by_rows);
+    const auto over_row = [&](size_t row, Value top, const auto& combine) {
+      for (size_t i = 2 * row; i < own.size(); i += 4)
+        top = combine(combine(top, own[i]), own[i + 1]);
+      return top;
+    };
+    const auto may_rise = [&](size_t row) {
+      const Value bound = over_row(row, cast(0, i32), [](const Value& bits, const Value& x) {
+        return maximum(bits, bitcast(x, i32));
+      });
+      return !(bitcast(bound, f32) * scale - levels[row] <= greatest_exponent);
+    };
+    std::vector<Var> tops(levels.begin(), levels.end());
+    for (auto _ : when(vote_any(may_rise(0) || may_rise(1)))) {
+      const auto greater = [](const Value& a, const Value& b) { return maximum(a, b, Nan::skip); };
+      for (const size_t row : {0, 1}) {
+        Value top = over_row(row, own[2 * row], greater);
+        for (const int lanes : {1, 2}) top = greater(top, shuffle_xor(top, lanes));
+        tops[row] = top * scale;
+      }
+    }
+    return make_room_under(from_fragment({tops[0], tops[1]}, by_rows));
+  }
+
+  Value make_room_under(const Value& top) {
     return rise_to(where(top - level > greatest_exponent, type == e4m3 ? top - 6 : top, level));
   }
 
@@ -62,11 +99,6 @@ struct OnlineSoftmax {
   DType type;
   double scale;
 };
-
-/// How wgmma holds a result of this shape.
-inline ThreadValueLayout warpgroup_layout(const Shape& shape) {
-  return TiledMma{"wgmma.m64n8k16.bf16"}.c(shape);
-}
 
 /// `sums * factor` for wgmma's result, at no cost in a warp whose factors are all 1.
 inline Value rescaled(const Value& sums, const Value& factor) {

@@ -201,7 +201,7 @@ TEST_CASE("a thread adds neighbouring floats at once, up to the edge") {
       const auto body = [](const Tensors& t) {
         const Value terms = cast(arange(1024) % 7, t[0].dtype());
         atomic_add(t[0].tile({1024}, {0}),
-                   arrange(terms, TiledCopy{Layout(128), Layout(8)}.over({1024})),
+                   arrange(terms, TiledCopy{Layout(128, 1), Layout(8, 1)}.over({1024})),
                    {.order = Order::relaxed});
       };
       Numbers expected;
