@@ -160,6 +160,29 @@ Step fence_layers(Warp& warp, const Instruction& in, Lanes lanes) {
   return Step::next;
 }
 
+void mark_atomic_idioms(Program& program) {
+  constexpr size_t longest_swap_loop = 64;
+  std::vector<bool> is_read(program.rows);
+  for (const Instruction& in : program.code)
+    for (const Operand& operand : std::span(in.operands + in.outputs, in.inputs))
+      is_read[operand.row] = true;
+  for (size_t pc = 0; pc < program.code.size(); ++pc) {
+    Instruction& in = program.code[pc];
+    if (in.run != atomic) continue;
+    in.result_unused = !is_read[in.operands[0].row];
+    if (static_cast<Reduction>(in.mode) != Reduction::cas) continue;
+    const Operand address = in.operands[in.outputs];
+    for (size_t back = 1; back <= std::min(pc, longest_swap_loop); ++back) {
+      Instruction& load = program.code[pc - back];
+      if (load.op != Op::transfer || load.outputs != 1 || load.inputs != 1 ||
+          load.operands[1].row != address.row || load.operands[1].offset != address.offset)
+        continue;
+      load.seeds_swap = true;
+      break;
+    }
+  }
+}
+
 bool decode_atomic(Decoder& d) {
   if (d.opcode == "atom" || (d.opcode == "red" && !d.has("async"))) {
     decode_read_modify_write(d);

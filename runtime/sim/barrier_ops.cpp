@@ -34,9 +34,11 @@ void release_if_complete(Block& block, int number) {
     warp.barrier_votes = barrier.votes;
     warp.barrier_voters = barrier.voters;
     if (warp.checks) warp.clocks.merge().join(barrier.clock);
+    warp.take_over(warp.live, barrier.relay);
   }
   barrier.arrived = barrier.arrivals = barrier.votes = barrier.voters = 0;
   barrier.clock.clear();
+  barrier.relay.clear();
 }
 
 // Operands: the barrier's number, its thread count or 0, and for bar.red a predicate.
@@ -75,6 +77,7 @@ Step arrive_at_barrier(Warp& warp, const Instruction& in, Lanes lanes) {
     barrier.voters += std::popcount(lanes);
   }
   if (warp.checks) warp.release(lanes, barrier.clock);
+  warp.hand_over(lanes, barrier.relay);
   if (in.mode != arrive) warp.barrier = number;
   release_if_complete(block, number);
   return Step::next;

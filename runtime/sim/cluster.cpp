@@ -10,6 +10,18 @@ namespace {
 // this many rounds.
 constexpr uint64_t max_copy_rounds = 64;
 
+/// A value that is read too early can send a warp anywhere. The others then run on, since the write
+/// that it raced with makes the better report.
+Turn run_or_halt(Warp& warp) {
+  try {
+    return warp.run();
+  } catch (const Error& error) {
+    if (!warp.launch->has_deferred() || is_about_order(error)) throw;
+    warp.halted = true;
+    return Turn::progressed;
+  }
+}
+
 }  // namespace
 
 std::array<uint32_t, 3> Launch::block_id(uint32_t cluster, uint32_t rank) const {
@@ -77,6 +89,7 @@ void Cluster::start(uint32_t cluster_index) {
     for (NamedBarrier& barrier : block.barriers) {
       barrier.arrived = barrier.arrivals = barrier.votes = barrier.voters = 0;
       barrier.clock.clear();
+      barrier.relay.clear();
     }
     block.mbarriers.clear();
     if (launch.program.uses_wgmma)
@@ -96,7 +109,8 @@ uint16_t Cluster::new_actor() {
 Turn Cluster::run_round() {
   Turn result = Turn::idle;
   for (Warp& warp : warps)
-    if (warp.live != 0 && warp.run() == Turn::progressed) result = Turn::progressed;
+    if (warp.live != 0 && !warp.halted && run_or_halt(warp) == Turn::progressed)
+      result = Turn::progressed;
   ++rounds;
   if (completions.empty() ||
       (result == Turn::progressed && rounds - completions.front().round < max_copy_rounds))

@@ -23,7 +23,9 @@ Lanes members_of(Warp& warp, const Instruction& in, Lanes lanes, int lane) {
 
 /// Cooperative groups let one lane acquire for its warp, and tell the rest by a shuffle.
 void share_what_was_acquired(Warp& warp, Lanes lanes) {
-  if (lanes == warp.live && !warp.launch->options.strict) warp.clocks.merge();
+  if (lanes != warp.live || warp.launch->options.strict) return;
+  warp.clocks.merge();
+  warp.unfenced.back().merge();
 }
 
 // Operands: d, p, a, b, c, members.
@@ -34,6 +36,12 @@ Step shuffle(Warp& warp, const Instruction& in, Lanes lanes) {
   Word *out = warp.row(in, 0), *in_range = warp.row(in, 1);
   for (const int lane : each(lanes)) {
     const ShuffleSource source = shuffle_source(in.mode, lane, b[lane], c[lane]);
+    if (!(lanes & lane_bit(source.lane)) && warp.checks && in.operands[0].row != 0) {
+      warp.poison.activate(warp.launch->program.rows + 1);
+      Poison::Row& result = warp.poison[in.operands[0].row];
+      result.set(lane, 0xFF);
+      result.origin = {.pc = warp.pc_of(in), .warp = warp.id, .lane = static_cast<uint16_t>(lane)};
+    }
     out[lane] = values[source.lane];
     in_range[lane] = source.in_range;
   }

@@ -24,9 +24,15 @@ size_t words_for(uint32_t bytes) { return bytes / sizeof(Word) + 1; }
 
 // Operands: the destination and source offsets. `target` counts the bytes.
 Step copy_local(Warp& warp, const Instruction& in, Lanes lanes) {
-  for (const int lane : each(lanes))
-    std::memmove(warp.local(lane) + warp.row(in, 0)[0], warp.local(lane) + warp.row(in, 1)[0],
-                 in.target);
+  const Word to = warp.row(in, 0)[0], from = warp.row(in, 1)[0];
+  for (const int lane : each(lanes)) {
+    std::memmove(warp.local(lane) + to, warp.local(lane) + from, in.target);
+    for (uint32_t byte = 0; byte < in.target && warp.poison.active(); ++byte) {
+      Origin origin;
+      const uint32_t poisoned = warp.poison.in_local(lane, from + byte, 1, origin);
+      warp.poison.set_local(lane, to + byte, 1, poisoned, origin);
+    }
+  }
   return Step::next;
 }
 
@@ -34,13 +40,20 @@ Step load_argument(Warp& warp, const Instruction& in, Lanes lanes) {
   for (const int lane : each(lanes)) {
     warp.row(in, 0)[lane] = 0;
     std::memcpy(&warp.row(in, 0)[lane], warp.local(lane) + warp.row(in, 1)[0], in.target);
+    if (!warp.poison.active() || in.operands[0].row == 0) continue;
+    Poison::Row& row = warp.poison[in.operands[0].row];
+    row.set(lane, warp.poison.in_local(lane, warp.row(in, 1)[0], in.target, row.origin));
   }
   return Step::next;
 }
 
 Step store_argument(Warp& warp, const Instruction& in, Lanes lanes) {
-  for (const int lane : each(lanes))
+  for (const int lane : each(lanes)) {
     std::memcpy(warp.local(lane) + warp.row(in, 0)[0], &warp.row(in, 1)[lane], in.target);
+    if (!warp.poison.active()) continue;
+    const Poison::Row& row = warp.poison[in.operands[1].row];
+    warp.poison.set_local(lane, warp.row(in, 0)[0], in.target, row.bytes[lane], row.origin);
+  }
   return Step::next;
 }
 
@@ -93,6 +106,10 @@ Step leave_function(Warp& warp, const Instruction& in, Lanes lanes) {
     saved.resize(saved.size() - words_for(bytes));
     for (uint32_t row = frame.end_row; row-- > frame.first_row; saved.pop_back())
       warp.row(row)[lane] = saved.back();
+    // Poison is not set aside, so the caller must not inherit the callee's.
+    if (!warp.poison.active()) continue;
+    warp.poison.set_local(lane, frame.first_byte, bytes, 0, {});
+    for (uint32_t row = frame.first_row; row < frame.end_row; ++row) warp.poison[row].set(lane, 0);
   }
   return Step::next;
 }

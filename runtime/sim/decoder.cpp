@@ -143,6 +143,7 @@ void Decoder::finish() {
   program.code.shrink_to_fit();
   for (size_t i = 0; i < program.code.size(); ++i)
     program.code[i].operands = &program.operands[first_operands_[i]];
+  mark_atomic_idioms(program);
   if (program.uses_wgmma) mark_wgmma_registers(program);
 }
 
@@ -286,7 +287,7 @@ void Decoder::take_ordering(Order default_order, Scope default_scope) {
 }
 
 bool Decoder::take_cache_hints() {
-  take_one_of({"ca", "cg", "cs", "lu", "wb", "wt"});
+  take_one_of({"ca", "cg", "cs", "lu", "cv", "wb", "wt"});
   take_one_of({"L1::evict_normal", "L1::evict_unchanged", "L1::evict_first", "L1::evict_last",
                "L1::no_allocate"});
   take_one_of({"L2::evict_normal", "L2::evict_first", "L2::evict_last"});

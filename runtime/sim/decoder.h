@@ -177,6 +177,7 @@ Step fail_assertion(Warp& warp, const Instruction& in, Lanes lanes);
 Step trap(Warp& warp, const Instruction& in, Lanes lanes);
 /// Sets `touches_wgmma` throughout.
 void mark_wgmma_registers(Program& program);
+void mark_atomic_idioms(Program& program);
 /// Its `value` is null if `name` is no special register.
 SpecialRow special_register(std::string_view name);
 

@@ -96,14 +96,26 @@ struct WgmmaState {
 
 /// One warp's tcgen05 operations of one kind.
 struct TensorQueue {
-  uint16_t actor = 0;  ///< 0 until it is first used.
-  uint32_t time = 1;   ///< That of the operations which are not yet committed or waited for.
+  /// 0 until it is first used. The next actor follows it up to each fence::before_thread_sync.
+  uint16_t actor = 0;
+  uint32_t time = 1;  ///< That of the operations which are not yet committed or waited for.
 };
 
 struct TensorState {
   TensorQueue core, loads, stores;
   /// What the last MMA wrote, and when. The next need not record the same again.
   std::array<uint32_t, 3> last_product{};
+};
+
+/// A device-wide fence and the flag that goes with it belong in one thread, by the ISA's letter.
+/// Working libraries put a barrier between them, so outside strict mode barriers carry these.
+struct FenceRelay {
+  Clock fenced, unfenced;
+
+  void clear() {
+    fenced.clear();
+    unfenced.clear();
+  }
 };
 
 enum class Turn : uint8_t { idle, progressed };
@@ -150,6 +162,8 @@ struct Warp {
   void acquire(Lanes lanes, const Clock& clock) { clocks.of(lanes, live).join(clock); }
   /// Orders what `lanes` have done before what they do next.
   void synchronize(Lanes lanes);
+  void hand_over(Lanes lanes, FenceRelay& relay) const;
+  void take_over(Lanes lanes, const FenceRelay& relay);
 
   Launch* launch = nullptr;
   Cluster* cluster = nullptr;
@@ -166,7 +180,8 @@ struct Warp {
   Lanes live = 0;
   uint64_t steps = 0, clock_reads = 0;
   Wait wait;
-  bool acted = false;  ///< In this turn, it has done something that others can tell.
+  bool halted = false;  ///< It went wrong, most likely through a finding that has been deferred.
+  bool acted = false;   ///< In this turn, it has done something that others can tell.
   std::array<Word, 16> polls{};
   uint32_t poll_count = 0;
   std::vector<std::string> last_printed;  ///< By lane.
@@ -202,6 +217,7 @@ struct NamedBarrier {
   Stamp first;
   uint32_t first_pc = 0;
   Clock clock;
+  FenceRelay relay;
 };
 
 struct Mbarrier {
@@ -321,6 +337,7 @@ struct Cluster {
   uint32_t barrier_arrived = 0, barrier_missing = 0;  ///< Threads.
   Clock barrier_gathering, barrier_completed;
   Clock scratch;
+  FenceRelay scratch_relay;
 };
 
 struct Launch {

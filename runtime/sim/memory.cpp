@@ -75,6 +75,13 @@ void check_follows_last_launch(const Access& access, const Place& place) {
   warp.follow_last_launch |= lanes;
 }
 
+/// Where a place is in a lane's local memory, if it is there and poison has to be followed.
+std::optional<uint32_t> local_offset(Warp& warp, int lane, const Place& place) {
+  if (!warp.poison.active()) return std::nullopt;
+  const Word offset = reinterpret_cast<Word>(place.data) - reinterpret_cast<Word>(warp.local(lane));
+  return offset < warp.local_bytes ? std::optional<uint32_t>(offset) : std::nullopt;
+}
+
 /// How many lanes from `lane` on have addresses `step` apart.
 int run_length(const Word* addresses, Lanes lanes, int lane, Word step) {
   int count = 1;
@@ -172,10 +179,13 @@ Place locate_shared(Warp& warp, const Instruction& in, int lane, const Range& ra
 }
 
 Access access_by(Warp& warp, const Instruction& in, Lanes lanes, bool write) {
+  const bool strong = in.order != Order::weak;
   return {.record = Record{.stamp = warp.stamp(lanes),
                            .pc = warp.pc_of(in),
                            .write = write,
-                           .strong = in.order != Order::weak,
+                           .strong = strong || (in.seeds_swap && !warp.launch->options.strict),
+                           .observes = strong && in.op == Op::transfer && in.outputs > 0 &&
+                                       !in.result_unused,
                            .scope = in.scope},
           .warp = &warp};
 }
@@ -234,6 +244,10 @@ void load_lanes(Warp& warp, const Instruction& in, int address, Lanes lanes, Lan
                                  size_t{size} * std::min(copied, count - copied));
                  access.record.stamp.lanes = low_bits(count) << lane;
                  access.lane_bytes = spread ? size : 0;
+                 if (const auto offset = local_offset(warp, lane, place)) {
+                   data.poison[lane] = warp.poison.in_local(lane, *offset, size, data.origin);
+                   if (data.poison[lane] != 0) data.poisoned |= lane_bit(lane);
+                 }
                  if (touch(access, place, bytes)) return;
                  data.origin = origin_of(access, place, bytes);
                  data.poisoned |= access.record.stamp.lanes;
@@ -255,6 +269,10 @@ void store_lanes(Warp& warp, const Instruction& in, int address, Lanes lanes, La
                  access.record.stamp.lanes = low_bits(count) << lane;
                  access.lane_bytes = spread ? size : 0;
                  store(access, place, data.of(lane), uint64_t{size} * count);
+                 if (const auto offset = local_offset(warp, lane, place))
+                   warp.poison.set_local(lane, *offset, size,
+                                         data.poisoned & lane_bit(lane) ? data.poison[lane] : 0,
+                                         data.origin);
                  for (const int poisoned : each(data.poisoned & access.record.stamp.lanes)) {
                    if (place.is_global)
                      report_poison(warp, in, poisoned, data.origin, "is stored to global memory");

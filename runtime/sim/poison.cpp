@@ -81,6 +81,29 @@ uint8_t poison_of(Warp& warp, const Instruction& in, int output, int lane) {
 
 }  // namespace
 
+uint32_t Poison::in_local(int lane, uint32_t offset, uint32_t bytes, Origin& origin) const {
+  uint32_t poisoned = 0;
+  for (uint32_t byte = 0; byte < bytes && !locals_.empty(); ++byte) {
+    const auto found = locals_.find((offset + byte) * warp_size + lane);
+    if (found == locals_.end()) continue;
+    poisoned |= 1U << byte;
+    origin = found->second;
+  }
+  return poisoned;
+}
+
+void Poison::set_local(int lane, uint32_t offset, uint32_t bytes, uint32_t poisoned,
+                       const Origin& origin) {
+  if (poisoned == 0 && locals_.empty()) return;
+  for (uint32_t byte = 0; byte < bytes; ++byte, poisoned >>= 1) {
+    const uint32_t key = (offset + byte) * warp_size + lane;
+    if (poisoned & 1)
+      locals_[key] = origin;
+    else
+      locals_.erase(key);
+  }
+}
+
 void clear_poison(Warp& warp, const Instruction& in, Lanes lanes) {
   for (int output = 0; output < in.outputs; ++output) {
     Poison::Row& row = warp.poison[in.operands[output].row];
@@ -122,11 +145,13 @@ void report_poison(Warp& warp, const Instruction& in, int lane, const Origin& or
   // A write that races with the read may yet come, and would be the better report.
   launch.defer(finding(
       Finding::uninitialized,
-      cat(describe_byte(launch, origin.owner, origin.byte, origin.pc),
-          " is read but was never written"),
+      origin.byte == nullptr ? "a shuffle reads a lane that takes no part in it"
+                             : cat(describe_byte(launch, origin.owner, origin.byte, origin.pc),
+                                   " is read but was never written"),
       {"read " + describe_site(launch, origin.pc, warp.cluster->index, origin.warp, origin.lane),
        cat("the value ", use, " ", describe_step(warp, in, lane)),
-       "write it first, or mask the value before it is used"}));
+       origin.byte == nullptr ? "keep every lane running until the shuffle, or mask its result"
+                              : "write it first, or mask the value before it is used"}));
 }
 
 }  // namespace kiln::sim

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <unordered_map>
 #include <vector>
 
 #include "kiln/runtime/sim/program.h"
@@ -14,8 +15,8 @@ struct Block;
 
 /// The read that poison began with.
 struct Origin {
-  const uint8_t* byte = nullptr;
-  const Block* owner = nullptr;  ///< Null for global memory.
+  const uint8_t* byte = nullptr;  ///< Null for a shuffle from a lane that took no part.
+  const Block* owner = nullptr;   ///< Null for global memory.
   uint32_t pc = 0;
   uint16_t warp = 0, lane = 0;
 };
@@ -36,12 +37,21 @@ class Poison {
   /// False until the warp first reads unwritten memory; until then nothing is followed.
   bool active() const { return !rows_.empty(); }
   void activate(uint32_t rows) { rows_.resize(rows); }
-  void reset() { rows_.clear(); }
+  void reset() {
+    rows_.clear();
+    locals_.clear();
+  }
   Row& operator[](uint32_t row) { return rows_[row]; }
   const Row& operator[](uint32_t row) const { return rows_[row]; }
 
+  /// A bit for each poisoned one of up to 32 bytes of a lane's local memory. Any sets `origin`.
+  uint32_t in_local(int lane, uint32_t offset, uint32_t bytes, Origin& origin) const;
+  void set_local(int lane, uint32_t offset, uint32_t bytes, uint32_t poisoned,
+                 const Origin& origin);
+
  private:
   std::vector<Row> rows_;
+  std::unordered_map<uint32_t, Origin> locals_;  ///< By offset and lane.
 };
 
 /// Marks the results of an instruction that is about to run.

@@ -82,6 +82,8 @@ struct Instruction {
   bool widened : 1 = false;        ///< Every element of an MMA's operands takes a byte.
   bool has_effect : 1 = false;     ///< Other warps can tell that it ran.
   bool touches_wgmma : 1 = false;  ///< It names a register that a wgmma uses.
+  bool result_unused : 1 = false;  ///< Of an atomic.
+  bool seeds_swap : 1 = false;     ///< A plain load that gives a compare-and-swap its first guess.
 };
 
 struct InstructionSource {

@@ -165,6 +165,9 @@ const char* cure_for_race(const Launch& launch, const Record& earlier, const Rec
 const char* cure_for_missing_fence(const Record& earlier, const Record& later) {
   if (later.via == Via::tensor_map)
     return "the copy's thread must run fence.proxy.tensormap::generic.acquire after a map changes";
+  if (earlier.via == Via::tensor_transfer)
+    return "put tcgen05.fence::before_thread_sync and ::after_thread_sync around the barrier that "
+           "lies between them";
   if (earlier.via >= Via::tensor_core)
     return "run tcgen05.fence::after_thread_sync after the wait or barrier that lies between them";
   return "run fence.proxy.async after the first, before the barrier that hands the memory on";
@@ -249,6 +252,11 @@ Error finding(Finding kind, const std::string& headline, const std::vector<std::
   std::string text = cat(names[static_cast<int>(kind)], ": ", headline);
   for (const std::string& line : lines) text += "\n  " + line;
   return Error(text, Error::Kind::finding);
+}
+
+bool is_about_order(const Error& error) {
+  const std::string_view text = error.what();
+  return text.starts_with("race") || text.starts_with("missing-fence");
 }
 
 void fail(Finding kind, const std::string& headline, const std::vector<std::string>& lines) {

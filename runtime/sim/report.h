@@ -35,6 +35,8 @@ std::string hex(uint64_t value);
 std::string counted(int64_t count, std::string_view noun);
 
 Error finding(Finding kind, const std::string& headline, const std::vector<std::string>& lines);
+/// A race or a missing fence, which may be the cause of any other finding.
+bool is_about_order(const Error& error);
 [[noreturn]] void fail(Finding kind, const std::string& headline,
                        const std::vector<std::string>& lines);
 /// For an operand that no GPU would accept, or that the simulator cannot model.

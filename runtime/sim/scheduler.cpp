@@ -39,8 +39,7 @@ class Scheduler {
     try {
       serve(running, is_first);
     } catch (const Error& error) {
-      const std::string_view text = error.what();
-      stop(text.starts_with("race") || text.starts_with("missing-fence"));
+      stop(is_about_order(error));
     } catch (...) {
       stop(false);
     }

@@ -66,6 +66,8 @@ Verdict judge_lanes(const Access& access, const Warp& warp, Lanes viewers, const
   if (missing != 0) return Verdict::unordered;
   const Layer fence = fence_between(access, earlier);
   if (fence == Layer::ordered) return Verdict::safe;
+  // The earlier thread has to have fenced too, which tcgen05.commit does by itself.
+  if (fence == Layer::tensor_fence && earlier.via == Via::tensor_transfer) ++stamp.actor;
   return theirs & ~warp.knows(viewers, fence, stamp) ? Verdict::unfenced : Verdict::safe;
 }
 
@@ -140,6 +142,17 @@ bool is_clearly_safe(Access& access, const Record& now, const Record& earlier) {
     return false;
   cleared = earlier;
   return true;
+}
+
+/// A strong write, though nothing else of its thread, precedes all that follows a strong read of
+/// it. So the block that takes the last ticket may reset the counter.
+bool follows_observer(const Access& access, const Record& now, std::span<const Record> records,
+                      uint16_t bytes) {
+  return std::any_of(records.begin(), records.end(), [&](Record other) {
+    if (!other.observes || (bytes & ~other.bytes) != 0) return false;
+    if (other.write) other.stamp.lanes = std::bit_floor(other.stamp.lanes);  // It ran last.
+    return judge_bytes(access, now, other).verdict == Verdict::safe;
+  });
 }
 
 bool same_class(const Record& a, const Record& b) {
@@ -274,12 +287,18 @@ void Shadow::access_cell(Access& access, Page& page, Cell& cell, Record record, 
         return true;
     return false;
   };
-  for (const Record& earlier : std::span(cell.records, record.write ? cell.size : cell.writes)) {
+  for (Record& earlier : std::span(cell.records, record.write ? cell.size : cell.writes)) {
     const uint16_t overlap = earlier.bytes & record.bytes & ~replicated;
-    if (overlap == 0 || both_strong(access, earlier) || is_clearly_safe(access, record, earlier))
+    if (overlap == 0) continue;
+    if (both_strong(access, earlier)) {
+      earlier.observed |= earlier.write && record.observes;
       continue;
+    }
+    if (is_clearly_safe(access, record, earlier)) continue;
     const Conflict conflict = judge_bytes(access, record, earlier);
     if (conflict.verdict == Verdict::safe) continue;
+    if (earlier.observed && follows_observer(access, record, {cell.records, cell.size}, overlap))
+      continue;
     if (is_plain_write(earlier) && !record.write && is_stand_in(earlier, overlap)) continue;
     if (is_plain_write(earlier) && same_class(earlier, record) && source != nullptr &&
         (record.via <= Via::cp_async || is_global_) && writes_same_bytes(overlap, data, source)) {

@@ -36,8 +36,10 @@ struct Record {
   Via via : 8 = Via::thread;
   uint16_t bytes = 0;  ///< A bit for each byte of the cell.
   bool write : 1 = false;
-  bool strong : 1 = false;   ///< Atomic, volatile or relaxed, at `scope`.
-  bool replica : 1 = false;  ///< It wrote what an unordered write had written.
+  bool strong : 1 = false;    ///< Atomic, volatile or relaxed, at `scope`.
+  bool replica : 1 = false;   ///< It wrote what an unordered write had written.
+  bool observes : 1 = false;  ///< A strong access whose thread learns the value.
+  bool observed : 1 = false;  ///< A strong write that such an access has followed.
   Scope scope : 2 = Scope::block;
   /// Neighbouring lanes share a record: from `first_byte` on, each has 2^lane_shift bytes.
   uint8_t first_byte : 4 = 0;

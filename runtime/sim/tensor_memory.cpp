@@ -13,7 +13,10 @@ namespace {
 constexpr uint32_t unit_columns = 32;
 
 Stamp stamp_of(Warp& warp, TensorQueue& queue, Lanes lanes) {
-  if (queue.actor == 0) queue.actor = warp.cluster->new_actor();
+  if (queue.actor == 0) {
+    queue.actor = warp.cluster->new_actor();
+    warp.cluster->new_actor();
+  }
   return {warp.cluster->index, queue.time, lanes, queue.actor, warp.id};
 }
 
@@ -148,6 +151,15 @@ Step wait_for_transfers(Warp& warp, const Instruction& in, Lanes) {
     warp.clocks.of(all_lanes, warp.live)
         .edit(Layer::ordered)
         .local.add(queue.actor, all_lanes, queue.time++);
+  return Step::next;
+}
+
+Step fence_transfers(Warp& warp, const Instruction&, Lanes lanes) {
+  for (const TensorQueue& queue : {warp.tensor.loads, warp.tensor.stores})
+    if (queue.actor != 0 && warp.checks)
+      warp.clocks.of(lanes, warp.live)
+          .edit(Layer::ordered)
+          .local.add(queue.actor + 1, all_lanes, queue.time - 1);
   return Step::next;
 }
 
@@ -314,7 +326,7 @@ bool decode_tensor_memory(Decoder& d) {
   d.in.has_effect = kind >= st;
   if (kind <= wait_st || kind == permit) d.expect_operands(0);
   switch (kind) {
-    case fence_before: d.emit(do_nothing); break;
+    case fence_before: d.emit(fence_transfers); break;
     case fence_after:
       d.in.flags = bit(Layer::tensor_fence);
       d.emit(fence_layers);

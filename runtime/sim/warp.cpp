@@ -39,6 +39,7 @@ void Warp::start() {
   last_printed.clear();
   set_aside.clear();
   barrier = -1;
+  halted = false;
   cluster_arrived = cluster_released = 0;
   register_count = entry_registers(*launch);
   time = 1;
@@ -132,7 +133,9 @@ bool Warp::run_path(size_t path, int& budget) {
     Lanes lanes = present;
     if (in.guard != 0) {
       lanes &= in.guard_negated ? ~true_lanes(in.guard) : true_lanes(in.guard);
-      if (poison.active() && (in.has_effect || in.run == nullptr))
+      // A reduction in part of a warp may well branch on shuffled values that it never uses.
+      if (poison.active() &&
+          (in.has_effect || (in.run == nullptr && poison[in.guard].origin.byte != nullptr)))
         require_defined(*this, in, in.guard, present, "decides a branch");
     }
     --budget;
@@ -267,6 +270,20 @@ void Warp::synchronize(Lanes lanes) {
   cluster->scratch.clear();
   release(lanes, cluster->scratch);
   ((live & ~lanes) == 0 ? clocks.merge() : clocks.of(lanes, live)).join(cluster->scratch);
+  cluster->scratch_relay.clear();
+  hand_over(lanes, cluster->scratch_relay);
+  take_over(lanes, cluster->scratch_relay);
+}
+
+void Warp::hand_over(Lanes lanes, FenceRelay& relay) const {
+  if (launch->options.strict) return;
+  fenced.back().collect(lanes, relay.fenced);
+  unfenced.back().collect(lanes, relay.unfenced);
+}
+
+void Warp::take_over(Lanes lanes, const FenceRelay& relay) {
+  if (!relay.fenced.empty()) fenced.back().of(lanes, live).join(relay.fenced);
+  if (!relay.unfenced.empty()) unfenced.back().of(lanes, live).join(relay.unfenced);
 }
 
 }  // namespace kiln::sim

@@ -71,13 +71,18 @@ def run(request):
     return request.getfixturevalue(request.param)
 
 
-@pytest.fixture(scope="session")
-def nvcc(tmp_path_factory):
-    """Compiles a file of cuda/ to PTX, once."""
+def find_nvcc():
     folders = [Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "bin"), os.environ["PATH"]]
     program = shutil.which("nvcc", path=os.pathsep.join(map(str, folders)))
     if not program:
         pytest.skip("needs nvcc")
+    return program
+
+
+@pytest.fixture(scope="session")
+def nvcc(tmp_path_factory):
+    """Compiles a file of cuda/ to PTX, once."""
+    program = find_nvcc()
 
     @functools.cache
     def compile_file(name, *options):

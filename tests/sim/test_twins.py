@@ -133,6 +133,13 @@ KERNELS = {
     "tensor_cores": (1, 128, PRODUCTS[:128]),
     "paired_tensor_cores": (2, 128, PRODUCTS),
     "stolen_blocks": (512, 32, X * 2),
+    "reset_counter": (32, 32, [X[:1024].sum(), 0]),
+    "shared_total": (1, 128, X[:128:32].sum()),
+    "swap_loop": (3, 64, X[:192].sum()),
+    "fenced_by_all": (9, 64, ROWS[:9].sum(0)),
+    "shared_indices": (1, 64, X[2 * (np.arange(64) ^ 32)]),
+    "carried_padding": (1, 32, X[X[:32] % 6 * 32 + np.arange(32)]),
+    "partial_warp": (1, 32, X[:8].sum()),
     "async_mail": (4, 64, swap_pairs(X[:256])),
 }
 
@@ -142,7 +149,8 @@ KINDS = {
                    too_many_bytes too_many_registers never_released never_freed""",
     "out-of-bounds": "no_edge_mask halo_too_wide local_overrun wrong_quarter",
     "misaligned": "odd_vector box_misaligned",
-    "uninitialized": "half_filled counts_not_zeroed adds_to_garbage",
+    "uninitialized": """half_filled counts_not_zeroed adds_to_garbage garbage_through_local
+                        garbage_through_call shuffles_from_exited""",
     "missing-fence": """unfenced_store unfenced_operands no_wgmma_fence unfenced_update
                         no_thread_fence""",
 }
@@ -183,6 +191,8 @@ def test_right_twin_in_a_debug_build(simulate, nvcc, file, kernel):
     """Nothing is inlined, so this takes generic addresses, stack frames and deep calls."""
     if kernel == "row_products":
         pytest.skip("a debug build reloads the accumulators after wgmma.fence")
+    if kernel == "swap_loop":
+        pytest.skip("a debug build puts the load and its compare-and-swap in different functions")
     check_result(kernel, launch(simulate, nvcc, file, kernel, kernel, ["-G"])[1])
 
 

@@ -24,7 +24,7 @@ target_link_libraries(kiln-command PRIVATE kiln-runtime kiln-sim kiln-reference
 
 if(TARGET kiln-kernels)
   target_link_libraries(kiln-command PRIVATE kiln-kernels)
-  set_property(SOURCE compile_command.cpp environment.cpp
+  set_property(SOURCE compile_command.cpp environment.cpp layout_command.cpp
     PROPERTY COMPILE_DEFINITIONS KILN_HAS_LIBRARY)
 else()
   target_link_libraries(kiln-command PRIVATE kiln-layout)

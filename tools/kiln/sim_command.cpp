@@ -1,7 +1,9 @@
 #include <algorithm>
+#include <charconv>
 #include <cstdio>
 #include <cstring>
 #include <memory>
+#include <set>
 
 #include "kiln/runtime/error.h"
 #include "kiln/runtime/sim/simulator.h"
@@ -44,10 +46,37 @@ std::array<uint32_t, 3> extents_option(const CommandLine& line, const std::strin
   return {extents[0], extents[1], extents[2]};
 }
 
+/// The entry that `name` means: itself, or else the only C++ function of that name.
+std::string entry_named(const std::string& ptx, const std::string& name) {
+  const std::string mangled = std::to_string(name.size()) + name;
+  std::set<std::string> matches;
+  for (size_t at = 0; (at = ptx.find(".entry ", at)) != std::string::npos;) {
+    at += std::strlen(".entry ");
+    const std::string entry = ptx.substr(at, ptx.find_first_of("( \t\r\n", at) - at);
+    if (entry == name) return name;
+    if (entry.starts_with("_Z" + mangled) ||
+        (entry.starts_with("_ZN") && (entry.find(mangled + "E") != std::string::npos ||
+                                      entry.find(mangled + "I") != std::string::npos)))
+      matches.insert(entry);
+  }
+  return matches.size() == 1 ? *matches.begin() : name;
+}
+
+/// Decimal or 0x hexadecimal, up to 2^64 - 1, which wraps.
+std::optional<int64_t> parse_bits(std::string_view word, size_t bytes) {
+  const bool is_hex = word.starts_with("0x");
+  uint64_t bits = 0;
+  const auto [end, error] =
+      std::from_chars(word.data() + (is_hex ? 2 : 0), word.end(), bits, is_hex ? 16 : 10);
+  if (error != std::errc() || end != word.end() || (bits > INT64_MAX && bytes != sizeof bits))
+    return parse_integer(word);
+  return static_cast<int64_t>(bits);
+}
+
 /// A number as a parameter's bytes. An untyped parameter is a float if the number is written as
 /// one.
 std::string encode_number(const std::string& word, const EntryParameter& parameter) {
-  const std::optional<int64_t> integer = parse_integer(word);
+  const std::optional<int64_t> integer = parse_bits(word, parameter.bytes);
   const std::optional<double> real = parse_real(word);
   if (!integer && !real) throw Error("it is neither a number nor a .npy file");
   const size_t size = parameter.bytes;
@@ -191,6 +220,7 @@ int simulate(const CommandLine& line) {
   options.threads = line.integer("--threads", 0, 0, 1024);
 
   const std::string ptx = read_file(words[0], max_ptx_bytes);
+  const std::string entry = entry_named(ptx, words[1]);
   const auto naming_the_file = [&](const auto& step) {
     try {
       return step();
@@ -199,14 +229,14 @@ int simulate(const CommandLine& line) {
     }
   };
   const detail::EntrySignature signature =
-      naming_the_file([&] { return detail::signature_of(ptx, words[1]); });
+      naming_the_file([&] { return detail::signature_of(ptx, entry); });
   config.cooperative = signature.syncs_grid || line.has("--cooperative");
   options.target = line.value("--target").value_or(std::string(signature.target));
   options.sms = line.integer("--sms", config.cooperative ? cooperative_sms : options.sms, 1, 1024);
   const std::shared_ptr<Device> device =
       line.value("--device").value_or("sim") == "sim" ? make_simulator(options) : open_device(line);
   const detail::Function function =
-      naming_the_file([&] { return device->load(ptx, {}, words[1], config.shared_bytes); });
+      naming_the_file([&] { return device->load(ptx, {}, entry, config.shared_bytes); });
 
   if (words.size() - 2 != signature.parameters.size()) {
     std::string types;
