@@ -34,18 +34,23 @@ Value decode(const Value& bits, int exponent_bits, int fraction_bits) {
   return bitcast(placed, f32) * std::ldexp(1.0, 127 - bias);
 }
 
+/// The codes of 32 6-bit elements of each row, from `first` on, as u32.
+Value six_bit_codes(const Tensor& factor, int64_t first) {
+  const Shape shape{tile_shape(factor, "add")[0], 32};
+  const Value row = iota(shape, 0), k = iota(shape, 1) + first, bit = k / 16 * 128 + k % 16 * 6;
+  const auto byte = [&](const Value& index) { return cast(gather(factor, {row, index}), u32); };
+  return (byte(bit / 8) | byte((bit + 5) / 8) << 8) >> cast(bit % 8, u32) & 63;
+}
+
 /// 32 elements of each row, from `first` on, times their scales.
 Value widened(const Tensor& factor, const Tensor& scales, int64_t first, BlockFormat format) {
   const Shape shape{tile_shape(factor, "add")[0], 32};
   const Value row = iota(shape, 0), k = iota(shape, 1) + first;
-  const auto byte = [&](const Value& index) { return gather(factor, {row, index}); };
   Value element;
   if (has_4_bits(format)) {
-    element = decode(cast(byte(k / 2), u32) >> cast(k % 2 * 4, u32), 2, 1);
+    element = decode(cast(gather(factor, {row, k / 2}), u32) >> cast(k % 2 * 4, u32), 2, 1);
   } else if (has_6_bits(format)) {
-    const Value bit = k / 16 * 128 + k % 16 * 6;
-    const Value bits = cast(byte(bit / 8), u32) | cast(byte((bit + 5) / 8), u32) << 8;
-    element = decode(bits >> cast(bit % 8, u32), format == mxfp6_e2m3 ? 2 : 3,
+    element = decode(six_bit_codes(factor, first), format == mxfp6_e2m3 ? 2 : 3,
                      format == mxfp6_e2m3 ? 3 : 2);
   } else {
     element = cast(
@@ -82,25 +87,26 @@ Value add_by_warps(const Value& sums, const Tensor& a, const Tensor& a_scales, c
   const TiledMma tiled{"mma.m16n8k32.e4m3", current_role().warps / 2, 2};
   const ThreadValueLayout left = tiled.a({m, step_bytes}), right = tiled.b({step_bytes, n});
   const int count = scales_in_step(format);
-  const Values a_words = packed(fragment(load(a.tile({m, step_bytes}, {0, step})), left));
+  const bool unpacks = has_6_bits(format);
+  const Values a_words = packed(fragment(
+      unpacks ? six_bit_codes(a, step * step_bytes) : load(a.tile({m, step_bytes}, {0, step})),
+      left));
   const Values b_words =
-      packed(fragment(load(b.tile({n, step_bytes}, {0, step}).transpose()), right));
+      packed(fragment(unpacks ? transpose(six_bit_codes(b, step * step_bytes))
+                              : load(b.tile({n, step_bytes}, {0, step}).transpose()),
+                      right));
   const Values a_factors = fragment(scale_words(a_scales, step, count), left);
   const Values b_factors = fragment(transpose(scale_words(b_scales, step, count)), right);
+  constexpr std::string_view elements[] = {"e4m3", "e5m2", "e2m3", "e3m2", "e2m1", "e2m1"};
   const std::string text = fmt::format(
       "mma.sync.aligned.m16n8k{0}.row.col.kind::{1}.block_scale.scale_vec::{2}X.f32.{3}.{3}.f32.{4}"
-      " "
-      "{{$0, $1, $2, $3}}, {{$4, $5, $6, $7}}, {{$8, $9}}, {{$10, $11, $12, $13}}, $14, {{0, 0}}, "
+      " {{$0, $1, $2, $3}}, {{$4, $5, $6, $7}}, {{$8, $9}}, {{$10, $11, $12, $13}}, $14, {{0, 0}}, "
       "$15, {{0, 0}};",
       has_4_bits(format) ? 64 : 32,
       format == nvfp4   ? "mxf4nvf4"
       : format == mxfp4 ? "mxf4"
                         : "mxf8f6f4",
-      count,
-      has_4_bits(format)     ? "e2m1"
-      : format == mxfp8_e4m3 ? "e4m3"
-                             : "e5m2",
-      format == nvfp4 ? "ue4m3" : "ue8m0");
+      count, elements[static_cast<int>(format)], format == nvfp4 ? "ue4m3" : "ue8m0");
   const Values before = fragment(sums, tiled.c({m, n}));
   Values after;
   for (size_t j = 0; j < b_words.size() / 2; ++j) {
@@ -152,7 +158,7 @@ void ScaledSum::add(const Tensor& a, const Tensor& a_scales, const Tensor& b,
           "{} elements",
           to_string(factor), to_string(scales), rows, scale_group(format_));
   if (cells_) return add_in_tensor_memory(a, a_scales, b, b_scales);
-  if (target().warp_block_scales && !has_6_bits(format_)) {
+  if (target().warp_block_scales) {
     for (int64_t step = 0; step < steps; ++step)
       *sums_ = add_by_warps(*sums_, a, a_scales, b, b_scales, step, format_);
     return;

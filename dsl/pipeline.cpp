@@ -2,6 +2,7 @@
 
 #include <deque>
 
+#include "kiln/compiler/ir/cells.h"
 #include "kiln/compiler/ir/storage.h"
 #include "kiln/compiler/ir/uses.h"
 #include "kiln/dsl/host.h"
@@ -100,9 +101,16 @@ void set_counts(PipelineState& state) {
   state.full.set_arrivals(total_arrivals(state, true));
   state.empty.set_arrivals(total_arrivals(state, false) * (state.multicast ? cluster_size() : 1));
   for (ir::ArriveOp release : state.releases) release.setAllPeers(state.multicast);
-  for (ir::CommitOp commit : state.commits)
-    if (state.multicast)
+  for (ir::CommitOp commit : state.commits) {
+    // A pair's products read the stages of both its blocks.
+    const bool paired = ir::uses_pairs(commit->getParentOfType<ir::LaunchOp>());
+    if (paired && (state.multicast || cluster_size() != 2))
+      ir::fail(commit.getLoc(),
+               "paired products release stages only in a cluster of 2 with no multicast\n  use "
+               "barriers and arrive_after_products");
+    if (state.multicast || paired)
       commit.getBlocksMutable().assign(tracing().get(cast((1 << cluster_size()) - 1, i32)));
+  }
 }
 
 Value wait_for_slot(PipelineState& state, bool produces) {

@@ -56,8 +56,12 @@ void check_scales(const BlockScales& scales, const Shape& a, const TensorMemory&
   if (a[0] % 128 != 0 || sums.shape[1] % 128 != 0 || count % 4 != 0)
     reject("start_mma: with scales, M and N are multiples of 128, and K of {}", 4 * formats.group);
   for (const auto& [matrix, rows] : {std::pair(scales.a, a[0]), std::pair(scales.b, sums.shape[1])})
-    if (matrix.shape != Shape{128, rows * count / 128} || constant_of(matrix.first_column) != 0)
-      reject("start_mma: the scales of {} rows take a whole u32[128,{}]", rows, rows * count / 128);
+    if (matrix.shape != Shape{128, rows * count / 128} || matrix.dtype != u32)
+      reject("start_mma: the scales of {} rows take a u32[128,{}]", rows, rows * count / 128);
+  const Value &first = scales.a.first_column, &second = scales.b.first_column;
+  if (constant_of(first) ? constant_of(first) != constant_of(second)
+                         : tracing().get(first) != tracing().get(second))
+    reject("start_mma: a's and b's scales must be the same columns of their matrices");
 }
 
 void start(mlir::Value a, mlir::Value a_column, const Shape& left, DType type, const Tensor& b,
@@ -103,7 +107,12 @@ TensorMemory TensorMemory::columns(const Operand& begin, int64_t count) const {
   if (count < 1 || count * size_of(dtype) % 16 != 0 || known.value_or(0) < 0 ||
       known.value_or(0) + count > shape[1])
     reject("columns: {} of them, a multiple of 16 bytes, must lie within the {}", count, shape[1]);
-  return {cells, first_column + as_index(begin, "columns"), {shape[0], count}, dtype, pair};
+  const Value step = as_index(begin, "columns");
+  return {cells,
+          constant_of(first_column) == 0 ? step : first_column + step,
+          {shape[0], count},
+          dtype,
+          pair};
 }
 
 TensorMemory tensor_memory(const Shape& shape, DType type, TensorMemoryOptions options,
@@ -167,7 +176,9 @@ void start_mma(const Tensor& a, const Tensor& b, const TensorMemory& sums,
   require_shared(a);
   require_shared(b);
   const mlir::Value window = select(a, "start_mma").window;
-  start(window, trace.get(cast(0, i32)), tile_shape(a, "start_mma"), a.dtype(), b, sums, options);
+  const mlir::Value column =
+      options.scales ? first_cell(options.scales->a) : trace.get(cast(0, i32));
+  start(window, column, tile_shape(a, "start_mma"), a.dtype(), b, sums, options);
 }
 
 void start_mma(const TensorMemory& a, const Tensor& b, const TensorMemory& sums,

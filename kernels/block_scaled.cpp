@@ -1,5 +1,5 @@
 #include "kiln/kernels/families.h"
-#include "kiln/kiln.h"
+#include "kiln/kernels/paired_gemm.h"
 
 namespace kiln::kernels {
 namespace {
@@ -33,6 +33,15 @@ Tensor matmul_mx(Tensor a, Tensor a_scales, Tensor b, Tensor b_scales, DType to,
             "each row needs a scale for each 32 elements, or for each 16 with e4m3 scales");
   const Tensor c = output({a.dim(0), b.dim(0)}, to);
   work(cast(c.numel(), i64) * a.dim(1) * (elements_in_16_bytes(format) / 8), 0);
+  if (suits_paired_products(e4m3, c.dim(0))) {
+    paired_gemm(
+        a.view(u8).expand_dims(0), b.view(u8).transpose().expand_dims(0),
+        [&](const Value& sums, const ProductTile& tile) {
+          store(tile.of(c.expand_dims(0)), cast(sums, to));
+        },
+        FactorScales{format, a_scales.view(u8), b_scales.view(u8)});
+    return c;
+  }
   const Value rows = cdiv(c.dim(0), side), columns = cdiv(c.dim(1), side),
               steps = cdiv(a.dim(1), side);
   launch({.grid = rows * columns}, [&] {

@@ -1,13 +1,15 @@
 #include "kiln/kernels/gemm.h"
 
 #include "kiln/kernels/map.h"
+#include "kiln/kernels/paired_gemm.h"
 
 namespace kiln::kernels {
 namespace {
 
 /// x[batches, rows, K], copied if asynchronous copies or tensor cores cannot read it as it is.
 Tensor readable(const Tensor& x, DType input) {
-  const bool any_order = !target().wgmma || input == f32 || (size_of(input) > 1 && input != tf32);
+  const bool reads_shared = target().wgmma || target().tensor_memory;
+  const bool any_order = !reads_shared || input == f32 || (size_of(input) > 1 && input != tf32);
   const bool along_k = !any_order || !x.is_contiguous(1);
   if (x.dtype() == input && suits_async_copies(x) && x.is_contiguous(along_k ? 2 : 1)) return x;
   const Tensor from = along_k ? x : x.transpose();
@@ -80,10 +82,12 @@ void multiply(const Tensor& a, const Tensor& b, const Tiling& t, const TileSched
 
 void gemm(Tensor a, Tensor b, DType input, const Epilogue& epilogue) {
   const Value batches = broadcast_shapes({a.dim(0)}, {b.dim(0)})[0], depth = a.dim(2);
-  const Tiling t =
-      choose_product_tiling(a.dim(1), b.dim(2), depth, input, {true, true, true, 1, batches});
   a = readable(a, input).broadcast_to({batches, a.dim(1), depth});
   b = readable(b.transpose(), input).transpose().broadcast_to({batches, b.dim(1), b.dim(2)});
+  if (suits_paired_products(input, a.dim(1), b.dim(2) * batches, depth))
+    return paired_gemm(a, b, epilogue);
+  const Tiling t =
+      choose_product_tiling(a.dim(1), b.dim(2), depth, input, {true, true, true, 1, batches});
   const TileScheduler tiles(t, batches, a.dim(1), b.dim(2), depth, sum_type(input), epilogue);
   if (t.transposed) a = std::exchange(b, a.transpose()).transpose();
   (target().register_budgets ? multiply : multiply_without_roles)(a, b, t, tiles);

@@ -3,6 +3,7 @@
 #include "kiln/kernels/blocking.h"
 #include "kiln/kernels/common.h"
 #include "kiln/kernels/families.h"
+#include "kiln/kernels/paired_gemm.h"
 
 namespace kiln::kernels {
 namespace {
@@ -45,6 +46,8 @@ Blocking group_blocking(const Value& m, const Value& n, const Value& groups) {
 }
 
 void multiply_groups(const Tensor& a, const Tensor& b, const Tensor& ends, const Tensor& c) {
+  if (suits_paired_products(a.dtype(), c.dim(0) / maximum(b.dim(0), 1)))
+    return paired_grouped_gemm(a, b, ends, c);
   const Blocking t = group_blocking(c.dim(0), c.dim(1), b.dim(0));
   const Value columns = cdiv(c.dim(1), t.n);
   launch_blocks(t, cdiv(c.dim(0), t.m) + b.dim(0), columns, [&] {

@@ -169,7 +169,7 @@ void multiply(Lowering& at, CellsMmaOp op) {
                        a ? a->low : in_row(op.getA(), op.getAColumn()), b.low,
                        at.make<arith::ExtUIOp>(at.getI32Type(), op.getKeep())};
     for (const Value scales : op.getScales())
-      operands.push_back(address_of(at, base, scales, at.i32(0)));
+      operands.push_back(address_of(at, base, scales, op.getAColumn()));
     std::string text = fmt::format(
         "{{\n.reg .b32 low;\n.reg .b64 a, b;\n.reg .pred keep;\nsetp.ne.b32 keep, $3, 0;\n{}",
         enter);

@@ -1,0 +1,12 @@
+#pragma once
+
+#include "kiln/tests/kernels/harness.h"
+
+namespace kiln::test {
+
+Data half(const std::vector<int64_t>& shape);
+
+/// A small call of each library kernel, ragged in every extent that its fastest path allows to be.
+std::vector<Trial> library_trials();
+
+}  // namespace kiln::test
