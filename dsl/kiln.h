@@ -2,6 +2,7 @@
 
 // All that a kernel's author includes.
 
+#include "kiln/dsl/aligned.h"
 #include "kiln/dsl/block_scales.h"
 #include "kiln/dsl/control.h"
 #include "kiln/dsl/debug.h"

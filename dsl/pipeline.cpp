@@ -5,6 +5,7 @@
 #include "kiln/compiler/ir/cells.h"
 #include "kiln/compiler/ir/storage.h"
 #include "kiln/compiler/ir/uses.h"
+#include "kiln/compiler/passes/turns.h"
 #include "kiln/dsl/host.h"
 #include "kiln/dsl/mma.h"
 #include "kiln/dsl/tensor_memory.h"
@@ -232,6 +233,14 @@ void Turns::pass(Location where) {
   barriers_[kiln::where(next == copies_, 0, next)].arrive(where);
 }
 
+void independent_trips(Location where) {
+  Trace& trace = Trace::in_launch(where, "independent_trips");
+  if (trace.scopes.innermost() != ScopeKind::range)
+    reject("independent_trips belongs directly in a `range`");
+  trace.builder.getBlock()->getParentOp()->setAttr(ir::independent_attribute,
+                                                   trace.builder.getUnitAttr());
+}
+
 TileIndex banded_tile(const Operand& index, const Operand& rows, const Operand& columns, int band) {
   if (band < 1) refuse_at(index.where, "a band has at least one row");
   const Value per_band = columns * band, first = index / per_band * band, within = index % per_band;
@@ -252,6 +261,7 @@ Values detail::my_tile_numbers(const Operand& rows, const Operand& columns) {
 
 TileIndex detail::my_tile(const Value& number, const Operand& rows, const Operand& columns,
                           int band) {
+  independent_trips(rows.where);
   const int blocks = cluster_size();
   const TileIndex tile =
       banded_tile({number, rows.where}, cdiv(rows, blocks), columns, std::max(1, band / blocks));

@@ -73,6 +73,10 @@ class KILN_API Turns {
   Var parity_;
 };
 
+/// Promises that no two trips of the innermost `range` store to one place, so that the compiler may
+/// run them side by side.
+KILN_API void independent_trips(Location where = Location::current());
+
 struct TileIndex {
   Value row, column;
 };
@@ -89,7 +93,7 @@ KILN_API TileIndex my_tile(const Value& number, const Operand& rows, const Opera
 
 /// This block's share of a grid of tiles, for a persistent launch. A cluster's blocks get
 /// consecutive rows of one column, so that they can share that column's operand; a row may then be
-/// past the last. The copies of a role get the block's tiles in turn.
+/// past the last. The copies of a role get the block's tiles in turn. Its trips are independent.
 inline auto my_tiles(const Operand& rows, const Operand& columns, int band = 16) {
   const Values trips = detail::my_tile_numbers(rows, columns);
   return mapped_range(trips[0], Operand(trips[1], rows.where), trips[2], [=](const Value& number) {

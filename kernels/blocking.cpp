@@ -2,6 +2,8 @@
 
 #include <numeric>
 
+#include "kiln/kernels/map.h"
+
 namespace kiln::kernels {
 
 Blocking choose_blocking(const std::vector<Blocking>& choices, const Value& m, const Value& n,
@@ -11,8 +13,6 @@ Blocking choose_blocking(const std::vector<Blocking>& choices, const Value& m, c
   std::iota(numbers.begin(), numbers.end(), 0);
   if (const int64_t tuned = tunable("blocking", numbers, -1); tuned >= 0) return choices.at(tuned);
 
-  // Guards cannot read the device, and an error here costs only speed.
-  constexpr int typical_sms = 132;
   Value least = std::numeric_limits<int64_t>::max();
   for (int64_t number = 0; number < count; ++number) {
     const Blocking& t = choices[number];
@@ -26,12 +26,11 @@ Blocking choose_blocking(const std::vector<Blocking>& choices, const Value& m, c
   return choices[number];
 }
 
-Tensor aligned_workspace(Values shape, DType type) {
-  const int run = 16 / size_of(type);
-  const Value length = shape.back();
-  shape.back() = cdiv(length, run) * run;
-  const Tensor padded = workspace(shape, type);
-  return choose(length % run == 0) ? padded : padded.slice(-1, 0, length);
+Tensor in_aligned_rows(const Tensor& tensor) {
+  if (tensor.is_contiguous(-1) && suits_async_copies(tensor)) return tensor;
+  const Tensor copy = aligned_workspace(tensor.shape(), tensor.dtype());
+  map_elements({tensor}, {copy}, [](const Values& same) { return same; });
+  return copy;
 }
 
 void launch_blocks(const Blocking& blocking, const Value& rows, const Value& columns,

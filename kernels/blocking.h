@@ -5,6 +5,9 @@
 // How the tile-level products cut their work into blocks.
 namespace kiln::kernels {
 
+/// Guards cannot read the device, and an error here costs only speed.
+inline constexpr int typical_sms = 132;
+
 struct Blocking {
   int64_t m, n, k;
   int warps;
@@ -21,8 +24,8 @@ Blocking choose_blocking(const std::vector<Blocking>& choices, const Value& m, c
 void launch_blocks(const Blocking& blocking, const Value& rows, const Value& columns,
                    const std::function<void()>& body, Location where = Location::current());
 
-/// A workspace whose rows start on 16-byte boundaries, as asynchronous copies need.
-Tensor aligned_workspace(Values shape, DType type);
+/// Like `aligned`, but the last axis must be the contiguous one.
+Tensor in_aligned_rows(const Tensor& tensor);
 
 inline bool is_half(DType type) { return type == f16 || type == bf16; }
 

@@ -7,7 +7,6 @@
 #include "kiln/kernels/blocking.h"
 #include "kiln/kernels/common.h"
 #include "kiln/kernels/families.h"
-#include "kiln/kernels/map.h"
 
 namespace kiln::kernels {
 namespace {
@@ -69,16 +68,15 @@ Blocking blocking_for(DType type, const Value& m, const Value& n, int64_t inputs
     return choose_blocking({{128, 128, k, 4}, {128, 64, k, 4}, {64, 64, k, 4}}, m, n);
   return choose_blocking({{128, 256, k, 8},
                           {256, 128, k, 8},
-                          {128, 128, k, 4, 1, 2},
-                          {256, 64, k, 8},
-                          {128, 64, k, 4, 1, 2},
-                          {64, 64, k, 4, 1, 2},
-                          {128, 128, k, 8},
+                          {128, 128, k, 4},
+                          {256, 64, k, 4},
+                          {128, 64, k, 4},
+                          {64, 64, k, 4},
+                          {192, 128, k, 4},
+                          {64, 256, k, 4},
+                          {64, 128, k, 4},
                           {128, 256, k, 8, 2},
-                          {256, 128, k, 8, 2},
-                          {256, 64, k, 4, 1, 2},
-                          {192, 256, k, 12},
-                          {192, 128, k, 12}},
+                          {128, 128, k, 4, 2}},
                          m, n);
 }
 
@@ -154,15 +152,6 @@ Tensor with_channels_last(const Tensor& tensor) {
   return tensor.permute(order);
 }
 
-/// The tensor, or a copy of it if its last axis is not made of whole 16-byte runs.
-Tensor in_aligned_runs(const Tensor& tensor) {
-  const int run = 16 / size_of(tensor.dtype());
-  if (tensor.is_contiguous(-1) && choose(tensor.dim(-1) % run == 0)) return tensor;
-  const Tensor copy = aligned_workspace(tensor.shape(), tensor.dtype());
-  map_elements({tensor}, {copy}, [](const Values& same) { return same; });
-  return copy;
-}
-
 /// A setting for all axes, and for the two before the last, their own unless that is -1.
 struct Setting {
   int all, height, depth;
@@ -225,9 +214,9 @@ void convolution(Tensor x, Tensor w, const std::optional<Tensor>& bias, const Se
        (cast(x.numel(), i64) + w.numel() + y.numel()) * size_of(x.dtype()));
 
   const Tensor split =
-      in_aligned_runs(w).flatten(1, spatial).unflatten(0, {s.groups, w.dim(0) / s.groups});
+      in_aligned_rows(w).flatten(1, spatial).unflatten(0, {s.groups, w.dim(0) / s.groups});
   const Tensor weights = s.transposed ? split.permute({0, 2, 1, 3}) : split.permute({0, 2, 3, 1});
-  convolve({in_aligned_runs(x), weights, s.channels_last ? y : with_channels_last(y), bias, axes,
+  convolve({in_aligned_rows(x), weights, s.channels_last ? y : with_channels_last(y), bias, axes,
             s.groups});
 }
 

@@ -29,7 +29,7 @@ class Scales {
   /// For `count` lines from `first`, which is a multiple of it: a scalar or a [count, 1] tile.
   Value at(const Value& first, int64_t count, const Value& step) const {
     if (lines_for_each_ == 0) return load(scales_[0][step]);
-    if (lines_for_each_ == 1) return load(scales_.window({count, 1}, {first, step}), {.allow_tma = tunable("rider", {1, 0}) == 1});
+    if (lines_for_each_ == 1) return load(scales_.window({count, 1}, {first, step}));
     if (block_side % count == 0) return load(scales_[first / block_side][step]);
     return gather(scales_, {(first + iota({count, 1}, 0)) / block_side, step});
   }
@@ -49,10 +49,16 @@ Tensor as_matrix(Tensor scales) {
 
 Value as_row(const Value& scales) { return scales.rank() == 0 ? scales : transpose(scales); }
 
-std::vector<Blocking> scaled_blockings() {
-  if (!target().wgmma) return {{128, 128, block_side, 8}, {64, 64, block_side, 4}};
-  return {{128, 256, block_side, 8, 2}, {128, 256, block_side, 8}, {128, 128, block_side, 8},
-          {128, 128, block_side, 8, 2}, {64, 128, block_side, 4},  {64, 64, block_side, 4}};
+/// Two warpgroups on one tile hide each other's promotions, which two that take turns cannot.
+std::vector<Blocking> scaled_blockings(bool promotes) {
+  constexpr int64_t k = block_side;
+  if (!target().wgmma) return {{128, 128, k, 8}, {64, 64, k, 4}};
+  if (!promotes)
+    return {{128, 256, k, 8, 2}, {128, 256, k, 8}, {128, 192, k, 4}, {128, 192, k, 4, 2},
+            {128, 128, k, 4},    {128, 64, k, 4},  {64, 128, k, 4},  {64, 64, k, 4}};
+  return {{128, 256, k, 8, 2},  {128, 256, k, 8}, {128, 128, k, 8}, {128, 128, k, 8, 2},
+          {64, 128, k, 4},      {64, 64, k, 4},   {128, 64, k, 8},  {64, 256, k, 4, 2},
+          {192, 128, k, 12, 2}, {64, 128, k, 8}};
 }
 
 /// Hopper's fp8 accumulator keeps about 14 bits, so each step's sums are added to an f32 tile.
@@ -69,8 +75,9 @@ Tensor scaled_matmul(Tensor a, Tensor b, Tensor a_scale, Tensor b_scale, DType d
   work(2 * cast(c.numel(), i64) * a.dim(1),
        cast(a.numel(), i64) + b.numel() + cast(c.numel(), i64) * size_of(dtype));
 
-  const Blocking t = choose_blocking(scaled_blockings(), c.dim(0), c.dim(1));
+  a = in_aligned_rows(a), b = in_aligned_rows(b.transpose()).transpose();
   const bool promotes = !fast_accumulation || left.varies_along_k() || right.varies_along_k();
+  const Blocking t = choose_blocking(scaled_blockings(promotes), c.dim(0), c.dim(1));
   const int64_t width = promotes ? std::min(t.n, block_side) : t.n, parts = t.n / width;
   const Value rows = cdiv(c.dim(0), t.m), columns = cdiv(c.dim(1), t.n);
   launch_blocks(t, rows, columns, [&] {

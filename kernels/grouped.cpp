@@ -29,6 +29,7 @@ void for_group_tiles(const Blocking& t, const Tensor& ends, const Value& all_row
     const Value end = cast(clamp(given, begin, all_rows), index_type());
     const Value rows = cdiv(end - begin, t.m);
     for (Value number : range(next, rows * columns, block_count())) {
+      independent_trips();
       const auto [i, j] = banded_tile(number, rows, columns, 16);
       body({group, begin + i * t.m, end, j});
       next += block_count();
@@ -40,9 +41,14 @@ void for_group_tiles(const Blocking& t, const Tensor& ends, const Value& all_row
 
 Blocking group_blocking(const Value& m, const Value& n, const Value& groups) {
   if (!target().wgmma) return choose_blocking({{128, 128, 32, 4}, {64, 128, 64, 4}}, m, n, groups);
-  return choose_blocking(
-      {{128, 256, 64, 8}, {64, 256, 64, 4}, {128, 128, 64, 4, 1, 2}, {64, 128, 64, 4, 1, 2}}, m, n,
-      groups);
+  return choose_blocking({{128, 256, 64, 8},
+                          {64, 256, 64, 4},
+                          {128, 128, 64, 4},
+                          {64, 128, 64, 4},
+                          {128, 192, 64, 4},
+                          {64, 128, 64, 4, 1, 2},
+                          {256, 128, 64, 8}},
+                         m, n, groups);
 }
 
 void multiply_groups(const Tensor& a, const Tensor& b, const Tensor& ends, const Tensor& c) {
@@ -74,7 +80,7 @@ Tensor grouped_matmul(Tensor a, Tensor b, Tensor ends) {
   require_indices(ends, "ends must be i32 or i64");
   const Tensor c = output({a.dim(0), b.dim(2)}, a.dtype());
   work(2 * cast(c.numel(), i64) * a.dim(1), 2 * (cast(a.numel(), i64) + b.numel() + c.numel()));
-  multiply_groups(a, b, ends, c);
+  multiply_groups(aligned(a), aligned(b), ends, c);
   return c;
 }
 

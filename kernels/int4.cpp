@@ -18,8 +18,16 @@ std::vector<Blocking> int4_blockings(const Value& tokens) {
   if (choose(tokens > 32)) return {{128, 64, 128, 8}, {64, 64, 128, 4}};
   const int64_t n = choose(tokens > 16) ? 32 : 16;
   if (!target().wgmma) return {{64, n, 256, 4}};
-  return {{128, n, 256, 8},      {64, n, 256, 4, 1, 2}, {128, n, 512, 8},
-          {64, n, 512, 4, 1, 2}, {128, n, 128, 8},      {64, n, 128, 4, 1, 2}};
+  return {{128, n, 256, 8},       {64, n, 256, 4, 1, 2}, {128, n, 512, 8}, {256, n, 256, 16},
+          {128, n, 256, 8, 1, 2}, {192, n, 256, 12},     {256, n, 256, 8}};
+}
+
+/// Whether to share out the steps along K too, which costs a second launch.
+bool should_split(const Blocking& t, const Value& tiles, const Value& depth) {
+  constexpr int launch_in_depth = 1536;
+  const Value uneven = cast(cdiv(tiles, typical_sms), i64) * depth,
+              even = cast(tiles, i64) * depth / typical_sms;
+  return tunable("split", {0, 1}, choose(uneven > even * 9 / 8 + launch_in_depth * 128 / t.m)) == 1;
 }
 
 /// x[M,K] times the transpose of the weight [N,K] that `quantize_int4` packed. The integers are
@@ -39,14 +47,21 @@ Tensor int4_matmul(Tensor x, Tensor packed, Tensor scales, std::optional<Tensor>
   work(2 * cast(y.numel(), i64) * x.dim(1),
        4 * cast(packed.numel(), i64) + 2 * (cast(x.numel(), i64) + y.numel() + scales.numel()));
 
+  x = aligned(x);
   Blocking t = choose_blocking(int4_blockings(x.dim(0)), y.dim(1), y.dim(0));
   t.k = std::max<int64_t>(t.k, group_size);
   const int64_t parts = t.k / group_size;
-  const Value rows = cdiv(y.dim(1), t.m), columns = cdiv(y.dim(0), t.n);
-  launch_blocks(t, rows, columns, [&] {
-    for (auto [i, j] : my_tiles(rows, columns)) {
+  const bool splits = should_split(t, cdiv(y.dim(1), t.m) * cdiv(y.dim(0), t.n), x.dim(1));
+  const TileScheduler tiles({.m = t.m, .n = t.n, .k = t.k, .split = splits, .transposed = true}, 1,
+                            y.dim(0), y.dim(1), x.dim(1), f32,
+                            [&](const Value& sums, const ProductTile& tile) {
+                              store(tile.of(y.expand_dims(0)), cast(sums, y.dtype()));
+                            });
+  launch({.grid = tiles.grid(), .warps = t.warps, .occupancy = t.occupancy}, [&] {
+    for (const TileWork& work : tiles.my_work()) {
+      const Value &i = work.row, &j = work.column;
       Var acc = zeros({t.m, t.n}, f32);
-      for (Value k : range(cdiv(x.dim(1), t.k))) {
+      for (Value k : range(work.first_step, work.end_step)) {
         const Values words = split(load(packed.tile({t.m, t.k / 8}, {i, k})), 1, parts);
         const Values inputs = split(load(x.transpose().tile({t.k, t.n}, {k, j})), 0, parts);
         for (int64_t p = 0; p < parts; ++p) {
@@ -59,9 +74,10 @@ Tensor int4_matmul(Tensor x, Tensor packed, Tensor scales, std::optional<Tensor>
           acc += mma(w, inputs[p]) * scale;
         }
       }
-      store(y.transpose().tile({t.m, t.n}, {i, j}), cast(acc, y.dtype()));
+      tiles.deliver(work, acc);
     }
   });
+  tiles.finish();
   return y;
 }
 

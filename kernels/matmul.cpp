@@ -9,7 +9,8 @@ namespace {
 
 Tensor matmul_plain(Tensor a, Tensor b) {
   require(a.dim(1) == b.dim(0), "the inner extents differ");
-  const Tiling t = choose_product_tiling(a.dim(0), b.dim(1), a.dim(1), a.dtype());
+  const Tiling t = choose_product_tiling(a.dim(0), b.dim(1), a.dim(1), a.dtype(), {.turns = true});
+  a = aligned(a), b = aligned(b);
   Tensor c = output({a.dim(0), b.dim(1)}, a.dtype());
   launch({.grid = resident_blocks(), .warps = t.warps, .cluster = t.cluster}, [&] {
     for (auto [i, j] : my_tiles(cdiv(c.dim(0), t.m), cdiv(c.dim(1), t.n))) {

@@ -7,9 +7,9 @@ namespace {
 
 std::vector<Blocking> sparse_blockings() {
   if (!target().wgmma) return {{128, 128, 64, 8}, {64, 64, 64, 4}};
-  return {{128, 256, 64, 8, 2}, {256, 128, 128, 8, 2}, {256, 128, 64, 8, 2},
-          {256, 192, 64, 8, 2}, {256, 128, 128, 8},    {256, 192, 64, 8},
-          {128, 256, 64, 8},    {128, 128, 128, 8},    {64, 64, 128, 4}};
+  return {{128, 256, 64, 8, 2}, {256, 128, 128, 8, 2}, {256, 128, 64, 8, 2},  {256, 192, 64, 8, 2},
+          {256, 128, 128, 8},   {256, 192, 64, 8},     {128, 256, 64, 8},     {128, 128, 128, 8},
+          {64, 64, 128, 4},     {128, 192, 64, 4, 2},  {128, 192, 128, 8, 2}, {256, 192, 64, 8, 4}};
 }
 
 /// The matrix that `compress_sparse` made `kept` and `positions` of, times b[K,N].
@@ -25,6 +25,7 @@ Tensor sparse_matmul(Tensor kept, Tensor positions, Tensor b) {
   const Tensor c = output({kept.dim(0), b.dim(1)}, b.dtype());
   work(2 * cast(c.numel(), i64) * b.dim(0), 2 * (cast(kept.numel(), i64) + b.numel() + c.numel()));
 
+  kept = aligned(kept), positions = aligned(positions), b = aligned(b);
   const Blocking t = choose_blocking(sparse_blockings(), c.dim(0), c.dim(1));
   const Value rows = cdiv(c.dim(0), t.m), columns = cdiv(c.dim(1), t.n);
   launch_blocks(t, rows, columns, [&] {
@@ -50,6 +51,7 @@ void refuse_crowded(const Value& fours, const Values& origin) {
     const Value column = origin[1] + first % shape[1] * 4;
     print("compress_sparse: row {} has more than two nonzeros in columns {} to {}",
           {origin[0] + first / shape[1], column, column + 3});
+    sync_threads();  // Or another warp could stop the kernel before that line is out.
     check(first == none,
           "the weight is not 2:4 sparse; prune=true keeps the two largest of each four");
   }

@@ -59,10 +59,10 @@ void add_riders(Feed& feed, ArrayRef<Feed> feeds, Slice& slice) {
 
 }  // namespace
 
-std::optional<std::string> Slice::add(LoadOp load) {
+std::optional<std::string> Slice::add(Operation* op) {
   Slice larger = *this;
-  larger.need_control(load->getParentOp());
-  for (const Value operand : load->getOperands()) larger.need(operand);
+  larger.need_control(op->getParentOp());
+  for (const Value operand : op->getOperands()) larger.need(operand);
   if (larger.obstacle_) return larger.obstacle_;
   *this = std::move(larger);
   return std::nullopt;
@@ -99,6 +99,50 @@ void Slice::need(Value value) {
   ops_.insert(op);
   need_control(op->getParentOp());
   for (const Value operand : op->getOperands()) need(operand);
+}
+
+void Slice::repeat(OpBuilder& builder, Block& block, IRMapping& values, Visitor visit) const {
+  for (Operation& op : block) {
+    if (contains(&op)) {
+      if (op.getNumRegions() > 0)
+        repeat_control(builder, &op, values, visit);
+      else
+        builder.clone(op, values);
+    }
+    visit(builder, &op, values);
+  }
+}
+
+void Slice::repeat_control(OpBuilder& builder, Operation* op, IRMapping& values,
+                           Visitor visit) const {
+  const auto kept = llvm::filter_to_vector(op->getResults(), [&](Value v) { return contains(v); });
+  const auto mapped = [&](ValueRange all) {
+    return llvm::map_to_vector(kept, [&](OpResult result) {
+      return values.lookupOrDefault(all[result.getResultNumber()]);
+    });
+  };
+  const auto operand = [&](int index) { return values.lookupOrDefault(op->getOperand(index)); };
+  Operation* copy = nullptr;
+  if (auto loop = dyn_cast<scf::ForOp>(op)) {
+    auto twin = scf::ForOp::create(builder, op->getLoc(), operand(0), operand(1), operand(2),
+                                   mapped(loop.getInitArgs()),
+                                   [](OpBuilder&, Location, Value, ValueRange) {});
+    values.map(loop.getInductionVar(), twin.getInductionVar());
+    for (auto [result, argument] : llvm::zip(kept, twin.getRegionIterArgs()))
+      values.map(loop.getRegionIterArgs()[result.getResultNumber()], argument);
+    copy = twin;
+  } else {
+    const auto types = llvm::map_to_vector(kept, [](Value v) { return v.getType(); });
+    copy = scf::IfOp::create(builder, op->getLoc(), types, operand(0), true, true);
+  }
+  for (auto [from, to] : llvm::zip(op->getRegions(), copy->getRegions())) {
+    OpBuilder inside = OpBuilder::atBlockEnd(&to.front());
+    if (!from.empty()) repeat(inside, from.front(), values, visit);
+    scf::YieldOp::create(
+        inside, op->getLoc(),
+        from.empty() ? SmallVector<Value>() : mapped(from.front().getTerminator()->getOperands()));
+  }
+  values.map(kept, copy->getResults());
 }
 
 int64_t Feed::bytes() const {

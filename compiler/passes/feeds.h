@@ -8,8 +8,12 @@ namespace kiln::ir {
 /// What it takes to make some loads again, away from the code that uses their results.
 class Slice {
  public:
-  /// Adds what `load` needs. If that cannot be repeated, it adds nothing and gives the reason.
-  std::optional<std::string> add(LoadOp load);
+  using Visitor = function_ref<void(OpBuilder&, Operation*, IRMapping&)>;
+
+  /// Adds what `op` needs. If that cannot be repeated, it adds nothing and gives the reason.
+  std::optional<std::string> add(Operation* op);
+  /// Copies the slice's part of `block`. `visit` sees each original operation that the copy passes.
+  void repeat(OpBuilder& builder, Block& block, IRMapping& values, Visitor visit) const;
 
   bool contains(Operation* op) const { return ops_.contains(op); }
   bool contains(Value value) const { return values_.contains(value); }
@@ -17,6 +21,7 @@ class Slice {
  private:
   void need(Value value);
   void need_control(Operation* op);
+  void repeat_control(OpBuilder& builder, Operation* op, IRMapping& values, Visitor visit) const;
 
   DenseSet<Operation*> ops_;
   DenseSet<Value> values_;

@@ -6,6 +6,7 @@
 #include "kiln/compiler/passes/passes.h"
 #include "kiln/compiler/passes/prefetch_loops.h"
 #include "kiln/compiler/passes/stages.h"
+#include "kiln/compiler/passes/turns.h"
 
 namespace kiln::ir {
 
@@ -18,6 +19,7 @@ struct Ring : Feed {
   SmallVector<Value, 2> buffers;
   Value full, empty;
   bool multicast = false;
+  RingWalk filling, reading;
 };
 
 Value integer(OpBuilder& builder, Location where, int64_t value) {
@@ -26,60 +28,20 @@ Value integer(OpBuilder& builder, Location where, int64_t value) {
 
 bool by_tma(LoadOp load) { return !load.getNoTma() && tma_axes(*Access::of(load)); }
 
-/// Gives `op` more results, which `body` computes in the region that holds `site` from `initial`,
-/// or in a loop from the last trip's.
-ValueRange add_results(Operation* op, Operation* site, ValueRange initial,
-                       function_ref<SmallVector<Value>(ValueRange)> body) {
-  IRRewriter rewriter(op);
-  if (auto loop = dyn_cast<scf::ForOp>(op)) {
-    const auto yields = [&](OpBuilder&, Location, ArrayRef<BlockArgument> carried) {
-      return body(carried);
-    };
-    return (*loop.replaceWithAdditionalYields(rewriter, initial, false, yields))
-        ->getResults()
-        .take_back(initial.size());
-  }
-  for (Region& region : op->getRegions()) {
-    Operation* yield = region.front().getTerminator();
-    yield->insertOperands(yield->getNumOperands(), region.isAncestor(site->getParentRegion())
-                                                       ? body(initial)
-                                                       : llvm::to_vector(initial));
-  }
-  auto branch = cast<scf::IfOp>(op);
-  auto wider = scf::IfOp::create(rewriter, op->getLoc(), branch.thenYield().getOperandTypes(),
-                                 branch.getCondition(), false, false);
-  for (auto [from, to] : llvm::zip(op->getRegions(), wider->getRegions())) to.takeBody(from);
-  rewriter.replaceOp(op, wider.getResults().drop_back(initial.size()));
-  return wider.getResults().take_back(initial.size());
+void await_empty(OpBuilder& builder, Location where, const Ring& ring, const Position& position) {
+  AwaitOp::create(
+      builder, where, ring.empty, position.slot,
+      arith::XOrIOp::create(builder, where, position.parity, integer(builder, where, 1)));
 }
 
-SmallVector<Value> advanced(OpBuilder& builder, Location where, ValueRange position, int stages) {
-  const Value next = arith::AddIOp::create(builder, where, position[0], integer(builder, where, 1));
-  const Value wraps = arith::CmpIOp::create(builder, where, arith::CmpIPredicate::eq, next,
-                                            integer(builder, where, stages));
-  const Value flip = arith::ExtUIOp::create(builder, where, next.getType(), wraps);
-  return {arith::SelectOp::create(builder, where, wraps, integer(builder, where, 0), next),
-          arith::XOrIOp::create(builder, where, position[1], flip)};
-}
-
-void await_empty(OpBuilder& builder, Location where, const Ring& ring, ValueRange position) {
-  AwaitOp::create(builder, where, ring.empty, position[0],
-                  arith::XOrIOp::create(builder, where, position[1], integer(builder, where, 1)));
-}
-
-/// Makes `site`'s two results the slot and parity of a position that advances each time it is
-/// passed. Gives the position after `around`, an operation that holds the site, or the site itself.
-SmallVector<Value> carry_position(Operation* site, Operation* around, ValueRange position,
-                                  int stages) {
-  if (around != site) {
-    Operation* inner = site;
-    while (inner->getParentOp() != around) inner = inner->getParentOp();
-    return add_results(around, site, position,
-                       [&](ValueRange own) { return carry_position(site, inner, own, stages); });
-  }
-  OpBuilder builder(site);
-  site->replaceAllUsesWith(position);
-  return advanced(builder, site->getLoc(), position, stages);
+/// Lets the launch set itself up while the one before it ends, and the next one likewise.
+void overlap_launches(LaunchOp launch, Operation* before) {
+  if (launch.getDependent() || launch.getCooperative() || launch.getBesidePrevious()) return;
+  launch.setDependent(true);
+  OpBuilder builder(before);
+  for (const char* text : {"griddepcontrol.launch_dependents;", "griddepcontrol.wait;"})
+    PtxOp::create(builder, launch.getLoc(), TypeRange(), text, ValueRange());
+  explain(launch, "the launch may start before the previous one ends, and waits for it");
 }
 
 /// Lets a product run on into the next trip, if all that its loop does with the result is to pass
@@ -107,8 +69,8 @@ bool overlap_trips(MmaOp product) {
 
 class Pipeliner {
  public:
-  Pipeliner(LaunchOp launch, Slice slice, ArrayRef<Feed> feeds)
-      : launch_(launch), slice_(std::move(slice)) {
+  Pipeliner(LaunchOp launch, Slice slice, ArrayRef<Feed> feeds, std::optional<Turns> turns)
+      : launch_(launch), slice_(std::move(slice)), turns_(std::move(turns)) {
     for (const Feed& feed : feeds) rings_.push_back({feed});
   }
 
@@ -128,7 +90,11 @@ class Pipeliner {
       loads.append(ring.loads);
     }
     if (per_stage == 0) return false;
-    const int stages = count_stages(launch_, loads, per_stage, once, most_stages);
+    const auto fitting = [&] {
+      return count_stages(launch_, loads, per_stage, once, most_stages, copies());
+    };
+    if (fitting() < 3) turns_.reset();
+    const int stages = fitting();
     if (stages < 2)
       explain(rings_.back().loads.front(),
               "loop not pipelined: two stages do not fit in shared memory");
@@ -144,36 +110,49 @@ class Pipeliner {
                                                start, consumer->getIterator());
     builder.setInsertionPoint(consumer);
     for (Ring& ring : rings_) declare(builder, ring);
+    if (all_by_tma()) overlap_launches(launch_, consumer);
 
     IRMapping values;
     builder.setInsertionPointToStart(producer.getBody());
-    repeat(builder, *consumer.getBody(), values);
-    SmallVector<Operation*> taken;
-    for (Ring& ring : rings_) taken.push_back(consume(ring));
-    for (auto [ring, site] : llvm::zip(rings_, taken)) release(ring, site->getResult(0));
+    slice_.repeat(builder, *consumer.getBody(), values,
+                  [&](OpBuilder& here, Operation* op, IRMapping& repeated) {
+                    if (Ring* ring = ring_ending_in(op)) produce(here, *ring, repeated);
+                  });
+    if (turns_)
+      turns_->split_trips(consumer, [&](OpBuilder& here, Operation* op, IRMapping&) {
+        if (Ring* ring = ring_ending_in(op)) ring->reading.step(here, op->getLoc());
+      });
+    const auto slots = llvm::map_to_vector(rings_, consume);
+    for (auto [ring, slot] : llvm::zip(rings_, slots)) release(ring, slot);
+    if (turns_) turns_->order_products(consumer);
 
-    for (auto [site, ring] : sites_) {
-      Block* top = site->getParentOfType<RoleOp>().getBody();
-      builder.setInsertionPointToStart(top);
-      const Value zero = integer(builder, site->getLoc(), 0);
-      const bool drains = ring->multicast && top == producer.getBody();
-      SmallVector<Value> position =
-          carry_position(site, top->findAncestorOpInBlock(*site), {zero, zero}, ring->stages);
+    for (Ring& ring : rings_) {
+      ring.reading.resolve(*consumer.getBody(), ring.stages);
+      Position position = ring.filling.resolve(*producer.getBody(), ring.stages);
       // A block must outlive its peers' releases.
-      builder.setInsertionPointToEnd(top);
-      for (int i = 0; drains && i < ring->stages; ++i) {
-        await_empty(builder, site->getLoc(), *ring, position);
-        position = advanced(builder, site->getLoc(), position, ring->stages);
+      builder.setInsertionPointToEnd(producer.getBody());
+      for (int i = 0; ring.multicast && i < ring.stages; ++i) {
+        await_empty(builder, ring.empty.getLoc(), ring, position);
+        position = advanced(builder, ring.empty.getLoc(), position, ring.stages);
       }
-      site->erase();
     }
   }
 
  private:
+  int copies() const { return turns_ ? Turns::copies : 1; }
+
+  bool all_by_tma() const {
+    return llvm::all_of(rings_, [](const Ring& ring) { return llvm::all_of(ring.loads, by_tma); });
+  }
+
+  Ring* ring_ending_in(Operation* op) {
+    auto* found = llvm::find_if(rings_, [&](const Ring& ring) { return ring.loads.back() == op; });
+    return found == rings_.end() ? nullptr : found;
+  }
+
   std::pair<RoleOp, RoleOp> make_roles(OpBuilder& builder) {
-    const bool all_tma =
-        llvm::all_of(rings_, [](const Ring& ring) { return llvm::all_of(ring.loads, by_tma); });
-    const int warps = static_cast<int>(launch_.getWarps()),
+    const bool all_tma = all_by_tma();
+    const int warps = static_cast<int>(launch_.getWarps()) * copies(),
               blocks = std::max<int>(1, launch_.getOccupancy());
     const bool budgets =
         target_of(launch_).register_budgets && warps % 4 == 0 && (warps + 4) * blocks > 8;
@@ -182,15 +161,16 @@ class Pipeliner {
     const int pool = 2048 / blocks / (warps + helpers) / 8 * 8 * (warps + helpers);
     const int few = std::min(pool / (warps + helpers), all_tma ? (warps > 8 ? 32 : 40) : 88);
     const int many = std::min(240, (pool - few * helpers) / warps / 8 * 8);
-    auto consumer =
-        RoleOp::create(builder, launch_.getLoc(), "consumer", 0, warps, 1, budgets ? many : 0);
+    auto consumer = RoleOp::create(builder, launch_.getLoc(), "consumer", 0, warps / copies(),
+                                   copies(), budgets ? many : 0);
     auto producer =
         RoleOp::create(builder, launch_.getLoc(), "producer", warps, helpers, 1, budgets ? few : 0);
     consumer.getRegion().emplaceBlock();
     producer.getRegion().emplaceBlock();
     launch_.setWarps(warps + helpers);
     explain(launch_,
-            fmt::format("roles: a consumer of {} warps and a producer of {}", warps, helpers));
+            fmt::format("roles: {} of {} warps and a producer of {}",
+                        turns_ ? "two consumers" : "a consumer", warps / copies(), helpers));
     return {consumer, producer};
   }
 
@@ -219,19 +199,10 @@ class Pipeliner {
         barriers.getDefiningOp()->setAttr(drained_attribute, builder.getUnitAttr());
   }
 
-  /// Stands for the ring's position until `carry_position` computes it.
-  Operation* add_site(OpBuilder& builder, const Ring& ring) {
-    const Type type = builder.getI32Type();
-    Operation* site = UnrealizedConversionCastOp::create(builder, ring.loads.front()->getLoc(),
-                                                         {type, type}, ValueRange());
-    sites_.emplace_back(site, &ring);
-    return site;
-  }
-
-  void produce(OpBuilder& builder, const Ring& ring, IRMapping& values) {
-    Operation* site = add_site(builder, ring);
-    const Value slot = site->getResult(0);
-    await_empty(builder, site->getLoc(), ring, site->getResults());
+  void produce(OpBuilder& builder, Ring& ring, IRMapping& values) {
+    const Position position = ring.filling.step(builder, ring.empty.getLoc());
+    const Value slot = position.slot;
+    await_empty(builder, ring.empty.getLoc(), ring, position);
     for (auto [original, buffer] : llvm::zip(ring.loads, ring.buffers)) {
       LoadOp load = original;
       const Location where = load.getLoc();
@@ -245,54 +216,8 @@ class Pipeliner {
     }
   }
 
-  /// Copies the slice's part of `block`.
-  void repeat(OpBuilder& builder, Block& block, IRMapping& values) {
-    for (Operation& op : block) {
-      if (slice_.contains(&op)) {
-        if (op.getNumRegions() > 0)
-          repeat_control(builder, &op, values);
-        else
-          builder.clone(op, values);
-      }
-      for (const Ring& ring : rings_)
-        if (ring.loads.back() == &op) produce(builder, ring, values);
-    }
-  }
-
-  void repeat_control(OpBuilder& builder, Operation* op, IRMapping& values) {
-    const auto kept =
-        llvm::filter_to_vector(op->getResults(), [&](Value v) { return slice_.contains(v); });
-    const auto mapped = [&](ValueRange all) {
-      return llvm::map_to_vector(kept, [&](OpResult result) {
-        return values.lookupOrDefault(all[result.getResultNumber()]);
-      });
-    };
-    const auto operand = [&](int index) { return values.lookupOrDefault(op->getOperand(index)); };
-    Operation* copy = nullptr;
-    if (auto loop = dyn_cast<scf::ForOp>(op)) {
-      auto twin = scf::ForOp::create(builder, op->getLoc(), operand(0), operand(1), operand(2),
-                                     mapped(loop.getInitArgs()),
-                                     [](OpBuilder&, Location, Value, ValueRange) {});
-      values.map(loop.getInductionVar(), twin.getInductionVar());
-      for (auto [result, argument] : llvm::zip(kept, twin.getRegionIterArgs()))
-        values.map(loop.getRegionIterArgs()[result.getResultNumber()], argument);
-      copy = twin;
-    } else {
-      const auto types = llvm::map_to_vector(kept, [](Value v) { return v.getType(); });
-      copy = scf::IfOp::create(builder, op->getLoc(), types, operand(0), true, true);
-    }
-    for (auto [from, to] : llvm::zip(op->getRegions(), copy->getRegions())) {
-      OpBuilder inside = OpBuilder::atBlockEnd(&to.front());
-      if (!from.empty()) repeat(inside, from.front(), values);
-      scf::YieldOp::create(inside, op->getLoc(),
-                           from.empty() ? SmallVector<Value>()
-                                        : mapped(from.front().getTerminator()->getOperands()));
-    }
-    values.map(kept, copy->getResults());
-  }
-
-  /// Waits for the stage where it is first needed. Gives the site.
-  Operation* consume(Ring& ring) {
+  /// Waits for the stage where it is first needed. Gives its slot.
+  static Value consume(Ring& ring) {
     Block* block = ring.block();
     Operation* first = nullptr;
     for (LoadOp load : ring.loads) {
@@ -302,14 +227,14 @@ class Pipeliner {
       }
     }
     OpBuilder builder(first);
-    Operation* site = add_site(builder, ring);
-    AwaitOp::create(builder, site->getLoc(), ring.full, site->getResult(0), site->getResult(1));
+    const Location where = ring.full.getLoc();
+    const Position position = ring.reading.step(builder, where);
+    AwaitOp::create(builder, where, ring.full, position.slot, position.parity);
     // An operation that is about to go must not be the builder's place.
-    Operation* mark = integer(builder, site->getLoc(), 0).getDefiningOp();
-    builder.setInsertionPoint(mark);
+    builder.setInsertionPoint(integer(builder, where, 0).getDefiningOp());
     for (auto [load, buffer] : llvm::zip(ring.loads, ring.buffers))
-      read_from_stage(builder, load, buffer, site->getResult(0));
-    return site;
+      read_from_stage(builder, load, buffer, position.slot);
+    return position.slot;
   }
 
   void release(const Ring& ring, Value slot) {
@@ -342,8 +267,8 @@ class Pipeliner {
 
   LaunchOp launch_;
   Slice slice_;
+  std::optional<Turns> turns_;
   SmallVector<Ring> rings_;
-  SmallVector<std::pair<Operation*, const Ring*>> sites_;
 };
 
 }  // namespace
@@ -371,7 +296,7 @@ void pipeline_loops(LaunchOp launch) {
         reaches_other_blocks(op))
       return decline("the author synchronises by hand at " + describe(op->getLoc()));
   }
-  Pipeliner pipeliner(launch, std::move(slice), feeds);
+  Pipeliner pipeliner(launch, slice, feeds, Turns::find(launch, start, feeds, slice));
   if (pipeliner.choose_stages()) pipeliner.rewrite(start);
 }
 

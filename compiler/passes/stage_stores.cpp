@@ -16,9 +16,10 @@ Type sliced_type(Type tile, int axis, int64_t width) {
   return RankedTensorType::get(shape, whole.getElementType(), whole.getEncoding());
 }
 
-/// The widest slices of `axis`, of at most `budget` bytes if any are, that all threads have a part
-/// of. Rows of whole cache lines come before that.
-int64_t slice_width(Value tile, int axis, int64_t budget) {
+/// The widest slices of `axis` that all threads have a part of, and of which two fit in `room` if
+/// any do. Rows of whole cache lines come before that, as long as one slice fits.
+int64_t slice_width(Value tile, int axis, int64_t room) {
+  const int64_t budget = std::min(slice_bytes, room / 2);
   const int64_t extent = shape_of(tile)[axis], bytes = bytes_of(getElementTypeOrSelf(tile));
   const Distribution threads(tile.getType());
   for (int64_t line : {128, 16}) {
@@ -31,7 +32,8 @@ int64_t slice_width(Value tile, int axis, int64_t budget) {
       best = width;
       if (product(shape_of(tile)) / extent * width * bytes <= budget) return width;
     }
-    if (best < extent) return best;
+    if (best < extent && (line == 16 || product(shape_of(tile)) / extent * best * bytes <= room))
+      return best;
   }
   return extent;
 }
@@ -47,7 +49,7 @@ void stage(StoreOp store, Value tile, LaunchOp launch) {
                         shared_bytes_so_far(launch) - 1024) /
                        team.copies;
   const int64_t extent = access.shape[axis];
-  const int64_t width = slice_width(tile, axis, std::min(slice_bytes, room / 2));
+  const int64_t width = slice_width(tile, axis, room);
   if (!by_tma && width == extent) return;
 
   OpBuilder builder(store);

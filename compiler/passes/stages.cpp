@@ -87,10 +87,11 @@ void read_in_place(OpBuilder& builder, Value tile, Value buffer, Value slot, Arr
 }  // namespace
 
 int count_stages(LaunchOp launch, ArrayRef<LoadOp> staged, int64_t per_stage, int64_t once,
-                 int most) {
+                 int most, int copies) {
   if (launch.getStages() > 0) return static_cast<int>(launch.getStages());
   const int64_t room = target_of(launch).shared_bytes / std::max<int>(1, launch.getOccupancy()) -
-                       shared_bytes_so_far(launch) - other_needs(launch, staged) - once - 2048;
+                       copies * (shared_bytes_so_far(launch) + other_needs(launch, staged)) - once -
+                       2048;
   int64_t stages = std::min<int64_t>(most, (room - epilogue_bytes) / per_stage);
   if (stages < 3) stages = std::min<int64_t>(3, (room - epilogue_bytes / 2) / per_stage);
   if (stages < 3) stages = std::min<int64_t>(3, (room - epilogue_bytes / 4) / per_stage);

@@ -140,6 +140,7 @@ void Scopes::close_loop(Scope& scope) {
   if (scope.left < 0) {
     if (bounds.empty()) ir::fail(scope.location, "this loop never ends; give it a leave_if");
     loop = trace_.emit<scf::ForOp>(bounds[0], bounds[1], bounds[2], initial);
+    loop->setDiscardableAttrs(body->getParentOp()->getDiscardableAttrDictionary());
     install(body, loop->getRegion(0), yielded);
   } else {
     mlir::OpBuilder inside = mlir::OpBuilder::atBlockEnd(body);

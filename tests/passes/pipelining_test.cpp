@@ -148,6 +148,48 @@ TEST_CASE("a loop that stores what it later loads stays in order, and says why")
                  ContainsSubstring("not pipelined: the launch also writes to this tensor"));
 }
 
+/// Six trips in a nest, of 0, 1, 2, 2, 3 and 4 steps. Each stores the sums of its first row, in the
+/// row that a `Var` counts, after `meddle` has seen them.
+Kernel uneven_trips(const std::function<Value(const Value& sums, Var& carried)>& meddle) {
+  return jit([=](Tensor a, Tensor b) {
+    Tensor c = output({6, side}, f32);
+    launch({.stages = 3}, [&] {
+      Var row = 0, carried = zeros({side, side}, f32);
+      for (Value i : range(4)) {
+        for (Value j : range(i)) {
+          independent_trips();
+          Var acc = zeros({side, side}, f32);
+          for (Value k : range(i + j - 1)) acc = plain(a, b, k, acc);
+          store(c.tile({1, side}, {row, 0}), slice(meddle(acc, carried), 0, 0, 1));
+          row += 1;
+        }
+      }
+    });
+  });
+}
+
+TEST_CASE("two consumers take independent trips in turn, unless one needs another's result") {
+  const Operands in("sm_90a", 256);
+  Numbers each, running;
+  for (const int64_t steps : {0, 1, 2, 2, 3, 4}) {
+    const Numbers all =
+        sums(steps * side, [&](auto i, auto j, auto k) { return in.x(i, k) * in.y(k, j); });
+    each.insert(each.end(), all.begin(), all.begin() + side);
+  }
+  for (int64_t i = 0; i < std::ssize(each); ++i)
+    running.push_back(each[i] + (i < side ? 0 : running[i - side]));
+
+  const Kernel apart = uneven_trips([](const Value& sums, Var&) { return sums; });
+  CHECK(in.run_with(apart) == each);
+  CHECK_THAT(in.decisions(apart), ContainsSubstring("two consumers take the trips in turn"));
+  const Kernel chained = uneven_trips([](const Value& sums, Var& carried) {
+    carried += sums;
+    return Value(carried);
+  });
+  CHECK(in.run_with(chained) == running);
+  CHECK_THAT(in.decisions(chained), ContainsSubstring("do not take turns: a Var carries"));
+}
+
 TEST_CASE("stages that do not fit are refused with their sizes") {
   CHECK_THROWS_WITH(
       Operands("sm_90a", 64).run_with(loop_of(plain, 16)),

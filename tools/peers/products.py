@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from peers import cublaslt
 from peers.measure import DEVICE
 from peers.suite import Setup, Suite, library
 
@@ -34,8 +35,10 @@ def spread(scale: Any, like: Any, sides: tuple[int, int]) -> Any:
 
 
 def fp8(
-    a_sides: tuple[int, int], b_sides: tuple[int, int], m: int, n: int, k: int, fast: int = 0
+    a_sides: tuple[int, int], b_sides: tuple[int, int], m: int, n: int, k: int, fast: int = 0, wide: int = 0
 ) -> Setup:
+    """With `wide` the result is f32, so that its error is the accumulation's."""
+    dtype = torch.float32 if wide else torch.bfloat16
     (a, a_scale), (b, b_scale) = (
         library("quantize_fp8")(normal(lines, k), block_rows=sides[0], block_columns=sides[1])
         for lines, sides in ((m, a_sides), (n, b_sides))
@@ -44,15 +47,16 @@ def fp8(
         a_scale = a_scale.T.contiguous().T  # As cuBLASLt needs it.
     inputs = [a, b.T, a_scale, b_scale.T]
 
-    def peer() -> Any:
-        return torch._scaled_mm(*inputs, out_dtype=torch.bfloat16, use_fast_accum=bool(fast))
-
     def truth() -> Any:
         left = some_rows(a.double() * spread(a_scale, a, a_sides))
         return left @ (b.double() * spread(b_scale, b, b_sides)).T
 
-    settings = {"fast_accumulation": bool(fast)}
-    peers = {"torch._scaled_mm": peer}
+    settings = {"fast_accumulation": bool(fast), "dtype": dtype}
+    factors = cublaslt.Factor(a, a_scale, a_sides), cublaslt.Factor(b, b_scale, b_sides)
+    peers = {
+        "cuBLASLt": cublaslt.product(*factors, bool(fast), dtype),
+        "torch._scaled_mm": lambda: torch._scaled_mm(*inputs, out_dtype=dtype, use_fast_accum=bool(fast)),
+    }
     setup = Setup("scaled_matmul", inputs, settings, 2 * m * n * k, peers, some_rows, truth)
     setup.rotation = rotation_for((m + n) * k)
     return setup
@@ -113,7 +117,7 @@ def int4(m: int, n: int, k: int) -> Setup:
     w, expected = exact.bfloat16(), x.double() @ exact.double().T
     return Setup(
         "int4_matmul", [x, packed, scales], {"zeros": zeros}, 2 * m * n * k,
-        {"bf16 cuBLAS": lambda: F.linear(x, w), "bf16 cuBLASLt": functools.partial(F.linear, x, w, w.new_zeros(n))},
+        {"bf16 cuBLASLt": cublaslt.product(cublaslt.Factor(x), cublaslt.Factor(w)), "bf16 PyTorch": lambda: F.linear(x, w)},
         torch.Tensor.double, lambda: expected, packed.nbytes + scales.nbytes + zeros.nbytes, rotation=rotation_for(packed.nbytes),
     )
 
