@@ -3,9 +3,9 @@
 using namespace kiln;
 
 // C++ is the metalanguage: calling a function while tracing puts its operations in the kernel.
-using Epilogue = std::function<Value(const Value& sums, const Value& column_tile)>;
+using Finish = std::function<Value(const Value& sums, const Value& column_tile)>;
 
-Tensor product(const Tensor& a, const Tensor& b, const Epilogue& epilogue) {
+Tensor product(const Tensor& a, const Tensor& b, const Finish& epilogue) {
   require(a.dim(1) == b.dim(0), "the inner extents differ");
   Tensor c = output({a.dim(0), b.dim(1)}, a.dtype());
   launch({.grid = {cdiv(c.dim(0), 128), cdiv(c.dim(1), 128)}}, [&] {

@@ -2,7 +2,7 @@
 
 using namespace kiln;
 
-// The third step's kernel, with the schedule that the compiler made for it written out.
+// The third step's kernel, with a schedule like the compiler's written out.
 Tensor matmul(Tensor a, Tensor b) {
   require(a.dim(1) == b.dim(0), "the inner extents differ");
   Tensor c = output({a.dim(0), b.dim(1)}, a.dtype());

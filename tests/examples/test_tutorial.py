@@ -50,10 +50,9 @@ def test_every_step(tmp_path, monkeypatch):
     assert "pipeline" in output_of("--explain")
     assert "consumer" in output_of("--svg roles")
     assert output_of("tune").startswith("5 right, 1 skipped, 0 wrong")
-    print(
-        output_of("pitch=32"),
-        output_of("pitch=33"),
-        output_of("--explain"),
-        race,
-        output_of("--svg roles"),
-    )
+
+    def conflicts(word):
+        return int(re.search(r"5_layouts.cpp:13 .* (\d+)\n", output_of(word))[1])
+
+    # Each of four squares is read in 32 requests, which find 8 words in each of 4 banks.
+    assert (conflicts("pitch=32"), conflicts("pitch=33")) == (4 * 32 * 7, 0)
