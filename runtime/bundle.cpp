@@ -55,11 +55,13 @@ Module read_bundle(const std::string& path) {
 
 Module parse_bundle(std::string_view bytes) { return parse(bytes, "a bundle"); }
 
-void BundleWriter::add(const Kernel& kernel, std::string_view target, const Call& example) {
+void BundleWriter::add(const Kernel& kernel, std::string_view target, const Call& example,
+                       Branches branches) {
   const BundledKernel added{kernel.name(),
                             {kernel.parameters().begin(), kernel.parameters().end()}};
   check_defaults(added);
-  const auto variants = kernel.all_variants(target, example);
+  const auto variants = branches == Branches::all ? kernel.all_variants(target, example)
+                                                  : std::vector{kernel.variant(target, example)};
 
   auto entry = std::ranges::find(kernels_, added.name, &BundledKernel::name);
   if (entry == kernels_.end()) entry = kernels_.insert(entry, added);

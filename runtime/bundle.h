@@ -30,9 +30,15 @@ KILN_API bool looks_like_bundle(std::string_view bytes);
 /// Collects variants for a bundle. It needs no GPU.
 class KILN_API BundleWriter {
  public:
-  /// Adds what serves calls like `example` on `target`, at every size that `choose` tells apart.
-  /// The example's dtypes, ranks, alignment, constants and `specialize`d values are fixed.
-  void add(const Kernel& kernel, std::string_view target, const Call& example);
+  enum class Branches {
+    all,    ///< Serve every size that `choose` tells apart.
+    taken,  ///< Serve only the sizes for which each `choose` answers as for the example.
+  };
+
+  /// Adds what serves calls like `example` on `target`. The example's dtypes, ranks, alignment,
+  /// constants and `specialize`d values are fixed.
+  void add(const Kernel& kernel, std::string_view target, const Call& example,
+           Branches branches = Branches::all);
   std::string bytes() const;
 
  private:

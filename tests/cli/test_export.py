@@ -28,6 +28,14 @@ def test_a_bundle_serves_every_branch_on_every_target(own, library):
     library.refuses("tune", "total", "f32[4]", "--load", "k.kiln", cause="comes from a bundle")
 
 
+def test_a_bundle_may_hold_only_its_examples_branches(own, library):
+    export(own, "size_class", "f32[7]", "+", "size_class", "f32[999]", "--only-examples")
+    assert [library.run("size_class", X[:n], "--load", "k.kiln")[0] for n in (8, 201)] == [1, 3]
+    words = ["run", "size_class", library.save("x.npy", X[:9]), "-o", "y.npy", "--load", "k.kiln"]
+    library.refuses(*words, cause="no variant in its bundle was built for these sizes")
+    own.refuses("compile", "size_class", "f32[7]", "--only-examples", cause="needs --emit bundle")
+
+
 def test_a_library_kernel_is_exported_for_all_sizes(library, rng):
     export(library, "softmax", "f32[64,1024]")
     for length in (4, 1000, 40000):

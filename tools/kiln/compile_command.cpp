@@ -44,13 +44,16 @@ void explain([[maybe_unused]] const std::string& ir) {
 int export_bundle(const CommandLine& line) {
   const std::vector<Kernel> kernels = available_kernels(line);
   BundleWriter writer;
+  const auto branches =
+      line.has("--only-examples") ? BundleWriter::Branches::taken : BundleWriter::Branches::all;
   const std::vector<std::string>& words = line.words();
   for (auto first = words.begin();;) {
     const auto end = std::find(first, words.end(), "+");
     if (first == end) throw Error("a + must stand between two examples");
     const Kernel kernel = configured(find_kernel(kernels, *first), line);
     const OwnedCall call(parse_inputs(kernel, {first + 1, end}, chosen_dtype(line)));
-    for (const std::string& target : chosen_targets(line)) writer.add(kernel, target, call);
+    for (const std::string& target : chosen_targets(line))
+      writer.add(kernel, target, call, branches);
     if (end == words.end()) break;
     first = end + 1;
   }
@@ -73,7 +76,8 @@ int compile(const CommandLine& line) {
   if (form != "ir" && form != "ptx" && form != "cubin" && form != "bundle")
     throw Error("--emit takes ir, ptx, cubin or bundle, not '" + form + "'");
   if (form != "ir" && form != "ptx" && !line.has("-o")) throw Error("--emit " + form + " needs -o");
-  if (line.has("--embed") && form != "bundle") throw Error("--embed needs --emit bundle");
+  for (const std::string option : {"--embed", "--only-examples"})
+    if (line.has(option) && form != "bundle") throw Error(option + " needs --emit bundle");
   if (line.has("--description") && form != "ptx" && form != "cubin")
     throw Error("--description needs --emit cubin or ptx");
   if (line.has("--explain") && form == "bundle")
@@ -124,12 +128,14 @@ Command compile_command() {
       "  --resources      print each entry's registers, spills, threads and shared memory\n"
       "  --description F  write JSON that says how to launch the cubin or PTX\n"
       "A bundle takes several examples, parted by +, and a list such as --target sm_80,sm_90a.\n"
+      "  --only-examples  compile the variant that each example takes, not those of all sizes\n"
       "  --embed PATH     also write PATH.h, with typed functions, and PATH.cpp, with the bundle",
       with_common_options({{"--emit"},
                            {"--config"},
                            {"-o"},
                            {"--description"},
                            {"--embed"},
+                           {"--only-examples", Option::Takes::nothing},
                            {"--explain", Option::Takes::nothing},
                            {"--resources", Option::Takes::nothing}}),
       compile};
