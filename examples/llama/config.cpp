@@ -45,6 +45,7 @@ std::vector<double> frequencies_in(const Json& json, int64_t head_size) {
       const double turns = context * frequency / (2 * std::numbers::pi);
       frequency *= std::lerp(1 / factor, 1.0, std::clamp((turns - low) / (high - low), 0.0, 1.0));
     }
+    if (!std::isfinite(frequency)) throw Error("RoPE's settings give no finite frequencies");
     frequencies.push_back(frequency);
   }
   return frequencies;
@@ -68,6 +69,7 @@ Config config_in(const Json& json) {
   if (config.width % 8 != 0 || config.hidden % 8 != 0)
     throw Error("hidden_size and intermediate_size must be multiples of 8");
   config.eps = json.value("rms_norm_eps", 1e-6F);
+  if (config.eps < 0) throw Error("rms_norm_eps must not be negative");
   config.tied = json.value("tie_word_embeddings", false);
   config.frequencies = frequencies_in(json, config.head_size);
   return config;

@@ -27,6 +27,8 @@ Prints the ids of the tokens that follow a prompt, for a Llama checkpoint from H
   --bundle FILE   prefer the kernels that it has, such as tuned ones
   --benchmark N   time a prompt of N tokens, and decoding after it, on random weights)";
 
+constexpr int64_t most_tokens = 1 << 17;
+
 struct Request {
   std::string folder, logits, bundle;
   std::vector<int64_t> prompt;
@@ -70,6 +72,8 @@ Request parse(const std::vector<std::string>& words) {
 void check(const Request& request, const llama::Config& config) {
   if (request.prompt.empty() || request.tokens == 0)
     throw Error("give a prompt, and ask for at least one token");
+  if (request.cache > most_tokens)
+    throw Error("a cache holds at most " + std::to_string(most_tokens) + " tokens");
   if (std::ssize(request.prompt) + request.tokens > request.cache) {
     throw Error("the prompt's " + std::to_string(request.prompt.size()) + " tokens and " +
                 std::to_string(request.tokens) + " more do not fit in a cache of " +
@@ -144,7 +148,9 @@ kiln::Device& open_device() {
 }  // namespace
 
 int main(int argc, char** argv) try {
-  Request request = parse({argv + 1, argv + argc});
+  const std::vector<std::string> words(argv + 1, argv + argc);
+  if (std::ranges::count(words, "--help") > 0) return std::puts(usage) < 0 ? 1 : 0;
+  Request request = parse(words);
   const llama::Config config = llama::read_config(request.folder);
   for (int64_t i = 0; i < request.benchmark; ++i)
     request.prompt.push_back(i * 7919 % config.vocabulary);

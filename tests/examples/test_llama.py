@@ -143,6 +143,20 @@ def test_prefill_and_decode_give_the_models_logits(tmp_path, program, config, le
     ).max() < 0.02
 
 
+@pytest.mark.parametrize(
+    ("config", "recorded"),
+    [
+        (CONFIG, [-1.5556, -0.2347, -2.3759, -0.3891, -0.7895, -0.5888, -0.6663, -1.2934]),
+        (OTHER, [10.5965, 0.9269, 9.0848, 11.006, -2.03, -0.5858, -1.9967, 15.2761]),
+    ],
+)
+def test_the_reference_gives_what_transformers_5_17_gave(config, recorded):
+    """The next test's last logits, for where PyTorch is not installed."""
+    config = config | {"hidden_size": 144}
+    logits = reference_logits(config, random_weights(config), list(range(0, 300, 9)))
+    np.testing.assert_allclose(logits[-1, :8], recorded, atol=1e-3)
+
+
 @pytest.mark.parametrize("config", [CONFIG, OTHER])
 def test_the_reference_is_transformers_model(tmp_path, config):
     transformers = pytest.importorskip("transformers")
@@ -153,6 +167,31 @@ def test_the_reference_is_transformers_model(tmp_path, config):
     model = transformers.LlamaForCausalLM.from_pretrained(tmp_path, dtype=torch.float32)
     theirs = model(torch.tensor([tokens])).logits[0].detach()
     np.testing.assert_allclose(reference_logits(config, weights, tokens), theirs, atol=1e-3)
+
+
+@pytest.mark.skipif("LLAMA_CHECKPOINT" not in os.environ, reason="LLAMA_CHECKPOINT is not set")
+def test_a_real_checkpoint_is_as_accurate_as_in_transformers(tmp_path):
+    torch, transformers = (pytest.importorskip(name) for name in ("torch", "transformers"))
+    folder, prompt = os.environ["LLAMA_CHECKPOINT"], [504, 3575, 282, 4649, 314]
+    program = "llama" if torch.cuda.is_available() else "llama-simulated"
+    result = llama(folder, *prompt, "--tokens", 3, "--logits", tmp_path / "l", program=program)
+    assert result.returncode == 0, result.stderr
+    text = torch.tensor([prompt + [int(word) for word in result.stdout.split()[:-1]]])
+
+    def logits_in(dtype):
+        model = transformers.LlamaForCausalLM.from_pretrained(folder, dtype=dtype)
+        return model(text).logits[0, -3:].detach().float().numpy()
+
+    exact = logits_in(torch.float32)
+    ours, theirs = (
+        np.linalg.norm(logits - exact) / np.linalg.norm(exact)
+        for logits in (
+            np.fromfile(tmp_path / "l", np.float32).reshape(3, -1),
+            logits_in(torch.bfloat16),
+        )
+    )
+    print(f"relative error against f32: Kiln {ours:.4f}, transformers in bf16 {theirs:.4f}")
+    assert ours < 1.5 * theirs
 
 
 def test_bad_input_is_named(tmp_path):
@@ -168,6 +207,7 @@ def test_bad_input_is_named(tmp_path):
         ({"model_type": "gpt2"}, 'model_type is "gpt2"'),
         ({"mlp_bias": True}, "mlp_bias is true"),
         ({"rope_scaling": {"type": "yarn"}}, '"yarn" is not supported'),
+        ({"rope_theta": 0}, "no finite frequencies"),
         ({"vocab_size": -1}, "vocab_size must be"),
         ({"num_hidden_layers": 3}, "no tensor model.layers.2.input_layernorm.weight"),
         ({"intermediate_size": 208}, "gate_proj.weight: its shape is [200,136]"),
@@ -178,6 +218,7 @@ def test_bad_input_is_named(tmp_path):
     assert "token 301 is not in the vocabulary" in refusal(1, 301)
     assert "'-1' is not a number" in refusal(-1)
     assert "do not fit in a cache of 4" in refusal(1, 2, 3, 4, 5, "--cache", 4)
+    assert "at most 131072 tokens" in refusal(1, "--tokens", 1 << 24)
     whole = (tmp_path / "model.safetensors").read_bytes()
     for content, cause in [
         (whole[:-1], "the file is truncated"),
