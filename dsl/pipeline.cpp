@@ -243,11 +243,13 @@ void independent_trips(Location where) {
 
 TileIndex banded_tile(const Operand& index, const Operand& rows, const Operand& columns, int band) {
   if (band < 1) refuse_at(index.where, "a band has at least one row");
-  const Value per_band = columns * band, first = index / per_band * band, within = index % per_band;
-  const Value height = minimum(rows - first, band), column = within / height;
+  const Value number = index / (columns * band), within = index - number * (columns * band);
+  // Both divisors are constants or the host's as a rule, which is far cheaper than one that varies.
+  const Value last_height = maximum((rows - 1) % band + 1, 1), whole = (number + 1) * band <= rows;
+  const Value column = where(whole, within / band, within / last_height);
   // Alternate bands run backward, so each starts on the columns that the last one left in L2.
-  return {first + within % height,
-          where((index / per_band & 1) == 0, column, columns - 1 - column)};
+  return {number * band + within - column * where(whole, band, last_height),
+          where((number & 1) == 0, column, columns - 1 - column)};
 }
 
 Values detail::my_tile_numbers(const Operand& rows, const Operand& columns) {

@@ -36,18 +36,11 @@ Tensor in_aligned_rows(const Tensor& tensor) {
 void launch_blocks(const Blocking& blocking, const Value& rows, const Value& columns,
                    const std::function<void()>& body, Location where) {
   const Value tiles = cdiv(rows, blocking.cluster) * blocking.cluster * columns;
-  launch(
-      {.grid = minimum(resident_blocks(), tiles),
-       .warps = blocking.warps,
-       .cluster = blocking.cluster,
-       .occupancy = blocking.occupancy,
-       .dependent = true},
-      [&] {
-        start_next_launch();
-        wait_for_previous_launch();
-        body();
-      },
-      where);
+  launch({.grid = minimum(resident_blocks(), tiles),
+          .warps = blocking.warps,
+          .cluster = blocking.cluster,
+          .occupancy = blocking.occupancy},
+         body, where);
 }
 
 }  // namespace kiln::kernels

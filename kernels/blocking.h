@@ -20,7 +20,7 @@ struct Blocking {
 Blocking choose_blocking(const std::vector<Blocking>& choices, const Value& m, const Value& n,
                          const Value& ragged = 0);
 
-/// A persistent launch for at most this many tiles, which may start before the last one ends.
+/// A persistent launch for at most this many tiles.
 void launch_blocks(const Blocking& blocking, const Value& rows, const Value& columns,
                    const std::function<void()>& body, Location where = Location::current());
 

@@ -25,6 +25,7 @@ class Scales {
   }
 
   bool varies_along_k() const { return varies_along_k_; }
+  bool is_single() const { return !varies_along_k_ && lines_for_each_ == 0; }
 
   /// For `count` lines from `first`, which is a multiple of it: a scalar or a [count, 1] tile.
   Value at(const Value& first, int64_t count, const Value& step) const {
@@ -82,6 +83,9 @@ Tensor scaled_matmul(Tensor a, Tensor b, Tensor a_scale, Tensor b_scale, DType d
   const Value rows = cdiv(c.dim(0), t.m), columns = cdiv(c.dim(1), t.n);
   launch_blocks(t, rows, columns, [&] {
     for (auto [i, j] : my_tiles(rows, columns)) {
+      // Scales that take few registers are loaded early, and applied together.
+      Value early = left.varies_along_k() ? 1 : left.at(i * t.m, t.m, 0);
+      if (right.is_single()) early = early * right.at(0, t.n, 0);
       std::vector<Var> sums;
       for (int64_t p = 0; p < parts; ++p) sums.emplace_back(zeros({t.m, width}, f32));
       for (Value k : range(cdiv(a.dim(1), t.k))) {
@@ -93,9 +97,9 @@ Tensor scaled_matmul(Tensor a, Tensor b, Tensor a_scale, Tensor b_scale, DType d
         for (int64_t p = 0; p < parts; ++p)
           sums[p] = promotes ? sums[p] + mma(x, y[p]) * scales[p] : mma(x, y[p], sums[p]);
       }
-      Value result = concatenate(Values(sums.begin(), sums.end()), 1);
-      if (!left.varies_along_k()) result = result * left.at(i * t.m, t.m, 0);
-      if (!right.varies_along_k()) result = result * as_row(right.at(j * t.n, t.n, 0));
+      Value result = concatenate(Values(sums.begin(), sums.end()), 1) * early;
+      if (!right.varies_along_k() && !right.is_single())
+        result = result * as_row(right.at(j * t.n, t.n, 0));
       store(c.tile({t.m, t.n}, {i, j}), cast(result, dtype));
     }
   });

@@ -147,9 +147,12 @@ void Slice::repeat_control(OpBuilder& builder, Operation* op, IRMapping& values,
 
 int64_t Feed::bytes() const {
   int64_t total = 0;
-  for (LoadOp load : loads)
-    total += round_up(ir::product(shape_of(load)) * bytes_of(getElementTypeOrSelf(load.getType())),
-                      1024);
+  for (LoadOp load : loads) {
+    const int64_t size = product(shape_of(load)) * bytes_of(getElementTypeOrSelf(load.getType()));
+    // A swizzle's pattern starts on 1024 bytes, and a single line has none.
+    const bool is_line = llvm::is_contained(shape_of(load), product(shape_of(load)));
+    total += round_up(size, is_line ? 128 : 1024);
+  }
   return total;
 }
 

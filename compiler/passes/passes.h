@@ -38,6 +38,8 @@ void allocate_cells(LaunchOp launch);
 void place_barriers(LaunchOp launch);
 /// Rewrites the launch as the scalar code of one thread.
 void lower_tiles(LaunchOp launch);
+/// Turns each division by one of the host's values into a product with its reciprocal.
+void prepare_divisors(LaunchOp launch);
 /// Makes the launch's body a function, whose parameters are the host values that it uses.
 void outline_kernel(LaunchOp launch);
 

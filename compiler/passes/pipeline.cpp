@@ -41,6 +41,7 @@ ArrayRef<NamedPass> all_passes() {
       {"allocate-cells", allocate_cells},
       {"place-barriers", place_barriers},  // After allocation: reused bytes are hazards too.
       {"lower-tiles", lower_tiles},
+      {"prepare-divisors", prepare_divisors},
       {"outline-kernel", outline_kernel},
   };
   return passes;

@@ -3,6 +3,7 @@
 
 #include "kiln/compiler/ir/uses.h"
 #include "kiln/compiler/passes/feeds.h"
+#include "kiln/compiler/passes/overlap_launches.h"
 #include "kiln/compiler/passes/passes.h"
 #include "kiln/compiler/passes/prefetch_loops.h"
 #include "kiln/compiler/passes/stages.h"
@@ -32,16 +33,6 @@ void await_empty(OpBuilder& builder, Location where, const Ring& ring, const Pos
   AwaitOp::create(
       builder, where, ring.empty, position.slot,
       arith::XOrIOp::create(builder, where, position.parity, integer(builder, where, 1)));
-}
-
-/// Lets the launch set itself up while the one before it ends, and the next one likewise.
-void overlap_launches(LaunchOp launch, Operation* before) {
-  if (launch.getDependent() || launch.getCooperative() || launch.getBesidePrevious()) return;
-  launch.setDependent(true);
-  OpBuilder builder(before);
-  for (const char* text : {"griddepcontrol.launch_dependents;", "griddepcontrol.wait;"})
-    PtxOp::create(builder, launch.getLoc(), TypeRange(), text, ValueRange());
-  explain(launch, "the launch may start before the previous one ends, and waits for it");
 }
 
 /// Lets a product run on into the next trip, if all that its loop does with the result is to pass
@@ -110,7 +101,6 @@ class Pipeliner {
                                                start, consumer->getIterator());
     builder.setInsertionPoint(consumer);
     for (Ring& ring : rings_) declare(builder, ring);
-    if (all_by_tma()) overlap_launches(launch_, consumer);
 
     IRMapping values;
     builder.setInsertionPointToStart(producer.getBody());
@@ -122,9 +112,12 @@ class Pipeliner {
       turns_->split_trips(consumer, [&](OpBuilder& here, Operation* op, IRMapping&) {
         if (Ring* ring = ring_ending_in(op)) ring->reading.step(here, op->getLoc());
       });
+    const bool all_tma = all_by_tma();
     const auto slots = llvm::map_to_vector(rings_, consume);
     for (auto [ring, slot] : llvm::zip(rings_, slots)) release(ring, slot);
     if (turns_) turns_->order_products(consumer);
+    // Other copies would lose their read-only loads.
+    if (all_tma) overlap_launches(launch_, consumer, producer);
 
     for (Ring& ring : rings_) {
       ring.reading.resolve(*consumer.getBody(), ring.stages);

@@ -91,7 +91,7 @@ int count_stages(LaunchOp launch, ArrayRef<LoadOp> staged, int64_t per_stage, in
   if (launch.getStages() > 0) return static_cast<int>(launch.getStages());
   const int64_t room = target_of(launch).shared_bytes / std::max<int>(1, launch.getOccupancy()) -
                        copies * (shared_bytes_so_far(launch) + other_needs(launch, staged)) - once -
-                       2048;
+                       1024;
   int64_t stages = std::min<int64_t>(most, (room - epilogue_bytes) / per_stage);
   if (stages < 3) stages = std::min<int64_t>(3, (room - epilogue_bytes / 2) / per_stage);
   if (stages < 3) stages = std::min<int64_t>(3, (room - epilogue_bytes / 4) / per_stage);
