@@ -37,12 +37,9 @@ void multiply_without_roles(const Tensor& a, const Tensor& b, const Tiling& t,
 
 void multiply(const Tensor& a, const Tensor& b, const Tiling& t, const TileScheduler& tiles) {
   const DType input = a.dtype();
-  const int registers = t.warps * t.copies == 8 ? 240 : 0;
-  // An operand that one tile reads should not push the other out of L2.
-  const Cache a_cache = t.transposed ? Cache::streaming : Cache::standard;
-  const Cache b_cache = !t.transposed && t.cluster * t.copies == 1 && choose(a.dim(1) <= t.m)
-                            ? Cache::streaming
-                            : Cache::standard;
+  const int registers = t.warps == 12 ? 160 : t.warps * t.copies == 8 ? 240 : 0;
+  // Small tiles are for products that read `b` about once, which should not push `a` out of L2.
+  const Cache once = t.m == 64 || t.n <= 64 ? Cache::streaming : Cache::standard;
   launch({.grid = tiles.grid(), .cluster = t.cluster, .dependent = true}, [&] {
     const Pipeline ab =
         pipeline(t.stages, {shared({t.m, t.k}, input, "a"), shared({t.k, t.n}, input, "b")},
@@ -69,9 +66,10 @@ void multiply(const Tensor& a, const Tensor& b, const Tiling& t, const TileSched
       for (const TileWork& w : tiles.my_work()) {
         for (Value k : range(w.first_step, w.end_step)) {
           const Stage s = ab.produce();
-          copy(a.tile({t.m, t.k}, {w.batch, w.row, k}), s[0], {.cache = a_cache});
+          copy(a.tile({t.m, t.k}, {w.batch, w.row, k}), s[0],
+               {.cache = t.transposed ? once : Cache::standard});
           copy(b.tile({t.k, t.n}, {w.batch, k, w.column}), s[1],
-               {.multicast = true, .cache = b_cache});
+               {.multicast = true, .cache = t.transposed ? Cache::standard : once});
         }
       }
     });
