@@ -177,10 +177,18 @@ void lower_cp_async(Lowering& at, CopyOp op, const Access& global, const Access&
   const SmallVector<Value> first = at.first_of(tile);
   const Value owner = at.is_owner(tile);
   Addresses from(at, global, first), to(at, shared, first);
+  const auto bytes_at = [&](int64_t offset) {
+    if (global.edge_multiple(inner) % run == 0) return at.i32(16);
+    const Value origin = global.origin[global.axes[inner]];
+    const Value left = at.sub(at.sub(WindowOp(global.window).getEnd()[global.axes[inner]], origin),
+                              at.resize(at.add(first[inner], offset), origin.getType()));
+    return at.select(at.below(left, run), at.mul(at.resize(left, at.getI32Type()), global.bytes),
+                     at.i32(16));
+  };
   for_each_run(tile, inner, run, [&](const Point& offset, ArrayRef<int64_t>) {
     const Place source = from.place(offset), destination = to.place(offset);
     // Reading no bytes fills with zeros.
-    const Value size = at.select(from.inside(offset), at.i32(16), at.i32(0));
+    const Value size = at.select(from.inside(offset), bytes_at(offset[inner]), at.i32(0));
     at.ptx(fmt::format("cp.async.cg.shared.global [$0 + {}], [$1 + {}], 16, $2;",
                        destination.offset, source.offset),
            {}, {destination.base, source.base, size},

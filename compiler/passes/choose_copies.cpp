@@ -15,6 +15,15 @@ bool runs_line_up(const Access& global, const Access& shared, int64_t bytes) {
          known_multiple(shared.origin[shared.axes[inner]]) * global.bytes % bytes == 0;
 }
 
+/// Whether an edge can cut off only the end of a run of 16 bytes, which `cp.async` fills with
+/// zeros.
+bool runs_start_inside(Access global) {
+  const int inner = global.contiguous_axis(), axis = global.axes[inner], run = 16 / global.bytes;
+  return global.edge_multiple(inner) % run == 0 ||
+         (!global.index_on(axis) && is_multiple_of(global.origin[axis], run) &&
+          is_multiple_of(global.window.getBegin()[axis], run));
+}
+
 /// The first element of a tile of indices, as a scalar.
 Value first_element(OpBuilder& builder, Value tile) {
   if (!is_tile(tile)) return tile;
@@ -83,7 +92,7 @@ void choose_copies(LaunchOp launch) {
     copy.setMulticast(false);
     const int inner = global.contiguous_axis();
     if (loads && runs_line_up(global, shared, 16) && global.is_regular_along(inner) &&
-        global.run_alignment(inner) == 16 && global.edge_multiple(inner) * global.bytes % 16 == 0) {
+        global.run_alignment(inner) == 16 && runs_start_inside(global)) {
       copy.setEngine(Engine::cp_async);
       explain(copy, "copy by cp.async, not TMA: " + why_not);
     } else {

@@ -36,8 +36,8 @@ struct Ring {
   SmallVector<Value> buffers;
 };
 
-/// Starts the copies of trip `index` if that is `wanted`, and gives the last one's token.
-Value fetch(OpBuilder& builder, Ring& ring, Value index, Value wanted, Value slot) {
+/// Starts the copies of trip `index` if that is `wanted`, and gives their tokens.
+SmallVector<Value> fetch(OpBuilder& builder, Ring& ring, Value index, Value wanted, Value slot) {
   // What a trip past the last computes might not be safe to compute.
   IRMapping values;
   values.map(ring.loop.getInductionVar(),
@@ -45,7 +45,7 @@ Value fetch(OpBuilder& builder, Ring& ring, Value index, Value wanted, Value slo
                                      ring.loop.getLowerBound()));
   for (Operation* op : ring.sources) builder.clone(*op, values);
   const auto repeated = [&](Value v) { return values.lookupOrDefault(v); };
-  Value token;
+  SmallVector<Value> tokens;
   for (auto [load, buffer] : llvm::zip(ring.loads, ring.buffers)) {
     const Location where = load.getLoc();
     Value mask = wanted;
@@ -53,17 +53,18 @@ Value fetch(OpBuilder& builder, Ring& ring, Value index, Value wanted, Value slo
       if (is_tile(own)) mask = SplatOp::create(builder, where, own.getType(), mask);
       mask = arith::AndIOp::create(builder, where, mask, repeated(own));
     }
-    token =
-        CopyOp::create(builder, where, builder.getType<TokenType>(), repeated(load.getWindow()),
-                       stage_of(builder, where, buffer, slot), Value(), Value(), Engine::any,
-                       load.getCaching(), false, false, false,
-                       llvm::map_to_vector(load.getIndices(), repeated), mask, load.getIndexAxes());
+    tokens.push_back(CopyOp::create(
+        builder, where, builder.getType<TokenType>(), repeated(load.getWindow()),
+        stage_of(builder, where, buffer, slot), Value(), Value(), Engine::any, load.getCaching(),
+        false, false, false, llvm::map_to_vector(load.getIndices(), repeated), mask,
+        load.getIndexAxes()));
   }
-  return token;
+  return tokens;
 }
 
 /// Fetches the trip that is `distance` after the one at `index`.
-Value fetch_ahead(OpBuilder& builder, Ring& ring, Value index, int distance, Value slot) {
+SmallVector<Value> fetch_ahead(OpBuilder& builder, Ring& ring, Value index, int distance,
+                               Value slot) {
   const Location where = ring.loop.getLoc();
   const Value ahead = builder.createOrFold<arith::MulIOp>(
       where, ring.loop.getStep(),
@@ -94,35 +95,40 @@ void rewrite(Ring& ring, int stages) {
   const auto integer = [&](int value) -> Value {
     return arith::ConstantIntOp::create(builder, where, value, 32);
   };
-  const auto wait = [&](Value token) { WaitOp::create(builder, where, token.getType(), token); };
+  const auto wait = [&](ValueRange tokens) {
+    for (const Value token : llvm::reverse(tokens))
+      WaitOp::create(builder, where, token.getType(), token);
+  };
   guard(ring.loop);
   builder.setInsertionPoint(ring.loop);
   for (LoadOp load : ring.loads) {
     ring.buffers.push_back(new_stages(builder, load, stages));
     explain(load, fmt::format("load pipelined in {} stages, with no producer", stages));
   }
-  SmallVector<Value> state;  // The trip's slot, and then the tokens of the trips after it.
-  for (int i = 0; i < stages; ++i)
-    state.push_back(fetch_ahead(builder, ring, ring.loop.getLowerBound(), i, integer(i)));
-  wait(std::exchange(state.front(), integer(0)));
+  const auto count = std::ssize(ring.loads);
+  const Value start = ring.loop.getLowerBound();
+  const SmallVector<Value> first = fetch_ahead(builder, ring, start, 0, integer(0));
+  SmallVector<Value> state{integer(0)};  // The trip's slot, and the tokens of the trips after it.
+  for (int i = 1; i < stages; ++i) state.append(fetch_ahead(builder, ring, start, i, integer(i)));
+  wait(first);
   ring.loop = cast<scf::ForOp>(*ring.loop.replaceWithAdditionalIterOperands(builder, state, false));
   builder.setInsertionPointAfter(ring.loop);
-  wait(ring.loop.getResults().back());
+  wait(ring.loop.getResults().take_back(count));
 
   Operation* yield = ring.loop.getBody()->getTerminator();
-  state.assign(ring.loop.getRegionIterArgs().end() - stages, ring.loop.getRegionIterArgs().end());
+  state = llvm::to_vector_of<Value>(ring.loop.getRegionIterArgs().take_back(state.size()));
   const Value slot = state.front();
   builder.setInsertionPoint(yield);
   // One barrier then shows the next stage to all threads, and frees this one.
-  wait(state[1]);
-  state.erase(state.begin() + 1);
-  state.push_back(fetch_ahead(builder, ring, ring.loop.getInductionVar(), stages, slot));
+  wait(ArrayRef(state).slice(1, count));
+  state.erase(state.begin() + 1, state.begin() + 1 + count);
+  state.append(fetch_ahead(builder, ring, ring.loop.getInductionVar(), stages, slot));
   const Value next = arith::AddIOp::create(builder, where, slot, integer(1));
   state.front() = arith::SelectOp::create(
       builder, where,
       arith::CmpIOp::create(builder, where, arith::CmpIPredicate::eq, next, integer(stages)),
       integer(0), next);
-  yield->setOperands(yield->getNumOperands() - stages, stages, state);
+  yield->setOperands(yield->getNumOperands() - state.size(), state.size(), state);
 
   for (auto [load, buffer] : llvm::zip(ring.loads, ring.buffers)) {
     builder.setInsertionPoint(load);

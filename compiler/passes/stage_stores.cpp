@@ -38,6 +38,62 @@ int64_t slice_width(Value tile, int axis, int64_t room) {
   return extent;
 }
 
+/// Cuts a tile into slices. One that nearly fills the registers leaves no room for what its last
+/// operations load and compute, so those are done again for each slice instead.
+class Slicer {
+ public:
+  Slicer(Value tile, int axis, int64_t width, LaunchOp launch) : axis_(axis), width_(width) {
+    Operation* last = tile.getDefiningOp();
+    if (!last || !tile.hasOneUse() || Distribution(tile.getType()).register_count() <= 128 ||
+        last->getBlock() != tile.user_begin()->getBlock())
+      return;
+    const auto is_repeated = [&](Operation* op) { return repeated_.contains(op); };
+    for (Operation* op = last; op; op = op->getPrevNode())
+      if ((op == last || (!op->use_empty() && llvm::all_of(op->getUsers(), is_repeated))) &&
+          can_repeat(op, shape_of(tile), launch))
+        repeated_.insert(op);
+  }
+
+  Value slice(OpBuilder& builder, Value tile, int64_t begin) {
+    if (!is_tile(tile) || shape_of(tile)[axis_] <= width_) return tile;
+    if (const Value known = slices_.lookup({tile, begin})) return known;
+    const auto type = cast<RankedTensorType>(sliced_type(tile.getType(), axis_, width_));
+    Operation* op = tile.getDefiningOp();
+    if (!repeated_.contains(op))
+      return slices_[{tile, begin}] =
+                 ExtractOp::create(builder, tile.getLoc(), type, tile, axis_, begin);
+    IRMapping parts;
+    for (const Value operand : op->getOperands())
+      parts.map(operand, slice(builder, operand, begin));
+    if (auto load = dyn_cast<LoadOp>(op)) {
+      Point offset(type.getRank(), 0);
+      offset[axis_] = begin;
+      parts.map(load.getWindow(),
+                sub_window(builder, op->getLoc(), load.getWindow(), offset, type.getShape()));
+    }
+    Value part = builder.clone(*op, parts)->getResult(0);
+    part.setType(type);
+    return slices_[{tile, begin}] = part;
+  }
+
+ private:
+  bool can_repeat(Operation* op, ArrayRef<int64_t> shape, LaunchOp launch) const {
+    if (op->getNumResults() != 1 || !is_tile(op->getResult(0))) return false;
+    const ArrayRef<int64_t> own = shape_of(op->getResult(0));
+    if (own.size() != shape.size() || own[axis_] != shape[axis_]) return false;
+    auto load = dyn_cast<LoadOp>(op);
+    if (!load) return op->hasTrait<OpTrait::Elementwise>() || isa<BroadcastOp, SplatOp>(op);
+    GlobalOp tensor = Access(load.getWindow()).global;
+    return tensor && load.getIndices().empty() && !load.getMask() &&
+           llvm::none_of(touches_on(tensor, launch), [](const Touch& t) { return t.writes; });
+  }
+
+  int axis_;
+  int64_t width_;
+  DenseSet<Operation*> repeated_;
+  DenseMap<std::pair<Value, int64_t>, Value> slices_;
+};
+
 void stage(StoreOp store, Value tile, LaunchOp launch) {
   Access access = *Access::of(store);
   const int axis = access.contiguous_axis();
@@ -66,11 +122,12 @@ void stage(StoreOp store, Value tile, LaunchOp launch) {
   for (int i = 0; i < (by_tma ? count : 1); ++i)
     buffers.push_back(new_shared(builder, where, "staged", shape, access.element));
 
+  Slicer slicer(tile, axis, width, launch);
   for (int64_t index = 0; index < extent / width; ++index) {
     Point offset(access.rank(), 0);
     offset[axis] = index * width;
     const Value window = sub_window(builder, where, access.window, offset, shape);
-    const Value part = ExtractOp::create(builder, where, type, tile, axis, offset[axis]);
+    const Value part = slicer.slice(builder, tile, offset[axis]);
     if (!by_tma) {
       StoreOp piece = store_window(builder, where, window, part);
       piece.setCaching(store.getCaching());

@@ -148,6 +148,14 @@ TEST_CASE("a long inner extent is split, and the result repeats exactly") {
   CHECK(results(trial)[0].values == results(trial)[0].values);
 }
 
+TEST_CASE("an epilogue that loads does not spill beside the largest accumulator") {
+  constexpr int64_t largest = 7;
+  const Kernel linear = library_kernel("linear").with({{"tiling", largest}});
+  const Data x = normal(bf16, {150, 96}), weight = normal(bf16, {264, 96}, 0, 0.2);
+  check_call(linear, {x, weight, normal(bf16, {150, 264})}, {"residual"});
+  check_call(linear, {x, weight, normal(bf16, {264})}, {"bias"}, {{"gelu", true}});
+}
+
 TEST_CASE("linear fuses its bias, activation and residual") {
   const Kernel& linear = library_kernel("linear");
   for (const int64_t rows : {5, 150}) {

@@ -116,6 +116,15 @@ TEST_CASE("loops of other forms are pipelined too") {
              const Value& acc) { return mma(load(left(a, k)) * 2, load(right(b, k)) + 1, acc); },
           [&](auto i, auto j, auto k) { return in.x(i, k) * 2 * (in.y(k, j) + 1); });
   }
+  SECTION("an edge within a run, beside a tile that no asynchronous copy can fetch") {
+    check(
+        [](const Tensor& a, const Tensor& b, const Value& k, const Value& acc) {
+          return mma(left(a.slice(1, 0, 203), k), b.window({side, side}, {k * side, 1}), acc);
+        },
+        [&](auto i, auto j, auto k) {
+          return k < 203 && j + 1 < side ? in.x(i, k) * in.y(k, j + 1) : 0;
+        });
+  }
   SECTION("gathered rows") {
     check(
         [](const Tensor& a, const Tensor& b, const Value& k, const Value& acc) {
