@@ -37,7 +37,10 @@ void multiply_without_roles(const Tensor& a, const Tensor& b, const Tiling& t,
 
 void multiply(const Tensor& a, const Tensor& b, const Tiling& t, const TileScheduler& tiles) {
   const DType input = a.dtype();
-  const int registers = t.warps == 12 ? 160 : t.warps * t.copies == 8 ? 240 : 0;
+  // Beside two or three warpgroups, the producer makes do with what they can spare.
+  const int warps = t.warps * t.copies;
+  const int spare = warps < 8 ? 0 : t.m * t.n / t.warps > 128 * 32 ? 24 : warps > 8 ? 32 : 40;
+  const int registers = spare ? (2048 - 4 * spare) / warps / 8 * 8 : 0;
   // Small tiles are for products that read `b` about once, which should not push `a` out of L2.
   const Cache once = t.m == 64 || t.n <= 64 ? Cache::streaming : Cache::standard;
   launch({.grid = tiles.grid(), .cluster = t.cluster, .dependent = true}, [&] {
@@ -62,7 +65,7 @@ void multiply(const Tensor& a, const Tensor& b, const Tiling& t, const TileSched
         tiles.deliver(w, wait(acc));
       }
     });
-    role({registers ? 4 : 1, registers ? 24 : 0, 1, "producer"}, [&] {
+    role({spare ? 4 : 1, spare, 1, "producer"}, [&] {
       for (const TileWork& w : tiles.my_work()) {
         for (Value k : range(w.first_step, w.end_step)) {
           const Stage s = ab.produce();
