@@ -53,6 +53,31 @@ int64_t scalar_bits(const Parameter& parameter, const Argument& argument) {
   return 0;
 }
 
+/// Which expressions the plan's other members name.
+std::vector<bool> results_of(const Plan& plan) {
+  std::vector<bool> named(plan.expressions.size());
+  const auto note = [&](std::span<const ExprId> ids) {
+    for (const ExprId id : ids)
+      if (id >= 0) named[id] = true;
+  };
+  note(plan.guards);
+  note(std::array{plan.flops, plan.bytes});
+  for (const Requirement& requirement : plan.requirements) named[requirement.condition] = true;
+  for (const Output& output : plan.outputs) note(output.shape);
+  for (const Workspace& scratch : plan.workspaces) named[scratch.bytes] = true;
+  for (const Launch& launch : plan.launches) {
+    note(launch.grid);
+    for (const KernelArgument& argument : launch.arguments)
+      if (!argument.is_tensor_map) named[argument.index] = true;
+    for (const TensorMap& map : launch.tensor_maps) {
+      named[map.address] = true;
+      note(map.extents);
+      note(map.byte_strides);
+    }
+  }
+  return named;
+}
+
 }  // namespace
 
 int operand_count(Expr::Op op) { return op == select ? 3 : op >= add ? 2 : 0; }
@@ -70,28 +95,34 @@ std::vector<Stage> stages_of(std::span<const Expr> expressions) {
   return stages;
 }
 
-Evaluator::Evaluator(std::span<const Expr> expressions) {
-  const std::vector<Stage> stages = stages_of(expressions);
-  std::vector<bool> reads_address;
-  for (ExprId id = 0; id < std::ssize(expressions); ++id) {
-    const Expr& e = expressions[id];
-    const std::array operands{e.a, e.b, e.c};
-    reads_address.push_back(e.op == address ||
-                            std::any_of(operands.begin(), operands.begin() + operand_count(e.op),
-                                        [&](ExprId operand) { return reads_address[operand]; }));
+Evaluator::Evaluator(const Plan& plan) {
+  const std::vector<Stage> stages = stages_of(plan.expressions);
+  std::vector<bool> wanted = results_of(plan), follows_sizes;
+  for (ExprId id = 0; id < std::ssize(plan.expressions); ++id) {
+    const Expr& e = plan.expressions[id];
+    const std::array all{e.a, e.b, e.c};
+    const auto operands = std::span(all).first(operand_count(e.op));
+    follows_sizes.push_back(
+        stages[id] == Stage::arguments && e.op != address &&
+        std::ranges::all_of(operands, [&](ExprId operand) { return follows_sizes[operand]; }));
     constants_.push_back(e.value);
-    if (e.op == constant) continue;
-    const bool follows_sizes = stages[id] == Stage::arguments && !reads_address[id];
-    std::vector<Step>& list = !follows_sizes             ? steps_[static_cast<int>(stages[id])]
-                              : operand_count(e.op) == 0 ? sizes_
-                                                         : from_sizes_;
-    list.push_back({e, id});
+    if (!follows_sizes[id]) {
+      steps_[static_cast<int>(stages[id])].push_back({e, id});
+      for (const ExprId operand : operands) wanted[operand] = true;
+    } else if (e.op != constant) {
+      (operands.empty() ? sizes_ : from_sizes_).push_back({e, id});
+    }
   }
   constexpr size_t cheap_steps = 24, remembered_sizes = 16;
-  // An entry's last element says whether it is filled.
-  if (from_sizes_.size() > cheap_steps) {
-    recent_.emplace(remembered_sizes, std::vector<int64_t>(expressions.size() + 1));
+  if (from_sizes_.size() <= cheap_steps) return;
+  for (const Step& size : sizes_) {
+    remembered_.push_back(size.result);
+    wanted[size.result] = false;
   }
+  for (ExprId id = 0; id < std::ssize(wanted); ++id)
+    if (wanted[id] && follows_sizes[id]) remembered_.push_back(id);
+  // An entry's last element says whether it is filled.
+  recent_.emplace(remembered_sizes, std::vector<int64_t>(remembered_.size() + 1));
 }
 
 void Evaluator::run(const std::vector<Step>& steps, const Environment& environment,
@@ -101,32 +132,33 @@ void Evaluator::run(const std::vector<Step>& steps, const Environment& environme
   }
 }
 
+void Evaluator::compute_from_sizes(const Environment& environment, Values& values) const {
+  std::ranges::copy(constants_, values.begin());
+  run(sizes_, environment, values);
+  run(from_sizes_, environment, values);
+}
+
 bool Evaluator::recall_sizes(const Environment& environment, Values& values) const {
   run(sizes_, environment, values);
   uint64_t hash = 0;
   for (const Step& size : sizes_) hash = mix(hash, values[size.result]);
   return recent_->use(hash, [&](std::vector<int64_t>& entry) {
-    const auto is_same = [&](const Step& size) {
-      return entry[size.result] == values[size.result];
+    const auto is_same = [&](const Step& size, int64_t known) {
+      return values[size.result] == known;
     };
-    if (entry.back() == 0 || !std::ranges::all_of(sizes_, is_same)) {
-      std::ranges::copy(constants_, entry.begin());
-      for (const Step& size : sizes_) entry[size.result] = values[size.result];
-      for (const Step& step : from_sizes_) {
-        entry[step.result] = value_of(step.expression, environment, entry.data());
-      }
-      entry.back() = 1;
+    if (entry.back() != 0 && std::equal(sizes_.begin(), sizes_.end(), entry.begin(), is_same)) {
+      for (size_t i = sizes_.size(); i < remembered_.size(); ++i) values[remembered_[i]] = entry[i];
+      return;
     }
-    std::copy(entry.begin(), entry.end() - 1, values.begin());
+    compute_from_sizes(environment, values);
+    std::ranges::transform(remembered_, entry.begin(), [&](ExprId id) { return values[id]; });
+    entry.back() = 1;
   });
 }
 
 void Evaluator::run(Stage stage, const Environment& environment, Values& values) const {
-  if (stage == Stage::arguments && !(recent_ && recall_sizes(environment, values))) {
-    std::ranges::copy(constants_, values.begin());
-    run(sizes_, environment, values);
-    run(from_sizes_, environment, values);
-  }
+  if (stage == Stage::arguments && !(recent_ && recall_sizes(environment, values)))
+    compute_from_sizes(environment, values);
   run(steps_[static_cast<int>(stage)], environment, values);
 }
 

@@ -33,9 +33,10 @@ std::vector<Stage> stages_of(std::span<const Expr> expressions);
 /// A valid plan's expressions, sorted by stage.
 class Evaluator {
  public:
-  explicit Evaluator(std::span<const Expr> expressions);
+  explicit Evaluator(const Plan& plan);
 
-  /// Earlier stages must have been run on `values`.
+  /// Earlier stages must have been run on `values`. It sets those that the plan's other members
+  /// name, and may leave out the steps towards them.
   void run(Stage stage, const Environment& environment, Values& values) const;
 
  private:
@@ -45,14 +46,18 @@ class Evaluator {
   };
 
   static void run(const std::vector<Step>& steps, const Environment& environment, Values& values);
-  /// The values that no address affects, from those of a recent call with the same sizes.
+  /// The values that no address affects: computed, or from a recent call with the same sizes.
+  void compute_from_sizes(const Environment& environment, Values& values) const;
   bool recall_sizes(const Environment& environment, Values& values) const;
 
   std::vector<int64_t> constants_;  // In place, with gaps for the rest.
   std::vector<Step> sizes_,
       from_sizes_;  // What the first stage reads, and computes, without addresses.
-  std::array<std::vector<Step>, 3> steps_;            // The rest.
-  std::optional<Memo<std::vector<int64_t>>> recent_;  // For a plan with a costly heuristic.
+  std::array<std::vector<Step>, 3> steps_;  // The rest.
+  // For a plan with a costly heuristic. An entry has the values of `remembered_`: the sizes, and
+  // what is wanted of all that follows from them.
+  std::optional<Memo<std::vector<int64_t>>> recent_;
+  std::vector<ExprId> remembered_;
 };
 
 }  // namespace kiln::detail

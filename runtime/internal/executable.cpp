@@ -36,7 +36,7 @@ Executable::Executable(const Interface& interface, std::shared_ptr<const Variant
     : variant_(std::move(variant)),
       matching_(matching),
       checked_(checked),
-      evaluator_(validated(interface, plan()).expressions) {
+      evaluator_(validated(interface, plan())) {
   for (const ArgumentType& type : plan().signature) {
     const size_t index = keys_.size();
     keys_.push_back(
