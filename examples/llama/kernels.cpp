@@ -17,51 +17,48 @@ Tensor project(Tensor x, Tensor weight, std::optional<Tensor> norm, std::optiona
                Scalar<f32> eps, bool gated, DType to) {
   require(x.dim(0) == weight.dim(1), "x must be as long as a row of weight");
   const int64_t rows = tunable("rows", {2, 4, 8}, 4), results = gated ? rows / 2 : rows;
-  const int64_t columns = tunable("columns", {512, 1024, 2048, 4096}, 1024);
-  const int64_t ahead = tunable("ahead", {0, 1, 2, 4}, 1);
-  const auto warps = static_cast<int>(tunable("warps", {2, 4, 8}, 4));
+  const int64_t columns = tunable("columns", {512, 1024, 2048, 4096}, 2048);
+  const int64_t ahead = tunable("ahead", {0, 1}, 0);
+  const auto warps = static_cast<int>(tunable("warps", {2, 4, 8}, 8));
   Tensor y = output({weight.dim(0) / (gated ? 2 : 1)}, to);
   work(2 * cast(weight.numel(), i64), cast(weight.numel(), i64) * size_of(weight.dtype()));
+  const Value blocks = cdiv(weight.dim(0), rows);
   // At half occupancy the assembler has the registers to issue all loads before it uses any.
-  launch({.grid = cdiv(weight.dim(0), rows),
-          .warps = warps,
-          .occupancy = 32 / warps,
-          .dependent = true},
-         [&] {
-           start_next_launch();
-           // Weights never change, so they can be on their way while the last launch ends.
-           if (ahead > 0) prefetch(weight.tile({rows, ahead * columns}, {block(), 0}));
-           wait_for_previous_launch();
-           // Rows are loaded apart, so that a thread has the same columns of each, and converts x
-           // once. The last sum is that of x's squares.
-           std::vector<Var> sums;
-           for (int64_t i = 0; i < rows + (norm ? 1 : 0); ++i)
-             sums.emplace_back(zeros({columns / 8}, f32));
-           for (Value k : range(cdiv(x.dim(0), columns))) {
-             const auto part = [&](const Tensor& vector, Cache cache = Cache::standard) {
-               return cast(load(vector.tile({columns}, {k}), {.cache = cache}), f32);
-             };
-             const auto by_eights = [](const Value& v) { return sum(reshape(v, {-1, 8}), 1); };
-             Values weights;
-             for (int64_t row = 0; row < rows; ++row)
-               weights.push_back(part(weight[block() * rows + row], Cache::streaming));
-             const Value v = part(x), scaled = norm ? v * part(*norm) : v;
-             for (int64_t row = 0; row < rows; ++row) sums[row] += by_eights(weights[row] * scaled);
-             if (norm) sums.back() += by_eights(v * v);
-           }
-           const Values totals =
-               reduce({sums.begin(), sums.end()}, {}, Values(sums.size(), cast(0, f32)), add_each);
-           const auto products = [&](int64_t first, int64_t step) {
-             Values picked;
-             for (int64_t row = first; row < rows; row += step) picked.push_back(totals[row]);
-             const Value v = tile_of({results}, picked, f32);
-             return norm ? v * rsqrt(totals.back() / cast(x.dim(0), f32) + eps) : v;
-           };
-           Value v = products(0, gated ? 2 : 1);
-           if (gated) v = v * sigmoid(v) * products(1, 2);
-           if (residual) v = v + cast(load(residual->tile({results}, {block()})), f32);
-           store(y.tile({results}, {block()}), cast(v, to));
-         });
+  launch({.grid = blocks, .warps = warps, .occupancy = 32 / warps, .dependent = true}, [&] {
+    start_next_launch();
+    // Weights never change, so they can be on their way while the last launch ends.
+    if (ahead > 0) prefetch(weight.tile({rows, ahead * columns}, {block(), 0}));
+    wait_for_previous_launch();
+    // Rows are loaded apart, so that a thread has the same columns of each, and converts x once.
+    // The last sum is that of x's squares.
+    std::vector<Var> sums;
+    for (int64_t i = 0; i < rows + (norm ? 1 : 0); ++i)
+      sums.emplace_back(zeros({columns / 8}, f32));
+    for (Value k : range(cdiv(x.dim(0), columns))) {
+      const auto part = [&](const Tensor& vector, Cache cache = Cache::standard) {
+        return cast(load(vector.tile({columns}, {k}), {.cache = cache}), f32);
+      };
+      const auto by_eights = [](const Value& v) { return sum(reshape(v, {-1, 8}), 1); };
+      Values weights;
+      for (int64_t row = 0; row < rows; ++row)
+        weights.push_back(part(weight[block() * rows + row], Cache::streaming));
+      const Value v = part(x), scaled = norm ? v * part(*norm) : v;
+      for (int64_t row = 0; row < rows; ++row) sums[row] += by_eights(weights[row] * scaled);
+      if (norm) sums.back() += by_eights(v * v);
+    }
+    const Values totals =
+        reduce({sums.begin(), sums.end()}, {}, Values(sums.size(), cast(0, f32)), add_each);
+    const auto products = [&](int64_t first, int64_t step) {
+      Values picked;
+      for (int64_t row = first; row < rows; row += step) picked.push_back(totals[row]);
+      const Value v = tile_of({results}, picked, f32);
+      return norm ? v * rsqrt(totals.back() / cast(x.dim(0), f32) + eps) : v;
+    };
+    Value v = products(0, gated ? 2 : 1);
+    if (gated) v = v * sigmoid(v) * products(1, 2);
+    if (residual) v = v + cast(load(residual->tile({results}, {block()})), f32);
+    store(y.tile({results}, {block()}), cast(v, to));
+  });
   return y;
 }
 

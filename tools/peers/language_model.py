@@ -118,10 +118,12 @@ def train(folder: str, length: int) -> None:
     times = milliseconds(lambda: step(ours), lambda: step(theirs))
     speedup = times[1] / times[0]
     print(f"forward and backward: Kiln {times[0]:.2f} ms, eager {times[1]:.2f} ms, {speedup:.2f}x")
-    print(f"loss: Kiln {step(ours):.4f}, eager {step(theirs):.4f}")
-    pairs = zip(ours.parameters(), theirs.parameters(), strict=True)
-    worst = max((a.grad - b.grad).float().norm() / b.grad.float().norm() for a, b in pairs)
-    print(f"the gradients' largest relative difference: {worst:.4f}")
+    exact = copy.deepcopy(theirs).float()
+    print(f"loss: Kiln {step(ours):.4f}, eager {step(theirs):.4f}, in f32 {step(exact):.4f}")
+    for name, model in (("Kiln", ours), ("eager", theirs)):
+        pairs = zip(model.parameters(), exact.parameters(), strict=True)
+        worst = max((a.grad - b.grad).norm() / b.grad.norm() for a, b in pairs)
+        print(f"{name}: the largest relative error of a gradient, against f32, is {worst:.4f}")
 
 
 if __name__ == "__main__":
