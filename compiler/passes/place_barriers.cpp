@@ -83,6 +83,12 @@ bool stay_in_one_thread(const Touch& a, const Touch& b) {
     return false;
   const bool replicated = x.shape.empty() || Distribution(data(a.op)).has_replicas();
   if (replicated && !(a.writes && b.writes)) return false;
+  // ldmatrix and stmatrix have lanes reach for each other's elements.
+  if (!x.global && !x.shape.empty())
+    for (const Access& access : {x, y})
+      if (plan_shared_access(access, Distribution(data(a.op)), Storage(access.alloc), true).kind !=
+          SharedPlan::Kind::vector)
+        return false;
   return llvm::all_of(llvm::zip(x.axes, x.shape), [&](auto entry) {
     auto [axis, extent] = entry;
     return extent == 1 || (axis >= 0 && is_multiple_of(x.origin[axis], extent) &&
