@@ -11,8 +11,8 @@ function(kiln_add_runtime_test name)
 endfunction()
 
 kiln_add_runtime_test(runtime-test
-  SOURCES bundle_test.cpp device_test.cpp disk_cache_test.cpp kernel_test.cpp tune_test.cpp
-    values_test.cpp
+  SOURCES bundle_test.cpp c_api_test.cpp device_test.cpp disk_cache_test.cpp kernel_test.cpp
+    tune_test.cpp values_test.cpp
   LIBRARIES kiln-sim)
 
 if(TARGET kiln)
