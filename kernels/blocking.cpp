@@ -1,29 +1,45 @@
 #include "kiln/kernels/blocking.h"
 
+#include <algorithm>
 #include <numeric>
 
 #include "kiln/kernels/map.h"
 
 namespace kiln::kernels {
 
-Blocking choose_blocking(const std::vector<Blocking>& choices, const Value& m, const Value& n,
-                         const Value& ragged) {
+namespace {
+
+/// Roughly the cycles until the last tile is stored, with constants from an H200.
+Value cost_of(const Blocking& t, const Workload& load) {
+  const int64_t area = t.m * t.n, store = 300 + area / 16;
+  // Rows that straddle L2's lines take more requests.
+  const Value fetch = (t.m * load.row_cost + t.n * load.column_cost / t.cluster) *
+                      where(load.k % load.unit == 0, 10, 17) / 100;
+  // The card is limited by power, so data costs time even while it is hidden.
+  const Value step = maximum(area / 32, fetch) + (t.m + t.n) / 8;
+  const Value tiles =
+      (cast(cdiv(load.m, t.m * t.cluster), i64) + load.groups / 2) * cdiv(load.n, t.n);
+  const bool in_turn = t.warps == 4 && target().wgmma;
+  return cdiv(tiles, typical_sms / t.cluster) *
+             (cdiv(load.k, load.unit) * cast(step, i64) + (in_turn ? 150 : store)) +
+         (in_turn ? 2 * store : 0) + (t.cluster > 1 ? 600 : 0);
+}
+
+}  // namespace
+
+Blocking choose_blocking(const std::vector<Blocking>& choices, const Workload& load,
+                         std::string_view name) {
   const int64_t count = std::ssize(choices);
   std::vector<int64_t> numbers(count);
   std::iota(numbers.begin(), numbers.end(), 0);
-  if (const int64_t tuned = tunable("blocking", numbers, -1); tuned >= 0) return choices.at(tuned);
+  if (const int64_t tuned = tunable(name, numbers, -1); tuned >= 0) return choices.at(tuned);
 
+  // The cost and the number in one key, so that a variant needs few comparisons.
   Value least = std::numeric_limits<int64_t>::max();
-  for (int64_t number = 0; number < count; ++number) {
-    const Blocking& t = choices[number];
-    const Value tiles = (cast(cdiv(m, t.m * t.cluster), i64) + ragged / 2) * cdiv(n, t.n);
-    // A step takes as long as its multiplying or its loading, and a little of both.
-    const int64_t step = std::max(t.m * t.n, 64 * (t.m + t.n / t.cluster)) + 4 * (t.m + t.n);
-    least = minimum(least, cdiv(tiles, typical_sms / t.cluster) * step * count + number);
-  }
-  int64_t number = 0;
-  while (number + 1 < count && !choose(least % count == number)) ++number;
-  return choices[number];
+  for (const int64_t number : numbers)
+    least = minimum(least, cost_of(choices[number], load) * count + number);
+  return choices[*std::ranges::partition_point(
+      numbers.begin(), numbers.end() - 1, [&](int64_t i) { return !choose(least % count <= i); })];
 }
 
 Tensor in_aligned_rows(const Tensor& tensor) {
@@ -38,8 +54,7 @@ void launch_blocks(const Blocking& blocking, const Value& rows, const Value& col
   const Value tiles = cdiv(rows, blocking.cluster) * blocking.cluster * columns;
   launch({.grid = minimum(resident_blocks(), tiles),
           .warps = blocking.warps,
-          .cluster = blocking.cluster,
-          .occupancy = blocking.occupancy},
+          .cluster = blocking.cluster},
          body, where);
 }
 

@@ -8,17 +8,26 @@ namespace kiln::kernels {
 /// Guards cannot read the device, and an error here costs only speed.
 inline constexpr int typical_sms = 132;
 
+/// On Hopper, a tile of four warps gets a second consumer, which multiplies while the first stores.
 struct Blocking {
   int64_t m, n, k;
   int warps;
   int cluster = 1;
-  int occupancy = 1;  ///< Of two blocks on an SM, one multiplies while the other stores.
 };
 
-/// The one of `choices` that should be fastest for an [m,n] result, or the tuner's "blocking".
-/// Each of `ragged` groups of rows ends in a partial tile.
-Blocking choose_blocking(const std::vector<Blocking>& choices, const Value& m, const Value& n,
-                         const Value& ragged = 0);
+/// What decides how long a blocking takes.
+struct Workload {
+  Value m, n, k;
+  /// So much of K takes the tensor cores a cycle for each 32 sums.
+  int64_t unit = 64;
+  /// Tenths of a cycle to fetch that much of K, for each row of a tile and for each column.
+  int row_cost = 20, column_cost = 20;
+  Value groups = 0;  ///< Of rows, each of which ends in a partial tile.
+};
+
+/// The one of `choices` that should be fastest, or that the tunable `name` picks.
+Blocking choose_blocking(const std::vector<Blocking>& choices, const Workload& load,
+                         std::string_view name = "blocking");
 
 /// A persistent launch for at most this many tiles.
 void launch_blocks(const Blocking& blocking, const Value& rows, const Value& columns,

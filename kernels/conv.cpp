@@ -61,23 +61,12 @@ struct Problem {
   int groups;
 };
 
-Blocking blocking_for(DType type, const Value& m, const Value& n, int64_t inputs) {
-  if (type == f32) return choose_blocking({{128, 64, 16, 8}, {32, 64, 16, 2}}, m, n);
+std::vector<Blocking> conv_blockings(DType type, int64_t inputs) {
+  if (type == f32) return {{128, 64, 16, 8}, {32, 64, 16, 2}};
   const int64_t k = inputs <= 16 ? 16 : inputs <= 32 || !target().wgmma ? 32 : 64;
-  if (!target().wgmma)
-    return choose_blocking({{128, 128, k, 4}, {128, 64, k, 4}, {64, 64, k, 4}}, m, n);
-  return choose_blocking({{128, 256, k, 8},
-                          {256, 128, k, 8},
-                          {128, 128, k, 4},
-                          {256, 64, k, 4},
-                          {128, 64, k, 4},
-                          {64, 64, k, 4},
-                          {192, 128, k, 4},
-                          {64, 256, k, 4},
-                          {64, 128, k, 4},
-                          {128, 256, k, 8, 2},
-                          {128, 128, k, 4, 2}},
-                         m, n);
+  if (!target().wgmma) return {{128, 128, k, 4}, {128, 64, k, 4}, {64, 64, k, 4}};
+  return {{128, 256, k, 8}, {192, 128, k, 4}, {128, 128, k, 4}, {64, 256, k, 4},
+          {128, 64, k, 4},  {64, 128, k, 4},  {64, 64, k, 4}};
 }
 
 /// Splits off the last digit of `number`.
@@ -100,7 +89,13 @@ void convolve(const Problem& p) {
     places = places * slides.back().count(p.x.dim(static_cast<int>(slides.size())));
     phases *= axis.phases();
   }
-  const Blocking t = blocking_for(p.x.dtype(), places * p.groups * phases, outputs, inputs);
+  // TMA finds the rows of an im2col tile at about one in four cycles, whatever their length.
+  const Blocking t = choose_blocking(conv_blockings(p.x.dtype(), inputs),
+                                     {.m = places * p.groups * phases,
+                                      .n = outputs,
+                                      .k = cdiv(cdiv(inputs, 64) * p.weights.dim(1), phases) * 64,
+                                      .row_cost = 40,
+                                      .column_cost = 5});
   const int64_t chunks = cdiv(inputs, t.k);
   const Value rows = cdiv(places, t.m), columns = cdiv(outputs, t.n);
   launch_blocks(t, rows, columns * p.groups * phases, [&] {

@@ -54,12 +54,11 @@ Value as_row(const Value& scales) { return scales.rank() == 0 ? scales : transpo
 std::vector<Blocking> scaled_blockings(bool promotes) {
   constexpr int64_t k = block_side;
   if (!target().wgmma) return {{128, 128, k, 8}, {64, 64, k, 4}};
-  if (!promotes)
-    return {{128, 256, k, 8, 2}, {128, 256, k, 8}, {128, 192, k, 4}, {128, 192, k, 4, 2},
-            {128, 128, k, 4},    {128, 64, k, 4},  {64, 128, k, 4},  {64, 64, k, 4}};
-  return {{128, 256, k, 8, 2},  {128, 256, k, 8}, {128, 128, k, 8}, {128, 128, k, 8, 2},
-          {64, 128, k, 4},      {64, 64, k, 4},   {128, 64, k, 8},  {64, 256, k, 4, 2},
-          {192, 128, k, 12, 2}, {64, 128, k, 8}};
+  std::vector<Blocking> list{{128, 256, k, 8}, {128, 256, k, 8, 2}, {128, 128, k, promotes ? 8 : 4},
+                             {128, 64, k, 8},  {64, 128, k, 8},     {64, 64, k, 8}};
+  if (tunable("extra", {0, 1}, 0) == 1)
+    list = {{64, 112, k, 4}, {128, 112, k, 8}, {64, 128, k, 4}, {256, 64, k, 8}};
+  return list;
 }
 
 /// Hopper's fp8 accumulator keeps about 14 bits, so each step's sums are added to an f32 tile.
@@ -78,9 +77,11 @@ Tensor scaled_matmul(Tensor a, Tensor b, Tensor a_scale, Tensor b_scale, DType d
 
   a = in_aligned_rows(a), b = in_aligned_rows(b.transpose()).transpose();
   const bool promotes = !fast_accumulation || left.varies_along_k() || right.varies_along_k();
-  const Blocking t = choose_blocking(scaled_blockings(promotes), c.dim(0), c.dim(1));
+  const Blocking t =
+      choose_blocking(scaled_blockings(promotes), {c.dim(0), c.dim(1), a.dim(1), block_side});
   const int64_t width = promotes ? std::min(t.n, block_side) : t.n, parts = t.n / width;
   const Value rows = cdiv(c.dim(0), t.m), columns = cdiv(c.dim(1), t.n);
+  const Cache once = tunable("stream", {0, 1}, 0) == 1 ? Cache::streaming : Cache::standard;
   launch_blocks(t, rows, columns, [&] {
     for (auto [i, j] : my_tiles(rows, columns)) {
       // Scales that take few registers are loaded early, and applied together.
@@ -90,7 +91,7 @@ Tensor scaled_matmul(Tensor a, Tensor b, Tensor a_scale, Tensor b_scale, DType d
       for (int64_t p = 0; p < parts; ++p) sums.emplace_back(zeros({t.m, width}, f32));
       for (Value k : range(cdiv(a.dim(1), t.k))) {
         const Value x = load(a.tile({t.m, t.k}, {i, k}));
-        const Values y = split(load(b.tile({t.k, t.n}, {k, j})), 1, parts);
+        const Values y = split(load(b.tile({t.k, t.n}, {k, j}), {.cache = once}), 1, parts);
         Values scales(parts, left.varies_along_k() ? left.at(i * t.m, t.m, k) : 1);
         for (int64_t p = 0; p < parts && right.varies_along_k(); ++p)
           scales[p] = scales[p] * as_row(right.at(j * t.n + p * width, width, k));

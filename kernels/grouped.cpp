@@ -39,22 +39,17 @@ void for_group_tiles(const Blocking& t, const Tensor& ends, const Value& all_row
   }
 }
 
-Blocking group_blocking(const Value& m, const Value& n, const Value& groups) {
-  if (!target().wgmma) return choose_blocking({{128, 128, 32, 4}, {64, 128, 64, 4}}, m, n, groups);
-  return choose_blocking({{128, 256, 64, 8},
-                          {64, 256, 64, 4},
-                          {128, 128, 64, 4},
-                          {64, 128, 64, 4},
-                          {128, 192, 64, 4},
-                          {64, 128, 64, 4, 1, 2},
-                          {256, 128, 64, 8}},
-                         m, n, groups);
+std::vector<Blocking> group_blockings() {
+  if (!target().wgmma) return {{128, 128, 32, 4}, {64, 128, 64, 4}};
+  return {
+      {128, 256, 64, 8}, {64, 256, 64, 4}, {128, 128, 64, 4}, {64, 128, 64, 4}, {128, 192, 64, 4}};
 }
 
 void multiply_groups(const Tensor& a, const Tensor& b, const Tensor& ends, const Tensor& c) {
   if (suits_paired_products(a.dtype(), c.dim(0) / maximum(b.dim(0), 1)))
     return paired_grouped_gemm(a, b, ends, c);
-  const Blocking t = group_blocking(c.dim(0), c.dim(1), b.dim(0));
+  const Blocking t = choose_blocking(
+      group_blockings(), {.m = c.dim(0), .n = c.dim(1), .k = a.dim(1), .groups = b.dim(0)});
   const Value columns = cdiv(c.dim(1), t.n);
   launch_blocks(t, cdiv(c.dim(0), t.m) + b.dim(0), columns, [&] {
     for_group_tiles(t, ends, c.dim(0), columns, [&](const GroupTile& tile) {
@@ -117,9 +112,17 @@ Routing route(const Tensor& choices, const Value& experts) {
 /// silu(x gate) * (x up), for each sorted row's token and expert.
 void gated_products(const Tensor& x, const Tensor& gate, const Tensor& up, const Routing& r,
                     const Tensor& hidden) {
-  Blocking t = group_blocking(hidden.dim(0), 2 * hidden.dim(1), gate.dim(0));
+  // A producer that gathers is slow, and takes registers from the widest tile of four warps.
+  std::vector<Blocking> choices = group_blockings();
+  std::erase_if(choices, [](const Blocking& t) { return t.n == 192; });
+  Blocking t = choose_blocking(choices,
+                               {.m = hidden.dim(0),
+                                .n = 2 * hidden.dim(1),
+                                .k = x.dim(1),
+                                .row_cost = 40,
+                                .groups = gate.dim(0)},
+                               "gated_blocking");
   t.n /= 2;
-  t.occupancy = 1;  // A producer that gathers needs the registers.
   const Value columns = cdiv(hidden.dim(1), t.n);
   launch_blocks(t, cdiv(hidden.dim(0), t.m) + gate.dim(0), columns, [&] {
     for_group_tiles(t, r.ends, load(r.ends[gate.dim(0) - 1]), columns, [&](const GroupTile& tile) {

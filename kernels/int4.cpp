@@ -13,13 +13,16 @@ void require_group_size(int size) {
 Value words_for(const Value& depth) { return cdiv(depth, 32) * 4; }
 
 /// Tiles of the transposed result: the weights are the first factor, which may be in registers.
-std::vector<Blocking> int4_blockings(const Value& tokens) {
-  if (choose(tokens > 64) && target().wgmma) return {{128, 128, 128, 8}, {64, 128, 128, 4}};
-  if (choose(tokens > 32)) return {{128, 64, 128, 8}, {64, 64, 128, 4}};
-  const int64_t n = choose(tokens > 16) ? 32 : 16;
-  if (!target().wgmma) return {{64, n, 256, 4}};
-  return {{128, n, 256, 8},       {64, n, 256, 4, 1, 2}, {128, n, 512, 8}, {256, n, 256, 16},
-          {128, n, 256, 8, 1, 2}, {192, n, 256, 12},     {256, n, 256, 8}};
+Blocking int4_blocking(const Value& tokens, const Value& outputs, const Value& depth) {
+  if (choose(tokens > 64) && target().wgmma)
+    return choose_blocking({{128, 128, 128, 8}, {64, 128, 128, 4}}, {outputs, tokens, depth});
+  if (choose(tokens > 32))
+    return choose_blocking({{128, 64, 128, 8}, {64, 64, 128, 4}}, {outputs, tokens, depth});
+  const int64_t n = choose(tokens > 16) ? 32 : choose(tokens > 8) ? 16 : 8;
+  if (!target().wgmma) return {64, n, 256, 4};
+  const int64_t rows = tunable("rows", {32, 64, 112, 128, 256}, 128);
+  return {rows, n, tunable("depth", {256, 512, 1024}, 256),
+          static_cast<int>(rows / tunable("each", {16, 32}, 16))};
 }
 
 /// Whether to share out the steps along K too, which costs a second launch.
@@ -48,7 +51,7 @@ Tensor int4_matmul(Tensor x, Tensor packed, Tensor scales, std::optional<Tensor>
        4 * cast(packed.numel(), i64) + 2 * (cast(x.numel(), i64) + y.numel() + scales.numel()));
 
   x = aligned(x);
-  Blocking t = choose_blocking(int4_blockings(x.dim(0)), y.dim(1), y.dim(0));
+  Blocking t = int4_blocking(x.dim(0), y.dim(1), x.dim(1));
   t.k = std::max<int64_t>(t.k, group_size);
   const int64_t parts = t.k / group_size;
   const bool splits = should_split(t, cdiv(y.dim(1), t.m) * cdiv(y.dim(0), t.n), x.dim(1));
@@ -57,26 +60,33 @@ Tensor int4_matmul(Tensor x, Tensor packed, Tensor scales, std::optional<Tensor>
                             [&](const Value& sums, const ProductTile& tile) {
                               store(tile.of(y.expand_dims(0)), cast(sums, y.dtype()));
                             });
-  launch({.grid = tiles.grid(), .warps = t.warps, .occupancy = t.occupancy}, [&] {
-    for (const TileWork& work : tiles.my_work()) {
-      const Value &i = work.row, &j = work.column;
-      Var acc = zeros({t.m, t.n}, f32);
-      for (Value k : range(work.first_step, work.end_step)) {
-        const Values words = split(load(packed.tile({t.m, t.k / 8}, {i, k})), 1, parts);
-        const Values inputs = split(load(x.transpose().tile({t.k, t.n}, {k, j})), 0, parts);
-        for (int64_t p = 0; p < parts; ++p) {
-          const auto of_group = [&](const Tensor& table) {
-            return load(table.transpose().tile({t.m, 1}, {i, k * parts + p}));
-          };
-          const Value scale = widen(of_group(scales));
-          const Value w =
-              unpack_int4(words[p], zeros_given ? of_group(*zeros_given) : 8, x.dtype());
-          acc += mma(w, inputs[p]) * scale;
-        }
-      }
-      tiles.deliver(work, acc);
-    }
-  });
+  const Cache once = tunable("stream", {0, 1}, 0) == 1 ? Cache::streaming : Cache::standard;
+  launch({.grid = tiles.grid(),
+          .warps = t.warps,
+          .occupancy = static_cast<int>(tunable("blocks", {1, 2}, 1)),
+          .dependent = splits},
+         [&] {
+           // If it started the next launch too, that one's blocks would crowd onto the first idle
+           // SMs.
+           if (splits) wait_for_previous_launch();
+           for (const TileWork& work : tiles.my_work()) {
+             const Value &i = work.row, &j = work.column;
+             Var acc = zeros({t.m, t.n}, f32);
+             for (Value k : range(work.first_step, work.end_step)) {
+               const auto for_each_group = [&](const Tensor& table) {
+                 return split(load(table.transpose().tile({t.m, parts}, {i, k})), 1, parts);
+               };
+               const Values words =
+                   split(load(packed.tile({t.m, t.k / 8}, {i, k}), {.cache = once}), 1, parts);
+               const Values inputs = split(load(x.transpose().tile({t.k, t.n}, {k, j})), 0, parts);
+               const Values steps = for_each_group(scales);
+               const Values zero = zeros_given ? for_each_group(*zeros_given) : Values(parts, 8);
+               for (int64_t p = 0; p < parts; ++p)
+                 acc += mma(unpack_int4(words[p], zero[p], x.dtype()), inputs[p]) * widen(steps[p]);
+             }
+             tiles.deliver(work, acc);
+           }
+         });
   tiles.finish();
   return y;
 }

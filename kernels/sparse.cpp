@@ -7,9 +7,9 @@ namespace {
 
 std::vector<Blocking> sparse_blockings() {
   if (!target().wgmma) return {{128, 128, 64, 8}, {64, 64, 64, 4}};
-  return {{128, 256, 64, 8, 2}, {256, 128, 128, 8, 2}, {256, 128, 64, 8, 2},  {256, 192, 64, 8, 2},
-          {256, 128, 128, 8},   {256, 192, 64, 8},     {128, 256, 64, 8},     {128, 128, 128, 8},
-          {64, 64, 128, 4},     {128, 192, 64, 4, 2},  {128, 192, 128, 8, 2}, {256, 192, 64, 8, 4}};
+  return {{256, 192, 64, 8}, {256, 128, 128, 8}, {128, 256, 64, 8, 2}, {256, 192, 64, 8, 2},
+          {256, 128, 64, 8}, {128, 256, 64, 8},  {128, 128, 128, 8},   {64, 64, 128, 4},
+          {256, 208, 64, 8}, {256, 176, 64, 8},  {256, 128, 64, 8, 2}};
 }
 
 /// The matrix that `compress_sparse` made `kept` and `positions` of, times b[K,N].
@@ -26,7 +26,8 @@ Tensor sparse_matmul(Tensor kept, Tensor positions, Tensor b) {
   work(2 * cast(c.numel(), i64) * b.dim(0), 2 * (cast(kept.numel(), i64) + b.numel() + c.numel()));
 
   kept = aligned(kept), positions = aligned(positions), b = aligned(b);
-  const Blocking t = choose_blocking(sparse_blockings(), c.dim(0), c.dim(1));
+  const Blocking t =
+      choose_blocking(sparse_blockings(), {c.dim(0), c.dim(1), b.dim(0), 128, 22, 40});
   const Value rows = cdiv(c.dim(0), t.m), columns = cdiv(c.dim(1), t.n);
   launch_blocks(t, rows, columns, [&] {
     for (auto [i, j] : my_tiles(rows, columns)) {

@@ -17,6 +17,8 @@ std::optional<Product> warpgroup_product(MmaOp op, DType input) {
   if (team.warps % 4 != 0 || team.first_warp % 4 != 0 || m % 64 != 0) return std::nullopt;
   if (target_of(op).tensor_memory && !op.getPositions())
     return tensor_memory_product(target_of(op), input, team.warps, m, n, k);
+  // However narrow, a wgmma takes as long as one of 64 columns: twice as long as warps would here.
+  if (n <= 16 && !comes_from_memory(op.getA()) && !op.getAsync()) return std::nullopt;
   const int along_m = static_cast<int>(std::gcd(team.warps / 4, m / 64));
   const int along_n = team.warps / 4 / along_m;
   for (int width = 256; width >= 8; width -= 8) {

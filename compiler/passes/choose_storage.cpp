@@ -103,8 +103,12 @@ class Chooser {
         --width;
       list.push_back({inner, width});
     }
+    // A swizzle's boxes have eight rows, so a flatter tile would take more room than was planned.
+    const bool flat = for_tma_ && !for_wgmma_ && llvm::none_of(spanned_, [&](int axis) {
+                        return axis != inner && shape_[axis] >= 8;
+                      });
     for (int swizzle : {128, 64, 32}) {
-      if (multiple * bytes_ % swizzle != 0 || spanned_.size() < 2) continue;
+      if (multiple * bytes_ % swizzle != 0 || spanned_.size() < 2 || flat) continue;
       list.push_back({inner, swizzle / bytes_, 0, swizzle});
       if (for_wgmma_) return list;
     }

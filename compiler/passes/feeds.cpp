@@ -41,7 +41,7 @@ std::optional<std::string> obstacle_to(LoadOp load, ArrayRef<MmaOp> products) {
 /// A small tile that an inner loop loads beside its factors, such as their scales, would stall each
 /// trip. It comes in their stage instead.
 void add_riders(Feed& feed, ArrayRef<Feed> feeds, Slice& slice) {
-  constexpr int64_t most_bytes = 2048;
+  constexpr int64_t most_bytes = 4096;
   auto loop = dyn_cast<scf::ForOp>(feed.block()->getParentOp());
   if (!loop || collect<scf::ForOp>(loop).size() > 1) return;
   for (LoadOp load : feed.block()->getOps<LoadOp>()) {

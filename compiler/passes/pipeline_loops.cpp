@@ -4,6 +4,7 @@
 #include "kiln/compiler/ir/uses.h"
 #include "kiln/compiler/passes/feeds.h"
 #include "kiln/compiler/passes/overlap_launches.h"
+#include "kiln/compiler/passes/pair_trips.h"
 #include "kiln/compiler/passes/passes.h"
 #include "kiln/compiler/passes/prefetch_loops.h"
 #include "kiln/compiler/passes/stages.h"
@@ -35,13 +36,29 @@ void await_empty(OpBuilder& builder, Location where, const Ring& ring, const Pos
       arith::XOrIOp::create(builder, where, position.parity, integer(builder, where, 1)));
 }
 
+/// Whether a product can have the next trip's operands in registers beside this trip's.
+bool has_room_for_two(MmaOp product) {
+  const auto words = [&](Value tile) {
+    return tile && is_tile(tile)
+               ? ir::product(shape_of(tile)) * bytes_of(getElementTypeOrSelf(tile)) / 4
+               : 0;
+  };
+  const int64_t needed =
+      words(product) + 2 * (words(product.getA()) + words(product.getPositions()));
+  const Team team(product);
+  return target_of(product).wgmma && shape_of(product)[1] > 16 &&
+         needed <= team.threads() * (team.warps * team.copies > 8 ? 128 : 208) /
+                       std::max<int>(1, product->getParentOfType<LaunchOp>().getOccupancy());
+}
+
 /// Lets a product run on into the next trip, if all that its loop does with the result is to pass
 /// it back as the accumulator.
 bool overlap_trips(MmaOp product) {
   if (product.getAsync()) return true;
   auto loop = dyn_cast<scf::ForOp>(product->getParentOp());
-  if (!loop || is_tile(product.getA()) || is_tile(product.getB()) || product.getPositions() ||
-      !product->hasOneUse())
+  const bool reads_registers = is_tile(product.getA()) || product.getPositions();
+  if (!loop || is_tile(product.getB()) || !product->hasOneUse() ||
+      (reads_registers && (!has_room_for_two(product) || collect<MmaOp>(loop).size() > 1)))
     return false;
   // An outer loop has one stage, which must be free before the next trip can start.
   if (collect<scf::ForOp>(loop).size() > 1) return false;
@@ -50,6 +67,7 @@ bool overlap_trips(MmaOp product) {
       product.getAccumulator() != loop.getRegionIterArgs()[use.getOperandNumber()])
     return false;
   product.setAsync(true);
+  if (reads_registers) loop->setAttr(paired_trips_attribute, UnitAttr::get(loop.getContext()));
   OpBuilder builder(loop);
   builder.setInsertionPointAfter(loop);
   Value result = loop.getResult(use.getOperandNumber());
@@ -152,7 +170,13 @@ class Pipeliner {
     const int helpers = all_tma && !budgets ? 1 : 4;
     // What each of the block's threads starts with is shared out again.
     const int pool = 2048 / blocks / (warps + helpers) / 8 * 8 * (warps + helpers);
-    const int few = std::min(pool / (warps + helpers), all_tma ? (warps > 8 ? 32 : 40) : 88);
+    const bool crowded = llvm::any_of(collect<MmaOp>(launch_), [&](MmaOp op) {
+      return product(shape_of(op)) * copies() >= int64_t{192} * 32 * warps;
+    });
+    const int few = std::min(pool / (warps + helpers), !all_tma    ? 88
+                                                       : crowded   ? 24
+                                                       : warps > 8 ? 32
+                                                                   : 40);
     const int many = std::min(240, (pool - few * helpers) / warps / 8 * 8);
     auto consumer = RoleOp::create(builder, launch_.getLoc(), "consumer", 0, warps / copies(),
                                    copies(), budgets ? many : 0);

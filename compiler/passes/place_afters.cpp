@@ -1,4 +1,5 @@
 #include "kiln/compiler/ir/facts.h"
+#include "kiln/compiler/passes/pair_trips.h"
 #include "kiln/compiler/passes/passes.h"
 #include "mlir/Transforms/RegionUtils.h"
 
@@ -88,6 +89,8 @@ void place_afters(LaunchOp launch) {
     place(after);
     after.erase();
   }
+  for (scf::ForOp loop : collect<scf::ForOp>(launch))
+    if (loop->removeAttr(paired_trips_attribute)) pair_trips(loop);
 }
 
 }  // namespace kiln::ir

@@ -63,23 +63,27 @@ Value permuted_stage(OpBuilder& builder, Location where, Value buffer, Value slo
 /// Gives products the stage itself, in place of `tile`, a permutation of it or a part of it.
 void read_in_place(OpBuilder& builder, Value tile, Value buffer, Value slot, ArrayRef<int> order,
                    const Point& origin) {
-  const auto own = [&](int axis) { return origin[axis]; };
+  const auto window_on = [&](Value part, const Point& start) {
+    return sub_window(
+        builder, part.getLoc(), permuted_stage(builder, part.getLoc(), buffer, slot, order),
+        llvm::map_to_vector(order, [&](int axis) { return start[axis]; }), shape_of(part));
+  };
   for (OpOperand& use : llvm::make_early_inc_range(tile.getUses())) {
     Operation* user = use.getOwner();
-    if (isa<MmaOp>(user) && use.getOperandNumber() < 2)
-      use.set(sub_window(builder, user->getLoc(),
-                         permuted_stage(builder, user->getLoc(), buffer, slot, order),
-                         llvm::map_to_vector(order, own), shape_of(tile)));
+    if (isa<MmaOp>(user) && use.getOperandNumber() < 2) use.set(window_on(tile, origin));
     if (auto permute = dyn_cast<PermuteOp>(user)) {
       read_in_place(builder, permute, buffer, slot,
                     llvm::map_to_vector(permute.getOrder(), [&](int axis) { return order[axis]; }),
                     origin);
       if (permute->use_empty()) permute.erase();
-    } else if (auto part = dyn_cast<ExtractOp>(user); part && is_coarse(part)) {
+    } else if (auto part = dyn_cast<ExtractOp>(user)) {
       Point moved = origin;
       moved[order[part.getAxis()]] += static_cast<int64_t>(part.getBegin());
-      read_in_place(builder, part, buffer, slot, order, moved);
-      if (part->use_empty()) part.erase();
+      if (is_coarse(part)) read_in_place(builder, part, buffer, slot, order, moved);
+      // Loaded by itself, a part can have the layout that its users want.
+      if (!part->use_empty())
+        part.replaceAllUsesWith(load_window(builder, part.getLoc(), window_on(part, moved)));
+      part.erase();
     }
   }
 }

@@ -35,6 +35,7 @@ void check_sparse(int64_t m, int64_t n, int64_t depth, DType type = bf16,
 
 TEST_CASE("sparse_matmul of a compressed weight equals the dense product") {
   check_sparse(264, 264, 400, bf16, "sm_90a", 0);
+  check_sparse(264, 264, 320, bf16, "sm_90a", 2);
   check_sparse(264, 136, 272, bf16, "sm_90a", 1, Storage::transposed);
   check_sparse(75, 33, 148, f16);
   for (const char* target : {"sm_80", "sm_100a", "sm_120a"})

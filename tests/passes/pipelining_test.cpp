@@ -9,6 +9,7 @@
 #include "kiln/compiler/inspect.h"
 #include "kiln/kiln.h"
 #include "kiln/runtime/array.h"
+#include "kiln/runtime/plan.h"
 #include "kiln/runtime/sim/simulator.h"
 
 namespace kiln {
@@ -90,6 +91,23 @@ TEST_CASE("each count of trips is right, from none to past the stages") {
       CHECK(in.run_with(kernel) ==
             sums(depth, [&](auto i, auto j, auto k) { return in.x(i, k) * in.y(k, j); }));
     }
+  }
+}
+
+TEST_CASE("a product of a computed factor runs on into the next trip, for odd and even counts") {
+  const Kernel kernel = loop_of(
+      [](const Tensor& a, const Tensor& b, const Value& k, const Value& acc) {
+        return mma(load(left(a, k)) + cast(k, f16), right(b, k), acc);
+      },
+      2);
+  for (const int64_t depth : {0, 64, 128, 192, 256, 320}) {
+    const Operands in("sm_90a", depth);
+    CHECK(in.run_with(kernel) == sums(depth, [&](auto i, auto j, auto k) {
+            return (in.x(i, k) + k / side) * in.y(k, j);
+          }));
+    const auto variant = kernel.variant("sm_90a", call_with(in.a, in.b));
+    CHECK_THAT(variant->ptx, ContainsSubstring("wgmma.wait_group.sync.aligned 1"));
+    CHECK(variant->warnings.empty());
   }
 }
 
