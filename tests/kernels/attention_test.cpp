@@ -115,11 +115,25 @@ TEST_CASE("attention takes lengths 0 and 1, and a row that sees nothing gives ze
 }
 
 TEST_CASE("attention follows scores that keep rising") {
-  Inputs inputs(bf16, {1, 2, 2, 70, 600, 128});
-  // Keys are visited from the last, and only some rows rise.
+  Inputs inputs = on(GENERATE("sm_90a", "sm_100a"), {bf16, {1, 2, 2, 70, 600, 128}});
+  // Scores grow toward the middle, from whichever end keys are visited. Only some rows rise.
   for (size_t i = 0; i < inputs.k.values.size(); ++i)
-    inputs.k.values[i] *= std::exp2(4 - static_cast<int>(i / 128 % 600 / 120));
+    inputs.k.values[i] *= std::exp2(4 - std::abs(static_cast<int>(i / 128 % 600) - 300) / 60);
   inputs.check_forward();
+}
+
+TEST_CASE("attention follows scores that are all far below zero") {
+  Inputs inputs(bf16, {1, 1, 1, 70, 600, 128});
+  for (int64_t query = 0; query < 70; ++query) inputs.q.values[query * 128] = 64;
+  // From -1400 at the last key, which is visited first, up to -200.
+  for (int64_t key = 0; key < 600; ++key) inputs.k.values[key * 128] = -36 - key / 40 * 15;
+  inputs.check_forward();
+}
+
+TEST_CASE("attention sums in tensor memory") {
+  on("sm_100a", {bf16, {1, 4, 2, 300, 420, 64}}).check_forward(every_rule());
+  on("sm_103a", {f16, {2, 2, 1, 150, 201, 256}}).check_forward({.causal = true});
+  on("sm_100a", {bf16, {1, 1, 1, 5, 0, 64}}).check_forward();
 }
 
 TEST_CASE("attention applies windows, soft caps, ALiBi and sinks") {
@@ -128,7 +142,7 @@ TEST_CASE("attention applies windows, soft caps, ALiBi and sinks") {
 }
 
 TEST_CASE("packed sequences keep to themselves") {
-  const std::string target = GENERATE("sm_90a", "sm_80");
+  const std::string target = GENERATE("sm_90a", "sm_80", "sm_100a");
   on(target, {bf16, 64, {0, 1, 1, 131, 400, 403}, {0, 7, 20, 150, 450, 450}})
       .check_forward({.causal = true, .align_end = true});
 }
