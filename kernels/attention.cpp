@@ -1,44 +1,12 @@
+#include "kiln/dsl/online_softmax.h"
 #include "kiln/kernels/attention_problem.h"
 #include "kiln/kernels/families.h"
-#include "kiln/kernels/online_softmax.h"
 
 namespace kiln::kernels {
 
 using namespace detail;
 
 namespace {
-
-Tensor attention_plain(Tensor q, Tensor k, Tensor v, bool causal) {
-  const Problem call(q, k, v, {.causal = causal});
-  const int64_t d = call.key_size, e = call.value_size;
-  const bool narrow = std::max(d, e) * size_of(q.dtype()) <= 256, roomy = narrow && target().wgmma;
-  const bool tall = roomy && e <= 128 && !choose(q.dim(2) <= (causal ? 2048 : 128));
-  const int m = tall ? 192 : 64, n = tall ? 128 : narrow ? 64 : 32;
-  const double scale = log2_scale(call.options);
-  Tensor out = output({q.dim(0), q.dim(1), q.dim(2), v.dim(3)}, q.dtype());
-  call.declare_work(2, 1);
-  const Grid grid{cdiv(q.dim(2), m), q.dim(1), q.dim(0)};
-  launch({.grid = grid, .warps = m / 16, .occupancy = roomy && !tall ? 2 : 1}, [&] {
-    const Value i = block_count() - 1 - block(), h = block(1), b = block(2);
-    const Tensor keys = k[b][call.key_head(h)], values = v[b][call.key_head(h)];
-    const Value queries = load(q.tile({m, d}, {b, h, i, 0})), row = i * m + iota({m, n}, 0);
-    const Value end = causal ? minimum(k.dim(2), (i + 1) * m) : k.dim(2);
-    Var top = full({m, 1}, -infinity, f32), total = zeros({m, 1}, f32), acc = zeros({m, e}, f32);
-    for (Value j : range(cdiv(end, n))) {
-      Var s = mma(queries, transpose(load(keys.tile({n, d}, {j, 0}))));
-      for (auto _ : when((j + 1) * n > (causal ? minimum(end, i * m) : end)))
-        s = where(j * n + iota({m, n}, 1) < (causal ? minimum(end, row + 1) : end), s, -infinity);
-      const Value higher = maximum(top, max(s, 1, keep_dims) * scale);
-      const Value p = exp2(s * scale - higher, fast), factor = exp2(top - higher, fast);
-      top = higher;
-      total = total * factor + sum(p, 1, keep_dims);
-      acc = mma(cast(p, v.dtype()), load(values.tile({n, e}, {j, 0})), acc * factor);
-    }
-    const Value result = acc * where(end > 0, divide(1, total, fast), 0);
-    store(out.tile({m, e}, {b, h, i, 0}), cast(result, q.dtype()));
-  });
-  return out;
-}
 
 /// For every target, type and stride. The compiler makes the schedule.
 void attend_by_tiles(const Problem& p, const Attended& result) {
@@ -58,7 +26,7 @@ void attend_by_tiles(const Problem& p, const Attended& result) {
       return load(p.keys_of(x, scoring.sequence, p.key_head(block(1))).tile({n, width}, {j, 0}));
     };
     const Value queries = load(own(p.q, p.key_size)), row = query + iota({m, n}, 0);
-    OnlineSoftmax softmax(m, 1, type, log2_scale(p.options));
+    OnlineSoftmax softmax(m, {log2_scale(p.options), type});
     softmax.restart(scoring.sink());
     Var out = zeros({m, p.value_size}, f32);
     const auto [first, end] = scoring.key_tiles(query, m, n);
@@ -123,7 +91,6 @@ void add_attention_kernels(std::vector<Kernel>& library) {
                             "query_starts",
                             "key_starts",
                             {"lse", false}}));
-  library.push_back(define("attention_plain", attention_plain, {"q", "k", "v", {"causal", false}}));
 }
 
 }  // namespace kiln::kernels

@@ -12,8 +12,8 @@ Backward::Backward(const Problem& problem, const Tensor& given, bool determinist
     : p(problem), grad(given), type(given.dtype()) {
   const int64_t size = std::max(p.key_size, p.value_size), bytes = size * size_of(type);
   warpgroups = p.suits_warpgroups() && has_aligned_rows(grad);
-  adds = warpgroups && !deterministic && p.key_size % 64 == 0 &&
-         (size <= 128 || tunable("adds", {0, 1}, 0) != 0);
+  // With wide heads, few keys fit in a block, and adding would swamp L2.
+  adds = warpgroups && !deterministic && size <= 128 && p.key_size % 64 == 0;
   if (warpgroups) {
     rows = size <= 64 && !p.options.score ? 128 : 64;
     keys = size <= 128 ? 128 : 64;

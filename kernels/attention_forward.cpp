@@ -5,8 +5,8 @@
 // tile before the first and one after the last make the ends regular.
 
 #include "kiln/dsl/channel.h"
+#include "kiln/dsl/online_softmax.h"
 #include "kiln/kernels/attention_problem.h"
-#include "kiln/kernels/online_softmax.h"
 
 namespace kiln::kernels::detail {
 namespace {
@@ -21,18 +21,22 @@ struct Schedule {
 };
 
 /// The less the tensor cores have to do for each score, the more warpgroups it takes to feed them.
-Schedule choose_schedule(const Problem& p, bool is_plain) {
+Schedule choose_schedule(const Problem& p, bool even, bool lse) {
   const int64_t size = std::max(p.key_size, p.value_size), bytes = size * size_of(p.q.dtype());
   const Value length = p.is_packed() ? p.q.dim(2) / maximum(p.sequence_count(), 1) : p.q.dim(2);
-  const int fitting = bytes > 128 || choose(length <= 128)                    ? 2
-                      : size > 64 || p.options.score || choose(length > 4096) ? 3
-                                                                              : 4;
+  const bool is_simple = !p.options.score && !p.options.keys && p.options.window == 0;
+  const int fitting = bytes > 128 || choose(length <= 128)               ? 2
+                      : size > 64 || !is_simple || choose(length > 2048) ? 3
+                                                                         : 4;
   const auto groups = static_cast<int>(tunable("groups", {2, 3, 4}, fitting));
-  const int64_t keys = tunable("keys", {64, 80, 96, 128, 144, 160, 176, 192, 256},
-                               bytes > 256 || groups == 4 ? 64 : 128);
-  const bool overlaps = tunable("overlap", {0, 1}, groups == 2 || (size <= 64 && is_plain)) != 0;
+  const int64_t keys =
+      tunable("keys", {64, 96, 128, 192, 256}, bytes > 256 || groups == 4 ? 64 : 128);
+  // Masks, packing and statistics all take registers.
+  const bool is_light = is_simple && !lse && !p.is_packed();
+  const bool overlaps =
+      tunable("overlap", {0, 1}, groups == 2 || (size <= 64 && is_light && even)) != 0;
   const bool has_room =
-      size <= 64 ? groups == 2 || !overlaps : size <= 128 && groups == 2 && is_plain;
+      size <= 64 ? groups == 2 || (is_simple && !overlaps) : size <= 128 && groups == 2 && is_light;
   return {groups, keys, overlaps, tunable("hold_q", {0, 1}, has_room) != 0};
 }
 
@@ -57,29 +61,25 @@ Tensor reordered(const Tensor& v, int64_t size) {
 void attend_by_warpgroups(const Problem& p, const Attended& result) {
   // Whether all tiles take equally long. If not, blocks draw tickets.
   const bool even = !p.options.causal && p.options.window == 0 && !p.options.keys && !p.is_packed();
-  const Schedule s = choose_schedule(p, even && !result.lse && !p.options.score);
+  const Schedule s = choose_schedule(p, even, result.lse.has_value());
   const DType type = p.q.dtype();
   const int64_t d = p.key_size, e = p.value_size, height = rows * s.groups;
   const int64_t row_bytes = std::max(d, e) * size_of(type);
-  const auto q_stages = static_cast<int>(
-      tunable("q_stages", {1, 2}, !s.holds_q && height * row_bytes <= 32 * 1024 ? 2 : 1));
+  const int q_stages = !s.holds_q && height * row_bytes <= 32 * 1024 && type != e4m3 ? 2 : 1;
   const auto stages = static_cast<int>(tunable("stages", {2, 3, 4}, row_bytes <= 128 ? 3 : 2));
   const Tensor v = type == e4m3 ? reordered(p.v, e) : p.v;
   const Tensor drawn = even ? Tensor() : workspace({}, index_type(), {.zeroed = true});
   const Value none = p.sequence_count(), tiles = p.tile_count(p.q, height);
   const Value all_heads = p.q.dim(0) * p.q.dim(1), tickets = all_heads * tiles;
-  // Neighbouring blocks then have the same head, and fetch its keys together.
-  const int cluster =
-      even && choose(tiles % 2 == 0) ? static_cast<int>(tunable("cluster", {1, 2})) : 1;
-  const CopyOptions together{.multicast = cluster > 1};
+  const int64_t chunk = tunable("chunk", {0, 8, 16, 32});
 
-  launch({.grid = minimum(resident_blocks(), tickets), .cluster = cluster}, [&] {
+  launch({.grid = minimum(resident_blocks(), tickets)}, [&] {
     const Pipeline qs =
         pipeline(s.groups * q_stages, {shared({rows, d}, type, "q")}, {.in_turn = true});
     const Pipeline ks = pipeline(stages, {shared({s.keys, d}, type, "k")});
     const Pipeline vs = pipeline(stages, {shared({s.keys, e}, type, "v")});
     const Channel jobs(5);
-    Turns turns(tunable("turns", {0, 1}, s.groups == 2) != 0 ? s.groups : 1);
+    Turns turns(s.overlaps && tunable("turns", {0, 1}, s.groups == 2) != 0 ? s.groups : 1);
 
     role({.registers = s.groups == 2 ? 24 : 32, .name = "producer"}, [&] {
       Var ticket = block(), old_batch = p.q.dim(0), old_head = 0, old_key = 0;
@@ -101,8 +101,8 @@ void attend_by_warpgroups(const Problem& p, const Attended& result) {
         const auto feed = [&](const Value& j) {
           const Value key = at.first_key + j * s.keys,
                       old = assume_multiple(old_key, p.is_packed() ? 1 : 16);
-          copy(p.k.window({s.keys, d}, {at.batch, key_head, key, 0}), ks.produce()[0], together);
-          copy(v.window({s.keys, e}, {old_batch, old_head, old, 0}), vs.produce()[0], together);
+          copy(p.k.window({s.keys, d}, {at.batch, key_head, key, 0}), ks.produce()[0]);
+          copy(v.window({s.keys, e}, {old_batch, old_head, old, 0}), vs.produce()[0]);
           old_batch = at.batch, old_head = key_head, old_key = key;
         };
         for (auto _ : when(p.is_packed() ? done || query < at.queries : true)) {
@@ -121,9 +121,13 @@ void attend_by_warpgroups(const Problem& p, const Attended& result) {
     });
 
     role({.registers = 480 / s.groups / 16 * 16, .copies = s.groups, .name = "consumer"}, [&] {
-      OnlineSoftmax softmax(rows, 4, type, log2_scale(p.options));
+      OnlineSoftmax softmax(
+          rows, {log2_scale(p.options), type, 4, int(tunable("emulated", {0, 1, 2, 3, 4, 6, 8})),
+                 int(tunable("degree", {3, 2, 1}))});
       Var out = zeros({rows, e}, f32), weights = zeros({rows, s.keys}, type);
       Var old_index = none, old_head = 0, old_query = 0;
+      const Tensor kept = chunk > 0 ? shared({rows, e}, bf16, "kept") : Tensor();
+      Var storing = nothing_pending();
       const auto old_rows = [&](const Tensor& x, int64_t width) {
         return p.queries_of(x, p.sequence(old_index), old_head)
             .window({rows, width}, {old_query, 0});
@@ -144,15 +148,26 @@ void attend_by_warpgroups(const Problem& p, const Attended& result) {
       const auto finish = [&](const Value& pending, const Value& normaliser) {
         if (!normaliser.defined()) return wait(pending);
         const Value done = cast(wait(pending) * normaliser, result.out.dtype());
-        store(old_rows(result.out, e),
-              tunable("direct", {0, 1}) ? arrange(done, warpgroup_layout({rows, e})) : done);
+        if (chunk == 0) {
+          store(old_rows(result.out, e), done);
+        } else {
+          wait(storing);
+          store(kept, done);
+          storing = copy(kept, old_rows(result.out, e));
+        }
         return zeros({rows, e}, f32);
       };
       qs.skip(role_copy());
       for (auto _ : loop()) {
         const Values job = jobs.receive();
         const Scoring scoring{p.options, p.sequence(job[0]), job[1]};
-        const Value query = job[2] + role_copy() * rows, first = job[3], last = job[4];
+        const Value query = job[2] + role_copy() * rows, first = job[3];
+        // Where the products are apart, a warpgroup can pass over keys that only later rows see.
+        const Value last = s.overlaps
+                               ? job[4]
+                               : clamp(where(query < scoring.sequence.queries,
+                                             scoring.key_tiles(query, rows, s.keys).end - 1, 0),
+                                       first, job[4]);
         const Stage q = qs.consume();
         qs.skip(s.groups - 1);
         const TiledMma atom{type == e4m3 ? "wgmma.m64n8k32.e4m3" : "wgmma.m64n8k16.bf16"};
@@ -163,6 +178,8 @@ void attend_by_warpgroups(const Problem& p, const Attended& result) {
           if (!s.overlaps) {
             const Value pending = add_values();
             out = finish(pending, is_first ? turn_over(scoring) : Value());
+            if (is_first)
+              for (Value _ : range(job[4] - last)) ks.consume().release(), vs.consume().release();
           }
           const Stage k = ks.consume();
           turns.take();
@@ -180,9 +197,8 @@ void attend_by_warpgroups(const Problem& p, const Attended& result) {
                       key = j * s.keys + iota(products.shape(), 1);
           const Value logits =
               scoring.masked(scoring.logits(products, row, key), row, key, at_edge);
-          const bool quick = tunable("quick", {0, 1}) != 0 && !is_first;
           const Value factor =
-              quick ? softmax.make_room_quickly(logits) : softmax.make_room_for(logits);
+              is_first ? softmax.make_room_for(logits) : softmax.make_room_quickly(logits);
           const Value exact = softmax.weigh(logits);
           if (s.overlaps) out = finish(pending_sums, normaliser);
           if (!is_first) out = rescaled(out, factor);
@@ -191,7 +207,23 @@ void attend_by_warpgroups(const Problem& p, const Attended& result) {
         step(last, true);
         old_index = job[0], old_head = job[1], old_query = query;
         leave_if(job[0] == none);
-        for (Value i : range(last - first)) step(last - 1 - i, false);
+        if (chunk == 0) {
+          for (Value i : range(last - first)) step(last - 1 - i, false);
+        } else {
+          Var kept_level = softmax.level();
+          for (Value from : range(0, last - first, chunk)) {
+            for (Value i : range(from, minimum(from + chunk, last - first)))
+              step(last - 1 - i, false);
+            for (auto _ : when(from > 0))
+              out += cast(load(kept), f32) * exp2(kept_level - softmax.level(), fast);
+            for (auto _ : when(from + chunk < last - first)) {
+              wait(storing);
+              store(kept, cast(out, bf16));
+              out = zeros({rows, e}, f32);
+              kept_level = softmax.level();
+            }
+          }
+        }
       }
     });
   });

@@ -2,7 +2,6 @@
 // registers. Three schedules share the keys and the work out among a block's warps.
 
 #include "kiln/kernels/attention_gradients.h"
-#include "kiln/kernels/online_softmax.h"
 
 namespace kiln::kernels::detail {
 namespace {
@@ -137,13 +136,13 @@ void all_together(const Backward& pass, const Tensor& dk, const Tensor& dv) {
 /// other's products. Each computes half of the gradient of q, from both halves of the scores'.
 void split_by_keys(const Backward& pass, const Tensor& dk, const Tensor& dv) {
   const int64_t d = pass.p.key_size, e = pass.p.value_size, rows = pass.rows;
-  const int order = static_cast<int>(tunable("order", {0, 1, 2}, 0));
+  const int order = static_cast<int>(tunable("order", {0, 1, 2, 3, 4}, rows == 64 ? 2 : 0));
   const KeyBlock own(pass, static_cast<int>(tunable("stages", {2, 3}, rows == 128 ? 2 : 3)));
   const std::optional<Pipeline> handed =
       pass.adds ? std::optional(pipeline(static_cast<int>(tunable("slots", {2, 1})),
                                          {shared({128, rows}, pass.type, "score gradients")}))
                 : std::nullopt;
-  Turns turns(static_cast<int>(tunable("turns", {1, 2}, 2)));
+  Turns turns(static_cast<int>(tunable("turns", {1, 2}, 1)));
   const Barriers done(1, 8, "done with k");
   own.add_producer();
   role({.registers = 240, .copies = 2, .name = "consumer"}, [&] {
@@ -171,7 +170,7 @@ void split_by_keys(const Backward& pass, const Tensor& dk, const Tensor& dv) {
       store(staged, lines);
       adding = copy(staged, own.sums_of(old_head, old_tile, me), {.add = true});
     };
-    const bool late = pass.adds && order == 2;
+    const bool late = pass.adds && order >= 2;
     if (late) hand_over(zeros({64, rows}, pass.type));
     own.for_each_step([&](const Step& step) {
       turns.take();
@@ -182,11 +181,13 @@ void split_by_keys(const Backward& pass, const Tensor& dk, const Tensor& dv) {
       const Value slopes = wait(pending_slopes);
       const Value gradients = cast(gains * (slopes - step.mean()), pass.type);
       const Value weights = cast(exact, pass.type);
-      Value query_sums = late ? start_query_sums() : Value();
+      if (late && order == 4) hand_over(gradients);
+      Value query_sums = late && order != 3 ? start_query_sums() : Value();
       value_sums = mma_async(weights, step.grad(), value_sums);
       if (pass.adds && order == 0) hand_over(gradients), query_sums = start_query_sums();
+      if (late && order == 3) query_sums = start_query_sums();
       key_sums = mma_async(gradients, step.q(), key_sums);
-      if (pass.adds && order > 0) hand_over(gradients);
+      if (pass.adds && order > 0 && order != 4) hand_over(gradients);
       if (pass.adds && order == 1) query_sums = start_query_sums();
       if (late) add_query_sums(query_sums);
       old_head = step.scoring.head, old_tile = step.index;
@@ -209,17 +210,7 @@ void split_by_gradient(const Backward& pass, const Tensor& dk, const Tensor& dv)
   const int64_t d = pass.p.key_size;
   const KeyBlock own(pass, 2);
   const Pipeline handed = pipeline(1, {shared({32, 128}, f32, "gains")});
-  const std::optional<Pipeline> back =
-      pass.adds ? std::optional(pipeline(1, {shared({64, 64}, pass.type, "score gradients")}))
-                : std::nullopt;
   const Barriers done(1, 8, "done with k");
-  const auto add_query_sums = [&](const Step& step, int half) {
-    const Stage slot = back->consume();
-    const Value sums = mma(slot[0].transpose(), own.k.tile({64, d / 2}, {0, half}));
-    slot.release();
-    atomic_add(own.sums_of(step.scoring.head, step.index, half), Backward::as_lines(sums),
-               {.order = Order::relaxed});
-  };
   own.add_producer();
   role({.registers = 240, .name = "values"}, [&] {
     Var sums = zeros({64, pass.p.value_size}, f32);
@@ -229,7 +220,6 @@ void split_by_gradient(const Backward& pass, const Tensor& dk, const Tensor& dv)
       store(slot[0], Backward::as_lines(gains));
       slot.commit();
       sums = mma(cast(weights, pass.type), step.grad(), sums);
-      if (pass.adds) add_query_sums(step, 0);
     });
     done[0].arrive();
     done[0].wait(0);
@@ -243,13 +233,7 @@ void split_by_gradient(const Backward& pass, const Tensor& dk, const Tensor& dv)
       const Value gains = pass.from_lines(load(slot[0]));
       slot.release();
       const Value gradients = cast(gains * (slopes - step.mean()), pass.type);
-      if (pass.adds) {
-        const Stage to = back->produce();
-        store(to[0], gradients);
-        to.commit();
-      }
       sums = mma(gradients, step.q(), sums);
-      if (pass.adds) add_query_sums(step, 1);
     });
     done[0].arrive();
     done[0].wait(0);

@@ -3,9 +3,9 @@
 // warpgroup corrects the sums when a row's level rises, and stores them, so that the softmax never
 // touches them.
 
+#include "kiln/dsl/online_softmax.h"
 #include "kiln/dsl/tensor_memory.h"
 #include "kiln/kernels/attention_problem.h"
-#include "kiln/kernels/online_softmax.h"
 
 namespace kiln::kernels::detail {
 
@@ -39,7 +39,7 @@ void attend_in_tensor_memory(const Problem& p, const Attended& result) {
 
     role({.copies = tiles, .name = "softmax"}, [&] {
       const Value me = role_copy(), top = query + me * rows;
-      OnlineSoftmax softmax(rows, 4, type, log2_scale(p.options));
+      OnlineSoftmax softmax(rows, {log2_scale(p.options), type, 4});
       softmax.restart(scoring.sink());
       const auto send = [&](const Value& step, const Value& factor) {
         store(factors[2 * me + (step & 1)], factor);

@@ -9,6 +9,7 @@ namespace kiln::kernels {
 
 void add_attention_kernels(std::vector<Kernel>& library);
 void add_attention_backward_kernels(std::vector<Kernel>& library);
+void add_attention_plain_kernels(std::vector<Kernel>& library);
 void add_block_scaled_kernels(std::vector<Kernel>& library);
 void add_decode_kernels(std::vector<Kernel>& library);
 void add_mla_kernels(std::vector<Kernel>& library);

@@ -11,6 +11,7 @@ std::span<const Kernel> library() {
   static const std::vector<Kernel> all = [] {
     std::vector<Kernel> list;
     kernels::add_attention_kernels(list);
+    kernels::add_attention_plain_kernels(list);
     kernels::add_attention_backward_kernels(list);
     kernels::add_block_scaled_kernels(list);
     kernels::add_decode_kernels(list);

@@ -17,9 +17,7 @@ constexpr int64_t rows = 64, keys = 64, half = 256, rotary = 64, key_size = 2 * 
 
 void seesaw(Paged& paged, const Tensor& cache) {
   const DType type = cache.dtype();
-  const auto cluster = static_cast<int>(
-      choose(cdiv(paged.row_count(), rows) % 2 == 0) ? tunable("cluster", {1, 2}) : 1);
-  paged.run({rows, keys, 1, 1, cluster}, [&](const Paged::Share& share) {
+  paged.run({rows, keys, 1, 1}, [&](const Paged::Share& share) {
     // The near half of a tile is its owner's, who is done with it first.
     const Pipeline near = pipeline(2, {shared({keys, half}, type, "near")}, {.in_turn = true});
     const Pipeline far =
@@ -70,10 +68,11 @@ void seesaw(Paged& paged, const Tensor& cache) {
         paged.clear_unused(share, j, {mine[0], rest[0]});
         rest.release();
         const Value logits = paged.logits(share, products, j),
-                    factor = softmax.make_room_for(logits);
+                    factor = tunable("quick", {0, 1}) ? softmax.make_room_quickly(logits)
+                                                      : softmax.make_room_for(logits);
         const Value weights = cast(softmax.weigh(logits), type);
         store(handed, weights);
-        store(levels, softmax.level);
+        store(levels, softmax.level());
         turns.pass();
         out = mma(weights, mine[0], rescaled(out, factor));
         mine.release();
@@ -85,7 +84,7 @@ void seesaw(Paged& paged, const Tensor& cache) {
       store(totals[me], softmax.total());
       summed[0].arrive();
       summed[0].wait(0);
-      softmax.sums += load(totals[1 - me]) / 4;
+      softmax.add_total(load(totals[1 - me]));
       paged.finish(out, softmax, own, q_part(own, half));
     });
   });

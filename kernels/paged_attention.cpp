@@ -69,8 +69,8 @@ std::pair<Scoring, Value> Paged::own_rows(const Share& share) const {
   return {{options_, share.scoring.sequence, head}, row % tokens_};
 }
 
-OnlineSoftmax Paged::start_softmax(const Share& share, int64_t parts) const {
-  OnlineSoftmax softmax(tiles_.rows, parts, q_.dtype(), log2_scale(options_));
+OnlineSoftmax Paged::start_softmax(const Share& share, int parts) const {
+  OnlineSoftmax softmax(tiles_.rows, {log2_scale(options_), q_.dtype(), parts});
   if (options_.sinks)
     softmax.restart(where(block(1) < q_.dim(1), own_rows(share).first.sink(), -infinity));
   return softmax;
@@ -83,7 +83,6 @@ void Paged::run(Tiles tiles, const std::function<void(const Share&)>& body) {
   partial_out_ = workspace({batch, q_.dim(1), shares_, q_.dim(2), out_.dim(3)}, f32);
   partial_lse_ = workspace({batch, q_.dim(1), shares_, q_.dim(2), 1}, f32);
   launch({.grid = {cdiv(q_.dim(2), tiles.rows), q_.dim(1) * shares_, q_.dim(0)},
-          .cluster = tiles.cluster,
           .occupancy = tiles.occupancy,
           .dependent = true},
          [&] {
@@ -132,7 +131,7 @@ void Paged::fetch(const Share& share, const Tensor& cache, const Value& tile, co
     const Value key = tile * tiles_.keys + row;
     const Values origin{page_of(share, key), block(1) % q_.dim(1), key % page_size_, column};
     copy(cache.window({run, width}, origin), to.window({run, width}, {row, 0}),
-         {.multicast = tiles_.cluster > 1, .cache = Cache::streaming});
+         {.cache = Cache::streaming});
   }
 }
 
@@ -167,7 +166,8 @@ void Paged::finish(const Value& out, const OnlineSoftmax& softmax, const Value& 
   }
   for (auto _ : otherwise()) {
     store(partial_out_.window(out.shape(), {own_batch(), head, share, row, column}),
-          staging ? arrange(result, warpgroup_layout(out.shape())) : result, {.allow_tma = false});
+          staging ? arrange(result, TiledMma{"wgmma.m64n8k16.bf16"}.c(out.shape())) : result,
+          {.allow_tma = false});
     store(partial_lse_.window({tiles_.rows, 1}, {own_batch(), head, share, row, 0}),
           softmax.log_sum_exp(), {.mask = column == 0});
   }

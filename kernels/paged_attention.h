@@ -1,7 +1,7 @@
 #pragma once
 
+#include "kiln/dsl/online_softmax.h"
 #include "kiln/kernels/attention_problem.h"
-#include "kiln/kernels/online_softmax.h"
 
 namespace kiln::kernels::detail {
 
@@ -12,7 +12,6 @@ class Paged {
   struct Tiles {
     int64_t rows, keys;
     int occupancy, least_waves;
-    int cluster = 1;  ///< Tiles of rows that fetch their keys together.
   };
   /// What one block does.
   struct Share {
@@ -33,7 +32,7 @@ class Paged {
   void fetch(const Share& share, const Tensor& cache, const Value& tile, const Value& column,
              const Tensor& to) const;
   /// The softmax of the block's rows, which has seen the sinks if this share is the first.
-  OnlineSoftmax start_softmax(const Share& share, int64_t parts) const;
+  OnlineSoftmax start_softmax(const Share& share, int parts) const;
   /// The masked logits of one tile of products.
   Value logits(const Share& share, const Value& products, const Value& tile) const;
   /// Zeroes the values that no query sees, since a NaN survives a weight of zero.

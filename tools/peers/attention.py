@@ -65,8 +65,10 @@ def plain(size: int, length: int, causal: int = 0) -> Setup:
     return setup
 
 
-def fp8(size: int, length: int, causal: int = 0) -> Setup:
+def fp8(size: int, length: int, causal: int = 0, mean: int = 0) -> Setup:
+    """Values with a `mean` make sums that keep growing, which the tensor cores round down."""
     setup = forward(size, length, causal)
+    setup.inputs[2] += mean
     setup.peers = {"bf16": functools.partial(library("attention"), *setup.inputs, **setup.settings)}
     narrow = [x.to(torch.float8_e4m3fn) for x in setup.inputs]
     for wide, rounded in zip(setup.inputs, narrow, strict=True):

@@ -1,0 +1,141 @@
+#include "kiln/dsl/online_softmax.h"
+
+#include <numbers>
+
+#include "kiln/dsl/control.h"
+#include "kiln/dsl/host.h"
+#include "kiln/dsl/math.h"
+#include "kiln/dsl/reduce.h"
+#include "kiln/dsl/shape.h"
+#include "kiln/dsl/threads.h"
+#include "kiln/dsl/tiled.h"
+
+namespace kiln {
+
+namespace {
+
+constexpr double greatest_exponent = 8;
+
+/// A thread has two rows, whose elements alternate in pairs.
+Values own_elements(const Operand& result) {
+  require({result.rank() == 2 && result.dim(0) == 64, result.where},
+          "this takes one warpgroup's result, which has 64 rows");
+  return fragment(result, TiledMma{"wgmma.m64n8k16.bf16"}.c(result.shape()));
+}
+
+ThreadValueLayout two_rows_each() { return {{64, 1}, Layout({{4, 8, 4}, 2}, {{0, 1, 16}, 8})}; }
+
+Value emulated_exp2(const Value& logits, double scale, const Value& level, int degree) {
+  if (degree == 1) {
+    const Value t = logits * (scale * 256) + ((126.945 - level) * 256 + 8388608.0);
+    return bitcast(bitcast(maximum(t, 8388608.0), i32) << 15, f32);
+  }
+  const double magic = 12582912.0 + 127;
+  const Value x = maximum(logits * scale - level, -127.0), t = add(x, magic, {});
+  const Value f = subtract(x, subtract(t, magic, {}), {});
+  const Value p = degree == 2 ? (f * 0.23842894 + 0.70344801) * f + 1.00044314
+                              : ((f * 0.05517167 + 0.24261112) * f + 0.69326099) * f + 0.99992807;
+  return p * bitcast(bitcast(t, i32) << 23, f32);
+}
+
+}  // namespace
+
+OnlineSoftmax::OnlineSoftmax(int64_t rows, SoftmaxOptions options, Location where)
+    : options_(options),
+      level_(full({rows, 1}, {lowest_level, where}, f32), where),
+      sums_(zeros({rows, options.parts}, f32, where), where) {
+  require({options.log2_scale > 0, where}, "a softmax's scale must be positive");
+  require({options.parts == 1 || options.parts == 4, where}, "a softmax has 1 or 4 parts");
+}
+
+void OnlineSoftmax::restart(const Value& sink, Location where) {
+  const Value first = cast({sink.defined() ? sink : -infinity, where}, f32);
+  level_ = broadcast_to(maximum(first, lowest_level), level_.shape());
+  sums_ = broadcast_to(kiln::where(first > -infinity, 1.0 / options_.parts, cast(0, f32)),
+                       sums_.shape());
+}
+
+Value OnlineSoftmax::rise_to(const Operand& higher) {
+  const Value factor = exp2(Operand(level_, higher.where) - higher, fast);
+  level_ = higher;
+  sums_ *= factor;
+  return factor;
+}
+
+/// The weights of fp8 sit high in its short range.
+Value OnlineSoftmax::make_room_under(const Value& top) {
+  return rise_to(
+      where(top - level_ > greatest_exponent, options_.weights == e4m3 ? top - 6 : top, level_));
+}
+
+Value OnlineSoftmax::make_room_for(const Operand& logits) {
+  return make_room_under(max(logits, 1, {.keep_dims = true, .nan = Nan::skip}) *
+                         options_.log2_scale);
+}
+
+// Hopper compares three integers at once, and floats that are not negative order as their bits do.
+Value OnlineSoftmax::make_room_quickly(const Operand& logits) {
+  const Values own = own_elements(logits), levels = fragment(level_, two_rows_each());
+  const auto over_row = [&](size_t row, Value top, const auto& combine) {
+    for (size_t i = 2 * row; i < own.size(); i += 4)
+      top = combine(combine(top, own[i]), own[i + 1]);
+    return top;
+  };
+  const auto may_rise = [&](size_t row) {
+    const Value bound = over_row(row, cast(0, i32), [](const Value& bits, const Value& x) {
+      return maximum(bits, bitcast(x, i32));
+    });
+    return !(bitcast(bound, f32) * options_.log2_scale - levels[row] <= greatest_exponent);
+  };
+  std::vector<Var> tops(levels.begin(), levels.end());
+  for (auto _ : when(vote_any(may_rise(0) || may_rise(1)))) {
+    const auto greater = [](const Value& a, const Value& b) { return maximum(a, b, Nan::skip); };
+    for (const size_t row : {0, 1}) {
+      Value top = over_row(row, own[2 * row], greater);
+      for (const int lanes : {1, 2}) top = greater(top, shuffle_xor(top, lanes));
+      tops[row] = top * options_.log2_scale;
+    }
+  }
+  return make_room_under(from_fragment({tops[0], tops[1]}, two_rows_each()));
+}
+
+Value OnlineSoftmax::weigh(const Operand& logits) {
+  Value weights = exp2(logits * options_.log2_scale - level_, fast);
+  if (options_.emulated > 0) {
+    const ThreadValueLayout layout = TiledMma{"wgmma.m64n8k16.bf16"}.c(logits.shape());
+    Values mixed = fragment(weights, layout);
+    const Values others =
+        fragment(emulated_exp2(logits, options_.log2_scale, level_, options_.degree), layout);
+    for (size_t i = 0; i < mixed.size(); ++i)
+      if (i / 4 % options_.emulated == 0) mixed[i] = others[i];
+    weights = from_fragment(mixed, layout);
+  }
+  sums_ += options_.parts == 1
+               ? sum(weights, 1, keep_dims)
+               : sum(reshape(weights, {logits.dim(0), -1, options_.parts, 2}), {1, 3});
+  return weights;
+}
+
+void OnlineSoftmax::add_total(const Operand& other) { sums_ += other / options_.parts; }
+
+Value OnlineSoftmax::total(Location where) const { return sum({sums_, where}, 1, keep_dims); }
+
+Value OnlineSoftmax::log_sum_exp(Location where) const {
+  return (log2(total(where), fast) + level_) * std::numbers::ln2;
+}
+
+Value OnlineSoftmax::normaliser(Location where) const {
+  const Value all = total(where);
+  return kiln::where(all == 0, 0, divide(1, all, fast));
+}
+
+Value rescaled(const Operand& sums, const Operand& factor) {
+  const Values before = own_elements(sums), factors = fragment(factor, two_rows_each());
+  std::vector<Var> after(before.begin(), before.end());
+  for (auto _ : when(vote_any(factors[0] != 1 || factors[1] != 1)))
+    for (size_t i = 0; i < after.size(); ++i) after[i] *= factors[i / 2 % 2];
+  return from_fragment(Values(after.begin(), after.end()),
+                       TiledMma{"wgmma.m64n8k16.bf16"}.c(sums.shape()));
+}
+
+}  // namespace kiln

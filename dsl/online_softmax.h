@@ -1,0 +1,56 @@
+#pragma once
+
+#include "kiln/dsl/value.h"
+
+namespace kiln {
+
+struct SoftmaxOptions {
+  double log2_scale =
+      1;                 ///< A weight is 2 to the power of its logit times this, which is positive.
+  DType weights = bf16;  ///< What the caller rounds weights to.
+  /// With 4, each lane of a tensor core's result keeps its own share of a row's sum.
+  int parts = 1;
+  int emulated = 0, degree = 3;
+};
+
+/// A softmax over rows whose f32 logits arrive tile by tile. Weights are relative to a level, which
+/// follows a row's greatest logit loosely, so that what has been summed rarely needs rescaling.
+/// Results with one element for each row are [rows, 1].
+class KILN_API OnlineSoftmax {
+ public:
+  static constexpr double lowest_level = -3e38;
+
+  OnlineSoftmax(int64_t rows, SoftmaxOptions options, Location where = Location::current());
+
+  /// Starts new rows. If `sink` is defined, it is their first logit, already scaled.
+  void restart(const Value& sink = {}, Location where = Location::current());
+  /// Rises as far as these logits need, and gives the factor for what has been summed so far.
+  Value make_room_for(const Operand& logits);
+  /// The same for a result of wgmma with 64 rows, in half the instructions unless a row rises.
+  Value make_room_quickly(const Operand& logits);
+  /// Likewise to the level of another softmax, which has other logits of the same rows.
+  Value rise_to(const Operand& higher);
+  /// Counts logits that there is room for, and gives their weights in f32.
+  Value weigh(const Operand& logits);
+  /// Counts the `total` of another softmax that is at the same level.
+  void add_total(const Operand& other);
+
+  /// Scaled, in base 2.
+  Value level() const { return level_; }
+  Value total(Location where = Location::current()) const;
+  Value log_sum_exp(Location where = Location::current()) const;
+  /// What to multiply the weighted sum by. A row that saw nothing gives zeros.
+  Value normaliser(Location where = Location::current()) const;
+
+ private:
+  Value make_room_under(const Value& top);
+
+  SoftmaxOptions options_;
+  Var level_, sums_;
+};
+
+/// `sums * factor` for a result of wgmma with 64 rows, at no cost in a warp whose factors are
+/// all 1.
+KILN_API Value rescaled(const Operand& sums, const Operand& factor);
+
+}  // namespace kiln
