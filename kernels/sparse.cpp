@@ -48,11 +48,10 @@ void refuse_crowded(const Value& fours, const Values& origin) {
   const int64_t none = shape[0] * shape[1];
   const Value first =
       min(where(sum(fours != 0, 2) > 2, iota(shape, 0) * shape[1] + iota(shape, 1), none));
-  for (auto _ : when(first < none)) {
+  for (auto _ : when(first < none && thread() == 0)) {
     const Value column = origin[1] + first % shape[1] * 4;
-    print("compress_sparse: row {} has more than two nonzeros in columns {} to {}",
+    print("row {} has more than two nonzeros in columns {} to {}",
           {origin[0] + first / shape[1], column, column + 3});
-    sync_threads();  // Or another warp could stop the kernel before that line is out.
     check(first == none,
           "the weight is not 2:4 sparse; prune=true keeps the two largest of each four");
   }

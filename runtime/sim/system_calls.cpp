@@ -95,6 +95,14 @@ std::string format(const Reader& reader, const std::string& pattern, Word argume
   throw Error(cat(message, "\n  ", describe_step(warp, in, lane)), Error::Kind::failure);
 }
 
+/// What a thread prints just before it stops, with only calls' set-up between, says why it stops.
+std::string just_printed(const Warp& warp, const Instruction& in, int lane) {
+  constexpr uint32_t nearby = 32;
+  return !warp.last_printed.empty() && warp.pc_of(in) - warp.printed_at < nearby
+             ? warp.last_printed[lane]
+             : "";
+}
+
 }  // namespace
 
 // Operands: the result, the format, the arguments.
@@ -116,19 +124,18 @@ Step print_formatted(Warp& warp, const Instruction& in, Lanes lanes) {
 Step fail_assertion(Warp& warp, const Instruction& in, Lanes lanes) {
   const int lane = first_lane(lanes);
   const Reader reader{warp, in, lane};
+  const std::string printed = just_printed(warp, in, lane);
   stop(warp, in, lane,
        cat(printable(reader.string(warp.row(in, 2)[lane]), 400), ":",
            static_cast<uint32_t>(warp.row(in, 3)[lane]),
-           ": assertion failed: ", printable(reader.string(warp.row(in, 1)[lane]), 1000)));
+           ": assertion failed: ", printable(reader.string(warp.row(in, 1)[lane]), 1000),
+           printed.empty() ? "" : "\n  ", printed));
 }
 
 Step trap(Warp& warp, const Instruction& in, Lanes lanes) {
-  // A failed check prints its message and then traps, with only a call's tidying up between.
-  constexpr uint32_t nearby = 16;
   const int lane = first_lane(lanes);
-  const bool explained = !warp.last_printed.empty() && !warp.last_printed[lane].empty() &&
-                         warp.pc_of(in) - warp.printed_at < nearby;
-  stop(warp, in, lane, explained ? warp.last_printed[lane] : "the kernel trapped");
+  const std::string printed = just_printed(warp, in, lane);
+  stop(warp, in, lane, printed.empty() ? "the kernel trapped" : printed);
 }
 
 }  // namespace kiln::sim

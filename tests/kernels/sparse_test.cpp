@@ -52,14 +52,16 @@ TEST_CASE("compress_sparse prunes to the two largest, in the documented format")
 TEST_CASE("compress_sparse refuses a weight that is not 2:4") {
   const Data w =
       sparse_weight(bf16, 50, 200).with(1, {37 * 200 + 132, 37 * 200 + 133, 37 * 200 + 135});
+  const std::string position = "row 37 has more than two nonzeros in columns 132 to 135";
   std::string printed;
   const auto device = make_simulator({.print = [&](std::string_view text) { printed += text; }});
   const Array weight(*device, bf16, w.shape, w.values), kept(*device, bf16, {50, 100}),
       positions(*device, i16, {13, 50});
   const std::vector<Argument> arguments{weight, kept, positions};
   CHECK_THROWS_WITH(library_kernel("compress_sparse").launch(*device, {arguments, {}}),
-                    Catch::Matchers::ContainsSubstring("not 2:4"));
-  CHECK(printed == "compress_sparse: row 37 has more than two nonzeros in columns 132 to 135\n");
+                    Catch::Matchers::ContainsSubstring("not 2:4") &&
+                        Catch::Matchers::ContainsSubstring(position));
+  CHECK(printed == position + "\n");
   check_refused({"compress_sparse", {normal(bf16, {2, 6})}}, "multiple of 4");
 }
 

@@ -35,7 +35,13 @@ def spread(scale: Any, like: Any, sides: tuple[int, int]) -> Any:
 
 
 def fp8(
-    a_sides: tuple[int, int], b_sides: tuple[int, int], m: int, n: int, k: int, fast: int = 0, wide: int = 0
+    a_sides: tuple[int, int],
+    b_sides: tuple[int, int],
+    m: int,
+    n: int,
+    k: int,
+    fast: int = 0,
+    wide: int = 0,
 ) -> Setup:
     """With `wide` the result is f32, so that its error is the accumulation's."""
     dtype = torch.float32 if wide else torch.bfloat16
@@ -55,7 +61,9 @@ def fp8(
     factors = cublaslt.Factor(a, a_scale, a_sides), cublaslt.Factor(b, b_scale, b_sides)
     peers = {
         "cuBLASLt": cublaslt.product(*factors, bool(fast), dtype),
-        "torch._scaled_mm": lambda: torch._scaled_mm(*inputs, out_dtype=dtype, use_fast_accum=bool(fast)),
+        "torch._scaled_mm": lambda: torch._scaled_mm(
+            *inputs, out_dtype=dtype, use_fast_accum=bool(fast)
+        ),
     }
     setup = Setup("scaled_matmul", inputs, settings, 2 * m * n * k, peers, some_rows, truth)
     setup.rotation = rotation_for((m + n) * k)
@@ -116,9 +124,18 @@ def int4(m: int, n: int, k: int) -> Setup:
     exact = (numbers - zeros.T[:, columns // 128]) * scales.T[:, columns // 128].float()
     w, expected = exact.bfloat16(), x.double() @ exact.double().T
     return Setup(
-        "int4_matmul", [x, packed, scales], {"zeros": zeros}, 2 * m * n * k,
-        {"bf16 cuBLASLt": cublaslt.product(cublaslt.Factor(x), cublaslt.Factor(w)), "bf16 PyTorch": lambda: F.linear(x, w)},
-        torch.Tensor.double, lambda: expected, packed.nbytes + scales.nbytes + zeros.nbytes, rotation=rotation_for(packed.nbytes),
+        "int4_matmul",
+        [x, packed, scales],
+        {"zeros": zeros},
+        2 * m * n * k,
+        {
+            "bf16 cuBLASLt": cublaslt.product(cublaslt.Factor(x), cublaslt.Factor(w)),
+            "bf16 PyTorch": lambda: F.linear(x, w),
+        },
+        torch.Tensor.double,
+        lambda: expected,
+        packed.nbytes + scales.nbytes + zeros.nbytes,
+        rotation=rotation_for(packed.nbytes),
     )
 
 
@@ -140,7 +157,15 @@ def sparse(m: int, n: int, k: int) -> Setup:
         "cuSPARSELt, searched": lambda: searched()(),
         "dense cuBLAS": lambda: w @ b,
     }
-    return Setup("sparse_matmul", inputs, {}, 2 * m * n * k, peers, some_rows, lambda: some_rows(w) @ b.double())
+    return Setup(
+        "sparse_matmul",
+        inputs,
+        {},
+        2 * m * n * k,
+        peers,
+        some_rows,
+        lambda: some_rows(w) @ b.double(),
+    )
 
 
 def conv(batch: int, side: int, channels: int, stride: int = 1) -> Setup:
@@ -159,28 +184,68 @@ def conv(batch: int, side: int, channels: int, stride: int = 1) -> Setup:
 
     settings = {"stride": stride, "padding": 1, "channels_last": True}
     flops = 18 * batch * (side // stride * channels) ** 2
-    return Setup("conv", [x, w], settings, flops, {"cuDNN": peer}, lambda y: y[::step].double().flatten(), truth, rotation=rotation_for(x.nbytes))
+    return Setup(
+        "conv",
+        [x, w],
+        settings,
+        flops,
+        {"cuDNN": peer},
+        lambda y: y[::step].double().flatten(),
+        truth,
+        rotation=rotation_for(x.nbytes),
+    )
 
 
 def standard_cases(kind: str) -> list[str]:
     def products(*shapes: tuple[int, int, int]) -> list[str]:
         return [f"m={m} n={n} k={k}" for m, n, k in shapes]
 
-    dense = products(*((n, n, n) for n in (1024, 2048, 4096, 8192)), (8192, 8192, 512), (4096, 14336, 4096),
-                     (4096, 4096, 14336), (128, 8192, 8192), (16, 14336, 4096))
-    layers = [(56, 64, 1), (56, 128, 2), (28, 128, 1), (28, 256, 2), (14, 256, 1), (14, 512, 2), (7, 512, 1)]
+    dense = products(
+        *((n, n, n) for n in (1024, 2048, 4096, 8192)),
+        (8192, 8192, 512),
+        (4096, 14336, 4096),
+        (4096, 4096, 14336),
+        (128, 8192, 8192),
+        (16, 14336, 4096),
+    )
+    layers = [
+        (56, 64, 1),
+        (56, 128, 2),
+        (28, 128, 1),
+        (28, 256, 2),
+        (14, 256, 1),
+        (14, 512, 2),
+        (7, 512, 1),
+    ]
     cases = {
         "fp8": dense,
         "fp8_rows": dense,
         "fp8_blocks": dense,
         "grouped": [
-            "experts=8 m=8192 n=14336 k=4096", "experts=8 m=8192 n=4096 k=14336", "experts=8 m=512 n=14336 k=4096",
-            "experts=64 m=32768 n=1408 k=2048", "experts=64 m=16384 n=2048 k=1408", "experts=64 m=1024 n=1408 k=2048",
+            "experts=8 m=8192 n=14336 k=4096",
+            "experts=8 m=8192 n=4096 k=14336",
+            "experts=8 m=512 n=14336 k=4096",
+            "experts=64 m=32768 n=1408 k=2048",
+            "experts=64 m=16384 n=2048 k=1408",
+            "experts=64 m=1024 n=1408 k=2048",
         ],
-        "moe": ["tokens=4096 experts=8 choices=2 width=4096 inner=14336", "tokens=4096 experts=64 choices=6 width=2048 inner=1408"],
-        "int4": products((16, 14336, 4096), (16, 4096, 14336), (16, 8192, 8192), (16, 4096, 4096), (16, 28672, 8192)),
+        "moe": [
+            "tokens=4096 experts=8 choices=2 width=4096 inner=14336",
+            "tokens=4096 experts=64 choices=6 width=2048 inner=1408",
+        ],
+        "int4": products(
+            (16, 14336, 4096),
+            (16, 4096, 14336),
+            (16, 8192, 8192),
+            (16, 4096, 4096),
+            (16, 28672, 8192),
+        ),
         "sparse": products((8192, 8192, 8192), (4096, 4096, 4096)),
-        "conv": [f"batch={batch} side={side} channels={channels} stride={stride}" for batch in (32, 256) for side, channels, stride in layers],
+        "conv": [
+            f"batch={batch} side={side} channels={channels} stride={stride}"
+            for batch in (32, 256)
+            for side, channels, stride in layers
+        ],
     }
     return [f"{kind} {case}" for case in cases[kind]]
 
