@@ -2,6 +2,7 @@
 // the taps and the channels. A transposed convolution of stride s is s convolutions of stride 1,
 // one for each phase of the output, each with the taps that reach that phase.
 
+#include <algorithm>
 #include <numeric>
 
 #include "kiln/kernels/blocking.h"
@@ -59,9 +60,13 @@ struct Problem {
   std::optional<Tensor> bias;
   std::vector<Axis> axes;
   int groups;
+  /// Each channel has its own filter. They count as one group, with weights for one input.
+  bool depthwise;
 };
 
-std::vector<Blocking> conv_blockings(DType type, int64_t inputs) {
+std::vector<Blocking> conv_blockings(const Problem& p, int64_t inputs) {
+  const DType type = p.x.dtype();
+  if (p.depthwise) return {{32, 128 / size_of(type), 1, 2}};
   if (type == f32) return {{128, 64, 16, 8}, {32, 64, 16, 2}};
   const int64_t k = inputs <= 16 ? 16 : inputs <= 32 || !target().wgmma ? 32 : 64;
   if (!target().wgmma) return {{128, 128, k, 4}, {128, 64, k, 4}, {64, 64, k, 4}};
@@ -89,13 +94,16 @@ void convolve(const Problem& p) {
     places = places * slides.back().count(p.x.dim(static_cast<int>(slides.size())));
     phases *= axis.phases();
   }
-  // TMA finds the rows of an im2col tile at about one in four cycles, whatever their length.
-  const Blocking t = choose_blocking(conv_blockings(p.x.dtype(), inputs),
+  // TMA finds the rows of an im2col tile at about one in four cycles, so a 1x1 kernel does without.
+  const bool pointwise = std::ranges::all_of(slides, [](const Slide& s) {
+    return s.span == 1 && s.step == 1 && s.before == 0 && s.after == 0;
+  });
+  const Blocking t = choose_blocking(conv_blockings(p, inputs),
                                      {.m = places * p.groups * phases,
                                       .n = outputs,
                                       .k = cdiv(cdiv(inputs, 64) * p.weights.dim(1), phases) * 64,
-                                      .row_cost = 40,
-                                      .column_cost = 5});
+                                      .row_cost = pointwise ? 20 : 40,
+                                      .column_cost = pointwise ? 20 : 5});
   const int64_t chunks = cdiv(inputs, t.k);
   const Value rows = cdiv(places, t.m), columns = cdiv(outputs, t.n);
   launch_blocks(t, rows, columns * p.groups * phases, [&] {
@@ -111,8 +119,12 @@ void convolve(const Problem& p) {
       const Value group = take_digit(rest, p.groups), j = rest;
       // A chunk that could reach into the next group's channels needs an edge there.
       const bool overhangs = p.groups > 1 && inputs % t.k != 0;
-      const Patches patches(overhangs ? p.x.slice(-1, group * inputs, inputs) : p.x, slides, t.m,
-                            i * t.m);
+      const Tensor x = overhangs ? p.x.slice(-1, group * inputs, inputs) : p.x;
+      const Patches patches(x, slides, t.m, i * t.m);
+      const auto input = [&](const Values& offsets, int64_t channels, const Value& first) {
+        return load(pointwise ? x.flatten(0, spatial).window({t.m, channels}, {i * t.m, first})
+                              : patches.tile(offsets, channels, first));
+      };
 
       Var acc = zeros({t.m, t.n}, f32);
       for (Value step : range(steps)) {
@@ -124,8 +136,12 @@ void convolve(const Problem& p) {
           offsets.push_back(p.axes[a].offset(tap, phase[a]));
           flat_tap = flat_tap * p.axes[a].size + tap;
         }
-        acc = mma(patches.tile(offsets, t.k, chunk * t.k + group * (overhangs ? 0 : inputs)),
-                  p.weights.tile({t.k, t.n}, {group, flat_tap, chunk, j}), acc);
+        const Value channel = chunk * t.k + group * (overhangs ? 0 : inputs);
+        const Tensor weights = p.weights.tile({t.k, t.n}, {group, flat_tap, chunk, j});
+        if (p.depthwise)
+          acc += widen(input(offsets, t.n, j * t.n)) * widen(load(weights));
+        else
+          acc = mma(input(offsets, t.k, channel), weights, acc);
       }
 
       const auto of_group = [&](const Tensor& all) {
@@ -177,6 +193,17 @@ Axis checked(const Value& size, const Settings& s, int axes_after) {
   return axis;
 }
 
+// These two arrange a weight, which has its channels last, as `Problem` wants it.
+Tensor matrices_by_tap(const Tensor& w, const Settings& s) {
+  const Tensor split =
+      in_aligned_rows(w).flatten(1, -2).unflatten(0, {s.groups, w.dim(0) / s.groups});
+  return s.transposed ? split.permute({0, 2, 1, 3}) : split.permute({0, 2, 3, 1});
+}
+
+Tensor filters_by_tap(const Tensor& w) {
+  return in_aligned_rows(w.flatten(1, -1).transpose()).expand_dims(1).expand_dims(0);
+}
+
 void convolution(Tensor x, Tensor w, const std::optional<Tensor>& bias, const Settings& s) {
   require(x.rank() >= 3 && x.rank() <= 5 && w.rank() == x.rank(),
           "x and weight must both have 1, 2 or 3 spatial axes, and two others");
@@ -208,11 +235,10 @@ void convolution(Tensor x, Tensor w, const std::optional<Tensor>& bias, const Se
   work(2 * cast((s.transposed ? x : y).numel(), i64) * (w.numel() / w.dim(0)),
        (cast(x.numel(), i64) + w.numel() + y.numel()) * size_of(x.dtype()));
 
-  const Tensor split =
-      in_aligned_rows(w).flatten(1, spatial).unflatten(0, {s.groups, w.dim(0) / s.groups});
-  const Tensor weights = s.transposed ? split.permute({0, 2, 1, 3}) : split.permute({0, 2, 3, 1});
+  const bool depthwise = s.groups > 1 && choose(w.dim(0) == s.groups && w.dim(-1) == 1);
+  const Tensor weights = depthwise ? filters_by_tap(w) : matrices_by_tap(w, s);
   convolve({in_aligned_rows(x), weights, s.channels_last ? y : with_channels_last(y), bias, axes,
-            s.groups});
+            depthwise ? 1 : s.groups, depthwise});
 }
 
 void conv(const Tensor& x, const Tensor& weight, const std::optional<Tensor>& bias, int groups,

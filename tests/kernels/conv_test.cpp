@@ -1,4 +1,5 @@
 #include <array>
+#include <random>
 
 #include "kiln/tests/kernels/product_reference.h"
 
@@ -133,6 +134,19 @@ TEST_CASE("conv takes strides, padding, dilation and groups on 1 to 3 axes") {
   check_conv({.batch = 0});
 }
 
+TEST_CASE("conv has paths of its own for depthwise and pointwise layers") {
+  check_conv({.inputs = 1, .outputs = 1, .stride = {1, 2, 1}, .padding = {0, 1, 1}, .groups = 75});
+  check_conv({.inputs = 1,
+              .outputs = 1,
+              .stride = {1, 2, 3},
+              .groups = 5,
+              .transposed = true,
+              .channels_last = false,
+              .type = f32});
+  check_conv({.batch = 5, .inputs = 72, .outputs = 40, .kernel = {1, 1, 1}});
+  check_conv({.inputs = 24, .kernel = {1, 1, 1}, .groups = 2});
+}
+
 TEST_CASE("conv gathers what TMA cannot reach") {
   check_conv({.size = {1, 30, 25}, .stride = {1, 9, 1}, .padding = {0, 1, 1}});
   check_conv({.inputs = 24, .groups = 2});
@@ -166,6 +180,34 @@ TEST_CASE("conv_transpose gives each phase its own taps") {
               .padding = {0, 0, 1},
               .transposed = true,
               .target = "sm_80"});
+}
+
+TEST_CASE("random convolutions match their definition") {
+  const char* wanted = std::getenv("KILN_RANDOM_CONVOLUTIONS");
+  std::mt19937 engine(1);
+  const auto from = [&](int64_t low, int64_t high) -> int64_t {
+    return low + engine() % (high - low + 1);
+  };
+  for (int number = 0; number < (wanted ? std::atoi(wanted) : 8); ++number) {
+    Conv c{.spatial = static_cast<int>(from(1, 3)),
+           .batch = from(1, 3),
+           .inputs = std::array{1, 3, 8, 40}[from(0, 3)],
+           .outputs = std::array{1, 5, 16, 72}[from(0, 3)],
+           .size = {1, 1, 1},
+           .kernel = {1, 1, 1},
+           .groups = from(1, 3),
+           .transposed = from(0, 1) == 1,
+           .channels_last = from(0, 1) == 1};
+    for (int a = 3 - c.spatial; a < 3; ++a) {
+      c.kernel[a] = from(1, 3), c.stride[a] = from(1, 3), c.dilation[a] = from(1, 2);
+      const int64_t span = (c.kernel[a] - 1) * c.dilation[a] + 1;
+      c.padding[a] = from(0, c.transposed ? (span - 1) / 2 : span);
+      c.size[a] = (c.transposed ? 1 : span) + from(0, 12 / c.spatial / c.spatial);
+      c.extra[a] = c.transposed ? from(0, c.stride[a] - 1) : 0;
+    }
+    INFO("case " << number);
+    check_conv(c);
+  }
 }
 
 TEST_CASE("conv names what is wrong with its arguments") {

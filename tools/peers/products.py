@@ -168,22 +168,27 @@ def sparse(m: int, n: int, k: int) -> Setup:
     )
 
 
-def conv(batch: int, side: int, channels: int, stride: int = 1) -> Setup:
+def conv(batch: int, side: int, channels: int, stride: int = 1, groups: int = 1) -> Setup:
     """3 by 3, channels last."""
     torch.backends.cudnn.benchmark = True
-    x, w = normal(batch, side, side, channels), normal(channels, 3, 3, channels)
+    x, w = normal(batch, side, side, channels), normal(channels, 3, 3, channels // groups)
     planes, filters = x.permute(0, 3, 1, 2), w.permute(0, 3, 1, 2)
     step = max(batch - 1, 1)
 
     def peer() -> Any:
-        return F.conv2d(planes, filters, stride=stride, padding=1).permute(0, 2, 3, 1)
+        return F.conv2d(planes, filters, stride=stride, padding=1, groups=groups).permute(
+            0, 2, 3, 1
+        )
 
     def truth() -> Any:
         columns = F.unfold(planes[::step].double(), 3, padding=1, stride=stride)
-        return (columns.mT @ filters.flatten(1).double().T).flatten()
+        sums = filters.reshape(groups, channels // groups, -1).double() @ columns.unflatten(
+            1, (groups, -1)
+        )
+        return sums.flatten(1, 2).mT.flatten()
 
-    settings = {"stride": stride, "padding": 1, "channels_last": True}
-    flops = 18 * batch * (side // stride * channels) ** 2
+    settings = {"groups": groups, "stride": stride, "padding": 1, "channels_last": True}
+    flops = 18 * batch * (side // stride * channels) ** 2 // groups
     return Setup(
         "conv",
         [x, w],
