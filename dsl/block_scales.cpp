@@ -35,7 +35,7 @@ Value decode(const Value& bits, int exponent_bits, int fraction_bits) {
 }
 
 /// The codes of 32 6-bit elements of each row, from `first` on, as u32.
-Value six_bit_codes(const Tensor& factor, int64_t first) {
+Value six_bit_codes(const Tensor& factor, const Value& first) {
   const Shape shape{tile_shape(factor, "add")[0], 32};
   const Value row = iota(shape, 0), k = iota(shape, 1) + first, bit = k / 16 * 128 + k % 16 * 6;
   const auto byte = [&](const Value& index) { return cast(gather(factor, {row, index}), u32); };
@@ -72,7 +72,7 @@ Values packed(const Values& bytes) {
 }
 
 /// One step's scales of each row, as a word in all of that row's places.
-Value scale_words(const Tensor& scales, int64_t step, int count) {
+Value scale_words(const Tensor& scales, const Value& step, int count) {
   const int64_t rows = tile_shape(scales, "add")[0];
   Value words = zeros({rows, 1}, u32);
   for (int i = 0; i < count; ++i)
@@ -82,7 +82,7 @@ Value scale_words(const Tensor& scales, int64_t step, int count) {
 
 /// Bytes lie in a warp's registers as e4m3's do, whatever they hold.
 Value add_by_warps(const Value& sums, const Tensor& a, const Tensor& a_scales, const Tensor& b,
-                   const Tensor& b_scales, int64_t step, BlockFormat format) {
+                   const Tensor& b_scales, const Value& step, BlockFormat format) {
   const int64_t m = sums.dim(0), n = sums.dim(1);
   const TiledMma tiled{"mma.m16n8k32.e4m3", current_role().warps / 2, 2};
   const ThreadValueLayout left = tiled.a({m, step_bytes}), right = tiled.b({step_bytes, n});
@@ -159,7 +159,7 @@ void ScaledSum::add(const Tensor& a, const Tensor& a_scales, const Tensor& b,
           to_string(factor), to_string(scales), rows, scale_group(format_));
   if (cells_) return add_in_tensor_memory(a, a_scales, b, b_scales);
   if (target().warp_block_scales) {
-    for (int64_t step = 0; step < steps; ++step)
+    for (const Value& step : range(steps))  // Unrolled, its loads would spill.
       *sums_ = add_by_warps(*sums_, a, a_scales, b, b_scales, step, format_);
     return;
   }

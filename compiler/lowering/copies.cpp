@@ -147,8 +147,9 @@ void issue_tma(Lowering& at, CopyOp op, const Access& global, const Access& shar
                                      order.size()),
                 text;
     if (loads) {
-      opcode += fmt::format(".shared::cluster.global{}.mbarrier::complete_tx::bytes",
-                            within.empty() ? "" : ".im2col");
+      // On sm_120a a copy to `shared::cluster` becomes a call, which undoes register budgets.
+      opcode += fmt::format(".shared::{}.global{}.mbarrier::complete_tx::bytes",
+                            multicast ? "cluster" : "cta", within.empty() ? "" : ".im2col");
       text = fmt::format("[$0], {}, [${}]", box, operands.size());
       operands.push_back(barrier);
       if (!within.empty()) text += ", " + operand_list(operands.size(), within.size());

@@ -80,7 +80,10 @@ void choose_copies(LaunchOp launch) {
       why_not = "the shared tensor's rows do not line up with it";
     if (why_not.empty()) {
       copy.setEngine(Engine::tma);
-      copy.setMulticast(copy.getMulticast() && launch.getCluster() > 1 && source.indices.empty());
+      // Only data-centre cards multicast in hardware.
+      const bool can_multicast = target_of(launch).wgmma || target_of(launch).tensor_memory;
+      copy.setMulticast(copy.getMulticast() && can_multicast && launch.getCluster() > 1 &&
+                        source.indices.empty());
       OpBuilder builder(copy);
       for (OpOperand& index : copy.getIndicesMutable())
         index.set(first_element(builder, index.get()));

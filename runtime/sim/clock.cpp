@@ -111,9 +111,19 @@ void Frontier::join(const Frontier& other) {
   if (other.remote && other.remote != remote) remote = joined(remote, other.remote);
 }
 
+/// A tcgen05 fence serves only the thread that runs it.
+constexpr uint32_t passed_on = ~uint32_t{bit(Layer::tensor_fence)};
+
+static void join_within_warp(Clock& clock, const Clock& other) {
+  clock.join(other);
+  if (!other[Layer::tensor_fence].empty())
+    clock.edit(Layer::tensor_fence).join(other[Layer::tensor_fence]);
+}
+
 void Clock::join(const Clock& other) {
-  for (const int layer : each(other.used_)) layers_[layer].join(other.layers_[layer]);
-  used_ |= other.used_;
+  const uint32_t passed = other.used_ & passed_on;
+  for (const int layer : each(passed)) layers_[layer].join(other.layers_[layer]);
+  used_ |= passed;
 }
 
 void Clock::join_weakly(const Clock& other, Layer weaker) {
@@ -161,7 +171,7 @@ Clock& LaneClocks::of(Lanes lanes, Lanes live) {
     for (const int lane : each(live)) {
       singles.push_back({lane_bit(lane), {}});
       for (const Group& group : groups_)
-        if (group.lanes & lane_bit(lane)) singles.back().clock.join(group.clock);
+        if (group.lanes & lane_bit(lane)) join_within_warp(singles.back().clock, group.clock);
     }
     groups_ = std::move(singles);
   }
@@ -176,7 +186,7 @@ void LaneClocks::collect(Lanes lanes, Clock& out) const {
 }
 
 Clock& LaneClocks::merge() {
-  for (const Group& group : groups_) common_.join(group.clock);
+  for (const Group& group : groups_) join_within_warp(common_, group.clock);
   groups_.clear();
   return common_;
 }

@@ -250,7 +250,9 @@ void decode_commit(Decoder& d) {
   d.type({Type::b64});
   d.in.mode = d.take("multicast::cluster");
   d.expect_operands(1 + d.in.mode);
-  d.in.space = d.address(d[0], d.take_space());
+  d.address(d[0], d.take_space());
+  // Only the low 32 bits count: Triton 3.6 passes a shared address as a generic one.
+  d.in.space = Space::cluster;
   if (d.in.mode != 0) d.input(d[1]);
   d.emit(commit);
 }

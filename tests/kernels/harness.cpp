@@ -152,7 +152,8 @@ void check(const Trial& trial) {
   INFO(describe(trial));
   bench::Problem problem;
   for (const Data& input : trial.inputs)
-    problem.tensors.push_back({input.shape, [&input](int64_t i) { return input.values.at(i); }});
+    problem.tensors.push_back(
+        {input.shape, [&input](int64_t i) { return input.values.at(i); }, input.dtype});
   problem.set_numbers(library_kernel(trial.kernel).parameters(), trial.settings);
 
   std::vector<Device*> devices = {&simulator_for(trial.target)};

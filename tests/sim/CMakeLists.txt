@@ -13,6 +13,8 @@ endforeach()
 if(TARGET kiln-kernels)
   kiln_add_test(sim-dsl-test SOURCES debugging_test.cpp dsl_twins_test.cpp threads_test.cpp
     LIBRARIES kiln kiln-sim)
-  kiln_add_test(sim-library-test SOURCES library_test.cpp LIBRARIES kiln-kernels kiln-sim)
+  kiln_add_test(sim-library-test
+    SOURCES ../kernels/harness.cpp ../targets/trials.cpp library_test.cpp
+    LIBRARIES kiln-kernels kiln-sim kiln-reference)
   target_compile_definitions(sim-dsl-test PRIVATE SOURCE_DIR="${CMAKE_CURRENT_SOURCE_DIR}")
 endif()

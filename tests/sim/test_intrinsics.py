@@ -91,6 +91,7 @@ class Program:
                     + f"cell<{type_name}>(rows, {len(self.rows) + len(rows)})"
                 )
                 counts = kind == "i64" and family == "math" and kind_of(result) != "i64"
+                counts |= name == "__fns" and words[-1] != "mask"
                 rows.append("lane" if counts else kind)
         call = f"{name}({', '.join(arguments)})"
         if result != "void":

@@ -11,6 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 triton = pytest.importorskip("triton", reason="needs Triton (pip install triton)")
 import triton_kernels as kernels  # noqa: E402
 
+IS_OLD = tuple(map(int, triton.__version__.split(".")[:2])) <= (3, 6)
 TYPES = {"float16": "fp16", "float32": "fp32", "int32": "i32", "int8": "i8", "uint8": "u8"}
 
 
@@ -36,16 +37,15 @@ def launch(simulate, monkeypatch, tmp_path):
         grid = [grid[0] * blocks, *grid[1:]]
         scratch = np.zeros(needs.global_scratch_size * int(np.prod(grid)), np.uint8)
         hidden = len(set(re.findall(needs.name + r"_param_\d+", ptx))) - len(values)
-        result = simulate(
-            ptx,
-            needs.name,
-            *values,
-            *[scratch, 0][:hidden],
-            grid=",".join(map(str, grid)),
-            block=re.search(r"\.reqntid (\d+)", ptx)[1],
-            options=["--shared", needs.shared],
-            status=status,
-        )
+        arguments = ptx, needs.name, *values, *[scratch, 0][:hidden]
+        shape = {"grid": ",".join(map(str, grid)), "block": re.search(r"\.reqntid (\d+)", ptx)[1]}
+        options = ["--shared", needs.shared]
+        if IS_OLD and "tcgen05.mma" in ptx and re.search(r"cp\.async\.c[ag]", ptx):
+            # A real fault of Triton 3.6: no proxy fence between cp.async and tcgen05.
+            report = simulate(*arguments, **shape, options=options, status=3)
+            assert report.startswith("missing-fence")
+            options.append("--no-checks")
+        result = simulate(*arguments, **shape, options=options, status=status)
         return result if status else (ptx, *(result[:-1] if hidden else result))
 
     return run
@@ -152,6 +152,8 @@ def narrow(rng, kind, shape):
     ],
 )
 def test_persistent_matmul(launch, rng, sm, kind, roles, blocks, instruction):
+    if IS_OLD and sm == 100 and (roles or kind == "i8"):
+        pytest.skip("needs a newer Triton")
     m, n, k = 300, 208, 272
     if kind == "f16":
         (a, x), (b, y) = ((rng.integers(-4, 5, (r, k)).astype(np.float16),) * 2 for r in (m, n))

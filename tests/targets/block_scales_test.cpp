@@ -95,10 +95,11 @@ TEST_CASE("block-scaled products are exact by mma.sync") {
 }
 
 TEST_CASE("block-scaled products are exact in bf16 on other targets") {
-  check_product("sm_80", e4m3_format, "mma.sync");
-  check_product("sm_86", nvfp4, "mma.sync");
+  check_product("sm_80", mxfp4, "mma.sync");
+  check_product("sm_89", e4m3_format, "mma.sync");
+  check_product("sm_89", nvfp4, "mma.sync");
   check_product("sm_90a", mxfp4, "wgmma");
-  check_product("sm_89", e3m2_format, "mma.sync");
+  check_product("sm_86", e3m2_format, "mma.sync");
 }
 
 TEST_CASE("scales of the wrong shape are refused") {

@@ -48,7 +48,6 @@ const std::vector<Data>& expected_for(Trial trial) {
 }
 
 void check_on(const Target& target, Trial trial) {
-  INFO(trial.kernel);
   trial.target = target.name;
   if (has_reference(trial)) {
     check(trial);
@@ -60,6 +59,10 @@ void check_on(const Target& target, Trial trial) {
   for (const auto& variant : library_kernel(trial.kernel).known_variants())
     for (const detail::Resources& used : variant->resources)
       if (variant->target == target.name) CHECK(used.spilled_bytes == 0);
+}
+
+bool needs_fp8(const Trial& trial) {
+  return trial.kernel.ends_with("fp8") || std::ranges::count(trial.inputs, e4m3, &Data::dtype) > 0;
 }
 
 const std::vector<Trial>& trials() {
@@ -77,8 +80,10 @@ TEST_CASE("every library kernel has a trial") {
 TEST_CASE("every kernel is right on every target, with no finding and no spill") {
   for (const Target& target : targets()) {
     DYNAMIC_SECTION(target.name) {
-      for (const Trial& trial : trials())
-        if (target.fp8 || trial.kernel != "scaled_matmul") check_on(target, trial);
+      for (const Trial& trial : trials()) {
+        if (!target.fp8 && needs_fp8(trial)) continue;
+        DYNAMIC_SECTION(trial.kernel) { check_on(target, trial); }
+      }
     }
   }
 }

@@ -21,7 +21,7 @@ std::vector<Trial> library_trials() {
        {half({2, 8, 1, 64}), half({4, 2, 64, 64}), half({4, 2, 64, 64}), pages, lengths}},
       {"attention_plain", {q, k, v}, {{"causal", true}}},
       {"avg_pool2d", {image}},
-      {"cast", {rows}, {{"to", e4m3}}},
+      {"cast", {rows}, {{"to", f16}}},
       {"compress_sparse", {a}, {{"prune", true}}},
       {"conv", {image, half({24, 16, 3, 3})}},
       {"conv_transpose", {image, half({16, 24, 3, 3})}},
