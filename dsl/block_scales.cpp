@@ -43,7 +43,7 @@ Value six_bit_codes(const Tensor& factor, const Value& first) {
 }
 
 /// 32 elements of each row, from `first` on, times their scales.
-Value widened(const Tensor& factor, const Tensor& scales, int64_t first, BlockFormat format) {
+Value widened(const Tensor& factor, const Tensor& scales, const Value& first, BlockFormat format) {
   const Shape shape{tile_shape(factor, "add")[0], 32};
   const Value row = iota(shape, 0), k = iota(shape, 1) + first;
   Value element;
@@ -61,6 +61,13 @@ Value widened(const Tensor& factor, const Tensor& scales, int64_t first, BlockFo
   // The least scale is a subnormal f32, and the greatest code is a NaN.
   const Value power = cast(scale, u32) << 23 | cast(scale == 0 || scale == 255, u32) << 22;
   return cast(element * bitcast(power, f32), bf16);
+}
+
+/// Decoded in a product's layout, each element would be decoded by several warps, and spill.
+Tensor staged(const Value& decoded) {
+  const Tensor buffer = shared(decoded.shape(), decoded.dtype(), "decoded");
+  store(buffer, decoded);
+  return buffer;
 }
 
 Values packed(const Values& bytes) {
@@ -87,14 +94,12 @@ Value add_by_warps(const Value& sums, const Tensor& a, const Tensor& a_scales, c
   const TiledMma tiled{"mma.m16n8k32.e4m3", current_role().warps / 2, 2};
   const ThreadValueLayout left = tiled.a({m, step_bytes}), right = tiled.b({step_bytes, n});
   const int count = scales_in_step(format);
-  const bool unpacks = has_6_bits(format);
-  const Values a_words = packed(fragment(
-      unpacks ? six_bit_codes(a, step * step_bytes) : load(a.tile({m, step_bytes}, {0, step})),
-      left));
-  const Values b_words =
-      packed(fragment(unpacks ? transpose(six_bit_codes(b, step * step_bytes))
-                              : load(b.tile({n, step_bytes}, {0, step}).transpose()),
-                      right));
+  const auto bytes_of = [&](const Tensor& factor, int64_t rows) {
+    return has_6_bits(format) ? staged(cast(six_bit_codes(factor, step * step_bytes), u8))
+                              : factor.tile({rows, step_bytes}, {0, step});
+  };
+  const Values a_words = packed(fragment(load(bytes_of(a, m)), left));
+  const Values b_words = packed(fragment(load(bytes_of(b, n).transpose()), right));
   const Values a_factors = fragment(scale_words(a_scales, step, count), left);
   const Values b_factors = fragment(transpose(scale_words(b_scales, step, count)), right);
   constexpr std::string_view elements[] = {"e4m3", "e5m2", "e2m3", "e3m2", "e2m1", "e2m1"};
@@ -163,9 +168,9 @@ void ScaledSum::add(const Tensor& a, const Tensor& a_scales, const Tensor& b,
       *sums_ = add_by_warps(*sums_, a, a_scales, b, b_scales, step, format_);
     return;
   }
-  for (int64_t k = 0; k < bytes / 16 * elements_in_16_bytes(format_); k += 32)
-    *sums_ =
-        mma(widened(a, a_scales, k, format_), transpose(widened(b, b_scales, k, format_)), *sums_);
+  for (const Value& k : range(0, bytes / 16 * elements_in_16_bytes(format_), 32))
+    *sums_ = mma(staged(widened(a, a_scales, k, format_)),
+                 staged(widened(b, b_scales, k, format_)).transpose(), *sums_);
 }
 
 void ScaledSum::add_in_tensor_memory(const Tensor& a, const Tensor& a_scales, const Tensor& b,
