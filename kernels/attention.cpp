@@ -20,10 +20,10 @@ void attend_by_tiles(const Problem& p, const Attended& result) {
         p.locate(p.options.query_starts, block(2), block_count() - 1 - block(), m);
     const Scoring scoring{p.options, p.sequence(index), block(1)};
     const auto own = [&](const Tensor& x, int64_t width) {
-      return p.queries_of(x, scoring.sequence, block(1)).window({m, width}, {query, 0});
+      return p.queries_of(x, scoring.sequence, block(1), query, {m, width});
     };
     const auto fetch = [&](const Tensor& x, int64_t width, const Value& j) {
-      return load(p.keys_of(x, scoring.sequence, p.key_head(block(1))).tile({n, width}, {j, 0}));
+      return load(p.keys_of(x, scoring.sequence, p.key_head(block(1)), j * n, {n, width}));
     };
     const Value queries = load(own(p.q, p.key_size)), row = query + iota({m, n}, 0);
     OnlineSoftmax softmax(m, {log2_scale(p.options), type});

@@ -52,7 +52,7 @@ namespace {
 /// The queries of one block.
 struct Rows {
   Tensor of(const Tensor& x, int64_t width) const {
-    return problem.queries_of(x, sequence, block(1)).window({count, width}, {first, 0});
+    return problem.queries_of(x, sequence, block(1), first, {count, width});
   }
 
   const Problem& problem;
@@ -104,8 +104,7 @@ void find_query_gradients(const Backward& pass, const Tensor& out, const Tensor&
                           const Tensor& dq) {
   const Problem& p = pass.p;
   const int64_t size = std::max(p.key_size, p.value_size);
-  const int64_t m =
-      pass.warpgroups ? 128 : std::min<int64_t>(pass.keys, pass.type == f32 ? 32 : 64);
+  const int64_t m = pass.warpgroups ? 128 : pass.type == f32 ? 16 : pass.keys;
   const int64_t n = pass.warpgroups ? (size <= 128 ? 64 : 32) : 16;
   const Grid grid{p.tile_count(p.q, m), p.q.dim(1), p.q.dim(0)};
   launch({.grid = grid, .warps = pass.warpgroups ? 8 : 4}, [&] {
@@ -114,7 +113,7 @@ void find_query_gradients(const Backward& pass, const Tensor& out, const Tensor&
     const auto [level, mean] = row_statistics(pass, rows, out, lse);
     const Value q = load(rows.of(p.q, p.key_size)), grad = load(rows.of(pass.grad, p.value_size));
     const auto fetch = [&](const Tensor& x, int64_t width, const Value& j) {
-      return load(p.keys_of(x, rows.sequence, p.key_head(block(1))).tile({n, width}, {j, 0}));
+      return load(p.keys_of(x, rows.sequence, p.key_head(block(1)), j * n, {n, width}));
     };
     Var sums = zeros({m, p.key_size}, f32);
     const auto [first, end] = scoring.key_tiles(rows.first, m, n);

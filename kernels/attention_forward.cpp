@@ -82,7 +82,7 @@ void attend_by_warpgroups(const Problem& p, const Attended& result) {
     Turns turns(s.overlaps && tunable("turns", {0, 1}, s.groups == 2) != 0 ? s.groups : 1);
 
     role({.registers = s.groups == 2 ? 24 : 32, .name = "producer"}, [&] {
-      Var ticket = block(), old_batch = p.q.dim(0), old_head = 0, old_key = 0;
+      Var ticket = block(), old_batch = p.q.dim(0), old_head = 0, old_key = 0, old_end = 0;
       for (auto _ : loop()) {
         const Value next = even ? Value(ticket) : atomic_add(drawn, 1, {.order = Order::relaxed});
         // Heads go in bands that fill the device twice, and a band's longest tiles go first.
@@ -99,11 +99,13 @@ void attend_by_warpgroups(const Problem& p, const Attended& result) {
         const Value last = where(done, first, maximum(end - 1, first));
         const Value key_head = p.key_head(scoring.head);
         const auto feed = [&](const Value& j) {
-          const Value key = at.first_key + j * s.keys,
-                      old = assume_multiple(old_key, p.is_packed() ? 1 : 16);
-          copy(p.k.window({s.keys, d}, {at.batch, key_head, key, 0}), ks.produce()[0]);
-          copy(v.window({s.keys, e}, {old_batch, old_head, old, 0}), vs.produce()[0]);
-          old_batch = at.batch, old_head = key_head, old_key = key;
+          const Sequence old{.batch = old_batch, .first_key = 0, .keys = old_end};
+          copy(p.keys_of(p.k, at, key_head, j * s.keys, {s.keys, d}), ks.produce()[0]);
+          copy(p.keys_of(v, old, old_head, assume_multiple(old_key, p.is_packed() ? 1 : 16),
+                         {s.keys, e}),
+               vs.produce()[0]);
+          old_batch = at.batch, old_head = key_head;
+          old_key = at.first_key + j * s.keys, old_end = at.first_key + at.keys;
         };
         for (auto _ : when(p.is_packed() ? done || query < at.queries : true)) {
           jobs.send({at.index, scoring.head, query, first, last});
@@ -111,8 +113,7 @@ void attend_by_warpgroups(const Problem& p, const Attended& result) {
           const bool is_free = s.holds_q || q_stages > 1;
           if (!is_free) feed(last);
           for (int64_t row = 0; row < height; row += rows)
-            copy(p.q[at.batch][scoring.head].window({rows, d}, {at.first_query + query + row, 0}),
-                 qs.produce()[0]);
+            copy(p.queries_of(p.q, at, scoring.head, query + row, {rows, d}), qs.produce()[0]);
           for (Value j : range(is_free ? last : last - 1, first - 1, -1)) feed(j);
         }
         ticket = block_count() + next;
@@ -129,8 +130,7 @@ void attend_by_warpgroups(const Problem& p, const Attended& result) {
       const Tensor kept = chunk > 0 ? shared({rows, e}, bf16, "kept") : Tensor();
       Var storing = nothing_pending();
       const auto old_rows = [&](const Tensor& x, int64_t width) {
-        return p.queries_of(x, p.sequence(old_index), old_head)
-            .window({rows, width}, {old_query, 0});
+        return p.queries_of(x, p.sequence(old_index), old_head, old_query, {rows, width});
       };
       const auto add_values = [&] {
         const Stage values = vs.consume();

@@ -40,14 +40,15 @@ class KeyBlock {
 
   void add_producer() const {
     role({.registers = pass_.warpgroups ? 24 : 0, .name = "producer"}, [&] {
-      const Values origin{at_.batch, block(1), at_.first_key + first_key_, 0};
-      copy(p_.k.window({pass_.keys, p_.key_size}, origin), k, loaded_[0]);
-      copy(p_.v.window({pass_.keys, p_.value_size}, origin), v, loaded_[0]);
+      copy(p_.keys_of(p_.k, at_, block(1), first_key_, {pass_.keys, p_.key_size}), k, loaded_[0]);
+      copy(p_.keys_of(p_.v, at_, block(1), first_key_, {pass_.keys, p_.value_size}), v, loaded_[0]);
       for_each_tile([&](const Scoring& scoring, const Value& i) {
-        const Values place{at_.batch, scoring.head, at_.first_query + i * pass_.rows, 0};
+        const auto rows_of = [&](const Tensor& x, int64_t width) {
+          return p_.queries_of(x, at_, scoring.head, i * pass_.rows, {pass_.rows, width});
+        };
         const Stage stage = qs_.produce();
-        copy(p_.q.window({pass_.rows, p_.key_size}, place), stage[0]);
-        copy(pass_.grad.window({pass_.rows, p_.value_size}, place), stage[1]);
+        copy(rows_of(p_.q, p_.key_size), stage[0]);
+        copy(rows_of(pass_.grad, p_.value_size), stage[1]);
         copy(pass_.statistics.tile({2 * pass_.rows}, {at_.batch, scoring.head, first_tile_ + i, 0}),
              stage[2]);
       });
@@ -83,7 +84,7 @@ class KeyBlock {
   void store_gradient(const Tensor& to, const Value& sums, const Tensor& staging,
                       const Value& offset = 0) const {
     store(staging, cast(sums, pass_.type));
-    copy(staging, p_.keys_of(to, at_, block(1)).window(sums.shape(), {first_key_ + offset, 0}));
+    copy(staging, p_.keys_of(to, at_, block(1), first_key_ + offset, sums.shape()));
   }
 
   const Tensor k, v;

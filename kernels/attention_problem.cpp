@@ -143,14 +143,19 @@ Sequence Problem::sequence(const Value& index) const {
   return {index, 0, first_query, queries, first_key, keys};
 }
 
-Tensor Problem::queries_of(const Tensor& x, const Sequence& sequence, const Value& head) const {
-  const Tensor rows = x[sequence.batch][head];
-  return is_packed() ? rows.slice(0, sequence.first_query, sequence.queries) : rows;
+Tensor Problem::queries_of(const Tensor& x, const Sequence& at, const Value& head, const Value& row,
+                           const Shape& shape) const {
+  return keys_of(x, {.batch = at.batch, .first_key = at.first_query, .keys = at.queries}, head, row,
+                 shape);
 }
 
-Tensor Problem::keys_of(const Tensor& x, const Sequence& sequence, const Value& head) const {
-  const Tensor rows = x[sequence.batch][head];
-  return is_packed() ? rows.slice(0, sequence.first_key, sequence.keys) : rows;
+Tensor Problem::keys_of(const Tensor& x, const Sequence& at, const Value& head, const Value& row,
+                        const Shape& shape) const {
+  if (!is_packed()) return x.window(shape, {at.batch, head, row, 0});
+  // In this form, TMA can enforce the end.
+  return x[0][head]
+      .slice(0, 0, at.first_key + at.keys)
+      .window(shape, {maximum(at.first_key + row, 0), 0});
 }
 
 Value Problem::tile_count(const Tensor& x, int64_t size) const {

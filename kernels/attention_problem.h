@@ -51,9 +51,12 @@ struct Problem {
   Sequence sequence(const Value& index) const;
   /// The head of k and v that a head of q uses.
   Value key_head(const Value& head) const { return head / (q.dim(1) / maximum(k.dim(1), 1)); }
-  /// The part of `x`, which has a row for each query or key, for this head and sequence.
-  Tensor queries_of(const Tensor& x, const Sequence& sequence, const Value& head) const;
-  Tensor keys_of(const Tensor& x, const Sequence& sequence, const Value& head) const;
+  /// The tile of `x`, which has a row for each query or key, that starts at `row` of this head and
+  /// sequence. The sequence's end is an edge.
+  Tensor queries_of(const Tensor& x, const Sequence& sequence, const Value& head, const Value& row,
+                    const Shape& shape) const;
+  Tensor keys_of(const Tensor& x, const Sequence& sequence, const Value& head, const Value& row,
+                 const Shape& shape) const;
 
   /// Tiles of `size` rows never cross from one packed sequence into the next. These give how many
   /// numbers a batch entry's tiles need, and a number's sequence and first row, which may be past

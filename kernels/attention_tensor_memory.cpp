@@ -33,8 +33,8 @@ void attend_in_tensor_memory(const Problem& p, const Attended& result) {
     const Sequence& at = scoring.sequence;
     const auto [first, end] = scoring.key_tiles(query, tiles * rows, keys);
     const Value steps = where(query < at.queries, maximum(end - first, 0), 0);
-    const auto rows_of = [&](const Tensor& x, const Value& tile, int64_t width, int64_t column) {
-      return p.queries_of(x, at, block(1)).window({rows, width}, {query + tile * rows, column});
+    const auto rows_of = [&](const Tensor& x, const Value& tile, int64_t width) {
+      return p.queries_of(x, at, block(1), query + tile * rows, {rows, width});
     };
 
     role({.copies = tiles, .name = "softmax"}, [&] {
@@ -60,7 +60,7 @@ void attend_in_tensor_memory(const Problem& p, const Attended& result) {
         ready[me].arrive();
       }
       send(steps, softmax.normaliser());
-      if (result.lse) store(rows_of(result.lse->expand_dims(-1), me, 1, 0), softmax.log_sum_exp());
+      if (result.lse) store(rows_of(result.lse->expand_dims(-1), me, 1), softmax.log_sum_exp());
     });
 
     role({.name = "correction"}, [&] {
@@ -84,7 +84,7 @@ void attend_in_tensor_memory(const Problem& p, const Attended& result) {
       for (Value tile : range(tiles)) {
         const Value normaliser = receive(steps, tile);
         for (int64_t column = 0; column < e; column += band)
-          store(rows_of(result.out, tile, band, column),
+          store(rows_of(result.out, tile, e).window({rows, band}, {0, column}),
                 cast(load(sums.columns(tile * e + column, band)) * normaliser, type));
       }
     });
@@ -115,13 +115,11 @@ void attend_in_tensor_memory(const Problem& p, const Attended& result) {
     });
 
     role({.warps = 1, .name = "producer"}, [&] {
-      for (int tile = 0; tile < tiles; ++tile)
-        copy(p.q.window({rows, d}, {at.batch, block(1), at.first_query + query + tile * rows, 0}),
-             q[tile], q_full[0]);
+      for (int tile = 0; tile < tiles; ++tile) copy(rows_of(p.q, tile, d), q[tile], q_full[0]);
       for (Value j : range(first, first + steps)) {
-        const Values origin{at.batch, p.key_head(block(1)), at.first_key + j * keys, 0};
-        copy(p.k.window({keys, d}, origin), ks.produce()[0]);
-        copy(p.v.window({keys, e}, origin), vs.produce()[0]);
+        const Value head = p.key_head(block(1));
+        copy(p.keys_of(p.k, at, head, j * keys, {keys, d}), ks.produce()[0]);
+        copy(p.keys_of(p.v, at, head, j * keys, {keys, e}), vs.produce()[0]);
       }
     });
   });

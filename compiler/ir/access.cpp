@@ -108,6 +108,22 @@ bool fits_im2col(const Access& access) {
   });
 }
 
+bool is_never_negative(Value value) {
+  if (const std::optional<int64_t> known = constant_of(value)) return *known >= 0;
+  if (auto greater = value.getDefiningOp<arith::MaxSIOp>())
+    return constant_of(greater.getLhs()) == 0 || constant_of(greater.getRhs()) == 0;
+  auto sum = value.getDefiningOp<arith::AddIOp>();
+  return sum && constant_of(sum.getRhs()).value_or(-1) >= 0 && is_never_negative(sum.getLhs());
+}
+
+/// A map with two more axes can cut a tile's rows off at any end, but not at a beginning too.
+bool can_end_early(const Access& access, int root_axis) {
+  const int along = access.axis_along(root_axis);
+  return access.root_rank() <= 3 && access.indices.empty() && along >= 0 &&
+         along != access.contiguous_axis() && access.shape[along] > 1 &&
+         is_never_negative(access.origin[root_axis]);
+}
+
 }  // namespace
 
 std::optional<SmallVector<int>> tma_axes(const Access& access, std::string* why_not) {
@@ -136,8 +152,9 @@ std::optional<SmallVector<int>> tma_axes(const Access& access, std::string* why_
     return refuse("the tile's rows do not start and end on 16-byte boundaries");
   SmallVector<int> order{access.axes[inner]};
   for (int axis = access.root_rank() - 1; axis >= 0; --axis) {
-    if (!window.getEnd().empty() && (constant_of(window.getBegin()[axis]) != 0 ||
-                                     window.getEnd()[axis] != tensor.getExtents()[axis]))
+    if (!window.getEnd().empty() &&
+        (constant_of(window.getBegin()[axis]) != 0 ||
+         (window.getEnd()[axis] != tensor.getExtents()[axis] && !can_end_early(access, axis))))
       return refuse("its edges are not those of the whole tensor");
     if (!tensor.getExtents()[axis].getType().isInteger(32) &&
         !(window->getParentOfType<ProgramOp>()->hasAttr(short_axes_attribute)))

@@ -60,6 +60,18 @@ LogicalResult computed_alike(Value a, Value b) {
                                 OperationEquivalence::IgnoreLocations)));
 }
 
+// Where rows end before the tensor does, the map's axis for them is `far` long, and a box is placed
+// so that the same rows are past its end. Two more axes, of the tensor's rows and of one stride
+// that wraps around 2^64, bring the address back to where it belongs.
+constexpr int64_t far = (1 << 30) + 1, wrap = int64_t{1} << 34;
+
+/// The axis of the tensor on which that is so, or -1.
+int early_end(Access global) {
+  for (auto [axis, end] : llvm::enumerate(global.window.getEnd()))
+    if (end != global.global.getExtents()[axis]) return static_cast<int>(axis);
+  return -1;
+}
+
 Value tensor_map_for(Lowering& at, CopyOp op, const Access& global, ArrayRef<int> order,
                      const Boxes& boxes, int swizzle) {
   Emitter host(at.launch);
@@ -73,6 +85,13 @@ Value tensor_map_for(Lowering& at, CopyOp op, const Access& global, ArrayRef<int
     box.push_back(axis == order.front()                                  ? boxes.width
                   : boxes.outer >= 0 && axis == global.axes[boxes.outer] ? boxes.rows
                                                                          : 1);
+  }
+  if (const int axis = early_end(global); axis >= 0) {
+    const size_t place = llvm::find(order, axis) - order.begin();
+    const Value rows = std::exchange(extents[place], host.i32(far)), stride = strides[place - 1];
+    extents.append({rows, host.i32(far)});
+    strides.append({stride, host.sub(host.constant(stride.getType(), wrap), stride)});
+    box.append({1, 1});
   }
   SmallVector<int> sweeps;
   if (!global.indices.empty()) {
@@ -117,6 +136,17 @@ void issue_tma(Lowering& at, CopyOp op, const Access& global, const Access& shar
       origin = at.add(origin, start);
     }
   }
+  Registers more_coordinates;
+  if (const int axis = early_end(global); axis >= 0) {
+    Value& origin = from.origin[axis];
+    const Value left = at.sub(from.window.getEnd()[axis], origin);
+    const Value inside =
+        at.make<arith::MinSIOp>(at.make<arith::MaxSIOp>(left, at.zero(left.getType())),
+                                at.constant(left.getType(), global.shape[boxes.outer]));
+    more_coordinates = {at.resize(at.add(at.add(origin, inside), -1), at.getI32Type()),
+                        at.i32(far - 1)};
+    origin = at.sub(at.i32(far), inside);
+  }
   const Value address = unswizzled_address(at, to), policy = at.cache_policy(op.getCaching());
   const Value barrier = loads ? at.barrier_address(op.getBarriers(), op.getIndex()) : Value();
   if (loads)
@@ -142,9 +172,11 @@ void issue_tma(Lowering& at, CopyOp op, const Access& global, const Access& shar
       }
       operands.push_back(at.resize(coordinate, at.getI32Type()));
     }
-    const std::string box = fmt::format("[$1, {}]", operand_list(2, order.size()));
-    std::string opcode = fmt::format("cp{}.async.bulk.tensor.{}d", op.getAdd() ? ".reduce" : "",
-                                     order.size()),
+    operands.append(more_coordinates);
+    const size_t rank = operands.size() - 2;
+    const std::string box = fmt::format("[$1, {}]", operand_list(2, rank));
+    std::string opcode =
+                    fmt::format("cp{}.async.bulk.tensor.{}d", op.getAdd() ? ".reduce" : "", rank),
                 text;
     if (loads) {
       // On sm_120a a copy to `shared::cluster` becomes a call, which undoes register budgets.

@@ -147,6 +147,31 @@ TEST_CASE("packed sequences keep to themselves") {
       .check_forward({.causal = true, .align_end = true});
 }
 
+TEST_CASE("a NaN in one packed sequence reaches no other") {
+  const std::vector<double> starts{0, 70, 75, 210};
+  Inputs in = on(GENERATE("sm_90a", "sm_100a"), {bf16, 64, starts, starts});
+  Data grad = normal(bf16, in.q.shape);
+  Truth truth = attend(in.heads, in.q, in.k, in.v, 64, {}, &grad);
+  const auto fill_second = [](Data& x, double value) {
+    const int64_t token = std::ssize(x.values) / 210;
+    std::fill(x.values.begin() + 70 * token, x.values.begin() + 75 * token, value);
+  };
+  const auto check_others = [&](Data found, Data expected) {
+    fill_second(found, 0), fill_second(expected, 0);
+    check_rows(found, expected, bf16, 5);
+  };
+  for (Data* x : {&in.q, &in.k, &in.v, &grad}) fill_second(*x, nan);
+  for_each_result(in.trial("attention", {in.q, in.k, in.v}, {}),
+                  [&](const std::vector<Data>& found) { check_others(found[0], truth.out); });
+  for_each_result(
+      in.trial("attention_backward", {grad, in.q, in.k, in.v, truth.out, truth.lse}, {}),
+      [&](const std::vector<Data>& found) {
+        check_others(found[0], truth.dq);
+        check_others(found[1], truth.dk);
+        check_others(found[2], truth.dv);
+      });
+}
+
 TEST_CASE("attention takes fp8") {
   Inputs(e4m3, {1, 2, 1, 150, 301, 128}).check_forward({.causal = true, .align_end = true});
   on("sm_89", {e4m3, {1, 2, 1, 70, 101, 64}}).check_forward();
