@@ -83,10 +83,8 @@ def candidates(a: Factor, b: Factor, fast: bool, result: Any) -> list[Run]:
     found, count = (Candidate * MOST_CANDIDATES)(), c_int32()
     query = (handle, operation, *layouts, preference, MOST_CANDIDATES, found, byref(count))
     call("MatmulAlgoGetHeuristic", *query)
-    operands = [
-        x for m, layout in zip(matrices, layouts, strict=True) for x in (address(m), layout)
-    ]
-    operands = [byref(c_float(1)), *operands[:4], byref(c_float(0)), *operands[4:]]
+    pairs = [x for m, layout in zip(matrices, layouts, strict=True) for x in (address(m), layout)]
+    operands = (byref(c_float(1)), *pairs[:4], byref(c_float(0)), *pairs[4:])
 
     def run(index: int) -> Any:
         stream = c_void_p(torch.cuda.current_stream().cuda_stream)
