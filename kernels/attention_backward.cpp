@@ -104,7 +104,7 @@ void find_query_gradients(const Backward& pass, const Tensor& out, const Tensor&
                           const Tensor& dq) {
   const Problem& p = pass.p;
   const int64_t size = std::max(p.key_size, p.value_size);
-  const int64_t m = pass.warpgroups ? 128 : pass.type == f32 ? 16 : pass.keys;
+  const int64_t m = pass.warpgroups ? 128 : pass.keys;
   const int64_t n = pass.warpgroups ? (size <= 128 ? 64 : 32) : 16;
   const Grid grid{p.tile_count(p.q, m), p.q.dim(1), p.q.dim(0)};
   launch({.grid = grid, .warps = pass.warpgroups ? 8 : 4}, [&] {
@@ -120,10 +120,10 @@ void find_query_gradients(const Backward& pass, const Tensor& out, const Tensor&
     for (Value j : range(first, where(rows.first < rows.sequence.queries, end, first))) {
       const Value query = rows.first + iota({m, n}, 0), key = j * n + iota({m, n}, 1);
       const Value k = fetch(p.k, p.key_size, j), products = mma(q, transpose(k));
-      const Value slopes = mma(grad, transpose(fetch(p.v, p.value_size, j)));
       const Value weights = pass.weights(scoring, products, query, key,
                                          scoring.misses_any(rows.first, m, j * n, n), level);
       const Value gains = pass.gains(scoring, products, query, key, weights);
+      const Value slopes = mma(grad, transpose(fetch(p.v, p.value_size, j)));
       sums = mma(cast(gains * (slopes - mean), pass.type), k, sums);
     }
     store(rows.of(dq, p.key_size), cast(sums * p.options.scale, pass.type));
