@@ -1,4 +1,5 @@
 #include "kiln/kernels/families.h"
+#include "kiln/kernels/map.h"
 #include "kiln/kernels/paired_gemm.h"
 
 namespace kiln::kernels {
@@ -18,6 +19,15 @@ BlockFormat format_of(DType elements, DType scales, int fp6_exponent_bits) {
   return scales == u8 ? mxfp4 : nvfp4;
 }
 
+/// A factor's bytes, copied unless asynchronous copies can read them along K.
+Tensor readable_bytes(const Tensor& factor) {
+  const Tensor bytes = factor.view(u8);
+  if (bytes.is_contiguous(1) && suits_async_copies(bytes)) return bytes;
+  const Tensor copied = aligned_workspace(bytes.shape(), u8);
+  map_elements({bytes}, {copied}, [](const Values& same) { return same; });
+  return copied;
+}
+
 Tensor matmul_mx(Tensor a, Tensor a_scales, Tensor b, Tensor b_scales, DType to,
                  int fp6_exponent_bits) {
   require(a.rank() == 2 && b.rank() == 2 && a_scales.rank() == 2 && b_scales.rank() == 2,
@@ -33,9 +43,11 @@ Tensor matmul_mx(Tensor a, Tensor a_scales, Tensor b, Tensor b_scales, DType to,
             "each row needs a scale for each 32 elements, or for each 16 with e4m3 scales");
   const Tensor c = output({a.dim(0), b.dim(0)}, to);
   work(cast(c.numel(), i64) * a.dim(1) * (elements_in_16_bytes(format) / 8), 0);
+  a = readable_bytes(a);
+  b = readable_bytes(b);
   if (suits_paired_products(e4m3, c.dim(0))) {
     paired_gemm(
-        a.view(u8).expand_dims(0), b.view(u8).transpose().expand_dims(0),
+        a.expand_dims(0), b.transpose().expand_dims(0),
         [&](const Value& sums, const ProductTile& tile) {
           store(tile.of(c.expand_dims(0)), cast(sums, to));
         },
@@ -66,8 +78,8 @@ Tensor matmul_mx(Tensor a, Tensor a_scales, Tensor b, Tensor b_scales, DType to,
         const auto [i, j] = banded_tile(tile, rows, columns);
         for (Value k : range(steps)) {
           const Stage s = ab.produce();
-          copy(a.view(u8).tile({side, side}, {i, k}), s[0]);
-          copy(b.view(u8).tile({side, side}, {j, k}), s[1]);
+          copy(a.tile({side, side}, {i, k}), s[0]);
+          copy(b.tile({side, side}, {j, k}), s[1]);
         }
       });
     });

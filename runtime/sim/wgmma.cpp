@@ -46,15 +46,39 @@ bool a_in_registers(const Instruction& in) { return in.inputs > a_operand + 1; }
         "commit the wgmma and wait for its group (wgmma.wait_group) first"});
 }
 
+Step fence_registers(Warp& warp, const Instruction&, Lanes) {
+  ++warp.wgmma.fences;
+  warp.wgmma.fenced_since_commit = true;
+  return Step::next;
+}
+
+/// Whether the source has an instruction between a wgmma and its fence. nvcc sinks arithmetic past
+/// a fence that does not name its registers, and ptxas then fences again.
+bool is_written_after_fence(const Program& program, uint32_t pc, uint32_t wgmma_pc) {
+  const auto lines = [&](uint32_t at) {
+    std::vector<uint32_t> outermost_first;
+    for (const SourceLocation& frame : frames(program, at))
+      outermost_first.insert(outermost_first.begin(), frame.line);
+    return outermost_first;
+  };
+  uint32_t fence = pc;
+  while (fence > 0 && program.code[fence].run != fence_registers) --fence;
+  return lines(fence) < lines(pc) && lines(pc) < lines(wgmma_pc);
+}
+
 void reserve_registers(Warp& warp, const Instruction& in) {
   WgmmaState& state = warp.wgmma;
   if (state.fences == 0) report_missing_fence(warp, in, nullptr);
   const Program& program = warp.launch->program;
   const auto reserve = [&](int operand, bool is_accumulator) {
     WgmmaState::Register& use = state.registers[in.operands[operand].row];
-    // Compilers sink the set-up of constants, and foreign ones that of A, past a fence.
-    const bool may_sink = use.is_constant || (!is_accumulator && !warp.launch->options.strict);
-    if (use.touched > state.fences && !(may_sink && state.fenced_since_commit))
+    // Compilers sink the set-up of constants past a fence, and foreign ones more.
+    const auto has_sunk = [&] {
+      return use.is_constant ||
+             (!warp.launch->options.strict &&
+              !(is_accumulator && is_written_after_fence(program, use.touch_pc, warp.pc_of(in))));
+    };
+    if (use.touched > state.fences && !(state.fenced_since_commit && has_sunk()))
       report_missing_fence(warp, in, &use);
     if (use.busy_until > state.done && use.is_accumulator &&
         (!is_accumulator || program.code[use.wgmma_pc].target != in.target))
@@ -135,12 +159,6 @@ Step multiply_async(Warp& warp, const Instruction& in, Lanes) {
     group.released = std::exchange(group.arrived, 0);
   }
   group.released &= ~own;
-  return Step::next;
-}
-
-Step fence_registers(Warp& warp, const Instruction&, Lanes) {
-  ++warp.wgmma.fences;
-  warp.wgmma.fenced_since_commit = true;
   return Step::next;
 }
 

@@ -116,6 +116,7 @@ KERNELS = {
     "bulk_pipeline": (1, 160, reversed_tiles(8)),
     "bulk_stores": (1, 128, reversed_tiles(4)),
     "row_products": (1, 128, ROWS @ ROWS[:8].T),
+    "doubled_products": (1, 128, 3 * PRODUCTS[:64, :8]),
     "multicast_copy": (2, 256, X),
     "register_budgets": (1, 384, X[:384]),
     "recursion": (1, 64, recursion()),
@@ -152,7 +153,7 @@ KINDS = {
     "uninitialized": """half_filled counts_not_zeroed adds_to_garbage garbage_through_local
                         garbage_through_call shuffles_from_exited""",
     "missing-fence": """unfenced_store unfenced_operands no_wgmma_fence unfenced_update
-                        no_thread_fence""",
+                        no_thread_fence scaled_after_fence scaled_with_no_fence""",
 }
 
 
@@ -189,8 +190,8 @@ def test_right_twin(run, nvcc, file, kernel):
 @pytest.mark.parametrize(("file", "kernel"), declared("RIGHT"))
 def test_right_twin_in_a_debug_build(simulate, nvcc, file, kernel):
     """Nothing is inlined, so this takes generic addresses, stack frames and deep calls."""
-    if kernel == "row_products":
-        pytest.skip("a debug build reloads the accumulators after wgmma.fence")
+    if kernel in ("row_products", "doubled_products"):
+        pytest.skip("a debug build stores the accumulators while the wgmma is in flight")
     if kernel == "swap_loop":
         pytest.skip("a debug build puts the load and its compare-and-swap in different functions")
     check_result(kernel, launch(simulate, nvcc, file, kernel, kernel, ["-G"])[1])

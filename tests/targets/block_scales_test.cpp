@@ -84,14 +84,14 @@ TEST_CASE("block-scaled products are exact in tensor memory") {
   check_product("sm_100a", nvfp4, "tcgen05.mma.cta_group::1.kind::mxf4nvf4", 100, 300, 544);
   check_product("sm_100a", e4m3_format, "clusterlaunchcontrol", 520, 260, 400);
   check_product("sm_100a", mxfp4, "cta_group::2", 130, 5, 0);
-  check_product("sm_100a", mxfp4, "kind::mxf4.", 140, 130, 352);
+  check_product("sm_100a", mxfp4, "kind::mxf4.");
   check_product("sm_103a", nvfp4, "kind::mxf4nvf4", 300, 260, 288);
   check_product("sm_100a", mxfp4, "clusterlaunchcontrol", 3, 5, 0);
 }
 
 TEST_CASE("block-scaled products are exact by mma.sync") {
   for (const Format& format : {e4m3_format, e5m2_format, e2m3_format, e3m2_format, mxfp4, nvfp4})
-    check_product("sm_120a", format, "block_scale", 140, 130, 352);
+    check_product("sm_120a", format, "block_scale");
 }
 
 TEST_CASE("block-scaled products are exact in bf16 on other targets") {

@@ -20,6 +20,8 @@ enum class Fault {
   unfenced_operands,
   no_wgmma_fence,
   accumulator_read_early,
+  scaled_after_fence,
+  scaled_with_no_fence,
   operand_overwritten,
   peer_not_asked,
   not_drained,
@@ -165,6 +167,30 @@ PLANT(row_products, unfenced_operands)
 PLANT(row_products, no_wgmma_fence)
 PLANT(row_products, accumulator_read_early)
 PLANT(row_products, operand_overwritten)
+
+// Nothing pins the sums, so nvcc moves their doubling past the fence.
+KERNEL(doubled_products) {
+  __shared__ alignas(128) __half tile[8][2][8][8];
+  const int t = threadIdx.x;
+  for (int i = t; i < 1024; i += 128) tile[i / 128][i / 8 % 2][i / 16 % 8][i % 8] = in[i];
+  PTX("fence.proxy.async;");
+  __syncthreads();
+  float sums[4] = {};
+  for (int k = 0; k < blockDim.x / 64; ++k) {
+    if (fault != scaled_after_fence)
+      for (float& sum : sums) sum *= 2;  // finds: scaled_with_no_fence
+    if (fault != scaled_with_no_fence || k == 0) PTX("wgmma.fence.sync.aligned;");
+    if (fault == scaled_after_fence)
+      for (float& sum : sums) sum *= 2;  // finds: scaled_after_fence
+    wgmma(sums, tile, tile);             // finds: scaled_after_fence scaled_with_no_fence
+    PTX("wgmma.wait_group.sync.aligned 0;");
+  }
+  for (int i = 0; i < 4; ++i)
+    out[(t / 32 * 16 + t % 32 / 4 + i / 2 * 8) * 8 + t % 4 * 2 + i % 2] = sums[i];
+}
+RIGHT(doubled_products)
+PLANT(doubled_products, scaled_after_fence)
+PLANT(doubled_products, scaled_with_no_fence)
 
 // Each block of a pair loads one box of 8 rows by 32 for both; then they copy different boxes out.
 // The map has the 128-byte swizzle.
