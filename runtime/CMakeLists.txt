@@ -40,6 +40,11 @@ add_library(kiln-runtime SHARED
 target_include_directories(kiln-runtime PUBLIC $<BUILD_INTERFACE:${KILN_INCLUDE_DIR}>)
 target_compile_features(kiln-runtime PUBLIC cxx_std_20)
 target_link_libraries(kiln-runtime PRIVATE $<BUILD_INTERFACE:runtime-dependencies>)
+if(NOT KILN_BUILD_TESTS)
+  # For builds by pip and FetchContent. A developer's build shows missing includes instead.
+  target_precompile_headers(kiln-runtime PRIVATE <algorithm> <condition_variable> <filesystem>
+    <functional> <map> <memory> <mutex> <optional> <span> <string> <vector>)
+endif()
 
 find_path(KILN_NVTX_INCLUDE_DIR nvtx3/nvToolsExt.h HINTS ENV CUDA_HOME /usr/local/cuda
   PATH_SUFFIXES include targets/x86_64-linux/include)
