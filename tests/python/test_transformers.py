@@ -41,6 +41,18 @@ def test_a_training_step_gives_the_same_loss_and_gradients(models, padded):
         assert error(ours.grad, theirs.grad) < 0.04
 
 
+@pytest.mark.parametrize("autocast", [False, True])
+def test_f32_weights_train_with_and_without_autocast(models, autocast):
+    ours, theirs = models[0].float(), models[1]
+    tokens = torch.randint(301, (1, 21), device=ours.device)
+    with torch.autocast(ours.device.type, torch.bfloat16, autocast):
+        loss = ours(tokens, labels=tokens).loss
+    loss.backward()
+    theirs(tokens, labels=tokens).loss.backward()
+    for a, b in zip(ours.parameters(), theirs.parameters(), strict=True):
+        assert error(a.grad, b.grad) < (0.04 if autocast else 1e-4)
+
+
 def test_decoding_with_a_cache_gives_the_same_logits(models):
     tokens = torch.randint(301, (1, 24), device=models[0].device)
     with torch.no_grad():
