@@ -61,7 +61,9 @@ std::vector<Tiling> warpgroup_shapes() {
 
 std::vector<Tiling> shapes_for(DType input) {
   if (is_narrow(input) && target().wgmma) return warpgroup_shapes();
-  std::vector<Tiling> list = {{128, 128}, {64, 128}, {64, 64}};
+  // Where only one block's stages fit on an SM, it needs more warps to keep the SM busy.
+  const int warps = target().shared_bytes < 128 * 1024 && !target().register_budgets ? 8 : 4;
+  std::vector<Tiling> list = {{128, 128, 0, warps}, {64, 128}, {64, 64}};
   // Without a producer, a result leaves whole, through the memory that the stages had.
   if (!target().register_budgets && target().shared_bytes >= 128 * 256 * 4)
     list.push_back({128, 256, 0, 8});

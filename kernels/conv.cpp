@@ -69,7 +69,7 @@ std::vector<Blocking> conv_blockings(const Problem& p, int64_t inputs) {
   if (p.depthwise) return {{32, 128 / size_of(type), 1, 2}};
   if (type == f32) return {{128, 64, 16, 8}, {32, 64, 16, 2}};
   const int64_t k = inputs <= 16 ? 16 : inputs <= 32 || !target().wgmma ? 32 : 64;
-  if (!target().wgmma) return {{128, 128, k, 4}, {128, 64, k, 4}, {64, 64, k, 4}};
+  if (!target().wgmma) return {{128, 128, k, 8}, {128, 64, k, 4}, {64, 64, k, 4}};
   return {{128, 256, k, 8}, {192, 128, k, 4}, {128, 128, k, 4}, {64, 256, k, 4},
           {128, 64, k, 4},  {64, 128, k, 4},  {64, 64, k, 4}};
 }

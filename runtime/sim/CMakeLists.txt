@@ -14,7 +14,7 @@ add_library(kiln-sim SHARED
 target_link_libraries(kiln-sim PUBLIC kiln-runtime PRIVATE Threads::Threads fmt::fmt-header-only)
 # Each PTX operation rounds by itself, so the host compiler must not fuse any.
 target_compile_options(kiln-sim PRIVATE -ffp-contract=off -fno-math-errno)
-target_precompile_headers(kiln-sim PRIVATE <algorithm> <atomic> <cmath> <deque> <functional> <map>
+kiln_precompile(kiln-sim <algorithm> <atomic> <cmath> <deque> <functional> <map>
   <memory> <mutex> <optional> <span> <string> <unordered_map> <utility> <vector>)
 
 # Lanes are vectorised and MMAs need FMA, so use AVX2 where the building machine has it.

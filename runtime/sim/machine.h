@@ -241,7 +241,7 @@ struct Mbarrier {
   Clocks gathering, completed;
   std::vector<Use> waiters;  ///< Who has seen the last phase end; one for each warp.
   std::vector<Use> loose;    ///< Additions to what the phase is owed, which no arrival follows yet.
-  Use last_arrival;
+  Use set_up, last_arrival;
 };
 
 /// The end of an asynchronous copy, which is yet to reach its barrier.

@@ -56,6 +56,7 @@ void check_last_phase_was_seen(const Mbarrier& barrier, const Warp& warp, const 
       cat("an arrival on phase ", barrier.phase, " of ", name_of(barrier, arrival.pc),
           " does not follow any wait for the phase before it"),
       {"arrival " + site_of(barrier, barrier.last_arrival), "arrival " + site_of(barrier, arrival),
+       "set-up " + site_of(barrier, barrier.set_up),
        cat("the barrier counts ", counted(barrier.expected, "arrival"),
            ": check that, and wait until the last phase has been used before arriving again")}));
 }
@@ -102,7 +103,7 @@ void count_arrivals(Mbarrier& barrier, const Use& use, int64_t count) {
     fail(Finding::race,
          cat(name_of(barrier, use.pc), " gets ", counted(count, "arrival"), " at ",
              describe_state(barrier)),
-         {"arrival " + site_of(barrier, use),
+         {"arrival " + site_of(barrier, use), "set-up " + site_of(barrier, barrier.set_up),
           "initialize the barrier with the number of arrivals in each phase"});
   barrier.pending -= count;
   barrier.last_arrival = use;
@@ -172,6 +173,7 @@ Step initialize(Warp& warp, const Instruction& in, Lanes lanes) {
                .pending = count,
                .actor = barrier.actor != 0 ? barrier.actor : warp.cluster->new_actor(),
                .copies = barrier.copies,
+               .set_up = {warp.stamp(lane_bit(lane)), warp.pc_of(in)},
                .last_arrival = {warp.stamp(lane_bit(lane)), warp.pc_of(in)}};
   }
   return Step::next;

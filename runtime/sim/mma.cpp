@@ -154,7 +154,12 @@ bool decode_mma(Decoder& d) {
                 : m == 8 && steps == 1 && !sparse && (doubles || in.type == Type::s32)) ||
       (sparse && (doubles || bits == 1)))
     d.refuse("the simulator has no such shape for these types");
-  d.require_sm(doubles && m == 16 ? 90 : bits == 8 && is_float(in.type) ? 89 : 80);
+  const bool is_turings =
+      steps == 1 && !sparse && !doubles && (m == 8 || in.source_type == Type::f16);
+  d.require_sm(doubles && m == 16               ? 90
+               : bits == 8 && is_float(in.type) ? 89
+               : is_turings                     ? 75
+                                                : 80);
   if (kind >= 0) d.require_specific({120});
   if (doubles) d.take("rn");
 

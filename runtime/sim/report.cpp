@@ -19,17 +19,29 @@ std::string block_name(const Block& block) {
   return "block " + point(block.id, block.cluster->launch.config.grid);
 }
 
-/// "at gemm.cpp:14 by WHO (ld.shared.f32, PTX line 80)".
-std::string describe_line(const Program& program, uint32_t pc, const std::string& who) {
-  const InstructionSource& source = program.sources[pc];
-  const std::string& mnemonic = program.mnemonics[source.mnemonic];
+/// "gemm.h:3 from gemm.cpp:14", or else "PTX line 80".
+std::string source_of(const Program& program, uint32_t pc) {
   std::string place;
   for (const SourceLocation& frame : frames(program, pc)) {
     const std::string& path = program.files.at(frame.file);
     place += cat(place.empty() ? "" : " from ", path.substr(path.rfind('/') + 1), ":", frame.line);
   }
-  if (place.empty()) return cat("at PTX line ", source.ptx_line, " by ", who, " (", mnemonic, ")");
-  return cat("at ", place, " by ", who, " (", mnemonic, ", PTX line ", source.ptx_line, ")");
+  return place.empty() ? cat("PTX line ", program.sources[pc].ptx_line) : place;
+}
+
+/// "at gemm.cpp:14 by WHO (ld.shared.f32, PTX line 80)".
+std::string describe_line(const Program& program, uint32_t pc, const std::string& who) {
+  const InstructionSource& source = program.sources[pc];
+  return cat("at ", source_of(program, pc), " by ", who, " (", program.mnemonics[source.mnemonic],
+             frames(program, pc).empty() ? "" : cat(", PTX line ", source.ptx_line), ")");
+}
+
+/// The lines that set what a barrier is owed.
+std::string history_of(const Program& program, const Mbarrier& barrier) {
+  const uint32_t set_up = barrier.set_up.pc, arrival = barrier.last_arrival.pc;
+  return cat(
+      "it was set up at ", source_of(program, set_up), " and has had ",
+      arrival == set_up ? "no arrival" : cat("its last arrival at ", source_of(program, arrival)));
 }
 
 std::string role_of(const Program& program, uint32_t warp) {
@@ -194,7 +206,8 @@ std::string describe_wait(const Warp& warp, const Wait& wait) {
       const auto found = owner.mbarriers.find(offset);
       if (found == owner.mbarriers.end() || !found->second.valid)
         return cat("uses ", name, ", where no mbarrier is initialized");
-      return cat("waits on the mbarrier at ", name, ": ", describe_state(found->second));
+      return cat("waits on the mbarrier at ", name, ": ", describe_state(found->second), "\n    ",
+                 history_of(warp.launch->program, found->second));
     }
     case Wait::Kind::memory:
       return cat("spins on ",

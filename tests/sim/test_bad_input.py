@@ -72,6 +72,17 @@ def test_wrong_launch(simulate, arguments, launch, cause):
     assert cause in simulate(ptx, *arguments, status=2, **launch)
 
 
+def test_a_cpp_entry_goes_by_its_plain_name_and_takes_any_64_bits(simulate):
+    ptx = """.version 8.8
+    .target sm_90a
+    .entry _Z4keepPmm(.param .u64 to, .param .u64 value) { .reg .b64 a, b;
+      ld.param.u64 a, [to]; ld.param.u64 b, [value]; st.global.u64 [a], b; }"""
+    for word, value in (2**64 - 2, 2**64 - 2), ("0xff", 255):
+        assert simulate(ptx, "keep", np.zeros(1, np.uint64), word)[0] == value
+    overloaded = ptx + ".entry _Z4keepv() { ret; }"
+    assert "it has _Z4keepPmm, _Z4keepv" in simulate(overloaded, "keep", status=2)
+
+
 def test_an_endless_loop_stops_at_the_step_limit(simulate):
     ptx = kernel(
         "ld.param.u32 r, [count]; again: sub.u32 r, r, 1; setp.ne.u32 p, r, 0; @p bra again;"

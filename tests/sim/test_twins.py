@@ -208,4 +208,4 @@ def test_planted_fault(simulate, nvcc, file, kernel, fault):
     ]
     assert marked
     for number in marked:
-        assert f"{file}:{number} " in report, report
+        assert re.search(rf"{file}:{number}\b", report), report

@@ -78,7 +78,8 @@ KERNEL(bulk_pipeline) {
   const int t = threadIdx.x;
   if (t < 2) {
     init(full[t], 1);
-    init(empty[t], fault == too_few_arrivals ? 1 : 4);  // finds: init_not_published
+    // finds: init_not_published too_few_arrivals
+    init(empty[t], fault == too_few_arrivals ? 1 : 4);
   }
   if (fault != init_not_published) __syncthreads();
   constexpr int bytes = fault == too_many_bytes ? 528 : fault == too_few_bytes ? 256 : 512;
@@ -86,7 +87,7 @@ KERNEL(bulk_pipeline) {
     const int stage = i % 2, parity = i / 2 % 2;
     if (t == 128) {
       if (fault != stage_not_freed) wait(empty[stage], parity ^ 1);
-      expect(full[stage], bytes);  // finds: too_few_bytes
+      expect(full[stage], bytes);  // finds: too_few_bytes too_many_bytes
       // finds: stage_not_freed wrong_parity
       bulk_load(tiles[stage], in + 128 * i, 512, full[stage]);
     } else if (t < 128) {
