@@ -21,41 +21,26 @@ bool is_narrow(DType input) {
 
 /// Each of these is the fastest for some sizes, and each costs a bundle a variant.
 std::vector<Tiling> warpgroup_shapes() {
-  std::vector<Tiling> list = {{128, 256, 0, 8, 1, 2},
-                              {128, 256, 0, 8},
-                              {128, 192, 0, 8, 1, 2},
-                              {128, 192, 0, 8},
-                              {128, 128, 0, 8},
-                              {128, 96, 0, 8},
-                              {128, 192, 0, 4, 2, 2},
-                              {128, 192, 0, 4, 2},
-                              {128, 128, 0, 4, 2},
-                              {128, 64},
-                              {64, 192},
-                              {64, 128},
-                              {64, 64},
-                              {192, 192, 0, 12},
-                              {192, 192, 0, 12, 1, 2},
-                              {192, 128, 0, 12},
-                              {192, 96, 0, 12},
-                              {192, 64, 0, 12},
-                              {64, 96},
-                              {64, 128, 0, 4, 1, 2},
-                              {64, 192, 0, 4, 1, 2},
-                              {64, 256, 0, 4, 1, 2},
-                              {128, 128, 0, 8, 1, 2}};
-  for (const auto [m, n] : {std::pair(128, 64), {128, 32}, {128, 16}, {64, 32}, {64, 16}, {64, 96}})
-    list.push_back({.m = m, .n = n, .transposed = true});
-  for (const Tiling& t : std::vector<Tiling>{{128, 192, 0, 4, 2, 2},
-                                             {128, 192, 0, 4, 2},
-                                             {128, 128, 0, 4, 2},
-                                             {128, 64},
-                                             {64, 128},
-                                             {64, 64},
-                                             {.m = 64, .n = 16, .transposed = true},
-                                             {.m = 64, .n = 32, .transposed = true},
-                                             {192, 192, 0, 12}})
-    list.emplace_back(t).split = true;
+  std::vector<Tiling> list;
+  const auto add = [&](Tiling t, bool split_too) {
+    list.push_back(t);
+    t.split = true;
+    if (split_too) list.push_back(t);
+  };
+  for (const int cluster : {1, 2}) {
+    add({.m = 128, .n = 256, .warps = 8, .cluster = cluster}, false);
+    add({.m = 128, .n = 192, .copies = 2, .cluster = cluster}, true);
+    add({.m = 64, .n = 128, .cluster = cluster}, cluster == 1);
+  }
+  add({.m = 128, .n = 128, .copies = 2}, true);
+  add({.m = 64, .n = 192}, false);
+  add({.m = 64, .n = 64}, true);
+  for (const int64_t n : {96, 64}) add({.m = 192, .n = n, .warps = 12}, false);
+  // Only the columns of a tile can be cut finely, and then only if K is their innermost axis.
+  for (const int64_t n : {176, 160, 144, 112})
+    add({.m = 128, .n = n, .copies = 2, .transposed = true}, false);
+  for (const int64_t n : {80, 32}) add({.m = 128, .n = n, .transposed = true}, false);
+  for (const int64_t n : {96, 32, 16}) add({.m = 64, .n = n, .transposed = true}, n == 16);
   return list;
 }
 
@@ -67,7 +52,8 @@ std::vector<Tiling> shapes_for(DType input) {
   // Without a producer, a result leaves whole, through the memory that the stages had.
   if (!target().register_budgets && target().shared_bytes >= 128 * 256 * 4)
     list.push_back({128, 256, 0, 8});
-  if (!is_narrow(input)) list = {{128, size_of(input) == 8 ? 64 : 128, 0, 8}, {32, 64, 0, 2}};
+  if (!is_narrow(input))
+    list = {{128, size_of(input) == 8 && !target().wgmma ? 64 : 128, 0, 8}, {32, 64, 0, 2}};
   for (size_t i = 0, count = list.size(); i < count; ++i)
     list.emplace_back(Tiling(list[i])).split = true;
   return list;
@@ -77,11 +63,10 @@ std::vector<Tiling> candidates(DType input, const TilingOptions& options) {
   std::vector<Tiling> list;
   for (Tiling t : shapes_for(input)) {
     if ((t.copies > 1 && !options.turns) || (t.split && !options.split) ||
-        (t.transposed && !options.transposed) ||
-        t.m * t.n * options.accumulators > int64_t{t.warps > 8 ? 96 : 192} * 32 * t.warps)
+        (t.transposed && !options.transposed))
       continue;
     t.k = is_narrow(input) ? row_bytes / size_of(input) : 16;
-    const int64_t stage = (t.m + t.n * options.accumulators) * t.k * size_of(input);
+    const int64_t stage = (t.m + t.n) * t.k * size_of(input);
     const int64_t epilogue =
         std::min<int64_t>(t.m * t.n * 4, target().wgmma ? 32768 : 16384) + 2048;
     // Without a producer, a second block on the SM hides more than a fourth stage would.
@@ -95,7 +80,7 @@ std::vector<Tiling> candidates(DType input, const TilingOptions& options) {
 }
 
 /// Roughly the cycles until the last tile is stored. The constants are fitted to the times of all
-/// candidates on an H200, for some fifty sizes.
+/// candidates on an H200, for some ninety sizes.
 Value cost_of(const Tiling& t, DType input, const Value& batches, const Value& rows,
               const Value& columns, const Value& k) {
   const Value &m = t.transposed ? columns : rows, &n = t.transposed ? rows : columns;
@@ -106,25 +91,29 @@ Value cost_of(const Tiling& t, DType input, const Value& batches, const Value& r
       minimum(m, t.m) * where(k % line == 0, 1, 2) +
       minimum(n, t.n) / t.cluster * where(k % line == 0 && columns % line == 0, 1, 2);
   const int64_t products =
-      t.m / 64 * std::max(2 * t.n, 64 + t.n) * (t.n % 64 == 32 ? 114 : 100) / 100;
+      !target().wgmma ? area / 16 : 20 + area / (t.n % 64 == 0 || t.transposed ? 32 : 29);
+  const int64_t shared_traffic = (t.m / 64 * (64 + t.n) + t.m + t.n) * 84 / 100;
   // The card is limited by power, so data costs time even while it is hidden.
   const Value step =
-      maximum((target().wgmma ? 20 + products : area / 16), requests * 16 / 10) + (t.m + t.n) / 8;
+      maximum(std::max(products, shared_traffic), requests * 16 / 10) + (t.m + t.n) / 8;
   const Value tiles = cast(batches, i64) * cdiv(m, t.m * t.cluster) * cdiv(n, t.n),
               steps = cdiv(k, t.k);
-  const int64_t store = 130 + area / (t.transposed ? 9 : 40);
-  const Value tile = t.copies > 1 ? maximum(steps * step, 3 * store) + 50 : steps * step + store;
+  const int64_t store = 130 + area / (t.transposed ? 8 : 24);
+  const Value tile =
+      t.copies > 1 ? maximum(steps * step, store * 3 / 2) + 50 : steps * step + store;
   Value busy = cdiv(tiles, units) * tile;
-  int64_t once = (t.copies > 1 ? store : 0) + (t.cluster > 1 ? 1000 : 0);
+  int64_t once = (t.copies > 1 ? store * 6 / 10 : 0) + (t.cluster > 1 ? 1400 : 0);
   if (t.split) {
     const Value rest = tiles % units, parts = minimum(units / maximum(rest, 1), steps / 4);
     // Blocks that start at different steps share nothing in L2.
     busy = tiles / units * tile +
            where(parts > 1, cdiv(steps, maximum(parts, 1)) * step,
                  cdiv(rest * steps, units) * maximum(step, (t.m + t.n) * 32 / 10));
-    once += 3300 + area * 45 / 100;
+    once += 3700 + area * 55 / 100;
   }
-  const Value memory = cast(batches, i64) * (cast(rows, i64) + columns) * k * size_of(input) / 2000;
+  // Blocks that read the same part of `b` do not all find it in L2.
+  const Value memory = cast(batches, i64) * (cast(rows, i64) + columns) * k * size_of(input) /
+                       where(rows > (t.transposed ? t.n : t.m * t.cluster), 1360, 2330);
   return maximum(busy, memory) + minimum(busy, memory) * 2 / 3 + once;
 }
 

@@ -20,7 +20,6 @@ struct Tiling {
 /// What the kernel can do beyond one whole tile for each block at a time.
 struct TilingOptions {
   bool turns = false, split = false, transposed = false;
-  int accumulators = 1;
   Value batches = 1;
 };
 

@@ -88,7 +88,7 @@ void gemm(Tensor a, Tensor b, DType input, const Epilogue& epilogue) {
   if (suits_paired_products(input, a.dim(1), b.dim(2) * batches, depth))
     return paired_gemm(a, b, epilogue);
   const Tiling t =
-      choose_product_tiling(a.dim(1), b.dim(2), depth, input, {true, true, true, 1, batches});
+      choose_product_tiling(a.dim(1), b.dim(2), depth, input, {true, true, true, batches});
   const TileScheduler tiles(t, batches, a.dim(1), b.dim(2), depth, sum_type(input), epilogue);
   if (t.transposed) a = std::exchange(b, a.transpose()).transpose();
   (target().register_budgets ? multiply : multiply_without_roles)(a, b, t, tiles);

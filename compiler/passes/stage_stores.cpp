@@ -96,7 +96,6 @@ class Slicer {
 
 void stage(StoreOp store, Value tile, LaunchOp launch) {
   Access access = *Access::of(store);
-  const int axis = access.contiguous_axis();
   const Team team(store);
   // TMA's writes stay unordered for long, so no other access may depend on them.
   const bool by_tma = !store.getNoTma() && tma_axes(access) && !collect<MmaOp>(launch).empty() &&
@@ -104,6 +103,15 @@ void stage(StoreOp store, Value tile, LaunchOp launch) {
   const int64_t room = (target_of(store).shared_bytes / std::max<int>(1, launch.getOccupancy()) -
                         shared_bytes_so_far(launch) - 1024) /
                        team.copies;
+  const auto slice_bytes_along = [&](int axis) {
+    return product(access.shape) / access.shape[axis] * slice_width(tile, axis, room) *
+           access.bytes;
+  };
+  int axis = access.contiguous_axis();
+  // Where the warps lie along the rows, as in a transposed product, thin slices go across them.
+  if (by_tma && access.rank() == 2 && slice_bytes_along(axis) > room &&
+      slice_bytes_along(1 - axis) <= room)
+    axis = 1 - axis;
   const int64_t extent = access.shape[axis];
   const int64_t width = slice_width(tile, axis, room);
   if (!by_tma && width == extent) return;
