@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <catch2/interfaces/catch_interfaces_capture.hpp>
+#include <cstdlib>
 #include <map>
 #include <numeric>
 #include <random>
@@ -79,6 +80,12 @@ class Placed {
   std::optional<Array> memory_;
 };
 
+/// KILN_TEST_TARGET moves all of Hopper's trials to another target.
+std::string target_of(const Trial& trial) {
+  const char* other = std::getenv("KILN_TEST_TARGET");
+  return other != nullptr && trial.target == "sm_90a" ? other : trial.target;
+}
+
 Device& simulator_for(const std::string& target) {
   static std::map<std::string, std::unique_ptr<Device>> simulators;
   std::unique_ptr<Device>& device = simulators[target];
@@ -112,7 +119,7 @@ std::vector<Data> run_on(Device& device, const Trial& trial) {
 
 std::string describe(const Trial& trial) {
   static constexpr const char* storages[] = {"", " odd", " transposed", " reversed"};
-  std::string text = trial.kernel + " for " + trial.target + ":";
+  std::string text = trial.kernel + " for " + target_of(trial) + ":";
   for (const Data& input : trial.inputs) {
     text += " " + std::string(name_of(input.dtype)) + "[";
     for (const int64_t extent : input.shape) text += std::to_string(extent) + ",";
@@ -156,8 +163,8 @@ void check(const Trial& trial) {
         {input.shape, [&input](int64_t i) { return input.values.at(i); }, input.dtype});
   problem.set_numbers(library_kernel(trial.kernel).parameters(), trial.settings);
 
-  std::vector<Device*> devices = {&simulator_for(trial.target)};
-  if (has_gpu() && gpu().target() == trial.target) devices.push_back(&gpu());
+  std::vector<Device*> devices = {&simulator_for(target_of(trial))};
+  if (has_gpu() && gpu().target() == target_of(trial)) devices.push_back(&gpu());
   for (Device* device : devices) {
     INFO(device->name());
     std::vector<Data> outputs;
@@ -181,7 +188,7 @@ void check(const Trial& trial) {
 
 std::vector<Data> results(const Trial& trial) {
   INFO(describe(trial));
-  return run_on(simulator_for(trial.target), trial);
+  return run_on(simulator_for(target_of(trial)), trial);
 }
 
 void for_each_result(const Trial& trial,
@@ -193,8 +200,8 @@ void for_each_result(const Trial& trial,
     CHECK_NOTHROW(outputs = run_on(device, trial));
     if (!outputs.empty()) judge(outputs);
   };
-  run(simulator_for(trial.target));
-  if (has_gpu() && gpu().target() == trial.target) run(gpu());
+  run(simulator_for(target_of(trial)));
+  if (has_gpu() && gpu().target() == target_of(trial)) run(gpu());
 }
 
 void check_refused(const Trial& trial, const std::string& cause) {
