@@ -32,15 +32,22 @@ void sum_partials(const Tensor& partials, const Tensor& out) {
   });
 }
 
-/// Row s is `vector` after s zeros, so that it lines up with a row that is shifted by s.
-Tensor shifted_copies_of(const Tensor& vector, int shifts) {
+/// For each vector, a table whose row s has it after s zeros, to line up with a row of that shift.
+auto shifted_copies_of(const std::vector<Tensor>& vectors, const Tensor& x) {
   constexpr int64_t tile = 1024;
-  const Tensor table = workspace({shifts, cdiv(vector.dim(0) + shifts, 16) * 16}, vector.dtype());
-  launch({.grid = {cdiv(table.dim(1), tile), shifts}, .warps = 8}, [&] {
-    store(table.tile({tile}, {block(1), block(0)}),
-          load(vector.window({tile}, {block(0) * tile - block(1)})));
+  const int shifts = run_of(x);
+  const Value pitch = cdiv(x.dim(-1) + shifts, 16) * 16;
+  std::vector<std::pair<Tensor, Tensor>> copies;
+  for (const Tensor& vector : vectors)
+    copies.emplace_back(vector, workspace({shifts, pitch}, vector.dtype()));
+  launch({.grid = {cdiv(pitch, tile), shifts}, .warps = 8}, [&] {
+    Values parts;
+    for (const Tensor& vector : vectors)
+      parts.push_back(load(vector.window({tile}, {block(0) * tile - block(1)})));
+    for (auto [copy, part] : llvm::zip(copies, parts))
+      store(copy.second.tile({tile}, {block(1), block(0)}), part);
   });
-  return table;
+  return copies;
 }
 
 class Launches {
@@ -53,9 +60,10 @@ class Launches {
         sums_(options.column_sums) {
     // Unaligned loads take more instructions than a row has time for.
     if (!base_.tiling.shifted || base_.tiling.warps == 1) return;
-    for (const Tensor& vector : options.per_column)
-      if (vector.rank() == 1 && choose(view_.dim(1) >= many_rows))
-        base_.shifted_copies.emplace_back(vector, shifted_copies_of(vector, run_of(x)));
+    std::vector<Tensor> vectors = options.per_column;
+    std::erase_if(vectors, [](const Tensor& tensor) { return tensor.rank() != 1; });
+    if (!vectors.empty() && choose(view_.dim(1) >= many_rows))
+      base_.shifted_copies = shifted_copies_of(vectors, x);
   }
 
   void run() {
@@ -88,7 +96,7 @@ class Launches {
     // Blocks that wait for each other, or are few on an SM, would leave memory idle.
     const RowTiling& t = state.tiling;
     if (one_group && t.held && t.rows == 1 &&
-        trial("pf", t.cluster > 1 || t.warps > 8 || !sums_.empty()))
+        trial("pf", t.cluster > 1 || t.warps >= 8 || !sums_.empty()))
       state.next_row = next_tile;
     return state;
   }

@@ -22,6 +22,18 @@ Values sum_rows(const Values& tiles) {
   return kiln::reduce(tiles, 1, Values(tiles.size(), 0), add_each, keep_dims);
 }
 
+/// The results of one of two functions, which have the shapes and types of `like`.
+Values either(const Value& condition, const std::function<Values()>& yes,
+              const std::function<Values()>& no, const Values& like) {
+  std::vector<Var> results(like.begin(), like.end());
+  const auto assign = [&](const Values& values) {
+    for (auto [result, value] : llvm::zip(results, values)) result = Operand(value);
+  };
+  for (auto _ : when(condition)) assign(yes());
+  for (auto _ : otherwise()) assign(no());
+  return {results.begin(), results.end()};
+}
+
 Values reduce_chunks(Rows::State& state, const std::function<Values()>& chunks,
                      const Values& identity, const Combiner& combine, Location where) {
   std::vector<Var> totals;
@@ -118,11 +130,21 @@ Moments Rows::moments(const Chunk& chunk, const Chunk& other, Location where) {
   const auto of_chunk = [&] {
     const Value x = chunk(), number = cast(count(), x.dtype());
     const Value centre = kiln::sum(x, 1, keep_dims) / maximum(number, 1);
-    Var centred = x - centre;
-    for (auto _ : when(!state_.is_exact() && count() < x.dim(1)))
-      centred = kiln::where(inside(), centred, 0);
-    const Value y = other ? other() : Value(), square = centred * centred;
-    const Values sums = sum_rows(other ? Values{square, y, centred * y} : Values{square});
+    const Value y = other ? other() : Value();
+    const auto sums_of = [&](const Value& centred) {
+      const Value square = centred * centred;
+      return sum_rows(other ? Values{square, y, centred * y} : Values{square});
+    };
+    const auto whole = [&] { return sums_of(x - centre); };
+    const auto masked = [&] { return sums_of(kiln::where(inside(), x - centre, 0)); };
+    // Only sums leave the branch. A centred chunk would double the registers.
+    const Values sums =
+        state_.is_exact() ? whole()
+        : state_.tiling.cluster == 1 && state_.tiling.held
+            ? masked()
+            : either(count() < x.dim(1), masked, whole,
+                     other ? Values{centre, cast(centre, y.dtype()), centre * cast(0, y.dtype())}
+                           : Values{centre});
     Values parts = {broadcast_to(number, centre.shape()), centre, sums[0]};
     if (other) parts.insert(parts.end(), {sums[1] * (1 / maximum(number, 1)), sums[2]});
     return parts;

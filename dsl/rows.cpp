@@ -54,6 +54,21 @@ class Packed {
   Tensor run_, table_;
 };
 
+/// Where a warp has several rows, a few lanes take each, so that reductions need fewer shuffles.
+Value with_few_lanes_a_row(const Rows::State& state, const Value& chunk) {
+  const int64_t rows = state.tiling.rows, columns = state.tiling.columns;
+  const int64_t warps = state.tiling.warps, run = run_of(state.x);
+  const int64_t lanes = std::max(32 * warps / rows, trial("lanes", 8));
+  if (chunk.dim(0) == 1 || lanes >= 32 || columns <= lanes * run || columns % (lanes * run) != 0 ||
+      !state.x.is_contiguous(state.axis) || !choose(state.x.dim(state.axis) % run == 0))
+    return chunk;
+  const int64_t rows_at_once = 32 * warps / lanes;
+  if (rows % rows_at_once != 0) return chunk;
+  const Layout layout({{lanes, rows_at_once}, {run, columns / (lanes * run), rows / rows_at_once}},
+                      {{run * rows, 1}, {rows, lanes * run * rows, rows_at_once}});
+  return arrange(chunk, {chunk.shape(), layout});
+}
+
 void prefetch_next(const Rows::State& state, const Tensor& tensor) {
   if (state.next_row && tensor.rank() == state.x.rank())
     prefetch(state.window(tensor, *state.next_row, state.origin_of(0)));
@@ -63,7 +78,7 @@ void store_chunk(const Rows::State& state, const Tensor& tensor, const Tensor& w
                  const Value& chunk) {
   const Value converted = cast(chunk, tensor.dtype());
   if (Packed::suits(state, tensor)) return Packed(state, tensor).store_rows(converted);
-  store(window, converted, {.cache = static_cast<Cache>(trial("sc", 0))});
+  store(window, converted);
 }
 
 }  // namespace
@@ -163,13 +178,10 @@ Value Rows::load(const Tensor& tensor, double padding, Location where) {
           ? chunk(tensor, where)
           : copies->second.window({1, s.tiling.columns},
                                   {s.shift, assume_multiple(origin + s.shift, 16)});
-  s.loaded.push_back(
-      {tensor, padding,
-       Packed::suits(s, tensor)
-           ? Packed(s, tensor).load_rows(fill)
-           : kiln::load(window, {.padding = fill,
-                                 .cache = static_cast<Cache>(
-                                     tensor.rank() == s.x.rank() ? trial("lc", 0) : 0)})});
+  s.loaded.push_back({tensor, padding,
+                      Packed::suits(s, tensor)
+                          ? Packed(s, tensor).load_rows(fill)
+                          : with_few_lanes_a_row(s, kiln::load(window, {.padding = fill}))});
   if (s.totals.empty()) prefetch_next(s, tensor);
   return s.loaded.back().chunk;
 }

@@ -36,8 +36,9 @@ Tensor cross_entropy(Tensor logits, Tensor target, Scalar<i64> ignore_index, boo
   const Tensor each = reduce ? workspace({target.numel()}, type) : loss;
   const auto row_losses = [&](Rows& rows) {
     const Value label = load(rows.each(target));
-    const Value picked = widen(rows.pick(logits, label));
     const Normalizer row = normalizer_of(rows, logits);
+    // Any earlier, and the row's loads would wait behind the label's.
+    const Value picked = widen(rows.pick(logits, label));
     rows.store_each(
         each, if_counted(row.top - picked + log(row.total), label, logits.dim(axis), ignore_index));
   };

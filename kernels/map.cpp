@@ -3,14 +3,11 @@
 #include <algorithm>
 #include <bit>
 
-#include "kiln/dsl/trace/trial.h"
-
 namespace kiln::kernels {
 namespace {
 
-constexpr int warps = 8;
-/// Two 16-byte accesses a thread keep memory busy, and leave registers for a full SM of threads.
-constexpr int64_t tile_bytes = int64_t{warps} * 32 * 32;
+/// Two 16-byte accesses for each thread of four warps. Larger tiles are a little slower.
+constexpr int64_t tile_bytes = 4096;
 
 Value is_row_major(const Tensor& tensor) {
   Value dense = true, span = 1;
@@ -37,7 +34,7 @@ Shape arrange(std::vector<Tensor>& tensors) {
     widest = std::max(widest, size_of(tensor.dtype()));
     dense = dense && is_row_major(tensor);
   }
-  const int64_t elements = detail::trial("b", tile_bytes) / widest;
+  const int64_t elements = tile_bytes / widest;
   if (tensors[0].rank() < 2 || choose(dense)) {
     for (Tensor& tensor : tensors) tensor = tensor.flatten().expand_dims(0).expand_dims(0);
     return {1, elements};
@@ -56,7 +53,6 @@ Shape arrange(std::vector<Tensor>& tensors) {
   for (Tensor& tensor : tensors) tensor = tensor.permute(order).merge_axes(0, last - 1);
   // Both axes need long runs. Part of a sector is slow to write, so unaligned rows get fewer ends.
   const Tensor& y = tensors.back();
-  if (detail::trial("tr", 0)) return {detail::trial("tr", 0), detail::trial("tc", 0)};
   if (!y.is_contiguous(2) || choose(y.stride(1) * size_of(y.dtype()) % 32 == 0)) return {64, 64};
   const int64_t columns =
       std::bit_ceil<uint64_t>(std::max<int64_t>(choose_extent(y.dim(2), 256), 64));
@@ -101,8 +97,7 @@ void map_elements(const std::vector<Tensor>& inputs, const std::vector<Tensor>& 
   const Value down = cdiv(tensors[0].dim(1), tile[0]), across = cdiv(tensors[0].dim(2), tile[1]);
   const auto body = [&] {
     // Where orders differ, the blocks that run at once make a square too.
-    const TileIndex place = crossing
-                                ? banded_tile(block(0), down, across, detail::trial("band", 16))
+    const TileIndex place = crossing            ? banded_tile(block(0), down, across, 4)
                             : choose(down == 1) ? TileIndex{0, block(0)}
                                                 : TileIndex{block(0) / across, block(0) % across};
     const Values index = {block(1), place.row, place.column};
@@ -114,8 +109,7 @@ void map_elements(const std::vector<Tensor>& inputs, const std::vector<Tensor>& 
       store(tensors[inputs.size() + i].tile(tile, index, where),
             {cast(results.at(i), outputs[i].dtype()), where});
   };
-  launch({{down * across, tensors[0].dim(0)}, static_cast<int>(detail::trial("mw", warps))}, body,
-         where);
+  launch({{down * across, tensors[0].dim(0)}, crossing ? 8 : 4}, body, where);
 }
 
 }  // namespace kiln::kernels

@@ -80,7 +80,7 @@ Tensor cumsum_kernel(Tensor x, int axis) {
     rows.store_cumsum(y, arithmetic_type(y.dtype()), [&] { return rows.load(x); });
   };
   for_rows(x, axis, body,
-           {.elements_per_thread = size_of(y.dtype()) == 8 ? 16 : 32, .passes = Passes::one_scan});
+           {.elements_per_thread = size_of(y.dtype()) == 8 ? 16 : 0, .passes = Passes::one_scan});
   return y;
 }
 

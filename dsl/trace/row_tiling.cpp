@@ -10,7 +10,7 @@ namespace kiln::detail {
 
 namespace {
 
-constexpr int64_t longest_share = 32768;   // Of a block, in streamed rows.
+constexpr int few_warps = 4;
 constexpr int64_t most_rows_a_thread = 4;  // Each has its own statistics and addresses.
 constexpr int64_t longest_packed = 32;
 constexpr int64_t shortest_shifted = 1000;  // A shifted row takes a block of its own.
@@ -32,6 +32,47 @@ bool needs_shift(const Tensor& x, const RowsOptions& options) {
   // Column sums need all of a block's rows to have one shift, so shifts must repeat.
   return choose(x.dim(-1) >= shortest_shifted) && !is_aligned(x) &&
          (options.column_sums.empty() || is_evenly_spaced(x));
+}
+
+int64_t elements_per_thread(const Tensor& x, const RowsOptions& options) {
+  if (options.elements_per_thread > 0) return options.elements_per_thread;
+  return trial("e", size_of(x.dtype()) == 8 ? 16 : 32);
+}
+
+RowTiling packed_tiling(const Tensor& x, int64_t per_thread) {
+  const int64_t columns = choose_extent(x.dim(-1), longest_packed);
+  const int64_t each =
+      std::bit_floor<uint64_t>(std::clamp<int64_t>(per_thread / columns, 1, most_rows_a_thread));
+  const int warps = trial("few", few_warps);
+  return {.rows = 32 * warps * each, .columns = columns, .warps = warps, .packed = true};
+}
+
+/// Memory is a few percent faster when each block moves little, which aligned rows can afford.
+std::optional<RowTiling> light_tiling(const Tensor& x, const RowsOptions& options) {
+  const int64_t per_warp = 32 * 16, length_limit = trial("light", 2048 * size_of(x.dtype()));
+  const bool sums = !options.column_sums.empty();
+  const Value length = x.dim(-1);
+  if (options.elements_per_thread > 0 || size_of(x.dtype()) == 8 ||
+      options.passes == Passes::one_reduction ||
+      !choose(length > longest_packed &&
+              length <= (sums ? std::min(per_warp, length_limit) : length_limit)) ||
+      !is_aligned(x))
+    return std::nullopt;
+  const int warps = trial("lw", sums ? few_warps : 2);
+  if (choose(length > warps * per_warp)) {
+    const int more = choose_extent(cdiv(length, per_warp), 16);
+    return RowTiling{.columns = more * per_warp, .warps = more};
+  }
+  const int64_t columns = choose_extent(length, warps * per_warp);
+  const int64_t rows = std::bit_floor<uint64_t>(warps * per_warp / columns);
+  return RowTiling{.rows = rows, .columns = columns, .warps = warps};
+}
+
+/// The most elements that a block streams. Few rows need more blocks to fill the device.
+int64_t longest_share(const Tensor& x, int axis) {
+  const Tensor rows = as_rows(x, axis);
+  const Value count = rows.dim(0) * rows.dim(1);
+  return choose(count >= 2048) ? 65536 : choose(count >= 64) ? 32768 : 4096;
 }
 
 }  // namespace
@@ -57,11 +98,7 @@ bool shifts_like(const Tensor& other, const Tensor& x) {
 // them, then more warps, then a cluster shares one, and at last they are streamed.
 RowTiling choose_row_tiling(const Tensor& x, int axis, const RowsOptions& options) {
   const int width = size_of(x.dtype());
-  const int few_warps = trial("few", 4);
-  const int64_t per_thread =
-      trial("e", options.elements_per_thread > 0 ? options.elements_per_thread
-                 : width == 8                    ? 16
-                                                 : 32);
+  const int64_t per_thread = elements_per_thread(x, options);
   const int64_t per_warp = 32 * per_thread;
   const auto at_most_the_rows = [&](int64_t limit) {
     return std::bit_ceil<uint64_t>(choose_extent(as_rows(x, axis).dim(1), limit));
@@ -69,12 +106,10 @@ RowTiling choose_row_tiling(const Tensor& x, int axis, const RowsOptions& option
 
   const bool contiguous_last = axis == x.rank() - 1 && x.is_contiguous(axis);
   if (contiguous_last && choose(x.dim(axis) <= longest_packed) &&
-      choose(x.dim(axis) % run_of(x) != 0) && is_dense(x)) {
-    const int64_t columns = choose_extent(x.dim(axis), longest_packed);
-    const int64_t each = std::bit_floor<uint64_t>(
-        std::clamp<int64_t>(per_thread / columns, 1, trial("r", most_rows_a_thread)));
-    return {.rows = 32 * few_warps * each, .columns = columns, .warps = few_warps, .packed = true};
-  }
+      choose(x.dim(axis) % run_of(x) != 0) && is_dense(x))
+    return packed_tiling(x, per_thread);
+  if (contiguous_last)
+    if (const std::optional<RowTiling> light = light_tiling(x, options)) return *light;
 
   RowTiling tiling{.shifted = contiguous_last && needs_shift(x, options)};
   // Where a row's elements lie apart, neighbouring rows fill the memory's sectors.
@@ -114,12 +149,14 @@ RowTiling choose_row_tiling(const Tensor& x, int axis, const RowsOptions& option
   };
   // Many small blocks on an SM overlap each other's waits, so a cluster grows before its blocks do.
   const int widest = target().max_cluster;
-  const bool reads_again = options.passes == Passes::several;
-  for (int warps = few_warps + 1; warps <= 2 * few_warps; ++warps)
+  const bool holding_pays = options.passes != Passes::one_reduction;
+  for (int warps = few_warps + 1; warps <= 2 * few_warps && holding_pays; ++warps)
     if (holds(1, warps)) return tiling;
-  for (int cluster = 3; cluster <= widest && reads_again; ++cluster)
+  for (int cluster = 3; cluster <= widest && holding_pays; ++cluster)
     if (holds(cluster, few_warps)) return tiling;
-  for (int warps = few_warps + 1; warps <= most_warps && reads_again; ++warps)
+  const bool reads_again = options.passes == Passes::several;
+  for (int warps = few_warps + 1;
+       warps <= (reads_again ? most_warps : 2 * few_warps) && holding_pays; ++warps)
     if (holds(widest, warps)) return tiling;
 
   // With few rows in flight, a second pass finds more of them in L2. A scan's blocks meet in each
@@ -132,7 +169,8 @@ RowTiling choose_row_tiling(const Tensor& x, int axis, const RowsOptions& option
   tiling.columns = warps * warp_columns;
   tiling.cluster = 1;
   // Short-lived blocks fill the last wave.
-  while (tiling.cluster < widest && choose(length > tiling.cluster * longest_share / tiling.rows))
+  const int64_t share = holding_pays || widest == 1 ? 32768 : longest_share(x, axis);
+  while (tiling.cluster < widest && choose(length > tiling.cluster * share / tiling.rows))
     tiling.cluster *= 2;
   return tiling;
 }
