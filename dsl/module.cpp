@@ -88,7 +88,7 @@ std::vector<Kernel> open(const std::string& path, std::string_view bytes, bool f
 
 const Kernel& detail::remember(const Kernel& kernel, const char* stamp) {
   if (definitions != nullptr) definitions->kernels.emplace_back(kernel, stamp);
-  return kernel;
+  return kernel;  // NOLINT(bugprone-return-const-ref-from-parameter): `define` copies it at once.
 }
 
 void detail::refuse_definition(const std::string& message) {

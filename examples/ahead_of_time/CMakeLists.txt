@@ -2,7 +2,9 @@
 cmake_minimum_required(VERSION 3.25)
 project(AheadOfTime CXX)
 
-find_package(Kiln REQUIRED)
+if(NOT TARGET Kiln::runtime)
+  find_package(Kiln REQUIRED)
+endif()
 
 kiln_add_kernels(my_kernels
   SOURCES ../python/kernels.cpp

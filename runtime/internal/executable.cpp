@@ -7,13 +7,13 @@
 namespace kiln::detail {
 namespace {
 
-const Plan& validated(const Interface& interface, const Plan& plan) {
+const Plan& validated(const Interface& interface, const Plan* plan) {
   try {
-    validate(plan, interface.parameters);
+    validate(*plan, interface.parameters);
   } catch (const Error& error) {
     refuse(interface.name, ": ", error.what());
   }
-  return plan;
+  return *plan;
 }
 
 }  // namespace
@@ -36,7 +36,7 @@ Executable::Executable(const Interface& interface, std::shared_ptr<const Variant
     : variant_(std::move(variant)),
       matching_(matching),
       checked_(checked),
-      evaluator_(validated(interface, plan())) {
+      evaluator_(validated(interface, &plan())) {
   for (const ArgumentType& type : plan().signature) {
     const size_t index = keys_.size();
     keys_.push_back(

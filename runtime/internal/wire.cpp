@@ -130,7 +130,7 @@ class Reader {
       }
       value = static_cast<T>(byte);
     } else if constexpr (Number<T>) {
-      std::memcpy(&value, take(sizeof value).data(), sizeof value);
+      take(sizeof value).copy(reinterpret_cast<char*>(&value), sizeof value);
     } else {
       fields(*this, value);
     }

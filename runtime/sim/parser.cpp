@@ -19,7 +19,9 @@ std::string unescape(std::string_view literal) {
   std::string text;
   const auto is_octal = [&](size_t i) { return literal[i] >= '0' && literal[i] <= '7'; };
   for (size_t i = 1; i + 1 < literal.size(); ++i) {
-    if (literal[i] == '\\' && is_octal(++i)) {
+    const bool escaped = literal[i] == '\\';
+    if (escaped) ++i;
+    if (escaped && is_octal(i)) {
       int code = 0;
       for (int digits = 0; digits < 3 && is_octal(i); ++digits)
         code = code * 8 + literal[i++] - '0';
