@@ -25,19 +25,6 @@ Values own_elements(const Operand& result) {
 
 ThreadValueLayout two_rows_each() { return {{64, 1}, Layout({{4, 8, 4}, 2}, {{0, 1, 16}, 8})}; }
 
-Value emulated_exp2(const Value& logits, double scale, const Value& level, int degree) {
-  if (degree == 1) {
-    const Value t = logits * (scale * 256) + ((126.945 - level) * 256 + 8388608.0);
-    return bitcast(bitcast(maximum(t, 8388608.0), i32) << 15, f32);
-  }
-  const double magic = 12582912.0 + 127;
-  const Value x = maximum(logits * scale - level, -127.0), t = add(x, magic, {});
-  const Value f = subtract(x, subtract(t, magic, {}), {});
-  const Value p = degree == 2 ? (f * 0.23842894 + 0.70344801) * f + 1.00044314
-                              : ((f * 0.05517167 + 0.24261112) * f + 0.69326099) * f + 0.99992807;
-  return p * bitcast(bitcast(t, i32) << 23, f32);
-}
-
 }  // namespace
 
 OnlineSoftmax::OnlineSoftmax(int64_t rows, SoftmaxOptions options, Location where)
@@ -100,16 +87,7 @@ Value OnlineSoftmax::make_room_quickly(const Operand& logits) {
 }
 
 Value OnlineSoftmax::weigh(const Operand& logits) {
-  Value weights = exp2(logits * options_.log2_scale - level_, fast);
-  if (options_.emulated > 0) {
-    const ThreadValueLayout layout = TiledMma{"wgmma.m64n8k16.bf16"}.c(logits.shape());
-    Values mixed = fragment(weights, layout);
-    const Values others =
-        fragment(emulated_exp2(logits, options_.log2_scale, level_, options_.degree), layout);
-    for (size_t i = 0; i < mixed.size(); ++i)
-      if (i / 4 % options_.emulated == 0) mixed[i] = others[i];
-    weights = from_fragment(mixed, layout);
-  }
+  const Value weights = exp2(logits * options_.log2_scale - level_, fast);
   sums_ += options_.parts == 1
                ? sum(weights, 1, keep_dims)
                : sum(reshape(weights, {logits.dim(0), -1, options_.parts, 2}), {1, 3});

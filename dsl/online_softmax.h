@@ -10,7 +10,6 @@ struct SoftmaxOptions {
   DType weights = bf16;  ///< What the caller rounds weights to.
   /// With 4, each lane of a tensor core's result keeps its own share of a row's sum.
   int parts = 1;
-  int emulated = 0, degree = 3;
 };
 
 /// A softmax over rows whose f32 logits arrive tile by tile. Weights are relative to a level, which

@@ -6,6 +6,7 @@
 
 #include "kiln/dsl/channel.h"
 #include "kiln/dsl/online_softmax.h"
+#include "kiln/kernels/attention_fp8.h"
 #include "kiln/kernels/attention_problem.h"
 
 namespace kiln::kernels::detail {
@@ -25,9 +26,9 @@ Schedule choose_schedule(const Problem& p, bool even, bool lse) {
   const int64_t size = std::max(p.key_size, p.value_size), bytes = size * size_of(p.q.dtype());
   const Value length = p.is_packed() ? p.q.dim(2) / maximum(p.sequence_count(), 1) : p.q.dim(2);
   const bool is_simple = !p.options.score && !p.options.keys && p.options.window == 0;
-  const int fitting = bytes > 128 || choose(length <= 128)               ? 2
-                      : size > 64 || !is_simple || choose(length > 2048) ? 3
-                                                                         : 4;
+  const int fitting = bytes > 128 || choose(length <= 128)                               ? 2
+                      : size > 64 || !is_simple || choose(length > (even ? 2048 : 4096)) ? 3
+                                                                                         : 4;
   const auto groups = static_cast<int>(tunable("groups", {2, 3, 4}, fitting));
   const int64_t keys =
       tunable("keys", {64, 96, 128, 192, 256}, bytes > 256 || groups == 4 ? 64 : 128);
@@ -38,22 +39,6 @@ Schedule choose_schedule(const Problem& p, bool even, bool lse) {
   const bool has_room =
       size <= 64 ? groups == 2 || (is_simple && !overlaps) : size <= 128 && groups == 2 && is_light;
   return {groups, keys, overlaps, tunable("hold_q", {0, 1}, has_room) != 0};
-}
-
-/// Reorders each 16 columns so that an fp8 result of wgmma is already held as a factor must be.
-Value in_factor_order(const Value& x) {
-  return reshape(permute(reshape(x, {x.dim(0), -1, 2, 4, 2}), {0, 1, 3, 2, 4}), x.shape());
-}
-
-/// v as wgmma needs it in fp8: with the keys innermost, in the order of the weights.
-Tensor reordered(const Tensor& v, int64_t size) {
-  const Tensor result = workspace({v.dim(0), v.dim(1), size, cdiv(v.dim(2), 16) * 16}, v.dtype());
-  launch({.grid = {cdiv(v.dim(2), 128), v.dim(1), v.dim(0)}}, [&] {
-    const Value tile = load(v.tile({128, size}, {block(2), block(1), block(0), 0}));
-    store(result.tile({size, 128}, {block(2), block(1), 0, block(0)}),
-          in_factor_order(transpose(tile)));
-  });
-  return result.transpose();
 }
 
 }  // namespace
@@ -71,7 +56,7 @@ void attend_by_warpgroups(const Problem& p, const Attended& result) {
   const Tensor drawn = even ? Tensor() : workspace({}, index_type(), {.zeroed = true});
   const Value none = p.sequence_count(), tiles = p.tile_count(p.q, height);
   const Value all_heads = p.q.dim(0) * p.q.dim(1), tickets = all_heads * tiles;
-  const int64_t chunk = tunable("chunk", {0, 8, 16, 32});
+  const int64_t gate = tunable("gate", {0, 1, 2, 3, 4, 5}, s.overlaps && s.groups < 4);
 
   launch({.grid = minimum(resident_blocks(), tickets)}, [&] {
     const Pipeline qs =
@@ -79,7 +64,7 @@ void attend_by_warpgroups(const Problem& p, const Attended& result) {
     const Pipeline ks = pipeline(stages, {shared({s.keys, d}, type, "k")});
     const Pipeline vs = pipeline(stages, {shared({s.keys, e}, type, "v")});
     const Channel jobs(5);
-    Turns turns(s.overlaps && tunable("turns", {0, 1}, s.groups == 2) != 0 ? s.groups : 1);
+    Turns turns(gate == 1 ? s.groups : 1), exps(gate > 1 ? s.groups : 1);
 
     role({.registers = s.groups == 2 ? 24 : 32, .name = "producer"}, [&] {
       Var ticket = block(), old_batch = p.q.dim(0), old_head = 0, old_key = 0, old_end = 0;
@@ -122,13 +107,11 @@ void attend_by_warpgroups(const Problem& p, const Attended& result) {
     });
 
     role({.registers = 480 / s.groups / 16 * 16, .copies = s.groups, .name = "consumer"}, [&] {
-      OnlineSoftmax softmax(
-          rows, {log2_scale(p.options), type, 4, int(tunable("emulated", {0, 1, 2, 3, 4, 6, 8})),
-                 int(tunable("degree", {3, 2, 1}))});
+      OnlineSoftmax softmax(rows, {log2_scale(p.options), type, 4});
       Var out = zeros({rows, e}, f32), weights = zeros({rows, s.keys}, type);
       Var old_index = none, old_head = 0, old_query = 0;
-      const Tensor kept = chunk > 0 ? shared({rows, e}, bf16, "kept") : Tensor();
-      Var storing = nothing_pending();
+      std::optional<ChunkedSums> chunked;
+      if (type == e4m3) chunked.emplace(rows, e);
       const auto old_rows = [&](const Tensor& x, int64_t width) {
         return p.queries_of(x, p.sequence(old_index), old_head, old_query, {rows, width});
       };
@@ -148,13 +131,8 @@ void attend_by_warpgroups(const Problem& p, const Attended& result) {
       const auto finish = [&](const Value& pending, const Value& normaliser) {
         if (!normaliser.defined()) return wait(pending);
         const Value done = cast(wait(pending) * normaliser, result.out.dtype());
-        if (chunk == 0) {
-          store(old_rows(result.out, e), done);
-        } else {
-          wait(storing);
-          store(kept, done);
-          storing = copy(kept, old_rows(result.out, e));
-        }
+        const Tensor to = old_rows(result.out, e);
+        chunked ? chunked->store_result(to, done) : store(to, done);
         return zeros({rows, e}, f32);
       };
       qs.skip(role_copy());
@@ -179,7 +157,8 @@ void attend_by_warpgroups(const Problem& p, const Attended& result) {
             const Value pending = add_values();
             out = finish(pending, is_first ? turn_over(scoring) : Value());
             if (is_first)
-              for (Value _ : range(job[4] - last)) ks.consume().release(), vs.consume().release();
+              for (Value _ : range(job[4] - last))
+                ks.consume().release(), exps.take(), exps.pass(), vs.consume().release();
           }
           const Stage k = ks.consume();
           turns.take();
@@ -197,32 +176,26 @@ void attend_by_warpgroups(const Problem& p, const Attended& result) {
                       key = j * s.keys + iota(products.shape(), 1);
           const Value logits =
               scoring.masked(scoring.logits(products, row, key), row, key, at_edge);
+          exps.take();
           const Value factor =
               is_first ? softmax.make_room_for(logits) : softmax.make_room_quickly(logits);
-          const Value exact = softmax.weigh(logits);
+          const int64_t early = gate < 2 ? s.keys : s.keys * (6 - gate) / 4;
+          Value exact = softmax.weigh(slice(logits, 1, 0, early));
           if (s.overlaps) out = finish(pending_sums, normaliser);
           if (!is_first) out = rescaled(out, factor);
+          exps.pass();
+          if (early < s.keys)
+            exact = concatenate({exact, softmax.weigh(slice(logits, 1, early, s.keys - early))}, 1);
           weights = cast(type == e4m3 ? in_factor_order(exact) : exact, type);
         };
         step(last, true);
         old_index = job[0], old_head = job[1], old_query = query;
         leave_if(job[0] == none);
-        if (chunk == 0) {
-          for (Value i : range(last - first)) step(last - 1 - i, false);
+        const auto later_step = [&](const Value& i) { step(last - 1 - i, false); };
+        if (chunked) {
+          chunked->run(last - first, s.keys, out, softmax, later_step);
         } else {
-          Var kept_level = softmax.level();
-          for (Value from : range(0, last - first, chunk)) {
-            for (Value i : range(from, minimum(from + chunk, last - first)))
-              step(last - 1 - i, false);
-            for (auto _ : when(from > 0))
-              out += cast(load(kept), f32) * exp2(kept_level - softmax.level(), fast);
-            for (auto _ : when(from + chunk < last - first)) {
-              wait(storing);
-              store(kept, cast(out, bf16));
-              out = zeros({rows, e}, f32);
-              kept_level = softmax.level();
-            }
-          }
+          for (Value i : range(last - first)) later_step(i);
         }
       }
     });

@@ -133,17 +133,15 @@ void all_together(const Backward& pass, const Tensor& dk, const Tensor& dv) {
   });
 }
 
-/// Two warpgroups have 64 keys each, and run out of step, so that one's softmax is beside the
-/// other's products. Each computes half of the gradient of q, from both halves of the scores'.
+/// Two warpgroups have 64 keys each. Each computes half of the gradient of q, from both halves of
+/// the scores'. It does so one step late, so that the two can run out of step, with one's softmax
+/// beside the other's products. A step of zeros comes before the first.
 void split_by_keys(const Backward& pass, const Tensor& dk, const Tensor& dv) {
   const int64_t d = pass.p.key_size, e = pass.p.value_size, rows = pass.rows;
-  const int order = static_cast<int>(tunable("order", {0, 1, 2, 3, 4}, rows == 64 ? 2 : 0));
-  const KeyBlock own(pass, static_cast<int>(tunable("stages", {2, 3}, rows == 128 ? 2 : 3)));
+  const KeyBlock own(pass, rows == 128 ? 2 : 3);
   const std::optional<Pipeline> handed =
-      pass.adds ? std::optional(pipeline(static_cast<int>(tunable("slots", {2, 1})),
-                                         {shared({128, rows}, pass.type, "score gradients")}))
+      pass.adds ? std::optional(pipeline(2, {shared({128, rows}, pass.type, "score gradients")}))
                 : std::nullopt;
-  Turns turns(static_cast<int>(tunable("turns", {1, 2}, 1)));
   const Barriers done(1, 8, "done with k");
   own.add_producer();
   role({.registers = 240, .copies = 2, .name = "consumer"}, [&] {
@@ -171,34 +169,28 @@ void split_by_keys(const Backward& pass, const Tensor& dk, const Tensor& dv) {
       store(staged, lines);
       adding = copy(staged, own.sums_of(old_head, old_tile, me), {.add = true});
     };
-    const bool late = pass.adds && order >= 2;
-    if (late) hand_over(zeros({64, rows}, pass.type));
+    if (pass.adds) hand_over(zeros({64, rows}, pass.type));
     own.for_each_step([&](const Step& step) {
-      turns.take();
       const Value pending_products = mma_async(k, step.q().transpose(), 0);
       const Value pending_slopes = mma_async(v, step.grad().transpose(), 0);
-      turns.pass();
       const auto [exact, gains] = own.weigh(step, wait(pending_products), me * 64);
       const Value slopes = wait(pending_slopes);
       const Value gradients = cast(gains * (slopes - step.mean()), pass.type);
       const Value weights = cast(exact, pass.type);
-      if (late && order == 4) hand_over(gradients);
-      Value query_sums = late && order != 3 ? start_query_sums() : Value();
+      // Handing over beside the products is faster, where there are registers for it.
+      if (pass.adds && rows == 128) hand_over(gradients);
+      const Value query_sums = pass.adds ? start_query_sums() : Value();
       value_sums = mma_async(weights, step.grad(), value_sums);
-      if (pass.adds && order == 0) hand_over(gradients), query_sums = start_query_sums();
-      if (late && order == 3) query_sums = start_query_sums();
       key_sums = mma_async(gradients, step.q(), key_sums);
-      if (pass.adds && order > 0 && order != 4) hand_over(gradients);
-      if (pass.adds && order == 1) query_sums = start_query_sums();
-      if (late) add_query_sums(query_sums);
+      if (pass.adds && rows == 64) hand_over(gradients);
+      if (pass.adds) add_query_sums(query_sums);
       old_head = step.scoring.head, old_tile = step.index;
-      if (pass.adds && !late) add_query_sums(query_sums);
       key_sums = wait(key_sums);
       value_sums = wait(value_sums);
     });
-    const Value last = late ? start_query_sums() : Value();
+    const Value last = pass.adds ? start_query_sums() : Value();
     own.store_gradient(dv, value_sums, v, me * 64);
-    if (late) add_query_sums(last);
+    if (pass.adds) add_query_sums(last);
     done[0].arrive();
     done[0].wait(0);
     own.store_gradient(dk, key_sums * pass.p.options.scale, k, me * 64);

@@ -68,8 +68,7 @@ void seesaw(Paged& paged, const Tensor& cache) {
         paged.clear_unused(share, j, {mine[0], rest[0]});
         rest.release();
         const Value logits = paged.logits(share, products, j),
-                    factor = tunable("quick", {0, 1}) ? softmax.make_room_quickly(logits)
-                                                      : softmax.make_room_for(logits);
+                    factor = softmax.make_room_quickly(logits);
         const Value weights = cast(softmax.weigh(logits), type);
         store(handed, weights);
         store(levels, softmax.level());

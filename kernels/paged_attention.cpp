@@ -42,14 +42,21 @@ Tensor Paged::by_rows(const Tensor& x) const {
   return x.unflatten(1, {cache_.dim(1), x.dim(1) / cache_.dim(1)}).flatten(2, 3);
 }
 
-/// Enough to fill the device, and more where the last wave of blocks would be too empty.
+/// Enough to fill the device, more than once if lengths can differ; and more where that saves time
+/// in the last wave of blocks.
 Value Paged::count_shares() const {
   const Value places = sm_count() * tiles_.occupancy;
   const Value blocks = maximum(q_.dim(0) * q_.dim(1) * cdiv(q_.dim(2), tiles_.rows), 1);
-  const Value few = maximum(places * tiles_.least_waves / blocks, 1);
-  const Value is_full = cdiv(blocks * few, places) * places - blocks * few <= blocks * few / 6;
-  const Value most = clamp(page_table_.dim(1) * page_size_ / least_keys_in_a_share, 1, most_shares);
-  return clamp(where(is_full, few, 4 * places / blocks), 1, most);
+  const Value keys = cast(page_table_.dim(1) * page_size_, i64);
+  const Value most = cast(clamp(keys / least_keys_in_a_share, 1, most_shares), index_type());
+  const auto filling = [&](const Value& waves) { return clamp(places * waves / blocks, 1, most); };
+  // In keys: starting a block takes as long as 128, and joining a row as 6.
+  const auto duration = [&](const Value& shares) {
+    const Value joining = where(shares > 1, 6 * minimum(q_.dim(2), tiles_.rows), 0);
+    return cdiv(blocks * shares, places) * (keys / shares + 128 + joining);
+  };
+  const Value few = filling(where(q_.dim(0) > 1, tiles_.least_waves, 1)), many = filling(4);
+  return where(duration(many) < duration(few), many, few);
 }
 
 Paged::Share Paged::own_share() const {

@@ -124,6 +124,9 @@ class Placer {
   Operation* visit(Operation* op, State& state) {
     if (auto role = dyn_cast<RoleOp>(op)) return visit_roles(role, state);
     if (isa<scf::ForOp, scf::WhileOp>(op)) {
+      // A fence that an arrival in the loop needs for earlier accesses runs once, not in each trip.
+      if (llvm::any_of(collect<ArriveOp>(op), [](ArriveOp inner) { return !inner.getPerThread(); }))
+        fence_before(op, async_touches_, state);
       for (bool changed = true; changed;) {
         State body = state;
         changed = false;

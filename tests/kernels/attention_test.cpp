@@ -177,6 +177,18 @@ TEST_CASE("attention takes fp8") {
   on("sm_89", {e4m3, {1, 2, 1, 70, 101, 64}}).check_forward();
 }
 
+TEST_CASE("fp8 attention sums many keys in chunks") {
+  // On the GPU, one long sum of these values would be a tenth too small.
+  Inputs inputs(e4m3, {1, 1, 1, 3, 8300, 128});
+  for (double& value : inputs.v.values) value = value > 0 ? 1 : 1.5;
+  // The level rises between two chunks, in the first row.
+  for (int64_t i = 0; i < 128; ++i) inputs.k.values[3000 * 128 + i] = inputs.q.values[i];
+  const Truth truth = attend(inputs.heads, inputs.q, inputs.k, inputs.v, 128, {});
+  for_each_result(
+      inputs.trial("attention", {inputs.q, inputs.k, inputs.v}, {}),
+      [&](const std::vector<Data>& outputs) { check_rows(outputs[0], truth.out, bf16, 12); });
+}
+
 TEST_CASE("attention takes f32, and any strides") {
   Inputs(f32, {2, 4, 2, 37, 70, 24}).check_forward(every_rule());
   Inputs inputs(bf16, {2, 2, 1, 70, 90, 40});

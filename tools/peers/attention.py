@@ -173,7 +173,7 @@ def standard_cases(kind: str) -> list[str]:
     cases = {
         "forward": every,
         "backward": every,
-        "fp8": grid([128, 256], [16384]),
+        "fp8": [*grid([128, 256], [16384]), "size=128 length=16384 mean=1"],
         "packed": both(["size=128"]),
         "plain": grid([128], [1024, 4096, 16384]),
         "decode": [f"batch=64 length=8192 page={page}" for page in (16, 64)],
