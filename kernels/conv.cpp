@@ -84,7 +84,10 @@ Value take_digit(Value& number, const Value& radix) {
 void convolve(const Problem& p) {
   const int spatial = static_cast<int>(p.axes.size());
   const int64_t inputs = specialize(p.weights.dim(2));
-  const Value outputs = p.weights.dim(3);
+  // TMA can store the result only if its rows are known to be whole 16-byte runs.
+  const int run = 16 / size_of(p.y.dtype());
+  const Value outputs =
+      assume_multiple(p.weights.dim(3), choose(p.weights.dim(3) % run == 0) ? run : 1);
   std::vector<Slide> slides, interleaved;
   Value places = p.x.dim(0);
   int phases = 1;

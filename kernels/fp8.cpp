@@ -51,13 +51,15 @@ Tensor as_matrix(Tensor scales) {
 Value as_row(const Value& scales) { return scales.rank() == 0 ? scales : transpose(scales); }
 
 /// Two warpgroups on one tile hide each other's promotions, which two that take turns cannot.
-std::vector<Blocking> scaled_blockings(bool promotes) {
+std::vector<Blocking> scaled_blockings(bool promotes, bool skinny) {
   constexpr int64_t k = block_side;
   if (!target().wgmma) return {{128, 128, k, 8}, {64, 64, k, 4}};
   std::vector<Blocking> list{{128, 256, k, 8}, {128, 256, k, 8, 2}, {128, 128, k, promotes ? 8 : 4},
                              {128, 64, k, 8},  {64, 128, k, 8},     {64, 64, k, 8}};
-  if (tunable("extra", {0, 1}, 0) == 1)
-    list = {{64, 112, k, 4}, {128, 112, k, 8}, {64, 128, k, 4}, {256, 64, k, 8}};
+  // Reading b takes the time, and these widths put more SMs to it.
+  if (skinny)
+    list = {{64, 128, k, 8}, {64, 112, k, 4}, {64, 96, k, 8},
+            {64, 64, k, 8},  {64, 48, k, 4},  {64, 32, k, 4}};
   return list;
 }
 
@@ -77,13 +79,14 @@ Tensor scaled_matmul(Tensor a, Tensor b, Tensor a_scale, Tensor b_scale, DType d
 
   a = in_aligned_rows(a), b = in_aligned_rows(b.transpose()).transpose();
   const bool promotes = !fast_accumulation || left.varies_along_k() || right.varies_along_k();
-  const Blocking t =
-      choose_blocking(scaled_blockings(promotes), {c.dim(0), c.dim(1), a.dim(1), block_side});
+  const bool skinny = !right.varies_along_k() && choose(c.dim(0) <= 64);
+  const Blocking t = choose_blocking(scaled_blockings(promotes, skinny),
+                                     {c.dim(0), c.dim(1), a.dim(1), block_side});
   const int64_t width = promotes ? std::min(t.n, block_side) : t.n, parts = t.n / width;
   const Value rows = cdiv(c.dim(0), t.m), columns = cdiv(c.dim(1), t.n);
-  const Cache once = tunable("stream", {0, 1}, 0) == 1 ? Cache::streaming : Cache::standard;
+  const Cache once = choose(rows == 1) ? Cache::streaming : Cache::standard;
   launch_blocks(t, rows, columns, [&] {
-    for (auto [i, j] : my_tiles(rows, columns)) {
+    for (auto [i, j] : my_tiles(rows, columns, tunable("band", {8, 16, 24, 32}, 16))) {
       // Scales that take few registers are loaded early, and applied together.
       Value early = left.varies_along_k() ? 1 : left.at(i * t.m, t.m, 0);
       if (right.is_single()) early = early * right.at(0, t.n, 0);

@@ -13,9 +13,10 @@ struct GroupTile {
   Value row, end;  ///< The tile's first row, and the end of its group's.
   Value column;
 
-  /// This tile of a result, which ends where its group does.
+  /// This tile of a result, which ends where its group does. TMA needs to see that `row` is
+  /// not negative.
   Tensor in(const Tensor& matrix, const Shape& shape) const {
-    return matrix.slice(0, 0, end).window(shape, {row, column * shape[1]});
+    return matrix.slice(0, 0, end).window(shape, {maximum(row, 0), column * shape[1]});
   }
 };
 

@@ -1,3 +1,5 @@
+#include <bit>
+
 #include "kiln/kernels/blocking.h"
 #include "kiln/kernels/common.h"
 #include "kiln/kernels/families.h"
@@ -12,25 +14,30 @@ void require_group_size(int size) {
 
 Value words_for(const Value& depth) { return cdiv(depth, 32) * 4; }
 
-/// Tiles of the transposed result: the weights are the first factor, which may be in registers.
-Blocking int4_blocking(const Value& tokens, const Value& outputs, const Value& depth) {
-  if (choose(tokens > 64) && target().wgmma)
-    return choose_blocking({{128, 128, 128, 8}, {64, 128, 128, 4}}, {outputs, tokens, depth});
-  if (choose(tokens > 32))
-    return choose_blocking({{128, 64, 128, 8}, {64, 64, 128, 4}}, {outputs, tokens, depth});
-  const int64_t n = choose(tokens > 16) ? 32 : choose(tokens > 8) ? 16 : 8;
-  if (!target().wgmma) return {64, n, 256, 4};
-  const int64_t rows = tunable("rows", {32, 64, 112, 128, 256}, 128);
-  return {rows, n, tunable("depth", {256, 512, 1024}, 256),
-          static_cast<int>(rows / tunable("each", {16, 32}, 16))};
+/// Whether to share out the steps along K too, which costs a second launch. A tile takes about a
+/// cycle for each 32 weights, and a little more when it has an SM to itself.
+bool should_split(int64_t rows, const Value& tiles, const Value& depth) {
+  constexpr int second_launch = 4500;
+  const Value tile = cast(depth, i64) * rows / 32;
+  const Value uneven = maximum(cdiv(tiles, typical_sms) * tile, tile * 7 / 6);
+  return tunable("split", {0, 1}, choose(uneven > tiles * tile / typical_sms + second_launch)) == 1;
 }
 
-/// Whether to share out the steps along K too, which costs a second launch.
-bool should_split(const Blocking& t, const Value& tiles, const Value& depth) {
-  constexpr int launch_in_depth = 1536;
-  const Value uneven = cast(cdiv(tiles, typical_sms), i64) * depth,
-              even = cast(tiles, i64) * depth / typical_sms;
-  return tunable("split", {0, 1}, choose(uneven > even * 9 / 8 + launch_in_depth * 128 / t.m)) == 1;
+/// Tiles of the transposed result: the weights are the first factor, which may be in registers.
+Tiling int4_tiling(const Value& tokens, const Value& outputs, const Value& depth) {
+  const int64_t n = std::bit_ceil<uint64_t>(
+      std::max<int64_t>(8, choose_extent(tokens, target().wgmma ? 128 : 64)));
+  const int64_t m = tunable("rows", {64, 128}, n > 32 ? 128 : 64);
+  const Value tiles = cdiv(outputs, m) * cdiv(tokens, n);
+  Tiling t{.m = m,
+           .n = n,
+           .k = n > 32 ? 128 : 256,
+           .warps = static_cast<int>(m / 16),
+           .split = should_split(m, tiles, depth),
+           .transposed = true};
+  // With no second block on its SM to hide its waits, a tile takes longer steps.
+  if (n <= 16 && target().wgmma && !t.split && choose(tiles <= typical_sms)) t.k = 512;
+  return t;
 }
 
 /// x[M,K] times the transpose of the weight [N,K] that `quantize_int4` packed. The integers are
@@ -51,42 +58,35 @@ Tensor int4_matmul(Tensor x, Tensor packed, Tensor scales, std::optional<Tensor>
        4 * cast(packed.numel(), i64) + 2 * (cast(x.numel(), i64) + y.numel() + scales.numel()));
 
   x = aligned(x);
-  Blocking t = int4_blocking(x.dim(0), y.dim(1), x.dim(1));
+  Tiling t = int4_tiling(x.dim(0), y.dim(1), x.dim(1));
   t.k = std::max<int64_t>(t.k, group_size);
   const int64_t parts = t.k / group_size;
-  const bool splits = should_split(t, cdiv(y.dim(1), t.m) * cdiv(y.dim(0), t.n), x.dim(1));
-  const TileScheduler tiles({.m = t.m, .n = t.n, .k = t.k, .split = splits, .transposed = true}, 1,
-                            y.dim(0), y.dim(1), x.dim(1), f32,
+  const AccessOptions weights{.cache = t.n <= 32 ? Cache::streaming : Cache::standard};
+  const TileScheduler tiles(t, 1, y.dim(0), y.dim(1), x.dim(1), f32,
                             [&](const Value& sums, const ProductTile& tile) {
                               store(tile.of(y.expand_dims(0)), cast(sums, y.dtype()));
                             });
-  const Cache once = tunable("stream", {0, 1}, 0) == 1 ? Cache::streaming : Cache::standard;
-  launch({.grid = tiles.grid(),
-          .warps = t.warps,
-          .occupancy = static_cast<int>(tunable("blocks", {1, 2}, 1)),
-          .dependent = splits},
-         [&] {
-           // If it started the next launch too, that one's blocks would crowd onto the first idle
-           // SMs.
-           if (splits) wait_for_previous_launch();
-           for (const TileWork& work : tiles.my_work()) {
-             const Value &i = work.row, &j = work.column;
-             Var acc = zeros({t.m, t.n}, f32);
-             for (Value k : range(work.first_step, work.end_step)) {
-               const auto for_each_group = [&](const Tensor& table) {
-                 return split(load(table.transpose().tile({t.m, parts}, {i, k})), 1, parts);
-               };
-               const Values words =
-                   split(load(packed.tile({t.m, t.k / 8}, {i, k}), {.cache = once}), 1, parts);
-               const Values inputs = split(load(x.transpose().tile({t.k, t.n}, {k, j})), 0, parts);
-               const Values steps = for_each_group(scales);
-               const Values zero = zeros_given ? for_each_group(*zeros_given) : Values(parts, 8);
-               for (int64_t p = 0; p < parts; ++p)
-                 acc += mma(unpack_int4(words[p], zero[p], x.dtype()), inputs[p]) * widen(steps[p]);
-             }
-             tiles.deliver(work, acc);
-           }
-         });
+  const auto step = [&](const Value& i, const Value& j, const Value& k, Var& acc) {
+    const auto by_group = [&](const Tensor& table) {
+      return split(load(table.transpose().tile({t.m, parts}, {i, k})), 1, parts);
+    };
+    const Values words = split(load(packed.tile({t.m, t.k / 8}, {i, k}), weights), 1, parts);
+    const Values inputs = split(load(x.transpose().tile({t.k, t.n}, {k, j})), 0, parts);
+    const Values scale = by_group(scales);
+    const Values zero = zeros_given ? by_group(*zeros_given) : Values(parts, 8);
+    for (int64_t p = 0; p < parts; ++p)
+      acc += mma(unpack_int4(words[p], zero[p], x.dtype()), inputs[p]) * widen(scale[p]);
+  };
+  const int blocks = target().wgmma && t.m == 64 && t.k == 256 && t.n <= 32 ? 2 : 1;
+  launch({.grid = tiles.grid(), .warps = t.warps, .occupancy = blocks, .dependent = t.split}, [&] {
+    // Started early, the blocks that add the parts up would crowd onto the first idle SMs.
+    if (t.split) wait_for_previous_launch();
+    for (const TileWork& work : tiles.my_work()) {
+      Var acc = zeros({t.m, t.n}, f32);
+      for (Value k : range(work.first_step, work.end_step)) step(work.row, work.column, k, acc);
+      tiles.deliver(work, acc);
+    }
+  });
   tiles.finish();
   return y;
 }

@@ -7,9 +7,30 @@ namespace {
 
 std::vector<Blocking> sparse_blockings() {
   if (!target().wgmma) return {{128, 128, 64, 8}, {64, 64, 64, 4}};
-  return {{256, 192, 64, 8}, {256, 128, 128, 8}, {128, 256, 64, 8, 2}, {256, 192, 64, 8, 2},
-          {256, 128, 64, 8}, {128, 256, 64, 8},  {128, 128, 128, 8},   {64, 64, 128, 4},
-          {256, 208, 64, 8}, {256, 176, 64, 8},  {256, 128, 64, 8, 2}};
+  return {{128, 256, 64, 8},    {128, 256, 64, 8, 2},  {256, 192, 64, 8},
+          {256, 128, 128, 8},   {128, 128, 128, 8},    {64, 64, 128, 4},
+          {256, 192, 64, 8, 2}, {256, 128, 128, 8, 2}, {192, 256, 64, 12}};
+}
+
+// Positions are stored for each 64 by 64 block in the order of the threads that need them, since
+// shared memory is what limits a sparse product. See docs/products.md.
+constexpr int64_t block_side = 64, block_words = block_side * block_side / 16;
+
+Values positions_shape(const Value& rows, const Value& depth) {
+  return {cdiv(rows, block_side), cdiv(depth, block_side) * block_words};
+}
+
+/// From whole blocks to the [M,K/16] that `mma_sparse` takes.
+Value unpack_positions(const Value& blocks) {
+  const int64_t down = blocks.dim(0), across = blocks.dim(1) / block_words;
+  return reshape(permute(reshape(blocks, {down, across, 4, 8, 4, 2}), {0, 2, 5, 3, 1, 4}),
+                 {down * block_side, -1});
+}
+
+Value pack_positions(const Value& positions) {
+  const int64_t down = positions.dim(0) / block_side, across = positions.dim(1) / 4;
+  return reshape(permute(reshape(positions, {down, 4, 2, 8, across, 4}), {0, 4, 1, 3, 5, 2}),
+                 {down, -1});
 }
 
 /// The matrix that `compress_sparse` made `kept` and `positions` of, times b[K,N].
@@ -20,8 +41,8 @@ Tensor sparse_matmul(Tensor kept, Tensor positions, Tensor b) {
           "kept must be [M,K/2] for b[K,N], and K a multiple of 4");
   require(size_of(positions.dtype()) == 2 && is_integer(positions.dtype()),
           "positions must be 16-bit integers");
-  require_shape(positions, {cdiv(b.dim(0), 16), kept.dim(0)},
-                "positions must be [K/16, M], rounded up");
+  require_shape(positions, positions_shape(kept.dim(0), b.dim(0)),
+                "positions must be [M/64, 256 K/64], with both quotients rounded up");
   const Tensor c = output({kept.dim(0), b.dim(1)}, b.dtype());
   work(2 * cast(c.numel(), i64) * b.dim(0), 2 * (cast(kept.numel(), i64) + b.numel() + c.numel()));
 
@@ -30,12 +51,15 @@ Tensor sparse_matmul(Tensor kept, Tensor positions, Tensor b) {
       choose_blocking(sparse_blockings(), {c.dim(0), c.dim(1), b.dim(0), 128, 22, 40});
   const Value rows = cdiv(c.dim(0), t.m), columns = cdiv(c.dim(1), t.n);
   launch_blocks(t, rows, columns, [&] {
-    for (auto [i, j] : my_tiles(rows, columns)) {
+    for (auto [i, j] : my_tiles(rows, columns, tunable("band", {8, 16, 24, 32}, 16))) {
       Var acc = zeros({t.m, t.n}, f32);
-      for (Value k : range(cdiv(b.dim(0), t.k)))
-        acc = mma_sparse(kept.tile({t.m, t.k / 2}, {i, k}),
-                         load(positions.view(u16).transpose().tile({t.m, t.k / 16}, {i, k})),
+      for (Value k : range(cdiv(b.dim(0), t.k))) {
+        const Tensor blocks =
+            positions.view(u16).tile({t.m / block_side, t.k / block_side * block_words}, {i, k});
+        acc = mma_sparse(kept.tile({t.m, t.k / 2}, {i, k}), unpack_positions(load(blocks)),
                          b.tile({t.k, t.n}, {k, j}), acc);
+        if (tunable("overlap", {0, 1}, 1) == 0) acc = wait(acc);
+      }
       store(c.tile({t.m, t.n}, {i, j}), cast(acc, c.dtype()));
     }
   });
@@ -58,15 +82,15 @@ void refuse_crowded(const Value& fours, const Values& origin) {
 }
 
 /// Gives kept[M,K/2], the two largest magnitudes in each four along a row of w[M,K], and their
-/// positions[K/16,M]. Unless it may `prune`, the other two must be zero.
+/// positions. Unless it may `prune`, the other two must be zero.
 void compress_sparse(Tensor w, bool prune) {
   require(w.rank() == 2 && is_half(w.dtype()), "w must be a matrix of f16 or bf16");
   require(w.dim(1) % 4 == 0, "a row's length must be a multiple of 4");
   const Tensor kept = output({w.dim(0), w.dim(1) / 2}, w.dtype());
-  const Tensor positions = output({cdiv(w.dim(1), 16), w.dim(0)}, i16);
-  constexpr int64_t rows = 32, width = 128;
+  const Tensor positions = output(positions_shape(w.dim(0), w.dim(1)), i16);
+  constexpr int64_t rows = block_side, width = 128;
   const Value columns = cdiv(w.dim(1), width);
-  launch({.grid = cdiv(w.dim(0), rows) * columns, .warps = 4}, [&] {
+  launch({.grid = cdiv(w.dim(0), rows) * columns, .warps = 8}, [&] {
     const Values at{block() / columns, block() % columns};
     const Value fours = reshape(load(w.tile({rows, width}, at)), {rows, width / 4, 4});
     if (!prune) refuse_crowded(fours, {at[0] * rows, at[1] * width});
@@ -82,8 +106,8 @@ void compress_sparse(Tensor w, bool prune) {
     const Value pairs = where(iota({1, 1, 2}, 2) == 0, pick(i), pick(j));
     store(kept.view(u16).tile({rows, width / 2}, at), cast(reshape(pairs, {rows, -1}), u16));
     const Value nibbles = reshape(i | (j ^ 1) << 2, {rows, width / 16, 4});
-    store(positions.transpose().tile({rows, width / 16}, at),
-          cast(sum(nibbles << 4 * iota(nibbles.shape(), 2), 2), i16));
+    store(positions.tile({1, width / block_side * block_words}, at),
+          pack_positions(cast(sum(nibbles << 4 * iota(nibbles.shape(), 2), 2), i16)));
   });
 }
 

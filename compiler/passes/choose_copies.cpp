@@ -78,6 +78,9 @@ void choose_copies(LaunchOp launch) {
                                                              : "";
     if (why_not.empty() && tma_axes(global, &why_not) && !runs_line_up(global, shared, 16))
       why_not = "the shared tensor's rows do not line up with it";
+    if (why_not.empty() && !loads &&
+        global.edge_multiple(global.contiguous_axis()) * global.bytes % 16 != 0)
+      why_not = "it would write past the end of a row that is no multiple of 16 bytes";
     if (why_not.empty()) {
       copy.setEngine(Engine::tma);
       // Only data-centre cards multicast in hardware.

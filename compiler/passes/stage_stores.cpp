@@ -97,9 +97,11 @@ class Slicer {
 void stage(StoreOp store, Value tile, LaunchOp launch) {
   Access access = *Access::of(store);
   const Team team(store);
-  // TMA's writes stay unordered for long, so no other access may depend on them.
+  // TMA's writes stay unordered for long, so no other access may depend on them. They also come in
+  // whole 16 bytes, even at the end of a row.
   const bool by_tma = !store.getNoTma() && tma_axes(access) && !collect<MmaOp>(launch).empty() &&
-                      touches_on(access.global, launch).size() == 1;
+                      touches_on(access.global, launch).size() == 1 &&
+                      access.edge_multiple(axis) * access.bytes % 16 == 0;
   const int64_t room = (target_of(store).shared_bytes / std::max<int>(1, launch.getOccupancy()) -
                         shared_bytes_so_far(launch) - 1024) /
                        team.copies;

@@ -216,10 +216,11 @@ class BulkCopy {
     copy.type = map_.type();
     std::array<uint8_t, chunk_bytes> fill{};
     if (map_.fills_with_nan != 0) fill.fill(0xFF);
-    // Each row has these bytes inside the tensor, if it has any.
+    // Each row has these bytes inside the tensor, if it has any. A store writes whole chunks.
     const int64_t begin = std::clamp<int64_t>(in_bytes(-start_[0]), 0, row_bytes);
-    const int64_t end = std::clamp<int64_t>(
+    const int64_t within = std::clamp<int64_t>(
         in_bytes(static_cast<int64_t>(map_.extents[0]) - start_[0]), begin, row_bytes);
+    const int64_t end = stores() ? (within + step - 1) / step * step : within;
 
     std::array<int64_t, TensorMap::max_rank> pixel = start_;
     for (uint64_t row = 0; row < rows; ++row) {

@@ -43,10 +43,16 @@ TEST_CASE("sparse_matmul of a compressed weight equals the dense product") {
 }
 
 TEST_CASE("compress_sparse prunes to the two largest, in the documented format") {
-  const Data w{f16, {1, 8}, {1, -5, 2, 3, 7, 7, 7, 0}};
+  constexpr int64_t row = 27, column = 96;
+  Data w{f16, {30, 104}, std::vector<double>(30 * 104)};
+  std::ranges::copy(std::array{1, -5, 2, 3, 7, 7, 7, 0}, &w.values[row * 104 + column]);
   const std::vector<Data> out = results({"compress_sparse", {w}, {{"prune", true}}});
-  CHECK(out[0].values == std::vector<double>{-5, 3, 7, 7});
-  CHECK(out[1].values == std::vector<double>{1 | (3 ^ 1) << 2});
+  CHECK(std::ranges::equal(std::span(&out[0].values[(row * 104 + column) / 2], 4),
+                           std::array{-5, 3, 7, 7}));
+  std::vector<double> positions(512);
+  positions[256 + row / 16 * 64 + row % 8 * 8 + column % 64 / 16 * 2 + row / 8 % 2] = 1 | (3 ^ 1)
+                                                                                              << 2;
+  CHECK(out[1].values == positions);
 }
 
 TEST_CASE("compress_sparse refuses a weight that is not 2:4") {
@@ -56,7 +62,7 @@ TEST_CASE("compress_sparse refuses a weight that is not 2:4") {
   std::string printed;
   const auto device = make_simulator({.print = [&](std::string_view text) { printed += text; }});
   const Array weight(*device, bf16, w.shape, w.values), kept(*device, bf16, {50, 100}),
-      positions(*device, i16, {13, 50});
+      positions(*device, i16, {1, 1024});
   const std::vector<Argument> arguments{weight, kept, positions};
   CHECK_THROWS_WITH(library_kernel("compress_sparse").launch(*device, {arguments, {}}),
                     Catch::Matchers::ContainsSubstring("not 2:4") &&

@@ -217,6 +217,30 @@ TEST_CASE("two consumers take independent trips in turn, unless one needs anothe
   CHECK_THAT(in.decisions(chained), ContainsSubstring("do not take turns: a Var carries"));
 }
 
+TEST_CASE("a result whose rows end within 16 bytes leaves what follows them alone") {
+  const Operands in("sm_90a", 64);
+  constexpr int64_t columns = 50;
+  for (const bool by_copy : {false, true}) {
+    const Kernel kernel = jit([=](Tensor a, Tensor b) {
+      const Tensor c = output({side, b.dim(1)}, f16);
+      launch({}, [&] {
+        const Value result = cast(plain(a, b, 0, zeros({side, side}, f32)), f16);
+        const Tensor staged = shared({side, side}, f16), place = c.tile({side, side}, {0, 0});
+        store(by_copy ? staged : place, result);
+        if (by_copy) wait(copy(staged, place));
+      });
+    });
+    const Array whole(in.device, f16, {side, side}, Numbers(side * side, 999));
+    const auto first_columns = [&](const Array& x) {
+      return x.strided({side, columns}, {side, 1});
+    };
+    kernel.launch(in.device, call_with(in.a, first_columns(in.b), first_columns(whole)));
+    CHECK(whole.doubles() == sums(side, [&](auto i, auto j, auto k) {
+            return j < columns ? in.x(i, k) * in.y(k, j) : k == 0 ? 999 : 0;
+          }));
+  }
+}
+
 TEST_CASE("stages that do not fit are refused with their sizes") {
   CHECK_THROWS_WITH(
       Operands("sm_90a", 64).run_with(loop_of(plain, 16)),
