@@ -25,6 +25,7 @@ add_library(kiln-runtime SHARED
   internal/launcher.cpp
   internal/parallel.cpp
   internal/rehearsal.cpp
+  internal/replay.cpp
   internal/text.cpp
   internal/variant_table.cpp
   internal/winners.cpp

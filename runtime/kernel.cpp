@@ -32,11 +32,35 @@ struct Selection {
   const detail::Executable& executable;
 };
 
-Device& device_for(const BoundCall& call) {
-  for (int i = 0; i < call.size(); ++i) {
-    if (call.tensor(i).device >= 0) return cuda::current_gpu(call.tensor(i).device);
-  }
+Device& device_for(const Call& call) {
+  const auto is_on_gpu = [](const Argument& argument) {
+    return argument.kind == Argument::Kind::tensor && argument.tensor.device >= 0;
+  };
+  for (const Argument& argument : call.positional)
+    if (is_on_gpu(argument)) return cuda::current_gpu(argument.tensor.device);
+  for (const Named& named : call.named)
+    if (is_on_gpu(named.value)) return cuda::current_gpu(named.value.tensor.device);
   return cuda::current_gpu(0);
+}
+
+/// Gives 0, or else the bytes of workspace for want of which it did not launch.
+size_t plan_and_launch(VariantTable& table, Device& device, void* stream, const Call& call,
+                       const detail::Replay& replay, bool allocates) {
+  const BoundCall bound(table.interface(), call);
+  check_devices(bound, device);
+  detail::Values values;
+  const detail::Executable& executable = table.select(device, bound, values);
+  const size_t wanted = allocates ? 0 : workspace_bytes(executable, bound, device, values);
+  if (wanted > 0) return wanted;
+  const cuda::NvtxRange range(table.interface().name.c_str());
+  launch(executable, bound, device, stream, call.workspace, values, replay);
+  return 0;
+}
+
+size_t start(VariantTable& table, Device& device, void* stream, const Call& call, bool allocates) {
+  const detail::Replay replay(table.edition(), device, call);
+  if (replay.run(table.interface().name.c_str(), stream)) return 0;
+  return plan_and_launch(table, device, stream, call, replay, allocates);
 }
 
 }  // namespace
@@ -69,24 +93,13 @@ Kernel Kernel::with(const Configuration& configuration) const {
 }
 
 void Kernel::launch(Stream stream, const Call& call) const {
-  const cuda::NvtxRange range(name().c_str());
-  const BoundCall bound(table_->interface(), call);
-  Device& device = stream.device != nullptr ? *stream.device : device_for(bound);
-  check_devices(bound, device);
-  detail::Values values;
-  const auto& executable = table_->select(device, bound, values);
-  detail::launch(executable, bound, device, stream.handle, call.workspace, values);
+  Device& device = stream.device != nullptr ? *stream.device : device_for(call);
+  start(*table_, device, stream.handle, call, true);
 }
 
 size_t detail::launch_unless_workspace_is_needed(const Kernel& kernel, Device& device, void* stream,
                                                  const Call& call) {
-  Selection chosen(kernel.table(), device, call);
-  check_devices(chosen.call, device);
-  const size_t bytes = workspace_bytes(chosen.executable, chosen.call, device, chosen.values);
-  if (bytes > 0) return bytes;
-  const cuda::NvtxRange range(kernel.name().c_str());
-  launch(chosen.executable, chosen.call, device, stream, {}, chosen.values);
-  return 0;
+  return start(kernel.table(), device, stream, call, false);
 }
 
 std::vector<TensorView> Kernel::outputs(const Device& device, const Call& call) const {

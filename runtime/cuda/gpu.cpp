@@ -430,7 +430,7 @@ class Gpu final : public Device {
   int ordinal_, capability_, sm_count_;
   std::string_view target_;
   std::atomic<Handle> pool_ = nullptr;
-  detail::Memo<EncodedMap> recent_maps_{1024, {}};
+  detail::Memo<EncodedMap, 1024> recent_maps_;
   std::mutex mutex_;
   std::unordered_map<Handle, Entry> entries_;
   // By image, and never unloaded: a captured graph may outlive every handle to its kernels.

@@ -113,7 +113,7 @@ Evaluator::Evaluator(const Plan& plan) {
       (operands.empty() ? sizes_ : from_sizes_).push_back({e, id});
     }
   }
-  constexpr size_t cheap_steps = 24, remembered_sizes = 16;
+  constexpr size_t cheap_steps = 24;
   if (from_sizes_.size() <= cheap_steps) return;
   for (const Step& size : sizes_) {
     remembered_.push_back(size.result);
@@ -122,7 +122,7 @@ Evaluator::Evaluator(const Plan& plan) {
   for (ExprId id = 0; id < std::ssize(wanted); ++id)
     if (wanted[id] && follows_sizes[id]) remembered_.push_back(id);
   // An entry's last element says whether it is filled.
-  recent_.emplace(remembered_sizes, std::vector<int64_t>(remembered_.size() + 1));
+  recent_.emplace(std::vector<int64_t>(remembered_.size() + 1));
 }
 
 void Evaluator::run(const std::vector<Step>& steps, const Environment& environment,

@@ -56,7 +56,7 @@ class Evaluator {
   std::array<std::vector<Step>, 3> steps_;  // The rest.
   // For a plan with a costly heuristic. An entry has the values of `remembered_`: the sizes, and
   // what is wanted of all that follows from them.
-  std::optional<Memo<std::vector<int64_t>>> recent_;
+  std::optional<Memo<std::vector<int64_t>, 16>> recent_;
   std::vector<ExprId> remembered_;
 };
 

@@ -118,13 +118,14 @@ class Scratch {
 class Launcher {
  public:
   Launcher(const Plan& plan, const Loaded& loaded, const BoundCall& call, Device& device,
-           const Scratch& scratch, Values& values)
+           const Scratch& scratch, Values& values, const Replay& replay)
       : plan_(plan),
         loaded_(loaded),
         call_(call),
         device_(device),
         scratch_(scratch),
-        values_(values) {}
+        values_(values),
+        replay_(replay) {}
 
   void check() const {
     for (const Launch& launch : plan_.launches) {
@@ -229,9 +230,11 @@ class Launcher {
     for (int axis = 0; axis < 3; ++axis) config.grid[axis] = values_[launch.grid[axis]];
     if (device_.is_simulator()) {
       start_with_regions(loaded_.functions[index], config, arguments.data(), stream);
-    } else {
-      device_.launch(loaded_.functions[index], config, arguments.data(), stream);
+      return;
     }
+    device_.launch(loaded_.functions[index], config, arguments.data(), stream);
+    if (plan_.launches.size() == 1 && scratch_.bytes() == 0)
+      replay_.offer(loaded_.functions[index], config, launch, arguments.data());
   }
 
   /// Under its own name, or as the output that takes its place.
@@ -285,6 +288,7 @@ class Launcher {
   Device& device_;
   const Scratch& scratch_;
   Values& values_;
+  const Replay& replay_;
   bool launched_ = false;
 };
 
@@ -318,7 +322,7 @@ size_t workspace_bytes(const Executable& executable, const BoundCall& call, Devi
 }
 
 void launch(const Executable& executable, const BoundCall& call, Device& device, void* stream,
-            WorkspaceView workspace, Values& values) {
+            WorkspaceView workspace, Values& values, const Replay& replay) {
   const Plan& plan = executable.plan();
   if (call.size() < std::ssize(plan.signature)) {
     refuse(call.interface().name, ": ", call.interface().label(call.size()), " is missing: pass a ",
@@ -332,7 +336,7 @@ void launch(const Executable& executable, const BoundCall& call, Device& device,
     scratch.acquire(call, workspace, device, stream);
     executable.advance(Stage::workspace, call, {.workspaces = scratch.addresses()}, values);
   }
-  Launcher launcher(plan, loaded, call, device, scratch, values);
+  Launcher launcher(plan, loaded, call, device, scratch, values, replay);
   launcher.check();
   scratch.zero(device);
   launcher.run(stream);

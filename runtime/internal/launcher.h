@@ -1,6 +1,7 @@
 #pragma once
 
 #include "kiln/runtime/internal/executable.h"
+#include "kiln/runtime/internal/replay.h"
 
 // The steps of a call after its variant is selected.
 namespace kiln::detail {
@@ -13,6 +14,6 @@ size_t workspace_bytes(const Executable& executable, const BoundCall& call, Devi
 
 /// Makes every remaining check, and only then launches.
 void launch(const Executable& executable, const BoundCall& call, Device& device, void* stream,
-            WorkspaceView workspace, Values& values);
+            WorkspaceView workspace, Values& values, const Replay& replay);
 
 }  // namespace kiln::detail

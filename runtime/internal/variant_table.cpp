@@ -199,6 +199,12 @@ void VariantTable::retire_variants() {
     executable.retire();
     return false;
   });
+  edition_ = new_edition();
+}
+
+uint64_t VariantTable::new_edition() {
+  static std::atomic<uint64_t> last = 0;
+  return ++last;
 }
 
 void VariantTable::explain_miss(std::string_view target, const BoundCall& call) const {

@@ -31,6 +31,8 @@ class VariantTable {
   const Interface& interface() const { return interface_; }
   const VariantSource* source() const { return source_.get(); }
   std::vector<std::shared_ptr<const Variant>> variants() const;
+  /// Shared with no other table, and new after `retire_variants`.
+  uint64_t edition() const { return edition_.load(std::memory_order_acquire); }
 
   /// The variant for `call`, compiled if need be. The call has passed its checks, and `values`
   /// holds the first stage.
@@ -53,6 +55,7 @@ class VariantTable {
     std::thread::id thread;
   };
 
+  static uint64_t new_edition();
   const Executable* find(const Place& place, const BoundCall& call, Values& values) const;
   const Executable& compile(const Place& place, const BoundCall& call, Values& values);
   std::vector<Winner> winners(const Place& place, const BoundCall& call) const;
@@ -64,6 +67,7 @@ class VariantTable {
   std::shared_ptr<const VariantSource> source_;
   std::optional<Configuration> fixed_;  // If set, winners are not looked for.
   GrowingList<Executable> executables_;
+  std::atomic<uint64_t> edition_ = new_edition();
 
   std::mutex mutex_;
   std::condition_variable finished_;

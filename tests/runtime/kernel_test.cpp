@@ -24,8 +24,9 @@ class RecordingDevice : public IdleDevice {
                         uint32_t) override {
     return &entries.emplace_back(entry);
   }
-  void encode_tensor_map(const detail::TensorMapSpec& spec, void*) override {
+  void encode_tensor_map(const detail::TensorMapSpec& spec, void* map) override {
     maps.push_back(spec);
+    std::memcpy(map, static_cast<const void*>(&spec.address), sizeof spec.address);
   }
   void launch(detail::Function function, const detail::LaunchConfig& with, void** arguments,
               void* stream) override {
@@ -74,6 +75,52 @@ TEST_CASE("arguments bind by position, by name and by default") {
   CHECK_ERROR("no parameter 'k'; it takes x, factor", scale(device, x, y, Named{"k", 1}));
   CHECK_ERROR("given twice", scale(device, x, y, Named{"factor", 1}, Named{"factor", 2}));
   CHECK(device.log.empty());
+}
+
+TEST_CASE("a repeated call is launched as before, and one that differs is not taken for it") {
+  RecordingDevice device, other;
+  device.words.resize(4);
+  const Kernel scale = scale_kernel();
+  const auto changed = [](TensorView view, const std::function<void(TensorView&)>& change) {
+    change(view);
+    return view;
+  };
+  const auto after_repeats = [&](Stream stream, const auto&... arguments) {
+    for (int i = 0; i < 4; ++i) scale(device, x, y, Named{"factor", 2});
+    CHECK(device.words == std::vector<int64_t>{0x1000, 0x40000000, 100, 0x9000});
+    scale(stream, arguments...);
+  };
+  const Named two{"factor", 2};
+  after_repeats(Stream(device, reinterpret_cast<void*>(5)), x, y, two);
+  CHECK(device.log.back() == "scale on 5");
+  after_repeats(device, x, y, Named{"factor", 4});
+  CHECK(device.words[1] == 0x40800000);
+  after_repeats(device, x, view_at(0xa000, f32, {100}), two);
+  CHECK(device.words[3] == 0xa000);
+  after_repeats(other, x, y, two);
+  CHECK(other.log == Log{"scale on 0"});
+  CHECK_ERROR("no parameter 'factot'", after_repeats(device, x, y, Named{"factot", 2}));
+  for (const TensorView& wrong :
+       {changed(y, [](auto& v) { v.read_only = true; }), changed(y, [](auto& v) { v.device = 1; }),
+        changed(y, [](auto& v) { v.dtype = i32; }), changed(y, [](auto& v) { v.rank = 0; }),
+        changed(y, [](auto& v) { v.shape[0] = 96; }),
+        changed(y, [](auto& v) { v.strides[0] = 0; })})
+    CHECK_ERROR("output 0", after_repeats(device, x, wrong, two));
+
+  // Each of these kernels takes the last one's place in memory.
+  device.words.resize(1);
+  for (int64_t number : {1, 2}) {
+    const Kernel mapped = like_input([&](Builder& b) {
+      b.plan.launches[0].tensor_maps = {{f32, b.op(Op::address, 0), {b.constant(100)}, {}, {4}}};
+      b.plan.launches[0].arguments = {{true, 0}};
+      b.plan.launches[0].grid[0] = b.constant(number);
+    });
+    device.maps.clear();
+    for (int i = 0; i < 5; ++i) mapped(device, x, y);
+    CHECK(device.maps.size() == 2);
+    CHECK(device.words[0] == 0x1000);
+    CHECK(device.config.grid[0] == number);
+  }
 }
 
 TEST_CASE("a wrong tensor is named before any launch") {

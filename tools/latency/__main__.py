@@ -60,9 +60,10 @@ def show(title: str, ours: float, theirs: float, unit: str, peer: str = "Triton"
 
 def launches(root: Path, _: int) -> None:
     for line in run(root, BUILD / "bin/launch-latency").splitlines():
-        name, maps, ours, bare = line.split()
+        name, maps, ours, first, bare = line.split()
         title = f"launch from C++, {name}, {maps} tensor maps"
         show(title, float(ours), float(bare), "us", "driver")
+        show("  with an output at a new address", float(first), float(bare), "us", "driver")
     for name, (ours, theirs) in probe(root, "launch", "both", "add", "matmul").items():
         show(f"launch from Python, {name}", ours * 1e6, theirs * 1e6, "us")
 

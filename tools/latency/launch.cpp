@@ -1,5 +1,6 @@
-// Prints, for each kernel, the host's microseconds for a call through Kiln and for a bare
-// cuLaunchKernelEx of the same entry with arguments, tensor maps too, that were made beforehand.
+// Prints, for each kernel, the host's microseconds for a call through Kiln, for one on new memory,
+// and for a bare cuLaunchKernelEx of the same entry with arguments, tensor maps too, that were made
+// beforehand.
 #include <dlfcn.h>
 
 #include <algorithm>
@@ -69,10 +70,11 @@ auto* driver_function(const char* name) {
   return reinterpret_cast<int (*)(Arguments...)>(dlsym(dlopen("libcuda.so.1", RTLD_NOW), name));
 }
 
-/// Short, so that the driver's queue never fills.
+/// Few, so that the driver's queue never fills.
+constexpr int runs = 100;
+
 template <class Launch>
 double time_batch(const Launch& launch) {
-  constexpr int runs = 100;
   gpu().synchronize(nullptr);
   const auto start = std::chrono::steady_clock::now();
   for (int run = 0; run < runs; ++run) launch();
@@ -108,18 +110,31 @@ void measure(const char* name, const std::vector<int64_t>& shape) {
   auto* launch =
       driver_function<const cuda::LaunchConfig*, void*, void**, void**>("cuLaunchKernelEx");
 
-  std::vector<double> ours, bare;
-  for (int round = 0; round < 101; ++round) {
+  // An output that moves on at each call, as no earlier call's did.
+  constexpr int rounds = 101, step = 128;
+  const Array spare(device, bf16, {element_count(c) + int64_t{rounds} * runs * step});
+  TensorView moving = row_major(spare.view().data, bf16, shape);
+  const auto first_call = [&] {
+    kernel(device, a, b, moving);
+    moving.data = static_cast<uint16_t*>(moving.data) + step;
+  };
+
+  std::vector<double> ours, first, bare;
+  for (int round = 0; round < rounds; ++round) {
     ours.push_back(time_batch([&] { kernel(device, a, b, c); }));
+    first.push_back(time_batch(first_call));
     bare.push_back(time_batch([&] {
       if (launch(&config, function, recorder.arguments.data(), nullptr) != 0) {
         throw Error("cuLaunchKernelEx failed");
       }
     }));
   }
-  std::ranges::sort(ours);
-  std::ranges::sort(bare);
-  std::printf("%s %zu %.3f %.3f\n", name, planned.tensor_maps.size(), ours[50], bare[50]);
+  std::printf("%s %zu", name, planned.tensor_maps.size());
+  for (std::vector<double>* times : {&ours, &first, &bare}) {
+    std::ranges::sort(*times);
+    std::printf(" %.3f", (*times)[rounds / 2]);
+  }
+  std::printf("\n");
 }
 
 }  // namespace
