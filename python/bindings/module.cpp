@@ -48,6 +48,17 @@ nb::object call(nb::handle self, const nb::args& positional, const nb::kwargs& n
   return result;
 }
 
+/// As a method, `call` would have its arguments unpacked and packed again.
+PyObject* call_slot(PyObject* self, PyObject* positional, PyObject* named) noexcept try {
+  return call(self, nb::borrow<nb::args>(positional),
+              named != nullptr ? nb::borrow<nb::kwargs>(named) : nb::kwargs())
+      .release()
+      .ptr();
+} catch (...) {
+  // A bound function translates whatever it throws.
+  return PyObject_CallNoArgs(nb::cpp_function([]() -> void { throw; }).ptr());
+}
+
 std::vector<TensorView> outputs(const Kernel& kernel, const nb::args& positional,
                                 const nb::kwargs& named) {
   return query(kernel, positional, named,
@@ -154,10 +165,11 @@ void bind(nb::module_& module) {
       .def_prop_ro("shape", shape_of)
       .def("__repr__", [](const TensorView& view) { return describe(view); });
 
-  nb::class_<Kernel>(module, "Kernel")
+  static const PyType_Slot slots[] = {{Py_tp_call, reinterpret_cast<void*>(call_slot)}, {}};
+  nb::class_<Kernel>(module, "Kernel", nb::type_slots(slots),
+                     "Calling it launches, and returns the outputs: new ones, or those of out=.")
       .def_prop_ro("name", [](const Kernel& kernel) { return to_python(kernel.name()); })
       .def_prop_ro("parameters", parameters_of)
-      .def("__call__", call, "Launch, and return the outputs: new ones, or those of out=.")
       .def("outputs", outputs, "The dtypes and shapes that a call would give.")
       .def("prepare", prepare, "Compile and load what a call would need.")
       .def("configured", configured, "The same kernel with these values for its tunables.")
