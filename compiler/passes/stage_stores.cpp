@@ -101,7 +101,7 @@ void stage(StoreOp store, Value tile, LaunchOp launch) {
   // whole 16 bytes, even at the end of a row.
   const bool by_tma = !store.getNoTma() && tma_axes(access) && !collect<MmaOp>(launch).empty() &&
                       touches_on(access.global, launch).size() == 1 &&
-                      access.edge_multiple(axis) * access.bytes % 16 == 0;
+                      access.edge_multiple(access.contiguous_axis()) * access.bytes % 16 == 0;
   const int64_t room = (target_of(store).shared_bytes / std::max<int>(1, launch.getOccupancy()) -
                         shared_bytes_so_far(launch) - 1024) /
                        team.copies;
