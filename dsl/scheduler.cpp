@@ -3,6 +3,7 @@
 #include <bit>
 
 #include "kiln/dsl/host.h"
+#include "kiln/dsl/math.h"
 #include "kiln/dsl/pipeline.h"
 #include "kiln/dsl/shape.h"
 
@@ -67,7 +68,8 @@ Value TileScheduler::steps_before(const Value& turn) const {
 
 TileWork TileScheduler::work_at(const Value& turn) const {
   const Value unit = block() / tiling_.cluster;
-  TileWork work{.first_step = 0, .end_step = steps_, .skipped_steps = 0, .number = turn * units_ + unit};
+  TileWork work{
+      .first_step = 0, .end_step = steps_, .skipped_steps = 0, .number = turn * units_ + unit};
   if (tiling_.split) {
     const Value piece = turn - whole_tiles_ / units_, tile = unit * share_ / span_ + piece;
     const Value from = unit * share_ - tile * span_;
@@ -139,8 +141,9 @@ void TileScheduler::finish(Location where) const {
 }
 
 Tensor ProductTile::of(const Tensor& tensor, int shrink, Location where) const {
-  return tensor.window({shape[0], shape[1] / std::max(shrink, 1)}, {batch, row, column / shrink},
-                       where);
+  return tensor.window(
+      {shape[0], shape[1] / std::max(shrink, 1)},
+      {batch, row, assume_multiple(column / shrink, shape[1] / std::max(shrink, 1))}, where);
 }
 
 Tensor ProductTile::rows_of(const Tensor& vector, Location where) const {

@@ -66,6 +66,9 @@ std::vector<Tiling> candidates(DType input, const TilingOptions& options) {
         (t.transposed && !options.transposed))
       continue;
     t.k = is_narrow(input) ? row_bytes / size_of(input) : 16;
+    // Threads that copy for themselves have no registers for the addresses of a whole step.
+    const bool halved = !target().register_budgets && (t.m + t.n) / t.warps >= 64;
+    if (halved) t.k /= 2;
     const int64_t stage = (t.m + t.n) * t.k * size_of(input);
     const int64_t epilogue =
         std::min<int64_t>(t.m * t.n * 4, target().wgmma ? 32768 : 16384) + 2048;
@@ -73,7 +76,7 @@ std::vector<Tiling> candidates(DType input, const TilingOptions& options) {
     t.stages = static_cast<int>(
         target().register_budgets
             ? std::clamp<int64_t>((target().shared_bytes - epilogue) / stage, 2, 10)
-            : std::clamp<int64_t>(target().shared_bytes / stage, 2, 3));
+            : std::clamp<int64_t>(target().shared_bytes / stage, 2, halved ? 4 : 3));
     list.push_back(t);
   }
   return list;
@@ -90,14 +93,16 @@ Value cost_of(const Tiling& t, DType input, const Value& batches, const Value& r
   const Value requests =
       minimum(m, t.m) * where(k % line == 0, 1, 2) +
       minimum(n, t.n) / t.cluster * where(k % line == 0 && columns % line == 0, 1, 2);
-  const int64_t products =
-      !target().wgmma ? area / 16 : 20 + area / (t.n % 64 == 0 || t.transposed ? 32 : 29);
+  const int64_t products = !is_narrow(input) ? area / 4
+                           : !target().wgmma
+                               ? area / 16
+                               : 20 + area / (t.n % 64 == 0 || t.transposed ? 32 : 29);
   const int64_t shared_traffic = (t.m / 64 * (64 + t.n) + t.m + t.n) * 84 / 100;
   // The card is limited by power, so data costs time even while it is hidden.
   const Value step =
       maximum(std::max(products, shared_traffic), requests * 16 / 10) + (t.m + t.n) / 8;
   const Value tiles = cast(batches, i64) * cdiv(m, t.m * t.cluster) * cdiv(n, t.n),
-              steps = cdiv(k, t.k);
+              steps = cdiv(k, line);
   const int64_t store = 130 + area / (t.transposed ? 8 : 24);
   const Value tile =
       t.copies > 1 ? maximum(steps * step, store * 3 / 2) + 50 : steps * step + store;

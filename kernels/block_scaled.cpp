@@ -21,7 +21,7 @@ BlockFormat format_of(DType elements, DType scales, int fp6_exponent_bits) {
 
 /// A factor's bytes, copied unless asynchronous copies can read them along K.
 Tensor readable_bytes(const Tensor& factor) {
-  const Tensor bytes = factor.view(u8);
+  Tensor bytes = factor.view(u8);
   if (bytes.is_contiguous(1) && suits_async_copies(bytes)) return bytes;
   const Tensor copied = aligned_workspace(bytes.shape(), u8);
   map_elements({bytes}, {copied}, [](const Values& same) { return same; });

@@ -126,7 +126,8 @@ TEST_CASE("attention follows scores that are all far below zero") {
   Inputs inputs(bf16, {1, 1, 1, 70, 600, 128});
   for (int64_t query = 0; query < 70; ++query) inputs.q.values[query * 128] = 64;
   // From -1400 at the last key, which is visited first, up to -200.
-  for (int64_t key = 0; key < 600; ++key) inputs.k.values[key * 128] = -36 - key / 40 * 15;
+  for (int64_t key = 0; key < 600; ++key)
+    inputs.k.values[key * 128] = -36 - std::floor(key / 40.0) * 15;
   inputs.check_forward();
 }
 

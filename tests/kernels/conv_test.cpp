@@ -188,7 +188,7 @@ TEST_CASE("random convolutions match their definition") {
   const auto from = [&](int64_t low, int64_t high) -> int64_t {
     return low + engine() % (high - low + 1);
   };
-  for (int number = 0; number < (wanted ? std::atoi(wanted) : 8); ++number) {
+  for (int number = 0; number < (wanted ? std::stoi(wanted) : 8); ++number) {
     Conv c{.spatial = static_cast<int>(from(1, 3)),
            .batch = from(1, 3),
            .inputs = std::array{1, 3, 8, 40}[from(0, 3)],

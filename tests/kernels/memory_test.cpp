@@ -36,7 +36,7 @@ Traffic traffic_of(const char* kernel, const Data& x) {
 
 int64_t setting(const char* name, int64_t fallback) {
   const char* text = std::getenv(name);
-  return text ? std::atoll(text) : fallback;
+  return text ? std::stoll(text) : fallback;
 }
 
 }  // namespace

@@ -103,7 +103,8 @@ TEST_CASE("a product of a computed factor runs on into the next trip, for odd an
   for (const int64_t depth : {0, 64, 128, 192, 256, 320}) {
     const Operands in("sm_90a", depth);
     CHECK(in.run_with(kernel) == sums(depth, [&](auto i, auto j, auto k) {
-            return (in.x(i, k) + k / side) * in.y(k, j);
+            const int64_t trip = k / side;
+            return (in.x(i, k) + trip) * in.y(k, j);
           }));
     const auto variant = kernel.variant("sm_90a", call_with(in.a, in.b));
     CHECK_THAT(variant->ptx, ContainsSubstring("wgmma.wait_group.sync.aligned 1"));

@@ -73,7 +73,7 @@ void evaluate(const Node& node, int64_t number, const Numbers& a, const Numbers&
 TEST_CASE("random nests of loops and branches give the host's sums") {
   const char* wanted = std::getenv("KILN_RANDOM_LOOPS");
   const std::unique_ptr<Device> ampere = make_simulator({.target = "sm_80"});
-  for (int seed = 0; seed < (wanted ? std::atoi(wanted) : 10); ++seed) {
+  for (int seed = 0; seed < (wanted ? std::stoi(wanted) : 10); ++seed) {
     INFO("seed " << seed);
     std::mt19937 engine(seed);
     int products = 3;
