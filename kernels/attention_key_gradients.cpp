@@ -138,7 +138,8 @@ void all_together(const Backward& pass, const Tensor& dk, const Tensor& dv) {
 /// beside the other's products. A step of zeros comes before the first.
 void split_by_keys(const Backward& pass, const Tensor& dk, const Tensor& dv) {
   const int64_t d = pass.p.key_size, e = pass.p.value_size, rows = pass.rows;
-  const KeyBlock own(pass, rows == 128 ? 2 : 3);
+  const bool is_cramped = rows == 128 || pass.p.options.score;
+  const KeyBlock own(pass, is_cramped ? 2 : 3);
   const std::optional<Pipeline> handed =
       pass.adds ? std::optional(pipeline(2, {shared({128, rows}, pass.type, "score gradients")}))
                 : std::nullopt;
@@ -178,11 +179,11 @@ void split_by_keys(const Backward& pass, const Tensor& dk, const Tensor& dv) {
       const Value gradients = cast(gains * (slopes - step.mean()), pass.type);
       const Value weights = cast(exact, pass.type);
       // Handing over beside the products is faster, where there are registers for it.
-      if (pass.adds && rows == 128) hand_over(gradients);
+      if (pass.adds && is_cramped) hand_over(gradients);
       const Value query_sums = pass.adds ? start_query_sums() : Value();
       value_sums = mma_async(weights, step.grad(), value_sums);
       key_sums = mma_async(gradients, step.q(), key_sums);
-      if (pass.adds && rows == 64) hand_over(gradients);
+      if (pass.adds && !is_cramped) hand_over(gradients);
       if (pass.adds) add_query_sums(query_sums);
       old_head = step.scoring.head, old_tile = step.index;
       key_sums = wait(key_sums);
