@@ -12,15 +12,16 @@ Backward::Backward(const Problem& problem, const Tensor& given, bool determinist
     : p(problem), grad(given), type(given.dtype()) {
   const int64_t size = std::max(p.key_size, p.value_size), bytes = size * size_of(type);
   warpgroups = p.suits_warpgroups() && has_aligned_rows(grad);
-  // With wide heads, few keys fit in a block, and adding would swamp L2.
-  adds = warpgroups && !deterministic && size <= 128 && p.key_size % 64 == 0;
   if (warpgroups) {
     rows = size <= 64 && !p.options.score ? 128 : 64;
-    keys = size <= 128 ? 128 : 64;
+    // A slope takes as many registers as the weights.
+    keys = size <= (p.options.score_slope ? 64 : 128) ? 128 : 64;
   } else {
     rows = bytes <= 256 ? 32 : 16;
     keys = bytes <= 256 ? 64 : bytes <= 512 ? 32 : 16;
   }
+  // With fewer keys in a block, adding would swamp L2.
+  adds = keys == 128 && !deterministic && p.key_size % 64 == 0;
   tiles = p.tile_count(p.q, rows);
   statistics = workspace({p.q.dim(0), p.q.dim(1), tiles, 2 * rows}, f32);
   if (adds) sums = workspace({p.q.dim(0), p.q.dim(1), tiles * sum_lines(), 128}, f32);

@@ -139,7 +139,7 @@ void all_together(const Backward& pass, const Tensor& dk, const Tensor& dv) {
 void split_by_keys(const Backward& pass, const Tensor& dk, const Tensor& dv) {
   const int64_t d = pass.p.key_size, e = pass.p.value_size, rows = pass.rows;
   const bool is_cramped = rows == 128 || pass.p.options.score;
-  const KeyBlock own(pass, is_cramped ? 2 : 3);
+  const KeyBlock own(pass, rows == 128 ? 2 : 3);
   const std::optional<Pipeline> handed =
       pass.adds ? std::optional(pipeline(2, {shared({128, rows}, pass.type, "score gradients")}))
                 : std::nullopt;
