@@ -17,6 +17,7 @@ struct Conv {
   bool transposed = false, channels_last = true;
   DType type = bf16;
   std::string target = "sm_90a";
+  int blockings = 0;
 };
 
 int64_t volume(const Triple& t) { return t[0] * t[1] * t[2]; }
@@ -103,13 +104,13 @@ void check_conv(const Conv& c) {
   set({"padding_d", "padding_h", "padding"}, c.padding);
   set({"dilation_d", "dilation_h", "dilation"}, c.dilation);
   if (c.transposed) set({"output_padding_d", "output_padding_h", "output_padding"}, c.extra);
-  check_against(trial, y);
+  check_blockings(trial, c.blockings, y);
 }
 
 }  // namespace
 
 TEST_CASE("conv takes strides, padding, dilation and groups on 1 to 3 axes") {
-  check_conv({.batch = 5, .inputs = 72, .outputs = 72, .padding = {0, 1, 1}});
+  check_conv({.batch = 5, .inputs = 72, .outputs = 136, .padding = {0, 1, 1}, .blockings = 7});
   check_conv({.inputs = 16,
               .size = {1, 13, 18},
               .kernel = {1, 2, 3},

@@ -4,7 +4,8 @@ namespace kiln::test {
 namespace {
 
 void check_grouped(int64_t m, int64_t n, int64_t depth, const std::vector<double>& ends,
-                   const std::string& target = "sm_90a", Storage storage = Storage::dense) {
+                   const std::string& target = "sm_90a", Storage storage = Storage::dense,
+                   int blockings = 0) {
   const Data a = normal(bf16, {m, depth}).with(nan, {depth});
   const Data b = normal(bf16, {std::ssize(ends), depth, n});
   const auto expected = sums_of(m, n, depth, [&](int64_t i, int64_t j, int64_t k) {
@@ -12,12 +13,12 @@ void check_grouped(int64_t m, int64_t n, int64_t depth, const std::vector<double
         std::ranges::find_if(ends, [&](double e) { return static_cast<double>(i) < e; });
     return end == ends.end() ? 0 : at(a, i, k) * at(b, (end - ends.begin()) * depth + k, j);
   });
-  check_against({"grouped_matmul",
-                 {a, b.stored(storage), {i32, {std::ssize(ends)}, ends}},
-                 {},
-                 Storage::dense,
-                 target},
-                expected);
+  check_blockings({"grouped_matmul",
+                   {a, b.stored(storage), {i32, {std::ssize(ends)}, ends}},
+                   {},
+                   Storage::dense,
+                   target},
+                  blockings, expected);
 }
 
 void check_moe(int64_t tokens, int64_t width, int64_t inner, const std::string& target = "sm_90a") {
@@ -50,7 +51,7 @@ void check_moe(int64_t tokens, int64_t width, int64_t inner, const std::string& 
 }  // namespace
 
 TEST_CASE("grouped_matmul takes uneven and empty groups, and zeroes the rows after them") {
-  check_grouped(420, 264, 136, {0, 1, 2, 2, 290, 355, 400});
+  check_grouped(420, 264, 136, {0, 1, 2, 2, 290, 355, 400}, "sm_90a", Storage::dense, 5);
   check_grouped(70, 37, 75, {33, 70}, "sm_90a", Storage::odd);
   check_grouped(9, 8, 8, {});
   for (const char* target : {"sm_80", "sm_100a", "sm_120a"})

@@ -3,12 +3,10 @@
 #include <algorithm>
 #include <cmath>
 
+#include "kiln/kernels/library.h"
 #include "kiln/tests/kernels/harness.h"
 
 namespace kiln::test {
-
-inline constexpr const char* all_targets[] = {"sm_80",   "sm_86",   "sm_89",  "sm_90a",
-                                              "sm_100a", "sm_103a", "sm_120a"};
 
 /// The [m,n] sums over k of `term(i, j, k)`.
 template <class Term>
@@ -48,6 +46,17 @@ inline void check_against(const Trial& trial, const std::vector<double>& expecte
                     << " elements");
   for_each_result(trial,
                   [&](const std::vector<Data>& out) { check_close(out[0], expected, noise); });
+}
+
+/// In each of the first `count` candidates of the tunable "blocking"; with none, untuned.
+inline void check_blockings(Trial trial, int count, const std::vector<double>& expected) {
+  if (count == 0) check_against(trial, expected);
+  for (int blocking = 0; blocking < count; ++blocking) {
+    INFO("blocking " << blocking);
+    const Kernel chosen = library_kernel(trial.kernel).with({{"blocking", blocking}});
+    trial.own = &chosen;
+    check_against(trial, expected);
+  }
 }
 
 }  // namespace kiln::test

@@ -1,4 +1,3 @@
-#include "kiln/kernels/library.h"
 #include "kiln/tests/kernels/product_reference.h"
 
 namespace kiln::test {
@@ -24,7 +23,7 @@ struct Scaled {
   int64_t m, n, k;
   Sides a, b;
   std::string target = "sm_90a";
-  int blocking = -1;
+  int blockings = 0;
   Storage b_storage = Storage::transposed, scale_storage = Storage::dense;
   bool fast = false;
 };
@@ -37,12 +36,10 @@ void check_scaled(const Scaled& c) {
               {{"fast_accumulation", c.fast}},
               Storage::dense,
               c.target};
-  const Kernel chosen = library_kernel(trial.kernel).with({{"blocking", c.blocking}});
-  if (c.blocking >= 0) trial.own = &chosen;
-  check_against(trial, sums_of(c.m, c.n, c.k, [&](int64_t i, int64_t j, int64_t k) {
-                  return at(a, i, k) * at(b, k, j) * left.values[c.a.index(i, k, c.k)] *
-                         right.values[c.b.index(k, j, c.n)];
-                }));
+  check_blockings(trial, c.blockings, sums_of(c.m, c.n, c.k, [&](int64_t i, int64_t j, int64_t k) {
+                    return at(a, i, k) * at(b, k, j) * left.values[c.a.index(i, k, c.k)] *
+                           right.values[c.b.index(k, j, c.n)];
+                  }));
 }
 
 /// The number at (row, k) of a packed weight, from the documented order.
@@ -69,15 +66,16 @@ void check_int4(int64_t m, int64_t n, int64_t depth, int group, bool has_zeros, 
 
 TEST_CASE("scaled_matmul applies scales by tensor, by row and by block") {
   check_scaled({70, 90, 144, {0, 0}, {0, 0}});
-  check_scaled({.m = 131, .n = 264, .k = 272, .a = {1, 0}, .b = {0, 1}, .blocking = 0});
+  check_scaled({.m = 131, .n = 264, .k = 272, .a = {1, 0}, .b = {0, 1}, .blockings = 6});
   check_scaled(
-      {.m = 40, .n = 300, .k = 400, .a = {1, 0}, .b = {0, 1}, .blocking = 1, .fast = true});
+      {.m = 140, .n = 300, .k = 400, .a = {1, 0}, .b = {0, 1}, .blockings = 1, .fast = true});
+  check_scaled({.m = 40, .n = 300, .k = 272, .a = {0, 0}, .b = {0, 1}, .blockings = 6});
   check_scaled({.m = 260,
                 .n = 264,
                 .k = 400,
                 .a = {1, 128},
                 .b = {128, 128},
-                .blocking = 1,
+                .blockings = 2,
                 .scale_storage = Storage::transposed});
   check_scaled({131, 137, 261, {128, 128}, {128, 1}});
   check_scaled(
@@ -125,6 +123,7 @@ TEST_CASE("int4_matmul unpacks, shifts and scales each group") {
   check_int4(3, 77, 333, 32, true, f16);
   check_int4(70, 136, 256, 64, false);
   check_int4(20, 64, 2304, 256, false);
+  check_int4(7, 70, 4000, 128, true);
   check_int4(2, 8, 0, 128, false);
   for (const char* target : {"sm_80", "sm_100a", "sm_120a"})
     check_int4(9, 80, 384, 128, true, bf16, target);

@@ -1,4 +1,3 @@
-#include "kiln/kernels/library.h"
 #include "kiln/runtime/array.h"
 #include "kiln/runtime/sim/simulator.h"
 #include "kiln/tests/kernels/product_reference.h"
@@ -18,25 +17,23 @@ Data sparse_weight(DType type, int64_t m, int64_t depth) {
 }
 
 void check_sparse(int64_t m, int64_t n, int64_t depth, DType type = bf16,
-                  const std::string& target = "sm_90a", int blocking = -1,
+                  const std::string& target = "sm_90a", int blockings = 0,
                   Storage storage = Storage::dense) {
   const Data w = sparse_weight(type, m, depth), b = normal(type, {depth, n});
   const std::vector<Data> packed = results({"compress_sparse", {w}, {}, Storage::dense, target});
   Trial trial{
       "sparse_matmul", {packed[0], packed[1], b.stored(storage)}, {}, Storage::dense, target};
-  const Kernel chosen = library_kernel(trial.kernel).with({{"blocking", blocking}});
-  if (blocking >= 0) trial.own = &chosen;
-  check_against(trial, sums_of(m, n, depth, [&](int64_t i, int64_t j, int64_t k) {
-                  return at(w, i, k) * at(b, k, j);
-                }));
+  check_blockings(trial, blockings, sums_of(m, n, depth, [&](int64_t i, int64_t j, int64_t k) {
+                    return at(w, i, k) * at(b, k, j);
+                  }));
 }
 
 }  // namespace
 
 TEST_CASE("sparse_matmul of a compressed weight equals the dense product") {
-  check_sparse(264, 264, 400, bf16, "sm_90a", 0);
-  check_sparse(264, 264, 320, bf16, "sm_90a", 2);
-  check_sparse(264, 136, 272, bf16, "sm_90a", 1, Storage::transposed);
+  check_sparse(264, 264, 400, bf16, "sm_90a", 6, Storage::transposed);
+  check_sparse(0, 8, 64);
+  check_sparse(8, 8, 0);
   check_sparse(75, 33, 148, f16);
   for (const char* target : {"sm_80", "sm_100a", "sm_120a"})
     check_sparse(72, 88, 144, bf16, target);
