@@ -12,8 +12,10 @@ namespace {
 void attend_by_tiles(const Problem& p, const Attended& result) {
   const DType type = p.q.dtype();
   const int64_t size = std::max(p.key_size, p.value_size);
-  const int64_t m = type == f32 ? 32 : size <= 128 ? 128 : 64;
-  const int64_t n = type == f32 ? (size <= 128 ? 32 : 16) : size <= 128 ? 64 : 32;
+  // Other rows pass through registers, which fewer warps leave more of.
+  const bool aligned = has_aligned_rows(p.q) && has_aligned_rows(p.k) && has_aligned_rows(p.v);
+  const int64_t m = type == f32 ? 32 : size <= 128 && aligned ? 128 : 64;
+  const int64_t n = type == f32 ? (size <= 128 ? 32 : 16) : m == 128 ? 64 : 32;
   const int warps = m == 128 ? 8 : 4;
   launch({.grid = {p.tile_count(p.q, m), p.q.dim(1), p.q.dim(0)}, .warps = warps}, [&] {
     const auto [index, query] =

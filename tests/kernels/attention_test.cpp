@@ -248,6 +248,7 @@ TEST_CASE("attention's gradients are right") {
 
 TEST_CASE("attention's gradients follow every rule") {
   Inputs(f16, {1, 4, 2, 200, 330, 64}).check_backward(every_rule(), true);
+  Inputs(bf16, {1, 4, 2, 70, 90, 128}).check_backward(every_rule());
   Inputs(f32, {1, 4, 2, 50, 37, 24}).check_backward(every_rule());
   Inputs(bf16, 128, {0, 1, 1, 131, 270, 273}, {0, 7, 20, 150, 300, 300})
       .check_backward({.causal = true, .align_end = true});
