@@ -25,6 +25,7 @@ class Scales {
   }
 
   bool varies_along_k() const { return varies_along_k_; }
+  bool varies_by_line() const { return lines_for_each_ == 1; }
   bool is_single() const { return !varies_along_k_ && lines_for_each_ == 0; }
 
   /// For `count` lines from `first`, which is a multiple of it: a scalar or a [count, 1] tile.
@@ -50,16 +51,19 @@ Tensor as_matrix(Tensor scales) {
 
 Value as_row(const Value& scales) { return scales.rank() == 0 ? scales : transpose(scales); }
 
-/// Two warpgroups on one tile hide each other's promotions, which two that take turns cannot.
-std::vector<Blocking> scaled_blockings(bool promotes, bool skinny) {
+std::vector<Blocking> scaled_blockings(const Value& rows, const Scales& right, bool promotes) {
   constexpr int64_t k = block_side;
   if (!target().wgmma) return {{128, 128, k, 8}, {64, 64, k, 4}};
-  std::vector<Blocking> list{{128, 256, k, 8}, {128, 256, k, 8, 2}, {128, 128, k, promotes ? 8 : 4},
-                             {128, 64, k, 8},  {64, 128, k, 8},     {64, 64, k, 8}};
-  // Reading b takes the time, and these widths put more SMs to it.
-  if (skinny)
-    list = {{64, 128, k, 8}, {64, 112, k, 4}, {64, 96, k, 8},
+  // With few rows, reading b takes the time, and these widths put more SMs to it.
+  if (!right.varies_along_k() && choose(rows <= 64))
+    return {{64, 128, k, 8}, {64, 112, k, 4}, {64, 96, k, 8},
             {64, 64, k, 8},  {64, 48, k, 4},  {64, 32, k, 4}};
+  // Two warpgroups on one tile hide each other's promotions, which two that take turns cannot.
+  std::vector<Blocking> list{
+      {128, 128, k, promotes ? 8 : 4}, {128, 64, k, 8}, {64, 128, k, 8}, {64, 64, k, 8}};
+  // The widest tile has no registers left for a scale for each column.
+  if (!right.varies_along_k() || !right.varies_by_line())
+    list.insert(list.begin(), {{128, 256, k, 8}, {128, 256, k, 8, 2}});
   return list;
 }
 
@@ -79,8 +83,7 @@ Tensor scaled_matmul(Tensor a, Tensor b, Tensor a_scale, Tensor b_scale, DType d
 
   a = in_aligned_rows(a), b = in_aligned_rows(b.transpose()).transpose();
   const bool promotes = !fast_accumulation || left.varies_along_k() || right.varies_along_k();
-  const bool skinny = !right.varies_along_k() && choose(c.dim(0) <= 64);
-  const Blocking t = choose_blocking(scaled_blockings(promotes, skinny),
+  const Blocking t = choose_blocking(scaled_blockings(c.dim(0), right, promotes),
                                      {c.dim(0), c.dim(1), a.dim(1), block_side});
   const int64_t width = promotes ? std::min(t.n, block_side) : t.n, parts = t.n / width;
   const Value rows = cdiv(c.dim(0), t.m), columns = cdiv(c.dim(1), t.n);

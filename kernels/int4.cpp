@@ -24,9 +24,10 @@ bool should_split(int64_t rows, const Value& tiles, const Value& depth) {
 }
 
 /// Tiles of the transposed result: the weights are the first factor, which may be in registers.
-Tiling int4_tiling(const Value& tokens, const Value& outputs, const Value& depth) {
-  const int64_t n = std::bit_ceil<uint64_t>(
-      std::max<int64_t>(8, choose_extent(tokens, target().wgmma ? 128 : 64)));
+Tiling int4_tiling(const Value& tokens, const Value& outputs, const Value& depth, int group_size) {
+  // Warps that sit side by side each unpack a whole group, which must fit in their registers.
+  const int64_t widest = target().wgmma ? 128 : group_size > 128 ? 32 : 64;
+  const int64_t n = std::bit_ceil<uint64_t>(std::max<int64_t>(8, choose_extent(tokens, widest)));
   const int64_t m = tunable("rows", {64, 128}, n > 32 ? 128 : 64);
   const Value tiles = cdiv(outputs, m) * cdiv(tokens, n);
   Tiling t{.m = m,
@@ -37,6 +38,7 @@ Tiling int4_tiling(const Value& tokens, const Value& outputs, const Value& depth
            .transposed = true};
   // With no second block on its SM to hide its waits, a tile takes longer steps.
   if (n <= 16 && target().wgmma && !t.split && choose(tiles <= typical_sms)) t.k = 512;
+  t.k = std::max<int64_t>(t.k, group_size);
   return t;
 }
 
@@ -58,8 +60,7 @@ Tensor int4_matmul(Tensor x, Tensor packed, Tensor scales, std::optional<Tensor>
        4 * cast(packed.numel(), i64) + 2 * (cast(x.numel(), i64) + y.numel() + scales.numel()));
 
   x = aligned(x);
-  Tiling t = int4_tiling(x.dim(0), y.dim(1), x.dim(1));
-  t.k = std::max<int64_t>(t.k, group_size);
+  const Tiling t = int4_tiling(x.dim(0), y.dim(1), x.dim(1), group_size);
   const int64_t parts = t.k / group_size;
   const AccessOptions weights{.cache = t.n <= 32 ? Cache::streaming : Cache::standard};
   const TileScheduler tiles(t, 1, y.dim(0), y.dim(1), x.dim(1), f32,

@@ -102,7 +102,10 @@ class Pipeliner {
     const auto fitting = [&] {
       return count_stages(launch_, loads, per_stage, once, most_stages, copies());
     };
-    if (fitting() < 3) turns_.reset();
+    if (turns_ && (fitting() < 3 || (is_crowded() && !all_by_tma()))) {
+      explain(launch_, "consumers do not take turns: there is no room for a second");
+      turns_.reset();
+    }
     const int stages = fitting();
     if (stages < 2)
       explain(rings_.back().loads.front(),
@@ -156,6 +159,13 @@ class Pipeliner {
     return llvm::all_of(rings_, [](const Ring& ring) { return llvm::all_of(ring.loads, by_tma); });
   }
 
+  /// Whether an accumulator leaves its threads so few registers that the producer must go without.
+  bool is_crowded() {
+    const int64_t threads = int64_t{32} * launch_.getWarps();
+    return llvm::any_of(collect<MmaOp>(launch_),
+                        [&](MmaOp op) { return product(shape_of(op)) >= 192 * threads; });
+  }
+
   Ring* ring_ending_in(Operation* op) {
     auto* found = llvm::find_if(rings_, [&](const Ring& ring) { return ring.loads.back() == op; });
     return found == rings_.end() ? nullptr : found;
@@ -170,13 +180,8 @@ class Pipeliner {
     const int helpers = all_tma && !budgets ? 1 : 4;
     // What each of the block's threads starts with is shared out again.
     const int pool = 2048 / blocks / (warps + helpers) / 8 * 8 * (warps + helpers);
-    const bool crowded = llvm::any_of(collect<MmaOp>(launch_), [&](MmaOp op) {
-      return product(shape_of(op)) * copies() >= int64_t{192} * 32 * warps;
-    });
-    const int few = std::min(pool / (warps + helpers), !all_tma    ? 88
-                                                       : crowded   ? 24
-                                                       : warps > 8 ? 32
-                                                                   : 40);
+    const int for_tma = is_crowded() ? 24 : warps > 8 ? 32 : 40;
+    const int few = std::min(pool / (warps + helpers), all_tma ? for_tma : 88);
     const int many = std::min(240, (pool - few * helpers) / warps / 8 * 8);
     auto consumer = RoleOp::create(builder, launch_.getLoc(), "consumer", 0, warps / copies(),
                                    copies(), budgets ? many : 0);

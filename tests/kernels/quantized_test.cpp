@@ -77,7 +77,7 @@ TEST_CASE("scaled_matmul applies scales by tensor, by row and by block") {
                 .b = {128, 128},
                 .blockings = 2,
                 .scale_storage = Storage::transposed});
-  check_scaled({131, 137, 261, {128, 128}, {128, 1}});
+  check_scaled({.m = 131, .n = 137, .k = 261, .a = {128, 128}, .b = {128, 1}, .blockings = 1});
   check_scaled(
       {.m = 33, .n = 144, .k = 144, .a = {1, 128}, .b = {128, 128}, .b_storage = Storage::dense});
   check_scaled({5, 9, 0, {0, 0}, {0, 1}});
@@ -124,6 +124,7 @@ TEST_CASE("int4_matmul unpacks, shifts and scales each group") {
   check_int4(70, 136, 256, 64, false);
   check_int4(20, 64, 2304, 256, false);
   check_int4(7, 70, 4000, 128, true);
+  check_int4(70, 72, 256, 256, false, bf16, "sm_120a");
   check_int4(2, 8, 0, 128, false);
   for (const char* target : {"sm_80", "sm_100a", "sm_120a"})
     check_int4(9, 80, 384, 128, true, bf16, target);
