@@ -130,7 +130,7 @@ Moments Rows::moments(const Chunk& chunk, const Chunk& other, Location where) {
   const auto of_chunk = [&] {
     const Value x = chunk(), number = cast(count(), x.dtype());
     const Value centre = kiln::sum(x, 1, keep_dims) / maximum(number, 1);
-    const Value y = other ? other() : Value();
+    const Value y = other ? cast(other(), x.dtype()) : Value();
     const auto sums_of = [&](const Value& centred) {
       const Value square = centred * centred;
       return sum_rows(other ? Values{square, y, centred * y} : Values{square});
@@ -142,9 +142,7 @@ Moments Rows::moments(const Chunk& chunk, const Chunk& other, Location where) {
         state_.is_exact() ? whole()
         : state_.tiling.cluster == 1 && state_.tiling.held
             ? masked()
-            : either(count() < x.dim(1), masked, whole,
-                     other ? Values{centre, cast(centre, y.dtype()), centre * cast(0, y.dtype())}
-                           : Values{centre});
+            : either(count() < x.dim(1), masked, whole, Values(other ? 3 : 1, centre));
     Values parts = {broadcast_to(number, centre.shape()), centre, sums[0]};
     if (other) parts.insert(parts.end(), {sums[1] * (1 / maximum(number, 1)), sums[2]});
     return parts;

@@ -105,7 +105,8 @@ SharedPlan plan_shared_access(const Access& access, const Distribution& tile,
     return {SharedPlan::Kind::matrix, axis, vector.run};
   if (access.bytes == 2 && lanes_step(4, 8, axis, 1))
     for (int other = 0; other < tile.rank(); ++other)
-      if (other != axis && access.axes[other] >= 0 && lanes_step(1, 4, other, 2))
+      if (other != axis && access.axes[other] >= 0 && tile.run(other, 2) == 2 &&
+          lanes_step(1, 4, other, 2))
         return {SharedPlan::Kind::transposed_matrix, other, 2};
   return vector;
 }

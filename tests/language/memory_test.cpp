@@ -250,6 +250,19 @@ TEST_CASE("the compiler orders a block's accesses to shared memory, and hints ch
   check_block({counting(i32, {32, 32})}, body, turned.values, {.occupancy = 4});
 }
 
+TEST_CASE("shared memory takes a layout that is nearly that of a transposed matrix") {
+  // Lanes step by two rows, as in stmatrix, but the row between is another warp's.
+  const ThreadValueLayout layout{{8, 32}, Layout({{4, 32, 2}, 1}, {{2, 8, 1}, 0})};
+  const auto body = [&](const Tensors& t) {
+    const Tensor table = shared(Layout({8, 32}, {32, 1}), 0, i16),
+                 tile = t[0].tile({8, 32}, {0, 0});
+    store(table, arrange(load(tile), layout));
+    store(t[1].tile({8, 32}, {0, 0}), load(table));
+  };
+  const HostTile x = counting(i16, {8, 32});
+  check_block({x, filled(i16, x.shape, -1)}, body, x.values, {.warps = 8});
+}
+
 TEST_CASE("an element past 2^31 is reached") {
   Device& device = *devices().back();
   const Kernel kernel = kernel_of(1, [](const Tensors& t) {
