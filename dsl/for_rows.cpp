@@ -57,13 +57,13 @@ class Launches {
       : base_{.x = x, .axis = axis, .tiling = choose_row_tiling(x, axis, options)},
         view_(as_rows(x, axis)),
         body_(body),
-        sums_(options.column_sums) {
+        sums_(options.column_sums),
+        vectors_(options.per_column) {
+    std::erase_if(vectors_, [](const Tensor& tensor) { return tensor.rank() != 1; });
     // Unaligned loads take more instructions than a row has time for.
     if (!base_.tiling.shifted || base_.tiling.warps == 1) return;
-    std::vector<Tensor> vectors = options.per_column;
-    std::erase_if(vectors, [](const Tensor& tensor) { return tensor.rank() != 1; });
-    if (!vectors.empty() && choose(view_.dim(1) >= many_rows))
-      base_.shifted_copies = shifted_copies_of(vectors, x);
+    if (!vectors_.empty() && choose(view_.dim(1) >= many_rows))
+      base_.shifted_copies = shifted_copies_of(vectors_, x);
   }
 
   void run() {
@@ -101,6 +101,22 @@ class Launches {
     return state;
   }
 
+  /// A cluster's blocks would wait for L2 after they have waited for each other, so they start
+  /// their vectors early, in shared memory, which costs no registers.
+  State with_staged_vectors(State state) const {
+    const RowTiling& t = state.tiling;
+    if (!t.held || (t.cluster == 1 && sums_.empty()) || t.rows > 1 || !trial("stage", 0))
+      return state;
+    const Value origin = state.origin_of(0);
+    for (const Tensor& vector : vectors_) {
+      const Tensor source =
+          state.shifted_window(vector, origin).value_or(state.window(vector, 0, origin));
+      const Tensor chunk = shared({1, t.columns}, vector.dtype(), "a vector's chunk");
+      state.staged.push_back({vector, chunk, copy(source, chunk, {.allow_tma = false})});
+    }
+    return state;
+  }
+
   void run_body(State state) const {
     Rows rows(state);
     body_(rows);
@@ -120,8 +136,8 @@ class Launches {
     const int64_t bytes = tiling.rows * tiling.columns * tiling.cluster * size_of(view_.dtype());
     launch_blocks(tiles() * tiling.cluster, [&] {
       const Value tile = block() / tiling.cluster;
-      run_body(state_of(tile, cluster_rank(),
-                        tile + cdiv(trial("la", lookahead_bytes >> 20) << 20, bytes)));
+      run_body(
+          with_staged_vectors(state_of(tile, cluster_rank(), tile + cdiv(lookahead_bytes, bytes))));
     });
   }
 
@@ -145,8 +161,10 @@ class Launches {
         totals.push_back(shared(chunk, partial.dtype(), "column sums"));
         store(totals.back(), zeros(chunk, partial.dtype()));
       }
+      const auto staged = with_staged_vectors(state_of(first, place, first)).staged;
       for (Value tile : range(first, tiles(), teams)) {
         State state = state_of(tile, place, tile + teams);
+        state.staged = staged;
         state.totals = totals;
         run_body(std::move(state));
       }
@@ -160,7 +178,7 @@ class Launches {
   State base_;
   Tensor view_;
   const std::function<void(Rows&)>& body_;
-  std::vector<Tensor> sums_;
+  std::vector<Tensor> sums_, vectors_;
 };
 
 }  // namespace

@@ -1,6 +1,7 @@
 // A block's chunks of its rows, and the passes that store them.
 
 #include "kiln/dsl/host.h"
+#include "kiln/dsl/mma.h"
 #include "kiln/dsl/pointers.h"
 #include "kiln/dsl/schedule.h"
 #include "kiln/dsl/shape.h"
@@ -123,6 +124,13 @@ Tensor Rows::State::window(const Tensor& tensor, const Value& row, const Value& 
   return as_rows(tensor, axis).window({tiling.rows, tiling.columns}, {group, row, origin});
 }
 
+std::optional<Tensor> Rows::State::shifted_window(const Tensor& vector, const Value& origin) const {
+  for (const auto& [source, table] : shifted_copies)
+    if (&source.state() == &vector.state())
+      return table.window({1, tiling.columns}, {shift, assume_multiple(origin + shift, 16)});
+  return std::nullopt;
+}
+
 Tensor Rows::chunk(const Tensor& tensor, Location where) const {
   const State& s = state_;
   const Tensor window = s.window(tensor, s.first_row, s.origin(where));
@@ -170,14 +178,16 @@ Value Rows::load(const Tensor& tensor, double padding, Location where) {
     if (&earlier.tensor.state() == &tensor.state() && earlier.padding == padding)
       return earlier.chunk;
   const Value fill = tensor.dtype() == boolean ? Value(padding > 0) : cast(padding, tensor.dtype());
-  const auto copies = llvm::find_if(s.shifted_copies, [&](const auto& entry) {
-    return &entry.first.state() == &tensor.state() && padding == 0;
-  });
-  const Tensor window =
-      copies == s.shifted_copies.end()
-          ? chunk(tensor, where)
-          : copies->second.window({1, s.tiling.columns},
-                                  {s.shift, assume_multiple(origin + s.shift, 16)});
+  std::optional<Tensor> nearer;
+  if (padding == 0) {
+    nearer = s.shifted_window(tensor, origin);
+    for (const State::Staged& staged : s.staged) {
+      if (&staged.vector.state() != &tensor.state()) continue;
+      wait(staged.pending);
+      nearer = staged.chunk;
+    }
+  }
+  const Tensor window = nearer ? *nearer : chunk(tensor, where);
   s.loaded.push_back({tensor, padding,
                       Packed::suits(s, tensor)
                           ? Packed(s, tensor).load_rows(fill)

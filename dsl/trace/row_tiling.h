@@ -42,6 +42,12 @@ struct kiln::Rows::State {
     Value chunk;
   };
 
+  /// A vector's chunk on its way to shared memory.
+  struct Staged {
+    Tensor vector, chunk;
+    Value pending;
+  };
+
   /// Where this block's chunk starts in round `round` of a pass.
   Value origin_of(const Value& round) const;
   /// How many of this block's chunks reach into the row.
@@ -53,6 +59,8 @@ struct kiln::Rows::State {
   void visit(const Value& round, const std::function<void()>& body, Location where);
   /// The chunk at `origin` of the rows from `row` on.
   Tensor window(const Tensor& tensor, const Value& row, const Value& origin) const;
+  /// The chunk at `origin` of a vector's shifted copy, if it has one.
+  std::optional<Tensor> shifted_window(const Tensor& vector, const Value& origin) const;
 
   Tensor x;
   int axis = 0;
@@ -65,6 +73,7 @@ struct kiln::Rows::State {
   size_t next_saved = 0;
   /// Each of the options' `per_column`, and a table whose row s is that tensor after s zeros.
   std::vector<std::pair<Tensor, Tensor>> shifted_copies;
+  std::vector<Staged> staged;
   /// This block's running totals for each column sum.
   std::vector<Tensor> totals;
   std::optional<Value> current;
