@@ -63,7 +63,7 @@ std::vector<Tiling> candidates(DType input, const TilingOptions& options) {
   std::vector<Tiling> list;
   for (Tiling t : shapes_for(input)) {
     if ((t.copies > 1 && !options.turns) || (t.split && !options.split) ||
-        (t.transposed && !options.transposed))
+        (t.transposed && (!options.transposed || (options.mixes_columns && t.n > 32))))
       continue;
     t.k = is_narrow(input) ? row_bytes / size_of(input) : 16;
     // Threads that copy for themselves have no registers for the addresses of a whole step.

@@ -21,6 +21,8 @@ struct Tiling {
 struct TilingOptions {
   bool turns = false, split = false, transposed = false;
   Value batches = 1;
+  /// The epilogue combines a row's elements, which a transposed tile must exchange between threads.
+  bool mixes_columns = false;
 };
 
 /// The tiling that should be fastest for this target, these sizes and this type of input. It is

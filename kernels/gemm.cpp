@@ -81,14 +81,14 @@ void multiply(const Tensor& a, const Tensor& b, const Tiling& t, const TileSched
 
 }  // namespace
 
-void gemm(Tensor a, Tensor b, DType input, const Epilogue& epilogue) {
+void gemm(Tensor a, Tensor b, DType input, const Epilogue& epilogue, bool mixes_columns) {
   const Value batches = broadcast_shapes({a.dim(0)}, {b.dim(0)})[0], depth = a.dim(2);
   a = readable(a, input).broadcast_to({batches, a.dim(1), depth});
   b = readable(b.transpose(), input).transpose().broadcast_to({batches, b.dim(1), b.dim(2)});
   if (suits_paired_products(input, a.dim(1), b.dim(2) * batches, depth))
     return paired_gemm(a, b, epilogue);
-  const Tiling t =
-      choose_product_tiling(a.dim(1), b.dim(2), depth, input, {true, true, true, batches});
+  const Tiling t = choose_product_tiling(a.dim(1), b.dim(2), depth, input,
+                                         {true, true, true, batches, mixes_columns});
   const TileScheduler tiles(t, batches, a.dim(1), b.dim(2), depth, sum_type(input), epilogue);
   if (t.transposed) a = std::exchange(b, a.transpose()).transpose();
   (target().register_budgets ? multiply : multiply_without_roles)(a, b, t, tiles);

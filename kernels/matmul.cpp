@@ -91,18 +91,20 @@ Tensor linear(Tensor x, Tensor weight, std::optional<Tensor> bias, std::optional
   // (1 + tanh(u)) / 2 is sigmoid(2u), which does not cancel for negative u.
   constexpr double gelu_scale = 2 * std::numbers::sqrt2 * std::numbers::inv_sqrtpi;
   const MathOptions math = math_for(x.dtype());
-  gemm(as_rows(x), weight.transpose().expand_dims(0), input_type(x, weight, false),
-       [&](Value v, const ProductTile& tile) {
-         if (bias) v = v + widen(load(tile.columns_of(*bias)));
-         if (relu) v = maximum(v, 0);
-         if (gelu) v = v * sigmoid(v * (gelu_scale + gelu_scale * 0.044715 * (v * v)), math);
-         if (gated) {
-           const Values pair = split(reshape(v, {v.dim(0), -1, 2}), 2, 2);
-           v = squeeze(pair[0] * sigmoid(pair[0], math) * pair[1], 2);
-         }
-         if (residual) v = v + widen(load(tile.of(as_rows(*residual), shrink)));
-         store(tile.of(as_rows(y), shrink), cast(v, y.dtype()));
-       });
+  gemm(
+      as_rows(x), weight.transpose().expand_dims(0), input_type(x, weight, false),
+      [&](Value v, const ProductTile& tile) {
+        if (bias) v = v + widen(load(tile.columns_of(*bias)));
+        if (relu) v = maximum(v, 0);
+        if (gelu) v = v * sigmoid(v * (gelu_scale + gelu_scale * 0.044715 * (v * v)), math);
+        if (gated) {
+          const Values pair = split(reshape(v, {v.dim(0), -1, 2}), 2, 2);
+          v = squeeze(pair[0] * sigmoid(pair[0], math) * pair[1], 2);
+        }
+        if (residual) v = v + widen(load(tile.of(as_rows(*residual), shrink)));
+        store(tile.of(as_rows(y), shrink), cast(v, y.dtype()));
+      },
+      gated);
   return y;
 }
 
