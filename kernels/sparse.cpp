@@ -6,7 +6,7 @@ namespace kiln::kernels {
 namespace {
 
 std::vector<Blocking> sparse_blockings() {
-  if (!target().wgmma) return {{128, 128, 64, 8}, {64, 64, 64, 4}};
+  if (!target().wgmma) return {{128, 64, 64, 4}, {64, 64, 64, 4}};
   return {{128, 256, 64, 8},  {128, 256, 64, 8, 2}, {256, 192, 64, 8},    {256, 128, 128, 8},
           {128, 128, 128, 8}, {64, 64, 128, 4},     {256, 192, 64, 8, 2}, {256, 128, 128, 8, 2}};
 }

@@ -53,6 +53,9 @@ Step atomic(Warp& warp, const Instruction& in, Lanes lanes) {
     if (reduction != Reduction::cas || swaps) strong.write(place, lanes, true);
   }
   if (!changed) return strong.finish();
+  // Lanes go one by one, so a loop of atomics would take far too long to reach the step limit.
+  constexpr int steps_per_lane = 4;
+  warp.steps += steps_per_lane * std::popcount(lanes);
   warp.acted = true;
   warp.poll_count = 0;
   return Step::next;

@@ -111,6 +111,15 @@ Turn Cluster::run_round() {
   for (Warp& warp : warps)
     if (warp.live != 0 && !warp.halted && run_or_halt(warp) == Turn::progressed)
       result = Turn::progressed;
+  // In an endless loop all warps would near the step limit together, so the first is hurried on.
+  const auto first = std::find_if(warps.begin(), warps.end(),
+                                  [](const Warp& warp) { return warp.live != 0 && !warp.halted; });
+  if (first != warps.end() && first->steps > launch.options.step_limit / 16)
+    for (uint32_t turn = 1; turn < launch.block_warps && first->live != 0 && !first->halted;
+         ++turn) {
+      if (run_or_halt(*first) == Turn::idle) break;
+      result = Turn::progressed;
+    }
   ++rounds;
   if (completions.empty() ||
       (result == Turn::progressed && rounds - completions.front().round < max_copy_rounds))

@@ -72,6 +72,10 @@ uint8_t poison_of(Warp& warp, const Instruction& in, int output, int lane) {
       if (output != 0) return 0;
       return poison(0, shuffle_source(in.mode, lane, value(1), value(2)).lane);
     default:
+      // Votes, matches and reductions mix the values of all members.
+      if (in.meeting == Meeting::members &&
+          (warp.poison[in.operands[in.outputs].row].lanes & value(in.inputs - 1) & warp.live))
+        return all_bytes;
       if (is_pair(in.type))
         return (any & low_bits(half) ? low_bits(half) : 0) |
                (any >> half & low_bits(half) ? low_bits(half) << half : 0);

@@ -95,6 +95,11 @@ def test_an_endless_loop_stops_at_the_step_limit(simulate):
         assert "PTX line 6" in report
 
 
+def test_an_endless_loop_of_atomics_in_a_large_block_stops_soon(simulate):
+    ptx = kernel("ld.param.u64 d, [buffer]; again: red.global.add.u32 [d], 1; bra again;")
+    assert "step limit" in simulate(ptx, "k", X, 0, block=256, status=3)
+
+
 def test_a_spin_is_a_deadlock_that_names_what_it_polls(simulate):
     spin = "again: ld.volatile.global.u32 r, [d + 12]; setp.eq.u32 p, r, 0; @p bra again;"
     report = simulate(kernel("ld.param.u64 d, [buffer];" + spin), "k", X, 0, grid=9, status=3)

@@ -141,6 +141,7 @@ KERNELS = {
     "shared_indices": (1, 64, X[2 * (np.arange(64) ^ 32)]),
     "carried_padding": (1, 32, X[X[:32] % 6 * 32 + np.arange(32)]),
     "partial_warp": (1, 32, X[:8].sum()),
+    "masked_vote": (1, 32, (X[:20] > 3).sum()),
     "async_mail": (4, 64, swap_pairs(X[:256])),
 }
 
@@ -151,7 +152,7 @@ KINDS = {
     "out-of-bounds": "no_edge_mask halo_too_wide local_overrun wrong_quarter",
     "misaligned": "odd_vector box_misaligned",
     "uninitialized": """half_filled counts_not_zeroed adds_to_garbage garbage_through_local
-                        garbage_through_call shuffles_from_exited""",
+                        garbage_through_call shuffles_from_exited garbage_votes""",
     "missing-fence": """unfenced_store unfenced_operands no_wgmma_fence unfenced_update
                         no_thread_fence scaled_after_fence scaled_with_no_fence""",
 }

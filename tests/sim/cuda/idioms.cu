@@ -13,6 +13,7 @@ enum class Fault {
   garbage_through_local,
   garbage_through_call,
   shuffles_from_exited,
+  garbage_votes,
 };
 using enum Fault;
 
@@ -122,3 +123,14 @@ KERNEL(partial_warp) {
 }
 RIGHT(partial_warp)
 PLANT(partial_warp, shuffles_from_exited)
+
+KERNEL(masked_vote) {
+  __shared__ int values[32];
+  const int t = threadIdx.x;
+  if (t < 20) values[t] = in[t];
+  const int value = *static_cast<volatile int*>(&values[t]);  // finds: garbage_votes
+  const int ayes = __ballot_sync(~0U, (fault == garbage_votes || t < 20) && value > 3);
+  if (t == 0) out[0] = __popc(ayes);
+}
+RIGHT(masked_vote)
+PLANT(masked_vote, garbage_votes)
