@@ -88,6 +88,31 @@ TEST_CASE("every kernel is right on every target, with no finding and no spill")
   }
 }
 
+Argument unbacked(DType type, std::initializer_list<int64_t> shape) {
+  return row_major(nullptr, type, shape);
+}
+
+TEST_CASE("large calls, which get the largest tiles, fit every target with no spill") {
+  const Argument square = unbacked(bf16, {4096, 4096}), heads = unbacked(bf16, {2, 16, 4096, 128});
+  const Argument wide_heads = unbacked(bf16, {2, 16, 4096, 256});
+  const std::pair<const char*, std::vector<Argument>> calls[] = {
+      {"matmul", {square, square}},
+      {"matmul_plain", {square, square}},
+      {"attention", {wide_heads, wide_heads, wide_heads}},
+      {"attention_plain", {heads, heads, heads}},
+      {"conv", {unbacked(bf16, {32, 128, 56, 56}), unbacked(bf16, {256, 128, 3, 3})}},
+      {"grouped_matmul", {square, unbacked(bf16, {8, 4096, 4096}), unbacked(i32, {8})}},
+      {"sparse_matmul", {unbacked(bf16, {4096, 2048}), unbacked(u16, {64, 16384}), square}},
+      {"softmax", {unbacked(f32, {256, 262144})}}};
+  for (const Target& target : targets()) {
+    for (const auto& [kernel, arguments] : calls) {
+      INFO(kernel << " for " << target.name);
+      CHECK(library_kernel(kernel).variant(target.name, {arguments})->warnings ==
+            std::vector<std::string>());
+    }
+  }
+}
+
 TEST_CASE("the plain kernels use each target's best product") {
   const std::map<std::string_view, std::string> best{
       {"sm_90a", "wgmma.mma_async"}, {"sm_100a", "tcgen05.mma"}, {"sm_103a", "tcgen05.mma"}};
