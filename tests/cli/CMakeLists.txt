@@ -9,3 +9,6 @@ foreach(script IN LISTS scripts)
     ENVIRONMENT KILN_COMMAND=$<TARGET_FILE:kiln-command>
     SKIP_REGULAR_EXPRESSION "\n[0-9]+ skipped in ")
 endforeach()
+
+add_test(NAME figures-are-current
+  COMMAND Python3::Interpreter -B ${PROJECT_SOURCE_DIR}/tools/report --check)
