@@ -18,7 +18,6 @@ Tensor project(Tensor x, Tensor weight, std::optional<Tensor> norm, std::optiona
   require(x.dim(0) == weight.dim(1), "x must be as long as a row of weight");
   const int64_t rows = tunable("rows", {2, 4, 8}, 4), results = gated ? rows / 2 : rows;
   const int64_t columns = tunable("columns", {512, 1024, 2048, 4096}, 2048);
-  const int64_t ahead = tunable("ahead", {0, 1}, 0);
   const auto warps = static_cast<int>(tunable("warps", {2, 4, 8}, 8));
   Tensor y = output({weight.dim(0) / (gated ? 2 : 1)}, to);
   work(2 * cast(weight.numel(), i64), cast(weight.numel(), i64) * size_of(weight.dtype()));
@@ -26,8 +25,6 @@ Tensor project(Tensor x, Tensor weight, std::optional<Tensor> norm, std::optiona
   // At half occupancy the assembler has the registers to issue all loads before it uses any.
   launch({.grid = blocks, .warps = warps, .occupancy = 32 / warps, .dependent = true}, [&] {
     start_next_launch();
-    // Weights never change, so they can be on their way while the last launch ends.
-    if (ahead > 0) prefetch(weight.tile({rows, ahead * columns}, {block(), 0}));
     wait_for_previous_launch();
     // Rows are loaded apart, so that a thread has the same columns of each, and converts x once.
     // The last sum is that of x's squares.

@@ -30,6 +30,9 @@ STRETCHED = {
     "original_max_position_embeddings": 64,
 }
 OTHER = CONFIG | {"head_dim": 128, "tie_word_embeddings": True, "rope_scaling": STRETCHED}
+# These take the loops along a row, and that over the logits, past their first step.
+WIDE = CONFIG | {"hidden_size": 8200, "intermediate_size": 8, "num_hidden_layers": 1}
+WORDY = CONFIG | {"hidden_size": 16, "vocab_size": 40001, "num_hidden_layers": 1}
 
 
 def random_weights(config):
@@ -126,7 +129,7 @@ def llama(folder, *words, program="llama-simulated"):
 
 
 @pytest.mark.parametrize("program", ["llama-simulated", "llama"])
-@pytest.mark.parametrize(("config", "length"), [(CONFIG, 63), (OTHER, 21), (CONFIG, 1)])
+@pytest.mark.parametrize(("config", "length"), [(CONFIG, 63), (OTHER, 21), (WIDE, 1), (WORDY, 2)])
 def test_prefill_and_decode_give_the_models_logits(tmp_path, program, config, length):
     weights, prompt = random_weights(config), [300 - 7 * i % 301 for i in range(length)]
     save(tmp_path, config, weights, sharded=config is OTHER)
