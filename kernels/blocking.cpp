@@ -20,9 +20,14 @@ Value cost_of(const Blocking& t, const Workload& load) {
   const Value tiles =
       (cast(cdiv(load.m, t.m * t.cluster), i64) + load.groups / 2) * cdiv(load.n, t.n);
   const bool in_turn = t.warps == 4 && target().wgmma;
-  return cdiv(tiles, typical_sms / t.cluster) *
-             (cdiv(load.k, load.unit) * cast(step, i64) + (in_turn ? 150 : store)) +
-         (in_turn ? 2 * store : 0) + (t.cluster > 1 ? 600 : 0);
+  const Value tile = cdiv(load.k, load.unit) * cast(step, i64) + (in_turn ? 150 : store);
+  const int64_t units = typical_sms / t.cluster,
+                once = (in_turn ? 2 * store : 0) + (t.cluster > 1 ? 600 : 0);
+  if (!t.split) return cdiv(tiles, units) * tile + once;
+  // Blocks that start at different steps share less in L2, and a second launch adds their parts.
+  const Value rest = tiles % units;
+  return tiles / units * tile + rest * tile * where(2 * rest > units, 3, 2) / (2 * units) + once +
+         4500 + area / 3;
 }
 
 }  // namespace
@@ -56,6 +61,32 @@ void launch_blocks(const Blocking& blocking, const Value& rows, const Value& col
           .warps = blocking.warps,
           .cluster = blocking.cluster},
          body, where);
+}
+
+void launch_product(const Blocking& t, const Tensor& c, const Value& depth, const TileSums& sums_of,
+                    Location where) {
+  if (!t.split) {
+    const Value rows = cdiv(c.dim(0), t.m), columns = cdiv(c.dim(1), t.n);
+    const auto body = [&] {
+      for (auto [i, j] : my_tiles(rows, columns))
+        store(c.tile({t.m, t.n}, {i, j}), cast(sums_of(i, j, 0, cdiv(depth, t.k)), c.dtype()));
+    };
+    return launch_blocks(t, rows, columns, body, where);
+  }
+  const TileScheduler tiles({.m = t.m, .n = t.n, .k = t.k, .cluster = t.cluster, .split = true}, 1,
+                            c.dim(0), c.dim(1), depth, f32,
+                            [&](const Value& sums, const ProductTile& tile) {
+                              store(tile.of(c.expand_dims(0)), cast(sums, c.dtype()));
+                            });
+  const auto body = [&] {
+    // Started early, the blocks that add the parts up would crowd onto the first idle SMs.
+    wait_for_previous_launch();
+    for (const TileWork& w : tiles.my_work())
+      tiles.deliver(w, sums_of(w.row, w.column, w.first_step, w.end_step));
+  };
+  launch({.grid = tiles.grid(), .warps = t.warps, .cluster = t.cluster, .dependent = true}, body,
+         where);
+  tiles.finish(where);
 }
 
 }  // namespace kiln::kernels

@@ -13,6 +13,7 @@ struct Blocking {
   int64_t m, n, k;
   int warps;
   int cluster = 1;
+  bool split = false;  ///< As in `Tiling`; only `launch_product` can.
 };
 
 /// What decides how long a blocking takes.
@@ -32,6 +33,13 @@ Blocking choose_blocking(const std::vector<Blocking>& choices, const Workload& l
 /// A persistent launch for at most this many tiles.
 void launch_blocks(const Blocking& blocking, const Value& rows, const Value& columns,
                    const std::function<void()>& body, Location where = Location::current());
+
+/// The f32 sums of tile (i, j) over some steps along K.
+using TileSums = std::function<Value(const Value& i, const Value& j, const Value& first_step,
+                                     const Value& end_step)>;
+/// Fills the matrix `c` with a product whose inner extent is `depth`.
+void launch_product(const Blocking& blocking, const Tensor& c, const Value& depth,
+                    const TileSums& sums_of, Location where = Location::current());
 
 /// Like `aligned`, but the last axis must be the contiguous one.
 Tensor in_aligned_rows(const Tensor& tensor);

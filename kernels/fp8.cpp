@@ -54,16 +54,15 @@ Value as_row(const Value& scales) { return scales.rank() == 0 ? scales : transpo
 std::vector<Blocking> scaled_blockings(const Value& rows, const Scales& right, bool promotes) {
   constexpr int64_t k = block_side;
   if (!target().wgmma) return {{128, 128, k, 8}, {64, 64, k, 4}};
-  // With few rows, reading b takes the time, and these widths put more SMs to it.
-  if (!right.varies_along_k() && choose(rows <= 64))
-    return {{64, 128, k, 8}, {64, 112, k, 4}, {64, 96, k, 8},
-            {64, 64, k, 8},  {64, 48, k, 4},  {64, 32, k, 4}};
   // Two warpgroups on one tile hide each other's promotions, which two that take turns cannot.
   std::vector<Blocking> list{
       {128, 128, k, promotes ? 8 : 4}, {128, 64, k, 8}, {64, 128, k, 8}, {64, 64, k, 8}};
   // The widest tile has no registers left for a scale for each column.
   if (!right.varies_along_k() || !right.varies_by_line())
     list.insert(list.begin(), {{128, 256, k, 8}, {128, 256, k, 8, 2}});
+  // Few rows make few tiles, each of which waits for every step's promotion.
+  if (choose(rows <= 256))
+    list.insert(list.end(), {{64, 128, k, 8, 1, true}, {128, 128, k, 8, 1, true}});
   return list;
 }
 
@@ -86,29 +85,26 @@ Tensor scaled_matmul(Tensor a, Tensor b, Tensor a_scale, Tensor b_scale, DType d
   const Blocking t = choose_blocking(scaled_blockings(c.dim(0), right, promotes),
                                      {c.dim(0), c.dim(1), a.dim(1), block_side});
   const int64_t width = promotes ? std::min(t.n, block_side) : t.n, parts = t.n / width;
-  const Value rows = cdiv(c.dim(0), t.m), columns = cdiv(c.dim(1), t.n);
-  const Cache once = choose(rows == 1) ? Cache::streaming : Cache::standard;
-  launch_blocks(t, rows, columns, [&] {
-    for (auto [i, j] : my_tiles(rows, columns, tunable("band", {8, 16, 24, 32}, 16))) {
-      // Scales that take few registers are loaded early, and applied together.
-      Value early = left.varies_along_k() ? 1 : left.at(i * t.m, t.m, 0);
-      if (right.is_single()) early = early * right.at(0, t.n, 0);
-      std::vector<Var> sums;
-      for (int64_t p = 0; p < parts; ++p) sums.emplace_back(zeros({t.m, width}, f32));
-      for (Value k : range(cdiv(a.dim(1), t.k))) {
-        const Value x = load(a.tile({t.m, t.k}, {i, k}));
-        const Values y = split(load(b.tile({t.k, t.n}, {k, j}), {.cache = once}), 1, parts);
-        Values scales(parts, left.varies_along_k() ? left.at(i * t.m, t.m, k) : 1);
-        for (int64_t p = 0; p < parts && right.varies_along_k(); ++p)
-          scales[p] = scales[p] * as_row(right.at(j * t.n + p * width, width, k));
-        for (int64_t p = 0; p < parts; ++p)
-          sums[p] = promotes ? sums[p] + mma(x, y[p]) * scales[p] : mma(x, y[p], sums[p]);
-      }
-      Value result = concatenate(Values(sums.begin(), sums.end()), 1) * early;
-      if (!right.varies_along_k() && !right.is_single())
-        result = result * as_row(right.at(j * t.n, t.n, 0));
-      store(c.tile({t.m, t.n}, {i, j}), cast(result, dtype));
+  const Cache once = choose(c.dim(0) <= t.m) ? Cache::streaming : Cache::standard;
+  launch_product(t, c, a.dim(1), [&](Value i, Value j, Value first_step, Value end_step) {
+    // Scales that take few registers are loaded early, and applied together.
+    Value early = left.varies_along_k() ? 1 : left.at(i * t.m, t.m, 0);
+    if (right.is_single()) early = early * right.at(0, t.n, 0);
+    std::vector<Var> sums;
+    for (int64_t p = 0; p < parts; ++p) sums.emplace_back(zeros({t.m, width}, f32));
+    for (Value k : range(first_step, end_step)) {
+      const Value x = load(a.tile({t.m, t.k}, {i, k}));
+      const Values y = split(load(b.tile({t.k, t.n}, {k, j}), {.cache = once}), 1, parts);
+      Values scales(parts, left.varies_along_k() ? left.at(i * t.m, t.m, k) : 1);
+      for (int64_t p = 0; p < parts && right.varies_along_k(); ++p)
+        scales[p] = scales[p] * as_row(right.at(j * t.n + p * width, width, k));
+      for (int64_t p = 0; p < parts; ++p)
+        sums[p] = promotes ? sums[p] + mma(x, y[p]) * scales[p] : mma(x, y[p], sums[p]);
     }
+    Value result = concatenate(Values(sums.begin(), sums.end()), 1) * early;
+    if (!right.varies_along_k() && !right.is_single())
+      result = result * as_row(right.at(j * t.n, t.n, 0));
+    return result;
   });
   return c;
 }

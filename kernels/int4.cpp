@@ -28,7 +28,7 @@ Tiling int4_tiling(const Value& tokens, const Value& outputs, const Value& depth
   // Warps that sit side by side each unpack a whole group, which must fit in their registers.
   const int64_t widest = target().wgmma ? 128 : group_size > 128 ? 32 : 64;
   const int64_t n = std::bit_ceil<uint64_t>(std::max<int64_t>(8, choose_extent(tokens, widest)));
-  const int64_t m = tunable("rows", {64, 128}, n > 32 ? 128 : 64);
+  const int64_t m = tunable("rows", {64, 128}, n > (target().wgmma ? 16 : 32) ? 128 : 64);
   const Value tiles = cdiv(outputs, m) * cdiv(tokens, n);
   Tiling t{.m = m,
            .n = n,

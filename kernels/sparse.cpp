@@ -7,8 +7,11 @@ namespace {
 
 std::vector<Blocking> sparse_blockings() {
   if (!target().wgmma) return {{128, 64, 64, 4}, {64, 64, 64, 4}};
-  return {{128, 256, 64, 8},  {128, 256, 64, 8, 2}, {256, 192, 64, 8},    {256, 128, 128, 8},
-          {128, 128, 128, 8}, {64, 64, 128, 4},     {256, 192, 64, 8, 2}, {256, 128, 128, 8, 2}};
+  return {{128, 256, 64, 8},
+          {128, 256, 64, 8, 2},
+          {128, 256, 64, 8, 2, true},
+          {128, 128, 128, 8},
+          {64, 64, 128, 4}};
 }
 
 // Positions are stored for each 64 by 64 block in the order of the threads that need them, since
@@ -46,37 +49,21 @@ Tensor sparse_matmul(Tensor kept, Tensor positions, Tensor b) {
   work(2 * cast(c.numel(), i64) * b.dim(0), 2 * (cast(kept.numel(), i64) + b.numel() + c.numel()));
 
   kept = aligned(kept), positions = aligned(positions), b = aligned(b);
-  const Blocking t =
-      choose_blocking(sparse_blockings(), {c.dim(0), c.dim(1), b.dim(0), 128, 22, 40});
-  const Value rows = cdiv(c.dim(0), t.m), columns = cdiv(c.dim(1), t.n);
-  const auto product = [&](const Value& i, const Value& j, const Value& first, const Value& end) {
+  const Blocking t = choose_blocking(sparse_blockings(), {.m = c.dim(0),
+                                                          .n = c.dim(1),
+                                                          .k = b.dim(0),
+                                                          .unit = 128,
+                                                          .row_cost = 18,
+                                                          .column_cost = 32});
+  launch_product(t, c, b.dim(0), [&](Value i, Value j, Value first_step, Value end_step) {
     Var acc = zeros({t.m, t.n}, f32);
-    for (Value k : range(first, end)) {
+    for (Value k : range(first_step, end_step)) {
       const Tensor blocks =
           positions.view(u16).tile({t.m / block_side, t.k / block_side * block_words}, {i, k});
       acc = mma_sparse(kept.tile({t.m, t.k / 2}, {i, k}), unpack_positions(load(blocks)),
                        b.tile({t.k, t.n}, {k, j}), acc);
-      if (tunable("overlap", {0, 1}, 1) == 0) acc = wait(acc);
     }
     return Value(acc);
-  };
-  if (tunable("split", {0, 1}, 0) == 1) {
-    const TileScheduler tiles({.m = t.m, .n = t.n, .k = t.k, .cluster = t.cluster, .split = true},
-                              1, c.dim(0), c.dim(1), b.dim(0), f32,
-                              [&](const Value& sums, const ProductTile& tile) {
-                                store(tile.of(c.expand_dims(0)), cast(sums, c.dtype()));
-                              });
-    launch({.grid = tiles.grid(), .warps = t.warps, .cluster = t.cluster, .dependent = true}, [&] {
-      wait_for_previous_launch();
-      for (const TileWork& w : tiles.my_work())
-        tiles.deliver(w, product(w.row, w.column, w.first_step, w.end_step));
-    });
-    tiles.finish();
-    return c;
-  }
-  launch_blocks(t, rows, columns, [&] {
-    for (auto [i, j] : my_tiles(rows, columns, tunable("band", {8, 16, 24, 32}, 16)))
-      store(c.tile({t.m, t.n}, {i, j}), cast(product(i, j, 0, cdiv(b.dim(0), t.k)), c.dtype()));
   });
   return c;
 }

@@ -66,10 +66,10 @@ void check_int4(int64_t m, int64_t n, int64_t depth, int group, bool has_zeros, 
 
 TEST_CASE("scaled_matmul applies scales by tensor, by row and by block") {
   check_scaled({70, 90, 144, {0, 0}, {0, 0}});
-  check_scaled({.m = 131, .n = 264, .k = 272, .a = {1, 0}, .b = {0, 1}, .blockings = 6});
+  check_scaled({.m = 131, .n = 264, .k = 1168, .a = {1, 0}, .b = {0, 1}, .blockings = 8});
   check_scaled(
       {.m = 140, .n = 300, .k = 400, .a = {1, 0}, .b = {0, 1}, .blockings = 1, .fast = true});
-  check_scaled({.m = 40, .n = 300, .k = 272, .a = {0, 0}, .b = {0, 1}, .blockings = 6});
+  check_scaled({40, 140, 8000, {1, 128}, {128, 128}});
   check_scaled({.m = 260,
                 .n = 264,
                 .k = 400,

@@ -31,7 +31,7 @@ void check_sparse(int64_t m, int64_t n, int64_t depth, DType type = bf16,
 }  // namespace
 
 TEST_CASE("sparse_matmul of a compressed weight equals the dense product") {
-  check_sparse(264, 264, 400, bf16, "sm_90a", 6, Storage::transposed);
+  check_sparse(264, 264, 592, bf16, "sm_90a", 5, Storage::transposed);
   check_sparse(0, 8, 64);
   check_sparse(8, 8, 0);
   check_sparse(75, 33, 148, f16);
