@@ -1,8 +1,8 @@
 // A producer feeds warpgroups of 64 queries each. In a step, a warpgroup multiplies its queries by
-// the next keys, and the last step's weights by their values. Two warpgroups take turns on the
-// tensor cores, so that one's softmax runs beside the other's products; more need no turns. Steps
-// run on from one tile of queries into the next, so an output is stored one step late. An empty
-// tile before the first and one after the last make the ends regular.
+// the next keys, and the last step's weights by their values. Warpgroups take turns, so that one's
+// softmax runs beside another's products. Steps run on from one tile of queries into the next, so
+// an output is stored one step late. An empty tile before the first and one after the last make the
+// ends regular.
 
 #include "kiln/dsl/channel.h"
 #include "kiln/dsl/online_softmax.h"
@@ -16,9 +16,10 @@ constexpr int64_t rows = 64;
 
 struct Schedule {
   int groups;
-  int64_t keys;   ///< In one step.
-  bool overlaps;  ///< Both products are in flight at once, which takes more registers.
-  bool holds_q;   ///< In registers.
+  int64_t keys;      ///< In one step.
+  bool overlaps;     ///< Both products are in flight at once, which takes more registers.
+  bool holds_q;      ///< In registers.
+  int64_t quarters;  ///< If not 0, a turn is for so much of the softmax, not for the products.
 };
 
 /// The less the tensor cores have to do for each score, the more warpgroups it takes to feed them.
@@ -26,19 +27,18 @@ Schedule choose_schedule(const Problem& p, bool even, bool lse) {
   const int64_t size = std::max(p.key_size, p.value_size), bytes = size * size_of(p.q.dtype());
   const Value length = p.is_packed() ? p.q.dim(2) / maximum(p.sequence_count(), 1) : p.q.dim(2);
   const bool is_simple = !p.options.score && !p.options.keys && p.options.window == 0;
-  const int fitting = bytes > 128 || choose(length <= 128)                               ? 2
-                      : size > 64 || !is_simple || choose(length > (even ? 2048 : 4096)) ? 3
-                                                                                         : 4;
+  const auto is_long = [&] { return choose(length > (even ? 2048 : 4096)); };
+  const bool takes_two = bytes > 128 || choose(length <= 128);
+  const int fitting = takes_two ? 2 : size > 64 || !is_simple || is_long() ? 3 : 4;
   const auto groups = static_cast<int>(tunable("groups", {2, 3, 4}, fitting));
-  const int64_t keys =
-      tunable("keys", {64, 96, 128, 192, 256}, bytes > 256 || groups == 4 ? 64 : 128);
+  const int64_t keys = tunable("keys", {64, 96, 128}, bytes > 256 || groups == 4 ? 64 : 128);
   // Masks, packing and statistics all take registers.
   const bool is_light = is_simple && !lse && !p.is_packed();
-  const bool overlaps =
-      tunable("overlap", {0, 1}, groups == 2 || (size <= 64 && is_light && even)) != 0;
+  const bool overlaps = tunable("overlap", {0, 1}, groups == 2 || (size <= 64 && is_light && even));
   const bool has_room =
       size <= 64 ? groups == 2 || (is_simple && !overlaps) : size <= 128 && groups == 2 && is_light;
-  return {groups, keys, overlaps, tunable("hold_q", {0, 1}, has_room) != 0};
+  const bool holds_q = tunable("hold_q", {0, 1}, has_room);
+  return {groups, keys, overlaps, holds_q, tunable("quarters", {0, 2, 3, 4}, 0)};
 }
 
 }  // namespace
@@ -50,13 +50,12 @@ void attend_by_warpgroups(const Problem& p, const Attended& result) {
   const DType type = p.q.dtype();
   const int64_t d = p.key_size, e = p.value_size, height = rows * s.groups;
   const int64_t row_bytes = std::max(d, e) * size_of(type);
+  const int stages = row_bytes <= 128 ? 3 : 2;
   const int q_stages = !s.holds_q && height * row_bytes <= 32 * 1024 && type != e4m3 ? 2 : 1;
-  const auto stages = static_cast<int>(tunable("stages", {2, 3, 4}, row_bytes <= 128 ? 3 : 2));
   const Tensor v = type == e4m3 ? reordered(p.v, e) : p.v;
   const Tensor drawn = even ? Tensor() : workspace({}, index_type(), {.zeroed = true});
   const Value none = p.sequence_count(), tiles = p.tile_count(p.q, height);
   const Value all_heads = p.q.dim(0) * p.q.dim(1), tickets = all_heads * tiles;
-  const int64_t gate = tunable("gate", {0, 1, 2, 3, 4, 5}, s.overlaps && s.groups < 4);
 
   launch({.grid = minimum(resident_blocks(), tickets)}, [&] {
     const Pipeline qs =
@@ -64,7 +63,8 @@ void attend_by_warpgroups(const Problem& p, const Attended& result) {
     const Pipeline ks = pipeline(stages, {shared({s.keys, d}, type, "k")});
     const Pipeline vs = pipeline(stages, {shared({s.keys, e}, type, "v")});
     const Channel jobs(5);
-    Turns turns(gate == 1 ? s.groups : 1), exps(gate > 1 ? s.groups : 1);
+    Turns turns(s.overlaps && s.groups < 4 && s.quarters == 0 ? s.groups : 1);
+    Turns exp_turns(s.quarters > 0 ? s.groups : 1);
 
     role({.registers = s.groups == 2 ? 24 : 32, .name = "producer"}, [&] {
       Var ticket = block(), old_batch = p.q.dim(0), old_head = 0, old_key = 0, old_end = 0;
@@ -74,8 +74,8 @@ void attend_by_warpgroups(const Problem& p, const Attended& result) {
         const Value band = even ? 1 : maximum(2 * block_count() / tiles, 1);
         const Value left = maximum(tickets - 1 - ticket, 0), done = ticket >= tickets;
         const Value band_start = left / (band * tiles) * band, within = left % (band * tiles);
-        const Value count = minimum(all_heads - band_start, band),
-                    head = band_start + within % count;
+        const Value count = minimum(all_heads - band_start, band);
+        const Value head = band_start + within % count;
         const auto [index, query] =
             p.locate(p.options.query_starts, head / p.q.dim(1), within / count, height);
         const Scoring scoring{p.options, p.sequence(where(done, none, index)), head % p.q.dim(1)};
@@ -86,9 +86,8 @@ void attend_by_warpgroups(const Problem& p, const Attended& result) {
         const auto feed = [&](const Value& j) {
           const Sequence old{.batch = old_batch, .first_key = 0, .keys = old_end};
           copy(p.keys_of(p.k, at, key_head, j * s.keys, {s.keys, d}), ks.produce()[0]);
-          copy(p.keys_of(v, old, old_head, assume_multiple(old_key, p.is_packed() ? 1 : 16),
-                         {s.keys, e}),
-               vs.produce()[0]);
+          const Value old_row = assume_multiple(old_key, p.is_packed() ? 1 : 16);
+          copy(p.keys_of(v, old, old_head, old_row, {s.keys, e}), vs.produce()[0]);
           old_batch = at.batch, old_head = key_head;
           old_key = at.first_key + j * s.keys, old_end = at.first_key + at.keys;
         };
@@ -121,6 +120,10 @@ void attend_by_warpgroups(const Problem& p, const Attended& result) {
         values.release_after(pending);
         return pending;
       };
+      const auto pass_over = [&](const Value& steps) {
+        for (Value _ : range(steps))
+          ks.consume().release(), exp_turns.take(), exp_turns.pass(), vs.consume().release();
+      };
       // These two end the old tile, before and after its last product is done.
       const auto turn_over = [&](const Scoring& scoring) {
         const Value normaliser = softmax.normaliser();
@@ -141,11 +144,9 @@ void attend_by_warpgroups(const Problem& p, const Attended& result) {
         const Scoring scoring{p.options, p.sequence(job[0]), job[1]};
         const Value query = job[2] + role_copy() * rows, first = job[3];
         // Where the products are apart, a warpgroup can pass over keys that only later rows see.
-        const Value last = s.overlaps
-                               ? job[4]
-                               : clamp(where(query < scoring.sequence.queries,
-                                             scoring.key_tiles(query, rows, s.keys).end - 1, 0),
-                                       first, job[4]);
+        const Value own_end = scoring.key_tiles(query, rows, s.keys).end;
+        const Value own_last = where(query < scoring.sequence.queries, own_end - 1, 0);
+        const Value last = s.overlaps ? job[4] : clamp(own_last, first, job[4]);
         const Stage q = qs.consume();
         qs.skip(s.groups - 1);
         const TiledMma atom{type == e4m3 ? "wgmma.m64n8k32.e4m3" : "wgmma.m64n8k16.bf16"};
@@ -156,9 +157,7 @@ void attend_by_warpgroups(const Problem& p, const Attended& result) {
           if (!s.overlaps) {
             const Value pending = add_values();
             out = finish(pending, is_first ? turn_over(scoring) : Value());
-            if (is_first)
-              for (Value _ : range(job[4] - last))
-                ks.consume().release(), exps.take(), exps.pass(), vs.consume().release();
+            if (is_first) pass_over(job[4] - last);
           }
           const Stage k = ks.consume();
           turns.take();
@@ -170,20 +169,18 @@ void attend_by_warpgroups(const Problem& p, const Attended& result) {
           k.release();
           if (!s.holds_q)
             for (auto _ : when(j == first)) q.release();
-          const Value at_edge =
-              even && !is_first ? false : scoring.misses_any(query, rows, j * s.keys, s.keys);
-          const Value row = query + iota(products.shape(), 0),
-                      key = j * s.keys + iota(products.shape(), 1);
-          const Value logits =
-              scoring.masked(scoring.logits(products, row, key), row, key, at_edge);
-          exps.take();
+          const Value misses = scoring.misses_any(query, rows, j * s.keys, s.keys);
+          const Value row = query + iota({rows, 1}, 0), key = j * s.keys + iota({1, s.keys}, 1);
+          const Value logits = scoring.masked(scoring.logits(products, row, key), row, key,
+                                              even && !is_first ? false : misses);
+          exp_turns.take();
           const Value factor =
               is_first ? softmax.make_room_for(logits) : softmax.make_room_quickly(logits);
-          const int64_t early = gate < 2 ? s.keys : s.keys * (6 - gate) / 4;
+          const int64_t early = s.quarters > 0 ? s.keys / 4 * s.quarters : s.keys;
           Value exact = softmax.weigh(slice(logits, 1, 0, early));
           if (s.overlaps) out = finish(pending_sums, normaliser);
           if (!is_first) out = rescaled(out, factor);
-          exps.pass();
+          exp_turns.pass();
           if (early < s.keys)
             exact = concatenate({exact, softmax.weigh(slice(logits, 1, early, s.keys - early))}, 1);
           weights = cast(type == e4m3 ? in_factor_order(exact) : exact, type);
@@ -192,11 +189,9 @@ void attend_by_warpgroups(const Problem& p, const Attended& result) {
         old_index = job[0], old_head = job[1], old_query = query;
         leave_if(job[0] == none);
         const auto later_step = [&](const Value& i) { step(last - 1 - i, false); };
-        if (chunked) {
-          chunked->run(last - first, s.keys, out, softmax, later_step);
-        } else {
+        if (chunked) chunked->run(last - first, s.keys, out, softmax, later_step);
+        if (!chunked)
           for (Value i : range(last - first)) later_step(i);
-        }
       }
     });
   });
