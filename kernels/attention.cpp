@@ -17,7 +17,10 @@ void attend_by_tiles(const Problem& p, const Attended& result) {
   const int64_t m = type == f32 ? 32 : size <= 128 && aligned ? 128 : 64;
   const int64_t n = type == f32 ? (size <= 128 ? 32 : 16) : m == 128 ? 64 : 32;
   const int warps = m == 128 ? 8 : 4;
-  launch({.grid = {p.tile_count(p.q, m), p.q.dim(1), p.q.dim(0)}, .warps = warps}, [&] {
+  // fp8 weights and values are reordered through shared memory, which small cards are short of.
+  const int stages = size_of(type) == 1 && target().shared_bytes < 128 * 1024 ? 2 : 0;
+  const Grid grid{p.tile_count(p.q, m), p.q.dim(1), p.q.dim(0)};
+  launch({.grid = grid, .warps = warps, .stages = stages}, [&] {
     const auto [index, query] =
         p.locate(p.options.query_starts, block(2), block_count() - 1 - block(), m);
     const Scoring scoring{p.options, p.sequence(index), block(1)};

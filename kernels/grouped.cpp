@@ -41,7 +41,7 @@ void for_group_tiles(const Blocking& t, const Tensor& ends, const Value& all_row
 }
 
 std::vector<Blocking> group_blockings() {
-  if (!target().wgmma) return {{128, 128, 32, 8}, {64, 128, 64, 4}};
+  if (!target().wgmma) return {{128, 128, 32, 8}, {64, 128, 32, 4}};
   return {
       {128, 256, 64, 8}, {64, 256, 64, 4}, {128, 128, 64, 4}, {64, 128, 64, 4}, {128, 192, 64, 4}};
 }

@@ -182,7 +182,7 @@ struct Family {
 TEST_CASE("dropping a barrier, wait or fence from the library's PTX is reported") {
   Family families[] = {
       {"bar.warp.sync", 0.9},   {"bar", 0.25},        {"mbarrier.arrive.expect_tx"},
-      {"mbarrier.arrive", 0.1}, {"mbarrier", 0.1},    {"fence.proxy", 0.1},
+      {"mbarrier.arrive", 0.1}, {"mbarrier", 0.1},    {"fence.proxy", 0.2},
       {"fence", 0.8},           {"wgmma.fence", 0.5}, {"wgmma", 0.2},
       {"cp.async", 0.25},       {"tcgen05.commit"},   {"tcgen05", 0.7},
       {"griddepcontrol", 0.7}};
