@@ -5,7 +5,6 @@
 #include "kiln/dsl/shape.h"
 #include "kiln/dsl/trace/operands.h"
 #include "kiln/dsl/trace/row_tiling.h"
-#include "kiln/dsl/trace/trial.h"
 
 namespace kiln {
 
@@ -19,16 +18,23 @@ using State = Rows::State;
 constexpr int64_t many_rows = 64;
 /// Blocks prefetch this far ahead: enough to keep memory busy, and far less than L2 holds.
 constexpr int64_t lookahead_bytes = 4 << 20;
+/// Any more of a block's shared memory would leave fewer blocks on an SM.
+constexpr int64_t most_staged_bytes = 32 << 10;
 
-/// out[j] = the sum over i of partials[i, j]
-void sum_partials(const Tensor& partials, const Tensor& out) {
-  const int64_t width = choose(out.dim(0) <= 4096) ? 8 : choose(out.dim(0) <= 32768) ? 64 : 512;
+/// outs[k][j] = the sum over i of partials[k][i, j]
+void sum_partials(const std::vector<Tensor>& partials, const std::vector<Tensor>& outs) {
+  const Value length = outs[0].dim(0);
+  const int64_t width = choose(length <= 4096) ? 8 : choose(length <= 32768) ? 64 : 512;
   const int64_t depth = 8192 / width;
-  launch({.grid = cdiv(out.dim(0), width), .warps = 8}, [&] {
-    Var total = zeros({depth, width}, partials.dtype());
-    for (Value i : range(cdiv(partials.dim(0), depth)))
-      total += load(partials.tile({depth, width}, {i, block()}));
-    store(out.tile({width}, {block()}), cast(sum(total, 0), out.dtype()));
+  launch({.grid = {cdiv(length, width), std::ssize(outs)}, .warps = 8}, [&] {
+    for (size_t k = 0; k < outs.size(); ++k) {
+      for (auto _ : when(block(1) == static_cast<int>(k))) {
+        Var total = zeros({depth, width}, partials[k].dtype());
+        for (Value i : range(cdiv(partials[k].dim(0), depth)))
+          total += load(partials[k].tile({depth, width}, {i, block()}));
+        store(outs[k].tile({width}, {block()}), cast(sum(total, 0), outs[k].dtype()));
+      }
+    }
   });
 }
 
@@ -95,8 +101,7 @@ class Launches {
     state.place = place;
     // Blocks that wait for each other, or are few on an SM, would leave memory idle.
     const RowTiling& t = state.tiling;
-    if (one_group && t.held && t.rows == 1 &&
-        trial("pf", t.cluster > 1 || t.warps >= 8 || !sums_.empty()))
+    if (one_group && t.held && t.rows == 1 && (t.cluster > 1 || t.warps >= 8 || !sums_.empty()))
       state.next_row = next_tile;
     return state;
   }
@@ -105,8 +110,9 @@ class Launches {
   /// their vectors early, in shared memory, which costs no registers.
   State with_staged_vectors(State state) const {
     const RowTiling& t = state.tiling;
-    if (!t.held || (t.cluster == 1 && sums_.empty()) || t.rows > 1 || !trial("stage", 0))
-      return state;
+    int64_t bytes = 0;
+    for (const Tensor& vector : vectors_) bytes += t.columns * size_of(vector.dtype());
+    if (!t.held || t.cluster == 1 || t.rows > 1 || bytes > most_staged_bytes) return state;
     const Value origin = state.origin_of(0);
     for (const Tensor& vector : vectors_) {
       const Tensor source =
@@ -127,8 +133,7 @@ class Launches {
     // Two registers for each element of a chunk, or four with column sums.
     const int64_t per_thread = std::max<int64_t>(32, cdiv(t.rows * t.columns, 32 * t.warps));
     const int warps_an_sm = static_cast<int>((sums_.empty() ? 1024 : 512) / per_thread);
-    launch({count, t.warps, t.cluster, std::max<int>(trial("occ", warps_an_sm) / t.warps, 1)},
-           each);
+    launch({count, t.warps, t.cluster, std::max(warps_an_sm / t.warps, 1)}, each);
   }
 
   void launch_tiles() const {
@@ -146,7 +151,7 @@ class Launches {
     const RowTiling& tiling = base_.tiling;
     // Shifts repeat every `period` rows; rounding to that wastes less of two waves than of one.
     const int period = tiling.shifted ? run_of(view_) : 1;
-    const int waves = trial("waves", tiling.shifted || base_.saved ? 2 : 1);
+    const int waves = tiling.shifted || base_.saved ? 2 : 1;
     const Value teams =
         minimum(tiles(), maximum(waves * resident_blocks() / blocks / period, 1) * period);
     const Value pitch = cdiv(view_.dim(2), 4) * 4;
@@ -161,10 +166,8 @@ class Launches {
         totals.push_back(shared(chunk, partial.dtype(), "column sums"));
         store(totals.back(), zeros(chunk, partial.dtype()));
       }
-      const auto staged = with_staged_vectors(state_of(first, place, first)).staged;
       for (Value tile : range(first, tiles(), teams)) {
         State state = state_of(tile, place, tile + teams);
-        state.staged = staged;
         state.totals = totals;
         run_body(std::move(state));
       }
@@ -172,7 +175,7 @@ class Launches {
         store(partial.window({tiling.columns}, {first, state_of(first, place, first).origin_of(0)}),
               sum(load(total), 0));
     });
-    for (auto [partial, sums] : llvm::zip(partials, sums_)) sum_partials(partial, sums);
+    sum_partials(partials, sums_);
   }
 
   State base_;

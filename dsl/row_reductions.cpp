@@ -52,6 +52,33 @@ Values reduce_chunks(Rows::State& state, const std::function<Values()>& chunks,
   return kiln::reduce(read(), 1, identity, combine, {.keep_dims = true, .cluster = cluster}, where);
 }
 
+/// Moments about zero take one reduction, and cancel little while the mean is within two standard
+/// deviations of it. Any other row is summed again, about its mean.
+Moments moments_of_held_row(Rows& rows, const Value& length, const Rows::Chunk& chunk,
+                            const Rows::Chunk& other, Location where) {
+  const auto means_of = [&](const Rows::Chunk& terms) {
+    const auto products = [&] {
+      const Value x = terms();
+      if (!other) return Values{x, x * x};
+      const Value y = cast(other(), x.dtype());
+      return Values{x, x * x, y, x * y};
+    };
+    Values means;
+    for (const Value& total : rows.sums(products, where))
+      means.push_back(total * (1 / cast(length, total.dtype())));
+    return means;
+  };
+  const Values raw = means_of(chunk);
+  const Value& mean = raw[0];
+  Var variance = raw[1] - mean * mean, covariance = other ? raw[3] - mean * raw[2] : mean;
+  for (auto _ : when(!all(mean * mean <= 4 * variance && variance < infinity))) {
+    const Values centred = means_of([&] { return kiln::where(rows.inside(), chunk() - mean, 0); });
+    variance = centred[1];
+    if (other) covariance = centred[3];
+  }
+  return other ? Moments{mean, variance, raw[2], covariance} : Moments{mean, variance};
+}
+
 }  // namespace
 
 Values Rows::reduce(const std::function<Values()>& chunks, const Values& identity,
@@ -126,6 +153,9 @@ Normalizer Rows::normalizer(const Chunk& chunk, MathOptions math, Location where
 // Each chunk is centred on its own mean, and chunks merge by the formula of Chan, Golub and
 // LeVeque.
 Moments Rows::moments(const Chunk& chunk, const Chunk& other, Location where) {
+  const RowTiling& tiling = state_.tiling;
+  if (tiling.held && !state_.saved && tiling.rows == 1 && (tiling.cluster > 1 || other))
+    return moments_of_held_row(*this, state_.x.dim(state_.axis), chunk, other, where);
   enum Place : uint8_t { size, mean, squares, other_mean, products };
   const auto of_chunk = [&] {
     const Value x = chunk(), number = cast(count(), x.dtype());
@@ -140,9 +170,8 @@ Moments Rows::moments(const Chunk& chunk, const Chunk& other, Location where) {
     // Only sums leave the branch. A centred chunk would double the registers.
     const Values sums =
         state_.is_exact() ? whole()
-        : state_.tiling.cluster == 1 && state_.tiling.held
-            ? masked()
-            : either(count() < x.dim(1), masked, whole, Values(other ? 3 : 1, centre));
+        : tiling.held ? masked()
+                      : either(count() < x.dim(1), masked, whole, Values(other ? 3 : 1, centre));
     Values parts = {broadcast_to(number, centre.shape()), centre, sums[0]};
     if (other) parts.insert(parts.end(), {sums[1] * (1 / maximum(number, 1)), sums[2]});
     return parts;

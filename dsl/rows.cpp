@@ -8,7 +8,6 @@
 #include "kiln/dsl/trace/cluster.h"
 #include "kiln/dsl/trace/operands.h"
 #include "kiln/dsl/trace/row_tiling.h"
-#include "kiln/dsl/trace/trial.h"
 
 namespace kiln {
 
@@ -59,7 +58,7 @@ class Packed {
 Value with_few_lanes_a_row(const Rows::State& state, const Value& chunk) {
   const int64_t rows = state.tiling.rows, columns = state.tiling.columns;
   const int64_t warps = state.tiling.warps, run = run_of(state.x);
-  const int64_t lanes = std::max(32 * warps / rows, trial("lanes", 8));
+  const int64_t lanes = std::max<int64_t>(32 * warps / rows, 8);
   if (chunk.dim(0) == 1 || lanes >= 32 || columns <= lanes * run || columns % (lanes * run) != 0 ||
       !state.x.is_contiguous(state.axis) || !choose(state.x.dim(state.axis) % run == 0))
     return chunk;

@@ -71,7 +71,7 @@ bool map_thin(std::vector<Tensor> tensors, size_t inputs,
       std::ranges::find_if(tensors, [](const Tensor& tensor) { return tensor.is_contiguous(2); });
   if (lead == tensors.end() || choose(tensors[0].dim(0) > 1)) return false;
   for (Tensor& tensor : tensors) tensor = tensor[0];
-  for_rows(*lead, 1, [&](Rows& rows) {
+  const auto body = [&](Rows& rows) {
     Values operands;
     rows.for_chunks([&] {
       for (size_t i = 0; i < inputs; ++i) operands.push_back(rows.load(tensors[i]));
@@ -79,7 +79,8 @@ bool map_thin(std::vector<Tensor> tensors, size_t inputs,
     const Values results = function(operands);
     for (size_t i = inputs; i < tensors.size(); ++i)
       rows.store(tensors[i], [&] { return results.at(i - inputs); });
-  });
+  };
+  for_rows(*lead, 1, body, {.elements_per_thread = size_of(lead->dtype()) < 4 ? 32 : 16});
   return true;
 }
 

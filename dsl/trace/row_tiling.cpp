@@ -4,7 +4,6 @@
 #include <bit>
 
 #include "kiln/dsl/host.h"
-#include "kiln/dsl/trace/trial.h"
 
 namespace kiln::detail {
 
@@ -36,36 +35,35 @@ bool needs_shift(const Tensor& x, const RowsOptions& options) {
 
 int64_t elements_per_thread(const Tensor& x, const RowsOptions& options) {
   if (options.elements_per_thread > 0) return options.elements_per_thread;
-  return trial("e", size_of(x.dtype()) == 8 ? 16 : 32);
+  return size_of(x.dtype()) == 8 ? 16 : 32;
 }
 
 RowTiling packed_tiling(const Tensor& x, int64_t per_thread) {
   const int64_t columns = choose_extent(x.dim(-1), longest_packed);
   const int64_t each =
       std::bit_floor<uint64_t>(std::clamp<int64_t>(per_thread / columns, 1, most_rows_a_thread));
-  const int warps = trial("few", few_warps);
-  return {.rows = 32 * warps * each, .columns = columns, .warps = warps, .packed = true};
+  return {.rows = 32 * few_warps * each, .columns = columns, .warps = few_warps, .packed = true};
 }
 
 /// Memory is a few percent faster when each block moves little, which aligned rows can afford.
 std::optional<RowTiling> light_tiling(const Tensor& x, const RowsOptions& options) {
-  const int64_t per_warp = 32 * 16, length_limit = trial("light", 2048 * size_of(x.dtype()));
+  const int width = size_of(x.dtype());
   const bool sums = !options.column_sums.empty();
+  const int64_t per_warp = 512, longest = sums ? per_warp : int64_t{2048} * width;
   const Value length = x.dim(-1);
-  if (options.elements_per_thread > 0 || size_of(x.dtype()) == 8 ||
+  if (options.elements_per_thread > 0 || width > (sums ? 2 : 4) ||
       options.passes == Passes::one_reduction ||
-      !choose(length > longest_packed &&
-              length <= (sums ? std::min(per_warp, length_limit) : length_limit)) ||
-      !is_aligned(x))
+      !choose(length > longest_packed && length <= longest) || !is_aligned(x))
     return std::nullopt;
-  const int warps = trial("lw", sums ? few_warps : 2);
+  const int warps = sums ? few_warps : 2;
   if (choose(length > warps * per_warp)) {
     const int more = choose_extent(cdiv(length, per_warp), 16);
     return RowTiling{.columns = more * per_warp, .warps = more};
   }
   const int64_t columns = choose_extent(length, warps * per_warp);
-  const int64_t rows = std::bit_floor<uint64_t>(warps * per_warp / columns);
-  return RowTiling{.rows = rows, .columns = columns, .warps = warps};
+  // Otherwise a thread's share would not be whole 16-byte runs.
+  if (!std::has_single_bit<uint64_t>(columns)) return std::nullopt;
+  return RowTiling{.rows = warps * per_warp / columns, .columns = columns, .warps = warps};
 }
 
 /// The most elements that a block streams. Few rows need more blocks to fill the device.
@@ -118,13 +116,6 @@ RowTiling choose_row_tiling(const Tensor& x, int axis, const RowsOptions& option
   const int64_t warp_columns = std::max<int64_t>(per_warp / tiling.rows, 1);
   const Value length = x.dim(axis) + (tiling.shifted ? run_of(x) - 1 : 0);
 
-  if (trial("w", 0) > 0) {
-    tiling.warps = trial("w", 0);
-    tiling.columns = tiling.warps * warp_columns;
-    tiling.cluster = trial("c", 1);
-    tiling.held = choose(length <= tiling.cluster * tiling.columns);
-    return tiling;
-  }
   if (choose(length <= few_warps * warp_columns)) {
     tiling.columns = choose_extent(length, few_warps * warp_columns);
     const int64_t fit = std::bit_floor<uint64_t>(

@@ -41,6 +41,15 @@ TEST_CASE("a mean far from zero does not cancel the variance") {
   }
 }
 
+TEST_CASE("rows with a small mean and with a large one take turns in a cluster") {
+  const RowShape shape{f32, 41, 8200};
+  Data x = shape.matrix();
+  for (int64_t i = 0; i < std::ssize(x.values); ++i)
+    x.values[i] = static_cast<float>(x.values[i] + (i / shape.length % 3 == 0 ? 512 : 1));
+  shape.check("layer_norm", {x, shape.vector(), shape.vector()});
+  shape.check("layer_norm_backward", {shape.matrix(), x, shape.vector()});
+}
+
 TEST_CASE("norms give values that can be checked by eye") {
   const Data x{f64, {2}, {1, 7}}, weight{f64, {2}, {10, 5}}, bias{f64, {2}, {100, 200}};
   const auto near = [](const std::vector<Data>& y, double first, double second) {
