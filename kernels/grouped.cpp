@@ -76,7 +76,8 @@ Tensor grouped_matmul(Tensor a, Tensor b, Tensor ends) {
   require_indices(ends, "ends must be i32 or i64");
   const Tensor c = output({a.dim(0), b.dim(2)}, a.dtype());
   work(2 * cast(c.numel(), i64) * a.dim(1), 2 * (cast(a.numel(), i64) + b.numel() + c.numel()));
-  multiply_groups(aligned(a), aligned(b), ends, c);
+  a = aligned(a), b = aligned(b);
+  multiply_groups(a, b, ends, c);
   return c;
 }
 
@@ -163,8 +164,9 @@ Tensor moe(Tensor x, Tensor gate, Tensor up, Tensor down, Tensor experts, Tensor
   const Routing r = route(experts, gate.dim(0));
   const Tensor hidden = aligned_workspace({count, gate.dim(2)}, x.dtype());
   const Tensor results = aligned_workspace({count, x.dim(1)}, x.dtype());
+  x = aligned(x), gate = aligned(gate), up = aligned(up);
   gated_products(x, gate, up, r, hidden);
-  multiply_groups(hidden, down, r.ends, results);
+  multiply_groups(hidden, aligned(down), r.ends, results);
 
   constexpr int64_t width = 2048;
   const Value parts = cdiv(y.dim(1), width);

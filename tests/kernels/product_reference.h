@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstdlib>
 
 #include "kiln/kernels/library.h"
 #include "kiln/tests/kernels/harness.h"
@@ -50,6 +51,8 @@ inline void check_against(const Trial& trial, const std::vector<double>& expecte
 
 /// In each of the first `count` candidates of the tunable "blocking"; with none, untuned.
 inline void check_blockings(Trial trial, int count, const std::vector<double>& expected) {
+  // Other targets have only two for sure.
+  if (std::getenv("KILN_TEST_TARGET") != nullptr) count = std::min(count, 2);
   if (count == 0) check_against(trial, expected);
   for (int blocking = 0; blocking < count; ++blocking) {
     INFO("blocking " << blocking);
