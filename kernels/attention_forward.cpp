@@ -33,8 +33,8 @@ Schedule choose_schedule(const Problem& p, bool even, bool lse) {
   const auto groups = static_cast<int>(tunable("groups", {2, 3, 4}, fitting));
   const int64_t keys = tunable("keys", {64, 96, 128}, bytes > 256 || groups == 4 ? 64 : 128);
   // Masks, packing and statistics all take registers.
-  const bool is_light = is_simple && !lse && !p.is_packed();
-  const bool overlaps = tunable("overlap", {0, 1}, groups == 2 || (size <= 64 && is_light && even));
+  const bool is_light = is_simple && !lse && even;
+  const bool overlaps = tunable("overlap", {0, 1}, groups == 2 || (size <= 64 && is_light));
   const bool has_room =
       size <= 64 ? groups == 2 || (is_simple && !overlaps) : size <= 128 && groups == 2 && is_light;
   const bool holds_q = tunable("hold_q", {0, 1}, has_room);
@@ -169,6 +169,10 @@ void attend_by_warpgroups(const Problem& p, const Attended& result) {
           k.release();
           if (!s.holds_q)
             for (auto _ : when(j == first)) q.release();
+          // A mask and a tile's end together need more registers than some schedules have.
+          const bool ends_early =
+              s.overlaps && is_first && (s.groups == 3 || (s.holds_q && d > 64));
+          if (ends_early) out = finish(pending_sums, normaliser);
           const Value misses = scoring.misses_any(query, rows, j * s.keys, s.keys);
           const Value row = query + iota({rows, 1}, 0), key = j * s.keys + iota({1, s.keys}, 1);
           const Value logits = scoring.masked(scoring.logits(products, row, key), row, key,
@@ -178,7 +182,7 @@ void attend_by_warpgroups(const Problem& p, const Attended& result) {
               is_first ? softmax.make_room_for(logits) : softmax.make_room_quickly(logits);
           const int64_t early = s.quarters > 0 ? s.keys / 4 * s.quarters : s.keys;
           Value exact = softmax.weigh(slice(logits, 1, 0, early));
-          if (s.overlaps) out = finish(pending_sums, normaliser);
+          if (s.overlaps && !ends_early) out = finish(pending_sums, normaliser);
           if (!is_first) out = rescaled(out, factor);
           exp_turns.pass();
           if (early < s.keys)

@@ -104,6 +104,20 @@ TEST_CASE("attention is right on ragged lengths, for each head size") {
   Inputs(bf16, {1, 4, 2, 301, 301, size}).check_forward({.causal = true});
 }
 
+// Without `lse`, and on long inputs, it takes other schedules.
+TEST_CASE("attention for inference is right and does not spill") {
+  const auto [size, queries, causal] = GENERATE(table<int64_t, int64_t, bool>({{64, 300, false},
+                                                                               {64, 2100, false},
+                                                                               {64, 4200, true},
+                                                                               {128, 150, false},
+                                                                               {128, 150, true}}));
+  const Inputs in(bf16, {1, 1, 1, queries, 150, size});
+  const Truth truth = attend(in.heads, in.q, in.k, in.v, size, {.causal = causal});
+  for_each_result(
+      in.trial("attention", {in.q, in.k, in.v}, {.causal = causal}),
+      [&](const std::vector<Data>& outputs) { check_rows(outputs[0], truth.out, bf16); });
+}
+
 TEST_CASE("attention takes other head sizes") {
   Inputs(f16, {1, 2, 1, 70, 200, 8}).check_forward({.scale = -0.5});
   Inputs(f16, {1, 2, 1, 70, 200, 184, 72}).check_forward({.causal = true});
