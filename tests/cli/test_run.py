@@ -127,4 +127,5 @@ def test_without_a_gpu_the_simulator_runs_with_a_notice(library, monkeypatch):
     words = ["run", "softmax", library.save("x.npy", np.zeros(3, np.float32)), "-o", "y.npy"]
     assert "simulator" in library(*words).stderr
     assert library(*words, "--device", "sim").stderr == ""
-    library.refuses(*words, "--device", "gpu", cause="GPU")
+    message = library(*words, "--device", "gpu", status=2).stderr
+    assert "no NVIDIA driver" in message or "GPU" in message
