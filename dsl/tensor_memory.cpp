@@ -176,6 +176,7 @@ void start_mma(const Tensor& a, const Tensor& b, const TensorMemory& sums,
   require_shared(a);
   require_shared(b);
   const mlir::Value window = select(a, "start_mma").window;
+  // A has no column in shared memory, so that operand gives the scales' instead.
   const mlir::Value column =
       options.scales ? first_cell(options.scales->a) : trace.get(cast(0, i32));
   start(window, column, tile_shape(a, "start_mma"), a.dtype(), b, sums, options);

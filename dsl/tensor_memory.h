@@ -54,8 +54,8 @@ KILN_API void store_scales(const TensorMemory& destination, const Tensor& scales
 
 struct BlockScales {
   BlockFormat format = BlockFormat::mxfp8_e4m3;
-  TensorMemory a,
-      b;  ///< Whole matrices, from `store_scales`: of A's rows, and of all of B's columns.
+  /// From `store_scales`, for A's rows and all of B's columns: the same columns of two matrices.
+  TensorMemory a, b;
 };
 
 struct ProductOptions {

@@ -90,6 +90,8 @@ struct WgmmaState {
 
   uint32_t issued = 0, done = 0, fences = 0;
   bool fenced_since_commit = false;
+  /// The last wgmma since the last fence, or the greatest number once a loop has gone round.
+  uint32_t straight_to = 0;
   std::deque<Group> groups;
   std::vector<Register> registers;
 };

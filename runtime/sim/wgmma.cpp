@@ -49,6 +49,7 @@ bool a_in_registers(const Instruction& in) { return in.inputs > a_operand + 1; }
 Step fence_registers(Warp& warp, const Instruction&, Lanes) {
   ++warp.wgmma.fences;
   warp.wgmma.fenced_since_commit = true;
+  warp.wgmma.straight_to = 0;
   return Step::next;
 }
 
@@ -70,16 +71,17 @@ void reserve_registers(Warp& warp, const Instruction& in) {
   WgmmaState& state = warp.wgmma;
   if (state.fences == 0) report_missing_fence(warp, in, nullptr);
   const Program& program = warp.launch->program;
+  state.straight_to = warp.pc_of(in) > state.straight_to ? warp.pc_of(in) : UINT32_MAX;
   const auto reserve = [&](int operand, bool is_accumulator) {
     WgmmaState::Register& use = state.registers[in.operands[operand].row];
-    // Compilers sink the set-up of constants past a fence, and foreign ones more.
+    // Compilers sink the set-up of constants past a fence, and foreign ones more and further.
     const auto has_sunk = [&] {
-      return use.is_constant ||
-             (!warp.launch->options.strict &&
-              !(is_accumulator && is_written_after_fence(program, use.touch_pc, warp.pc_of(in))));
+      if (warp.launch->options.strict) return use.is_constant && state.fenced_since_commit;
+      if (!state.fenced_since_commit && state.straight_to == UINT32_MAX) return false;
+      return use.is_constant || (!is_accumulator && state.fenced_since_commit) ||
+             !is_written_after_fence(program, use.touch_pc, warp.pc_of(in));
     };
-    if (use.touched > state.fences && !(state.fenced_since_commit && has_sunk()))
-      report_missing_fence(warp, in, &use);
+    if (use.touched > state.fences && !has_sunk()) report_missing_fence(warp, in, &use);
     if (use.busy_until > state.done && use.is_accumulator &&
         (!is_accumulator || program.code[use.wgmma_pc].target != in.target))
       report_busy(warp, in, 0, use);

@@ -117,6 +117,7 @@ KERNELS = {
     "bulk_stores": (1, 128, reversed_tiles(4)),
     "row_products": (1, 128, ROWS @ ROWS[:8].T),
     "doubled_products": (1, 128, 3 * PRODUCTS[:64, :8]),
+    "two_groups": (1, 128, PRODUCTS[:64, :8]),
     "multicast_copy": (2, 256, X),
     "register_budgets": (1, 384, X[:384]),
     "recursion": (1, 64, recursion()),
@@ -191,7 +192,7 @@ def test_right_twin(run, nvcc, file, kernel):
 @pytest.mark.parametrize(("file", "kernel"), declared("RIGHT"))
 def test_right_twin_in_a_debug_build(simulate, nvcc, file, kernel):
     """Nothing is inlined, so this takes generic addresses, stack frames and deep calls."""
-    if kernel in ("row_products", "doubled_products"):
+    if kernel in ("row_products", "doubled_products", "two_groups"):
         pytest.skip("a debug build stores the accumulators while the wgmma is in flight")
     if kernel == "swap_loop":
         pytest.skip("a debug build puts the load and its compare-and-swap in different functions")

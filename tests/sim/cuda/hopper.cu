@@ -22,6 +22,7 @@ enum class Fault {
   accumulator_read_early,
   scaled_after_fence,
   scaled_with_no_fence,
+  newer_group_read,
   operand_overwritten,
   peer_not_asked,
   not_drained,
@@ -192,6 +193,27 @@ KERNEL(doubled_products) {
 RIGHT(doubled_products)
 PLANT(doubled_products, scaled_after_fence)
 PLANT(doubled_products, scaled_with_no_fence)
+
+// One fence serves two groups, and nvcc zeroes the second accumulator only after the first commit.
+KERNEL(two_groups) {
+  __shared__ alignas(128) __half tile[8][2][8][8];
+  const int t = threadIdx.x;
+  for (int i = t; i < 1024; i += 128) tile[i / 128][i / 8 % 2][i / 16 % 8][i % 8] = in[i];
+  PTX("fence.proxy.async;");
+  __syncthreads();
+  float older[4] = {}, newer[4] = {};
+  PTX("wgmma.fence.sync.aligned;");
+  wgmma(older, tile, tile);
+  wgmma(newer, tile, tile);  // finds: newer_group_read
+  PTX("wgmma.wait_group.sync.aligned 1;");
+  int* mine = out + (t / 32 * 16 + t % 32 / 4) * 8 + t % 4 * 2;
+  // finds: newer_group_read
+  for (int i = 0; i < 2; ++i) mine[i] = fault == newer_group_read ? newer[i] : older[i];
+  PTX("wgmma.wait_group.sync.aligned 0;");
+  for (int i = 0; i < 2; ++i) mine[64 + i] = newer[2 + i];
+}
+RIGHT(two_groups)
+PLANT(two_groups, newer_group_read)
 
 // Each block of a pair loads one box of 8 rows by 32 for both; then they copy different boxes out.
 // The map has the 128-byte swizzle.
