@@ -16,10 +16,9 @@ constexpr int64_t rows = 64;
 
 struct Schedule {
   int groups;
-  int64_t keys;      ///< In one step.
-  bool overlaps;     ///< Both products are in flight at once, which takes more registers.
-  bool holds_q;      ///< In registers.
-  int64_t quarters;  ///< If not 0, a turn is for so much of the softmax, not for the products.
+  int64_t keys;   ///< In one step.
+  bool overlaps;  ///< Both products are in flight at once, which takes more registers.
+  bool holds_q;   ///< In registers.
 };
 
 /// The less the tensor cores have to do for each score, the more warpgroups it takes to feed them.
@@ -37,8 +36,7 @@ Schedule choose_schedule(const Problem& p, bool even, bool lse) {
   const bool overlaps = tunable("overlap", {0, 1}, groups == 2 || (size <= 64 && is_light));
   const bool has_room =
       size <= 64 ? groups == 2 || (is_simple && !overlaps) : size <= 128 && groups == 2 && is_light;
-  const bool holds_q = tunable("hold_q", {0, 1}, has_room);
-  return {groups, keys, overlaps, holds_q, tunable("quarters", {0, 2, 3, 4}, 0)};
+  return {groups, keys, overlaps, tunable("hold_q", {0, 1}, has_room) != 0};
 }
 
 }  // namespace
@@ -63,8 +61,7 @@ void attend_by_warpgroups(const Problem& p, const Attended& result) {
     const Pipeline ks = pipeline(stages, {shared({s.keys, d}, type, "k")});
     const Pipeline vs = pipeline(stages, {shared({s.keys, e}, type, "v")});
     const Channel jobs(5);
-    Turns turns(s.overlaps && s.groups < 4 && s.quarters == 0 ? s.groups : 1);
-    Turns exp_turns(s.quarters > 0 ? s.groups : 1);
+    Turns turns(s.overlaps && s.groups < 4 ? s.groups : 1);
 
     role({.registers = s.groups == 2 ? 24 : 32, .name = "producer"}, [&] {
       Var ticket = block(), old_batch = p.q.dim(0), old_head = 0, old_key = 0, old_end = 0;
@@ -120,10 +117,6 @@ void attend_by_warpgroups(const Problem& p, const Attended& result) {
         values.release_after(pending);
         return pending;
       };
-      const auto pass_over = [&](const Value& steps) {
-        for (Value _ : range(steps))
-          ks.consume().release(), exp_turns.take(), exp_turns.pass(), vs.consume().release();
-      };
       // These two end the old tile, before and after its last product is done.
       const auto turn_over = [&](const Scoring& scoring) {
         const Value normaliser = softmax.normaliser();
@@ -157,7 +150,8 @@ void attend_by_warpgroups(const Problem& p, const Attended& result) {
           if (!s.overlaps) {
             const Value pending = add_values();
             out = finish(pending, is_first ? turn_over(scoring) : Value());
-            if (is_first) pass_over(job[4] - last);
+            if (is_first)
+              for (Value _ : range(job[4] - last)) ks.consume().release(), vs.consume().release();
           }
           const Stage k = ks.consume();
           turns.take();
@@ -177,16 +171,11 @@ void attend_by_warpgroups(const Problem& p, const Attended& result) {
           const Value row = query + iota({rows, 1}, 0), key = j * s.keys + iota({1, s.keys}, 1);
           const Value logits = scoring.masked(scoring.logits(products, row, key), row, key,
                                               even && !is_first ? false : misses);
-          exp_turns.take();
           const Value factor =
               is_first ? softmax.make_room_for(logits) : softmax.make_room_quickly(logits);
-          const int64_t early = s.quarters > 0 ? s.keys / 4 * s.quarters : s.keys;
-          Value exact = softmax.weigh(slice(logits, 1, 0, early));
+          const Value exact = softmax.weigh(logits);
           if (s.overlaps && !ends_early) out = finish(pending_sums, normaliser);
           if (!is_first) out = rescaled(out, factor);
-          exp_turns.pass();
-          if (early < s.keys)
-            exact = concatenate({exact, softmax.weigh(slice(logits, 1, early, s.keys - early))}, 1);
           weights = cast(type == e4m3 ? in_factor_order(exact) : exact, type);
         };
         step(last, true);
