@@ -41,7 +41,6 @@ std::vector<Tiling> warpgroup_shapes() {
     add({.m = 128, .n = n, .copies = 2, .transposed = true}, false);
   for (const int64_t n : {80, 32}) add({.m = 128, .n = n, .transposed = true}, false);
   for (const int64_t n : {96, 32, 16}) add({.m = 64, .n = n, .transposed = true}, n == 16);
-  add({.m = 128, .n = 192, .copies = 2, .cluster = 4}, false);
   return list;
 }
 
@@ -88,7 +87,7 @@ std::vector<Tiling> candidates(DType input, const TilingOptions& options) {
 Value cost_of(const Tiling& t, DType input, const Value& batches, const Value& rows,
               const Value& columns, const Value& k) {
   const Value &m = t.transposed ? columns : rows, &n = t.transposed ? rows : columns;
-  const int64_t area = t.m * t.n, units = t.cluster == 4 ? 28 : typical_sms / t.cluster,
+  const int64_t area = t.m * t.n, units = typical_sms / t.cluster,
                 line = row_bytes / size_of(input);
   // Rows that straddle L2's lines take twice the requests.
   const Value requests =

@@ -47,7 +47,8 @@ void start_timers(Lowering& at) {
   at.launch.setDependent(false);  // The timers write before the launch would wait.
   Emitter host(&at.launch->getBlock()->front());
   const Value bytes = host.constant(host.getI64Type(), kiln::detail::timer_bytes);
-  const Value buffer = WorkspaceOp::create(host, at.launch.getLoc(), host.getI64Type(), bytes, true);
+  const Value buffer =
+      WorkspaceOp::create(host, at.launch.getLoc(), host.getI64Type(), bytes, true);
 
   Value others = at.lane();
   for (const char* axis : {"ctaid.x", "ctaid.y", "ctaid.z"})

@@ -1,7 +1,7 @@
 """The library's kernels with their gradients, for PyTorch."""
 
 # PyTorch is optional, so its classes have no types here.
-# mypy: disable-error-code="misc"
+# mypy: disable-error-code="misc,untyped-decorator"
 
 from typing import Any
 

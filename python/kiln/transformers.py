@@ -25,7 +25,11 @@ def accelerate(model: Any) -> Any:
         raise InputError(f"the activation is {model.config.hidden_act}; only silu is supported")
     # For this implementation, the model makes a mask only if causality does not say it all.
     model.set_attn_implementation("sdpa")
-    forwards = {llama.LlamaRMSNorm: _norm, llama.LlamaMLP: _mlp, llama.LlamaAttention: _attention}
+    forwards: dict[type, Any] = {
+        llama.LlamaRMSNorm: _norm,
+        llama.LlamaMLP: _mlp,
+        llama.LlamaAttention: _attention,
+    }
     for module in model.modules():
         if type(module) in forwards:
             module.forward = MethodType(forwards[type(module)], module)

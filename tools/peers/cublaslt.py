@@ -58,13 +58,13 @@ def address(tensor: Any) -> c_void_p:
 
 
 @functools.cache
-def session() -> tuple[c_void_p, Any]:
+def handle_and_workspace() -> tuple[c_void_p, Any]:
     return create(""), torch.empty(WORKSPACE_BYTES, dtype=torch.uint8, device="cuda")
 
 
 def candidates(a: Factor, b: Factor, fast: bool, result: Any) -> list[Run]:
     """cuBLAS is column-major, so it is asked for the transpose: b times the transpose of a."""
-    handle, workspace = session()
+    handle, workspace = handle_and_workspace()
     operation = create("MatmulDesc", COMPUTE_32F, TYPES[torch.float32])
     describe = functools.partial(set_attribute, "MatmulDesc", operation)
     describe(TRANSPOSE_FIRST, c_int32(1))
