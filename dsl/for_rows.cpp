@@ -146,6 +146,14 @@ class Launches {
     });
   }
 
+  Tensor new_totals(DType type) const {
+    const int64_t rows = base_.tiling.rows, columns = base_.tiling.columns;
+    if (view_.is_contiguous(2)) return shared({rows, columns}, type, "column sums");
+    // The compiler might pad a short axis to twice the size that the tiling has allowed for.
+    const IntTuple strides = view_.is_contiguous(1) ? IntTuple{1, rows} : IntTuple{columns, 1};
+    return shared(Layout({rows, columns}, strides), 0, type, "column sums");
+  }
+
   /// Teams of `blocks` go round the tiles, and leave a row of partial sums each.
   void launch_with_sums(const Value& blocks) const {
     const RowTiling& tiling = base_.tiling;
@@ -163,7 +171,7 @@ class Launches {
       const Shape chunk = {tiling.rows, tiling.columns};
       std::vector<Tensor> totals;
       for (const Tensor& partial : partials) {
-        totals.push_back(shared(chunk, partial.dtype(), "column sums"));
+        totals.push_back(new_totals(partial.dtype()));
         store(totals.back(), zeros(chunk, partial.dtype()));
       }
       for (Value tile : range(first, tiles(), teams)) {

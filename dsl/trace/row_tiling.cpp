@@ -129,9 +129,11 @@ RowTiling choose_row_tiling(const Tensor& x, int axis, const RowsOptions& option
   int64_t shared_per_warp = 1;
   for (const Tensor& sums : options.column_sums)
     shared_per_warp += per_warp * size_of(column_sum_type(sums));
-  // With 16 warps a thread can still have 128 registers.
+  // With 16 warps a thread can still have 128 registers, but strided rows with sums need more.
+  const int warp_limit = contiguous_last || options.column_sums.empty() ? 16 : 8;
   const int most_warps = std::clamp<int64_t>(
-      std::min(16 * 1024 / per_warp, target().shared_bytes * 9 / 10 / shared_per_warp), 1, 16);
+      std::min(16 * 1024 / per_warp, target().shared_bytes * 9 / 10 / shared_per_warp), 1,
+      warp_limit);
   const auto holds = [&](int cluster, int warps) {
     tiling.cluster = cluster;
     tiling.warps = warps;

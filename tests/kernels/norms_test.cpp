@@ -34,6 +34,11 @@ TEST_CASE("a weight's gradient gathers many rows from each block, or none") {
          {{"eps", 0.0}}});
 }
 
+TEST_CASE("the column sums of long rows that lie side by side fit in shared memory") {
+  const RowShape shape{f32, 3, 65534, Storage::transposed};
+  shape.check("layer_norm_backward", {shape.matrix(), shape.matrix(), shape.vector()});
+}
+
 TEST_CASE("a mean far from zero does not cancel the variance") {
   for (const int64_t length : {100, 20000}) {
     const RowShape shape{f32, 2, length};
