@@ -1,5 +1,7 @@
 #include "kiln/dsl/tiling.h"
 
+#include <map>
+
 #include "kiln/dsl/host.h"
 #include "kiln/dsl/math.h"
 #include "kiln/dsl/trace/view.h"
@@ -41,6 +43,7 @@ std::vector<Tiling> warpgroup_shapes() {
     add({.m = 128, .n = n, .copies = 2, .transposed = true}, false);
   for (const int64_t n : {80, 32}) add({.m = 128, .n = n, .transposed = true}, false);
   for (const int64_t n : {96, 32, 16}) add({.m = 64, .n = n, .transposed = true}, n == 16);
+  add({.m = 128, .n = 192, .warps = 8, .cluster = 2}, false);
   return list;
 }
 
@@ -54,9 +57,12 @@ std::vector<Tiling> shapes_for(DType input) {
     list.push_back({128, 256, 0, 8});
   if (!is_narrow(input))
     list = {{128, size_of(input) == 8 && !target().wgmma ? 64 : 128, 0, 8}, {32, 64, 0, 2}};
-  for (size_t i = 0, count = list.size(); i < count; ++i)
-    list.emplace_back(Tiling(list[i])).split = true;
-  return list;
+  std::vector<Tiling> both;
+  for (const Tiling& t : list) {
+    both.push_back(t);
+    both.emplace_back(t).split = true;
+  }
+  return both;
 }
 
 std::vector<Tiling> candidates(DType input, const TilingOptions& options) {
@@ -82,45 +88,72 @@ std::vector<Tiling> candidates(DType input, const TilingOptions& options) {
   return list;
 }
 
-/// Roughly the cycles until the last tile is stored. The constants are fitted to the times of all
-/// candidates on an H200, for some ninety sizes.
-Value cost_of(const Tiling& t, DType input, const Value& batches, const Value& rows,
-              const Value& columns, const Value& k) {
-  const Value &m = t.transposed ? columns : rows, &n = t.transposed ? rows : columns;
-  const int64_t area = t.m * t.n, units = typical_sms / t.cluster,
-                line = row_bytes / size_of(input);
-  // Rows that straddle L2's lines take twice the requests.
-  const Value requests =
-      minimum(m, t.m) * where(k % line == 0, 1, 2) +
-      minimum(n, t.n) / t.cluster * where(k % line == 0 && columns % line == 0, 1, 2);
-  const int64_t products = !is_narrow(input) ? area / 4
-                           : !target().wgmma
-                               ? area / 16
-                               : 20 + area / (t.n % 64 == 0 || t.transposed ? 32 : 29);
-  const int64_t shared_traffic = (t.m / 64 * (64 + t.n) + t.m + t.n) * 84 / 100;
-  // The card is limited by power, so data costs time even while it is hidden.
-  const Value step =
-      maximum(std::max(products, shared_traffic), requests * 16 / 10) + (t.m + t.n) / 8;
-  const Value tiles = cast(batches, i64) * cdiv(m, t.m * t.cluster) * cdiv(n, t.n),
-              steps = cdiv(k, line);
-  const int64_t store = 130 + area / (t.transposed ? 8 : 24);
-  const Value tile =
-      t.copies > 1 ? maximum(steps * step, store * 3 / 2) + 50 : steps * step + store;
-  Value busy = cdiv(tiles, units) * tile;
-  int64_t once = (t.copies > 1 ? store * 6 / 10 : 0) + (t.cluster > 1 ? 1400 : 0);
-  if (t.split) {
-    const Value rest = tiles % units, parts = minimum(units / maximum(rest, 1), steps / 4);
-    // Blocks that start at different steps share nothing in L2.
-    busy = tiles / units * tile +
-           where(parts > 1, cdiv(steps, maximum(parts, 1)) * step,
-                 cdiv(rest * steps, units) * maximum(step, (t.m + t.n) * 32 / 10));
-    once += 3700 + area * 55 / 100;
+/// Roughly the cycles until a product's last tile is stored. The constants are fitted to the times
+/// of all candidates on an H200, for some ninety sizes. Tracing this is most of a call that the
+/// disk cache serves, so what candidates share is traced once.
+class CostModel {
+ public:
+  CostModel(DType input, const Value& batches, const Value& m, const Value& n, const Value& k)
+      : input_(input), batches_(cast(batches, i64)), sizes_{m, n} {
+    const int64_t line = row_bytes / size_of(input);
+    steps_ = cdiv(k, line);
+    // Rows that straddle L2's lines take twice the requests.
+    requests_ = {where(k % line == 0, 1, 2), where(k % line == 0 && n % line == 0, 1, 2)};
+    const Value bytes = batches_ * (cast(m, i64) + n) * k * size_of(input);
+    // Blocks that read the same part of `b` do not all find it in L2.
+    memory_ = {bytes / 2330, bytes / 1360};
   }
-  // Blocks that read the same part of `b` do not all find it in L2.
-  const Value memory = cast(batches, i64) * (cast(rows, i64) + columns) * k * size_of(input) /
-                       where(rows > (t.transposed ? t.n : t.m * t.cluster), 1360, 2330);
-  return maximum(busy, memory) + minimum(busy, memory) * 2 / 3 + once;
-}
+
+  /// A split tiling must follow its unsplit twin.
+  Value of(const Tiling& t) {
+    const int64_t area = t.m * t.n, units = typical_sms / t.cluster;
+    const int64_t store = 130 + area / (t.transposed ? 8 : 24);
+    int64_t once = (t.copies > 1 ? store * 6 / 10 : 0) + (t.cluster > 1 ? 1400 : 0);
+    Value busy;
+    if (t.split) {
+      const Value rest = tiles_ % units, parts = minimum(units / maximum(rest, 1), steps_ / 4);
+      // Blocks that start at different steps share nothing in L2.
+      busy = tiles_ / units * tile_ +
+             where(parts > 1, cdiv(steps_, maximum(parts, 1)) * step_,
+                   cdiv(rest * steps_, units) * maximum(step_, (t.m + t.n) * 32 / 10));
+      once += 3700 + area * 55 / 100;
+    } else {
+      step_ = step_of(t);
+      tiles_ = batches_ * count(t.transposed, t.m * t.cluster) * count(!t.transposed, t.n);
+      tile_ = t.copies > 1 ? maximum(steps_ * step_, store * 3 / 2) + 50 : steps_ * step_ + store;
+      fetch_ = where(count(0, t.transposed ? t.n : t.m * t.cluster) > 1, memory_[1], memory_[0]);
+      busy = (tiles_ + (units - 1)) / units * tile_;
+    }
+    return maximum(busy, fetch_) + minimum(busy, fetch_) * 2 / 3 + once;
+  }
+
+ private:
+  Value step_of(const Tiling& t) {
+    const int64_t area = t.m * t.n;
+    const int64_t products = !is_narrow(input_) ? area / 4
+                             : !target().wgmma
+                                 ? area / 16
+                                 : 20 + area / (t.n % 64 == 0 || t.transposed ? 32 : 29);
+    const int64_t shared_traffic = (t.m / 64 * (64 + t.n) + t.m + t.n) * 84 / 100;
+    const Value requests = minimum(sizes_[t.transposed], t.m) * requests_[0] +
+                           minimum(sizes_[!t.transposed], t.n) / t.cluster * requests_[1];
+    // The card is limited by power, so data costs time even while it is hidden.
+    return maximum(std::max(products, shared_traffic), requests * 16 / 10) + (t.m + t.n) / 8;
+  }
+
+  /// How many tiles of this extent cover M (axis 0) or N.
+  Value count(int axis, int64_t extent) {
+    const auto [entry, is_new] = counts_.try_emplace({axis, extent});
+    if (is_new) entry->second = cdiv(sizes_[axis], extent);
+    return entry->second;
+  }
+
+  DType input_;
+  Value batches_, steps_;
+  Values sizes_, requests_, memory_;
+  std::map<std::pair<int, int64_t>, Value> counts_;
+  Value step_, tiles_, tile_, fetch_;  // Of the last unsplit tiling.
+};
 
 }  // namespace
 
@@ -133,9 +166,10 @@ Tiling choose_product_tiling(const Operand& m, const Operand& n, const Operand& 
 
   // The cost and the number in one key, so that a variant needs just two comparisons.
   const int64_t count = std::ssize(list);
+  CostModel model(input, options.batches, m, n, k);
   Value least = std::numeric_limits<int64_t>::max();
   for (const auto& [number, t] : llvm::enumerate(list))
-    least = minimum(least, cost_of(t, input, options.batches, m, n, k) * count + number);
+    least = minimum(least, model.of(t) * count + number);
   return list[*std::ranges::partition_point(
       numbers.begin(), numbers.end() - 1, [&](int64_t i) { return !choose(least % count <= i); })];
 }
