@@ -191,7 +191,9 @@ Value Rows::load(const Tensor& tensor, double padding, Location where) {
                       Packed::suits(s, tensor)
                           ? Packed(s, tensor).load_rows(fill)
                           : with_few_lanes_a_row(s, kiln::load(window, {.padding = fill}))});
-  if (s.totals.empty()) prefetch_next(s, tensor);
+  // Small blocks that load two tensors have enough requests in flight without a second prefetch.
+  const bool is_busy = s.loaded.size() > 1 && s.tiling.cluster == 1 && s.tiling.warps <= 8;
+  if (s.totals.empty() && !is_busy) prefetch_next(s, tensor);
   return s.loaded.back().chunk;
 }
 

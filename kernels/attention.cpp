@@ -14,7 +14,9 @@ void attend_by_tiles(const Problem& p, const Attended& result) {
   const int64_t size = std::max(p.key_size, p.value_size);
   // Other rows pass through registers, which fewer warps leave more of.
   const bool aligned = has_aligned_rows(p.q) && has_aligned_rows(p.k) && has_aligned_rows(p.v);
-  const int64_t m = type == f32 ? 32 : size <= 128 && aligned ? 128 : 64;
+  const bool is_heavy =
+      type == f32 || (size_of(type) == 1 && size > 128 && !target().register_budgets);
+  const int64_t m = is_heavy ? 32 : size <= 128 && aligned ? 128 : 64;
   const int64_t n = type == f32 ? (size <= 128 ? 32 : 16) : m == 128 ? 64 : 32;
   const int warps = m == 128 ? 8 : 4;
   // fp8 weights and values are reordered through shared memory, which small cards are short of.

@@ -135,7 +135,7 @@ void attend_by_warpgroups(const Problem& p, const Attended& result) {
       for (auto _ : loop()) {
         const Values job = jobs.receive();
         const Scoring scoring{p.options, p.sequence(job[0]), job[1]};
-        const Value query = job[2] + role_copy() * rows, first = job[3];
+        const Value query = job[2] + role_copy() * rows, &first = job[3];
         // Where the products are apart, a warpgroup can pass over keys that only later rows see.
         const Value own_end = scoring.key_tiles(query, rows, s.keys).end;
         const Value own_last = where(query < scoring.sequence.queries, own_end - 1, 0);

@@ -79,8 +79,10 @@ Tensor cumsum_kernel(Tensor x, int axis) {
   const auto body = [&](Rows& rows) {
     rows.store_cumsum(y, arithmetic_type(y.dtype()), [&] { return rows.load(x); });
   };
-  for_rows(x, axis, body,
-           {.elements_per_thread = size_of(y.dtype()) == 8 ? 16 : 0, .passes = Passes::one_scan});
+  // Wide sums, and strided rows' addresses, take more registers.
+  const bool is_heavy =
+      size_of(y.dtype()) == 8 || (x.rank() > 1 && axis != -1 && axis != x.rank() - 1);
+  for_rows(x, axis, body, {.elements_per_thread = is_heavy ? 16 : 0, .passes = Passes::one_scan});
   return y;
 }
 

@@ -111,6 +111,14 @@ TEST_CASE("large calls, which get the largest tiles, fit every target with no sp
             std::vector<std::string>());
     }
   }
+  const Argument narrow[] = {unbacked(e4m3, {2, 16, 4096, 256}), unbacked(e4m3, {2, 16, 4096, 256}),
+                             unbacked(e4m3, {2, 16, 4096, 256})};
+  CHECK(library_kernel("attention").variant("sm_89", {narrow})->warnings ==
+        std::vector<std::string>());
+  const Argument columns[] = {unbacked(f32, {8192, 8192})};
+  const Named down[] = {{"axis", 0}};
+  CHECK(library_kernel("cumsum").variant("sm_120a", {columns, down})->warnings ==
+        std::vector<std::string>());
 }
 
 TEST_CASE("the plain kernels use each target's best product") {
