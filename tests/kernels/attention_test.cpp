@@ -189,7 +189,8 @@ TEST_CASE("a NaN in one packed sequence reaches no other") {
 
 TEST_CASE("attention takes fp8") {
   Inputs(e4m3, {1, 2, 1, 150, 301, 128}).check_forward({.causal = true, .align_end = true});
-  on("sm_89", {e4m3, {1, 2, 1, 70, 101, 64}}).check_forward();
+  for (const int64_t size : {64, 256})
+    on("sm_89", {e4m3, {1, 2, 1, 70, 101, size}}).check_forward();
 }
 
 TEST_CASE("fp8 attention sums many keys in chunks") {
