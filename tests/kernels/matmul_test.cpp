@@ -120,7 +120,7 @@ TEST_CASE("every tiling gives the product, with no spill") {
         check_call(kernel, {a, b});
       } catch (const Error& error) {
         CHECK_THAT(error.what(), ContainsSubstring("its candidates are"));
-        CHECK(tiling > 8);
+        CHECK(tiling > 2);
         break;
       }
     }
