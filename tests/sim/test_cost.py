@@ -38,4 +38,5 @@ def test_checks_are_cheap_and_grow_with_the_work(measure, kernel):
     print(f"\n{kernel}: {small.round(2)}, then {large.round(2)}; unchecked {unchecked.round(2)}")
     assert large[0] <= 5 * unchecked[0]
     # The floors allow for the timer's grain, and for memory that loading the arrays left free.
-    assert all(large <= 15 * np.maximum(small, [0.05, 16]))
+    # Time reaches 14 times on a busy machine; quadratic growth would give 100.
+    assert all(large <= np.maximum(small, [0.05, 16]) * [22, 15])
