@@ -103,6 +103,7 @@ void emit_prologue(Lowering& at, bool has_cluster_barrier);
 int entry_registers(LaunchOp launch);
 /// Before threads exit, the copies that read their shared memory must be over.
 void drain_bulk_copies(Lowering& at, Block& body);
+void finish_earlier_sums(Lowering& at, MmaOp op);
 // debugging.cpp
 void lower(Lowering& at, PrintOp op);
 void lower(Lowering& at, CheckOp op);

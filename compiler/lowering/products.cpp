@@ -3,7 +3,6 @@
 #include "kiln/compiler/lowering/descriptor.h"
 
 namespace kiln::ir {
-void finish_earlier_sums(Lowering& at, MmaOp op);  // MOVE
 
 namespace {
 
