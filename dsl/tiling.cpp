@@ -4,6 +4,7 @@
 
 #include "kiln/dsl/host.h"
 #include "kiln/dsl/math.h"
+#include "kiln/dsl/trace/formula.h"
 #include "kiln/dsl/trace/view.h"
 #include "kiln/dsl/tunable.h"
 
@@ -88,30 +89,34 @@ std::vector<Tiling> candidates(DType input, const TilingOptions& options) {
   return list;
 }
 
+using Term = detail::Formula::Term;
+
+Term cdiv(Term a, int64_t b) { return (a + (b - 1)) / b; }
+Term cdiv(Term a, Term b) { return (a + b + -1) / b; }
+
 /// Roughly the cycles until a product's last tile is stored. The constants are fitted to the times
-/// of all candidates on an H200, for some ninety sizes. Tracing this is most of a call that the
-/// disk cache serves, so what candidates share is traced once.
+/// of all candidates on an H200, for some ninety sizes.
 class CostModel {
  public:
-  CostModel(DType input, const Value& batches, const Value& m, const Value& n, const Value& k)
-      : input_(input), batches_(cast(batches, i64)), sizes_{m, n} {
+  CostModel(DType input, Term batches, Term m, Term n, Term k)
+      : input_(input), batches_(batches), sizes_{m, n} {
     const int64_t line = row_bytes / size_of(input);
     steps_ = cdiv(k, line);
     // Rows that straddle L2's lines take twice the requests.
-    requests_ = {where(k % line == 0, 1, 2), where(k % line == 0 && n % line == 0, 1, 2)};
-    const Value bytes = batches_ * (cast(m, i64) + n) * k * size_of(input);
+    requests_ = {where(k % line, 2, 1), where(k % line + n % line, 2, 1)};
+    const Term bytes = batches_ * (m + n) * k * size_of(input);
     // Blocks that read the same part of `b` do not all find it in L2.
     memory_ = {bytes / 2330, bytes / 1360};
   }
 
   /// A split tiling must follow its unsplit twin.
-  Value of(const Tiling& t) {
+  Term of(const Tiling& t) {
     const int64_t area = t.m * t.n, units = typical_sms / t.cluster;
     const int64_t store = 130 + area / (t.transposed ? 8 : 24);
     int64_t once = (t.copies > 1 ? store * 6 / 10 : 0) + (t.cluster > 1 ? 1400 : 0);
-    Value busy;
+    Term busy;
     if (t.split) {
-      const Value rest = tiles_ % units, parts = minimum(units / maximum(rest, 1), steps_ / 4);
+      const Term rest = tiles_ % units, parts = minimum(units / maximum(rest, 1), steps_ / 4);
       // Blocks that start at different steps share nothing in L2.
       busy = tiles_ / units * tile_ +
              where(parts > 1, cdiv(steps_, maximum(parts, 1)) * step_,
@@ -122,37 +127,37 @@ class CostModel {
       tiles_ = batches_ * count(t.transposed, t.m * t.cluster) * count(!t.transposed, t.n);
       tile_ = t.copies > 1 ? maximum(steps_ * step_, store * 3 / 2) + 50 : steps_ * step_ + store;
       fetch_ = where(count(0, t.transposed ? t.n : t.m * t.cluster) > 1, memory_[1], memory_[0]);
-      busy = (tiles_ + (units - 1)) / units * tile_;
+      busy = cdiv(tiles_, units) * tile_;
     }
     return maximum(busy, fetch_) + minimum(busy, fetch_) * 2 / 3 + once;
   }
 
  private:
-  Value step_of(const Tiling& t) {
+  Term step_of(const Tiling& t) {
     const int64_t area = t.m * t.n;
     const int64_t products = !is_narrow(input_) ? area / 4
                              : !target().wgmma
                                  ? area / 16
                                  : 20 + area / (t.n % 64 == 0 || t.transposed ? 32 : 29);
     const int64_t shared_traffic = (t.m / 64 * (64 + t.n) + t.m + t.n) * 84 / 100;
-    const Value requests = minimum(sizes_[t.transposed], t.m) * requests_[0] +
+    const Term requests = minimum(sizes_[t.transposed], t.m) * requests_[0] +
                            minimum(sizes_[!t.transposed], t.n) / t.cluster * requests_[1];
     // The card is limited by power, so data costs time even while it is hidden.
     return maximum(std::max(products, shared_traffic), requests * 16 / 10) + (t.m + t.n) / 8;
   }
 
   /// How many tiles of this extent cover M (axis 0) or N.
-  Value count(int axis, int64_t extent) {
+  Term count(int axis, int64_t extent) {
     const auto [entry, is_new] = counts_.try_emplace({axis, extent});
     if (is_new) entry->second = cdiv(sizes_[axis], extent);
     return entry->second;
   }
 
   DType input_;
-  Value batches_, steps_;
-  Values sizes_, requests_, memory_;
-  std::map<std::pair<int, int64_t>, Value> counts_;
-  Value step_, tiles_, tile_, fetch_;  // Of the last unsplit tiling.
+  Term batches_, steps_;
+  std::array<Term, 2> sizes_, requests_, memory_;
+  std::map<std::pair<int, int64_t>, Term> counts_;
+  Term step_, tiles_, tile_, fetch_;  // Of the last unsplit tiling.
 };
 
 }  // namespace
@@ -166,12 +171,13 @@ Tiling choose_product_tiling(const Operand& m, const Operand& n, const Operand& 
 
   // The cost and the number in one key, so that a variant needs just two comparisons.
   const int64_t count = std::ssize(list);
-  CostModel model(input, options.batches, m, n, k);
-  Value least = std::numeric_limits<int64_t>::max();
-  for (const auto& [number, t] : llvm::enumerate(list))
-    least = minimum(least, model.of(t) * count + number);
+  detail::Formula keys({options.batches, m, n, k});
+  CostModel model(input, keys.input(0), keys.input(1), keys.input(2), keys.input(3));
+  Term key = std::numeric_limits<int64_t>::max();
+  for (const int64_t number : numbers) key = minimum(key, model.of(list[number]) * count + number);
+  const Value best = keys.result() % count;
   return list[*std::ranges::partition_point(
-      numbers.begin(), numbers.end() - 1, [&](int64_t i) { return !choose(least % count <= i); })];
+      numbers.begin(), numbers.end() - 1, [&](int64_t i) { return !choose(best <= i); })];
 }
 
 bool suits_async_copies(const Tensor& tensor) {

@@ -14,6 +14,7 @@ add_library(kiln-runtime SHARED
   cuda/timer.cpp
   device.cpp
   dtype.cpp
+  internal/anchors.cpp
   internal/bound_call.cpp
   internal/disk_cache.cpp
   internal/evaluator.cpp

@@ -88,6 +88,8 @@ class KILN_API Device {
   virtual int resident_blocks(detail::Function function, const detail::LaunchConfig& config) = 0;
   /// Writes 128 bytes, aligned to 64.
   virtual void encode_tensor_map(const detail::TensorMapSpec& spec, void* map) = 0;
+  /// Points an encoded map at other memory, if the device can.
+  virtual bool move_tensor_map(void* /*map*/, void* /*address*/) { return false; }
   /// `arguments` points at each parameter's bytes, as for cuLaunchKernel.
   virtual void launch(detail::Function function, const detail::LaunchConfig& config,
                       void** arguments, void* stream) = 0;

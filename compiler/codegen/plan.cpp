@@ -37,6 +37,23 @@ ExprId Expressions::wrapped(ExprId id, Type type) {
   return add({Expr::Op::shift_right, add({Expr::Op::shift_left, id, spare}), spare});
 }
 
+ExprId Expressions::spliced(FormulaOp formula, SmallVector<ExprId> ids) {
+  for (ArrayRef<int64_t> words = formula.getSteps(); !words.empty();) {
+    const auto op = static_cast<Expr::Op>(words[0]);
+    const size_t count = op == Expr::Op::constant ? 1 : op == Expr::Op::select ? 3 : 2;
+    const auto operand = [&](size_t i) -> ExprId {
+      if (i >= count) return 0;
+      if (static_cast<size_t>(words[1 + i]) >= ids.size()) fail(formula, "a step uses a later one");
+      return ids[words[1 + i]];
+    };
+    if (words.size() <= count || (count > 1 && (op < Expr::Op::add || op > Expr::Op::select)))
+      fail(formula, "a step of this formula is malformed");
+    ids.push_back(count == 1 ? constant(words[1]) : add({op, operand(0), operand(1), operand(2)}));
+    words = words.drop_front(1 + count);
+  }
+  return ids.back();
+}
+
 ExprId Expressions::translate(Operation* op) {
   using enum Expr::Op;
   if (const std::optional<int64_t> number = constant_of(op->getResult(0)))
@@ -64,6 +81,7 @@ ExprId Expressions::translate(Operation* op) {
           index += isa<WorkspaceOp>(earlier) ? 1 : 0;
         return this->add({workspace, index});
       })
+      .Case([&](FormulaOp formula) { return spliced(formula, x); })
       .Case<arith::AddIOp>(binary(Expr::Op::add))
       .Case<arith::SubIOp>(binary(sub))
       .Case<arith::MulIOp>(binary(mul))

@@ -14,6 +14,7 @@ class Expressions {
 
  private:
   kiln::detail::ExprId translate(Operation* op);
+  kiln::detail::ExprId spliced(FormulaOp formula, SmallVector<kiln::detail::ExprId> ids);
   kiln::detail::ExprId add(const kiln::detail::Expr& expression);
   kiln::detail::ExprId constant(int64_t value);
   kiln::detail::ExprId wrapped(kiln::detail::ExprId id, Type type);

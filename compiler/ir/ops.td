@@ -35,6 +35,17 @@ def QueryOp : Kiln_Op<"query", [Pure]> {
   let assemblyFormat = "$query $index attr-dict `:` type($result)";
 }
 
+def FormulaOp : Kiln_Op<"formula", [Pure]> {
+  let summary = "Much 64-bit arithmetic for the host, in one operation that is quick to trace";
+  let description = [{
+    `steps` lists a launch plan's expressions: each is its operator, and then a constant's value or
+    the numbers of its operands. The inputs have the first numbers, and the last step is the result.
+  }];
+  let arguments = (ins Variadic<Integer>:$inputs, DenseI64ArrayAttr:$steps);
+  let results = (outs I64:$result);
+  let assemblyFormat = "`(` $inputs `:` type($inputs) `)` $steps attr-dict";
+}
+
 def GuardOp : Kiln_Op<"guard"> {
   let summary = "This variant serves only the calls for which the condition holds";
   let arguments = (ins I1:$condition);

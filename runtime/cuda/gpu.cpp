@@ -158,6 +158,15 @@ bool same_map(const detail::TensorMapSpec& a, const detail::TensorMapSpec& b) {
   return all_of(a) == all_of(b);
 }
 
+/// Drivers set a bit in Blackwell's maps, and im2col maps, that makes TMA fault on small tensors.
+constexpr unsigned fault_byte = 10, fault_mask = 1U << 5;
+
+bool has_fault_bit(const void* map) {
+  return (static_cast<const uint8_t*>(map)[fault_byte] & fault_mask) != 0;
+}
+
+void clear_fault_bit(void* map) { static_cast<uint8_t*>(map)[fault_byte] &= ~fault_mask; }
+
 class Gpu final : public Device {
  public:
   explicit Gpu(int ordinal)
@@ -297,6 +306,13 @@ class Gpu final : public Device {
     if (!served) encode_anew(spec, map);
   }
 
+  bool move_tensor_map(void* map, void* address) override {
+    const bool was_cleared = !has_fault_bit(map);
+    if (driver().move_tensor_map(map, address) != success) return false;
+    if (was_cleared) clear_fault_bit(map);
+    return true;
+  }
+
   void launch(detail::Function kernel, const detail::LaunchConfig& config, void** arguments,
               void* stream) override {
     DriverConfig launch(config, stream);
@@ -417,14 +433,12 @@ class Gpu final : public Device {
     return made;
   }
 
-  /// Drivers set a bit in Blackwell's maps, and im2col maps, that makes TMA fault on small tensors.
   static void avoid_small_tensor_fault(const detail::TensorMapSpec& spec, void* map) {
     uint64_t reach = spec.extents[0] * size_of(spec.dtype);
     for (int axis = 1; axis < spec.rank; ++axis) {
       reach += (spec.extents[axis] - 1) * spec.byte_strides[axis - 1];
     }
-    constexpr int bit = 85;
-    if (reach < (128 << 10)) static_cast<uint8_t*>(map)[bit / 8] &= ~(1U << (bit % 8));
+    if (reach < (128 << 10)) clear_fault_bit(map);
   }
 
   int ordinal_, capability_, sm_count_;

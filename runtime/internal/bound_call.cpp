@@ -139,6 +139,7 @@ void BoundCall::bind_tensor(int index, const Argument& argument) {
     refuse(interface_.name, ": ", interface_.label(index), pieces...);
   };
   if (argument.kind != Kind::tensor) wrong(" must be a tensor, not ", kind_name(argument.kind));
+  sources_[index] = &argument;
   const TensorView& view = argument.tensor;
   if (view.rank < 0 || view.rank > max_rank) {
     wrong(" has ", view.rank, " axes; the most is ", max_rank);

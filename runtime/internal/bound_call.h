@@ -50,6 +50,8 @@ class BoundCall {
   bool is_tensor(int index) const { return arguments_[index].kind == Argument::Kind::tensor; }
   const TensorView& tensor(int index) const { return arguments_[index].tensor; }
   const Geometry& geometry(int index) const { return geometries_[index]; }
+  /// What the caller gave for a tensor, or its default. Only the first constructor sets it.
+  const Argument* source(int index) const { return sources_[index]; }
 
   /// Such as "a is bf16[128,64], b is bf16[32,8]".
   std::string describe_inputs() const;
@@ -70,6 +72,7 @@ class BoundCall {
     Geometry geometries_[max_arguments];
   };
   ArgumentKey keys_[max_arguments];
+  const Argument* sources_[max_arguments];
 };
 
 }  // namespace kiln::detail

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "kiln/runtime/internal/anchors.h"
 #include "kiln/runtime/internal/text.h"
 
 namespace kiln::detail {
@@ -31,12 +32,17 @@ LaunchConfig config_of(const Launch& launch) {
   return config;
 }
 
+bool is_empty(const TensorMap& map, const Values& values) {
+  return std::ranges::any_of(map.extents, [&](ExprId id) { return values[id] <= 0; });
+}
+
 Executable::Executable(const Interface& interface, std::shared_ptr<const Variant> variant,
                        Matching matching, bool checked)
     : variant_(std::move(variant)),
       matching_(matching),
       checked_(checked),
-      evaluator_(validated(interface, &plan())) {
+      evaluator_(validated(interface, &plan())),
+      anchors_(anchors_of(plan())) {
   for (const ArgumentType& type : plan().signature) {
     const size_t index = keys_.size();
     keys_.push_back(

@@ -32,6 +32,8 @@ class Executable {
   const std::shared_ptr<const Variant>& variant() const { return variant_; }
   const Plan& plan() const { return variant_->plan; }
   bool checked() const { return checked_; }
+  /// See `anchors_of`.
+  const std::optional<std::vector<int>>& anchors() const { return anchors_; }
   /// A retired variant serves no new call, but lives on for those that have it.
   bool retired() const { return retired_.load(std::memory_order_relaxed); }
   void retire() const { retired_ = true; }
@@ -62,6 +64,7 @@ class Executable {
   bool checked_;
   mutable std::atomic<bool> retired_ = false;
   Evaluator evaluator_;
+  std::optional<std::vector<int>> anchors_;
   std::vector<ArgumentKey> keys_;
   std::array<std::vector<const Requirement*>, 3> requirements_;  // By stage.
   mutable std::mutex load_mutex_;
@@ -69,5 +72,6 @@ class Executable {
 };
 
 LaunchConfig config_of(const Launch& launch);
+bool is_empty(const TensorMap& map, const Values& values);
 
 }  // namespace kiln::detail

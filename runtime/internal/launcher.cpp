@@ -117,9 +117,10 @@ class Scratch {
 
 class Launcher {
  public:
-  Launcher(const Plan& plan, const Loaded& loaded, const BoundCall& call, Device& device,
+  Launcher(const Executable& executable, const Loaded& loaded, const BoundCall& call, Device& device,
            const Scratch& scratch, Values& values, const Replay& replay)
-      : plan_(plan),
+      : executable_(executable),
+ plan_(executable.plan()),
         loaded_(loaded),
         call_(call),
         device_(device),
@@ -154,11 +155,6 @@ class Launcher {
                        [&](ExprId id) { return values_[id] == 0; });
   }
 
-  bool is_empty(const TensorMap& map) const {
-    return std::any_of(map.extents.begin(), map.extents.end(),
-                       [&](ExprId id) { return values_[id] <= 0; });
-  }
-
   template <class... Pieces>
   [[noreturn]] void refuse_call(const Pieces&... pieces) const {
     refuse(call_.interface().name, ": ", pieces..., "\n  ", call_.describe_inputs());
@@ -180,7 +176,7 @@ class Launcher {
   }
 
   void check_map(const TensorMap& map) const {
-    if (is_empty(map)) return;
+    if (detail::is_empty(map, values_)) return;
     if (values_[map.address] % 16 != 0) refuse_call("TMA needs a tensor aligned to 16 bytes");
     for (ExprId id : map.extents) {
       if (values_[id] > (int64_t{1} << 32)) {
@@ -196,7 +192,7 @@ class Launcher {
   }
 
   void encode(const TensorMap& map, std::span<std::byte, 128> encoded) const {
-    if (is_empty(map)) return std::fill(encoded.begin(), encoded.end(), std::byte{});
+    if (detail::is_empty(map, values_)) return std::fill(encoded.begin(), encoded.end(), std::byte{});
     TensorMapSpec spec{.dtype = map.dtype,
                        .rank = static_cast<int>(map.extents.size()),
                        .address = reinterpret_cast<void*>(values_[map.address]),
@@ -234,7 +230,7 @@ class Launcher {
     }
     device_.launch(loaded_.functions[index], config, arguments.data(), stream);
     if (plan_.launches.size() == 1 && scratch_.bytes() == 0)
-      replay_.offer(loaded_.functions[index], config, launch, arguments.data());
+      replay_.offer(executable_, call_, values_, loaded_.functions[index], config, arguments.data());
   }
 
   /// Under its own name, or as the output that takes its place.
@@ -282,6 +278,7 @@ class Launcher {
     device_.join(stream, sides);
   }
 
+  const Executable& executable_;
   const Plan& plan_;
   const Loaded& loaded_;
   const BoundCall& call_;
@@ -336,7 +333,7 @@ void launch(const Executable& executable, const BoundCall& call, Device& device,
     scratch.acquire(call, workspace, device, stream);
     executable.advance(Stage::workspace, call, {.workspaces = scratch.addresses()}, values);
   }
-  Launcher launcher(plan, loaded, call, device, scratch, values, replay);
+  Launcher launcher(executable, loaded, call, device, scratch, values, replay);
   launcher.check();
   scratch.zero(device);
   launcher.run(stream);

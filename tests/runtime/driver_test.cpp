@@ -81,6 +81,22 @@ TEST_CASE_METHOD(Fixture, "a tensor map is made again only when it differs") {
                    "map 64x7 pitch 128 box 64x8"});
 }
 
+TEST_CASE_METHOD(Fixture, "a repeated call moves its tensor map") {
+  const Kernel kernel = like_input([](Builder& b) {
+    b.plan.launches[0].tensor_maps = {{bf16,
+                                       b.op(Op::address, 0),
+                                       {b.constant(64), b.constant(5)},
+                                       {b.constant(128)},
+                                       {64, 8},
+                                       128}};
+    b.plan.launches[0].arguments = {{true, 0}};
+  });
+  for (int i = 0; i < 2; ++i) kernel(gpu(), x, y);
+  log.clear();
+  kernel(gpu(), view_at(0x5000, bf16, {5, 64}), y);
+  CHECK(log == Log{"move map to 0x5000", "launch 1/1 x 32, 0 shared on GPU 0, stream 0"});
+}
+
 TEST_CASE_METHOD(Fixture, "a side stream that a capture holds is not used outside it") {
   const Kernel kernel = everything();
   capture_stand_in_stream(stream(7));

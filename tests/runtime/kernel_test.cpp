@@ -1,4 +1,5 @@
 #include <deque>
+#include <random>
 
 #include "kiln/tests/runtime/check.h"
 
@@ -28,6 +29,10 @@ class RecordingDevice : public IdleDevice {
     maps.push_back(spec);
     std::memcpy(map, static_cast<const void*>(&spec.address), sizeof spec.address);
   }
+  bool move_tensor_map(void* map, void* address) override {
+    if (moves_maps) std::memcpy(map, static_cast<const void*>(&address), sizeof address);
+    return moves_maps;
+  }
   void launch(detail::Function function, const detail::LaunchConfig& with, void** arguments,
               void* stream) override {
     log.push_back(*static_cast<const std::string*>(function) + " on " +
@@ -45,7 +50,7 @@ class RecordingDevice : public IdleDevice {
   }
   void join(void*, std::span<void* const>) override { log.emplace_back("join"); }
 
-  bool simulates = false;
+  bool simulates = false, moves_maps = true;
   Log log;
   std::deque<std::string> entries;
   std::vector<detail::TensorMapSpec> maps;
@@ -120,6 +125,39 @@ TEST_CASE("a repeated call is launched as before, and one that differs is not ta
     CHECK(device.maps.size() == 2);
     CHECK(device.words[0] == 0x1000);
     CHECK(device.config.grid[0] == number);
+  }
+}
+
+TEST_CASE("a repeated call on other memory does what a first call there does") {
+  const auto passing = [](Op op, int64_t operand) {
+    return [=](Builder& b) {
+      const ExprId in = b.op(Op::address, 0), out = b.op(Op::address, 1);
+      b.plan.signature[1].may_alias = true;
+      b.plan.launches[0].tensor_maps = {
+          {f32, b.op(Op::sub, out, b.op(Op::bit_and, out, b.constant(15))), {b.constant(9)}, {}, {4}}};
+      b.plan.launches[0].arguments = {{true, 0}, {false, in}, {false, b.op(op, in, b.constant(operand))}};
+    };
+  };
+  std::mt19937 random(1);
+  for (const auto& [op, operand, is_movable] : {std::tuple(Op::add, 64, true),
+                                                {Op::bit_and, 15, true},
+                                                {Op::bit_and, 255, false},
+                                                {Op::shift_right, 4, false}}) {
+    RecordingDevice device, fresh;
+    device.words.resize(3), fresh.words.resize(3);
+    const Kernel kernel = like_input(passing(op, operand));
+    for (int i = 0; i < 400; ++i) {
+      // Some are null, misaligned, overlapping or in place.
+      const auto somewhere = [&] {
+        return view_at(random() % 12 * 0xf0 + (random() % 16 == 0 ? 4 : 0), f32, {100});
+      };
+      const TensorView in = somewhere(), out = somewhere();
+      device.moves_maps = i % 50 != 0;
+      CHECK(error_of([&] { kernel(device, out, Named{"x", in}); }) ==
+            error_of([&] { like_input(passing(op, operand))(fresh, in, out); }));
+      CHECK(device.words == fresh.words);
+    }
+    CHECK((device.maps.size() < fresh.maps.size() / 2) == is_movable);
   }
 }
 

@@ -199,6 +199,10 @@ CUresult cuTensorMapEncodeTiled(CUtensorMap* map, CUtensorMapDataType type, cuui
   return act("map %zux%zu pitch %zu box %ux%u", extents[0], extents[1], strides[0], box[0], box[1]);
 }
 
+CUresult cuTensorMapReplaceAddress(CUtensorMap*, void* address) {
+  return act("move map to %#zx", number(address));
+}
+
 CUresult cuTensorMapEncodeIm2col(CUtensorMap*, CUtensorMapDataType, cuuint32_t, void*,
                                  const cuuint64_t*, const cuuint64_t*, const int*, const int*,
                                  cuuint32_t, cuuint32_t, const cuuint32_t*, CUtensorMapInterleave,
