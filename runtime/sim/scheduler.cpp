@@ -7,6 +7,7 @@
 #include <cstdio>
 #include <thread>
 
+#include "kiln/runtime/sim/decoder.h"
 #include "kiln/runtime/sim/machine.h"
 #include "kiln/runtime/sim/report.h"
 #include "kiln/runtime/sim/traffic.h"
@@ -20,9 +21,22 @@ constexpr int idle_rounds_before_deadlock = 4096;
 // Shorter launches are over before threads would pay for themselves.
 constexpr auto solo_time = std::chrono::milliseconds(2);
 
+/// Whether blocks can tell which others are running: by waiting for them, or by their SM's number.
+bool depends_on_residency(const Program& program) {
+  const auto can_poll = [](const Instruction& in) {
+    return in.order != Order::weak && in.outputs > 0 && !in.result_unused &&
+           (in.space == Space::global || in.space == Space::generic);
+  };
+  const auto names_sm = [sm = special_register("%smid").value](const SpecialRow& special) {
+    return special.value == sm;
+  };
+  return std::ranges::any_of(program.code, can_poll) ||
+         std::ranges::any_of(program.specials, names_sm);
+}
+
 class Scheduler {
  public:
-  explicit Scheduler(Launch& launch) : launch_(launch) {}
+  explicit Scheduler(Launch& launch) : launch_(launch), room_(launch.resident_clusters) {}
 
   void run() {
     work(true);
@@ -100,7 +114,7 @@ class Scheduler {
   /// The next cluster, if there is one and it fits. A thread with no other then retires.
   std::optional<uint32_t> admit(bool has_none) {
     const std::scoped_lock lock(mutex_, launch_.mutex);
-    if (not_started() > 0 && resident_ < launch_.resident_clusters) {
+    if (not_started() > 0 && resident_ < room_) {
       ++resident_;
       return launch_.started++;
     }
@@ -114,7 +128,9 @@ class Scheduler {
     const std::scoped_lock lock(mutex_, launch_.mutex);
     const uint32_t threads =
         launch_.options.threads > 0 ? launch_.options.threads : std::thread::hardware_concurrency();
-    while (workers_ < std::min({threads, launch_.resident_clusters, not_started() + 1})) {
+    // A small card need not leave cores idle, where no block could tell.
+    if (!depends_on_residency(launch_.program)) room_ = std::max(room_, threads);
+    while (workers_ < std::min({threads, room_, not_started() + 1})) {
       helpers_.emplace_back([this] { work(false); });
       ++workers_;
     }
@@ -147,7 +163,7 @@ class Scheduler {
   std::mutex mutex_;
   std::condition_variable changed_;
   std::vector<std::thread> helpers_;
-  uint32_t workers_ = 1;
+  uint32_t room_, workers_ = 1;
   uint64_t stuck_at_ = 0;
   std::vector<const Clusters*> stuck_;
   std::exception_ptr error_;

@@ -11,7 +11,8 @@ foreach(script IN LISTS scripts)
 endforeach()
 
 if(TARGET kiln-kernels)
-  kiln_add_test(sim-dsl-test SOURCES debugging_test.cpp dsl_twins_test.cpp threads_test.cpp
+  kiln_add_test(sim-dsl-test SOURCES debugging_test.cpp dsl_twins_test.cpp scheduler_test.cpp
+            threads_test.cpp
     LIBRARIES kiln kiln-sim)
   kiln_add_test(sim-library-test
     SOURCES ../kernels/harness.cpp ../targets/trials.cpp library_test.cpp
