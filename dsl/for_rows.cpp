@@ -20,6 +20,8 @@ constexpr int64_t many_rows = 64;
 constexpr int64_t lookahead_bytes = 4 << 20;
 /// Any more of a block's shared memory would leave fewer blocks on an SM.
 constexpr int64_t most_staged_bytes = 32 << 10;
+/// Runs of rows are shortened until each SM gets so many blocks, or the last wave would cost more.
+constexpr int64_t longest_run = 8, blocks_an_sm = 16;
 
 /// outs[k][j] = the sum over i of partials[k][i, j]
 void sum_partials(const std::vector<Tensor>& partials, const std::vector<Tensor>& outs) {
@@ -74,6 +76,8 @@ class Launches {
 
   void run() {
     RowTiling& tiling = base_.tiling;
+    // Beside 16-bit rows, fetching the vectors again for each is what fills L2's bandwidth.
+    if (sums_.empty() && stages_vectors() && size_of(view_.dtype()) <= 2) return launch_runs();
     if (sums_.empty()) return launch_tiles();
     if (tiling.held) return launch_with_sums(tiling.cluster);
     std::vector<std::vector<Tensor>> saved;
@@ -108,11 +112,16 @@ class Launches {
 
   /// A cluster's blocks would wait for L2 after they have waited for each other, so they start
   /// their vectors early, in shared memory, which costs no registers.
-  State with_staged_vectors(State state) const {
-    const RowTiling& t = state.tiling;
+  bool stages_vectors() const {
+    const RowTiling& t = base_.tiling;
     int64_t bytes = 0;
     for (const Tensor& vector : vectors_) bytes += t.columns * size_of(vector.dtype());
-    if (!t.held || t.cluster == 1 || t.rows > 1 || bytes > most_staged_bytes) return state;
+    return t.held && t.cluster > 1 && t.rows == 1 && bytes > 0 && bytes <= most_staged_bytes;
+  }
+
+  State with_staged_vectors(State state) const {
+    if (!stages_vectors()) return state;
+    const RowTiling& t = state.tiling;
     const Value origin = state.origin_of(0);
     for (const Tensor& vector : vectors_) {
       const Tensor source =
@@ -136,13 +145,36 @@ class Launches {
     launch({count, t.warps, t.cluster, std::max(warps_an_sm / t.warps, 1)}, each);
   }
 
+  /// How many tiles ahead to prefetch.
+  int64_t lookahead() const {
+    const RowTiling& t = base_.tiling;
+    return cdiv(lookahead_bytes, t.rows * t.columns * t.cluster * size_of(view_.dtype()));
+  }
+
   void launch_tiles() const {
-    const RowTiling& tiling = base_.tiling;
-    const int64_t bytes = tiling.rows * tiling.columns * tiling.cluster * size_of(view_.dtype());
-    launch_blocks(tiles() * tiling.cluster, [&] {
-      const Value tile = block() / tiling.cluster;
-      run_body(
-          with_staged_vectors(state_of(tile, cluster_rank(), tile + cdiv(lookahead_bytes, bytes))));
+    launch_blocks(tiles() * base_.tiling.cluster, [&] {
+      const Value tile = block() / base_.tiling.cluster;
+      run_body(with_staged_vectors(state_of(tile, cluster_rank(), tile + lookahead())));
+    });
+  }
+
+  /// A cluster stages its vectors once, for a run of rows that have one shift.
+  void launch_runs() const {
+    const int cluster = base_.tiling.cluster, period = base_.tiling.shifted ? run_of(view_) : 1;
+    const Value rows = clamp(tiles() / (blocks_an_sm * sm_count() / cluster + 1), 1, longest_run);
+    const auto first_of = [&](const Value& run) {
+      return run / period * period * rows + run % period;
+    };
+    launch_blocks(cdiv(tiles(), period * rows) * period * cluster, [&] {
+      const Value run = block() / cluster, first = first_of(run);
+      const Value end = minimum(first + period * rows, tiles());
+      const auto staged = with_staged_vectors(state_of(first, cluster_rank(), first)).staged;
+      for (Value tile : range(first, end, period)) {
+        const Value next = where(tile + period < end, tile + period, first_of(run + lookahead()));
+        State state = state_of(tile, cluster_rank(), next);
+        state.staged = staged;
+        run_body(std::move(state));
+      }
     });
   }
 

@@ -74,6 +74,23 @@ void prefetch_next(const Rows::State& state, const Tensor& tensor) {
     prefetch(state.window(tensor, *state.next_row, state.origin_of(0)));
 }
 
+/// Small blocks that load two tensors have enough requests in flight, and prefetching only slows
+/// them. That shows when the second is loaded, so the first one's prefetch is called off then.
+void prefetch_early(Rows::State& state, const Tensor& tensor) {
+  if (!state.next_row || tensor.rank() != state.x.rank()) return;
+  Trace& trace = tracing();
+  if (state.lone_prefetch) {
+    state.lone_prefetch->setOperand(0, trace.get(false));
+    return state.next_row.reset();
+  }
+  mlir::Block& block = *trace.builder.getInsertionBlock();
+  const mlir::Operation* load = &block.back();
+  prefetch_next(state, tensor);
+  const bool is_small = state.tiling.cluster == 1 && state.tiling.warps <= 8;
+  if (is_small && &block.back() != load && llvm::isa<mlir::scf::IfOp>(block.back()))
+    state.lone_prefetch = &block.back();
+}
+
 void store_chunk(const Rows::State& state, const Tensor& tensor, const Tensor& window,
                  const Value& chunk) {
   const Value converted = cast(chunk, tensor.dtype());
@@ -191,9 +208,7 @@ Value Rows::load(const Tensor& tensor, double padding, Location where) {
                       Packed::suits(s, tensor)
                           ? Packed(s, tensor).load_rows(fill)
                           : with_few_lanes_a_row(s, kiln::load(window, {.padding = fill}))});
-  // Small blocks that load two tensors have enough requests in flight without a second prefetch.
-  const bool is_busy = s.loaded.size() > 1 && s.tiling.cluster == 1 && s.tiling.warps <= 8;
-  if (s.totals.empty() && !is_busy) prefetch_next(s, tensor);
+  if (s.totals.empty()) prefetch_early(s, tensor);
   return s.loaded.back().chunk;
 }
 

@@ -4,6 +4,10 @@
 
 #include "kiln/dsl/rows.h"
 
+namespace mlir {
+class Operation;
+}
+
 // How `for_rows` cuts a tensor up, and what a block knows of its part.
 namespace kiln::detail {
 
@@ -68,6 +72,8 @@ struct kiln::Rows::State {
   Value group, first_row, shift;
   Value place;                    ///< Among the blocks that share the rows.
   std::optional<Value> next_row;  ///< The first of those to prefetch, if any.
+  mlir::Operation* lone_prefetch =
+      nullptr;  ///< The condition around a small block's only prefetch.
   Phase phase = Phase::all;
   std::vector<std::vector<Tensor>>* saved = nullptr;  ///< The results of each reducing pass.
   size_t next_saved = 0;

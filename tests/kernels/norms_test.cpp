@@ -24,6 +24,11 @@ TEST_CASE("a cluster goes round many rows for a weight's gradient, or streams lo
     shape.check("layer_norm_backward", {shape.matrix(), shape.matrix(3), shape.vector()});
 }
 
+TEST_CASE("a cluster keeps its weights for a run of rows, the last of which are short or empty") {
+  for (const RowShape& shape : {RowShape{bf16, 75, 17003}, {f16, 67, 17000}})
+    shape.check("layer_norm", {shape.matrix(3), shape.vector(), shape.vector()});
+}
+
 TEST_CASE("a weight's gradient gathers many rows from each block, or none") {
   const RowShape many{f32, 601, 1001}, none{f32, 0, 9};
   for (const RowShape& shape : {many, none})

@@ -1,5 +1,9 @@
 #include <cmath>
 
+#include "kiln/kernels/library.h"
+#include "kiln/runtime/array.h"
+#include "kiln/runtime/plan.h"
+#include "kiln/runtime/sim/simulator.h"
 #include "kiln/tests/kernels/row_shapes.h"
 
 namespace kiln::test {
@@ -10,6 +14,16 @@ TEST_CASE("softmax and its gradient are right for rows of every kind") {
     shape.check("softmax_backward", {shape.matrix(), shape.matrix()});
   }
   longest_rows.check("softmax", {longest_rows.matrix()});
+}
+
+TEST_CASE("a small block prefetches its next row only if it loads one tensor") {
+  const Array x(simulator(), bf16, {64, 8192});
+  const auto prefetches = [](const char* kernel, const std::vector<Argument>& arguments) {
+    return library_kernel(kernel).variant("sm_90a", {arguments})->ptx.find("prefetch") !=
+           std::string::npos;
+  };
+  CHECK(prefetches("softmax", {x}));
+  CHECK(!prefetches("softmax_backward", {x, x}));
 }
 
 TEST_CASE("softmax works on any axis, and into an output that is aligned differently") {
