@@ -16,14 +16,25 @@ namespace {
 
 constexpr double greatest_exponent = 8;
 
-/// A thread has two rows, whose elements alternate in pairs.
+ThreadValueLayout result_layout(const Shape& shape) {
+  return TiledMma{"wgmma.m64n8k16.bf16"}.c(shape);
+}
+
 Values own_elements(const Operand& result) {
   require({result.rank() == 2 && result.dim(0) == 64, result.where},
           "this takes one warpgroup's result, which has 64 rows");
-  return fragment(result, TiledMma{"wgmma.m64n8k16.bf16"}.c(result.shape()));
+  return fragment(result, result_layout(result.shape()));
 }
 
-ThreadValueLayout two_rows_each() { return {{64, 1}, Layout({{4, 8, 4}, 2}, {{0, 1, 16}, 8})}; }
+/// A thread has two rows, whose elements alternate in pairs.
+size_t row_of(size_t element) { return element / 2 % 2; }
+
+/// For a tile with one column, or one for each of the four lanes that share a row.
+ThreadValueLayout two_rows_each(int columns = 1) {
+  return {{64, columns}, Layout({{4, 8, 4}, 2}, {{columns == 1 ? 0 : 64, 1, 16}, 8})};
+}
+
+std::vector<Var> as_vars(const Values& values) { return {values.begin(), values.end()}; }
 
 }  // namespace
 
@@ -50,40 +61,60 @@ Value OnlineSoftmax::rise_to(const Operand& higher) {
 }
 
 /// The weights of fp8 sit high in its short range.
-Value OnlineSoftmax::make_room_under(const Value& top) {
-  return rise_to(
-      where(top - level_ > greatest_exponent, options_.weights == e4m3 ? top - 6 : top, level_));
+Value OnlineSoftmax::level_for(const Value& top, const Value& level) const {
+  return where(top - level > greatest_exponent, options_.weights == e4m3 ? top - 6 : top, level);
 }
 
 Value OnlineSoftmax::make_room_for(const Operand& logits) {
-  return make_room_under(max(logits, 1, {.keep_dims = true, .nan = Nan::skip}) *
-                         options_.log2_scale);
+  const Value top = max(logits, 1, {.keep_dims = true, .nan = Nan::skip});
+  return rise_to(level_for(top * options_.log2_scale, level_));
 }
 
-// Hopper compares three integers at once, and floats that are not negative order as their bits do.
 Value OnlineSoftmax::make_room_quickly(const Operand& logits) {
-  const Values own = own_elements(logits), levels = fragment(level_, two_rows_each());
+  const Value one = per_thread({cast(1, f32), logits.where});
+  const Values factors = rise_and_scale(logits, {one, one, one});
+  return from_fragment({factors[0], factors[2]}, two_rows_each());
+}
+
+Value OnlineSoftmax::make_room_quickly(const Operand& logits, const Operand& sums) {
+  return from_fragment(rise_and_scale(logits, own_elements(sums)), result_layout(sums.shape()));
+}
+
+// All that a rise takes is behind one branch, so that nothing parts the exponentials that follow
+// from their uses.
+Values OnlineSoftmax::rise_and_scale(const Operand& logits, const Values& elements) {
+  const ThreadValueLayout parts = two_rows_each(options_.parts);
+  const Values own = own_elements(logits);
+  std::vector<Var> scaled = as_vars(elements), totals = as_vars(fragment(sums_, parts)),
+                   levels = as_vars(fragment(level_, two_rows_each()));
   const auto over_row = [&](size_t row, Value top, const auto& combine) {
     for (size_t i = 2 * row; i < own.size(); i += 4)
       top = combine(combine(top, own[i]), own[i + 1]);
     return top;
   };
+  // Hopper compares three integers at once, and floats that are not negative order as their bits.
   const auto may_rise = [&](size_t row) {
     const Value bound = over_row(row, cast(0, i32), [](const Value& bits, const Value& x) {
       return maximum(bits, bitcast(x, i32));
     });
     return !(bitcast(bound, f32) * options_.log2_scale - levels[row] <= greatest_exponent);
   };
-  std::vector<Var> tops(levels.begin(), levels.end());
   for (auto _ : when(vote_any(may_rise(0) || may_rise(1)))) {
     const auto greater = [](const Value& a, const Value& b) { return maximum(a, b, Nan::skip); };
     for (const size_t row : {0, 1}) {
       Value top = over_row(row, own[2 * row], greater);
       for (const int lanes : {1, 2}) top = greater(top, shuffle_xor(top, lanes));
-      tops[row] = top * options_.log2_scale;
+      const Value higher = level_for(top * options_.log2_scale, levels[row]);
+      const Value factor = exp2(levels[row] - higher, fast);
+      levels[row] = higher;
+      totals[row] *= factor;
+      for (size_t i = 0; i < scaled.size(); ++i)
+        if (row_of(i) == row) scaled[i] *= factor;
     }
   }
-  return make_room_under(from_fragment({tops[0], tops[1]}, two_rows_each()));
+  level_ = from_fragment({levels[0], levels[1]}, two_rows_each());
+  sums_ = from_fragment({totals[0], totals[1]}, parts);
+  return {scaled.begin(), scaled.end()};
 }
 
 Value OnlineSoftmax::weigh(const Operand& logits) {
@@ -108,12 +139,11 @@ Value OnlineSoftmax::normaliser(Location where) const {
 }
 
 Value rescaled(const Operand& sums, const Operand& factor) {
-  const Values before = own_elements(sums), factors = fragment(factor, two_rows_each());
-  std::vector<Var> after(before.begin(), before.end());
+  std::vector<Var> scaled = as_vars(own_elements(sums));
+  const Values factors = fragment(factor, two_rows_each());
   for (auto _ : when(vote_any(factors[0] != 1 || factors[1] != 1)))
-    for (size_t i = 0; i < after.size(); ++i) after[i] *= factors[i / 2 % 2];
-  return from_fragment(Values(after.begin(), after.end()),
-                       TiledMma{"wgmma.m64n8k16.bf16"}.c(sums.shape()));
+    for (size_t i = 0; i < scaled.size(); ++i) scaled[i] *= factors[row_of(i)];
+  return from_fragment(Values(scaled.begin(), scaled.end()), result_layout(sums.shape()));
 }
 
 }  // namespace kiln

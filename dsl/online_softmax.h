@@ -27,6 +27,8 @@ class KILN_API OnlineSoftmax {
   Value make_room_for(const Operand& logits);
   /// The same for a result of wgmma with 64 rows, in half the instructions unless a row rises.
   Value make_room_quickly(const Operand& logits);
+  /// Quicker still where `sums` are not in flight: gives them, rescaled.
+  Value make_room_quickly(const Operand& logits, const Operand& sums);
   /// Likewise to the level of another softmax, which has other logits of the same rows.
   Value rise_to(const Operand& higher);
   /// Counts logits that there is room for, and gives their weights in f32.
@@ -42,7 +44,8 @@ class KILN_API OnlineSoftmax {
   Value normaliser(Location where = Location::current()) const;
 
  private:
-  Value make_room_under(const Value& top);
+  Value level_for(const Value& top, const Value& level) const;
+  Values rise_and_scale(const Operand& logits, const Values& elements);
 
   SoftmaxOptions options_;
   Var level_, sums_;

@@ -18,6 +18,7 @@ namespace detail {
 /// A place in the ring: a slot, and the parity of how often the ring has gone round.
 struct Position {
   Var slot = cast(0, i32), parity = cast(0, i32);
+  Var is_due = cast(true, boolean);  ///< Whether the slot has yet to be waited for.
 };
 
 /// How many arrivals one `produce` or `consume` leads to.
@@ -118,7 +119,12 @@ Value wait_for_slot(PipelineState& state, bool produces) {
   Position& position = produces ? state.producer : state.consumer;
   Value slot = position.slot;
   const Value parity = position.parity, last = slot == state.stages - 1;
-  (produces ? state.empty : state.full)[slot].wait(produces ? parity ^ 1 : parity);
+  if (produces || !state.options.waits_ahead) {
+    (produces ? state.empty : state.full)[slot].wait(produces ? parity ^ 1 : parity);
+  } else {
+    for (auto _ : when(position.is_due)) state.full[slot].wait(parity);
+  }
+  position.is_due = true;
   position.slot = kiln::where(last, 0, slot + 1);
   position.parity = parity ^ cast(last, i32);
   return slot;
@@ -191,10 +197,18 @@ void Stage::release_after_products(Location where) const {
 Stage Pipeline::produce(Location where) const { return take_stage(state_, true, where); }
 Stage Pipeline::consume(Location where) const { return take_stage(state_, false, where); }
 
+void Pipeline::wait_ahead(Location where) const {
+  if (!state_->options.waits_ahead) refuse_at(where, "wait_ahead needs the option `waits_ahead`");
+  Position& position = state_->consumer;
+  state_->full[{position.slot, where}].wait({position.parity, where});
+  position.is_due = false;
+}
+
 void Pipeline::skip(const Operand& stages) const {
   if (constant_of(stages) == 0) return;
   Position& position = state_->consumer;
   const Value ahead = cast(Operand(position.slot, stages.where) + as_index(stages, "skip"), u32);
+  position.is_due = true;
   position.slot = ahead % state_->stages;
   position.parity = position.parity ^ (ahead / state_->stages & 1);
 }

@@ -36,6 +36,7 @@ struct PipelineOptions {
   /// Each stage goes to one copy of the consuming role, not to all. A copy skips the others'
   /// stages.
   bool in_turn = false;
+  bool waits_ahead = false;  ///< Allows `wait_ahead`.
 };
 
 /// A ring of shared buffers between a producer and consumers. It derives its barriers' counts from
@@ -48,6 +49,9 @@ class KILN_API Pipeline {
   Stage produce(Location where = Location::current()) const;
   /// Waits for the next full stage.
   Stage consume(Location where = Location::current()) const;
+  /// Waits for the next full stage now, such as while a product runs, so that `consume` need not.
+  /// A loop that does this for its next trip gains most if it is also done before the loop.
+  void wait_ahead(Location where = Location::current()) const;
   /// Moves this consumer past stages that another one takes.
   void skip(const Operand& stages) const;
 

@@ -141,7 +141,7 @@ class CostModel {
                                  : 20 + area / (t.n % 64 == 0 || t.transposed ? 32 : 29);
     const int64_t shared_traffic = (t.m / 64 * (64 + t.n) + t.m + t.n) * 84 / 100;
     const Term requests = minimum(sizes_[t.transposed], t.m) * requests_[0] +
-                           minimum(sizes_[!t.transposed], t.n) / t.cluster * requests_[1];
+                          minimum(sizes_[!t.transposed], t.n) / t.cluster * requests_[1];
     // The card is limited by power, so data costs time even while it is hidden.
     return maximum(std::max(products, shared_traffic), requests * 16 / 10) + (t.m + t.n) / 8;
   }
@@ -176,8 +176,8 @@ Tiling choose_product_tiling(const Operand& m, const Operand& n, const Operand& 
   Term key = std::numeric_limits<int64_t>::max();
   for (const int64_t number : numbers) key = minimum(key, model.of(list[number]) * count + number);
   const Value best = keys.result() % count;
-  return list[*std::ranges::partition_point(
-      numbers.begin(), numbers.end() - 1, [&](int64_t i) { return !choose(best <= i); })];
+  return list[*std::ranges::partition_point(numbers.begin(), numbers.end() - 1,
+                                            [&](int64_t i) { return !choose(best <= i); })];
 }
 
 bool suits_async_copies(const Tensor& tensor) {

@@ -6,6 +6,7 @@
 
 #include "kiln/dsl/channel.h"
 #include "kiln/dsl/online_softmax.h"
+#include "kiln/dsl/tile_queue.h"
 #include "kiln/kernels/attention_fp8.h"
 #include "kiln/kernels/attention_problem.h"
 
@@ -19,6 +20,7 @@ struct Schedule {
   int64_t keys;   ///< In one step.
   bool overlaps;  ///< Both products are in flight at once, which takes more registers.
   bool holds_q;   ///< In registers.
+  bool staggers;  ///< Turns are for starting the softmax, not the products.
 };
 
 /// The less the tensor cores have to do for each score, the more warpgroups it takes to feed them.
@@ -36,50 +38,47 @@ Schedule choose_schedule(const Problem& p, bool even, bool lse) {
   const bool overlaps = tunable("overlap", {0, 1}, groups == 2 || (size <= 64 && is_light));
   const bool has_room =
       size <= 64 ? groups == 2 || (is_simple && !overlaps) : size <= 128 && groups == 2 && is_light;
-  return {groups, keys, overlaps, tunable("hold_q", {0, 1}, has_room) != 0};
+  const bool staggers = tunable("stagger", {0, 1}, !overlaps && is_simple && size > 64);
+  return {groups, keys, overlaps, tunable("hold_q", {0, 1}, has_room) != 0, staggers};
 }
 
 }  // namespace
 
 void attend_by_warpgroups(const Problem& p, const Attended& result) {
-  // Whether all tiles take equally long. If not, blocks draw tickets.
   const bool even = !p.options.causal && p.options.window == 0 && !p.options.keys && !p.is_packed();
   const Schedule s = choose_schedule(p, even, result.lse.has_value());
   const DType type = p.q.dtype();
   const int64_t d = p.key_size, e = p.value_size, height = rows * s.groups;
   const int64_t row_bytes = std::max(d, e) * size_of(type);
   const int stages = row_bytes <= 128 ? 3 : 2;
-  const int q_stages = !s.holds_q && height * row_bytes <= 32 * 1024 && type != e4m3 ? 2 : 1;
+  const int q_stages = !s.holds_q && height * row_bytes <= 32 * 1024 && e <= 128 ? 2 : 1;
+  const bool waits_ahead = stages > 2 && s.groups < 4;
+  const bool masks_once = p.masks_last_tile_only(s.overlaps ? height : rows, s.keys);
   const Tensor v = type == e4m3 ? reordered(p.v, e) : p.v;
-  const Tensor drawn = even ? Tensor() : workspace({}, index_type(), {.zeroed = true});
-  const Value none = p.sequence_count(), tiles = p.tile_count(p.q, height);
-  const Value all_heads = p.q.dim(0) * p.q.dim(1), tickets = all_heads * tiles;
+  const TileQueue queue(p.q.dim(0) * p.q.dim(1), p.tile_count(p.q, height), !even);
+  const Value none = p.sequence_count();
 
-  launch({.grid = minimum(resident_blocks(), tickets)}, [&] {
+  launch({.grid = queue.grid()}, [&] {
     const Pipeline qs =
         pipeline(s.groups * q_stages, {shared({rows, d}, type, "q")}, {.in_turn = true});
-    const Pipeline ks = pipeline(stages, {shared({s.keys, d}, type, "k")});
-    const Pipeline vs = pipeline(stages, {shared({s.keys, e}, type, "v")});
+    const Pipeline ks =
+        pipeline(stages, {shared({s.keys, d}, type, "k")}, {.waits_ahead = waits_ahead});
+    const Pipeline vs =
+        pipeline(stages, {shared({s.keys, e}, type, "v")}, {.waits_ahead = waits_ahead});
+    const Pipeline& leading = s.overlaps ? ks : vs;
     const Channel jobs(5);
-    Turns turns(s.overlaps && s.groups < 4 ? s.groups : 1);
+    Turns turns(s.staggers || (s.overlaps && s.groups < 4) ? s.groups : 1);
 
     role({.registers = s.groups == 2 ? 24 : 32, .name = "producer"}, [&] {
-      Var ticket = block(), old_batch = p.q.dim(0), old_head = 0, old_key = 0, old_end = 0;
-      for (auto _ : loop()) {
-        const Value next = even ? Value(ticket) : atomic_add(drawn, 1, {.order = Order::relaxed});
-        // Heads go in bands that fill the device twice, and a band's longest tiles go first.
-        const Value band = even ? 1 : maximum(2 * block_count() / tiles, 1);
-        const Value left = maximum(tickets - 1 - ticket, 0), done = ticket >= tickets;
-        const Value band_start = left / (band * tiles) * band, within = left % (band * tiles);
-        const Value count = minimum(all_heads - band_start, band);
-        const Value head = band_start + within % count;
-        const auto [index, query] =
-            p.locate(p.options.query_starts, head / p.q.dim(1), within / count, height);
-        const Scoring scoring{p.options, p.sequence(where(done, none, index)), head % p.q.dim(1)};
+      Var old_batch = p.q.dim(0), old_head = 0, old_key = 0, old_end = 0;
+      queue.for_each([&](const TileIndex& tile, const Value& done) {
+        const Value batch = tile.row / p.q.dim(1), head = tile.row % p.q.dim(1);
+        const auto [index, query] = p.locate(p.options.query_starts, batch, tile.column, height);
+        const Scoring scoring{p.options, p.sequence(where(done, none, index)), head};
         const Sequence& at = scoring.sequence;
         const auto [first, end] = scoring.key_tiles(query, height, s.keys);
         const Value last = where(done, first, maximum(end - 1, first));
-        const Value key_head = p.key_head(scoring.head);
+        const Value key_head = p.key_head(head);
         const auto feed = [&](const Value& j) {
           const Sequence old{.batch = old_batch, .first_key = 0, .keys = old_end};
           copy(p.keys_of(p.k, at, key_head, j * s.keys, {s.keys, d}), ks.produce()[0]);
@@ -89,17 +88,15 @@ void attend_by_warpgroups(const Problem& p, const Attended& result) {
           old_key = at.first_key + j * s.keys, old_end = at.first_key + at.keys;
         };
         for (auto _ : when(p.is_packed() ? done || query < at.queries : true)) {
-          jobs.send({at.index, scoring.head, query, first, last});
+          jobs.send({at.index, head, query, first, last});
           // A slot for q that is still in use must not hold up the keys.
           const bool is_free = s.holds_q || q_stages > 1;
           if (!is_free) feed(last);
           for (int64_t row = 0; row < height; row += rows)
-            copy(p.queries_of(p.q, at, scoring.head, query + row, {rows, d}), qs.produce()[0]);
+            copy(p.queries_of(p.q, at, head, query + row, {rows, d}), qs.produce()[0]);
           for (Value j : range(is_free ? last : last - 1, first - 1, -1)) feed(j);
         }
-        ticket = block_count() + next;
-        leave_if(done);
-      }
+      });
     });
 
     role({.registers = 480 / s.groups / 16 * 16, .copies = s.groups, .name = "consumer"}, [&] {
@@ -147,21 +144,24 @@ void attend_by_warpgroups(const Problem& p, const Attended& result) {
         if (s.holds_q) q.release();
 
         const auto step = [&](const Value& j, bool is_first) {
-          if (!s.overlaps) {
-            const Value pending = add_values();
-            out = finish(pending, is_first ? turn_over(scoring) : Value());
-            if (is_first)
-              for (Value _ : range(job[4] - last)) ks.consume().release(), vs.consume().release();
+          const Value earlier = s.overlaps ? Value() : add_values();
+          if (!s.overlaps && is_first) {
+            out = finish(earlier, turn_over(scoring));
+            for (Value _ : range(job[4] - last))
+              ks.consume().release(), vs.consume().release(), turns.take(), turns.pass();
           }
           const Stage k = ks.consume();
-          turns.take();
+          if (!s.overlaps && !is_first) out = wait(earlier);
+          if (!s.staggers) turns.take();
           const Value pending_products = mma_async(queries, k[0].transpose(), 0);
           const Value pending_sums = s.overlaps ? add_values() : Value();
-          turns.pass();
+          if (!s.staggers) turns.pass();
+          if (waits_ahead && !is_first) leading.wait_ahead();
+          if (s.staggers) turns.take();
           const Value normaliser = s.overlaps && is_first ? turn_over(scoring) : Value();
           const Value products = wait(pending_products);
           k.release();
-          if (!s.holds_q)
+          if (!s.holds_q && q_stages == 1)
             for (auto _ : when(j == first)) q.release();
           // A mask and a tile's end together need more registers than some schedules have.
           const bool ends_early =
@@ -170,21 +170,26 @@ void attend_by_warpgroups(const Problem& p, const Attended& result) {
           const Value misses = scoring.misses_any(query, rows, j * s.keys, s.keys);
           const Value row = query + iota({rows, 1}, 0), key = j * s.keys + iota({1, s.keys}, 1);
           const Value logits = scoring.masked(scoring.logits(products, row, key), row, key,
-                                              even && !is_first ? false : misses);
-          const Value factor =
-              is_first ? softmax.make_room_for(logits) : softmax.make_room_quickly(logits);
+                                              masks_once && !is_first ? false : misses);
+          const bool in_flight = s.overlaps && !ends_early;
+          if (is_first) softmax.make_room_for(logits);
+          if (!is_first && !in_flight) out = softmax.make_room_quickly(logits, out);
+          const Value factor = !is_first && in_flight ? softmax.make_room_quickly(logits) : Value();
+          if (s.staggers) turns.pass();
           const Value exact = softmax.weigh(logits);
-          if (s.overlaps && !ends_early) out = finish(pending_sums, normaliser);
-          if (!is_first) out = rescaled(out, factor);
+          if (in_flight) out = finish(pending_sums, normaliser);
+          if (factor.defined()) out = rescaled(out, factor);
           weights = cast(type == e4m3 ? in_factor_order(exact) : exact, type);
         };
         step(last, true);
         old_index = job[0], old_head = job[1], old_query = query;
         leave_if(job[0] == none);
+        if (waits_ahead) leading.wait_ahead();
         const auto later_step = [&](const Value& i) { step(last - 1 - i, false); };
         if (chunked) chunked->run(last - first, s.keys, out, softmax, later_step);
         if (!chunked)
           for (Value i : range(last - first)) later_step(i);
+        if (q_stages == 2) q.release();
       }
     });
   });

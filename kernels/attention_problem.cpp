@@ -175,6 +175,11 @@ std::pair<Value, Value> Problem::locate(const std::optional<Tensor>& starts, con
   return {low, where(skipped < 0, maximum(q.dim(2), k.dim(2)), skipped * size)};
 }
 
+bool Problem::masks_last_tile_only(int64_t rows, int64_t keys) const {
+  return options.window == 0 && !options.keys &&
+         (!options.causal || (!options.align_end && keys % rows == 0));
+}
+
 bool Problem::suits_warpgroups() const {
   const bool fp8 = q.dtype() == e4m3;
   return target().wgmma && q.dtype() != f32 && !(fp8 && is_packed()) && has_aligned_rows(q) &&

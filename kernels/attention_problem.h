@@ -64,6 +64,8 @@ struct Problem {
   Value tile_count(const Tensor& x, int64_t size) const;
   std::pair<Value, Value> locate(const std::optional<Tensor>& starts, const Value& batch,
                                  const Value& tile, int64_t size) const;
+  /// Whether a tile of `rows` queries sees all of its tiles of `keys` keys but the last.
+  bool masks_last_tile_only(int64_t rows, int64_t keys) const;
   /// Whether wgmma and TMA can serve the call.
   bool suits_warpgroups() const;
   /// Likewise for tcgen05 and TMA.

@@ -88,7 +88,8 @@ bool is_host_operation(Operation* op) {
   return isa<arith::ConstantOp, arith::AddIOp, arith::SubIOp, arith::MulIOp, arith::DivSIOp,
              arith::RemSIOp, arith::MinSIOp, arith::MaxSIOp, arith::AndIOp, arith::OrIOp,
              arith::XOrIOp, arith::ShLIOp, arith::ShRSIOp, arith::SelectOp, arith::ExtSIOp,
-             arith::TruncIOp, AssumeOp, ArgumentOp, FormulaOp, QueryOp, WorkspaceOp, TensorMapOp>(op);
+             arith::TruncIOp, AssumeOp, ArgumentOp, FormulaOp, QueryOp, WorkspaceOp, TensorMapOp>(
+      op);
 }
 
 bool is_host_value(Value value) {

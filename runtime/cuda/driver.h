@@ -102,7 +102,7 @@ struct PoolProperties {
   X(encode_im2col_map, cuTensorMapEncodeIm2col, void*, int, uint32_t, void*, const uint64_t*,    \
     const uint64_t*, const int*, const int*, uint32_t, uint32_t, const uint32_t*, int, int, int, \
     int)                                                                                         \
-  X(move_tensor_map, cuTensorMapReplaceAddress, void*, void*) \
+  X(move_tensor_map, cuTensorMapReplaceAddress, void*, void*)                                    \
   X(launch, cuLaunchKernelEx, const LaunchConfig*, Handle, void**, void**)
 
 struct Driver {

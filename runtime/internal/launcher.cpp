@@ -117,10 +117,10 @@ class Scratch {
 
 class Launcher {
  public:
-  Launcher(const Executable& executable, const Loaded& loaded, const BoundCall& call, Device& device,
-           const Scratch& scratch, Values& values, const Replay& replay)
+  Launcher(const Executable& executable, const Loaded& loaded, const BoundCall& call,
+           Device& device, const Scratch& scratch, Values& values, const Replay& replay)
       : executable_(executable),
- plan_(executable.plan()),
+        plan_(executable.plan()),
         loaded_(loaded),
         call_(call),
         device_(device),
@@ -192,7 +192,8 @@ class Launcher {
   }
 
   void encode(const TensorMap& map, std::span<std::byte, 128> encoded) const {
-    if (detail::is_empty(map, values_)) return std::fill(encoded.begin(), encoded.end(), std::byte{});
+    if (detail::is_empty(map, values_))
+      return std::fill(encoded.begin(), encoded.end(), std::byte{});
     TensorMapSpec spec{.dtype = map.dtype,
                        .rank = static_cast<int>(map.extents.size()),
                        .address = reinterpret_cast<void*>(values_[map.address]),
@@ -230,7 +231,8 @@ class Launcher {
     }
     device_.launch(loaded_.functions[index], config, arguments.data(), stream);
     if (plan_.launches.size() == 1 && scratch_.bytes() == 0)
-      replay_.offer(executable_, call_, values_, loaded_.functions[index], config, arguments.data());
+      replay_.offer(executable_, call_, values_, loaded_.functions[index], config,
+                    arguments.data());
   }
 
   /// Under its own name, or as the output that takes its place.

@@ -177,8 +177,9 @@ void Replay::offer(const Executable& executable, const BoundCall& call, const Va
         continue;
       }
       places[i] = place;
-      record.tensors[place] = {address_of(*call.source(i)), call.geometry(i).footprint,
-                               executable.plan().signature[i].written || i >= call.parameter_count()};
+      record.tensors[place] = {
+          address_of(*call.source(i)), call.geometry(i).footprint,
+          executable.plan().signature[i].written || i >= call.parameter_count()};
     }
 
     record.pointer_count = 0;

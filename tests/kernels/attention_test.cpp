@@ -193,6 +193,13 @@ TEST_CASE("attention takes fp8") {
     on("sm_89", {e4m3, {1, 2, 1, 70, 101, size}}).check_forward();
 }
 
+TEST_CASE("fp8 warpgroups keep their turns while they pass over keys, and as scores rise") {
+  Inputs inputs(e4m3, {2, 3, 1, 601, 470, 128});
+  for (int64_t i = 0; i < 128; ++i) inputs.k.values[70 * 128 + i] = inputs.q.values[400 * 128 + i];
+  inputs.check_forward({.causal = true});
+  inputs.check_forward();
+}
+
 TEST_CASE("fp8 attention sums many keys in chunks") {
   // On the GPU, one long sum of these values would be a tenth too small.
   Inputs inputs(e4m3, {1, 1, 1, 3, 8300, 128});

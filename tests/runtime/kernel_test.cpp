@@ -133,9 +133,13 @@ TEST_CASE("a repeated call on other memory does what a first call there does") {
     return [=](Builder& b) {
       const ExprId in = b.op(Op::address, 0), out = b.op(Op::address, 1);
       b.plan.signature[1].may_alias = true;
-      b.plan.launches[0].tensor_maps = {
-          {f32, b.op(Op::sub, out, b.op(Op::bit_and, out, b.constant(15))), {b.constant(9)}, {}, {4}}};
-      b.plan.launches[0].arguments = {{true, 0}, {false, in}, {false, b.op(op, in, b.constant(operand))}};
+      b.plan.launches[0].tensor_maps = {{f32,
+                                         b.op(Op::sub, out, b.op(Op::bit_and, out, b.constant(15))),
+                                         {b.constant(9)},
+                                         {},
+                                         {4}}};
+      b.plan.launches[0].arguments = {
+          {true, 0}, {false, in}, {false, b.op(op, in, b.constant(operand))}};
     };
   };
   std::mt19937 random(1);

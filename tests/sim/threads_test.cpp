@@ -1,4 +1,5 @@
 // The thread level of the language.
+#include "kiln/dsl/tile_queue.h"
 #include "kiln/runtime/plan.h"
 #include "kiln/tests/sim/support.h"
 
@@ -140,6 +141,58 @@ TEST_CASE("a release and an acquire order blocks") {
   CHECK_THAT(error_of(Error::Kind::finding,
                       [&] { run(kernel, simulator(), counting(simulator(), i32, {40}), false); }),
              StartsWith("race"));
+}
+
+TEST_CASE("a consumer may wait ahead for some of its stages") {
+  const Kernel kernel = jit([](Tensor x, bool allowed) {
+    const Tensor y = output({64}, i32);
+    launch({.grid = 1}, [&] {
+      const Pipeline rows = pipeline(2, {shared({64}, i32)}, {.waits_ahead = allowed});
+      role({.warps = 1}, [&] {
+        for (Value i : range(8)) copy(x.tile({64}, {i}), rows.produce()[0]);
+      });
+      role({.warps = 1}, [&] {
+        Var total = zeros({64}, i32);
+        for (Value i : range(7)) {
+          const Stage row = rows.consume();
+          total += load(row[0]);
+          row.release();
+          for (auto _ : when(i % 3 == 0)) rows.wait_ahead();
+        }
+        store(y.tile({64}, {0}), total);
+      });
+    });
+  });
+  for (Device* device : devices())
+    CHECK(run(kernel, *device, counting(*device, i32, {512}), true)[0].integers() ==
+          table(64, [](int i) { return 7 * i + 21 * 64; }));
+  const Array x = counting(simulator(), i32, {512});
+  CHECK_THAT(error_of(Error::Kind::bad_input, [&] { run(kernel, simulator(), x, false); }),
+             ContainsSubstring("threads_test.cpp:") && ContainsSubstring("`waits_ahead`"));
+}
+
+TEST_CASE("a queue gives out each tile once, and tells each block that it is done") {
+  const Kernel kernel = jit([](Tensor like, bool uneven) {
+    const Tensor visits = output(like.shape(), i32), ends = output({1}, i32);
+    launch({.grid = like.dim(0)}, [&] { store(visits.tile({16}, {block(), 0}), 0); });
+    const TileQueue queue(like.dim(0), like.dim(1), uneven);
+    launch({.grid = 1}, [&] { store(ends[0], cast(-3, i32)); });
+    launch({.grid = 3, .warps = 2}, [&] {
+      queue.for_each([&](const TileIndex& tile, const Value& done) {
+        for (auto _ : when(done)) atomic_add(ends[0], 1);
+        for (auto _ : otherwise()) atomic_add(visits[tile.row][tile.column], 1);
+      });
+    });
+  });
+  for (Device* device : devices()) {
+    for (const auto& [rows, columns] : {std::pair(7, 2), {4, 11}, {1, 1}}) {
+      for (const bool uneven : {false, true}) {
+        const auto results = run(kernel, *device, counting(*device, i32, {rows, columns}), uneven);
+        CHECK(results[0].integers() == std::vector<int64_t>(rows * columns, 1));
+        CHECK(results[1].integers()[0] == 0);
+      }
+    }
+  }
 }
 
 TEST_CASE("bulk copies from many blocks add up") {

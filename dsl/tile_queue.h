@@ -1,0 +1,26 @@
+#pragma once
+
+#include "kiln/dsl/pipeline.h"
+
+namespace kiln {
+
+/// Shares a grid of tiles among the blocks of a persistent launch, one row after another. If tiles
+/// are `uneven`, each block draws its next one when it is ready for it, and the last columns go
+/// first: give those the most work.
+class KILN_API TileQueue {
+ public:
+  /// Just before the launch.
+  TileQueue(const Operand& rows, const Operand& columns, bool uneven);
+
+  Value grid() const;
+  /// In one role of one copy: runs `body` with each of this block's tiles, and then once more with
+  /// `done` true and a tile that means nothing, so that it can tell the other roles.
+  void for_each(const std::function<void(const TileIndex& tile, const Value& done)>& body,
+                Location where = Location::current()) const;
+
+ private:
+  Value rows_, columns_;
+  std::optional<Tensor> drawn_;
+};
+
+}  // namespace kiln
