@@ -76,8 +76,9 @@ class Launches {
 
   void run() {
     RowTiling& tiling = base_.tiling;
-    // Beside 16-bit rows, fetching the vectors again for each is what fills L2's bandwidth.
-    if (sums_.empty() && stages_vectors() && size_of(view_.dtype()) <= 2) return launch_runs();
+    // Beside 16-bit rows, fetching several vectors again for each is what fills L2's bandwidth.
+    if (sums_.empty() && stages_vectors() && vectors_.size() > 1 && size_of(view_.dtype()) <= 2)
+      return launch_runs();
     if (sums_.empty()) return launch_tiles();
     if (tiling.held) return launch_with_sums(tiling.cluster);
     std::vector<std::vector<Tensor>> saved;
