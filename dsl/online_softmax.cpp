@@ -34,7 +34,11 @@ ThreadValueLayout two_rows_each(int columns = 1) {
   return {{64, columns}, Layout({{4, 8, 4}, 2}, {{columns == 1 ? 0 : 64, 1, 16}, 8})};
 }
 
-std::vector<Var> as_vars(const Values& values) { return {values.begin(), values.end()}; }
+std::vector<Var> as_vars(const Values& values, Location where) {
+  std::vector<Var> vars;
+  for (const Value& value : values) vars.emplace_back(value, where);
+  return vars;
+}
 
 }  // namespace
 
@@ -85,8 +89,9 @@ Value OnlineSoftmax::make_room_quickly(const Operand& logits, const Operand& sum
 Values OnlineSoftmax::rise_and_scale(const Operand& logits, const Values& elements) {
   const ThreadValueLayout parts = two_rows_each(options_.parts);
   const Values own = own_elements(logits);
-  std::vector<Var> scaled = as_vars(elements), totals = as_vars(fragment(sums_, parts)),
-                   levels = as_vars(fragment(level_, two_rows_each()));
+  std::vector<Var> scaled = as_vars(elements, logits.where);
+  std::vector<Var> totals = as_vars(fragment(sums_, parts), logits.where);
+  std::vector<Var> levels = as_vars(fragment(level_, two_rows_each()), logits.where);
   const auto over_row = [&](size_t row, Value top, const auto& combine) {
     for (size_t i = 2 * row; i < own.size(); i += 4)
       top = combine(combine(top, own[i]), own[i + 1]);
@@ -139,7 +144,7 @@ Value OnlineSoftmax::normaliser(Location where) const {
 }
 
 Value rescaled(const Operand& sums, const Operand& factor) {
-  std::vector<Var> scaled = as_vars(own_elements(sums));
+  std::vector<Var> scaled = as_vars(own_elements(sums), sums.where);
   const Values factors = fragment(factor, two_rows_each());
   for (auto _ : when(vote_any(factors[0] != 1 || factors[1] != 1)))
     for (size_t i = 0; i < scaled.size(); ++i) scaled[i] *= factors[row_of(i)];

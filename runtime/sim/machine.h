@@ -196,6 +196,7 @@ struct Warp {
   Lanes follow_last_launch = 0;  ///< Those known to follow a griddepcontrol.wait.
 
   uint32_t time = 1;
+  bool has_waited = false;  ///< On an mbarrier, since its lanes last met.
   LaneClocks clocks;
   /// By scope: what a fence has made ready for relaxed writes to release, and what relaxed reads
   /// have seen for a fence to acquire.
@@ -207,6 +208,7 @@ struct Warp {
 
  private:
   bool gather(size_t path, const Instruction& in, Lanes& lanes);
+  void note_meeting(Lanes lanes);
   void split(size_t path, Lanes lanes, uint32_t pc);
   void exit_lanes(const Instruction& in, Lanes lanes);
   bool run_path(size_t path, int& budget);

@@ -31,13 +31,19 @@ void check_no_waiter_is_lapped(const Mbarrier& barrier) {
     Lanes known = 0;
     for (const Layer layer : {Layer::ordered, Layer::freed, Layer::reached})
       known |= barrier.gathering.near.lanes(layer, waiter.stamp, cluster.index);
-    if (known != 0 || cluster.launch.has_deferred()) continue;
+    // Lanes that wait together stay together on today's cards, but the ISA does not promise it.
+    const Lanes unknown = waiter.stamp.lanes & ~known;
+    if ((cluster.launch.options.strict ? unknown == 0 : known != 0) ||
+        cluster.launch.has_deferred())
+      continue;
+    Use lapped = waiter;
+    lapped.stamp.lanes = unknown;
     cluster.launch.defer(finding(
         Finding::race,
         cat("phase ", barrier.phase, " of ", name_of(barrier, waiter.pc),
             " can end before a waiter has seen the phase before it"),
-        {"wait " + site_of(barrier, waiter), "arrival " + site_of(barrier, barrier.last_arrival),
-         "check the wait's parity; and every warp that waits must be waited for in turn"}));
+        {"wait " + site_of(barrier, lapped), "arrival " + site_of(barrier, barrier.last_arrival),
+         "check the wait's parity; and every thread that waits must be waited for in turn"}));
   }
 }
 
@@ -230,6 +236,7 @@ Step count_bytes(Warp& warp, const Instruction& in, Lanes lanes) {
 
 void acquire_from(Mbarrier& barrier, Warp& warp, const Instruction& in, Lanes lanes) {
   record_use(warp, in, lanes, place_of(barrier));
+  warp.has_waited = true;
   const auto own = std::find_if(barrier.waiters.begin(), barrier.waiters.end(),
                                 [&](const Use& use) { return use.stamp.warp == warp.id; });
   (own != barrier.waiters.end() ? *own : barrier.waiters.emplace_back()) = {warp.stamp(lanes),

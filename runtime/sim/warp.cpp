@@ -43,6 +43,7 @@ void Warp::start() {
   cluster_arrived = cluster_released = 0;
   register_count = entry_registers(*launch);
   time = 1;
+  has_waited = false;
   clocks.clear();
   for (LaneClocks& some : fenced) some.clear();
   for (LaneClocks& some : unfenced) some.clear();
@@ -104,6 +105,12 @@ bool Warp::gather(size_t path, const Instruction& in, Lanes& lanes) {
   return true;
 }
 
+/// Any `.sync` instruction tells its lanes that the others' waits are over, and orders no memory.
+void Warp::note_meeting(Lanes lanes) {
+  clocks.of(lanes, live).edit(Layer::reached).local.add(actor(), lanes, time++);
+  has_waited = lanes != live;
+}
+
 void Warp::exit_lanes(const Instruction& in, Lanes lanes) {
   if (checks) release(lanes, block->exited);
   block->last_exit = {stamp(lanes), pc_of(in)};
@@ -163,6 +170,7 @@ bool Warp::run_path(size_t path, int& budget) {
     Step step = Step::blocked;
     paths[path].pc = pc;
     if (in.meeting == Meeting::none || gather(path, in, lanes)) {
+      if (has_waited && in.meeting != Meeting::none) note_meeting(lanes);
       if (in.touches_wgmma && checks) touch_wgmma_registers(*this, in, lanes);
       if (poison.active()) spread_poison(*this, in, lanes);
       step = in.run(*this, in, lanes);

@@ -15,7 +15,8 @@ if(TARGET kiln-kernels)
             threads_test.cpp
     LIBRARIES kiln kiln-sim)
   kiln_add_test(sim-library-test
-    SOURCES ../kernels/harness.cpp ../targets/trials.cpp library_test.cpp
+    SOURCES ../kernels/harness.cpp ../targets/trials.cpp cost_test.cpp mutants.cpp
+            mutation_test.cpp
     LIBRARIES kiln-kernels kiln-sim kiln-reference)
   target_compile_definitions(sim-dsl-test PRIVATE SOURCE_DIR="${CMAKE_CURRENT_SOURCE_DIR}")
 endif()

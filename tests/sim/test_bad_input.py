@@ -107,6 +107,25 @@ def test_a_spin_is_a_deadlock_that_names_what_it_polls(simulate):
     assert "spins on in0.npy[3]" in report
 
 
+LAPS = """
+  mov.u32 r, %tid.x; setp.eq.u32 p, r, 0; @p mbarrier.init.shared.b64 [m], 1; bar.sync 0;
+  @p mbarrier.arrive.shared.b64 _, [m];
+  {{ .reg .pred done; again: mbarrier.try_wait.parity.shared.b64 done, [m], 0; @!done bra again; }}
+  {}
+  @p mbarrier.arrive.shared.b64 _, [m];
+"""
+
+
+def test_a_lane_that_waits_can_be_lapped_by_its_own_warp(simulate):
+    strict = {"options": ["--strict"]}
+    report = simulate(kernel(LAPS.format("")), "k", X, 0, status=3, **strict)
+    assert "can end before a waiter has seen the phase before it" in report
+    assert "thread 1 " in report
+    simulate(kernel(LAPS.format("")), "k", X, 0)
+    for meeting in ["bar.warp.sync -1;", "elect.sync s|p, -1;", "shfl.sync.up.b32 s, r, 1, 0, -1;"]:
+        simulate(kernel(LAPS.format(meeting)), "k", X, 0, **strict)
+
+
 def test_endless_recursion_overflows_the_stack(simulate):
     ptx = kernel("call f;").replace(".entry", ".func f() { call f; } .entry")
     assert "stack grows past 512 KiB" in simulate(ptx, "k", X, 0, status=3)

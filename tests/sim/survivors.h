@@ -1,0 +1,75 @@
+#pragma once
+
+#include <vector>
+
+// The needless instructions that `hazards_without` cannot tell from needed ones, since that takes
+// addresses or other roles. A model read the PTX for each.
+namespace kiln::test {
+
+struct Survivors {
+  std::vector<const char*> programs;
+  const char* mnemonic;
+  int count;  ///< In each program.
+};
+
+inline const std::vector<const char*> paired_products = {
+    "matmul for sm_100a", "matmul_mx for sm_100a", "grouped_matmul for sm_100a"};
+
+inline const Survivors listed_survivors[] = {
+    // The next barrier comes before any use of what was set up.
+    {{"cumsum for sm_90a", "softmax for sm_90a"}, "bar.sync", 1},
+    {{"attention for sm_100a"}, "barrier.sync", 1},
+    // Likewise, and that one is a cluster barrier that releases everything.
+    {paired_products, "bar.sync", 1},
+    {paired_products, "fence.mbarrier_init.release.cluster", 1},
+    // Two barriers follow the set-up, with only a load of the length between them.
+    {{"attention_decode for sm_90a", "mla_decode for sm_90a"}, "bar.sync", 2},
+    // The last of two cluster barriers, with nothing between them.
+    {paired_products, "barrier.cluster.wait", 1},
+    // Either barrier parts the threads' waits and copies from the leader's last arrival.
+    {{"moe for sm_90a"}, "bar.sync", 2},
+
+    // Successive tiles of the result are different elements.
+    {{"conv for sm_90a", "conv_transpose for sm_90a"}, "bar.sync", 1},
+    // Each thread copies the next tile over the very bytes that it has just read itself.
+    {{"matmul for sm_80"}, "bar.sync", 1},
+    // Since its last barrier the role has read only its own scratch, which the arrival is not
+    // about.
+    {{"attention for sm_100a"}, "bar.warp.sync", 1},
+    {paired_products, "bar.warp.sync", 1},
+    // What was read since the last fence is the next stage, not the one that is released.
+    {{"sparse_matmul for sm_90a"}, "fence.proxy.async.shared::cta", 2},
+    {{"sparse_matmul for sm_90a"}, "bar.warp.sync", 2},
+
+    // The first wait takes this group and the next together.
+    {{"attention for sm_80", "matmul for sm_80"}, "cp.async.commit_group", 1},
+    // Only products of one shape use these sums before the next wait for all groups.
+    {{"mla_decode for sm_90a"}, "wgmma.commit_group.sync.aligned", 1},
+    {{"mla_decode for sm_90a"}, "wgmma.wait_group.sync.aligned", 1},
+
+    // A ring's first wait for a free stage passes at once, and nobody waits for its last release.
+    {{"attention_backward for sm_90a", "attention_plain for sm_90a"},
+     "mbarrier.try_wait.parity.shared.b64",
+     1},
+    {{"attention_backward for sm_90a", "attention_plain for sm_90a", "mla_decode for sm_90a"},
+     "mbarrier.arrive.shared.b64",
+     1},
+    {{"mla_decode for sm_90a"}, "bar.warp.sync", 1},
+
+    // The compiler orders a role's own accesses to what it hands over; the mbarriers do that too.
+    {{"attention_backward for sm_90a", "mla_decode for sm_90a"}, "bar.sync", 3},
+    // The other warpgroup waited for this stage before it passed the turn.
+    {{"mla_decode for sm_90a"}, "mbarrier.try_wait.parity.shared.b64", 2},
+    // The levels and the zeroed values change hands with the turn, which has its own.
+    {{"mla_decode for sm_90a"}, "bar.warp.sync", 2},
+    {{"mla_decode for sm_90a"}, "fence.proxy.async.shared::cta", 1},
+
+    // No other thread has used tensor memory since the start, or since the last such fence.
+    {{"attention for sm_100a"}, "tcgen05.fence::after_thread_sync", 2},
+    // The load has been waited for, and only `dealloc` follows, which is not asynchronous.
+    {{"attention for sm_100a"}, "tcgen05.fence::before_thread_sync", 1},
+    // The first correction loads other columns, and its own store waits for both.
+    {{"attention for sm_100a"}, "tcgen05.wait::st.sync.aligned", 1},
+};
+
+}  // namespace kiln::test
