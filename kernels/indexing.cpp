@@ -56,32 +56,50 @@ void top_k_by_sorting(const Tensor& x, int k, const Tensor& values, const Tensor
   });
 }
 
-/// Takes the greatest element out of each chunk for as long as it replaces the worst of the best.
-void top_k_by_picking(const Tensor& x, int k, const Tensor& values, const Tensor& indices) {
-  constexpr int64_t width = 1024;
-  launch({.grid = x.dim(0), .warps = 1}, [&] {
-    const DType type = arithmetic_type(x.dtype());
-    const Value least = lowest(type), nowhere = highest(index_type()), slot = arange(k);
-    Var best = full({k}, least, type), places = full({k}, nowhere, index_type());
-    for (Value step : range(cdiv(x.dim(1), width))) {
-      const Tensor tile = x.tile({width}, {block(), step});
-      Var chunk = widen(load(tile, {.padding = lowest(x.dtype())}));
-      Var unused = where(valid(tile), coords(tile, 0), nowhere);
-      for (auto _ : loop()) {
-        const Value top = max(chunk);
-        leave_if(all(top <= best && places != nowhere));
-        const Value place = min(where(chunk == top || isnan(chunk), unused, nowhere));
-        const Value rank = sum(keep_greater({best, places}, {top, place})[1] == places);
-        leave_if(rank == k);
-        const Value from = slot - (slot > rank);
-        best = where(slot == rank, top, take_along_axis(best, from, 0));
-        places = where(slot == rank, place, take_along_axis(places, from, 0));
-        chunk = where(unused == place, least, chunk);
-        unused = where(unused == place, nowhere, unused);
-      }
+/// The best elements of a row so far, greatest first.
+struct Leaders {
+  Leaders(int k, DType type)
+      : best(full({k}, lowest(type), type)), places(full({k}, nowhere, index_type())) {}
+
+  Value excludes(const Value& top) const { return all(top <= best && places != nowhere); }
+
+  /// Takes the greatest element out of the tile for as long as it replaces the worst of the best.
+  void pick_from(const Tensor& tile) {
+    const int64_t k = best.shape()[0];
+    const Value slot = arange(k);
+    Var chunk = widen(load(tile, {.padding = lowest(tile.dtype())}));
+    Var unused = where(valid(tile), coords(tile, 0), nowhere);
+    for (auto _ : loop()) {
+      const Value top = max(chunk);
+      leave_if(excludes(top));
+      const Value place = min(where(chunk == top || isnan(chunk), unused, nowhere));
+      const Value rank = sum(keep_greater({best, places}, {top, place})[1] == places);
+      leave_if(rank == k);
+      const Value from = slot - (slot > rank);
+      best = where(slot == rank, top, take_along_axis(best, from, 0));
+      places = where(slot == rank, place, take_along_axis(places, from, 0));
+      chunk = where(unused == place, lowest(chunk.dtype()), chunk);
+      unused = where(unused == place, nowhere, unused);
     }
-    store(values.tile({k}, {block(), 0}), cast(best, values.dtype()));
-    store(indices.tile({k}, {block(), 0}), cast(places, i64));
+  }
+
+  const Value nowhere = highest(index_type());
+  Var best, places;
+};
+
+/// Most chunks have nothing to offer. The others are read again in parts, which makes picks cheap.
+void top_k_by_picking(const Tensor& x, int k, const Tensor& values, const Tensor& indices) {
+  constexpr int64_t width = 1024, part = 256;
+  launch({.grid = x.dim(0), .warps = 1}, [&] {
+    Leaders leaders(k, arithmetic_type(x.dtype()));
+    for (Value first : range(0, x.dim(1), width)) {
+      const Value chunk = load(x.window({width}, {block(), first}), {.padding = lowest(x.dtype())});
+      for (auto _ : when(!leaders.excludes(widen(max(chunk)))))
+        for (Value i : range(width / part))
+          leaders.pick_from(x.window({part}, {block(), first + i * part}));
+    }
+    store(values.tile({k}, {block(), 0}), cast(leaders.best, values.dtype()));
+    store(indices.tile({k}, {block(), 0}), cast(leaders.places, i64));
   });
 }
 

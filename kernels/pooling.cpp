@@ -1,3 +1,5 @@
+#include <map>
+
 #include "kiln/kernels/common.h"
 #include "kiln/kernels/families.h"
 
@@ -5,6 +7,70 @@ namespace kiln::kernels {
 namespace {
 
 enum class Pool { max, average };
+
+struct Window {
+  Pool pool;
+  int size, stride, padding;
+
+  Value combine(const Value& a, const Value& b) const {
+    return pool == Pool::max ? maximum(a, b) : a + b;
+  }
+
+  /// Padding reads the nearest element, which is in the window too, so a maximum needs no mask.
+  Value tap(const Tensor& x, const Value& plane, const Value& row, const Value& column) const {
+    const Values at = {minimum(plane, x.dim(0) - 1), clamp(row, 0, x.dim(1) - 1),
+                       clamp(column, 0, x.dim(2) - 1)};
+    const Value v = widen(gather(x, at, {.check_bounds = false}));
+    return pool == Pool::max || padding == 0 ? v : where(at[1] == row && at[2] == column, v, 0);
+  }
+};
+
+using Tap = std::function<Value(const Value& down, const Value& across)>;
+
+/// `count` windows below each other, which share the rows where they overlap. All of their loads
+/// are in flight at once.
+Values unrolled_windows(const Window& w, int count, const Tap& tap) {
+  std::map<int64_t, Value> rows;
+  const auto row = [&](int64_t i) {
+    if (rows.contains(i)) return rows[i];
+    Value total = tap(i, 0);
+    for (int j = 1; j < w.size; ++j) total = w.combine(total, tap(i, j));
+    return rows[i] = total;
+  };
+  Values totals;
+  for (int64_t top = 0; std::ssize(totals) < count; top += w.stride) {
+    Value total = row(top);
+    for (int i = 1; i < w.size; ++i) total = w.combine(total, row(top + i));
+    totals.push_back(total);
+  }
+  return totals;
+}
+
+Value looped_window(const Window& w, const Tap& tap) {
+  Var total = tap(0, 0);
+  for (Value n : range(1, w.size * w.size)) total = w.combine(total, tap(n / w.size, n % w.size));
+  return total;
+}
+
+void pool_planes(const Tensor& x, const Tensor& y, const Window& w) {
+  const bool is_small = w.size <= 3 && w.stride <= 4096;
+  const int count = is_small ? 4 : 1;
+  const int64_t tile = 512 / count;
+  const Value bands = cdiv(y.dim(1), count);
+  launch({.grid = cdiv(y.dim(0) * bands * y.dim(2), tile), .warps = 4}, [&] {
+    const Value index = block() * tile + arange(tile), line = index / y.dim(2);
+    const Value plane = line / bands, row = line % bands * count, column = index % y.dim(2);
+    const Value top = row * w.stride - w.padding, left = column * w.stride - w.padding;
+    const Tap tap = [&](const Value& i, const Value& j) {
+      return w.tap(x, plane, top + i, left + j);
+    };
+    const Values totals =
+        is_small ? unrolled_windows(w, count, tap) : Values{looped_window(w, tap)};
+    for (int i = 0; i < count; ++i)
+      scatter(y, {plane, row + i, column},
+              cast(w.pool == Pool::max ? totals[i] : totals[i] / (w.size * w.size), y.dtype()));
+  });
+}
 
 /// Square windows over the last two axes. A stride of 0 stands for the window's size.
 Tensor pool2d(Tensor x, int kernel_size, int stride, int padding, Pool pool) {
@@ -22,30 +88,8 @@ Tensor pool2d(Tensor x, int kernel_size, int stride, int padding, Pool pool) {
     shape[axis] = (x.dim(axis) + 2 * padding - kernel_size) / stride + 1;
   }
   Tensor y = output(shape, x.dtype());
-
-  constexpr int64_t tile = 512;
-  const double nothing = pool == Pool::max ? -infinity : 0;
-  launch({.grid = cdiv(y.numel(), tile), .warps = 4}, [&] {
-    const Value index = block() * tile + arange(tile), line = index / y.dim(-1);
-    const Value plane = line / y.dim(-2);
-    const Value top = line % y.dim(-2) * stride - padding,
-                left = index % y.dim(-1) * stride - padding;
-    Var result = full({tile}, nothing, arithmetic_type(x.dtype()));
-    const auto take = [&](const Value& i, const Value& j) {
-      const Value v = widen(
-          gather(x.merge_axes(0, x.rank() - 2), {plane, top + i, left + j}, {.padding = nothing}));
-      result = pool == Pool::max ? maximum(result, v) : result + v;
-    };
-    // A small window is unrolled, so that all of its loads are in flight at once.
-    const int taps = kernel_size * kernel_size;
-    if (kernel_size <= 3) {
-      for (int tap = 0; tap < taps; ++tap) take(tap / kernel_size, tap % kernel_size);
-    } else {
-      for (Value tap : range(taps)) take(tap / kernel_size, tap % kernel_size);
-    }
-    store(y.flatten().tile({tile}, {block()}),
-          cast(pool == Pool::max ? Value(result) : result / taps, y.dtype()));
-  });
+  pool_planes(x.merge_axes(0, x.rank() - 2), y.merge_axes(0, y.rank() - 2),
+              {pool, kernel_size, stride, padding});
   return y;
 }
 

@@ -33,6 +33,10 @@ TEST_CASE("pooling handles strides, padding and ragged edges") {
     check({kernel,
            {normal(f32, {2, 2, 8, 11}).stored(Storage::transposed)},
            {{"kernel_size", 5}, {"stride", 1}, {"padding", 2}}});
+    for (const int stride : {1, 2, 5, 2'000'000'000})
+      check({kernel,
+             {normal(f16, {5, 23, 7}).with(nan, {0}).with(inf, {160}).stored(Storage::reversed)},
+             {{"kernel_size", 3}, {"stride", stride}, {"padding", 1}}});
     check_refused({kernel, {normal(f32, {1, 1, 4})}}, "does not fit");
   }
   const Data x{f32, {1, 2, 2}, {4, 8, 12, 16}};
