@@ -45,6 +45,20 @@ ThreadsAttr preferred_layout(MLIRContext* context, ArrayRef<int64_t> shape, int 
   return blocked(context, shape, order, run, threads);
 }
 
+ThreadsAttr for_transposing(ThreadsAttr preferred, Operation* load) {
+  const Access access = *Access::of(load);
+  const int inner = contiguous_axis(access), threads = Team(load).threads();
+  // Four rows of 8-byte elements would pass for good enough, and be stored a sector at a time.
+  if (access.shape.size() != 2 || inner < 0 || access.bytes > 4) return preferred;
+  const int64_t run = 16 / access.bytes;
+  Point strip(access.shape);
+  strip[inner] = 8 * run;
+  if (access.shape[inner] % strip[inner] != 0 || product(strip) % (run * threads) != 0 ||
+      Distribution(preferred.getDigits(), access.shape).run(inner, run) < run)
+    return preferred;
+  return blocked(load->getContext(), strip, {inner, 1 - inner}, run, threads);
+}
+
 bool is_good_enough(Operation* op, ThreadsAttr layout) {
   const Access access = *Access::of(op);
   const int axis = access.global ? access.contiguous_axis() : -1;

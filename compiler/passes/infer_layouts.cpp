@@ -229,6 +229,17 @@ class Inference {
         spread_from(tile, layouts_.lookup(decided_.front()));
   }
 
+  /// Whether a tile in `layout`, or its transpose, must change threads to be stored.
+  bool is_stored_across(Value tile, ThreadsAttr layout, bool follows = true) {
+    return llvm::any_of(classes_.members(tile), [&](Value member) {
+      return llvm::any_of(member.getUsers(), [&](Operation* op) {
+        if (auto permute = dyn_cast<PermuteOp>(op))
+          return follows && is_stored_across(permute, permuted(layout, permute.getOrder()), false);
+        return isa<StoreOp>(op) && data_of(op) == member && !is_good_enough(op, layout);
+      });
+    });
+  }
+
   void choose_the_rest() {
     // Global loads first, then global stores, then shared memory.
     DenseMap<Value, SmallVector<Operation*>> accesses;
@@ -250,8 +261,12 @@ class Inference {
     llvm::stable_sort(order, [&](Value a, Value b) { return weight(a) > weight(b); });
     for (Value tile : order) {
       if (layout_for(tile)) continue;
-      offer(tile, preferred_layout(tile.getContext(), shape_of(tile), team_of(tile).threads(),
-                                   accesses.lookup(classes_.getLeaderValue(tile))));
+      const SmallVector<Operation*> own = accesses.lookup(classes_.getLeaderValue(tile));
+      ThreadsAttr layout =
+          preferred_layout(tile.getContext(), shape_of(tile), team_of(tile).threads(), own);
+      if (!own.empty() && priority(own.front()) == 2 && is_stored_across(tile, layout))
+        layout = for_transposing(layout, own.front());
+      offer(tile, layout);
       spread();
     }
   }

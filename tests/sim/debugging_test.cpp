@@ -124,5 +124,24 @@ TEST_CASE("traffic is counted by the author's line") {
         std::pair<uint32_t, uint64_t>(store_line, 4));
 }
 
+TEST_CASE("a transposition through shared memory has no bank conflicts") {
+  const Kernel kernel = jit([](Tensor x) {
+    const Tensor y = output({x.dim(1), x.dim(0)}, x.dtype());
+    launch({.warps = 8},
+           [&] { store(y.tile({64, 64}, {0, 0}), transpose(load(x.tile({64, 64}, {0, 0})))); });
+  });
+  for (const DType type : {u8, i16, i32}) {
+    Traffic total;
+    const auto device = make_simulator({.count = [&](auto, std::span<const LineTraffic> lines) {
+      for (const LineTraffic& line : lines) total += line.traffic;
+    }});
+    const Array y = run(kernel, *device, counting(*device, type, {64, 64}, 251))[0];
+    CHECK(y.integers() == table(4096, [](int i) { return (i % 64 * 64 + i / 64) % 251; }));
+    INFO(size_of(type));
+    CHECK(total.shared_requests > 0);
+    CHECK(total.bank_conflicts == 0);
+  }
+}
+
 }  // namespace
 }  // namespace kiln::test
