@@ -183,14 +183,14 @@ void Replay::offer(const Executable& executable, const BoundCall& call, const Va
     }
 
     record.pointer_count = 0;
-    for (uint8_t i = 0; i < std::ssize(launch.arguments); ++i) {
+    for (size_t i = 0; i < launch.arguments.size(); ++i) {
       const auto [is_map, index] = launch.arguments[i];
       record.numbers[i] = values[is_map ? launch.tensor_maps[index].address : index];
       record.arguments[i] =
           is_map ? std::memcpy(&record.maps[index], arguments[i], map_bytes) : &record.numbers[i];
       if (!record.movable || (is_map && is_empty(launch.tensor_maps[index], values))) continue;
       if (const int anchor = (*executable.anchors())[i]; anchor != no_anchor)
-        record.pointers[record.pointer_count++] = {i, places[anchor], is_map};
+        record.pointers[record.pointer_count++] = {static_cast<uint8_t>(i), places[anchor], is_map};
     }
   });
 }
