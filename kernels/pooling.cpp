@@ -66,9 +66,11 @@ void pool_planes(const Tensor& x, const Tensor& y, const Window& w) {
     };
     const Values totals =
         is_small ? unrolled_windows(w, count, tap) : Values{looped_window(w, tap)};
-    for (int i = 0; i < count; ++i)
-      scatter(y, {plane, row + i, column},
-              cast(w.pool == Pool::max ? totals[i] : totals[i] / (w.size * w.size), y.dtype()));
+    // A thread keeps whole columns, or it would load each window's rows for itself again.
+    const TiledCopy by_columns{Layout({1, 128}, {0, 1}), Layout({count, 1}, {1, 0})};
+    const Value total = arrange(stack(totals, 0), by_columns.over({count, tile}));
+    scatter(y, {plane, row + iota({count, 1}, 0), column},
+            cast(w.pool == Pool::max ? total : total / (w.size * w.size), y.dtype()));
   });
 }
 
