@@ -76,10 +76,7 @@ class Launches {
 
   void run() {
     RowTiling& tiling = base_.tiling;
-    // Beside 16-bit rows, fetching several vectors again for each is what fills L2's bandwidth.
-    if (sums_.empty() && stages_vectors() && vectors_.size() > 1 && size_of(view_.dtype()) <= 2)
-      return launch_runs();
-    if (sums_.empty()) return launch_tiles();
+    if (sums_.empty()) return takes_runs() ? launch_runs() : launch_tiles();
     if (tiling.held) return launch_with_sums(tiling.cluster);
     std::vector<std::vector<Tensor>> saved;
     base_.saved = &saved;
@@ -157,6 +154,12 @@ class Launches {
       const Value tile = block() / base_.tiling.cluster;
       run_body(with_staged_vectors(state_of(tile, cluster_rank(), tile + lookahead())));
     });
+  }
+
+  /// Beside 16-bit rows, fetching several vectors again for each is what fills L2's bandwidth.
+  bool takes_runs() const {
+    return stages_vectors() && vectors_.size() > 1 && size_of(view_.dtype()) <= 2 &&
+           (!base_.tiling.shifted || is_evenly_spaced(base_.x));
   }
 
   /// A cluster stages its vectors once, for a run of rows that have one shift.

@@ -76,6 +76,7 @@ Value OnlineSoftmax::make_room_for(const Operand& logits) {
 
 Value OnlineSoftmax::make_room_quickly(const Operand& logits) {
   const Value one = per_thread({cast(1, f32), logits.where});
+  // The first element of each row is enough.
   const Values factors = rise_and_scale(logits, {one, one, one});
   return from_fragment({factors[0], factors[2]}, two_rows_each());
 }

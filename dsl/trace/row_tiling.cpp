@@ -20,13 +20,6 @@ bool is_aligned(const Tensor& x) {
   return choose(aligned);
 }
 
-bool is_evenly_spaced(const Tensor& x) {
-  Value even = true;
-  for (int i = 0; i + 2 < x.rank(); ++i)
-    even = even && (x.dim(i) == 1 || x.stride(i) == x.stride(i + 1) * x.dim(i + 1));
-  return choose(even);
-}
-
 bool needs_shift(const Tensor& x, const RowsOptions& options) {
   // Column sums need all of a block's rows to have one shift, so shifts must repeat.
   return choose(x.dim(-1) >= shortest_shifted) && !is_aligned(x) &&
@@ -78,6 +71,13 @@ int64_t longest_share(const Tensor& x, int axis) {
 Tensor as_rows(const Tensor& tensor, int axis) {
   if (axis == tensor.rank() - 1) return tensor.merge_axes(0, axis).expand_dims(0);
   return tensor.flatten(axis + 1, -1).merge_axes(0, axis).transpose();
+}
+
+bool is_evenly_spaced(const Tensor& x) {
+  Value even = true;
+  for (int i = 0; i + 2 < x.rank(); ++i)
+    even = even && (x.dim(i) == 1 || x.stride(i) == x.stride(i + 1) * x.dim(i + 1));
+  return choose(even);
 }
 
 bool is_dense(const Tensor& tensor) {

@@ -17,6 +17,8 @@ Tensor as_rows(const Tensor& tensor, int axis);
 inline int run_of(const Tensor& tensor) { return 16 / size_of(tensor.dtype()); }
 /// Whether the rows along the last axis follow each other with no gap.
 bool is_dense(const Tensor& tensor);
+/// Whether all rows are one stride apart, so that their shifts repeat.
+bool is_evenly_spaced(const Tensor& x);
 /// Whether each row of `other` is as far from a 16-byte boundary as that row of `x`.
 bool shifts_like(const Tensor& other, const Tensor& x);
 inline DType column_sum_type(const Tensor& sums) { return sums.dtype() == f64 ? f64 : f32; }

@@ -158,3 +158,12 @@ def test_loading_again_sees_an_edit(tmp_path):
 def test_importing_brings_in_no_framework():
     script = "import kiln, sys; print({'torch', 'jax', 'cupy', 'numpy'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"
+
+
+def test_weights_line_up_with_long_rows_that_are_unevenly_spaced():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(15, 6, 17003)).astype(np.float16)[:, :5]
+    weight, bias = rng.normal(size=(2, 17003)).astype(np.float16)
+    centred = x - x.mean(-1, np.float64, keepdims=True)
+    expected = centred / centred.std(-1, keepdims=True) * weight + bias
+    np.testing.assert_allclose(kiln.library.layer_norm(x, weight, bias), expected, atol=0.02)
