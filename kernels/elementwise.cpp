@@ -97,7 +97,7 @@ Tensor gelu(Tensor x, bool approximate) {
 }
 
 /// Element i is dropped by word i % 4 of Philox at counter i / 4, so the same seed on a gradient
-/// is the backward pass.
+/// is the backward pass. A default seed would give every call the same mask.
 Tensor dropout(Tensor x, double p, Scalar<i64> seed) {
   require_float(x);
   require(p >= 0 && p <= 1, "p must be from 0 to 1");
@@ -154,7 +154,7 @@ void add_elementwise_kernels(std::vector<Kernel>& library) {
   library.push_back(define("add", add_kernel, {"x", "y"}));
   library.push_back(define("cast", cast_kernel, {"x", {"to", f32}}));
   library.push_back(define("copy", copy_kernel, {"x"}));
-  library.push_back(define("dropout", dropout, {"x", {"p", 0.5}, {"seed", 0}}));
+  library.push_back(define("dropout", dropout, {"x", {"p", 0.5}, "seed"}));
   library.push_back(define("gelu", gelu, {"x", {"approximate", false}}));
   library.push_back(define("rope", rope, {"x", "cos", "sin", {"interleaved", false}}));
   library.push_back(define("swiglu", swiglu, {"gate", "up"}));

@@ -1,5 +1,6 @@
 #include <cmath>
 
+#include "kiln/kernels/library.h"
 #include "kiln/tests/kernels/harness.h"
 
 namespace kiln::test {
@@ -74,11 +75,21 @@ TEST_CASE("cast rounds floats and truncates to integers") {
 TEST_CASE("dropout follows Philox, whatever the storage") {
   check({"dropout", {normal(bf16, {5003})}, {{"p", 0.25}, {"seed", int64_t{7} << 32 | 5}}});
   check({"dropout", {normal(f32, {41, 53}).stored(transposed)}, {{"seed", 1}}, odd});
-  for (const double p : {0.0, 1.0}) check({"dropout", {normal(f32, {99})}, {{"p", p}}});
+  for (const double p : {0.0, 1.0})
+    check({"dropout", {normal(f32, {99})}, {{"p", p}, {"seed", 2}}});
   // Philox's published answer for a key and counter of 0 is 6627e8d5 e169c58d bc57ac4c 9b00dbd8.
-  CHECK(results({"dropout", {{f32, {4}, {1, 1, 1, 1}}}, {{"p", 0.75}}})[0].values ==
+  CHECK(results({"dropout", {{f32, {4}, {1, 1, 1, 1}}}, {{"p", 0.75}, {"seed", 0}}})[0].values ==
         std::vector<double>{0, 4, 0, 0});
-  check_refused({"dropout", {normal(f32, {3})}, {{"p", 1.5}}}, "from 0 to 1");
+  check_refused({"dropout", {normal(f32, {3})}, {{"p", 1.5}, {"seed", 0}}}, "from 0 to 1");
+}
+
+TEST_CASE("dropout needs a seed, and a fresh one compiles nothing") {
+  const Data x = normal(f32, {300});
+  check_refused({"dropout", {x}}, "'seed' is missing");
+  const Data first = results({"dropout", {x}, {{"seed", 1}}})[0];
+  const size_t variants = library_kernel("dropout").known_variants().size();
+  CHECK(results({"dropout", {x}, {{"seed", 2}}})[0].values != first.values);
+  CHECK(library_kernel("dropout").known_variants().size() == variants);
 }
 
 TEST_CASE("transpose swaps any two axes") {

@@ -29,7 +29,7 @@ std::vector<Trial> library_trials() {
       {"cross_entropy", {rows, labels}},
       {"cross_entropy_backward", {half({}), rows, labels}},
       {"cumsum", {rows}},
-      {"dropout", {rows}},
+      {"dropout", {rows}, {{"seed", 1}}},
       {"embedding", {integers(i64, {9}, 0, 4), rows}},
       {"gelu", {rows}},
       {"gemv", {rows, weight}},

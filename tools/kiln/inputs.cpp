@@ -52,6 +52,10 @@ bool takes_flag(const Parameter& parameter) {
          (parameter.kind == Kind::scalar && parameter.dtype == boolean);
 }
 
+bool is_seed(const Parameter& parameter) {
+  return parameter.kind == Kind::scalar && parameter.name == "seed";
+}
+
 Argument parse_number(const Parameter& parameter, const std::string& text) {
   const char* expected = "an integer";
   if (parameter.kind == Kind::dtype) {
@@ -121,6 +125,10 @@ std::vector<Input> parse_inputs(const Kernel& kernel, std::span<const std::strin
   auto next = positional.begin();
   for (size_t i = 0; i < parameters.size(); ++i) {
     if (!settings[i] && parameters[i].has_default) continue;
+    // Where the tensors' values are made up, so is a seed.
+    if (!settings[i] && next == positional.end() && is_seed(parameters[i]) &&
+        std::ranges::none_of(inputs, [](const Input& input) { return input.contents.has_value(); }))
+      settings[i] = "0";
     if (!settings[i] && next == positional.end())
       throw Error(signature(kernel) + " is missing its input " + parameters[i].name);
     inputs.push_back(parse_input(parameters[i], settings[i] ? *settings[i] : *next++, dtype));
