@@ -11,6 +11,24 @@ function(kiln_add_test name)
   set_tests_properties(${name} PROPERTIES SKIP_RETURN_CODE 4)
 endfunction()
 
+set(KILN_FRAMEWORKS_PYTHON "" CACHE FILEPATH
+  "A Python with PyTorch, JAX and transformers, whose tests then fail where they would skip")
+
+# kiln_add_pytest(NAME SCRIPT VARIABLE=VALUE...) runs one file, which may need those frameworks.
+function(kiln_add_pytest name script)
+  set(python Python3::Interpreter)
+  if(KILN_FRAMEWORKS_PYTHON)
+    set(python ${KILN_FRAMEWORKS_PYTHON})
+  endif()
+  add_test(NAME ${name} COMMAND ${python} -B -m pytest -q -p no:cacheprovider ${script})
+  set_property(TEST ${name} PROPERTY
+    ENVIRONMENT ${ARGN} KILN_CACHE_DIR=${CMAKE_CURRENT_BINARY_DIR}/cache)
+  # pytest exits with an error if a missing package skips a whole file. CuPy needs a GPU.
+  if(NOT KILN_FRAMEWORKS_PYTHON OR name STREQUAL python-cupy)
+    set_property(TEST ${name} PROPERTY SKIP_REGULAR_EXPRESSION "(^|\n)[0-9]+ skipped in ")
+  endif()
+endfunction()
+
 add_subdirectory(layout)
 add_subdirectory(cli)
 add_subdirectory(fuzz)

@@ -11,7 +11,5 @@ file(GLOB scripts CONFIGURE_DEPENDS test_*.py)
 foreach(script IN LISTS scripts)
   cmake_path(GET script STEM stem)
   string(REPLACE "test_" "example-" name ${stem})
-  add_test(NAME ${name} COMMAND Python3::Interpreter -B -m pytest -q -p no:cacheprovider ${script})
-  set_tests_properties(${name} PROPERTIES ENVIRONMENT
-    "KILN_BUILD_DIR=${PROJECT_BINARY_DIR};KILN_CACHE_DIR=${CMAKE_CURRENT_BINARY_DIR}/cache")
+  kiln_add_pytest(${name} ${script} KILN_BUILD_DIR=${PROJECT_BINARY_DIR})
 endforeach()

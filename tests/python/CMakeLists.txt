@@ -7,8 +7,5 @@ file(GLOB scripts CONFIGURE_DEPENDS test_*.py)
 foreach(script IN LISTS scripts)
   cmake_path(GET script STEM stem)
   string(REPLACE "test_" "python-" name ${stem})
-  add_test(NAME ${name} COMMAND Python3::Interpreter -B -m pytest -q -p no:cacheprovider ${script})
-  set_tests_properties(${name} PROPERTIES
-    ENVIRONMENT "PYTHONPATH=${PROJECT_BINARY_DIR}/python;KILN_CACHE_DIR=${CMAKE_CURRENT_BINARY_DIR}/cache"
-    SKIP_REGULAR_EXPRESSION "(^|\n)[0-9]+ skipped in ")
+  kiln_add_pytest(${name} ${script} PYTHONPATH=${PROJECT_BINARY_DIR}/python)
 endforeach()

@@ -1,6 +1,8 @@
 import os
 from pathlib import Path
 
+# Under conda, this loads the newer C++ library that PyTorch needs, before Kiln loads the system's.
+import numpy  # noqa: F401
 import pytest
 
 import kiln

@@ -4,6 +4,7 @@ import os
 import shutil
 import sys
 import tempfile
+from collections.abc import Iterable
 from pathlib import Path
 
 from devtools.shell import DevError, capture, job_count, run
@@ -28,6 +29,20 @@ PYTHON_MODULES = {
     "scikit_build_core": "scikit-build-core",
     "triton": "triton==3.9.*",  # Its PTX tests the simulator.
 }
+
+# What the tests of the Python package run on. PyPI's PyTorch brings gigabytes of CUDA and a Triton
+# of its own, so they get an environment apart, with conda-forge's build for CPUs where possible.
+TORCH_VERSION = "2.13"
+FRAMEWORKS = {
+    "accelerate": "accelerate==1.*",
+    "jax": "jax>=0.6,<0.12",
+    "pytest": "pytest",
+    "torch": f"torch=={TORCH_VERSION}.*",
+    "transformers": "transformers==5.17.*",
+}
+
+CONDA = next(filter(None, map(shutil.which, ["micromamba", "mamba", "conda"])), None)
+CONDA_FORGE = ["--override-channels", "-c", "conda-forge"]
 
 # Wheel: files that show it to be there already, perhaps in a CUDA toolkit.
 NVIDIA_WHEELS = {
@@ -70,11 +85,11 @@ def install_apt_packages() -> None:
     run(*apt, "install", "-y", "--no-install-recommends", *missing)
 
 
-def missing_modules(python: Path) -> list[str]:
+def missing_modules(python: Path, modules: Iterable[str] = PYTHON_MODULES) -> list[str]:
     script = (
         "import importlib.util as u, sys; print(*(m for m in sys.argv[1:] if not u.find_spec(m)))"
     )
-    return capture(python, "-c", script, *PYTHON_MODULES).stdout.split()
+    return capture(python, "-c", script, *modules).stdout.split()
 
 
 def install_python_modules() -> Path:
@@ -131,8 +146,7 @@ def install_cpp_libraries() -> None:
     missing = [how for name, how in CPP_LIBRARIES.items() if not (DEPS / "include" / name).exists()]
     if not missing:
         return
-    conda = next(filter(None, map(shutil.which, ["micromamba", "mamba", "conda"])), None)
-    if not conda:
+    if not CONDA:
         for _, url, tag in missing:
             build_from_source(url, tag)
         return
@@ -141,8 +155,32 @@ def install_cpp_libraries() -> None:
     # This file makes the folder an environment, whatever else it holds already.
     (DEPS / "conda-meta").mkdir(exist_ok=True)
     (DEPS / "conda-meta/history").touch()
-    channel = ["--override-channels", "-c", "conda-forge"]
-    run(conda, "install", "-q", "-y", "-p", DEPS, *channel, "--no-deps", *packages)
+    run(CONDA, "install", "-q", "-y", "-p", DEPS, *CONDA_FORGE, "--no-deps", *packages)
+
+
+def install_frameworks(python: Path) -> Path:
+    """Gives a Python of the same version that has them: `python`, or else one in DEPS."""
+    if not missing_modules(python, FRAMEWORKS):
+        return python
+    version = capture(python, "-c", "import sys; print('%d.%d' % sys.version_info[:2])").stdout
+    folder = DEPS / f"frameworks-{version.strip()}"
+    own, receipt = folder / "bin/python3", folder / "installed.txt"
+    requirements = list(FRAMEWORKS.values())
+    if receipt.exists() and receipt.read_text().split() == requirements:
+        return own
+    shutil.rmtree(folder, ignore_errors=True)
+    if CONDA:
+        packages = [f"python={version.strip()}", "pip", f"pytorch={TORCH_VERSION}=cpu_generic*"]
+        announce("conda-forge", packages)
+        run(CONDA, "create", "-q", "-y", "-p", folder, *CONDA_FORGE, *packages)
+    else:
+        run(python, "-m", "venv", folder)
+    announce("pip", requirements)
+    run(own, "-m", "pip", "install", "-q", "--no-compile", *requirements)
+    # This compiles just the modules that the tests use.
+    run(own, "-c", "import accelerate, jax, pytest, transformers.models.llama.modeling_llama")
+    receipt.write_text("\n".join(requirements))
+    return own
 
 
 def install_missing() -> Path:
