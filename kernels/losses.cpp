@@ -29,10 +29,11 @@ Value if_counted(const Value& value, const Value& label, const Value& classes,
   return where(label == ignored, 0, where(label >= 0 && label < classes, value, NAN));
 }
 
-Tensor cross_entropy(Tensor logits, Tensor target, Scalar<i64> ignore_index, bool reduce) {
+Tensor cross_entropy(Tensor logits, Tensor target, Scalar<i64> ignore_index, bool reduce,
+                     bool upcast) {
   const int axis = class_axis(logits, target);
   const DType type = arithmetic_type(logits.dtype());
-  Tensor loss = output(reduce ? Values{} : target.shape(), logits.dtype());
+  Tensor loss = output(reduce ? Values{} : target.shape(), upcast ? type : logits.dtype());
   const Tensor each = reduce ? workspace({target.numel()}, type) : loss;
   const auto row_losses = [&](Rows& rows) {
     const Value label = load(rows.each(target));
@@ -88,8 +89,9 @@ Tensor cross_entropy_backward(Tensor grad, Tensor logits, Tensor target, Scalar<
 }  // namespace
 
 void add_loss_kernels(std::vector<Kernel>& library) {
-  library.push_back(define("cross_entropy", cross_entropy,
-                           {"logits", "target", {"ignore_index", -100}, {"reduce", true}}));
+  library.push_back(
+      define("cross_entropy", cross_entropy,
+             {"logits", "target", {"ignore_index", -100}, {"reduce", true}, {"upcast", false}}));
   library.push_back(define("cross_entropy_backward", cross_entropy_backward,
                            {"grad", "logits", "target", {"ignore_index", -100}, {"reduce", true}}));
 }
