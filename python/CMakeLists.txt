@@ -8,7 +8,8 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
 find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(kiln-python NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN kiln
-  bindings/arguments.cpp bindings/measuring.cpp bindings/module.cpp bindings/xla.cpp)
+  bindings/arguments.cpp bindings/measuring.cpp bindings/module.cpp bindings/pytorch.cpp
+  bindings/xla.cpp)
 target_link_libraries(kiln-python PRIVATE kiln-runtime kiln-sim runtime-dependencies)
 target_compile_definitions(kiln-python PRIVATE KILN_VERSION="${PROJECT_VERSION}")
 if(TARGET kiln-kernels)

@@ -43,24 +43,30 @@ Device& device_for(const Call& call) {
   return cuda::current_gpu(0);
 }
 
-/// Gives 0, or else the bytes of workspace for want of which it did not launch.
-size_t plan_and_launch(VariantTable& table, Device& device, void* stream, const Call& call,
-                       const detail::Replay& replay, bool allocates) {
+/// With `asks`, it launches only if the needs that it gives are none.
+detail::Needs plan_and_launch(VariantTable& table, Device& device, void* stream, const Call& call,
+                              const detail::Replay& replay, bool asks) {
   const BoundCall bound(table.interface(), call);
   check_devices(bound, device);
   detail::Values values;
   const detail::Executable& executable = table.select(device, bound, values);
-  const size_t wanted = allocates ? 0 : workspace_bytes(executable, bound, device, values);
-  if (wanted > 0) return wanted;
+  if (asks) {
+    detail::Needs needs{workspace_bytes(executable, bound, device, values)};
+    for (int i = 0; i < bound.parameter_count(); ++i)
+      needs.written_inputs |= uint64_t{executable.plan().signature[i].written} << i;
+    if (needs.any()) return needs;
+  }
   const cuda::NvtxRange range(table.interface().name.c_str());
   launch(executable, bound, device, stream, call.workspace, values, replay);
-  return 0;
+  return {};
 }
 
-size_t start(VariantTable& table, Device& device, void* stream, const Call& call, bool allocates) {
-  const detail::Replay replay(table.edition(), device, call);
-  if (replay.run(table.interface().name.c_str(), stream)) return 0;
-  return plan_and_launch(table, device, stream, call, replay, allocates);
+detail::Needs start(VariantTable& table, Device& device, void* stream, const Call& call,
+                    bool asks) {
+  // A call that asks must not replay one that launched whatever its needs.
+  const detail::Replay replay(2 * table.edition() + uint64_t{asks}, device, call);
+  if (replay.run(table.interface().name.c_str(), stream)) return {};
+  return plan_and_launch(table, device, stream, call, replay, asks);
 }
 
 }  // namespace
@@ -94,12 +100,12 @@ Kernel Kernel::with(const Configuration& configuration) const {
 
 void Kernel::launch(Stream stream, const Call& call) const {
   Device& device = stream.device != nullptr ? *stream.device : device_for(call);
-  start(*table_, device, stream.handle, call, true);
+  start(*table_, device, stream.handle, call, false);
 }
 
-size_t detail::launch_unless_workspace_is_needed(const Kernel& kernel, Device& device, void* stream,
+detail::Needs detail::launch_unless_it_has_needs(const Kernel& kernel, Device& device, void* stream,
                                                  const Call& call) {
-  return start(kernel.table(), device, stream, call, false);
+  return start(kernel.table(), device, stream, call, true);
 }
 
 std::vector<TensorView> Kernel::outputs(const Device& device, const Call& call) const {

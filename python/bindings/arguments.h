@@ -3,10 +3,12 @@
 #include <dlpack/dlpack.h>
 #include <nanobind/nanobind.h>
 
+#include <optional>
 #include <vector>
 
 #include "kiln/runtime/internal/text.h"
 #include "kiln/runtime/kernel.h"
+#include "pytorch.h"
 
 namespace kiln::python {
 
@@ -17,15 +19,21 @@ struct Framework {
   nb::object adapter;                           ///< From _frameworks.py; None if it is no tensor.
   const DLPackExchangeAPI* exchange = nullptr;  ///< The way that runs no Python, if there is one.
   bool traces = false;                          ///< The adapter makes the whole call, as for JAX.
+  std::optional<PyTorch> pytorch;
 };
 
 /// A Python call's arguments as the runtime takes them. The Python objects must outlive it.
 class Arguments {
  public:
-  Arguments(const Kernel& kernel, const nb::args& positional, const nb::kwargs& named);
+  /// With `autograd`, a call that PyTorch must record is left to its adapter.
+  Arguments(const Kernel& kernel, const nb::args& positional, const nb::kwargs& named,
+            bool autograd = false);
 
-  /// If a tensor belongs to a framework that traces, its adapter; nothing else is then valid.
+  /// The adapter that must make the call, if any; nothing else is then valid.
   nb::handle tracing_adapter() const { return tracing_adapter_; }
+  /// Takes a required `seed` that was left out from the first tensor's framework. Until then it is
+  /// 0, so that a query leaves the generator alone.
+  void draw_missing_seed();
   /// What `out=` gave, or a null handle.
   nb::handle out() const { return out_; }
 
@@ -38,9 +46,29 @@ class Arguments {
   nb::object add_output(const TensorView& type);
   void add_workspace(size_t bytes);
 
+  // These take the written inputs, as a bit for each parameter, and add those of `out=`.
+
+  nb::list written(uint64_t inputs) const;
+  /// Refuses a write that PyTorch forbids.
+  void check_writes(uint64_t inputs) const;
+  /// Tells PyTorch that the tensors have changed.
+  void finish_writes(uint64_t inputs) const;
+
  private:
+  /// A tensor that the caller passed.
+  struct Given {
+    nb::handle object;
+    nb::handle stand_in;  ///< What the kernel sees, if that is another tensor.
+    const Framework* framework;
+    int parameter;  ///< -1 for an output.
+
+    bool is_written(uint64_t inputs) const { return parameter < 0 || (inputs >> parameter & 1); }
+  };
+
   void add_parameter(const Parameter& parameter, nb::handle object);
-  Argument convert(nb::handle object, std::string_view name, bool is_dtype = false);
+  std::string_view name_of_parameter(int parameter) const;
+  Argument convert(nb::handle object, int parameter, bool is_dtype = false);
+  TensorView read(Given& given);
   TensorView view(nb::handle object, const Framework& framework);
   TensorView view_by_adapter(nb::handle object, const Framework& framework);
   nb::object allocate(const TensorView& type) const;
@@ -49,11 +77,15 @@ class Arguments {
   std::vector<Argument> positional_;
   std::vector<Named> named_;
   WorkspaceView workspace_;
+  std::vector<Given> given_;
   std::vector<nb::object> kept_;
   nb::handle first_, out_, tracing_adapter_;
   const Framework* framework_ = nullptr;
   int ordinal_ = TensorView::unstated;
   void* stream_ = nullptr;
+  std::optional<size_t> missing_seed_;                  // Its place in `positional_`.
+  std::optional<PyTorch::WithoutModes> without_modes_;  // From the first of its tensors on.
+  bool autograd_;
 };
 
 /// The simulator that host tensors run on.

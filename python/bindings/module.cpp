@@ -21,12 +21,18 @@
 namespace kiln::python {
 namespace {
 
-nb::object call(nb::handle self, const nb::args& positional, const nb::kwargs& named) {
-  const auto& kernel = nb::cast<const Kernel&>(self);
-  Arguments arguments(kernel, positional, named);
+/// Python knows the library's gradients by name, which a user's kernel may share.
+struct LibraryKernel : Kernel {};
+
+nb::object call(nb::handle self, const nb::args& positional, const nb::kwargs& named,
+                bool autograd) {
+  if (!nb::inst_ready(self)) throw nb::type_error("a kernel comes from kiln.load or kiln.library");
+  const Kernel& kernel = *nb::inst_ptr<Kernel>(self);
+  Arguments arguments(kernel, positional, named, autograd);
   if (const nb::handle adapter = arguments.tracing_adapter(); adapter.is_valid()) {
     return adapter.attr("call")(self, positional, named);
   }
+  arguments.draw_missing_seed();
   Device& device = arguments.device();
   nb::object result = nb::borrow(arguments.out());
   if (!result.is_valid()) {
@@ -37,21 +43,23 @@ nb::object call(nb::handle self, const nb::args& positional, const nb::kwargs& n
     }
     result = outputs.size() == 1 ? nb::object(outputs[0]) : nb::tuple(outputs);
   }
-  const size_t workspace = without_gil([&] {
-    return detail::launch_unless_workspace_is_needed(kernel, device, arguments.stream(),
-                                                     arguments.call());
+  arguments.check_writes(0);
+  const detail::Needs needs = without_gil([&] {
+    return detail::launch_unless_it_has_needs(kernel, device, arguments.stream(), arguments.call());
   });
-  if (workspace > 0) {
-    arguments.add_workspace(workspace);
+  if (needs.any()) {
+    arguments.check_writes(needs.written_inputs);
+    arguments.add_workspace(needs.workspace_bytes);
     without_gil([&] { kernel.launch({device, arguments.stream()}, arguments.call()); });
   }
+  arguments.finish_writes(needs.written_inputs);
   return result;
 }
 
 /// As a method, `call` would have its arguments unpacked and packed again.
 PyObject* call_slot(PyObject* self, PyObject* positional, PyObject* named) noexcept try {
   return call(self, nb::borrow<nb::args>(positional),
-              named != nullptr ? nb::borrow<nb::kwargs>(named) : nb::kwargs())
+              named != nullptr ? nb::borrow<nb::kwargs>(named) : nb::kwargs(), true)
       .release()
       .ptr();
 } catch (...) {
@@ -70,14 +78,15 @@ void prepare(const Kernel& kernel, const nb::args& positional, const nb::kwargs&
         [&](Device& device, const Call& with) { kernel.prepare(device, with); });
 }
 
-Kernel configured(const Kernel& kernel, const nb::kwargs& values) {
+template <class Kind>
+Kind configured(const Kind& kernel, const nb::kwargs& values) {
   Configuration configuration;
   for (const auto& [name, value] : values) {
     Choice& choice = configuration.emplace_back(Choice{nb::cast<std::string>(name)});
     if (!nb::try_cast(value, choice.value))
       detail::refuse("'", choice.name, "' must be an integer");
   }
-  return kernel.with(configuration);
+  return Kind{kernel.with(configuration)};
 }
 
 /// The parts of a call's plan that a framework's compiler needs; see _plans.py.
@@ -95,6 +104,18 @@ nb::tuple plan_of(const Kernel& kernel, const nb::args& positional, const nb::kw
     if (plan.signature[i].written) written.append(kernel.parameters()[i].name);
   }
   return nb::make_tuple(expressions, plan.guards, shapes, written);
+}
+
+/// The tensors that a call would write, of those that it is given.
+nb::list written_by(const Kernel& kernel, const nb::args& positional, const nb::kwargs& named) {
+  const Arguments arguments(kernel, positional, named);
+  const Device& device = arguments.device();
+  const auto variant =
+      without_gil([&] { return kernel.variant(device.target(), arguments.call()); });
+  uint64_t inputs = 0;
+  for (size_t i = 0; i < kernel.parameters().size(); ++i)
+    inputs |= uint64_t{variant->plan.signature[i].written} << i;
+  return arguments.written(inputs);
 }
 
 nb::list parameters_of(const Kernel& kernel) {
@@ -133,12 +154,12 @@ std::vector<Kernel> load(const std::string& path) {
   return {module.kernels().begin(), module.kernels().end()};
 }
 
-std::vector<Kernel> library_kernels() {
+std::vector<LibraryKernel> library_kernels() {
+  std::vector<LibraryKernel> kernels;
 #ifdef KILN_HAS_COMPILER
-  return {library().begin(), library().end()};
-#else
-  return {};
+  for (const Kernel& kernel : library()) kernels.push_back({kernel});
 #endif
+  return kernels;
 }
 
 void translate(const std::exception_ptr& exception, void*) {
@@ -172,10 +193,15 @@ void bind(nb::module_& module) {
       .def_prop_ro("parameters", parameters_of)
       .def("outputs", outputs, "The dtypes and shapes that a call would give.")
       .def("prepare", prepare, "Compile and load what a call would need.")
-      .def("configured", configured, "The same kernel with these values for its tunables.")
+      .def("configured", configured<Kernel>, "The same kernel with these values for its tunables.")
       .def("_plan", plan_of)
+      .def("_written", written_by)
+      .def("_launch", [](nb::handle_t<Kernel> self, const nb::args& positional,
+                         const nb::kwargs& named) { return call(self, positional, named, false); })
       .def("__repr__",
            [](const Kernel& kernel) { return to_python("<kernel " + kernel.name() + ">"); });
+  nb::class_<LibraryKernel, Kernel>(module, "LibraryKernel", nb::type_slots(slots))
+      .def("configured", configured<LibraryKernel>);
 
   module.def("load", [](const nb::bytes& path) {
     const std::string text(path.c_str(), path.size());

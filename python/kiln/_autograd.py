@@ -1,99 +1,149 @@
-"""The library's kernels with their gradients, for PyTorch."""
+"""Direct calls that PyTorch must record: each joins autograd, or raises if a gradient is asked."""
 
 # PyTorch is optional, so its classes have no types here.
-# mypy: disable-error-code="misc,untyped-decorator"
+# mypy: disable-error-code="misc"
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch.autograd.function import once_differentiable
+from torch.autograd import forward_ad
 
-from kiln import library
+from kiln import _gradients, library
+from kiln._core import Kernel
+from kiln._errors import InputError
+from kiln._frameworks import Torch
+
+_parameters = {name: library[name].parameters for name in library}
 
 
-class RmsNorm(torch.autograd.Function):
+def is_capturing() -> bool:
+    """Whether PyTorch is making a graph of operators, which a direct call would be missing from."""
+    proxy = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY)
+    fake = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE)
+    return bool(torch.jit.is_tracing() or proxy or fake)
+
+
+def call(kernel: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any], adapter: Torch) -> Any:
+    """A call with a tensor that needs a gradient, or while PyTorch watches; see pytorch.h."""
+    if is_capturing():
+        raise InputError(f"{kernel.name}: to trace a kernel, wrap it in kiln.torch.custom_op")
+    if torch._C._are_functorch_transforms_active():
+        raise InputError(f"{kernel.name} cannot be called under the transforms of torch.func")
+    given = [item for value in (*args, *kwargs.values()) for item in _as_tuple(value)]
+    tensors = [value for value in given if isinstance(value, torch.Tensor)]
+    if any(forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors):
+        raise InputError(f"{kernel.name} has no forward-mode derivative")
+    if not needs_gradient(tensors):
+        return kernel._launch(*args, **kwargs)
+    rule = _gradients.rule_for(kernel)
+    if rule and len(tensors) == sum(hasattr(value, "__dlpack__") for value in given):
+        arguments = _by_name(kernel, args, kwargs)
+        if arguments.get("seed", 0) is None:
+            arguments["seed"] = adapter.seed(tensors[0], kernel.name)
+        return _with_gradient(kernel, arguments, kwargs.get("out"))
+    written = kernel._written(*args, **kwargs)
+    return without_gradient(kernel.name, lambda: kernel._launch(*args, **kwargs), tensors, written)
+
+
+def needs_gradient(tensors: Sequence[Any]) -> bool:
+    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+
+
+def without_gradient(
+    name: str, launch: Callable[[], Any], tensors: Sequence[Any], written: Sequence[Any]
+) -> Any:
+    """Launches, and gives all that was written or made a history that raises in backward."""
+    _check_writes(name, written)
+    with torch.no_grad():
+        results = launch()
+    changed = {id(tensor): tensor for tensor in (*written, *_as_tuple(results))}
+    _check_writes(name, list(changed.values()))
+    for tensor in changed.values():
+        if tensor.is_floating_point():
+            NoBackward.apply(tensor, name, *(other for other in tensors if other is not tensor))
+    return results
+
+
+class NoBackward(torch.autograd.Function):
+    """One for each tensor, since a function that changes a view may have just one result."""
+
     @staticmethod
-    def forward(ctx: Any, x: Any, weight: Any, eps: float) -> Any:
-        ctx.save_for_backward(x, weight)
-        ctx.eps = eps
-        return library.rms_norm(x, weight, eps=eps)
+    def forward(ctx: Any, tensor: Any, name: str, *_: Any) -> Any:
+        ctx.kernel_name = name
+        ctx.mark_dirty(tensor)
+        return tensor
 
     @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad: Any) -> Any:
-        return *library.rms_norm_backward(grad, *ctx.saved_tensors, eps=ctx.eps), None
-
-
-class Rope(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Any, cos: Any, sin: Any) -> Any:
-        ctx.save_for_backward(cos, sin)
-        return library.rope(x, cos, sin, out=torch.empty_like(x))
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad: Any) -> Any:
-        cos, sin = ctx.saved_tensors
-        return library.rope(grad, cos, -sin, out=torch.empty_like(grad)), None, None
-
-
-class Linear(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Any, weight: Any) -> Any:
-        ctx.save_for_backward(x, weight)
-        return library.matmul(x.flatten(0, -2), weight.T).unflatten(0, x.shape[:-1])
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad: Any) -> Any:
-        x, weight = ctx.saved_tensors
-        rows, (for_x, for_weight) = grad.flatten(0, -2), ctx.needs_input_grad
-        return (
-            library.matmul(rows, weight).view(x.shape) if for_x else None,
-            library.matmul(rows.T, x.flatten(0, -2)) if for_weight else None,
+    def backward(ctx: Any, _: Any) -> Any:
+        raise InputError(
+            f"{ctx.kernel_name} has no backward pass; call it under torch.no_grad(), "
+            "or give it one with kiln.torch.custom_op and register_autograd"
         )
 
 
-class Swiglu(torch.autograd.Function):
+class LibraryCall(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, gate: Any, up: Any) -> Any:
-        ctx.save_for_backward(gate, up)
-        return library.swiglu(gate, up)
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad: Any) -> Any:
-        return library.swiglu_backward(grad, *ctx.saved_tensors)
-
-
-class Attention(torch.autograd.Function):
-    """Results are laid out as their inputs are, so heads side by side stay so without a copy."""
+    def forward(ctx: Any, *inputs: Any) -> Any:
+        *values, kernel, out = inputs
+        arguments = {p.name: v for p, v in zip(_parameters[kernel.name], values, strict=True)}
+        results = _as_tuple(kernel._launch(**arguments, out=out))
+        rule = _gradients.rule_for(kernel)
+        assert rule
+        _gradients.save(ctx, rule, arguments, results)
+        return results
 
     @staticmethod
-    def forward(ctx: Any, q: Any, k: Any, v: Any, causal: bool, scale: float) -> Any:
-        out, lse = torch.empty_like(q), q.new_empty(q.shape[:-1], dtype=torch.float32)
-        ctx.options = {"causal": causal, "scale": scale}
-        library.attention(q, k, v, lse=True, out=(out, lse), **ctx.options)
-        ctx.save_for_backward(q, k, v, out, lse)
+    def backward(ctx: Any, *grads: Any) -> Any:
+        # These are direct calls too, so a second derivative is right or raises.
+        return _gradients.differentiate(ctx, library, *grads)
+
+
+def _with_gradient(kernel: Kernel, arguments: dict[str, Any], out: Any) -> Any:
+    targets = _as_tuple(out)
+    _check_writes(kernel.name, targets)
+    # A tensor with no history of its own takes the call's. Any other is left to `copy_`.
+    places = [t if _is_blank(t, arguments) else torch.empty_like(t) for t in targets]
+    hides_lse = kernel.name == "attention" and not arguments["lse"]
+    if hides_lse:  # The backward pass needs it.
+        arguments["lse"] = True
+        places += [place.new_empty(place.shape[:-1], dtype=torch.float32) for place in places[:1]]
+    results = LibraryCall.apply(*arguments.values(), kernel, places or None)
+    for target, place, result in zip(targets, places, results, strict=False):
+        if place is not target:
+            target.copy_(result)
+    if out is not None:
         return out
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad: Any) -> Any:
-        q, k, v, out, lse = ctx.saved_tensors
-        gradients = [torch.empty_like(x) for x in (q, k, v)]
-        library.attention_backward(grad, q, k, v, out, lse, out=gradients, **ctx.options)
-        return *gradients, None, None
+    return results[0] if hides_lse or len(results) == 1 else results
 
 
-class RowLosses(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, logits: Any, target: Any, ignore_index: int) -> Any:
-        ctx.save_for_backward(logits, target)
-        ctx.options = {"ignore_index": ignore_index, "reduce": False}
-        return library.cross_entropy(logits, target, **ctx.options).float()
+def _is_blank(target: Any, arguments: dict[str, Any]) -> bool:
+    inputs = [value for value in arguments.values() if isinstance(value, torch.Tensor)]
+    is_input = any(torch._C._is_alias_of(target, tensor) for tensor in inputs)
+    return not (target.requires_grad or target._is_view() or is_input)
 
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad: Any) -> Any:
-        return library.cross_entropy_backward(grad, *ctx.saved_tensors, **ctx.options), None, None
+
+def _check_writes(name: str, written: Sequence[Any]) -> None:
+    for tensor in written:
+        if not isinstance(tensor, torch.Tensor):
+            raise InputError(
+                f"{name}: a {type(tensor).__name__} cannot carry a gradient; detach the inputs"
+            )
+        base = tensor._base if tensor._is_view() else tensor
+        if any(t.is_leaf and t.requires_grad for t in (tensor, base)):
+            raise InputError(f"{name} would write a leaf that requires grad; use torch.no_grad()")
+
+
+def _by_name(kernel: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Every parameter's argument, with None for a default."""
+    parameters = _parameters[kernel.name]
+    unnamed = [p.name for p in parameters if not p.has_default and p.name not in kwargs]
+    given = dict(zip(unnamed, args, strict=False)) | kwargs
+    arguments = {p.name: given.pop(p.name, None) for p in parameters}
+    if len(args) != len(unnamed) or set(given) - {"out"}:
+        kernel.outputs(*args, **kwargs)  # It names the mistake, unless only the seed is missing.
+    return arguments
+
+
+def _as_tuple(value: Any) -> tuple[Any, ...]:
+    return () if value is None else tuple(value) if isinstance(value, tuple | list) else (value,)

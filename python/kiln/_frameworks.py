@@ -1,8 +1,11 @@
 """How the extension reads and allocates each framework's tensors. It imports no framework."""
 
+import functools
+import hashlib
 import importlib
 import numbers
 import sys
+import threading
 from typing import Any
 
 from kiln._core import Kernel, Spec
@@ -24,6 +27,13 @@ LONG_NAMES = {
 }
 SHORT_NAMES = {long: short for short, long in LONG_NAMES.items()}
 
+# Formats that Kiln has no dtype for, and the parameters that take their bytes as u8.
+PACKED = {
+    "float8_e8m0fnu": {("matmul_mx", "a_scales"), ("matmul_mx", "b_scales")},
+    "float4_e2m1fn_x2": {("matmul_mx", "a"), ("matmul_mx", "b")},
+}
+F32_SCALES = {("scaled_matmul", "a_scale"), ("scaled_matmul", "b_scale")}
+
 
 def dtype_name(dtype: Any) -> str:
     """Kiln's name for any framework's dtype, scalar type or name of one."""
@@ -40,6 +50,22 @@ def numpy_dtype(name: str) -> Any:
         return getattr(importlib.import_module("ml_dtypes"), LONG_NAMES[name])
     except ImportError:
         raise InputError(f"NumPy needs the package ml_dtypes to hold {name}") from None
+
+
+def substitute_dtype(dtype: Any, kernel: str, parameter: str) -> str | None:
+    """The dtype in which a parameter takes a packed format: u8 for bytes, f32 for values."""
+    name = str(dtype).removeprefix("torch.")
+    if name not in PACKED:
+        return None
+    if (kernel, parameter) in PACKED[name]:
+        return "u8"
+    if name == "float8_e8m0fnu" and (kernel, parameter) in F32_SCALES:
+        return "f32"
+    raise InputError(f"{name} is not one of Kiln's dtypes; convert it, or view its bytes as uint8")
+
+
+def no_seed(kernel: str, reason: str) -> InputError:
+    return InputError(f"{kernel}: 'seed' is missing, and {reason}")
 
 
 def is_a(value: Any, module: str, name: str) -> bool:
@@ -67,6 +93,7 @@ class Dlpack:
 
     exchanges = True  # Whether to use DLPack's C exchange API, where the type has it.
     allocates = False
+    traces = False  # Whether `call` makes every call.
 
     def stream(self, tensor: Any) -> int:
         return 0
@@ -83,6 +110,14 @@ class Dlpack:
 
     def empty(self, like: Any, shape: tuple[int, ...], dtype: str) -> Any:
         raise InputError(f"Kiln cannot allocate a {type(like).__name__}; pass the outputs as out=")
+
+    def stand_in(self, tensor: Any, kernel: str, parameter: str) -> Any:
+        """For a tensor that cannot be read where it lies: an equal one that can, or else itself."""
+        return tensor
+
+    def seed(self, like: Any, kernel: str) -> int:
+        """63 fresh bits from the framework's global generator."""
+        raise no_seed(kernel, f"a {type(like).__name__} has no generator to draw one from")
 
 
 class Described(Dlpack):
@@ -101,6 +136,22 @@ class Numpy(Dlpack):
     def empty(self, like: Any, shape: tuple[int, ...], dtype: str) -> Any:
         return sys.modules["numpy"].empty(shape, numpy_dtype(dtype))
 
+    def stand_in(self, tensor: Any, kernel: str, parameter: str) -> Any:
+        dtype = substitute_dtype(tensor.dtype, kernel, parameter)
+        if dtype is None:
+            return tensor
+        return tensor.view("uint8") if dtype == "u8" else tensor.astype("float32")
+
+    def seed(self, like: Any, kernel: str) -> int:
+        return int(sys.modules["numpy"].random.randint(2**63, dtype="uint64"))
+
+
+class Masked(Numpy):
+    def export(self, tensor: Any, stream: int) -> Any:
+        if sys.modules["numpy.ma"].is_masked(tensor):
+            raise InputError("a kernel would ignore its mask; pass `filled(value)`")
+        return super().export(tensor, stream)
+
 
 class Cupy(Dlpack):
     exchanges = False
@@ -118,13 +169,27 @@ class Cupy(Dlpack):
         with like.device:
             return sys.modules["cupy"].empty(shape, numpy_dtype(dtype))
 
+    def seed(self, like: Any, kernel: str) -> int:
+        cupy = sys.modules["cupy"]
+        with like.device:
+            if cupy.cuda.get_current_stream().is_capturing():
+                raise no_seed(kernel, "a graph would replay the one drawn now")
+            high, low = cupy.random.randint(2**31 - 1, size=2).tolist()
+        return int(high << 32 | low)
+
 
 class Torch(Dlpack):
+    """bindings/pytorch.h has the part that every launch runs."""
+
     allocates = True
+    generator_lock = threading.Lock()
 
     def __init__(self) -> None:
-        self.torch = sys.modules["torch"]
-        self.dtypes = {short: getattr(self.torch, long, None) for short, long in LONG_NAMES.items()}
+        self.torch = torch = sys.modules["torch"]
+        self.torch_dtypes = {short: getattr(torch, long) for short, long in LONG_NAMES.items()}
+        # After a graph break, torch.compile would go on to trace whatever Python the kernel calls.
+        for name in ("call", "stand_in", "seed"):
+            setattr(self, name, torch._disable_dynamo(functools.partial(getattr(self, name))))
 
     def stream(self, tensor: Any) -> int:
         return self.torch.cuda.current_stream(tensor.device).cuda_stream if tensor.is_cuda else 0
@@ -132,14 +197,58 @@ class Torch(Dlpack):
     def export(self, tensor: Any, stream: int) -> Any:
         return super().export(tensor.detach(), stream)
 
-    def empty(self, like: Any, shape: tuple[int, ...], dtype: str) -> Any:
-        return like.new_empty(shape, dtype=self.dtypes[dtype])
+    def call(self, kernel: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return importlib.import_module("kiln._autograd").call(kernel, args, kwargs, self)
+
+    def stand_in(self, tensor: Any, kernel: str, parameter: str) -> Any:
+        torch = self.torch
+        if torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+            raise InputError("a kernel cannot be called under the transforms of torch.func")
+        if tensor.layout != torch.strided or tensor.is_nested:
+            raise InputError("a sparse or nested tensor has no strides for a kernel to follow")
+        if tensor.is_meta:
+            raise InputError("a meta tensor has no memory")
+        if tensor._is_zerotensor():
+            return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+        if tensor.numel() > 0 and tensor.untyped_storage().data_ptr() == 0:
+            raise InputError("its storage has been freed")
+        if dtype := substitute_dtype(tensor.dtype, kernel, parameter):
+            return tensor.view(torch.uint8) if dtype == "u8" else tensor.float()
+        return tensor.resolve_neg()
+
+    def seed(self, like: Any, kernel: str) -> int:
+        torch = self.torch
+        if not like.is_cuda:
+            return int(torch.empty((), dtype=torch.int64, device="cpu").random_())
+        with torch.cuda.device(like.device):
+            if torch.cuda.is_current_stream_capturing():
+                raise no_seed(kernel, "a graph would replay the one drawn now")
+        # The GPU's generator is a seed and an offset on the host, so this waits for no kernel.
+        generator = torch.cuda.default_generators[like.device.index]
+        with self.generator_lock:
+            offset = generator.get_offset()
+            generator.set_offset(offset + 4)
+        state = f"{generator.initial_seed()} {offset}".encode()
+        return int.from_bytes(hashlib.blake2b(state, digest_size=8).digest(), "little") >> 1
+
+
+class TorchWrapper(Dlpack):
+    """A subclass that defines its own operations, such as FakeTensor or DTensor."""
+
+    exchanges = False
+
+    def export(self, tensor: Any, stream: int) -> Any:
+        raise InputError(
+            f"a {type(tensor).__name__} is more than its memory; "
+            "pass a plain tensor, or use kiln.torch.custom_op"
+        )
 
 
 class Jax(Dlpack):
     """Its arrays go through XLA, which alone knows their stream."""
 
     exchanges = False
+    traces = True
 
     def call(self, kernel: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return importlib.import_module("kiln._xla").call(kernel, args, kwargs)
@@ -151,8 +260,11 @@ def adapter_for(value: Any) -> Dlpack | None:
         return Described()
     if is_a(value, "jax", "Array") or is_a(value, "jax.core", "Tracer"):
         return Jax()
+    if is_a(value, "torch", "Tensor"):
+        is_plain = type(value).__torch_dispatch__ is sys.modules["torch"].Tensor.__torch_dispatch__
+        return Torch() if is_plain else TorchWrapper()
     for adapter, *kind in [
-        (Torch, "torch", "Tensor"),
+        (Masked, "numpy.ma", "MaskedArray"),
         (Numpy, "numpy", "ndarray"),
         (Cupy, "cupy", "ndarray"),
     ]:

@@ -7,11 +7,12 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import numpy
 
 from kiln import _core
 from kiln._core import Kernel, Spec
 from kiln._errors import InputError
-from kiln._frameworks import HOST, dtype_name, numpy_dtype
+from kiln._frameworks import HOST, Masked, Numpy, dtype_name, no_seed, numpy_dtype
 from kiln._plans import Plan
 
 lock = threading.Lock()
@@ -66,9 +67,13 @@ def call(kernel: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     arrays = []
     # The order of the buffers: those without a default come first.
     for name, kind, has_default in sorted(kernel.parameters, key=lambda p: p.has_default):
-        value = unused.pop(name, None) if has_default or name in unused else next(positional)
+        value = unused.pop(name, None) if has_default or name in unused else next(positional, None)
+        if name == "seed" and value is None and not has_default:
+            raise no_seed(kernel.name, "JAX has no global generator to draw one from")
         if kind == "tensor" and hasattr(value, "shape"):
-            arrays.append(jax.numpy.asarray(value))
+            if isinstance(value, numpy.ma.MaskedArray):
+                Masked().export(value, 0)  # It refuses one that hides an element.
+            arrays.append(Numpy().stand_in(jax.numpy.asarray(value), kernel.name, name))
             value = (dtype_name(arrays[-1].dtype), arrays[-1].shape)
         elif isinstance(value, jax.Array):
             raise InputError(f"{kernel.name}: '{name}' must be a Python number under JAX")

@@ -1,6 +1,7 @@
 """Kernels as PyTorch custom operators, which `torch.compile` traces with no graph break."""
 
 import contextlib
+import functools
 import itertools
 import operator
 import re
@@ -8,10 +9,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
+from kiln import _autograd, _gradients, library
 from kiln._core import Kernel, Spec
 from kiln._errors import InputError
-from kiln._frameworks import HOST, LONG_NAMES, dtype_name
+from kiln._frameworks import HOST, LONG_NAMES, dtype_name, substitute_dtype
 from kiln._plans import Expression, Plan
 
 __all__ = ["custom_op"]
@@ -26,10 +29,16 @@ def custom_op(
     """Registers `torch.ops.kiln.NAME`, and returns what `torch.library.custom_op` does.
 
     `outputs` is how many tensors the kernel returns, and `mutates` names the inputs that it writes.
+    A library kernel keeps its gradient.
     """
+    if unknown := set(mutates) - {p.name for p in kernel.parameters if p.kind == "tensor"}:
+        raise InputError(f"{kernel.name} has no tensor '{min(unknown)}' to mutate")
     parameters = sorted(kernel.parameters, key=lambda parameter: parameter.has_default)
 
     def by_name(args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+        # PyTorch's operators would give a derivative of zero.
+        if forward_ad._current_level >= 0:
+            raise InputError(f"{kernel.name} has no forward-mode derivative")
         return {p.name: value for p, value in zip(parameters, args, strict=False)} | kwargs
 
     def returned(results: Any) -> Any:
@@ -39,7 +48,12 @@ def custom_op(
         return results[0] if outputs == 1 else results or None
 
     def real(*args: Any, **kwargs: Any) -> Any:
-        return returned(kernel(**by_name(args, kwargs)))
+        arguments = by_name(args, kwargs)
+        declared = {id(arguments.get(name)) for name in mutates}
+        if not declared.issuperset(map(id, kernel._written(**arguments))):
+            written = Plan(*kernel._plan(**arguments)).written
+            raise InputError(f"{kernel.name}: pass mutates={written} to custom_op")
+        return returned(kernel._launch(**arguments))
 
     def fake(*args: Any, **kwargs: Any) -> Any:
         return returned(_fake_outputs(kernel, by_name(args, kwargs), mutates))
@@ -58,7 +72,54 @@ def custom_op(
         schema=f"({', '.join(declared)}) -> {results}",
     )
     op.register_fake(fake)
+    names = [parameter.name for parameter in parameters]
+    if mutates:
+        _track_writes(op, kernel.name, names, mutates)
+    elif rule := _gradients.rule_for(kernel):
+
+        def save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+            results = output if outputs > 1 else [output]
+            _gradients.save(ctx, rule, dict(zip(names, inputs, strict=True)), results)
+
+        def backward(ctx: Any, *grads: Any) -> Any:
+            return _gradients.differentiate(ctx, _Operators(), *grads)
+
+        op.register_autograd(backward, setup_context=save)
     return op
+
+
+def _track_writes(op: Any, kernel_name: str, names: list[str], mutates: Sequence[str]) -> None:
+    """PyTorch leaves a mutated tensor's history as it was, so gradients would skip the kernel."""
+
+    def call(*args: Any) -> Any:
+        def launch() -> Any:
+            with torch._C._AutoDispatchBelowAutograd():
+                return op(*args)
+
+        tensors = {n: a for n, a in zip(names, args, strict=False) if isinstance(a, torch.Tensor)}
+        if not _autograd.needs_gradient(list(tensors.values())):
+            return launch()
+        written = [tensor for name, tensor in tensors.items() if name in mutates]
+        return _autograd.without_gradient(kernel_name, launch, list(tensors.values()), written)
+
+    for key in ("AutogradCPU", "AutogradCUDA"):
+        op._lib.impl(op._name, call, key)
+
+
+class _Operators:
+    """The library as custom operators, so that `torch.compile` traces the backward passes too."""
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        # An operator allocates its results, so a rule's wish for their layout is dropped.
+        return lambda *args, out=None, **kwargs: _backward_operator(name)(*args, **kwargs)
+
+
+@functools.cache
+def _backward_operator(name: str) -> Any:
+    pairs = dict.fromkeys(["attention", "rms_norm_backward", "swiglu_backward"], 2)
+    triples = dict.fromkeys(["attention_backward", "layer_norm_backward"], 3)
+    outputs = (pairs | triples).get(name, 1)
+    return custom_op(library[name], outputs=outputs, name=f"kiln_gradients::{name}")
 
 
 def _unused_name(kernel_name: str) -> str:
@@ -69,7 +130,7 @@ def _unused_name(kernel_name: str) -> str:
     return name
 
 
-def _example(value: Any) -> Any:
+def _example(value: Any, kernel: str = "", parameter: str = "") -> Any:
     """What a fake tensor or a symbolic number was traced from. Asking adds no guard."""
     if isinstance(value, torch.SymInt):
         if value.node.hint is None:
@@ -79,7 +140,8 @@ def _example(value: Any) -> Any:
         return value
     shape, strides = ([_example(n) for n in sizes] for sizes in (value.shape, value.stride()))
     offset = _example(value.storage_offset()) * value.element_size()
-    return Spec(dtype_name(value.dtype), shape, strides, offset, _ordinal(value.device))
+    dtype = substitute_dtype(value.dtype, kernel, parameter) or dtype_name(value.dtype)
+    return Spec(dtype, shape, strides, offset, _ordinal(value.device))
 
 
 def _ordinal(device: Any) -> int:
@@ -89,7 +151,7 @@ def _ordinal(device: Any) -> int:
 def _fake_outputs(
     kernel: Kernel, arguments: dict[str, Any], mutates: Sequence[str]
 ) -> tuple[Any, ...]:
-    examples = {name: _example(value) for name, value in arguments.items()}
+    examples = {name: _example(value, kernel.name, name) for name, value in arguments.items()}
     plan = Plan(*kernel._plan(**examples))
     if not set(plan.written) <= set(mutates):
         raise InputError(f"{kernel.name}: pass mutates={plan.written} to custom_op")

@@ -1,97 +1,213 @@
-"""Runs a Llama of the `transformers` package on Kiln's kernels, for inference and training."""
+"""Runs a Llama of the `transformers` package on Kiln's kernels, for inference and training.
 
-from types import MethodType
+Each module becomes a subclass of the same name, so copies and pickles of it work as before. What a
+kernel would replace may have been hooked or patched, even after `accelerate`, so each call checks,
+and runs the model's own code unless the kernel computes the same.
+"""
+
+# transformers is optional, so its classes have no types here.
+# mypy: disable-error-code="misc"
+
+import os
 from typing import Any
 
 import torch
+import transformers
+from torch.autograd import forward_ad
+from transformers.activations import ACT2FN
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.loss.loss_utils import ForCausalLMLoss
 from transformers.models.llama import modeling_llama as llama
 
-from kiln._autograd import Attention, Linear, RmsNorm, Rope, RowLosses, Swiglu
+from kiln import library
+from kiln._autograd import is_capturing
 from kiln._errors import InputError
 
 __all__ = ["accelerate"]
 
+_FLOATS = (torch.float16, torch.bfloat16, torch.float32)
+_SILUS = (torch.nn.SiLU, type(ACT2FN["silu"]))
+_FOLDERS = tuple(os.path.dirname(package.__file__) + os.sep for package in (torch, transformers))
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+# What models pass to attention, and sdpa ignores. Any other argument may change the result.
+_IGNORED_BY_SDPA = {"position_ids", "cache_position", "use_cache", "num_items_in_batch"}
+_IGNORED_BY_SDPA |= {"output_attentions", "output_hidden_states", "shift_labels", "ignore_index"}
+
 
 def accelerate(model: Any) -> Any:
-    """Swaps the norms, RoPE, MLP, attention and loss of `model`, and returns it.
-
-    Its parameters and their names stay as they are. Attention with padding or dropout is still
-    PyTorch's.
-    """
+    """Swaps the norms, RoPE, MLP, attention and loss of `model` where it can, and returns it."""
     if not isinstance(model, llama.LlamaPreTrainedModel):
         raise InputError(f"a {type(model).__name__} is not a Llama model")
-    if model.config.hidden_act != "silu":
-        raise InputError(f"the activation is {model.config.hidden_act}; only silu is supported")
-    # For this implementation, the model makes a mask only if causality does not say it all.
-    model.set_attn_implementation("sdpa")
-    forwards: dict[type, Any] = {
-        llama.LlamaRMSNorm: _norm,
-        llama.LlamaMLP: _mlp,
-        llama.LlamaAttention: _attention,
-    }
+    ours = (LlamaRMSNorm, LlamaRotaryEmbedding, LlamaMLP, LlamaAttention)
+    subclass_of: dict[Any, Any] = {subclass.__base__: subclass for subclass in ours}
     for module in model.modules():
-        if type(module) in forwards:
-            module.forward = MethodType(forwards[type(module)], module)
-    if isinstance(model, llama.LlamaForCausalLM):
+        base = type(module)
+        if base not in subclass_of:
+            continue
+        module.__class__ = subclass_of[base]
+        # The hooks of `device_map` wrap the method that the module had when they were added.
+        if getattr(vars(module).get("_old_forward"), "__func__", None) is base.forward:
+            module._old_forward = type(module).forward.__get__(module)
+    if isinstance(model, llama.LlamaForCausalLM) and model.loss_function is ForCausalLMLoss:
         model.loss_function = _loss
     return model
 
 
-def _norm(self: Any, hidden_states: Any) -> Any:
-    return RmsNorm.apply(hidden_states, self.weight, self.variance_epsilon)
+def _is_original(*functions: Any) -> bool:
+    """False for a function that another package has put in the place of the library's own."""
+    codes = (getattr(function, "__code__", None) for function in functions)
+    return all(code and code.co_filename.startswith(_FOLDERS) for code in codes)
+
+
+def _is_untouched(module: Any) -> bool:
+    """Whether calling the module runs just the original `forward` of its class."""
+    everywhere = torch.nn.modules.module
+    hooks = (getattr(module, name) or getattr(everywhere, f"_global{name}") for name in _HOOKS)
+    return not any(hooks) and "forward" not in vars(module) and _is_original(type(module).forward)
+
+
+def _suits_kernels(*tensors: Any) -> bool:
+    """Whether the tensors are plain floats of one type and device, in ordinary eager mode."""
+    if torch.compiler.is_compiling() or is_capturing():
+        return False
+    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+        return False
+    return all(
+        type(tensor) in (torch.Tensor, torch.nn.Parameter)
+        and tensor.layout == torch.strided
+        and not tensor.is_nested
+        and (tensor.dtype, tensor.device) == (tensors[0].dtype, tensors[0].device)
+        and tensor.dtype in _FLOATS
+        and tensor.device.type in ("cuda", "cpu")
+        for tensor in tensors
+    )
+
+
+class LlamaRMSNorm(llama.LlamaRMSNorm):
+    def forward(self, hidden_states: Any) -> Any:
+        if _suits_kernels(hidden_states, self.weight) and _is_original(super().forward):
+            return library.rms_norm(hidden_states, self.weight, eps=self.variance_epsilon)
+        return super().forward(hidden_states)
+
+
+class LlamaMLP(llama.LlamaMLP):
+    def forward(self, x: Any) -> Any:
+        if not (_suits_kernels(x) and _is_original(super().forward)):
+            return super().forward(x)
+        gate = _project(self.gate_proj, x)
+        if type(self.act_fn) not in _SILUS or not _is_untouched(self.act_fn):
+            return _project(self.down_proj, self.act_fn(gate) * _project(self.up_proj, x))
+        up = _project(self.up_proj, x)
+        gated = library.swiglu(gate, up) if _suits_kernels(gate, up) else self.act_fn(gate) * up
+        return _project(self.down_proj, gated)
 
 
 def _project(layer: Any, x: Any) -> Any:
     """An adapter, a quantised layer, a hook or autocast needs the layer's own code."""
-    is_plain = type(layer) is torch.nn.Linear and layer.bias is None
-    has_hooks = layer._forward_hooks or layer._forward_pre_hooks or layer._backward_hooks
-    if is_plain and not has_hooks and not torch.is_autocast_enabled(x.device.type):
-        return Linear.apply(x, layer.weight)
-    return layer(x)
+    if type(layer) is not torch.nn.Linear or not _is_untouched(layer):
+        return layer(x)
+    weights = [layer.weight] if layer.bias is None else [layer.weight, layer.bias]
+    if not _suits_kernels(x, *weights) or torch.is_autocast_enabled(x.device.type):
+        return layer(x)
+    return library.linear(x.contiguous(), layer.weight, bias=layer.bias)
 
 
-def _mlp(self: Any, x: Any) -> Any:
-    gated = Swiglu.apply(_project(self.gate_proj, x), _project(self.up_proj, x))
-    return _project(self.down_proj, gated)
+class _RepeatedTables(tuple[Any, ...]):
+    """A cosine and a sine whose second halves repeat their first, as `rope` assumes."""
 
 
-def _attention(
-    self: Any,
-    hidden_states: Any,
-    position_embeddings: Any,
-    attention_mask: Any = None,
-    past_key_values: Any = None,
-    **_: Any,
-) -> tuple[Any, None]:
-    q, k, v = (
-        layer(hidden_states).unflatten(-1, (-1, self.head_dim))
-        for layer in (self.q_proj, self.k_proj, self.v_proj)
-    )
-    cos, sin = (table[:, :, None, : self.head_dim // 2] for table in position_embeddings)
-    q, k, v = (x.transpose(1, 2) for x in (Rope.apply(q, cos, sin), Rope.apply(k, cos, sin), v))
-    if past_key_values is not None:
-        k, v = past_key_values.update(k, v, self.layer_idx)
-    dropout = self.attention_dropout if self.training else 0.0
-    if attention_mask is None and not dropout:
-        # With no mask, one query sees every key, and several are the first of their sequence.
-        attended = Attention.apply(q, k, v, q.shape[2] > 1, self.scaling).transpose(1, 2)
-    else:
-        attended = sdpa_attention_forward(self, q, k, v, attention_mask, dropout, self.scaling)[0]
-    return self.o_proj(attended.flatten(2)), None
+class LlamaRotaryEmbedding(llama.LlamaRotaryEmbedding):
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        tables = super().forward(*args, **kwargs)
+        if torch.compiler.is_compiling() or self._forward_hooks:
+            return tables
+        return _RepeatedTables(tables) if _is_original(super().forward) else tables
+
+
+class LlamaAttention(llama.LlamaAttention):
+    def forward(
+        self,
+        hidden_states: Any,
+        position_embeddings: Any = None,
+        attention_mask: Any = None,
+        past_key_values: Any = None,
+        **kwargs: Any,
+    ) -> Any:
+        if not (_suits_kernels(hidden_states) and _is_original(super().forward)):
+            return super().forward(
+                hidden_states, position_embeddings, attention_mask, past_key_values, **kwargs
+            )
+        q, k, v = (
+            layer(hidden_states).unflatten(-1, (-1, self.head_dim)).transpose(1, 2)
+            for layer in (self.q_proj, self.k_proj, self.v_proj)
+        )
+        q, k = _rotate(q, k, position_embeddings)
+        if past_key_values is not None:
+            k, v = past_key_values.update(k, v, self.layer_idx)
+        attend = llama.ALL_ATTENTION_FUNCTIONS.get_interface(
+            self.config._attn_implementation, llama.eager_attention_forward
+        )
+        if attend is sdpa_attention_forward and _is_original(attend):
+            attend = _attend
+        dropout = self.attention_dropout if self.training else 0.0
+        attended, weights = attend(
+            self, q, k, v, attention_mask, dropout=dropout, scaling=self.scaling, **kwargs
+        )
+        return self.o_proj(attended.reshape(*hidden_states.shape[:-1], -1).contiguous()), weights
+
+
+def _rotate(q: Any, k: Any, tables: Any) -> Any:
+    cos, sin = tables
+    if not (
+        isinstance(tables, _RepeatedTables)
+        and _is_original(llama.apply_rotary_pos_emb, llama.rotate_half)
+        and _suits_kernels(q, k, cos, sin)
+        and cos.shape[-1] == q.shape[-1]
+    ):
+        return llama.apply_rotary_pos_emb(q, k, cos, sin)
+    cos, sin = (table[:, :, None, : q.shape[-1] // 2] for table in tables)
+    # The heads of a token stay side by side in memory.
+    return [library.rope(x.transpose(1, 2), cos, sin).transpose(1, 2) for x in (q, k)]
+
+
+def _attend(
+    module: Any, q: Any, k: Any, v: Any, mask: Any, dropout: Any, scaling: float, **kwargs: Any
+) -> Any:
+    """`sdpa_attention_forward`, on Kiln's kernel where causality is the only mask."""
+    if torch.is_autocast_enabled(q.device.type) and q.dtype in _FLOATS:
+        q, k, v = (x.to(torch.get_autocast_dtype(q.device.type)) for x in (q, k, v))
+    given = {name for name, value in kwargs.items() if value is not None}
+    is_plain = mask is None and not dropout and given <= _IGNORED_BY_SDPA | {"is_causal"}
+    if not (is_plain and q.shape[-1] <= 256 and _suits_kernels(q, k, v)):
+        return sdpa_attention_forward(
+            module, q, k, v, mask, dropout=dropout, scaling=scaling, **kwargs
+        )
+    is_causal = kwargs["is_causal"] if "is_causal" in given else module.is_causal
+    # With no mask, one query sees every key, and several are the first of their sequence.
+    causal = bool(is_causal) and q.shape[2] > 1
+    out = library.attention(q, k, v, causal=causal, scale=scaling, out=torch.empty_like(q))
+    return out.transpose(1, 2), None
 
 
 def _loss(
     logits: Any,
     labels: Any,
+    vocab_size: int,
     num_items_in_batch: Any = None,
     ignore_index: int = -100,
     shift_labels: Any = None,
-    **_: Any,
+    **kwargs: Any,
 ) -> Any:
+    given = labels if shift_labels is None else shift_labels
+    if not (_suits_kernels(logits) and given.dtype == torch.int64):
+        return ForCausalLMLoss(
+            logits, labels, vocab_size, num_items_in_batch, ignore_index, shift_labels, **kwargs
+        )
     if shift_labels is None:
-        shift_labels = torch.nn.functional.pad(labels[..., 1:], (0, 1), value=ignore_index)
+        shift_labels = torch.nn.functional.pad(labels, (0, 1), value=ignore_index)[..., 1:]
     target = shift_labels.flatten().to(logits.device)
-    total = RowLosses.apply(logits.flatten(0, -2), target, ignore_index).sum()
-    count = (target != ignore_index).sum() if num_items_in_batch is None else num_items_in_batch
-    return total / torch.as_tensor(count, device=total.device)
+    options = {"ignore_index": ignore_index, "reduce": num_items_in_batch is None, "upcast": True}
+    loss = library.cross_entropy(logits.reshape(-1, vocab_size), target, **options)
+    if num_items_in_batch is None:
+        return loss
+    return loss.sum() / torch.as_tensor(num_items_in_batch, device=loss.device)

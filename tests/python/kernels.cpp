@@ -83,6 +83,7 @@ void scalars(Tensor y, Scalar<i8> a, Scalar<f64> b, Scalar<f16> c, Scalar<boolea
 
 const Kernel kernels[] = {
     define("affine", affine, {"x", {"scale", 2.0}, "bias", {"to", f32}}),
+    define("copy", tiled_copy, {"x", {"ragged", true}}),  // The library has one too.
     define("size_class", size_class, {"x"}),
     define("total", total, {"x"}),
     define("half_and_negated", half_and_negated, {"x"}),

@@ -1,5 +1,7 @@
 import pytest
 
+import kiln
+
 cupy = pytest.importorskip("cupy")
 pytestmark = pytest.mark.skipif(not cupy.cuda.is_available(), reason="no GPU")
 
@@ -22,3 +24,13 @@ def test_a_call_runs_on_the_current_stream_and_waits_for_other_frameworks(kernel
         bias += 5
         x += 1
         assert kernels.affine(x, bias=bias).tolist() == [7] * 300
+
+
+def test_dropout_draws_from_cupys_generator():
+    def masks():
+        cupy.random.seed(5)
+        return [kiln.library.dropout(cupy.ones(300, cupy.float32)).tolist() for _ in range(2)]
+
+    first, second = masks()
+    assert first != second
+    assert masks() == [first, second]

@@ -78,6 +78,8 @@ def test_any_dlpack_tensor_is_taken_and_let_go(kernels):
         (([1.0],), {}, "'x': a list is neither a tensor nor a number"),
         ((ctypes.c_float(1),), {}, "neither a tensor nor a number"),
         ((X.astype(">f4"),), {}, "'x': >f4 is not one of Kiln's dtypes"),
+        ((np.ma.masked_less(X, 3),), {}, "'x': a kernel would ignore its mask"),
+        ((X,), {"out": np.ma.masked_less(X, 3)}, "'out': a kernel would ignore its mask"),
         ((X.astype(np.complex64),), {}, "complex64 is not one of"),
         ((np.zeros(4, "f4,u1")["f0"],), {}, "not whole elements"),
         ((X,), {"scale": "f32"}, "'scale': a str"),
@@ -92,6 +94,19 @@ def test_any_dlpack_tensor_is_taken_and_let_go(kernels):
 def test_a_wrong_call_names_its_cause(kernels, args, kwargs, cause):
     with pytest.raises(kiln.InputError, match=cause):
         kernels.affine(*args, **kwargs)
+
+
+def test_dropout_draws_from_numpys_generator():
+    def masks():
+        np.random.seed(5)
+        kiln.library.dropout.prepare(X)
+        return [kiln.library.dropout(X).tolist() for _ in range(2)]
+
+    first, second = masks()
+    assert first != second
+    assert masks() == [first, second]
+    with pytest.raises(kiln.InputError, match="'seed' is missing"):
+        kiln.library.dropout(Foreign(X), out=X.copy())
 
 
 def test_a_finding_has_its_own_type(kernels):

@@ -2,12 +2,14 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import kiln
 
 torch = pytest.importorskip("torch")
-custom_op = pytest.importorskip("kiln.torch").custom_op
+from kiln.torch import custom_op  # noqa: E402
+
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 
 
@@ -25,9 +27,96 @@ def test_tensors_are_used_where_they_lie(kernels, x):
     assert kernels.affine(x[:0]).shape == (0,)
     kernels.increment(x[299:])
     assert x[-2:].tolist() == [298, 300]
-    for wrong in (x.to_sparse(), x.to("meta"), x.to(torch.complex64)):
-        with pytest.raises(kiln.InputError, match="'x'"):
+
+
+def negated(x):
+    """A view whose memory holds the opposite of its values."""
+    view = torch.complex(x, x).conj().imag
+    assert view.is_neg()
+    return view
+
+
+def test_a_tensor_means_what_it_means_to_pytorch(kernels, x):
+    assert torch.equal(kernels.affine(negated(x), bias=negated(x + 1)), -3 * x - 1)
+    assert kernels.affine.outputs(negated(x))[0].shape == (300,)
+    out = negated(x)
+    assert kernels.affine(x, out=out) is out
+    kernels.increment(out)
+    assert torch.equal(out, 2 * x + 1)
+
+    zeros = torch._efficientzerotensor(302, device=x.device)
+    for view in (zeros[:300], zeros[2:]):
+        assert torch.equal(kernels.affine(view, bias=x), x)
+    with pytest.raises(RuntimeError, match="immutable"):
+        kernels.increment(zeros)
+
+    class Tagged(torch.Tensor):
+        pass
+
+    assert torch.equal(kernels.affine(x.as_subclass(Tagged)), 2 * x)
+    assert np.array_equal(kernels.affine(np.ones(300, "f4"), bias=negated(x.cpu())), 2 - x.cpu())
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_tensor_that_is_not_its_memory_is_refused(kernels, x):
+    freed = x.clone()[4:]
+    freed.untyped_storage().resize_(0)
+    for wrong, cause in [
+        (x.to_sparse(), "sparse"),
+        (x[None].to_sparse_csr(), "sparse"),
+        (torch.nested.nested_tensor([x, x]), "nested"),
+        (torch.nested.nested_tensor([x, x], layout=torch.jagged), "NestedTensor"),
+        (torch._subclasses.FakeTensorMode().from_tensor(x), "FakeTensor"),
+        (torch.masked.masked_tensor(x, x > 3), "MaskedTensor"),
+        (x.to("meta"), "meta"),
+        (freed, "freed"),
+        (x.to(torch.complex64).conj(), ""),
+        (x.to(torch.float8_e8m0fnu), "float8_e8m0fnu"),
+        (x.to(torch.float8_e4m3fnuz), ""),
+    ]:
+        with pytest.raises(kiln.InputError, match=f"'x': .*{cause}"):
             kernels.affine(wrong)
+
+
+def test_scales_may_be_powers_of_two(x):
+    torch.manual_seed(0)
+    a, b = torch.randint(-3, 4, (2, 20, 64), device=x.device).to(torch.float8_e4m3fn)
+    scales = (2.0 ** torch.randint(-2, 3, (2, 20, 2), device=x.device)).to(torch.float8_e8m0fnu)
+    rows, columns = scales[0, :, :1], scales[1, :, :1].T
+    found = kiln.library.scaled_matmul(a, b.T, rows, columns, dtype=torch.float32)
+    assert torch.equal(found, (a.float() * rows.float()) @ (b.float().T * columns.float()))
+
+    a, b, scales = a.cpu(), b.cpu(), scales.cpu()
+    left, right = torch.stack([a, b]).float() * scales.float().repeat_interleave(32, -1)
+    nibbles = torch.full((20, 32), 0x42, dtype=torch.uint8).view(torch.float4_e2m1fn_x2)  # 1, 2
+    op = torch.compile(custom_op(kiln.library.matmul_mx), backend="aot_eager", fullgraph=True)
+    kiln.simulate("sm_120a")
+    try:
+        for product in (kiln.library.matmul_mx, op):
+            found = product(a, scales[0], b, scales[1], to=torch.float32)
+            assert torch.equal(found, left @ right.T)
+        found = kiln.library.matmul_mx(nibbles, scales[0], nibbles, scales[1], to=torch.float32)
+        assert torch.equal(found, 16 * (1 + 4) * scales[0].float() @ scales[1].float().T)
+    finally:
+        kiln.simulate()
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_a_tracer_never_misses_a_call(kernels, x):
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    op = custom_op(kernels.affine)
+    for trace in (lambda f: make_fx(f)(x), lambda f: torch.jit.trace(f, x)):
+        with pytest.raises(kiln.InputError, match="custom_op"):
+            trace(lambda v: kernels.affine(v))
+        assert torch.equal(trace(lambda v: op(v))(x + 1), 2 * x + 2)
+    with torch.utils.flop_counter.FlopCounterMode(display=False):
+        assert torch.equal(kernels.affine(x), 2 * x)
+    with torch.device("meta"):
+        assert torch.equal(kernels.affine(x), 2 * x)
+        with pytest.raises(kiln.InputError):
+            kernels.affine(x, bias="none")
+        assert torch.empty(1).is_meta
 
 
 def test_custom_operators_pass_pytorchs_own_checks(kernels, x):
@@ -41,6 +130,11 @@ def test_custom_operators_pass_pytorchs_own_checks(kernels, x):
         pytest.raises(kiln.InputError, match="mutates"),
     ):
         custom_op(kernels.increment, outputs=0)(mode.from_tensor(x))
+    with pytest.raises(kiln.InputError, match=r"mutates=\['x'\]"):
+        custom_op(kernels.increment, outputs=0)(x)
+    assert x[0] == 0
+    with pytest.raises(kiln.InputError, match="no tensor 'y'"):
+        custom_op(kernels.increment, outputs=0, mutates=["y"])
 
 
 def test_one_compiled_graph_serves_every_length(kernels, x):
@@ -60,12 +154,6 @@ def test_one_compiled_graph_serves_every_length(kernels, x):
         v = x[:n].clone()
         assert torch.equal(function(v), torch.cat([3 * (v[: n // 2] + 1), -v - 1]) - 1)
     assert len(graphs) == 1
-
-
-def test_swiglus_gradients_are_pytorchs(x):
-    gate, up = ((x / 15 - 10).requires_grad_(), x.sin().requires_grad_())
-    expected = torch.autograd.grad(torch.nn.functional.silu(gate) * up, (gate, up), x.cos())
-    torch.testing.assert_close(kiln.library.swiglu_backward(x.cos(), gate, up), expected)
 
 
 def test_ranks_share_a_product():
