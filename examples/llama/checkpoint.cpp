@@ -18,7 +18,13 @@ struct Entry {
   uint64_t data_start, data_bytes;
   Json description;
 };
-using Entries = std::map<std::string, Entry>;
+using Entries = std::multimap<std::string, Entry>;
+
+/// A tensor's name means the same with and without the base model's prefix.
+std::string key_of(const std::string& name) {
+  constexpr std::string_view prefix = "model.";
+  return name.starts_with(prefix) ? name.substr(prefix.size()) : name;
+}
 
 void add_entries(const std::string& path, Entries& entries) {
   if (!std::filesystem::is_regular_file(path)) throw Error("there is no such file");
@@ -34,19 +40,29 @@ void add_entries(const std::string& path, Entries& entries) {
   const Json header = parse_object(text);
   const uint64_t start = sizeof length + length;
   for (const auto& [name, description] : header.items())
-    entries[name] = {path, start, size - start, description};
+    entries.emplace(key_of(name), Entry{path, start, size - start, description});
 }
 
-std::set<std::string> files_in(const std::string& folder) {
-  const std::string index = folder + "/model.safetensors.index.json";
-  if (!std::filesystem::exists(index)) return {"model.safetensors"};
+const std::string& in_same_folder(const std::string& name) {
+  if (name.find('/') != std::string::npos) throw Error(name + " must be in the model's folder");
+  return name;
+}
+
+/// As in transformers, the file that the config names comes first, then a whole file, then shards.
+std::set<std::string> files_in(const std::string& folder, std::string chosen) {
+  const auto has = [&](const std::string& name) {
+    return std::filesystem::exists(folder + "/" + name);
+  };
+  if (has("adapter_config.json"))
+    throw Error(folder + " has an adapter_config.json; merge the adapter into the weights first");
+  const std::string whole = "model.safetensors", sharded = whole + ".index.json";
+  if (chosen.empty()) chosen = !has(whole) && has(sharded) ? sharded : whole;
+  if (!in_same_folder(chosen).ends_with(".index.json")) return {chosen};
+  const std::string index = folder + "/" + chosen;
   return reading(index, [&] {
     std::set<std::string> names;
     const Json shards = read_object(index).at("weight_map");
-    for (const std::string name : shards) {
-      if (name.find('/') != std::string::npos) throw Error("a shard must be in the same folder");
-      names.insert(name);
-    }
+    for (const std::string name : shards) names.insert(in_same_folder(name));
     return names;
   });
 }
@@ -92,17 +108,26 @@ int64_t rows_of(const Weight& weight) {
 
 }  // namespace
 
-WeightSource checkpoint_weights(const std::string& folder, kiln::Device& device) {
+WeightSource checkpoint_weights(const std::string& folder, const Config& config,
+                                kiln::Device& device) {
   Entries entries;
-  for (const std::string& name : files_in(folder)) {
+  for (const std::string& name : files_in(folder, config.weights_file)) {
     const std::string path = folder + "/" + name;
     reading(path, [&] { add_entries(path, entries); });
   }
-  return [entries, folder, &device](const Weight& weight) {
+  // Tying only supplies whichever of the two is missing. A checkpoint that has both keeps both.
+  if (config.tied && !entries.contains("embed_tokens.weight")) {
+    while (auto node = entries.extract("lm_head.weight")) {
+      node.key() = "embed_tokens.weight";
+      entries.insert(std::move(node));
+    }
+  }
+  const auto load = [entries, folder, &device](const Weight& weight) {
     std::vector<std::vector<uint16_t>> parts;
     for (const auto& [name, rows] : weight.parts) {
-      const auto found = entries.find(name);
+      const auto found = entries.find(key_of(name));
       if (found == entries.end()) throw Error(folder + " has no tensor " + name);
+      if (entries.count(found->first) > 1) throw Error(folder + " has more than one " + name);
       const Shape shape = shape_of(rows, weight.columns);
       const Entry& entry = found->second;
       parts.push_back(reading(entry.path + ": " + name, [&] { return elements_of(entry, shape); }));
@@ -118,15 +143,16 @@ WeightSource checkpoint_weights(const std::string& folder, kiln::Device& device)
     return kiln::Array::from_bytes(device, bf16, shape_of(rows_of(weight), weight.columns),
                                    std::as_bytes(std::span(joined)));
   };
+  return {load, config.tied && !entries.contains("lm_head.weight")};
 }
 
-WeightSource random_weights(kiln::Device& device) {
+WeightSource random_weights(const Config& config, kiln::Device& device) {
   std::vector<float> values(1'000'003);  // A prime period, so that rows differ.
   std::mt19937 engine(values.size());
   std::normal_distribution<float> normal(0, 0.02F);
   for (float& value : values) value = normal(engine);
   const kiln::Array period(device, bf16, {std::ssize(values)}, values);
-  return [period, &device](const Weight& weight) {
+  const auto load = [period, &device](const Weight& weight) {
     if (weight.columns == 0) {
       return kiln::Array(device, bf16, {rows_of(weight)}, std::vector<float>(rows_of(weight), 1));
     }
@@ -140,6 +166,7 @@ WeightSource random_weights(kiln::Device& device) {
     }
     return array;
   };
+  return {load, config.tied};
 }
 
 }  // namespace llama

@@ -6,6 +6,8 @@
 #include <string>
 #include <vector>
 
+#include "config.h"
+
 namespace llama {
 
 /// One bf16 array on the device, from the checkpoint's tensors, which are stacked.
@@ -20,11 +22,17 @@ struct Weight {
   bool alternating = false;  ///< The parts' rows take turns.
 };
 
-using WeightSource = std::function<kiln::Array(const Weight&)>;
+struct WeightSource {
+  std::function<kiln::Array(const Weight&)> load;
+  bool tied = false;  ///< The embeddings are also the last projection.
+
+  kiln::Array operator()(const Weight& weight) const { return load(weight); }
+};
 
 /// From the folder's model.safetensors, or from the shards that its index names.
-WeightSource checkpoint_weights(const std::string& folder, kiln::Device& device);
+WeightSource checkpoint_weights(const std::string& folder, const Config& config,
+                                kiln::Device& device);
 /// For timing a model of which only the sizes are at hand.
-WeightSource random_weights(kiln::Device& device);
+WeightSource random_weights(const Config& config, kiln::Device& device);
 
 }  // namespace llama

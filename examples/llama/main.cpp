@@ -21,11 +21,13 @@ using kiln::Error;
 
 constexpr const char* usage = R"(usage: llama FOLDER TOKEN... [OPTION...]
 Prints the ids of the tokens that follow a prompt, for a Llama checkpoint from Hugging Face.
-  --tokens N      how many to generate (16)
+  --tokens N      the most to generate (16); an end-of-text token stops it sooner
   --cache N       the most tokens in all; by default as many as are needed
   --logits FILE   write the logits that chose each token, as raw float32
   --bundle FILE   prefer the kernels that it has, such as tuned ones
-  --benchmark N   time a prompt of N tokens, and decoding after it, on random weights)";
+  --benchmark N   time a prompt of N tokens, and decoding after it, on random weights
+  --ignore-generation-config
+                  take the likeliest token whatever the model's settings, and go on past its end)";
 
 constexpr int64_t most_tokens = 1 << 17;
 
@@ -33,6 +35,8 @@ struct Request {
   std::string folder, logits, bundle;
   std::vector<int64_t> prompt;
   int64_t tokens = 16, cache = 0, benchmark = 0;
+  bool ignores_generation_config = false;
+  std::vector<int64_t> end_tokens;
 };
 
 int64_t number_in(const std::string& word) {
@@ -51,6 +55,8 @@ Request parse(const std::vector<std::string>& words) {
     const std::string& word = words[i];
     if (!word.starts_with("--"))
       request.prompt.push_back(number_in(word));
+    else if (word == "--ignore-generation-config")
+      request.ignores_generation_config = true;
     else if (++i == words.size())
       throw Error(word + " needs a value");
     else if (word == "--tokens")
@@ -91,9 +97,12 @@ void generate(const Request& request, llama::Model& model, kiln::Device& device,
   model.set_prompt(request.prompt);
   for (int64_t count = 0; count < request.tokens; ++count) {
     count == 0 ? model.prefill(device) : step();
-    if (request.logits.empty()) continue;
-    const std::vector<float> latest = model.logits();
-    logits.insert(logits.end(), latest.begin(), latest.end());
+    if (!request.logits.empty()) {
+      const std::vector<float> latest = model.logits();
+      logits.insert(logits.end(), latest.begin(), latest.end());
+    }
+    const std::vector<int64_t>& ends = request.end_tokens;
+    if (!ends.empty() && std::ranges::count(ends, model.last_token()) > 0) break;
   }
   const std::vector<int64_t> text = model.text();
   for (size_t i = request.prompt.size(); i < text.size(); ++i) {
@@ -156,12 +165,15 @@ int main(int argc, char** argv) try {
     request.prompt.push_back(i * 7919 % config.vocabulary);
   if (request.cache == 0) request.cache = std::ssize(request.prompt) + request.tokens;
   check(request, config);
+  if (request.benchmark == 0 && !request.ignores_generation_config)
+    request.end_tokens = llama::read_end_tokens(request.folder);
 
   kiln::Device& device = open_device();
   const kiln::Module kernels = kernels_for(request);
   llama::Model model(kernels, device, config,
-                     request.benchmark > 0 ? llama::random_weights(device)
-                                           : llama::checkpoint_weights(request.folder, device),
+                     request.benchmark > 0
+                         ? llama::random_weights(config, device)
+                         : llama::checkpoint_weights(request.folder, config, device),
                      request.cache);
   const auto step = llama::capture(device, [&](kiln::Stream stream) { model.decode(stream); });
   (request.benchmark > 0 ? benchmark : generate)(request, model, device, step);

@@ -44,7 +44,7 @@ Model::Model(const kiln::Module& kernels, kiln::Device& device, const Config& co
       capacity_((capacity + page_size - 1) / page_size * page_size),
       embeddings_(weights({{{"model.embed_tokens.weight", config.vocabulary}}, config.width})),
       last_norm_(weights({{{"model.norm.weight", config.width}}})),
-      last_projection_(config.tied
+      last_projection_(weights.tied
                            ? embeddings_
                            : weights({{{"lm_head.weight", config.vocabulary}}, config.width})),
       cos_(rotation_table(device, config, capacity_, std::cos)),
@@ -177,6 +177,10 @@ kiln::WorkspaceView Model::workspace() const {
 
 std::vector<int64_t> Model::text() const {
   return text_.strided({length_.integers()[0]}, {1}).integers();
+}
+
+int64_t Model::last_token() const {
+  return text_.strided({1}, {1}, length_.integers()[0] - 1).integers()[0];
 }
 
 int64_t Model::weight_bytes() const {

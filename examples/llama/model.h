@@ -21,8 +21,9 @@ class Model {
   /// Reads the last token.
   void decode(kiln::Stream stream) const;
 
-  /// These two wait for the device. The logits are those that chose the last token.
+  /// These three wait for the device. The logits are those that chose the last token.
   std::vector<int64_t> text() const;
+  int64_t last_token() const;
   std::vector<float> logits() const { return logits_.floats(); }
   /// How much of the weights one step of decoding reads.
   int64_t weight_bytes() const;
