@@ -23,6 +23,12 @@ from kiln._errors import InputError
 Gradients = dict[str, Any]
 Rule = Callable[..., Gradients]
 
+# The kernels that rules call, and how many outputs each then has.
+OUTPUTS = dict.fromkeys(["dropout", "matmul", "rope", "transpose"], 1)
+OUTPUTS |= dict.fromkeys(["cross_entropy_backward", "softmax_backward"], 1)
+OUTPUTS |= dict.fromkeys(["attention", "rms_norm_backward", "swiglu_backward"], 2)
+OUTPUTS |= dict.fromkeys(["attention_backward", "layer_norm_backward"], 3)
+
 _rules: dict[str, Rule] = {}
 
 

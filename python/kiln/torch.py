@@ -1,7 +1,6 @@
 """Kernels as PyTorch custom operators, which `torch.compile` traces with no graph break."""
 
 import contextlib
-import functools
 import itertools
 import operator
 import re
@@ -111,15 +110,7 @@ class _Operators:
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
         # An operator allocates its results, so a rule's wish for their layout is dropped.
-        return lambda *args, out=None, **kwargs: _backward_operator(name)(*args, **kwargs)
-
-
-@functools.cache
-def _backward_operator(name: str) -> Any:
-    pairs = dict.fromkeys(["attention", "rms_norm_backward", "swiglu_backward"], 2)
-    triples = dict.fromkeys(["attention_backward", "layer_norm_backward"], 3)
-    outputs = (pairs | triples).get(name, 1)
-    return custom_op(library[name], outputs=outputs, name=f"kiln_gradients::{name}")
+        return lambda *args, out=None, **kwargs: _backward_operators[name](*args, **kwargs)
 
 
 def _unused_name(kernel_name: str) -> str:
@@ -236,3 +227,11 @@ class _SymbolicEvaluator:
             for size in argument.shape if isinstance(argument, torch.Tensor) else [argument]:
                 if isinstance(size, torch.SymInt):
                     int(size)
+
+
+# Defined now, since a graph from PyTorch's disk cache calls them without having been traced.
+_backward_operators = {
+    name: custom_op(library[name], outputs=outputs, name=f"kiln_gradients::{name}")
+    for name, outputs in _gradients.OUTPUTS.items()
+    if name in library
+}

@@ -8,15 +8,18 @@ and runs the model's own code unless the kernel computes the same.
 # transformers is optional, so its classes have no types here.
 # mypy: disable-error-code="misc"
 
-import os
+import inspect
+import sys
+from types import FunctionType
 from typing import Any
 
 import torch
 import transformers
 from torch.autograd import forward_ad
+from torch.nn import functional
 from transformers.activations import ACT2FN
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
-from transformers.loss.loss_utils import ForCausalLMLoss
+from transformers.loss import loss_utils
 from transformers.models.llama import modeling_llama as llama
 
 from kiln import library
@@ -25,9 +28,12 @@ from kiln._errors import InputError
 
 __all__ = ["accelerate"]
 
+_LOSS = loss_utils.ForCausalLMLoss
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 _SILUS = (torch.nn.SiLU, type(ACT2FN["silu"]))
-_FOLDERS = tuple(os.path.dirname(package.__file__) + os.sep for package in (torch, transformers))
+# transformers wraps its functions with Hugging Face's package `kernels`, if that is installed.
+_HAS_HUB_KERNELS = hasattr(sys.modules.get("kernels"), "kernelize")
+_PACKAGES = {"torch", "transformers", *(["kernels"] if _HAS_HUB_KERNELS else [])}
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 # What models pass to attention, and sdpa ignores. Any other argument may change the result.
 _IGNORED_BY_SDPA = {"position_ids", "cache_position", "use_cache", "num_items_in_batch"}
@@ -48,15 +54,23 @@ def accelerate(model: Any) -> Any:
         # The hooks of `device_map` wrap the method that the module had when they were added.
         if getattr(vars(module).get("_old_forward"), "__func__", None) is base.forward:
             module._old_forward = type(module).forward.__get__(module)
-    if isinstance(model, llama.LlamaForCausalLM) and model.loss_function is ForCausalLMLoss:
+    if isinstance(model, llama.LlamaForCausalLM) and model.loss_function is _LOSS:
         model.loss_function = _loss
     return model
 
 
 def _is_original(*functions: Any) -> bool:
-    """False for a function that another package has put in the place of the library's own."""
-    codes = (getattr(function, "__code__", None) for function in functions)
-    return all(code and code.co_filename.startswith(_FOLDERS) for code in codes)
+    """False if another package has replaced or wrapped one of the functions."""
+
+    def is_original(function: Any) -> bool:
+        if inspect.isbuiltin(function):
+            return True
+        # A wrapper copies `__module__`, so ask where the code itself is from.
+        home = getattr(function, "__globals__", {}).get("__name__", type(function).__module__)
+        inner = getattr(function, "__wrapped__", None)
+        return home.partition(".")[0] in _PACKAGES and (inner is None or is_original(inner))
+
+    return all(map(is_original, functions))
 
 
 def _is_untouched(module: Any) -> bool:
@@ -107,7 +121,8 @@ def _project(layer: Any, x: Any) -> Any:
     if type(layer) is not torch.nn.Linear or not _is_untouched(layer):
         return layer(x)
     weights = [layer.weight] if layer.bias is None else [layer.weight, layer.bias]
-    if not _suits_kernels(x, *weights) or torch.is_autocast_enabled(x.device.type):
+    is_plain = _suits_kernels(x, *weights) and _is_original(functional.linear)
+    if not is_plain or torch.is_autocast_enabled(x.device.type):
         return layer(x)
     return library.linear(x.contiguous(), layer.weight, bias=layer.bias)
 
@@ -125,47 +140,35 @@ class LlamaRotaryEmbedding(llama.LlamaRotaryEmbedding):
 
 
 class LlamaAttention(llama.LlamaAttention):
-    def forward(
-        self,
-        hidden_states: Any,
-        position_embeddings: Any = None,
-        attention_mask: Any = None,
-        past_key_values: Any = None,
-        **kwargs: Any,
-    ) -> Any:
-        if not (_suits_kernels(hidden_states) and _is_original(super().forward)):
-            return super().forward(
-                hidden_states, position_embeddings, attention_mask, past_key_values, **kwargs
-            )
-        q, k, v = (
-            layer(hidden_states).unflatten(-1, (-1, self.head_dim)).transpose(1, 2)
-            for layer in (self.q_proj, self.k_proj, self.v_proj)
-        )
-        q, k = _rotate(q, k, position_embeddings)
-        if past_key_values is not None:
-            k, v = past_key_values.update(k, v, self.layer_idx)
-        attend = llama.ALL_ATTENTION_FUNCTIONS.get_interface(
-            self.config._attn_implementation, llama.eager_attention_forward
-        )
-        if attend is sdpa_attention_forward and _is_original(attend):
-            attend = _attend
-        dropout = self.attention_dropout if self.training else 0.0
-        attended, weights = attend(
-            self, q, k, v, attention_mask, dropout=dropout, scaling=self.scaling, **kwargs
-        )
-        return self.o_proj(attended.reshape(*hidden_states.shape[:-1], -1).contiguous()), weights
+    """Runs transformers' own code, which changes with each release, with two names rebound."""
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        forward = super().forward
+        if not (_suits_kernels() and _is_original(forward)):
+            return forward(*args, **kwargs)
+        own = inspect.unwrap(forward.__func__)
+        names = dict(own.__globals__)
+        # The wrappers that this skips accept the cache under its former name.
+        caches = (n for n, value in kwargs.items() if isinstance(value, transformers.Cache))
+        if any(name not in own.__code__.co_varnames for name in caches):
+            return forward(*args, **kwargs)
+        if isinstance(kwargs.get("position_embeddings"), _RepeatedTables):
+            names["apply_rotary_pos_emb"] = _rotate
+        if self.config._attn_implementation == "sdpa":
+            names["ALL_ATTENTION_FUNCTIONS"] = _ATTENTION_FUNCTIONS
+        rebound = FunctionType(own.__code__, names, None, own.__defaults__, own.__closure__)
+        return rebound(self, *args, **kwargs)
 
 
-def _rotate(q: Any, k: Any, tables: Any) -> Any:
-    cos, sin = tables
+def _rotate(q: Any, k: Any, cos: Any, sin: Any) -> Any:
     if not (
-        isinstance(tables, _RepeatedTables)
-        and _is_original(llama.apply_rotary_pos_emb, llama.rotate_half)
+        _is_original(llama.apply_rotary_pos_emb, llama.rotate_half)
         and _suits_kernels(q, k, cos, sin)
         and cos.shape[-1] == q.shape[-1]
+        and not cos.requires_grad
     ):
         return llama.apply_rotary_pos_emb(q, k, cos, sin)
-    cos, sin = (table[:, :, None, : q.shape[-1] // 2] for table in tables)
+    cos, sin = (table[:, :, None, : q.shape[-1] // 2] for table in (cos, sin))
     # The heads of a token stay side by side in memory.
     return [library.rope(x.transpose(1, 2), cos, sin).transpose(1, 2) for x in (q, k)]
 
@@ -174,19 +177,27 @@ def _attend(
     module: Any, q: Any, k: Any, v: Any, mask: Any, dropout: Any, scaling: float, **kwargs: Any
 ) -> Any:
     """`sdpa_attention_forward`, on Kiln's kernel where causality is the only mask."""
-    if torch.is_autocast_enabled(q.device.type) and q.dtype in _FLOATS:
-        q, k, v = (x.to(torch.get_autocast_dtype(q.device.type)) for x in (q, k, v))
+    sdpa = llama.ALL_ATTENTION_FUNCTIONS["sdpa"]
     given = {name for name, value in kwargs.items() if value is not None}
-    is_plain = mask is None and not dropout and given <= _IGNORED_BY_SDPA | {"is_causal"}
-    if not (is_plain and q.shape[-1] <= 256 and _suits_kernels(q, k, v)):
-        return sdpa_attention_forward(
-            module, q, k, v, mask, dropout=dropout, scaling=scaling, **kwargs
-        )
+    is_plain = (
+        sdpa is sdpa_attention_forward
+        and _is_original(sdpa, functional.scaled_dot_product_attention)
+        and (mask is None and not dropout and q.shape[-1] <= 256)
+        and given <= _IGNORED_BY_SDPA | {"is_causal"}
+    )
+    if is_plain and torch.is_autocast_enabled(q.device.type) and q.dtype in _FLOATS:
+        q, k, v = (x.to(torch.get_autocast_dtype(q.device.type)) for x in (q, k, v))
+    if not (is_plain and _suits_kernels(q, k, v)):
+        return sdpa(module, q, k, v, mask, dropout=dropout, scaling=scaling, **kwargs)
     is_causal = kwargs["is_causal"] if "is_causal" in given else module.is_causal
     # With no mask, one query sees every key, and several are the first of their sequence.
     causal = bool(is_causal) and q.shape[2] > 1
     out = library.attention(q, k, v, causal=causal, scale=scaling, out=torch.empty_like(q))
     return out.transpose(1, 2), None
+
+
+_ATTENTION_FUNCTIONS = transformers.AttentionInterface()
+_ATTENTION_FUNCTIONS["sdpa"] = _attend
 
 
 def _loss(
@@ -199,12 +210,13 @@ def _loss(
     **kwargs: Any,
 ) -> Any:
     given = labels if shift_labels is None else shift_labels
-    if not (_suits_kernels(logits) and given.dtype == torch.int64):
-        return ForCausalLMLoss(
+    steps = (_LOSS, loss_utils.fixed_cross_entropy, functional.cross_entropy)
+    if not (_suits_kernels(logits) and given.dtype == torch.int64 and _is_original(*steps)):
+        return _LOSS(
             logits, labels, vocab_size, num_items_in_batch, ignore_index, shift_labels, **kwargs
         )
     if shift_labels is None:
-        shift_labels = torch.nn.functional.pad(labels, (0, 1), value=ignore_index)[..., 1:]
+        shift_labels = functional.pad(labels, (0, 1), value=ignore_index)[..., 1:]
     target = shift_labels.flatten().to(logits.device)
     options = {"ignore_index": ignore_index, "reduce": num_items_in_batch is None, "upcast": True}
     loss = library.cross_entropy(logits.reshape(-1, vocab_size), target, **options)

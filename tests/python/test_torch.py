@@ -137,6 +137,20 @@ def test_custom_operators_pass_pytorchs_own_checks(kernels, x):
         custom_op(kernels.increment, outputs=0, mutates=["y"])
 
 
+def test_a_compiled_operator_may_write_its_input(kernels, x):
+    increment = custom_op(kernels.increment, outputs=0, mutates=["x"])
+
+    @torch.compile(backend="aot_eager", fullgraph=True)
+    def function(v):
+        changed = v * 2
+        increment(changed)
+        return changed
+
+    assert torch.equal(function(x), 2 * x + 1)
+    with pytest.raises(RuntimeError, match="no backward pass"):
+        function(x.requires_grad_()).sum().backward()
+
+
 def test_one_compiled_graph_serves_every_length(kernels, x):
     affine, split = custom_op(kernels.affine), custom_op(kernels.half_and_negated, outputs=2)
     graphs = []

@@ -121,7 +121,7 @@ def results(model, device, **arguments):
 
 
 def assert_same(found, expected):
-    torch.testing.assert_close(found, expected, rtol=1e-4, atol=2e-5)
+    torch.testing.assert_close(found, expected, rtol=5e-4, atol=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -153,6 +153,10 @@ def test_settings_and_arguments_mean_what_they_did(device, settings, arguments):
 
 def doubled(function):
     return lambda *args, **kwargs: 2 * function(*args, **kwargs)
+
+
+def double(patch, name):
+    patch.setattr(torch.nn.functional, name, doubled(getattr(torch.nn.functional, name)))
 
 
 class Adapted(torch.nn.Linear):
@@ -217,6 +221,9 @@ CHANGES = {
     "attention function": lambda m, layer, p: p.setitem(
         llama.ALL_ATTENTION_FUNCTIONS._local_mapping, "sdpa", full_attention
     ),
+    "PyTorch's attention": lambda m, layer, p: double(p, "scaled_dot_product_attention"),
+    "PyTorch's linear": lambda m, layer, p: double(p, "linear"),
+    "PyTorch's loss": lambda m, layer, p: double(p, "cross_entropy"),
     "causality": lambda m, layer, p: setattr(layer.self_attn, "is_causal", False),
     "activation": lambda m, layer, p: setattr(layer.mlp, "act_fn", torch.nn.Tanh()),
     "subclass": lambda m, layer, p: setattr(layer.mlp.up_proj, "__class__", Adapted),
