@@ -43,7 +43,7 @@ void add_entries(const std::string& path, Entries& entries) {
     entries.emplace(key_of(name), Entry{path, start, size - start, description});
 }
 
-const std::string& in_same_folder(const std::string& name) {
+std::string in_same_folder(const std::string& name) {
   if (name.find('/') != std::string::npos) throw Error(name + " must be in the model's folder");
   return name;
 }

@@ -104,13 +104,14 @@ def test_scales_may_be_powers_of_two(x):
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 def test_a_tracer_never_misses_a_call(kernels, x):
     from torch.fx.experimental.proxy_tensor import make_fx
+    from torch.utils.flop_counter import FlopCounterMode
 
     op = custom_op(kernels.affine)
     for trace in (lambda f: make_fx(f)(x), lambda f: torch.jit.trace(f, x)):
         with pytest.raises(kiln.InputError, match="custom_op"):
             trace(lambda v: kernels.affine(v))
         assert torch.equal(trace(lambda v: op(v))(x + 1), 2 * x + 2)
-    with torch.utils.flop_counter.FlopCounterMode(display=False):
+    with FlopCounterMode(display=False):
         assert torch.equal(kernels.affine(x), 2 * x)
     with torch.device("meta"):
         assert torch.equal(kernels.affine(x), 2 * x)
