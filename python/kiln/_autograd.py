@@ -12,7 +12,7 @@ from torch.autograd import forward_ad
 from kiln import _gradients, library
 from kiln._core import Kernel
 from kiln._errors import InputError
-from kiln._frameworks import Torch
+from kiln._frameworks import Torch, is_tensor
 
 _parameters = {name: library[name].parameters for name in library}
 
@@ -37,7 +37,7 @@ def call(kernel: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any], adapter:
     if not needs_gradient(tensors):
         return kernel._launch(*args, **kwargs)
     rule = _gradients.rule_for(kernel)
-    if rule and len(tensors) == sum(hasattr(value, "__dlpack__") for value in given):
+    if rule and len(tensors) == sum(map(is_tensor, given)):
         arguments = _by_name(kernel, args, kwargs)
         if arguments.get("seed", 0) is None:
             arguments["seed"] = adapter.seed(tensors[0], kernel.name)

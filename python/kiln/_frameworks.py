@@ -72,6 +72,12 @@ def is_a(value: Any, module: str, name: str) -> bool:
     return module in sys.modules and isinstance(value, getattr(sys.modules[module], name))
 
 
+def is_tensor(value: Any) -> bool:
+    """NumPy's scalars and their types have `__dlpack__` too in recent versions."""
+    is_scalar = isinstance(value, type) or is_a(value, "numpy", "generic")
+    return hasattr(value, "__dlpack__") and not is_scalar
+
+
 def number(value: Any) -> int | float:
     if isinstance(value, numbers.Integral) or is_a(value, "numpy", "bool_"):
         return int(value)
@@ -270,4 +276,4 @@ def adapter_for(value: Any) -> Dlpack | None:
     ]:
         if is_a(value, *kind):
             return adapter()
-    return Dlpack() if hasattr(value, "__dlpack__") else None
+    return Dlpack() if is_tensor(value) else None
