@@ -1,7 +1,10 @@
+find_package(Python3 3.10 REQUIRED COMPONENTS Interpreter)
+add_test(NAME assembler-choice COMMAND Python3::Interpreter -B -m pytest -q -p no:cacheprovider
+  ${CMAKE_CURRENT_SOURCE_DIR}/test_assembler.py)
+
 if(NOT TARGET kiln-python OR NOT TARGET kiln-kernels OR NOT TARGET kiln-command)
   return()
 endif()
-find_package(Python3 3.10 REQUIRED COMPONENTS Interpreter)
 
 add_test(NAME packages COMMAND Python3::Interpreter -B -m pytest -q -p no:cacheprovider
   ${CMAKE_CURRENT_SOURCE_DIR}/test_packages.py)

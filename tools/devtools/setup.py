@@ -1,6 +1,7 @@
 """Installs what Kiln needs and the machine lacks: from apt, then pip, then conda-forge."""
 
 import os
+import re
 import shutil
 import sys
 import tempfile
@@ -44,7 +45,7 @@ FRAMEWORKS = {
 CONDA = next(filter(None, map(shutil.which, ["micromamba", "mamba", "conda"])), None)
 CONDA_FORGE = ["--override-channels", "-c", "conda-forge"]
 
-# Wheel: files that show it to be there already, perhaps in a CUDA toolkit.
+# Wheel: files that show it to be there already, perhaps in a CUDA 13 toolkit.
 NVIDIA_WHEELS = {
     "nvidia-nvptxcompiler==13.0.*": ["include/nvPTXCompiler.h", "lib/libnvptxcompiler_static.a"],
     "nvidia-nvvm==13.0.*": ["nvvm/libdevice/libdevice.10.bc"],
@@ -52,6 +53,10 @@ NVIDIA_WHEELS = {
     "nvidia-cuda-runtime==13.0.*": ["include/cuda.h", "include/cuda_fp16.h"],
     "nvidia-nvtx==13.0.*": ["include/nvtx3"],
 }
+
+# The tests hold Kiln's PTX to this assembler, which is that of the oldest driver supported.
+OLDEST_PTXAS_WHEEL = "nvidia-cuda-nvcc-cu12==12.0.*"
+OLDEST_PTXAS = DEPS / "cuda-12.0/ptxas"
 
 # Debian 12's are too old. Header: the conda-forge package, and the source and its tag.
 CPP_LIBRARIES = {
@@ -105,20 +110,34 @@ def install_python_modules() -> Path:
     return python
 
 
+def is_cuda_13(toolkit: Path) -> bool:
+    header = toolkit / "include/cuda.h"
+    version = rb"#define CUDA_VERSION +13\d{3}"
+    return header.exists() and re.search(version, header.read_bytes()) is not None
+
+
 def has_cuda_file(name: str) -> bool:
-    roots = [DEPS, Path(os.environ.get("CUDA_HOME", DEPS)), Path("/usr/local/cuda")]
-    return any((root / at / name).exists() for root in roots for at in ("", "targets/x86_64-linux"))
+    """An older toolkit does not count, here or in third_party/assembler.cmake."""
+    toolkits = [Path(os.environ.get("CUDA_HOME", DEPS)), Path("/usr/local/cuda")]
+    places = ("", "targets/x86_64-linux")
+    roots = [DEPS, *(root for root in toolkits if any(is_cuda_13(root / at) for at in places))]
+    return any((root / at / name).exists() for root in roots for at in places)
+
+
+def install_from_wheel(python: Path, wheel: str, part: str, destination: Path) -> None:
+    announce("pip", [wheel])
+    with tempfile.TemporaryDirectory(dir=DEPS) as folder:
+        pip = [python, "-m", "pip", "install", "-q", "--disable-pip-version-check"]
+        run(*pip, "--no-deps", "--target", folder, wheel)
+        shutil.copytree(Path(folder, part), destination, dirs_exist_ok=True)
 
 
 def install_nvidia_files(python: Path) -> None:
     for wheel, names in NVIDIA_WHEELS.items():
-        if all(map(has_cuda_file, names)):
-            continue
-        announce("pip", [wheel])
-        with tempfile.TemporaryDirectory(dir=DEPS) as folder:
-            pip = [python, "-m", "pip", "install", "-q", "--disable-pip-version-check"]
-            run(*pip, "--no-deps", "--target", folder, wheel)
-            shutil.copytree(Path(folder, "nvidia/cu13"), DEPS, dirs_exist_ok=True)
+        if not all(map(has_cuda_file, names)):
+            install_from_wheel(python, wheel, "nvidia/cu13", DEPS)
+    if not OLDEST_PTXAS.exists():
+        install_from_wheel(python, OLDEST_PTXAS_WHEEL, "nvidia/cuda_nvcc/bin", OLDEST_PTXAS.parent)
 
 
 def build_from_source(url: str, tag: str) -> None:
