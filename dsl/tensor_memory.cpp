@@ -81,6 +81,8 @@ void start(mlir::Value a, mlir::Value a_column, const Shape& left, DType type, c
            name_of(sums.dtype));
   if (left[1] * size_of(type) % 32 != 0 || right[1] % 8 != 0 || (sums.pair && right[1] > 128))
     reject("start_mma: K must be a multiple of 32 bytes and N of 8, and a pair's N at most 256");
+  if (integers && sums.pair && sums.shape[1] % 32 != 0)
+    reject("start_mma: with integers, a pair's N must be a multiple of 32, not {}", sums.shape[1]);
   llvm::SmallVector<mlir::Value> scales;
   Formats formats{name_of(type)};
   if (options.scales) {

@@ -8,10 +8,14 @@ namespace kiln::ir {
 
 int64_t instruction_columns(CellsMmaOp op) {
   const int64_t n = shape_of(op.getB())[1];
-  const int64_t most = op.getCells().getDefiningOp<CellsOp>().getPair() ? 128 : 256;
+  CellsOp sums = op.getCells().getDefiningOp<CellsOp>();
   const bool integers = op.getAType() == "i8" || op.getAType() == "u8";
-  int64_t width = std::min(n, most);
-  while (n % width != 0 || width % (integers && width > 32 ? 16 : 8) != 0) --width;
+  const bool coarse = (integers && sums.getPair()) ||
+                      (isa<CellsType>(op.getA().getType()) && suits_a_in_cells(sums.getRows(), n) &&
+                       instruction_rows(sums.getRows()) == 128);
+  const auto step = [&](int64_t width) { return coarse || (integers && width > 32) ? 16 : 8; };
+  int64_t width = std::min<int64_t>(n, sums.getPair() ? 128 : 256);
+  while (n % width != 0 || width % step(width) != 0) --width;
   return width;
 }
 

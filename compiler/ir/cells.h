@@ -19,6 +19,11 @@ inline int64_t columns_taken(CellsOp cells) {
 }
 /// The rows of A that one instruction takes from each block.
 inline int64_t instruction_rows(int64_t rows) { return rows % 128 == 0 ? 128 : 64; }
+/// The PTX ISA allows any multiple of 8 columns, but with 128 rows of A in tensor memory CUTLASS
+/// uses only multiples of 16. Where the compiler has the choice, it keeps to those.
+inline bool suits_a_in_cells(int64_t rows, int64_t columns) {
+  return instruction_rows(rows) == 64 || columns % 16 == 0;
+}
 /// The columns of B that one instruction takes from each block.
 int64_t instruction_columns(CellsMmaOp op);
 

@@ -75,6 +75,9 @@ void allocate_cells(LaunchOp launch) {
     if (uses_pairs(launch) && matrix.op.getTransient())
       fail(matrix.op, "mma: a launch with paired tensor memory can have no other kind of product");
   }
+  for (CellsMmaOp product : collect<CellsMmaOp>(launch))
+    if (uses_pairs(launch) && !product.getCells().getDefiningOp<CellsOp>().getPair())
+      fail(product, "start_mma: in a launch with paired tensor memory, all sums must be paired");
 
   const int64_t columns =
       static_cast<int64_t>(llvm::PowerOf2Ceil(std::max(total, least_allocation)));

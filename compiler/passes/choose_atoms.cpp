@@ -94,7 +94,9 @@ void prepare_warpgroup(MmaOp op, const Product& product) {
   bool must_finish = !op.getAsync();
   for (int side : {0, 1}) {
     Value factor = op->getOperand(side);
-    bool to_shared = side == 1 || comes_from_memory(factor);
+    const bool needs_shared = side == 1 || (sums_in_tensor_memory(product.atom) &&
+                                            !suits_a_in_cells(product.m, product.n));
+    bool to_shared = needs_shared || comes_from_memory(factor);
     if (!is_tile(factor)) {
       // Only 16-bit factors can have M or N innermost; others are transposed through registers.
       const Access access(factor);
@@ -103,7 +105,7 @@ void prepare_warpgroup(MmaOp op, const Product& product) {
           fixed_inner_axis(access.alloc).value_or(depth) == depth)
         continue;
       factor = load_window(builder, op.getLoc(), factor);
-      to_shared = side == 1;
+      to_shared = needs_shared;
       must_finish = true;
     }
     must_finish |= to_shared && op->getParentOfType<LoopLikeOpInterface>() &&

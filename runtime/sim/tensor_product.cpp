@@ -56,8 +56,14 @@ class Product {
             "its types do not suit the instruction's kind");
     require(rows_ == 128 || (rows_ == 64 && (!scaled() || blocks_.size() == 2)),
             "there is no such M");
-    require(columns_ > 0 && columns_ <= max_product_columns && columns_ % (8 * blocks_.size()) == 0,
+    require(columns_ > 0 && columns_ <= max_product_columns && columns_ % column_step() == 0,
             "there is no such N");
+    require(
+        d_type_ != Type::f16 || in.mode == f8f6f4 || (a_type_ == Type::f16 && b_type_ == Type::f16),
+        "only f16, and floats of up to 8 bits, can be summed in f16");
+    require(in.mode != kind_i8 || field(13, 2) == 0, "integers cannot be negated");
+    require(!scaled() || field(23, 1) != 0 || in.count == 4,
+            "ue4m3 scales go only with kind::mxf4nvf4 and blocks of 16");
     require(field(2, 1) == 0 && !(scaled() && field(31, 1) != 0),
             "the simulator has no sparse form, and none with K = 96");
     require(field(15, 2) == 0 || (in.mode != kind_tf32 && in.mode < mxf4),
@@ -102,6 +108,13 @@ class Product {
   }
   Word address(Input operand) const { return warp_.address(in_, operand, thread_); }
   bool scaled() const { return in_.mode >= mxf8f6f4; }
+  /// What N must be a multiple of.
+  int column_step() const {
+    const bool paired = blocks_.size() == 2;
+    const bool coarse = (in_.mode == kind_i8 && (paired || columns_ > 32)) ||
+                        (field(16, 1) != 0 && bits_of(b_type_) == 8);
+    return (coarse ? 16 : 8) * (paired ? 2 : 1);
+  }
   bool adds() const { return warp_.row(in_, accumulates)[thread_] & 1; }
   bool splits_columns() const { return rows_ == 64 && blocks_.size() == 2; }
   uint32_t lane_of(int row) const {

@@ -1,5 +1,7 @@
 // Tensor memory, where the compiler chooses it and where the author does.
 #include <catch2/generators/catch_generators.hpp>
+#include <regex>
+#include <set>
 
 #include "kiln/runtime/plan.h"
 #include "kiln/tests/sim/support.h"
@@ -183,10 +185,37 @@ TEST_CASE("the author can put a factor in tensor memory") {
   check_product(kernel, f16, 64, 32, 32, "tcgen05.st");
 }
 
+/// The N of each of a kernel's instructions whose A is in tensor memory, or else is not.
+std::set<int> widths_of(const Kernel& kernel, bool a_in_tensor_memory) {
+  const std::string ptx = kernel.known_variants().at(0)->ptx;
+  const std::regex product(R"(tcgen05\.mma\S* \[[^\]]*\], (.)[^,]*, b, 0x(\w+))");
+  std::set<int> widths;
+  for (std::sregex_iterator at(ptx.begin(), ptx.end(), product), end; at != end; ++at)
+    if (((*at)[1] == "[") == a_in_tensor_memory)
+      widths.insert(static_cast<int>(8 * (std::stoul((*at)[2], nullptr, 16) >> 17 & 63)));
+  return widths;
+}
+
+TEST_CASE("the compiler puts 128 rows of A in tensor memory only for multiples of 16 columns") {
+  const auto [m, n, from_cells, from_shared] =
+      GENERATE(Catch::Generators::table<int, int, std::set<int>, std::set<int>>(
+          {{128, 24, {}, {24}}, {128, 32, {32}, {}}, {64, 24, {24}, {}}}));
+  const Kernel kernel = jit([m = m, n = n](Tensor a, Tensor b) {
+    const Tensor c = output({m, n}, f32);
+    launch({.warps = 4}, [&] {
+      const Value left = -load(a.tile({m, 32}, {0, 0}));
+      store(c.tile({m, n}, {0, 0}), mma(left, b.tile({32, n}, {0, 0}), zeros({m, n}, f32)));
+    });
+  });
+  check_product(kernel, f16, m, n, 32, "tcgen05.mma", -1);
+  CHECK(widths_of(kernel, true) == from_cells);
+  CHECK(widths_of(kernel, false) == from_shared);
+}
+
 std::string refusal(const std::string& target, const std::function<void()>& body) {
   const Kernel kernel = jit([&] {
     output({1}, f32);
-    launch({.warps = 4}, body);
+    launch({.grid = 2, .warps = 4, .cluster = 2}, body);
   });
   return error_of(Error::Kind::bad_input, [&] { kernel.variant(target, call_with()); });
 }
@@ -211,6 +240,17 @@ TEST_CASE("mistakes with tensor memory are errors at the author's line") {
                                  tensor_memory({128, 32}, i32));
                      }),
              at_a_line && ContainsSubstring("these do: sm_100a"));
+  const auto paired_integers = [](int64_t n, bool paired_sums) {
+    return refusal("sm_100a", [=] {
+      store(tensor_memory({128, 32}, f32, {.pair = true}), 1.0);
+      start_mma(shared({128, 32}, i8), shared({32, paired_sums ? n / 2 : n}, i8),
+                tensor_memory({128, n}, i32, {.pair = paired_sums}));
+    });
+  };
+  for (const int64_t n : {16, 48, 80})
+    CHECK_THAT(paired_integers(n, true), at_a_line && ContainsSubstring("a multiple of 32"));
+  CHECK(paired_integers(96, true) == "no error");
+  CHECK_THAT(paired_integers(32, false), at_a_line && ContainsSubstring("all sums must be paired"));
 }
 
 }  // namespace
