@@ -1,6 +1,7 @@
 add_library(kiln-sim SHARED
   # From text to a program.
-  lexer.cpp parser.cpp module_data.cpp decoder.cpp operands.cpp specials.cpp
+  lexer.cpp constants.cpp term_parser.cpp parser.cpp vector_registers.cpp module_data.cpp
+  decoder.cpp operands.cpp specials.cpp
   # Instructions.
   atomic_ops.cpp barrier_ops.cpp collective_ops.cpp compare_ops.cpp control.cpp convert_ops.cpp
   copy_ops.cpp float_ops.cpp integer_ops.cpp launch_control.cpp matrix_ops.cpp mbarrier.cpp

@@ -258,7 +258,7 @@ void Decoder::decode_stack() {
 }
 
 Word Decoder::need_function(std::string_view name) {
-  const Function& function = module_.functions.at(name);
+  const Function& function = module_.functions.at(defining_name(module_, name));
   if (!function.has_body || function.is_entry)
     refuse("'" + printable(name) + "' is not a function that the file defines");
   if (std::find(functions_.begin(), functions_.end(), &function) == functions_.end())
@@ -275,7 +275,7 @@ void Decoder::pass(std::span<const Term> values, bool outward) {
   for (const Term& value : values) {
     const Variable* variable =
         value.kind == Term::Kind::name ? lookup(value.name).variable : nullptr;
-    const bool in_memory = space_of(value) == Space::local;
+    const bool in_memory = variable != nullptr && space_of(value) == Space::local;
     in.target = in_memory ? variable->bytes : sizeof(Word);
     if (used + in.target > transfer_bytes) refuse("a call may pass at most 1024 bytes");
     const Word slot = transfer_area_ + used;
@@ -394,9 +394,10 @@ void Decoder::decode_call() {
   if (!module_.functions.contains(callee.name))  // It may be any that a table holds.
     for (const auto& [name, variable] : module_.variables)
       for (const Term& term : variable.initializer)
-        if (const auto found = module_.functions.find(term.name);
-            found != module_.functions.end() && found->second.has_body && !found->second.is_entry)
-          need_function(term.name);
+        if (module_.functions.contains(term.name))
+          if (const Function& held = module_.functions.at(defining_name(module_, term.name));
+              held.has_body && !held.is_entry)
+            need_function(term.name);
 
   pass(arguments, true);
   const uint32_t destination = new_row();

@@ -73,10 +73,13 @@ Word convert(const Arguments& x) {
                                                        << bits_of(type);
 }
 
+// `target` is the width of each part.
 Word pack_saturated(const Arguments& x) {
-  const int bits = bits_of(x.in.type);
+  const int bits = x.in.target;
+  const int64_t most = low_bits(bits - is_signed(x.in.type));
   const auto part = [&](Word value) {
-    return saturate_integer(x.in.type, Type::s32, value) & low_bits(bits);
+    return std::clamp(sign_extend(value, 32), is_signed(x.in.type) ? ~most : 0, most) &
+           low_bits(bits);
   };
   return part(x.b) | part(x.a) << bits | x.c << (2 * bits);
 }
@@ -109,7 +112,11 @@ bool decode_convert(Decoder& d) {
   Instruction& in = d.in;
   in.saturate = d.take("sat");
   if (d.take("pack")) {
-    in.type = d.type({Type::u4, Type::s4, Type::u8, Type::s8, Type::u16, Type::s16});
+    const int two_bits = d.take_one_of({"u2", "s2"});
+    in.type = two_bits >= 0
+                  ? (two_bits == 0 ? Type::u4 : Type::s4)
+                  : d.type({Type::u4, Type::s4, Type::u8, Type::s8, Type::u16, Type::s16});
+    in.target = two_bits >= 0 ? 2 : bits_of(in.type);
     d.type({Type::s32});
     d.take("b32");
     d.simple(bits_of(in.type) == 16 ? 2 : 3);

@@ -165,8 +165,9 @@ void Decoder::emit(Handler handler) {
   in.outputs = 0;
 }
 
-uint32_t Decoder::emit_helper(Handler handler, uint32_t input) {
-  const Operand operands[] = {{new_row()}, {input}};
+uint32_t Decoder::emit_helper(Handler handler, std::initializer_list<uint32_t> inputs) {
+  std::vector<Operand> operands{{new_row()}};
+  for (const uint32_t row : inputs) operands.push_back({row});
   append({.run = handler, .outputs = 1}, operands);
   return operands[0].row;
 }

@@ -101,11 +101,13 @@ class Decoder {
   uint32_t constant_row(Word value);
   uint32_t special_row(std::string_view name);
   uint32_t variable_row(const Variable& variable, Word offset);
+  /// The address of `array[index]`.
+  uint32_t element_row(const Term& element);
   uint32_t local_offset(const Variable& variable);
   uint32_t shared_offset(const Variable& variable);
   Space home_of(const Variable& variable) const;
   /// An instruction that prepares an operand of the one being built.
-  uint32_t emit_helper(Handler handler, uint32_t input);
+  uint32_t emit_helper(Handler handler, std::initializer_list<uint32_t> inputs);
   void append(const Instruction& instruction, std::span<const Operand> operands);
 
   // Control flow and calls.
@@ -183,6 +185,8 @@ SpecialRow special_register(std::string_view name);
 
 /// `symbols` is in order of name.
 const Symbol* find_symbol(const std::vector<Symbol>& symbols, std::string_view name);
+/// A function's own name, or for an alias that of the function that it stands for.
+std::string_view defining_name(const Module& module, std::string_view function);
 Word function_address(const Module& module, std::string_view name);
 Word literal_bits(const Term& term, Type type, uint32_t line);
 

@@ -158,6 +158,10 @@ Word test_class(const Arguments& x) {
 
 }  // namespace
 
+double fused_doubles(double a, double b, double c, Round round) {
+  return round == Round::nearest ? std::fma(a, b, c) : evaluate_rounded(fma, a, b, c, round);
+}
+
 bool decode_float(Decoder& d) {
   Instruction& in = d.in;
   if (d.opcode == "testp") {

@@ -203,9 +203,29 @@ void emit_move(Decoder& d, std::span<const Term> to, uint32_t to_row, std::span<
   d.emit(to.size() > 1 ? unpack : from.size() > 1 ? pack : move_register);
 }
 
+/// Goes through spare registers, since the two vectors may share some in another order.
+void emit_vector_move(Decoder& d, size_t count) {
+  const std::span<const Term> to = Decoder::elements(d[0]), from = Decoder::elements(d[1]);
+  if (to.size() != count || from.size() != count) d.refuse("cannot move between these operands");
+  d.in.op = Op::move;
+  std::vector<uint32_t> spare;
+  for (const Term& term : from) {
+    d.output_row(spare.emplace_back(d.new_row()));
+    d.input(term, d.in.type);
+    d.emit(move_register);
+  }
+  for (size_t i = 0; i < count; ++i) {
+    d.output(to[i]);
+    d.input_row(spare[i]);
+    d.emit(move_register);
+  }
+}
+
 void decode_mov(Decoder& d) {
   d.in.type = d.type();
   d.expect_operands(2);
+  if (const int vector = d.take_one_of({"v2", "v4"}); vector >= 0)
+    return emit_vector_move(d, size_t{2} << vector);
   const std::span<const Term> to = Decoder::elements(d[0]), from = Decoder::elements(d[1]);
   if (to.empty() || from.empty()) d.refuse("a vector is empty");
   if (d.in.type != Type::b128) return emit_move(d, to, 0, from, 0);
@@ -309,6 +329,28 @@ Handler decode_arithmetic(Decoder& d) {
   return nullptr;
 }
 
+/// `lop3.or d|p, a, b, c, table, q` also sets p to `d != 0 || q`. Returns the handler of that step.
+Handler decode_tested_look_up(Decoder& d, bool with_and) {
+  d.in.type = d.type({Type::b32});
+  d.expect_operands(6);
+  if (d[0].kind != Term::Kind::pair) d.refuse("expected a result and a predicate");
+  const uint32_t bits = d.new_row();
+  d.output_row(bits);
+  for (size_t i = 1; i < 5; ++i) d.input(d[i]);
+  d.emit(each_lane<look_up_bits>);
+  d.output(d[0].parts[0]);
+  d.input_row(bits);
+  d.emit(move_register);
+  d.output(d[0].parts[1]);
+  d.input_row(bits);
+  d.input(d[5], Type::pred);
+  d.in.mode = with_and;
+  return lanewise([](Arguments x) -> Word {
+    const bool any = (x.a & low_bits(32)) != 0, other = (x.b & 1) != 0;
+    return x.in.mode != 0 ? any && other : any || other;
+  });
+}
+
 Handler decode_bitwise(Decoder& d) {
   const std::string_view op = d.opcode;
   const auto operands = [&](size_t count, Op kind = Op::compute) {
@@ -343,6 +385,8 @@ Handler decode_bitwise(Decoder& d) {
     return lanewise([](Arguments x) -> Word { return extend(x.in.type, x.a) == 0; });
   }
   if (op == "lop3") {
+    const int join = d.take_one_of({"or", "and"});
+    if (join >= 0) return decode_tested_look_up(d, join == 1);
     operands(4, Op::bitwise);
     return each_lane<look_up_bits>;
   }

@@ -9,6 +9,8 @@
 namespace kiln::sim {
 namespace {
 
+constexpr std::string_view byte_order_mark = "\xEF\xBB\xBF";
+
 bool is_digit(char c) { return c >= '0' && c <= '9'; }
 bool is_letter(char c) { return ((c | 32) >= 'a' && (c | 32) <= 'z') || c == '_' || c == '$'; }
 
@@ -25,6 +27,12 @@ std::string printable(std::string_view text, size_t limit) {
   return text.size() > limit ? result + "..." : result;
 }
 
+bool Lexer::at_line_marker() const {
+  size_t ahead = 1;
+  while (at(ahead) == ' ') ++ahead;
+  return is_digit(at(ahead)) || text_.substr(position_ + ahead).starts_with("line");
+}
+
 void Lexer::skip_blanks() {
   while (true) {
     const char c = at();
@@ -37,6 +45,10 @@ void Lexer::skip_blanks() {
       if (comment.starts_with("// kiln.")) notes.push_back(comment.substr(3));
       if (comment.ends_with(" inline asm")) in_inline_assembly = comment.starts_with("// begin");
       position_ = end;
+    } else if (c == '#' && at_line_marker()) {
+      position_ = std::min(text_.find('\n', position_), text_.size());
+    } else if (position_ == 0 && text_.starts_with(byte_order_mark)) {
+      position_ = byte_order_mark.size();
     } else if (c == '/' && at(1) == '*') {
       const size_t end = text_.find("*/", position_ + 2);
       if (end == std::string_view::npos) refuse_ptx(line_, "a comment is not closed");
@@ -96,7 +108,7 @@ Token Lexer::next() {
   token_ = {.line = line_};
   const char c = at();
   if (c == '\0' && position_ + 1 >= text_.size()) return previous;  // C strings end in a NUL.
-  if (is_digit(c)) {
+  if (is_digit(c) || (c == '.' && is_digit(at(1)))) {
     scan_number();
   } else if (is_letter(c) || c == '%') {
     token_.kind = Token::Kind::word;
@@ -111,7 +123,10 @@ Token Lexer::next() {
     ++position_;
   } else if (c > ' ' && c < 127) {
     token_.kind = Token::Kind::punctuation;
-    ++position_;
+    const bool doubled = at(1) == c && std::string_view("<>&|").find(c) != std::string_view::npos;
+    const bool compares =
+        at(1) == '=' && std::string_view("<>=!").find(c) != std::string_view::npos;
+    position_ += doubled || compares ? 2 : 1;
   } else {
     refuse_ptx(line_, "byte " + std::to_string(static_cast<unsigned char>(c)) + " is not PTX text");
   }

@@ -25,10 +25,14 @@ struct Token {
 /// Splits PTX into tokens. A word keeps its dotted suffixes, as in `ld.shared::cta.u32`.
 class Lexer {
  public:
-  explicit Lexer(std::string_view text) : text_(text) { next(); }
+  explicit Lexer(std::string_view text, uint32_t line = 1) : text_(text), line_(line) { next(); }
 
   const Token& peek() const { return token_; }
   Token next();
+  /// Another lexer, which starts at this token.
+  Lexer look_ahead() const {
+    return Lexer(text_.substr(position_ - token_.text.size()), token_.line);
+  }
 
   /// The comments that begin with "kiln.", without the slashes.
   std::vector<std::string_view> notes;
@@ -38,13 +42,15 @@ class Lexer {
   char at(size_t ahead = 0) const {
     return position_ + ahead < text_.size() ? text_[position_ + ahead] : '\0';
   }
+  /// Whether a `#` begins what the C preprocessor leaves, such as `# 12 "file"`.
+  bool at_line_marker() const;
   void skip_blanks();
   void scan_number();
   void scan_word(bool dotted);
 
   std::string_view text_;
   size_t position_ = 0;
-  uint32_t line_ = 1;
+  uint32_t line_;
   Token token_;
 };
 

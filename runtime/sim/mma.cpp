@@ -1,6 +1,4 @@
 // mma.sync: dense, sparse and block-scaled.
-#include <cmath>
-
 #include "kiln/runtime/sim/decoder.h"
 #include "kiln/runtime/sim/numbers.h"
 #include "kiln/runtime/sim/product.h"
@@ -76,9 +74,9 @@ Step multiply_doubles(Warp& warp, const Instruction& in, Lanes) {
       const int row = lane / 4, column = 2 * (lane % 4) + i % 2;
       double sum = as_double(warp.row(in, first_c + i)[lane]);
       for (int k = 0; k < static_cast<int>(in.target); ++k)
-        sum =
-            std::fma(as_double(warp.row(in, in.outputs + k / 4 * halves + i / 2)[4 * row + k % 4]),
-                     as_double(warp.row(in, first_b + k / 4)[4 * column + k % 4]), sum);
+        sum = fused_doubles(
+            as_double(warp.row(in, in.outputs + k / 4 * halves + i / 2)[4 * row + k % 4]),
+            as_double(warp.row(in, first_b + k / 4)[4 * column + k % 4]), sum, in.round);
       results[i][lane] = std::bit_cast<Word>(sum);
     }
   for (int i = 0; i < in.outputs; ++i)
@@ -161,7 +159,7 @@ bool decode_mma(Decoder& d) {
                : is_turings                     ? 75
                                                 : 80);
   if (kind >= 0) d.require_specific({120});
-  if (doubles) d.take("rn");
+  if (doubles) d.take_rounding();
 
   in.target = k;
   in.count = steps * m / 8;

@@ -50,8 +50,15 @@ const Symbol* find_symbol(const std::vector<Symbol>& symbols, std::string_view n
   return found != symbols.end() && found->name == name ? &*found : nullptr;
 }
 
+std::string_view defining_name(const Module& module, std::string_view function) {
+  const std::string_view other = module.functions.at(function).alias_of;
+  return other.empty() ? function : other;
+}
+
 Word function_address(const Module& module, std::string_view name) {
-  return std::distance(module.functions.begin(), module.functions.find(name)) + 1;
+  return std::distance(module.functions.begin(),
+                       module.functions.find(defining_name(module, name))) +
+         1;
 }
 
 Word literal_bits(const Term& term, Type type, uint32_t line) {
@@ -91,7 +98,8 @@ std::shared_ptr<ModuleData> make_module_data(const Module& module) {
   const auto initialize = [&](const Symbol& symbol, uint8_t* bytes) {
     const Variable& variable = module.variables.at(symbol.name);
     for (const Term& term : variable.initializer) {
-      const Word value = initial_value(module, *data, variable, term) >> term.shift;
+      Word value = initial_value(module, *data, variable, term);
+      if (term.byte >= 0) value = value >> 8 * term.byte & 0xFF;
       std::memcpy(bytes, &value, std::min(bytes_of(variable.type), 8));
       bytes += bytes_of(variable.type);
     }

@@ -35,6 +35,9 @@ Word from_double(Type type, double value, Rounding rounding = {});
 /// rounding the result to a narrower type is the same as rounding the exact one.
 double fused_for_rounding(double a, double b, double c, Round round);
 
+/// `a * b + c` in double precision, rounded once.
+double fused_doubles(double a, double b, double c, Round round);
+
 /// The operations of atom, red and cp.reduce.
 enum class Reduction : uint8_t { add, min, max, bit_and, bit_or, bit_xor, inc, dec, exchange, cas };
 Word reduce(Reduction reduction, Type type, Word old, Word value, bool flush);

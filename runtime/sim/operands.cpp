@@ -29,6 +29,10 @@ Step read_clock(Warp& warp, const Instruction& in, Lanes lanes) {
   return Step::next;
 }
 
+Step add_rows(Warp& warp, const Instruction& in, Lanes lanes) {
+  return lanewise([](Arguments x) { return x.a + x.b; })(warp, in, lanes);
+}
+
 }  // namespace
 
 const Term& Decoder::operator[](size_t index) const {
@@ -83,7 +87,7 @@ uint32_t Decoder::constant_row(Word value) {
 
 uint32_t Decoder::special_row(std::string_view name) {
   if (name == "%clock" || name == "%clock64" || name == "%globaltimer" || name == "%globaltimer_lo")
-    return emit_helper(read_clock, 0);
+    return emit_helper(read_clock, {0});
   if (const auto known = specials_.find(name); known != specials_.end()) return known->second;
   SpecialRow special = special_register(name);
   if (special.value == nullptr) refuse("'" + printable(name) + "' is not declared");
@@ -133,7 +137,7 @@ Space Decoder::home_of(const Variable& variable) const {
 }
 
 Space Decoder::space_of(const Term& term) {
-  const Variable* variable = term.kind == Term::Kind::name ? lookup(term.name).variable : nullptr;
+  const Variable* variable = term.name.empty() ? nullptr : lookup(term.name).variable;
   return variable == nullptr ? Space::generic : home_of(*variable);
 }
 
@@ -148,8 +152,9 @@ uint32_t Decoder::variable_row(const Variable& variable, Word offset) {
     case Space::local:
       if (variable.space == Space::param || function_->is_entry)
         return constant_row(local_offset(variable) + offset);
-      if (offset != 0) refuse("only an address can add to a function's local variable");
-      return register_row({&variable});  // The prologue has put its address there.
+      // The prologue has put its address in a register.
+      if (offset == 0) return register_row({&variable});
+      return emit_helper(add_rows, {register_row({&variable}), constant_row(offset)});
     case Space::shared: {
       if (variable.is_extern) {
         dynamic_alignment_ = std::max(dynamic_alignment_, variable.alignment);
@@ -175,7 +180,20 @@ uint32_t Decoder::variable_row(const Variable& variable, Word offset) {
   }
 }
 
+uint32_t Decoder::element_row(const Term& element) {
+  const Variable* array = lookup(element.name).variable;
+  if (array == nullptr || array->space == Space::generic)
+    refuse("'" + printable(element.name) + "' is not an array");
+  const Term& index = element.parts[0];
+  if (index.kind == Term::Kind::integer)
+    return variable_row(*array, index.bits * array->element_bytes);
+  // No array is long enough for the index to need more than 32 bits.
+  return emit_helper(lanewise([](Arguments x) { return x.a + sign_extend(x.b, 32) * x.c; }),
+                     {variable_row(*array, 0), row_of(index), constant_row(array->element_bytes)});
+}
+
 uint32_t Decoder::row_of(const Term& term, Type type) {
+  if (term.kind == Term::Kind::element && type != Type::b128) return element_row(term);
   if (term.kind == Term::Kind::vector && term.parts.size() == 1) return row_of(term.parts[0], type);
   if (term.kind != Term::Kind::name) {
     if (type == Type::b128) refuse("expected a .b128 register");
@@ -187,12 +205,13 @@ uint32_t Decoder::row_of(const Term& term, Type type) {
     refuse("expected a .b128 register");
   if (named.variable == nullptr) {
     if (module_.functions.contains(term.name)) return constant_row(need_function(term.name));
-    return special_row(term.name);
+    const uint32_t row = special_row(term.name);
+    return term.bits == 0 ? row : emit_helper(add_rows, {row, constant_row(term.bits)});
   }
   if (named.variable->space != Space::generic) return variable_row(*named.variable, term.bits);
-  if (term.bits != 0) refuse("only an address can add to a register");
   const uint32_t row = register_row(named);
-  return term.negated ? emit_helper(lanewise([](Arguments x) { return ~x.a; }), row) : row;
+  if (term.bits != 0) return emit_helper(add_rows, {row, constant_row(term.bits)});
+  return term.negated ? emit_helper(lanewise([](Arguments x) { return ~x.a; }), {row}) : row;
 }
 
 void Decoder::output_row(uint32_t row) {
@@ -243,10 +262,11 @@ void Decoder::simple(size_t count) {
 }
 
 Space Decoder::address(const Term& term, Space space) {
-  if (term.kind != Term::Kind::address || term.parts.empty() ||
-      term.parts[0].kind > Term::Kind::integer)
+  const bool is_element = term.kind == Term::Kind::element;
+  if (!is_element && (term.kind != Term::Kind::address || term.parts.empty() ||
+                      term.parts[0].kind > Term::Kind::integer))
     refuse("expected an address in brackets");
-  const Term& base = term.parts[0];
+  const Term& base = is_element ? term : term.parts[0];
   if (base.kind == Term::Kind::integer) {
     constant(base.bits);
     return space;
@@ -256,7 +276,9 @@ Space Decoder::address(const Term& term, Space space) {
   const Space home = space_of(base);
   if (home == Space::generic || space == home ||
       (space == Space::cluster && home == Space::shared)) {
-    pending_.push_back({row_of({.kind = Term::Kind::name, .name = base.name}, Type::b64),
+    pending_.push_back({is_element
+                            ? element_row(base)
+                            : row_of({.kind = Term::Kind::name, .name = base.name}, Type::b64),
                         static_cast<int32_t>(base.bits)});
     return space;
   }

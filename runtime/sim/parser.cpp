@@ -3,15 +3,15 @@
 #include <tuple>
 
 #include "kiln/runtime/error.h"
-#include "kiln/runtime/sim/lexer.h"
-#include "kiln/runtime/sim/syntax.h"
+#include "kiln/runtime/sim/term_parser.h"
+#include "kiln/runtime/sim/vector_registers.h"
 
 namespace kiln::sim {
 namespace {
 
 constexpr size_t max_text_bytes = size_t{256} << 20;
 constexpr uint64_t max_variable_bytes = uint64_t{1} << 30;
-constexpr int max_nesting = 64;
+constexpr size_t max_made_names = 1 << 18, max_made_name_bytes = 1024;
 
 using Kind = Token::Kind;
 
@@ -34,9 +34,9 @@ std::string unescape(std::string_view literal) {
   return printable(text, 1024);
 }
 
-class Parser {
+class Parser : TermParser {
  public:
-  explicit Parser(std::string_view text) : lexer_(text) {}
+  explicit Parser(std::string_view text) : TermParser(text) {}
 
   Module parse() {
     if (!accept(".version")) unexpected("'.version', which begins a PTX file");
@@ -48,51 +48,43 @@ class Parser {
   }
 
  private:
-  const Token& peek() const { return lexer_.peek(); }
-
-  bool accept(std::string_view text) {
-    if (peek().text != text) return false;
-    lexer_.next();
-    return true;
+  void parse_target() {
+    module_.target_line = peek().line;
+    module_.target = expect(Kind::word, "a target").text;
+    if (constexpr std::string_view synonym = "compute_"; module_.target.starts_with(synonym))
+      module_.target =
+          module_.keep("sm_" + std::string(module_.target.substr(synonym.size())), peek().line);
+    while (accept(",")) expect(Kind::word, "a target option");
   }
 
-  [[noreturn]] void unexpected(const std::string& wanted) const {
-    refuse_ptx(peek().line,
-               "expected " + wanted + ", but " +
-                   (peek().kind == Kind::end ? "the file ends"
-                                             : "found '" + printable(peek().text) + "'"));
+  void parse_alias() {
+    const Token alias = expect(Kind::word, "a function's name");
+    expect(",");
+    const auto declared = module_.functions.find(alias.text),
+               defined = module_.functions.find(expect(Kind::word, "a function's name").text);
+    expect(";");
+    if (declared == module_.functions.end() || declared->second.has_body ||
+        defined == module_.functions.end())
+      refuse_ptx(alias.line, ".alias takes two declared functions, the first without a body");
+    declared->second.alias_of = defined->first;
   }
 
-  void expect(std::string_view text) {
-    if (!accept(text)) unexpected("'" + std::string(text) + "'");
-  }
-
-  Token expect(Kind kind, const char* wanted) {
-    if (peek().kind != kind) unexpected(wanted);
-    return lexer_.next();
-  }
-
-  uint32_t parse_count() {
-    if (peek().bits > UINT32_MAX) unexpected("a number below 2^32");
-    return expect(Kind::integer, "a number").bits;
-  }
-
-  void skip_past(std::string_view text) {
-    while (!accept(text)) {
-      if (peek().kind == Kind::end) expect(text);
-      lexer_.next();
+  /// Such as `.attribute(.managed)` or `.attribute(.unified(1, 2))`, which change nothing here.
+  bool accept_attribute() {
+    if (!accept(".attribute")) return false;
+    expect("(");
+    for (int open = 1; open > 0; lexer_.next()) {
+      if (peek().kind == Kind::end) expect(")");
+      open += (peek().text == "(") - (peek().text == ")");
     }
-  }
-
-  void check_nesting(int depth) const {
-    if (depth > max_nesting) refuse_ptx(peek().line, "brackets nest more than 64 deep");
+    return true;
   }
 
   void parse_top_level() {
     if (accept(".target")) {
-      module_.target_line = peek().line;
-      module_.target = expect(Kind::word, "a target").text;
-      while (accept(",")) expect(Kind::word, "a target option");
+      parse_target();
+    } else if (accept(".alias")) {
+      parse_alias();
     } else if (accept(".address_size")) {
       if (!accept("64")) unexpected("64, the only address size supported");
     } else if (accept(".file")) {
@@ -151,16 +143,25 @@ class Parser {
     module_.locations.push_back(location);
   }
 
-  bool at_declaration() const {
+  bool at_declaration() const { return at_space() || peek().text == ".align"; }
+
+  bool at_space() const {
     const std::string_view text = peek().text;
     return text == ".reg" || text == ".param" || text == ".local" || text == ".shared" ||
            text == ".global" || text == ".const";
   }
 
+  uint32_t parse_alignment() {
+    if (!std::has_single_bit(peek().bits) || peek().bits > 65536)
+      unexpected("an alignment: a power of two up to 65536");
+    return parse_count();
+  }
+
   /// Everything before the name.
   Variable parse_variable_type() {
-    if (!at_declaration()) unexpected("a declaration");
     Variable variable{.line = peek().line};
+    if (accept(".align")) variable.alignment = parse_alignment();
+    if (!at_space()) unexpected("a declaration");
     const std::string_view space = lexer_.next().text;
     variable.space = space == ".param"    ? Space::param
                      : space == ".local"  ? Space::local
@@ -172,88 +173,130 @@ class Parser {
     bool is_pointer = false;  // What follows .ptr describes the memory pointed at.
     while (peek().kind == Kind::directive) {
       if (accept(".align")) {
-        if (!std::has_single_bit(peek().bits) || peek().bits > 65536)
-          unexpected("an alignment: a power of two up to 65536");
-        const uint32_t alignment = parse_count();
+        const uint32_t alignment = parse_alignment();
         if (!is_pointer) variable.alignment = alignment;
       } else if (accept(".ptr")) {
         is_pointer = true;
-      } else if (is_pointer && at_declaration()) {
+      } else if (is_pointer && at_space()) {
         lexer_.next();
-      } else if (accept(".attribute")) {
-        skip_past(")");
-      } else if (variable.space != Space::generic &&
-                 (peek().text == ".v2" || peek().text == ".v4")) {
+      } else if (peek().text == ".v2" || peek().text == ".v4") {
         elements = lexer_.next().text[2] - '0';
-      } else {
+      } else if (accept(".texref") || accept(".samplerref") || accept(".surfref")) {
+        variable.type = Type::b64;  // A handle. Only the instructions that use one are refused.
+      } else if (!accept_attribute()) {
         variable.type = type_named(peek().text.substr(1));
         if (variable.type == Type::none) unexpected("a type");
         lexer_.next();
       }
     }
-    variable.bytes = elements * bytes_of(variable.type);
+    variable.bytes = variable.element_bytes = elements * bytes_of(variable.type);
     if (variable.type == Type::none || (variable.bytes == 0 && variable.space != Space::generic))
       unexpected("a type");
     variable.alignment = std::max<uint32_t>(variable.alignment, variable.bytes);
+    if (variable.space == Space::generic && elements > 1) variable.components.resize(elements);
     return variable;
   }
 
   Variable parse_declarator(Variable variable) {
     variable.name = expect(Kind::word, "a name").text;
-    if (variable.space == Space::generic) {
-      if (accept("<")) {
-        variable.family_size = parse_count();
-        expect(">");
-      }
+    if (accept("<")) {
+      variable.family_size = parse_count();
+      expect(">");
       return variable;
     }
+    if (variable.space == Space::generic) return variable;
+    const auto grow = [&](uint64_t factor) {
+      if ((variable.bytes *= factor) > max_variable_bytes)
+        refuse_ptx(variable.line, "a variable may hold at most 1 GiB");
+    };
     bool unsized = false;
     while (accept("[")) {
-      unsized = peek().text == "]";
-      variable.bytes *= unsized ? 0 : parse_count();
-      if (variable.bytes > max_variable_bytes)
-        refuse_ptx(variable.line, "a variable may hold at most 1 GiB");
+      if (peek().text == "]")
+        unsized = true;
+      else
+        grow(parse_count());
       expect("]");
     }
-    if (accept("=")) {
-      flatten(parse_term(0), variable.initializer);
-      const uint64_t bytes = variable.initializer.size() * bytes_of(variable.type);
-      if (unsized) variable.bytes = bytes;
-      if (bytes > variable.bytes) refuse_ptx(variable.line, "the initializer is too long");
-    }
+    const Term values = accept("=") ? parse_initializer() : Term{.kind = Term::Kind::vector};
+    if (unsized) grow(values.parts.size());
+    flatten(values, variable.initializer);
+    if (variable.initializer.size() * bytes_of(variable.type) > variable.bytes)
+      refuse_ptx(variable.line, "the initializer is too long");
     return variable;
   }
 
-  static void flatten(Term term, std::vector<Term>& terms) {
-    if (term.kind != Term::Kind::vector) return terms.push_back(std::move(term));
-    for (Term& part : term.parts) flatten(std::move(part), terms);
+  /// The fields of a texture or a sampler, as in `{filter_mode = nearest}`, are dropped.
+  Term parse_initializer() {
+    Lexer ahead = lexer_.look_ahead();
+    if (ahead.next().text != "{" || ahead.next().kind != Kind::word || ahead.next().text != "=")
+      return parse_term(0);
+    skip_past("}");
+    return {.kind = Term::Kind::vector};
+  }
+
+  /// Like ptxas, this does not pad the rows that are short.
+  static void flatten(const Term& term, std::vector<Term>& terms) {
+    if (term.kind != Term::Kind::vector) return terms.push_back(term);
+    for (const Term& part : term.parts) flatten(part, terms);
   }
 
   std::vector<Variable> parse_declaration() {
     const Variable type = parse_variable_type();
     std::vector<Variable> variables;
-    do variables.push_back(parse_declarator(type));
-    while (accept(","));
+    do {
+      Variable variable = parse_declarator(type);
+      // Only a family of plain registers stays one.
+      const bool is_plain = variable.space == Space::generic && variable.components.empty();
+      const uint32_t members = is_plain ? 0 : std::exchange(variable.family_size, 0);
+      for (const std::string_view name : numbered(variable.name, members))
+        variables.emplace_back(variable).name = name;
+      if (members == 0) variables.push_back(std::move(variable));
+    } while (accept(","));
     expect(";");
     return variables;
   }
 
-  static void declare(NameScope& scope, const Variable& variable) {
-    auto& names = variable.family_size > 0 ? scope.families : scope.variables;
-    if (!names.emplace(variable.name, variable).second)
-      refuse_ptx(variable.line, "'" + printable(variable.name) + "' is declared twice");
+  std::vector<std::string_view> numbered(std::string_view stem, uint32_t count) {
+    std::vector<std::string_view> names;
+    while (names.size() < count)
+      names.push_back(module_.keep(std::string(stem) + std::to_string(names.size()), peek().line));
+    return names;
+  }
+
+  /// Returns the names that hold its value: its own, or those of its components.
+  std::vector<std::string_view> declare(Function& function, uint32_t scope, Variable variable) {
+    const std::string_view name = variable.name;
+    for (size_t i = 0; i < variable.components.size(); ++i) {
+      variable.components[i] =
+          module_.keep(std::string(name) + component_suffixes[i], variable.line);
+      declare(function, scope,
+              {.name = variable.components[i], .type = variable.type, .line = variable.line});
+      function.has_vector_registers = true;
+    }
+    if (variable.space == Space::global || variable.space == Space::constant) {
+      // Its data is the module's, under a name that no other variable can have.
+      variable.name = module_.keep(
+          std::string(name) + "#" + std::to_string(module_.made_names.size()), variable.line);
+      module_.variables[variable.name] = variable;
+    }
+    NameScope& names = function.scopes[scope];
+    if (!(variable.family_size > 0 ? names.families : names.variables)
+             .emplace(name, variable)
+             .second)
+      refuse_ptx(variable.line, "'" + printable(name) + "' is declared twice");
+    return variable.components.empty() ? std::vector{name} : variable.components;
   }
 
   std::vector<std::string_view> parse_parameters(Function& function) {
     std::vector<std::string_view> names;
     if (!accept("(") || accept(")")) return names;
     do {
-      if (peek().text != ".param" && (function.is_entry || peek().text != ".reg"))
-        unexpected("'.param'");
+      accept(".hidden");  // cuTile's tensor maps, which its launcher passes like any parameter.
       const Variable variable = parse_declarator(parse_variable_type());
+      if (variable.space != Space::param && (function.is_entry || variable.space != Space::generic))
+        refuse_ptx(variable.line, "a parameter must be declared with .param");
       if (variable.family_size > 0) unexpected("one name for each parameter");
-      declare(function.scopes[0], variable);
-      names.push_back(variable.name);
+      for (const std::string_view name : declare(function, 0, variable)) names.push_back(name);
     } while (accept(","));
     expect(")");
     return names;
@@ -279,7 +322,9 @@ class Parser {
         bounds.max_registers = parse_count();
       } else if (accept(".maxclusterrank")) {
         bounds.max_cluster_size = parse_count();
-      } else if (accept(".maxnctapersm") || accept(".abi_preserve") ||
+      } else if (accept(".blocksareclusters")) {
+        bounds.grid_counts_clusters = true;
+      } else if (accept(".maxnctapersm") || accept(".local_maxnreg") || accept(".abi_preserve") ||
                  accept(".abi_preserve_control")) {
         parse_count();
       } else if (accept(".pragma")) {
@@ -290,16 +335,17 @@ class Parser {
     }
   }
 
-  void parse_function() {
+  void parse_function(bool may_have_body = true) {
     Function function{.line = peek().line};
     function.is_entry = lexer_.next().text == ".entry";
     function.scopes.emplace_back();
+    accept_attribute();
     if (!function.is_entry) function.results = parse_parameters(function);
     function.name = expect(Kind::word, "the function's name").text;
     function.parameters = parse_parameters(function);
     parse_bounds(function.bounds);
     if (!accept(";")) {
-      expect("{");
+      expect(may_have_body ? "{" : ";");
       function.has_body = true;
       location_ = 0;
       parse_scope(function, 0, 0);
@@ -307,7 +353,7 @@ class Parser {
     Function& known = module_.functions[function.name];
     if (known.has_body && function.has_body)
       refuse_ptx(function.line, "'" + printable(function.name) + "' is defined twice");
-    if (!known.has_body) known = std::move(function);
+    if (!known.has_body && known.alias_of.empty()) known = std::move(function);
   }
 
   void parse_scope(Function& function, uint32_t scope, int depth) {
@@ -317,8 +363,13 @@ class Parser {
         function.scopes.push_back({.parent = scope});
         parse_scope(function, function.scopes.size() - 1, depth + 1);
       } else if (at_declaration()) {
-        for (const Variable& variable : parse_declaration())
-          declare(function.scopes[scope], variable);
+        for (Variable& variable : parse_declaration())
+          declare(function, scope, std::move(variable));
+      } else if (accept(".extern") || peek().text == ".func") {
+        if (peek().text != ".func") unexpected("'.func'");
+        parse_function(false);
+      } else if (accept(".target")) {
+        parse_target();
       } else if (accept(".loc")) {
         parse_location();
       } else if (accept(".file")) {
@@ -341,7 +392,7 @@ class Parser {
     if (statement.guard.empty() && accept(":")) {
       NameScope& names = function.scopes[scope];
       if (accept(".branchtargets")) {
-        names.branch_targets[statement.mnemonic] = parse_terms(";", 0);
+        names.branch_targets[statement.mnemonic] = parse_labels();
       } else if (accept(".callprototype") || accept(".calltargets")) {
         skip_past(";");
       } else if (!names.labels.emplace(statement.mnemonic, function.statements.size()).second) {
@@ -349,81 +400,42 @@ class Parser {
       }
       return;
     }
-    statement.terms = parse_terms(";", 0);
+    if (peek().kind == Kind::directive) {  // There may be blanks before a modifier.
+      std::string joined(statement.mnemonic);
+      while (peek().kind == Kind::directive) joined += lexer_.next().text;
+      statement.mnemonic = module_.keep(std::move(joined), statement.line);
+    }
+    statement.terms = parse_terms(";", 0, statement.mnemonic.starts_with("call"));
+    expand_vector_registers(module_, function, statement);
     function.statements.push_back(std::move(statement));
   }
 
-  std::vector<Term> parse_terms(std::string_view closer, int depth) {
-    std::vector<Term> terms;
-    if (accept(closer)) return terms;
-    terms.reserve(4);
-    do terms.push_back(parse_term(depth + 1));
-    while (accept(","));
-    expect(closer);
-    return terms;
-  }
-
-  Term parse_term(int depth) {
-    Term term = parse_product(depth);
-    while (peek().text == "+" || peek().text == "-") {
-      const bool minus = lexer_.next().text == "-";
-      const Term offset = parse_product(depth);
-      if (offset.kind != Term::Kind::integer || term.kind > Term::Kind::integer)
-        refuse_ptx(peek().line, "only an integer can be added, to a name or an integer");
-      term.bits += minus ? 0 - offset.bits : offset.bits;
-    }
-    if (!accept("|")) return term;
-    return {.kind = Term::Kind::pair, .parts = {term, parse_primary(depth)}};
-  }
-
-  Term parse_product(int depth) {
-    Term term = parse_primary(depth);
-    while (term.kind == Term::Kind::integer && accept("*"))
-      term.bits *= expect(Kind::integer, "a number").bits;
-    return term;
-  }
-
-  Term parse_primary(int depth) {
-    check_nesting(depth);
-    if (accept("[")) return {.kind = Term::Kind::address, .parts = parse_terms("]", depth)};
-    if (accept("{")) return {.kind = Term::Kind::vector, .parts = parse_terms("}", depth)};
-    if (accept("(")) return {.kind = Term::Kind::list, .parts = parse_terms(")", depth)};
-    if (accept("!")) {
-      if (peek().kind == Kind::integer) return {.bits = lexer_.next().bits == 0};
-      return {.kind = Term::Kind::name, .negated = true, .name = expect(Kind::word, "a name").text};
-    }
-    if (peek().kind == Kind::word) {
-      Term term{.kind = Term::Kind::name, .name = lexer_.next().text};
-      if (term.name == "WARP_SZ") return {.bits = warp_size};
-      if (term.name == "generic" && accept("(")) {
-        term.name = expect(Kind::word, "a name").text;
-        term.generic = true;
-        expect(")");
+  std::vector<Term> parse_labels() {
+    std::vector<Term> labels;
+    do {
+      std::vector names{expect(Kind::word, "a label").text};
+      if (accept("<")) {
+        names = numbered(names[0], parse_count());
+        expect(">");
       }
-      return term;
-    }
-    const bool minus = accept("-");
-    if (peek().kind == Kind::single)
-      return {.kind = Term::Kind::single, .bits = lexer_.next().bits ^ (Word{minus} << 31)};
-    if (peek().kind == Kind::real)
-      return {.kind = Term::Kind::real, .bits = lexer_.next().bits ^ (Word{minus} << 63)};
-    const Word bits = expect(Kind::integer, "an operand").bits;
-    if (bits != 0 && accept("(")) {  // 0xFF00(name) is one byte of an address.
-      Term term = parse_term(depth + 1);
-      term.shift = std::countr_zero(bits);
-      expect(")");
-      return term;
-    }
-    return {.bits = minus ? 0 - bits : bits};
+      for (const std::string_view name : names)
+        labels.push_back({.kind = Term::Kind::name, .name = name});
+    } while (accept(","));
+    expect(";");
+    return labels;
   }
 
-  Lexer lexer_;
-  Module module_;
   uint32_t location_ = 0;
   std::map<Position, uint32_t> latest_at_;
 };
 
 }  // namespace
+
+std::string_view Module::keep(std::string name, uint32_t line) {
+  if (made_names.size() == max_made_names || name.size() > max_made_name_bytes)
+    refuse_ptx(line, "a file may imply at most 262144 names, of up to 1024 letters");
+  return made_names.emplace_back(std::move(name));
+}
 
 Module parse_ptx(std::string_view text) {
   if (text.size() > max_text_bytes) throw Error("the simulator takes at most 256 MiB of PTX");

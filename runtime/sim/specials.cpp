@@ -1,7 +1,6 @@
-#include <charconv>
-
 #include "kiln/runtime/sim/decoder.h"
 #include "kiln/runtime/sim/machine.h"
+#include "kiln/runtime/sim/vector_registers.h"
 
 namespace kiln::sim {
 namespace {
@@ -13,6 +12,9 @@ struct Special {
 };
 
 const detail::LaunchConfig& config(const Warp& warp) { return warp.launch->config; }
+
+Word zero(const Warp&, int, uint32_t) { return 0; }
+Word reserved_bytes(const Warp&, int, uint32_t) { return shared_start; }
 
 constexpr Special specials[] = {
     {"%tid", true,
@@ -75,8 +77,13 @@ constexpr Special specials[] = {
      [](const Warp& w, int, uint32_t) -> Word {
        return w.block->rank << rank_shift | reserved_scratch;
      }},
-    {"%clock_hi", false, [](const Warp&, int, uint32_t) -> Word { return 0; }},
-    {"%globaltimer_hi", false, [](const Warp&, int, uint32_t) -> Word { return 0; }},
+    {"%reserved_smem_offset_0", false, zero},
+    {"%reserved_smem_offset_begin", false, zero},
+    {"%reserved_smem_offset_end", false, reserved_bytes},
+    {"%reserved_smem_offset_cap", false, reserved_bytes},
+    {"%clock_hi", false, zero},
+    {"%globaltimer_hi", false, zero},
+    {"%current_graph_exec", false, zero},
     // The driver passes a cooperative launch the address of its grid barrier in these two.
     {"%envreg1", false,
      [](const Warp& w, int, uint32_t) -> Word { return w.launch->grid_barrier_address() >> 32; }},
@@ -89,10 +96,19 @@ constexpr Special specials[] = {
 SpecialRow special_register(std::string_view name) {
   const std::string_view stem = name.substr(0, name.find('.'));
   const std::string_view suffix = name.substr(stem.size());
-  const bool has_axis = suffix == ".x" || suffix == ".y" || suffix == ".z";
-  for (const Special& special : specials)
-    if (special.name == stem && (special.has_axes ? has_axis : suffix.empty()))
-      return {.value = special.value, .argument = has_axis ? suffix[1] - uint32_t{'x'} : 0};
+  const size_t axis = component_index(suffix);
+  for (const Special& special : specials) {
+    if (special.name != stem || (special.has_axes ? axis > 3 : !suffix.empty())) continue;
+    if (axis == 3) return {.value = zero};
+    return {.value = special.value, .argument = special.has_axes ? static_cast<uint32_t>(axis) : 0};
+  }
+  // The driver's other registers, and the performance counters.
+  for (int i = 0; i < 32; ++i) {
+    const std::string number = std::to_string(i);
+    if (name == "%envreg" + number ||
+        (i < 8 && (name == "%pm" + number || name == "%pm" + number + "_64")))
+      return {.value = zero};
+  }
   return {};
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <deque>
 #include <map>
 #include <string>
 #include <string_view>
@@ -9,7 +10,7 @@
 
 #include "kiln/runtime/sim/types.h"
 
-// A PTX module as written. Names are views of its text.
+// A PTX module as written. Names are views of its text, or of `Module::made_names`.
 namespace kiln::sim {
 
 /// An operand.
@@ -23,12 +24,13 @@ struct Term {
     vector,   ///< `{parts...}`
     list,     ///< `(parts...)`
     pair,     ///< `parts[0] | parts[1]`
+    element,  ///< `name[parts[0]]`
   };
 
   Kind kind = Kind::integer;
   bool negated = false;  ///< `!name`
   bool generic = false;  ///< `generic(name)`, in an initializer
-  uint8_t shift = 0;     ///< To the right, in an initializer.
+  int8_t byte = -1;      ///< If not -1, an initializer takes only this byte of the value.
   std::string_view name;
   uint64_t bits = 0;
   std::vector<Term> parts;
@@ -54,6 +56,8 @@ struct Variable {
   uint32_t line = 0;
   bool is_extern = false;
   std::vector<Term> initializer;
+  uint32_t element_bytes = 0;                ///< Of an array.
+  std::vector<std::string_view> components;  ///< Of a vector register.
 };
 
 /// What one pair of braces declares.
@@ -69,12 +73,15 @@ struct NameScope {
 struct LaunchBounds {
   std::array<uint32_t, 3> required_threads{}, max_threads{}, required_cluster{};
   uint32_t min_blocks = 0, max_registers = 0, max_cluster_size = 0;
+  bool grid_counts_clusters = false;
 };
 
 struct Function {
   std::string_view name;
   bool is_entry = false;
   bool has_body = false;
+  bool has_vector_registers = false;
+  std::string_view alias_of;
   uint32_t line = 0;
   LaunchBounds bounds;
   std::vector<std::string_view> results, parameters;  ///< Declared in scope 0.
@@ -96,6 +103,10 @@ struct Module {
   std::map<uint32_t, std::string> files;
   std::vector<SourceLocation> locations{1};
   std::vector<std::string_view> notes;
+  /// Names that the text implies but does not spell, such as `a2` for `a<4>`.
+  std::deque<std::string> made_names;
+
+  std::string_view keep(std::string name, uint32_t line);
 };
 
 Module parse_ptx(std::string_view text);

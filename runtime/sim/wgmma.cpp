@@ -1,6 +1,7 @@
 // wgmma. The four warps meet, and the last to come does the whole product. Its reads of shared
 // memory and its registers then stay in use until a wait covers it.
 #include <algorithm>
+#include <bit>
 #include <numeric>
 
 #include "kiln/runtime/sim/decoder.h"
@@ -14,7 +15,13 @@ namespace {
 
 constexpr int group_warps = 4;
 
-enum Flag : uint8_t { a_transposed = 1, b_transposed = 2, negated = 4, sparse = 8 };
+enum Flag : uint8_t {
+  a_transposed = 1,
+  b_transposed = 2,
+  negated = 4,
+  sparse = 8,
+  single_bits = 16
+};
 
 // Operands: D, then B's descriptor, scale-d, the metadata or 0, and A's descriptor or registers.
 // `target` is N, and `mode` the sparsity selector.
@@ -93,6 +100,19 @@ void reserve_registers(Warp& warp, const Instruction& in) {
     for (int r = a_operand; r < in.inputs; ++r) reserve(in.outputs + r, false);
 }
 
+/// The product of matrices of bits, eight of which make each element of `a` and `b`.
+void count_common_bits(const MatrixA& a, const MatrixB& b, int depth, int columns,
+                       MatrixD& product) {
+  for (int m = 0; m < product_rows; ++m)
+    for (int n = 0; n < columns; ++n) {
+      int count = 0;
+      for (int k = 0; k < depth; ++k)
+        count += std::popcount(static_cast<unsigned>(a.at[m][k]) &
+                               static_cast<unsigned>(b[k * columns + n]));
+      product[m][n] = static_cast<float>(count);
+    }
+}
+
 void run_product(std::span<Warp* const> warps, Warpgroup& group) {
   Warp& leader = *warps[0];
   const Instruction& first = *group.at[0];
@@ -141,7 +161,7 @@ void run_product(std::span<Warp* const> warps, Warpgroup& group) {
       for (auto& row : a.at)
         std::transform(row.begin(), row.begin() + depth, row.begin(), std::negate());
     MatrixD product;
-    multiply(a, b, depth, columns, product);
+    (in.flags & single_bits ? count_common_bits : multiply)(a, b, depth, columns, product);
     accumulate(warp, in, product, input(w, scale_d)[0] & 1 ? 0 : -1, poison);
     if (warp.checks) warp.release(all_lanes, group.issuers);
   }
@@ -199,7 +219,7 @@ void decode_product(Decoder& d) {
   in.saturate = d.take("satfinite");
   in.type = d.type({Type::f16, Type::f32, Type::s32});
   const std::initializer_list<Type> inputs = {Type::f16,  Type::bf16, Type::tf32, Type::e4m3,
-                                              Type::e5m2, Type::s8,   Type::u8};
+                                              Type::e5m2, Type::s8,   Type::u8,   Type::b1};
   in.source_type = d.type(inputs);
   in.second_type = d.type(inputs);
   const int bits = bits_of(in.source_type);
@@ -209,6 +229,12 @@ void decode_product(Decoder& d) {
       (integers && n > 32 && n % 16 != 0))
     d.refuse("there is no such shape for these types");
   in.target = n;
+  if (bits == 1) {
+    d.require("and");
+    d.require("popc");
+    in.flags |= single_bits;
+    in.source_type = in.second_type = Type::u8;
+  }
 
   size_t next = in.flags & sparse ? 5 : 3;
   const size_t transposes = bits != 16 ? 0 : a_registers ? 1 : 2;

@@ -134,7 +134,7 @@ Step multiply_fragments(Warp& warp, const Instruction& in, Lanes) {
       double sum = addend.values[position];
       for (int k = 0; k < depth; ++k) {
         const double x = left.values[m * depth + k], y = right.values[n * depth + k];
-        sum = in.mode != 0 ? sum + (x != y) : std::fma(x, y, sum);
+        sum = in.mode != 0 ? sum + (x != y) : fused_doubles(x, y, sum, in.round);
       }
       if (in.saturate && in.type == Type::s32) sum = std::clamp<double>(sum, INT32_MIN, INT32_MAX);
       const Word bits =
@@ -173,7 +173,7 @@ void decode_product(Decoder& d) {
   d.require_one_of({"row", "col"});
   in.mode = d.take_one_of({"and", "xor"}) == 1;
   d.take("popc");
-  d.take("rn");
+  d.take_rounding();
   in.saturate = d.take("satfinite");
   in.type = take_type(d, true);
   in.source_type = Type::f16;
