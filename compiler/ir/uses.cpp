@@ -73,7 +73,8 @@ bool is_solo(RoleOp role) {
     if (auto copy = dyn_cast<CopyOp>(op))
       return WalkResult(success(copy.getEngine() == Engine::tma));
     if (auto ptx = dyn_cast<PtxOp>(op))
-      return WalkResult(success(ptx.getText() == "griddepcontrol.wait;"));
+      return WalkResult(success(ptx.getText() == "griddepcontrol.wait;" ||
+                                ptx.getText() == "griddepcontrol.launch_dependents;"));
     if (auto load = dyn_cast<LoadOp>(op)) return WalkResult(success(!is_tile(load)));
     if (auto store = dyn_cast<StoreOp>(op)) return WalkResult(success(!is_tile(store.getValue())));
     if (auto atomic = dyn_cast<AtomicOp>(op))

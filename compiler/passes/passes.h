@@ -14,6 +14,8 @@ void choose_warps(LaunchOp launch);
 void choose_atoms(LaunchOp launch);
 /// Turns loops that feed products from global memory into pipelines.
 void pipeline_loops(LaunchOp launch);
+/// Keeps a dependent launch from releasing the next one, or ending, before it has waited itself.
+void order_launches(LaunchOp launch);
 /// Gives each `copy` to TMA or `cp.async`, or turns it into a load and a store.
 void choose_copies(LaunchOp launch);
 /// Moves each `after` to the first point where its operand is known to be done.

@@ -26,6 +26,7 @@ ArrayRef<NamedPass> all_passes() {
       {"clean", clean},
       {"choose-warps", choose_warps},
       {"pipeline-loops", pipeline_loops},  // After warps: it adds the producer's to them.
+      {"order-launches", order_launches},  // After pipelining, which makes launches dependent.
       {"clean", clean},
       {"choose-atoms", choose_atoms},
       {"choose-copies", choose_copies},
