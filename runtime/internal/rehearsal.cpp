@@ -12,8 +12,8 @@ namespace kiln::detail {
 namespace {
 
 constexpr size_t alignment = 256, most_copies = 32;
-// A tensor of more bytes than these stretches hold is compared only in them.
-constexpr size_t stretch_count = 64, stretch_bytes = 64 << 10;
+// Results are compared in stretches, each against the typical size of its own elements.
+constexpr size_t stretch_bytes = 64 << 10;
 
 struct Span {
   char* begin;
@@ -152,7 +152,7 @@ Rehearsal::Results Rehearsal::run(const Kernel& kernel) {
   Results results;
   for (const int index : written_) {
     const Span span = span_of(copies_[0][index]);
-    const size_t count = std::min(stretch_count, (span.bytes + stretch_bytes - 1) / stretch_bytes);
+    const size_t count = (span.bytes + stretch_bytes - 1) / stretch_bytes;
     const size_t size = std::min(stretch_bytes, span.bytes);
     const size_t element = size_of(originals_[index].tensor.dtype);
     for (size_t i = 0; i < count; ++i) {

@@ -13,7 +13,7 @@ namespace kiln::detail {
 /// with no address is made up: an input of random numbers, an output of zeros.
 class Rehearsal {
  public:
-  /// Stretches of the tensors that a run wrote.
+  /// The tensors that a run wrote, in stretches.
   struct Results {
     struct Stretch {
       int argument;

@@ -100,6 +100,20 @@ struct Fixture {
   TimedDevice device;
 };
 
+TEST_CASE_METHOD(Fixture, "a configuration that is wrong anywhere in a large result cannot win") {
+  const int64_t place = GENERATE(20'000, 1'070'001, 2'097'000);
+  const Parameter factor{"factor", Parameter::Kind::scalar, f32, true, 2.0};
+  const Kernel kernel = hand_made("patch", {{"x"}, factor}, [=](Builder& b) {
+    const ExprId y = b.op(Op::address, b.output(f32, {b.constant(1 << 21)}));
+    b.launch("scale", b.constant(1), static_cast<int>(tunable("threads", {32, 128})),
+             {b.op(Op::address, 0), b.op(Op::scalar, 1), b.constant(33),
+              b.op(Op::add, y, b.constant(4 * place))});
+  });
+  const Tuning tuning = tune_for(kernel, 64);
+  CHECK(tuning.trials[1].outcome == Outcome::wrong);
+  CHECK(tuning.trials[1].reason.ends_with("at offset " + std::to_string(place + 32)));
+}
+
 TEST_CASE_METHOD(Fixture, "a winner serves its class of sizes, in every handle and in bundles") {
   const Kernel kernel = doubling();
   CHECK(threads_for(kernel, 300) == 32);
