@@ -17,7 +17,7 @@ namespace kiln::detail {
 /// Each library that defines kernels holds a copy, which is compared with Kiln's before any of its
 /// code runs. Raise the number with a release that changes a public type or signature.
 [[gnu::visibility("hidden")]] inline constexpr char abi_stamp[] =
-    "kiln-abi 1 for " KILN_STANDARD_LIBRARY;
+    "kiln-abi 2 for " KILN_STANDARD_LIBRARY;
 
 }  // namespace kiln::detail
 

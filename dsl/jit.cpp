@@ -103,7 +103,7 @@ class TracingSource : public VariantSource {
       in_parallel(batch.size(),
                   [&](size_t i) { variants[first + i] = finish(std::move(batch[i]), request); });
     }
-    if (left_out.empty()) return variants;
+    if (left_out.empty() || request.max_cluster > 0) return variants;
     auto warned = std::make_shared<Variant>(*variants[0]);
     warned->warnings.push_back(
         concat(name_, " refuses ", left_out.size(), " of its ", paths.size(),
@@ -116,10 +116,13 @@ class TracingSource : public VariantSource {
   /// If it throws, `traced` still has the choices up to there.
   void trace(Traced& traced, const Request& request, const std::vector<bool>& forced,
              bool loops_twice = false) const {
+    Target target = target_named(request.target);
+    if (request.max_cluster > 0)
+      target.max_cluster = std::min(target.max_cluster, request.max_cluster);
     for (const DType index_type : {i32, i64}) {
       try {
-        Trace trace(*traced.context, {name_, where_, &target_named(request.target), parameters_,
-                                      request.arguments, index_type, loops_twice, forced});
+        Trace trace(*traced.context, {name_, where_, &target, parameters_, request.arguments,
+                                      index_type, loops_twice, forced});
         const llvm::scope_exit keep_choices(
             [&] { traced.choices = std::move(trace.call.choices); });
         body_();

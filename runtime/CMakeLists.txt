@@ -7,15 +7,20 @@ add_library(kiln-runtime SHARED
   array.cpp
   bundle.cpp
   c_api.cpp
+  cuda/context.cpp
   cuda/driver.cpp
   cuda/gpu.cpp
   cuda/nvtx.cpp
+  cuda/ptx_version.cpp
   cuda/side_streams.cpp
+  cuda/tensor_maps.cpp
   cuda/timer.cpp
+  cuda/workspace_pool.cpp
   device.cpp
   dtype.cpp
   internal/anchors.cpp
   internal/bound_call.cpp
+  internal/clusters.cpp
   internal/disk_cache.cpp
   internal/evaluator.cpp
   internal/executable.cpp

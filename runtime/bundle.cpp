@@ -2,8 +2,10 @@
 
 #include <algorithm>
 
+#include "kiln/runtime/internal/clusters.h"
 #include "kiln/runtime/internal/files.h"
 #include "kiln/runtime/internal/text.h"
+#include "kiln/runtime/internal/variant_table.h"
 #include "kiln/runtime/internal/wire.h"
 
 namespace kiln {
@@ -11,6 +13,7 @@ namespace {
 
 using detail::BundledKernel;
 using detail::refuse;
+using Variants = std::vector<std::shared_ptr<const detail::Variant>>;
 
 void check_defaults(const BundledKernel& kernel) {
   for (const Parameter& parameter : kernel.parameters) {
@@ -45,6 +48,21 @@ int assumption_count(const detail::Variant& variant) {
   return count;
 }
 
+bool contains(const Variants& variants, const detail::Variant& variant) {
+  return std::ranges::any_of(variants, [&](const auto& other) {
+    return other->ptx == variant.ptx && serialize(*other) == serialize(variant);
+  });
+}
+
+void insert(Variants& variants, const std::shared_ptr<const detail::Variant>& variant) {
+  if (contains(variants, *variant)) return;
+  // The first variant that fits is taken, so a general one must not hide a faster one.
+  const auto more_general = [&](const auto& other) {
+    return assumption_count(*other) < assumption_count(*variant);
+  };
+  variants.insert(std::ranges::find_if(variants, more_general), variant);
+}
+
 }  // namespace
 
 bool detail::looks_like_bundle(std::string_view bytes) { return bytes.starts_with(bundle_magic); }
@@ -68,22 +86,29 @@ void BundleWriter::add(const Kernel& kernel, std::string_view target, const Call
   if (detail::serialize(entry->parameters) != detail::serialize(added.parameters)) {
     refuse("two different kernels are named '", added.name, "'");
   }
+  int widest = 1;
   for (const auto& variant : variants) {
-    const std::string bytes = serialize(*variant);
-    const auto same = [&](const auto& other) {
-      return other->ptx == variant->ptx && serialize(*other) == bytes;
-    };
-    if (std::ranges::any_of(entry->variants, same)) continue;
-    // The first variant that fits is taken, so a general one must not hide a faster one.
-    const auto more_general = [&](const auto& other) {
-      return assumption_count(*other) < assumption_count(*variant);
-    };
-    entry->variants.insert(std::ranges::find_if(entry->variants, more_general), variant);
+    insert(entry->variants, variant);
+    widest = std::max(widest, widest_cluster(variant->plan));
   }
+  narrower_.resize(kernels_.size());
+  const detail::BoundCall bound(kernel.table().interface(), example);
+  for (const auto& variant :
+       kernel.table().compile_narrower(target, bound, widest, branches == Branches::all))
+    insert(narrower_[entry - kernels_.begin()], variant);
 }
 
 std::string BundleWriter::bytes() const {
-  return detail::seal(detail::bundle_magic, detail::serialize(kernels_));
+  std::vector<BundledKernel> kernels = kernels_;
+  // These come last, the widest first, so that only a card that refuses the others takes them.
+  for (size_t i = 0; i < narrower_.size(); ++i) {
+    Variants narrower = narrower_[i];
+    std::ranges::stable_sort(narrower, std::greater(),
+                             [](const auto& variant) { return widest_cluster(variant->plan); });
+    for (const auto& variant : narrower)
+      if (!contains(kernels[i].variants, *variant)) kernels[i].variants.push_back(variant);
+  }
+  return detail::seal(detail::bundle_magic, detail::serialize(kernels));
 }
 
 }  // namespace kiln

@@ -43,6 +43,8 @@ class KILN_API BundleWriter {
 
  private:
   std::vector<detail::BundledKernel> kernels_;
+  /// For each kernel, the variants for cards that refuse the clusters of its others.
+  std::vector<std::vector<std::shared_ptr<const detail::Variant>>> narrower_;
 };
 
 }  // namespace kiln

@@ -83,8 +83,13 @@ class KILN_API Device {
   virtual void synchronize(void* stream) = 0;
 
   // What the runtime launches through. Programs call kernels instead.
+
+  /// The part of this device that runs the work of `stream`. A green context, or a client of MPS,
+  /// has fewer SMs than its GPU.
+  virtual Device& partition(void* /*stream*/) { return *this; }
   virtual detail::Function load(std::string_view ptx, std::span<const char> cubin,
                                 std::string_view entry, uint32_t shared_bytes) = 0;
+  /// 0 if the device cannot run even one cluster of the launch.
   virtual int resident_blocks(detail::Function function, const detail::LaunchConfig& config) = 0;
   /// Writes 128 bytes, aligned to 64.
   virtual void encode_tensor_map(const detail::TensorMapSpec& spec, void* map) = 0;

@@ -49,7 +49,8 @@ detail::Needs plan_and_launch(VariantTable& table, Device& device, void* stream,
   const BoundCall bound(table.interface(), call);
   check_devices(bound, device);
   detail::Values values;
-  const detail::Executable& executable = table.select(device, bound, values);
+  const detail::Executable& executable =
+      table.select(detail::Place::for_launch(device), bound, values);
   if (asks) {
     detail::Needs needs{workspace_bytes(executable, bound, device, values)};
     for (int i = 0; i < bound.parameter_count(); ++i)
@@ -61,8 +62,8 @@ detail::Needs plan_and_launch(VariantTable& table, Device& device, void* stream,
   return {};
 }
 
-detail::Needs start(VariantTable& table, Device& device, void* stream, const Call& call,
-                    bool asks) {
+detail::Needs start(VariantTable& table, Device& whole, void* stream, const Call& call, bool asks) {
+  Device& device = whole.partition(stream);
   // A call that asks must not replay one that launched whatever its needs.
   const detail::Replay replay(2 * table.edition() + uint64_t{asks}, device, call);
   if (replay.run(table.interface().name.c_str(), stream)) return {};
@@ -117,8 +118,9 @@ std::vector<TensorView> Kernel::outputs(std::string_view target, const Call& cal
 }
 
 size_t Kernel::workspace_bytes(Device& device, const Call& call) const {
-  Selection selection(*table_, device, call);
-  return detail::workspace_bytes(selection.executable, selection.call, device, selection.values);
+  Device& partition = device.partition(nullptr);
+  Selection selection(*table_, detail::Place::for_launch(partition), call);
+  return detail::workspace_bytes(selection.executable, selection.call, partition, selection.values);
 }
 
 Work Kernel::work(const Device& device, const Call& call) const {
@@ -131,7 +133,8 @@ Work Kernel::work(const Device& device, const Call& call) const {
 }
 
 void Kernel::prepare(Device& device, const Call& call) const {
-  Selection(*table_, device, call).executable.load(device);
+  Device& partition = device.partition(nullptr);
+  Selection(*table_, detail::Place::for_launch(partition), call).executable.load(partition);
 }
 
 std::shared_ptr<const Variant> Kernel::variant(std::string_view target, const Call& call) const {

@@ -28,6 +28,7 @@ struct Request {
   std::span<const Argument> arguments;
   bool checked = false;  ///< Look for tracing mistakes that take longer to find.
   bool timed = false;    ///< Put a timer around each wait.
+  int max_cluster = 0;   ///< If not 0, the device takes fewer blocks in a cluster than its target.
 };
 
 /// Makes a kernel's variants on demand. The compiler provides it; a bundle's kernel has none.

@@ -68,12 +68,14 @@ std::string percent(double part) { return concat(std::lround(part * 100), "%"); 
 }  // namespace
 
 Profile profile(const Kernel& kernel, Device& device, const Call& call, double seconds) {
+  Device& partition = device.partition(nullptr);
   const auto* sm = std::ranges::find(multiprocessors, device.target(), &Multiprocessor::target);
   if (sm == multiprocessors.end()) detail::refuse("cannot profile for ", device.target());
   const detail::BoundCall bound(kernel.table().interface(), call);
   detail::Values values{};
-  const detail::Executable& executable = kernel.table().select(device, bound, values);
-  const detail::Loaded& loaded = executable.load(device);
+  const detail::Executable& executable =
+      kernel.table().select(detail::Place::for_launch(partition), bound, values);
+  const detail::Loaded& loaded = executable.load(partition);
   executable.advance(
       detail::Stage::device, bound,
       {.sm_count = loaded.sm_count, .resident_blocks = loaded.resident_blocks.data()}, values);
@@ -117,7 +119,7 @@ Profile profile(const Kernel& kernel, Device& device, const Call& call, double s
   result.seconds = detail::Rehearsal(kernel, device, call).race(std::array{&kernel}, seconds)[0];
   if (card->bytes_a_second <= 0) return result;
   Roofline& roof = result.roofline.emplace();
-  roof.peak_flops = flops_a_clock(variant.ptx, *sm) * device.sm_count() * card->hertz;
+  roof.peak_flops = flops_a_clock(variant.ptx, *sm) * partition.sm_count() * card->hertz;
   roof.peak_bytes = card->bytes_a_second;
   const double computing = static_cast<double>(result.work.flops.value_or(0)) / roof.peak_flops;
   const double moving = static_cast<double>(*result.work.bytes) / roof.peak_bytes;

@@ -66,9 +66,9 @@ Timeline timeline(const Kernel& kernel, Device& device, const Call& call) {
   const detail::VariantTable& table = kernel.table();
   if (table.source() == nullptr)
     detail::refuse(kernel.name(), " comes from a bundle, which has no timers");
-  detail::Place place(device);
+  detail::Place place = detail::Place::for_launch(device.partition(nullptr));
   place.timed = true;
-  const std::array variants{table.make_variant(place, {table.interface(), call})};
+  const std::array variants{table.make_variant(place, {table.interface(), call}).variant};
   const Kernel timed(kernel.name(), table.interface().parameters, variants);
   const Sites sites = sites_in(variants[0]->ptx);
   std::set<std::string> entries;

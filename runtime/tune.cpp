@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "kiln/runtime/internal/clusters.h"
 #include "kiln/runtime/internal/knobs.h"
 #include "kiln/runtime/internal/parallel.h"
 #include "kiln/runtime/internal/rehearsal.h"
@@ -34,15 +35,15 @@ void rule_out(Trial& trial, Outcome outcome, std::string_view reason) {
 }
 
 /// Tunables past those of `first` get their untuned values.
-Candidate compile(const Kernel& kernel, const Device& device, const Call& call,
+Candidate compile(const Kernel& kernel, Device& device, const Call& call,
                   const Configuration& first) {
   const detail::VariantTable& table = kernel.table();
   const detail::BoundCall bound(table.interface(), call);
   Candidate candidate;
   const Knobs knobs(first, Knobs::Misfit::refuse);
   try {
-    const std::array variants{
-        table.source()->compile({device.target(), bound.arguments(), device.is_simulator()})};
+    const detail::Request request{device.target(), bound.arguments(), device.is_simulator()};
+    const std::array variants{compile_to_fit(*table.source(), request, &device).variant};
     for (const detail::Resources& used : variants[0]->resources) {
       candidate.spilled_bytes = std::max(candidate.spilled_bytes, used.spilled_bytes);
     }
@@ -59,7 +60,7 @@ Candidate compile(const Kernel& kernel, const Device& device, const Call& call,
 
 /// Which tunables a trace meets may depend on earlier ones, so each trace reveals more of the
 /// space: the other candidates of every tunable that it met past the given ones.
-std::vector<Candidate> compile_all(const Kernel& kernel, const Device& device, const Call& call) {
+std::vector<Candidate> compile_all(const Kernel& kernel, Device& device, const Call& call) {
   std::vector<Candidate> all;
   for (std::vector<Configuration> wave(1); !wave.empty();) {
     const size_t start = all.size();
@@ -142,7 +143,7 @@ Tuning tune(const Kernel& kernel, Device& device, const Call& call, const TuneOp
     refuse(kernel.name(), " comes from a bundle; tune it before it is exported");
   }
   const detail::BoundCall bound(kernel.table().interface(), call);
-  std::vector<Candidate> candidates = compile_all(kernel, device, call);
+  std::vector<Candidate> candidates = compile_all(kernel, device.partition(nullptr), call);
   prune_spills(candidates);
   const auto first = std::ranges::find_if(candidates, [](auto& c) { return c.kernel.has_value(); });
   if (first == candidates.end()) refuse_all(kernel, candidates);

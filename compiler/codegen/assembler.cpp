@@ -5,6 +5,7 @@
 
 #include <memory>
 
+#include "kiln/runtime/cuda/ptx_version.h"
 #include "kiln/runtime/error.h"
 #include "llvm/ADT/SmallVector.h"
 #include "llvm/ADT/StringExtras.h"
@@ -49,6 +50,31 @@ std::string first_call(StringRef ptx) {
                           source_of(variant.ptx, number_after(first, ", line")),
                           first.contains(", line") ? "an instruction" : "the kernel",
                           variant.target, (reason.empty() ? first : reason).str()));
+}
+
+/// Raises the PTX's version to the latest that the assembler's errors ask for, and notes the cause
+/// for an older driver's refusal. Returns whether they ask for any.
+bool raise_version(Variant& variant, StringRef log) {
+  const size_t start = variant.ptx.find(".version "),
+               length = variant.ptx.find('\n', start) - start;
+  const auto version_in = [](StringRef text) {
+    const StringRef number = text.split(".version ").second;
+    return std::pair(number_after(text, ".version "), number_after(number, "."));
+  };
+  std::pair<int, int> latest = version_in(StringRef(variant.ptx).substr(start, length));
+  std::string cause;
+  for (StringRef line : llvm::split(log, '\n')) {
+    const auto [feature, need] = line.split(" requires PTX ISA");
+    if (version_in(need) <= latest) continue;
+    latest = version_in(need);
+    cause = fmt::format("{}: {}", source_of(variant.ptx, number_after(line, ", line")),
+                        feature.rsplit(" : ").second.trim().str());
+  }
+  if (cause.empty()) return false;
+  variant.ptx.replace(start, length,
+                      fmt::format(".version {}.{} {}{}", latest.first, latest.second,
+                                  cuda::ptx_version_note, cause));
+  return true;
 }
 
 void read_report(Variant& variant, StringRef log) {
@@ -119,8 +145,11 @@ void assemble_once(Variant& variant) {
 
   const std::string target = "--gpu-name=" + variant.target;
   const std::array options{target.c_str(), "--verbose", "--generate-line-info"};
-  if (nvPTXCompilerCompile(handle, options.size(), options.data()) != NVPTXCOMPILE_SUCCESS)
-    report_failure(variant, text(nvPTXCompilerGetErrorLogSize, nvPTXCompilerGetErrorLog));
+  if (nvPTXCompilerCompile(handle, options.size(), options.data()) != NVPTXCOMPILE_SUCCESS) {
+    const std::string errors = text(nvPTXCompilerGetErrorLogSize, nvPTXCompilerGetErrorLog);
+    if (!raise_version(variant, errors)) report_failure(variant, errors);
+    return assemble_once(variant);
+  }
   size_t size = 0;
   nvPTXCompilerGetCompiledProgramSize(handle, &size);
   variant.cubin.resize(size);

@@ -13,8 +13,6 @@ namespace kiln::detail {
 inline constexpr const char* foreign_ptx_attribute = "kiln.foreign_ptx";
 /// The attribute of a dispatch that gives its blocks' threads in y and z.
 inline constexpr const char* block_attribute = "kiln.block";
-/// What NVRTC 13.0 emits, times ten.
-inline constexpr int foreign_ptx_version = 90;
 
 struct ForeignKernel {
   std::string file;  ///< The directive that its line information refers to, the same for all.

@@ -102,18 +102,15 @@ std::string emit_ptx(ModuleOp module, const Target& target) {
     if (auto notes = llvm::cast_or_null<StringAttr>(function->removeAttr(notes_attribute)))
       preamble += notes.str();
   });
-  Target emitted = target;
   if (auto foreign =
-          llvm::cast_or_null<StringAttr>(module->removeAttr(kiln::detail::foreign_ptx_attribute))) {
+          llvm::cast_or_null<StringAttr>(module->removeAttr(kiln::detail::foreign_ptx_attribute)))
     preamble += foreign.str();
-    emitted.ptx_version = std::max(target.ptx_version, kiln::detail::foreign_ptx_version);
-  }
 
   llvm::LLVMContext context;
   context.setDiscardValueNames(true);
   const std::unique_ptr<llvm::Module> code = translateModuleToLLVMIR(module, context, "kiln", true);
   if (!code) internal_error("the kernel could not be translated to LLVM");
-  const std::unique_ptr<llvm::TargetMachine> machine = machine_for(emitted);
+  const std::unique_ptr<llvm::TargetMachine> machine = machine_for(target);
   code->setTargetTriple(machine->getTargetTriple());
   code->setDataLayout(machine->createDataLayout());
   code->setModuleInlineAsm(preamble);

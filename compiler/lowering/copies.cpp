@@ -179,9 +179,11 @@ void issue_tma(Lowering& at, CopyOp op, const Access& global, const Access& shar
                     fmt::format("cp{}.async.bulk.tensor.{}d", op.getAdd() ? ".reduce" : "", rank),
                 text;
     if (loads) {
-      // On sm_120a a copy to `shared::cluster` becomes a call, which undoes register budgets.
+      // On sm_120a a copy to `shared::cluster` becomes a call, which undoes register budgets. But
+      // `shared::cta` came with PTX 8.6, which many of Hopper's drivers lack.
+      const bool to_cluster = multicast || at.target.ptx_version < 86;
       opcode += fmt::format(".shared::{}.global{}.mbarrier::complete_tx::bytes",
-                            multicast ? "cluster" : "cta", within.empty() ? "" : ".im2col");
+                            to_cluster ? "cluster" : "cta", within.empty() ? "" : ".im2col");
       text = fmt::format("[$0], {}, [${}]", box, operands.size());
       operands.push_back(barrier);
       if (!within.empty()) text += ", " + operand_list(operands.size(), within.size());

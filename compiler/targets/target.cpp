@@ -12,11 +12,11 @@ std::span<const Target> targets() {
   static constexpr std::array all{
       Target{"sm_80", 80, 163 * kib},
       Target{"sm_86", 80, 99 * kib},
-      Target{"sm_89", 84, 99 * kib, 1, true},
-      Target{"sm_90a", 86, 227 * kib, 16, true, true, true, true},
-      Target{"sm_100a", 88, 227 * kib, 16, true, true, true, false, true, true, true},
+      Target{"sm_89", 80, 99 * kib, 1, true},
+      Target{"sm_90a", 80, 227 * kib, 16, true, true, true, true},
+      Target{"sm_100a", 86, 227 * kib, 16, true, true, true, false, true, true, true},
       Target{"sm_103a", 88, 227 * kib, 16, true, true, true, false, true, true},
-      Target{"sm_120a", 88, 99 * kib, 8, true, true, true, false, true, false, false, true},
+      Target{"sm_120a", 87, 99 * kib, 8, true, true, true, false, true, false, false, true},
   };
   return all;
 }

@@ -10,9 +10,9 @@ namespace kiln {
 /// What one kind of SM can do. Code decides by these features, never by the name.
 struct Target {
   std::string_view name;
-  int ptx_version = 0;   ///< The version that Kiln emits, times ten.
+  int ptx_version = 0;   ///< Times ten. Code that needs a later version is stamped with that.
   int shared_bytes = 0;  ///< The most that one block can have.
-  int max_cluster = 1;
+  int max_cluster = 1;   ///< While a kernel is traced, no more than its device takes.
   bool fp8 = false;
   bool tma = false;  ///< Comes with `stmatrix`, `elect`, `try_wait` and byte counts on barriers.
   bool register_budgets = false;

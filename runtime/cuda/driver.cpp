@@ -22,8 +22,6 @@ struct OpenedDriver {
   std::string problem;
 };
 
-std::string version_name(int version) { return concat(version / 1000, ".", version % 1000 / 10); }
-
 std::string describe(const Driver& functions, Result result) {
   const char *name = nullptr, *text = nullptr;
   functions.error_name(result, &name);
@@ -45,11 +43,15 @@ std::string open(Driver& functions) {
                   version_name(functions.version), ", and Kiln needs ",
                   version_name(oldest_version));
   }
-#define KILN_RESOLVE(member, symbol, ...)                                                   \
-  functions.member = reinterpret_cast<decltype(functions.member)>(dlsym(library, #symbol)); \
+#define KILN_RESOLVE(member, symbol, ...) \
+  functions.member = reinterpret_cast<decltype(functions.member)>(dlsym(library, #symbol));
+#define KILN_REQUIRE(member, symbol, ...) \
   if (functions.member == nullptr) return "the NVIDIA driver lacks " #symbol;
   KILN_DRIVER_FUNCTIONS(KILN_RESOLVE)
+  KILN_DRIVER_FUNCTIONS(KILN_REQUIRE)
+  KILN_DRIVER_QUERIES(KILN_RESOLVE)
 #undef KILN_RESOLVE
+#undef KILN_REQUIRE
   const Result result = functions.init(0);
   if (result == no_device) return "the NVIDIA driver finds no GPU";
   if (result != success) {
@@ -78,6 +80,8 @@ bool is_sticky(Result result) {
 
 }  // namespace
 
+std::string version_name(int version) { return concat(version / 1000, ".", version % 1000 / 10); }
+
 const Driver& driver() {
   const OpenedDriver& state = opened();
   if (!state.problem.empty()) detail::refuse(state.problem);
@@ -102,6 +106,9 @@ void throw_error(Result result, const char* doing) {
   }
   if (result == cooperative_launch_too_large) {
     detail::refuse("a cooperative launch has more blocks than the GPU runs at once");
+  }
+  if (result == invalid_cluster_size) {
+    detail::refuse("a launch has more blocks in a cluster than the GPU takes");
   }
   if (result == out_of_memory) detail::fail("the GPU ran out of memory while ", doing);
   detail::fail("the GPU failed while ", doing, ": ", describe(functions, result));

@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <string>
 #include <type_traits>
 
 // The part of the CUDA driver API that Kiln uses. It is declared here, so that building needs no
@@ -18,6 +19,8 @@ enum : Result {
   invalid_context = 201,
   unsupported_ptx_version = 222,
   cooperative_launch_too_large = 720,
+  not_supported = 801,
+  invalid_cluster_size = 912,
 };
 
 enum class DeviceAttribute : int {
@@ -29,6 +32,7 @@ enum class DeviceAttribute : int {
   major = 75,
   minor = 76,
   max_shared_bytes = 97,
+  memory_pools = 115,
 };
 
 enum class KernelAttribute : int { max_dynamic_shared_bytes = 8, non_portable_cluster = 14 };
@@ -52,6 +56,19 @@ struct PoolProperties {
   int location_type = 1;  // A device.
   int device = 0;
   uint64_t reserved[9] = {};
+};
+
+struct SmResource {
+  static constexpr int type = 1;
+  unsigned char header[96];
+  unsigned sm_count;
+  unsigned char rest[44];
+};
+
+struct SmAffinity {
+  static constexpr int type = 0;
+  int header;
+  unsigned sm_count;
 };
 
 // Each row: the member, the exported symbol with its ABI suffix, and the parameters.
@@ -105,15 +122,30 @@ struct PoolProperties {
   X(move_tensor_map, cuTensorMapReplaceAddress, void*, void*)                                    \
   X(launch, cuLaunchKernelEx, const LaunchConfig*, Handle, void**, void**)
 
+// These only ask what a context can do, and are null where the driver lacks them. Green contexts
+// came with CUDA 12.4.
+#define KILN_DRIVER_QUERIES(X)                                       \
+  X(stream_context, cuStreamGetCtx, Handle, Handle*)                 \
+  X(stream_green_context, cuStreamGetGreenCtx, Handle, Handle*)      \
+  X(context_of_green, cuCtxFromGreenCtx, Handle*, Handle)            \
+  X(context_resource, cuCtxGetDevResource, Handle, SmResource*, int) \
+  X(has_affinity, cuDeviceGetExecAffinitySupport, int*, int, int)    \
+  X(context_affinity, cuCtxGetExecAffinity, SmAffinity*, int)        \
+  X(largest_cluster, cuOccupancyMaxPotentialClusterSize, int*, Handle, const LaunchConfig*)
+
 struct Driver {
 #define KILN_DECLARE(member, symbol, ...) std::add_pointer_t<Result(__VA_ARGS__)> member = nullptr;
   KILN_DRIVER_FUNCTIONS(KILN_DECLARE)
+  KILN_DRIVER_QUERIES(KILN_DECLARE)
 #undef KILN_DECLARE
   int version = 0;  ///< 13000 for CUDA 13.0.
 };
 
 /// Opens libcuda on first use. Throws if it is missing or too old, or in a child after `fork`.
 const Driver& driver();
+
+/// "13.0" for 13000.
+std::string version_name(int version);
 
 [[noreturn]] void throw_error(Result result, const char* doing);
 

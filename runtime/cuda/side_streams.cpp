@@ -3,13 +3,15 @@
 #include <mutex>
 #include <vector>
 
+#include "kiln/runtime/cuda/context.h"
+
 namespace kiln::cuda {
 namespace {
 
 constexpr const char* doing = "launching side by side";
 
 struct Side {
-  uint64_t context;
+  Context context;
   Handle stream, event;
 };
 
@@ -49,7 +51,7 @@ uint64_t capture_of(const Driver& api, Handle stream) {
   return status == 0 ? 0 : id + 1;
 }
 
-Side make_side(const Driver& api, uint64_t context) {
+Side make_side(const Driver& api, const Context& context) {
   constexpr unsigned non_blocking = 1, no_timing = 2;
   Side side{context, nullptr, nullptr};
   check(api.create_stream(&side.stream, non_blocking), doing);
@@ -61,8 +63,7 @@ Side make_side(const Driver& api, uint64_t context) {
 
 void fork_streams(Handle stream, std::span<Handle> sides) {
   const Driver& api = driver();
-  uint64_t context = 0;
-  check(api.context_id(nullptr, &context), doing);
+  const Context context = context_of(nullptr);
   const uint64_t capture = capture_of(api, stream);
   std::vector<Side>& mine = my_sides();
   for (size_t next = 0, found = 0; found < sides.size(); ++next) {
@@ -80,8 +81,7 @@ void fork_streams(Handle stream, std::span<Handle> sides) {
 
 void join_streams(Handle stream, std::span<const Handle> sides) {
   const Driver& api = driver();
-  uint64_t context = 0;
-  check(api.context_id(nullptr, &context), doing);
+  const Context context = context_of(nullptr);
   for (Handle joined : sides) {
     for (const Side& side : my_sides()) {
       if (side.stream != joined || side.context != context) continue;

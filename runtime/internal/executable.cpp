@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "kiln/runtime/internal/anchors.h"
+#include "kiln/runtime/internal/clusters.h"
 #include "kiln/runtime/internal/text.h"
 
 namespace kiln::detail {
@@ -36,11 +37,34 @@ bool is_empty(const TensorMap& map, const Values& values) {
   return std::ranges::any_of(map.extents, [&](ExprId id) { return values[id] <= 0; });
 }
 
+Loaded load_variant(const Variant& variant, Device& device) {
+  const Plan& plan = variant.plan;
+  Loaded loaded{.device_serial = device.serial(), .sm_count = device.sm_count()};
+  for (const Launch& launch : plan.launches) {
+    const auto is_its_count = [&](const Expr& e) {
+      return e.op == Expr::Op::resident_blocks && e.a == std::ssize(loaded.functions);
+    };
+    const bool is_wide = blocks_in_cluster(launch) > narrowest_cluster_limit;
+    const bool is_counted = is_wide || std::ranges::any_of(plan.expressions, is_its_count);
+    const Function function = loaded.functions.emplace_back(
+        device.load(variant.ptx, variant.cubin, launch.entry, launch.shared_bytes));
+    const int blocks = loaded.resident_blocks.emplace_back(
+        is_counted ? device.resident_blocks(function, config_of(launch)) : 0);
+    if (!is_counted || blocks > 0) continue;
+    // A grid of no blocks would be skipped in silence.
+    if (!is_wide) refuse(launch.entry, ": not one block or cluster of it fits on ", device.name());
+    loaded.clusters_fit = false;
+  }
+  return loaded;
+}
+
 Executable::Executable(const Interface& interface, std::shared_ptr<const Variant> variant,
-                       Matching matching, bool checked)
+                       Matching matching, bool checked, uint64_t only_on,
+                       std::optional<Loaded> loaded)
     : variant_(std::move(variant)),
       matching_(matching),
       checked_(checked),
+      only_on_(only_on),
       evaluator_(validated(interface, &plan())),
       anchors_(anchors_of(plan())) {
   for (const ArgumentType& type : plan().signature) {
@@ -52,6 +76,7 @@ Executable::Executable(const Interface& interface, std::shared_ptr<const Variant
   for (const Requirement& requirement : plan().requirements) {
     requirements_[static_cast<int>(stages[requirement.condition])].push_back(&requirement);
   }
+  if (loaded) loaded_.append(std::move(*loaded));
 }
 
 bool Executable::accepts(const BoundCall& call, int index) const {
@@ -167,28 +192,18 @@ void Executable::advance(Stage stage, const BoundCall& call, const Environment& 
   check_requirements(stage, call, values);
 }
 
+bool Executable::suits(Device* device) const {
+  if (only_on_ != 0) return device != nullptr && device->serial() == only_on_;
+  return device == nullptr || widest_cluster(plan()) <= narrowest_cluster_limit ||
+         load(*device).clusters_fit;
+}
+
 const Loaded& Executable::load(Device& device) const {
   const auto on_device = [&](const Loaded& l) { return l.device_serial == device.serial(); };
   if (const Loaded* loaded = loaded_.find(on_device)) return *loaded;
   const std::lock_guard lock(load_mutex_);
   if (const Loaded* loaded = loaded_.find(on_device)) return *loaded;
-
-  Loaded loaded{.device_serial = device.serial(), .sm_count = device.sm_count()};
-  for (const Launch& launch : plan().launches) {
-    loaded.functions.push_back(
-        device.load(variant_->ptx, variant_->cubin, launch.entry, launch.shared_bytes));
-  }
-  loaded.resident_blocks.resize(plan().launches.size());
-  for (const Expr& e : plan().expressions) {
-    if (e.op != Expr::Op::resident_blocks) continue;
-    const Launch& launch = plan().launches[e.a];
-    loaded.resident_blocks[e.a] = device.resident_blocks(loaded.functions[e.a], config_of(launch));
-    // A grid of no blocks would be skipped in silence.
-    if (loaded.resident_blocks[e.a] <= 0) {
-      refuse(launch.entry, ": not one block or cluster of it fits on ", device.name());
-    }
-  }
-  return loaded_.append(std::move(loaded));
+  return loaded_.append(load_variant(*variant_, device));
 }
 
 }  // namespace kiln::detail

@@ -17,7 +17,10 @@ struct Loaded {
   int sm_count = 0;
   std::vector<Function> functions;
   std::vector<int> resident_blocks;
+  bool clusters_fit = true;  ///< If not, the variant cannot be launched there.
 };
+
+Loaded load_variant(const Variant& variant, Device& device);
 
 /// A variant, made ready to be matched against calls and launched.
 class Executable {
@@ -26,8 +29,9 @@ class Executable {
   /// right.
   enum class Matching { exact, sufficient };
 
+  /// `only_on` is the serial of the one device that the variant's clusters were narrowed for, or 0.
   Executable(const Interface& interface, std::shared_ptr<const Variant> variant, Matching matching,
-             bool checked);
+             bool checked, uint64_t only_on = 0, std::optional<Loaded> loaded = {});
 
   const std::shared_ptr<const Variant>& variant() const { return variant_; }
   const Plan& plan() const { return variant_->plan; }
@@ -47,6 +51,8 @@ class Executable {
   void check(const BoundCall& call, const Values& values) const;
   TensorView output(int index, const Values& values) const;
 
+  /// Whether its clusters are right for `device`, or with none, for its target.
+  bool suits(Device* device) const;
   const Loaded& load(Device& device) const;
   /// Runs the stage of the device or of the workspace, and checks its requirements.
   void advance(Stage stage, const BoundCall& call, const Environment& environment,
@@ -62,6 +68,7 @@ class Executable {
   std::shared_ptr<const Variant> variant_;
   Matching matching_;
   bool checked_;
+  uint64_t only_on_;
   mutable std::atomic<bool> retired_ = false;
   Evaluator evaluator_;
   std::optional<std::vector<int>> anchors_;

@@ -74,14 +74,15 @@ const Executable* VariantTable::find(const Place& place, const BoundCall& call,
                                      Values& values) const {
   return executables_.find([&](const Executable& executable) {
     return executable.variant()->target == place.target && !executable.retired() &&
-           (executable.checked() || !place.checked) && executable.serves(call, values);
+           (executable.checked() || !place.checked) && executable.serves(call, values) &&
+           executable.suits(place.launches_on);
   });
 }
 
 const Executable& VariantTable::select(const Place& place, const BoundCall& call, Values& values) {
   const Executable* executable = find(place, call, values);
   if (executable == nullptr) {
-    if (source_ == nullptr) explain_miss(place.target, call);
+    if (source_ == nullptr) explain_miss(place, call);
     executable = &compile(place, call, values);
   }
   executable->check(call, values);
@@ -106,10 +107,10 @@ const Executable& VariantTable::compile(const Place& place, const BoundCall& cal
   const auto entry = running_.insert(running_.end(), mine);
   lock.unlock();
 
-  std::shared_ptr<const Variant> variant;
+  Fitted compiled;
   std::exception_ptr failure;
   try {
-    variant = make_variant(place, call);
+    compiled = make_variant(place, call);
   } catch (...) {
     failure = std::current_exception();
   }
@@ -118,8 +119,9 @@ const Executable& VariantTable::compile(const Place& place, const BoundCall& cal
   running_.erase(entry);
   finished_.notify_all();
   if (failure) std::rethrow_exception(failure);
-  const Executable& made = executables_.append(interface_, std::move(variant),
-                                               Executable::Matching::exact, place.checked);
+  const Executable& made = executables_.append(
+      interface_, std::move(compiled.variant), Executable::Matching::exact, place.checked,
+      compiled.narrowed ? place.launches_on->serial() : 0, std::move(compiled.loaded));
   if (made.variant()->target != target || !made.serves(call, values)) {
     const int index = made.first_mismatch(call);
     fail("internal error: ", interface_.name, " was compiled for a call that it does not serve (",
@@ -134,47 +136,73 @@ std::vector<Winner> VariantTable::winners(const Place& place, const BoundCall& c
   return winners_for(std::move(all), place.target, place.device ? place.device->name() : "", call);
 }
 
-std::shared_ptr<const Variant> VariantTable::compile_winner(const Winner& winner,
-                                                            const Request& request) const try {
+Fitted VariantTable::compile_winner(const Winner& winner, const Request& request,
+                                    Device* device) const try {
   const Knobs knobs(winner.configuration, Knobs::Misfit::ignore);
-  Variant variant = *source_->compile(request);
+  Fitted fitted = compile_to_fit(*source_, request, device);
+  Variant variant = *fitted.variant;
   guard_requirements(variant.plan);
-  return confine(variant, winner.arguments);
+  fitted.variant = confine(variant, winner.arguments);
+  return fitted;
 } catch (const Error&) {
-  return nullptr;
+  return {};
 }
 
-std::shared_ptr<const Variant> VariantTable::make_variant(const Place& place,
-                                                          const BoundCall& call) const {
+Fitted VariantTable::make_variant(const Place& place, const BoundCall& call) const {
   const Request request{place.target, call.arguments(), place.checked, place.timed};
   const std::vector<Winner> stored = winners(place, call);
   for (const Winner& winner : stored) {
     if (!same_class_of_sizes(winner.arguments, call.arguments())) continue;
-    const auto variant = compile_winner(winner, request);
+    Fitted tuned = compile_winner(winner, request, place.launches_on);
     const auto values = std::make_unique<Values>();
-    if (variant && Executable(interface_, variant, Executable::Matching::exact, place.checked)
-                       .serves(call, *values)) {
-      return variant;
+    if (tuned.variant &&
+        Executable(interface_, tuned.variant, Executable::Matching::exact, place.checked)
+            .serves(call, *values)) {
+      return tuned;
     }
   }
   const Knobs knobs(fixed_.value_or(Configuration()), Knobs::Misfit::refuse);
-  const auto variant = source_->compile(request);
+  Fitted untuned = compile_to_fit(*source_, request, place.launches_on);
   knobs.check_all_used(interface_.name);
   // Unconfined, it would go on to serve the sizes that have a winner.
-  return stored.empty() ? variant
-                        : confine(*variant, call.arguments().first(call.parameter_count()));
+  if (!stored.empty())
+    untuned.variant = confine(*untuned.variant, call.arguments().first(call.parameter_count()));
+  return untuned;
 }
 
 std::vector<std::shared_ptr<const Variant>> VariantTable::compile_all(std::string_view target,
                                                                       const BoundCall& call) const {
   const std::vector<Winner> stored = winners(target, call);
   std::vector<std::shared_ptr<const Variant>> all(stored.size());
-  in_parallel(stored.size(),
-              [&](size_t i) { all[i] = compile_winner(stored[i], {target, stored[i].arguments}); });
+  in_parallel(stored.size(), [&](size_t i) {
+    all[i] = compile_winner(stored[i], {target, stored[i].arguments}, nullptr).variant;
+  });
   std::erase(all, nullptr);
   const Knobs knobs(fixed_.value_or(Configuration()), Knobs::Misfit::refuse);
   const auto untuned = source_->compile_all({target, call.arguments()});
   all.insert(all.end(), untuned.begin(), untuned.end());
+  return all;
+}
+
+std::vector<std::shared_ptr<const Variant>> VariantTable::compile_narrower(std::string_view target,
+                                                                           const BoundCall& call,
+                                                                           int widest,
+                                                                           bool all_sizes) const {
+  std::vector<std::shared_ptr<const Variant>> all;
+  const Knobs knobs(fixed_.value_or(Configuration()), Knobs::Misfit::refuse);
+  for (Request request{target, call.arguments()}; source_ && widest > narrowest_cluster_limit;) {
+    // Each limit would add a third to a bundle for all sizes, so that takes only the last.
+    widest = request.max_cluster =
+        all_sizes ? narrowest_cluster_limit : cluster_limit_below(widest);
+    try {
+      const auto more =
+          all_sizes ? source_->compile_all(request) : std::vector{source_->compile(request)};
+      all.insert(all.end(), more.begin(), more.end());
+    } catch (const Error& error) {
+      if (error.kind() != Error::Kind::bad_input) throw;
+      break;  // The author has fixed the cluster's size.
+    }
+  }
   return all;
 }
 
@@ -207,7 +235,13 @@ uint64_t VariantTable::new_edition() {
   return ++last;
 }
 
-void VariantTable::explain_miss(std::string_view target, const BoundCall& call) const {
+void VariantTable::explain_miss(const Place& place, const BoundCall& call) const {
+  const std::string_view target = place.target;
+  if (const Executable* wide = find(target, call, *std::make_unique<Values>())) {
+    refuse(interface_.name, ": its bundle needs clusters of ", widest_cluster(wide->plan()),
+           " for these sizes, which ", place.device->name(), " does not take\n  ",
+           call.describe_inputs());
+  }
   const Executable* nearest = nullptr;
   int furthest = -1;
   std::string targets;

@@ -6,7 +6,7 @@
 #include <mutex>
 #include <thread>
 
-#include "kiln/runtime/internal/executable.h"
+#include "kiln/runtime/internal/clusters.h"
 #include "kiln/runtime/internal/winners.h"
 
 namespace kiln::detail {
@@ -15,10 +15,17 @@ namespace kiln::detail {
 struct Place {
   Place(std::string_view name) : target(name) {}
   Place(const Device& on) : target(on.target()), checked(on.is_simulator()), device(&on) {}
+  /// For a launch, unlike a query, the device must take the variant's clusters.
+  static Place for_launch(Device& on) {
+    Place place(on);
+    place.launches_on = &on;
+    return place;
+  }
 
   std::string_view target;
   bool checked = false, timed = false;
   const Device* device = nullptr;
+  Device* launches_on = nullptr;
 };
 
 /// What the copies of a `Kernel` share: its variants, and the means to make more.
@@ -40,8 +47,13 @@ class VariantTable {
   /// For a bundle: the winners for calls like this one, and then the untuned code for every size.
   std::vector<std::shared_ptr<const Variant>> compile_all(std::string_view target,
                                                           const BoundCall& call) const;
+  /// For a bundle: what cards that refuse clusters of `widest` run instead, for this call's size or
+  /// for all sizes.
+  std::vector<std::shared_ptr<const Variant>> compile_narrower(std::string_view target,
+                                                               const BoundCall& call, int widest,
+                                                               bool all_sizes) const;
   /// The winner's or the untuned one, which it does not keep.
-  std::shared_ptr<const Variant> make_variant(const Place& place, const BoundCall& call) const;
+  Fitted make_variant(const Place& place, const BoundCall& call) const;
   std::string ir(std::string_view target, const BoundCall& call) const;
 
   std::shared_ptr<VariantTable> with(const Configuration& configuration) const;
@@ -59,9 +71,9 @@ class VariantTable {
   const Executable* find(const Place& place, const BoundCall& call, Values& values) const;
   const Executable& compile(const Place& place, const BoundCall& call, Values& values);
   std::vector<Winner> winners(const Place& place, const BoundCall& call) const;
-  /// Null if the kernel has changed, so that the winner no longer compiles.
-  std::shared_ptr<const Variant> compile_winner(const Winner& winner, const Request& request) const;
-  [[noreturn]] void explain_miss(std::string_view target, const BoundCall& call) const;
+  /// With no variant if the kernel has changed, so that the winner no longer compiles.
+  Fitted compile_winner(const Winner& winner, const Request& request, Device* device) const;
+  [[noreturn]] void explain_miss(const Place& place, const BoundCall& call) const;
 
   Interface interface_;
   std::shared_ptr<const VariantSource> source_;

@@ -71,6 +71,9 @@ LaunchConfig checked(const Program& program, const Card& card, LaunchConfig conf
   require(program.tensor_group < 2 || volume(config.cluster) % 2 == 0,
           "cta_group::2 needs a cluster with an even number of blocks");
   if (!has_grid) return config;
+  for (int axis = 0; axis < 3 && bounds.grid_counts_clusters; ++axis)
+    config.grid[axis] =
+        std::min<uint64_t>(uint64_t{config.grid[axis]} * config.cluster[axis], UINT32_MAX);
   require(volume(config.grid) > 0 && config.grid[0] <= INT32_MAX && config.grid[1] <= 65535 &&
               config.grid[2] <= 65535,
           "a grid has from 1 to 2^31 - 1 blocks along x, and to 65535 along y and z");
@@ -101,6 +104,10 @@ class Simulator final : public Device {
       : options_(options), card_(card_named(options.target)) {
     if (options.sms < 1 || options.sms > max_sms)
       throw Error(cat("the simulator has from 1 to ", max_sms, " SMs, not ", options.sms));
+    if (options.max_cluster < 2)
+      throw Error(
+          cat("the simulator's largest cluster has 2 blocks or more, not ", options.max_cluster));
+    card_.max_cluster_size = std::min<uint32_t>(card_.max_cluster_size, options.max_cluster);
   }
 
   ~Simulator() override {
@@ -162,6 +169,7 @@ class Simulator final : public Device {
 
   int resident_blocks(detail::Function function, const LaunchConfig& requested) override {
     const auto& program = *static_cast<const Program*>(function);
+    if (volume(requested.cluster) > card_.max_cluster_size) return 0;
     const LaunchConfig config = checked(program, card_, requested, false);
     const uint32_t per_sm =
         std::min(blocks_per_sm(program, card_, config), advertised_blocks_per_sm);
@@ -259,7 +267,7 @@ class Simulator final : public Device {
   }
 
   const SimulatorOptions options_;
-  const Card& card_;
+  Card card_;
   std::mutex mutex_;
   std::map<void*, size_t> allocations_;
   std::vector<std::unique_ptr<Program>> programs_;

@@ -47,6 +47,8 @@ struct SimulatorOptions {
   std::function<void(std::string_view)> print;
   /// If set, receives each launch's traffic by source line, in order of file and line.
   std::function<void(std::string_view entry, std::span<const LineTraffic>)> count;
+  /// The most blocks in a cluster, for a card that takes fewer than others of its target.
+  int max_cluster = 16;
 };
 
 /// A device that runs PTX on the CPU. Its addresses are host addresses and its launches are

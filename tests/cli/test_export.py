@@ -42,6 +42,17 @@ def test_a_library_kernel_is_exported_for_all_sizes(library, rng):
         x = rng.normal(size=(3, length)).astype(np.float32)
         expected = np.exp(x) / np.exp(x).sum(-1, keepdims=True)
         np.testing.assert_allclose(library.run("softmax", x, "--load", "k.kiln"), expected, 1e-5)
+    for most, widest in (16, 10), (8, 2):
+        card = ["--load", "k.kiln", "--device", "sim", "--max-cluster", str(most)]
+        np.testing.assert_allclose(library.run("softmax", x, *card), expected, 1e-5)
+        assert f" {3 * widest} blocks of" in library("profile", "softmax", "in0.npy", *card).stdout
+
+
+def test_an_examples_narrower_clusters_serve_only_the_cards_that_need_them(library):
+    export(library, "softmax", "f32[1,36000]", "+", "softmax", "f32[1,40000]", "--only-examples")
+    words = ["profile", "softmax", "f32[1,40000]", "--load", "k.kiln", "--device", "sim"]
+    for most, widest in (16, 10), (8, 8), (5, 4), (2, 2):
+        assert f" {widest} blocks of" in library(*words, "--max-cluster", most).stdout
 
 
 def test_the_kept_bundle_of_version_1_still_runs(kiln):

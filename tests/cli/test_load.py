@@ -107,7 +107,7 @@ def test_a_shared_library_is_checked_before_it_runs(library):
 
     whole = (library.folder / "k.so").read_bytes()
     for content, cause in [
-        (whole.replace(b"kiln-abi 1", b"kiln-abi 0"), "was built for 'kiln-abi 0"),
+        (whole.replace(b"kiln-abi 2", b"kiln-abi 0"), "was built for 'kiln-abi 0"),
         (whole[: len(whole) // 2], "truncated"),
         (b"\x93NUMPY", "some other kind of file"),
     ]:

@@ -86,10 +86,12 @@ std::string target_of(const Trial& trial) {
   return other != nullptr && trial.target == "sm_90a" ? other : trial.target;
 }
 
-Device& simulator_for(const std::string& target) {
-  static std::map<std::string, std::unique_ptr<Device>> simulators;
-  std::unique_ptr<Device>& device = simulators[target];
-  if (!device) device = make_simulator({.target = target, .sms = 8});
+Device& simulator_for(const Trial& trial) {
+  static std::map<std::pair<std::string, int>, std::unique_ptr<Device>> simulators;
+  const std::string target = target_of(trial);
+  std::unique_ptr<Device>& device = simulators[{target, trial.max_cluster}];
+  if (!device)
+    device = make_simulator({.target = target, .sms = 8, .max_cluster = trial.max_cluster});
   return *device;
 }
 
@@ -163,7 +165,7 @@ void check(const Trial& trial) {
         {input.shape, [&input](int64_t i) { return input.values.at(i); }, input.dtype});
   problem.set_numbers(library_kernel(trial.kernel).parameters(), trial.settings);
 
-  std::vector<Device*> devices = {&simulator_for(target_of(trial))};
+  std::vector<Device*> devices = {&simulator_for(trial)};
   if (has_gpu() && gpu().target() == target_of(trial)) devices.push_back(&gpu());
   for (Device* device : devices) {
     INFO(device->name());
@@ -188,7 +190,7 @@ void check(const Trial& trial) {
 
 std::vector<Data> results(const Trial& trial) {
   INFO(describe(trial));
-  return run_on(simulator_for(target_of(trial)), trial);
+  return run_on(simulator_for(trial), trial);
 }
 
 void for_each_result(const Trial& trial,
@@ -200,7 +202,7 @@ void for_each_result(const Trial& trial,
     CHECK_NOTHROW(outputs = run_on(device, trial));
     if (!outputs.empty()) judge(outputs);
   };
-  run(simulator_for(target_of(trial)));
+  run(simulator_for(trial));
   if (has_gpu() && gpu().target() == target_of(trial)) run(gpu());
 }
 

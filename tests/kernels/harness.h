@@ -43,6 +43,7 @@ struct Trial {
   std::string target = "sm_90a";
   std::vector<std::pair<std::string, Data>> named_inputs;
   const Kernel* own = nullptr;  ///< Runs in place of the library's `kernel`.
+  int max_cluster = 16;         ///< Of the simulated card.
 };
 
 /// Runs a library kernel on the simulator, and on the GPU if it has that target. Every element must

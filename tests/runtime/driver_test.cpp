@@ -1,6 +1,8 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <bitset>
+#include <catch2/generators/catch_generators.hpp>
 #include <cstdlib>
 
 #include "kiln/runtime/bundle.h"
@@ -119,6 +121,65 @@ TEST_CASE_METHOD(Fixture, "work runs in the caller's context, or else on the ten
   CHECK_ERROR("no GPU 2: the driver finds 2", gpu(2));
 }
 
+TEST_CASE_METHOD(Fixture, "a grid is sized for the SMs that its stream's context has") {
+  const Kernel kernel = like_input([](Builder& b) {
+    b.plan.launches[0].grid[0] = b.op(Op::sm_count);
+    b.launch("resident", b.op(Op::resident_blocks, 1), 256).cooperative = true;
+  });
+  const auto expect = [&](int context, int on, int sms) {
+    set_stand_in_context(context);
+    log.clear();
+    kernel(stream(on), x, y);
+    const std::string place = " on GPU 0, stream " + std::to_string(on);
+    CHECK(log ==
+          Log{"launch " + std::to_string(sms) + "/1 x 32, 0 shared" + place,
+              "launch " + std::to_string(4 * sms) + "/1 x 256, 0 shared cooperative" + place});
+    CHECK(stand_in_context() == context);
+  };
+  stand_in().hides_green_contexts = GENERATE(false, true);
+  expect(0, 0, 132);
+  expect(green_context, 0, 8);
+  expect(0, green_stream, 8);
+  expect(limited_context, 0, 20);
+  expect(0, 7, 132);
+}
+
+TEST_CASE_METHOD(Fixture, "a call is not replayed in a context of another size") {
+  const Kernel kernel =
+      like_input([](Builder& b) { b.plan.launches[0].grid[0] = b.op(Op::sm_count); });
+  for (int i = 0; i < 3; ++i) kernel(stream(7), x, y);
+  kernel(stream(green_stream), x, y);
+  CHECK(log.back() == "launch 8/1 x 32, 0 shared on GPU 0, stream 9");
+}
+
+Kernel widest_clusters() {
+  return like_input([](Builder& b) {
+    const int blocks = b.max_cluster == 0 ? 12 : b.max_cluster;
+    b.plan.launches[0].cluster[0] = blocks;
+    b.plan.launches[0].grid[0] = b.constant(blocks);
+  });
+}
+
+TEST_CASE_METHOD(Fixture, "a GPU that refuses a cluster gets a variant with a narrower one") {
+  using enum StandIn::Narrow;
+  stand_in().narrow = GENERATE(by_attribute, by_largest_size, by_occupancy, by_error);
+  BundleWriter writer;
+  writer.add(widest_clusters(), "sm_90a", call_with(x));
+  widest_clusters()(gpu(), x, y);
+  parse_bundle(writer.bytes())["op"](gpu(), x, y);
+  CHECK(log == Log(2, "launch 8/8 x 32, 0 shared on GPU 0, stream 0"));
+  CHECK_ERROR("Stand-in 0 does not take clusters of 16",
+              like_input([](Builder& b) { b.plan.launches[0].cluster[0] = 16; })(gpu(), x, y));
+}
+
+TEST_CASE_METHOD(Fixture, "a green context's narrow clusters are its own") {
+  const Kernel kernel = widest_clusters();
+  for (const int on : {green_stream, 7, green_stream}) kernel(stream(on), x, y);
+  CHECK(log == Log{"launch 8/8 x 32, 0 shared on GPU 0, stream 9",
+                   "launch 12/12 x 32, 0 shared on GPU 0, stream 7",
+                   "launch 8/8 x 32, 0 shared on GPU 0, stream 9"});
+}
+
 TEST_CASE_METHOD(Fixture, "an image is loaded once, however many handles use it") {
   const auto with_cubin = [](Builder& b) { b.variant.cubin = {'o', 'n', 'c', 'e'}; };
   for (int i = 0; i < 2; ++i) like_input(with_cubin).prepare(gpu(), call_with(x));
@@ -203,6 +264,59 @@ TEST_CASE_METHOD(Fixture, "a driver older than the assembler is given PTX", "[.c
     b.variant.cubin = {'c'};
   }).prepare(gpu(), call_with(x));
   CHECK(log == Log{"load ptx"});
+}
+
+TEST_CASE_METHOD(Fixture, "what an old driver lacks is refused by name", "[.cuda-12]") {
+  stand_in().version = 12080;
+  const auto load = [](const char* ptx) {
+    like_input([=](Builder& b) { b.variant.ptx = ptx; }).prepare(gpu(), call_with(x));
+  };
+  load(".version 8.7\n");
+  CHECK_ERROR("k needs a driver for CUDA 12.9 (PTX 8.8)\n  this NVIDIA driver supports CUDA 12.8",
+              load(".version 8.8\n"));
+  CHECK_ERROR("a.cpp:3: Feature 'new' needs a driver for CUDA 13.0 (PTX 9.0)",
+              load("\n.version 9.0 // for a.cpp:3: Feature 'new'\n.target sm_90a"));
+  CHECK(log == Log{"load .version 8.7\n"});
+}
+
+TEST_CASE_METHOD(Fixture, "without memory pools, workspace outlasts its launch", "[.no-pools]") {
+  stand_in().pools = false;
+  const Kernel kernel = like_input([](Builder& b) { b.workspace("w", b.constant(4), false); });
+  kernel(stream(7), x, y);
+  CHECK(log ==
+        Log{"allocate 256", "launch 1/1 x 32, 0 shared on GPU 0, stream 7", "wait for 7", "free"});
+  capture_stand_in_stream(stream(7));
+  CHECK_ERROR("GPU 0 has no memory pools, so a graph cannot allocate", kernel(stream(7), x, y));
+  kernel(stream(7), x, y, WorkspaceView{reinterpret_cast<void*>(0x20000), 256});
+  CHECK(stand_in().launches == 2);
+}
+
+/// How many bits Kiln clears in the driver's map of so many rows of 128 bytes, once made and moved.
+size_t cleared_bits(uint64_t rows) {
+  alignas(64) std::bitset<1024> map;
+  gpu().encode_tensor_map({bf16, 2, x.data, {64, rows}, {128}, {64, 8}, 128}, &map);
+  const std::bitset<1024> made = map;
+  CHECK(gpu().move_tensor_map(&map, y.data));
+  CHECK(map == made);
+  CHECK((map.all() || !map[85]));
+  return (~map).count();
+}
+
+TEST_CASE_METHOD(Fixture, "Hopper's tiled maps are left as the driver made them") {
+  CHECK(cleared_bits(1023) == 0);
+}
+
+TEST_CASE_METHOD(Fixture, "a faulty driver's small maps are mended", "[.blackwell-13-3]") {
+  stand_in().major = 10;
+  stand_in().version = 13030;
+  CHECK(cleared_bits(1023) == 1);
+  CHECK(cleared_bits(1024) == 0);
+}
+
+TEST_CASE_METHOD(Fixture, "a later driver's maps are left as they are", "[.blackwell-13-4]") {
+  stand_in().major = 10;
+  stand_in().version = 13040;
+  CHECK(cleared_bits(1023) == 0);
 }
 
 }  // namespace

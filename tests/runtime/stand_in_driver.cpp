@@ -5,6 +5,7 @@
 #include <cuda.h>
 #pragma GCC visibility pop
 
+#include <array>
 #include <cstdio>
 #include <cstring>
 #include <map>
@@ -12,9 +13,13 @@
 
 namespace {
 
+using kiln::test::green_context;
+using kiln::test::green_stream;
 using kiln::test::stand_in;
+using Narrow = kiln::test::StandIn::Narrow;
 
-thread_local int context = -1, pushed_context = -1;
+thread_local int context = -1, depth = 0;
+thread_local std::array<int, 8> pushed_contexts;
 std::set<void*> captured;
 std::map<CUevent, CUstream> recorded_on;
 uintptr_t handles = 100;
@@ -54,7 +59,7 @@ kiln::test::StandIn& kiln::test::stand_in() {
   return state;
 }
 int kiln::test::stand_in_context() { return context; }
-void kiln::test::set_stand_in_context(int ordinal) { context = ordinal; }
+void kiln::test::set_stand_in_context(int number) { context = number; }
 void kiln::test::capture_stand_in_stream(void* stream) {
   captured.clear();
   if (stream != nullptr) captured.insert(stream);
@@ -73,7 +78,9 @@ CUresult cuDeviceGetName(char* name, int size, CUdevice device) {
 }
 CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice device) {
   switch (attribute) {
-    case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: return give(value, 9 - device);
+    case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR:
+      return give(value, device == 0 ? stand_in().major : 8);
+    case CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED: return give(value, stand_in().pools);
     case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR: return give(value, 0);
     case CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT: return give(value, 132);
     case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN: return give(value, 227 << 10);
@@ -90,20 +97,49 @@ CUresult cuDevicePrimaryCtxRetain(CUcontext* primary, CUdevice device) {
 }
 CUresult cuCtxSetCurrent(CUcontext made) { return give(&context, number(made) - 1); }
 CUresult cuCtxPushCurrent(CUcontext made) {
-  pushed_context = context;
+  pushed_contexts.at(depth++) = context;
   return cuCtxSetCurrent(made);
 }
-CUresult cuCtxPopCurrent(CUcontext*) { return give(&context, pushed_context); }
+CUresult cuCtxPopCurrent(CUcontext*) { return give(&context, pushed_contexts.at(--depth)); }
 CUresult cuCtxGetDevice(CUdevice* device) {
-  return context < 0 ? CUDA_ERROR_INVALID_CONTEXT : give(device, context);
+  return context < 0 ? CUDA_ERROR_INVALID_CONTEXT : give(device, context % 2);
 }
-CUresult cuCtxGetId(CUcontext, unsigned long long* id) {
-  return context < 0 ? CUDA_ERROR_INVALID_CONTEXT : give(id, context);
+CUresult cuCtxGetId(CUcontext of, unsigned long long* id) {
+  if (of != nullptr) return give(id, (number(of) - 1) % 2);
+  return context < 0 ? CUDA_ERROR_INVALID_CONTEXT : give(id, context % 2);
+}
+CUresult cuStreamGetCtx(CUstream stream, CUcontext* its) {
+  const bool green = number(stream) == green_stream;
+  if (green && stand_in().hides_green_contexts) return CUDA_ERROR_NOT_SUPPORTED;
+  if (!green && context < 0) return CUDA_ERROR_INVALID_CONTEXT;
+  return give(its, reinterpret_cast<CUcontext>((green ? green_context : context) + 1));
+}
+CUresult cuStreamGetGreenCtx(CUstream stream, CUgreenCtx* green) {
+  return give(green, reinterpret_cast<CUgreenCtx>(number(stream) == green_stream));
+}
+CUresult cuCtxFromGreenCtx(CUcontext* converted, CUgreenCtx) {
+  return give(converted, reinterpret_cast<CUcontext>(green_context + 1));
+}
+CUresult cuCtxGetDevResource(CUcontext of, CUdevResource* resource, CUdevResourceType type) {
+  if (type != CU_DEV_RESOURCE_TYPE_SM) return CUDA_ERROR_INVALID_VALUE;
+  *resource = {.type = type};
+  return give(&resource->sm.smCount, number(of) == green_context + 1 ? 8 : 132);
+}
+CUresult cuDeviceGetExecAffinitySupport(int* supported, CUexecAffinityType, CUdevice) {
+  return give(supported, 1);
+}
+CUresult cuCtxGetExecAffinity(CUexecAffinityParam* affinity, CUexecAffinityType type) {
+  if (type != CU_EXEC_AFFINITY_TYPE_SM_COUNT) return CUDA_ERROR_INVALID_VALUE;
+  return give(&affinity->param.smCount.val, context == kiln::test::limited_context ? 20 : 132);
 }
 CUresult cuCtxSynchronize() { return act(); }
 
-CUresult cuMemAlloc(CUdeviceptr*, size_t) { return CUDA_ERROR_OUT_OF_MEMORY; }
-CUresult cuMemFree(CUdeviceptr) { return act(); }
+CUresult cuMemAlloc(CUdeviceptr* memory, size_t bytes) {
+  if (stand_in().pools) return CUDA_ERROR_OUT_OF_MEMORY;
+  *memory = 0x70000000;
+  return act("allocate %zu", bytes);
+}
+CUresult cuMemFree(CUdeviceptr) { return act("%s", "free"); }
 CUresult cuMemcpyHtoD(CUdeviceptr, const void*, size_t) { return act(); }
 CUresult cuMemcpyDtoH(void*, CUdeviceptr, size_t) { return act(); }
 CUresult cuMemcpyDtoD(CUdeviceptr, CUdeviceptr, size_t) { return act(); }
@@ -111,9 +147,10 @@ CUresult cuMemsetD8Async(CUdeviceptr, unsigned char, size_t bytes, CUstream stre
   return act("zero %zu on %zu", bytes, number(stream));
 }
 CUresult cuMemPoolCreate(CUmemoryPool* pool, const CUmemPoolProps* properties) {
+  if (!stand_in().pools) return CUDA_ERROR_NOT_SUPPORTED;
   CUmemPoolProps expected{};
   expected.allocType = CU_MEM_ALLOCATION_TYPE_PINNED;
-  expected.location = {CU_MEM_LOCATION_TYPE_DEVICE, context};
+  expected.location = {CU_MEM_LOCATION_TYPE_DEVICE, context % 2};
   // NOLINTNEXTLINE(bugprone-suspicious-memory-comparison): the reserved bytes matter too.
   if (std::memcmp(properties, &expected, sizeof expected) != 0) return CUDA_ERROR_INVALID_VALUE;
   return make(pool);
@@ -130,7 +167,7 @@ CUresult cuMemFreeAsync(CUdeviceptr, CUstream stream) { return act("free on %zu"
 CUresult cuStreamCreate(CUstream* stream, unsigned flags) {
   return flags == CU_STREAM_NON_BLOCKING ? make(stream) : CUDA_ERROR_INVALID_VALUE;
 }
-CUresult cuStreamSynchronize(CUstream) { return act(); }
+CUresult cuStreamSynchronize(CUstream stream) { return act("wait for %zu", number(stream)); }
 CUresult cuEventCreate(CUevent* event, unsigned flags) {
   return (flags & ~CU_EVENT_DISABLE_TIMING) == 0 ? make(event) : CUDA_ERROR_INVALID_VALUE;
 }
@@ -175,7 +212,8 @@ CUresult cuKernelGetAttribute(int* value, CUfunction_attribute, CUkernel, CUdevi
   return give(value, 48 << 10);
 }
 CUresult cuKernelSetAttribute(CUfunction_attribute attribute, int value, CUkernel, CUdevice) {
-  if (attribute == CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED) return act();
+  if (attribute == CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED)
+    return stand_in().narrow == Narrow::by_attribute ? CUDA_ERROR_NOT_SUPPORTED : act();
   if (attribute != CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES) return CUDA_ERROR_INVALID_VALUE;
   return act("allow %d shared", value);
 }
@@ -183,7 +221,12 @@ CUresult cuOccupancyMaxActiveBlocksPerMultiprocessor(int* blocks, CUfunction, in
   return give(blocks, 1024 / threads);
 }
 CUresult cuOccupancyMaxActiveClusters(int* clusters, CUfunction, const CUlaunchConfig* config) {
-  return give(clusters, 120 / config->attrs[0].value.clusterDim.x);
+  const unsigned size = config->attrs[0].value.clusterDim.x;
+  if (size > 8 && stand_in().narrow == Narrow::by_error) return CUDA_ERROR_INVALID_CLUSTER_SIZE;
+  return give(clusters, size > 8 && stand_in().narrow == Narrow::by_occupancy ? 0 : 120 / size);
+}
+CUresult cuOccupancyMaxPotentialClusterSize(int* size, CUfunction, const CUlaunchConfig*) {
+  return give(size, stand_in().narrow == Narrow::by_largest_size ? 8 : 16);
 }
 
 CUresult cuTensorMapEncodeTiled(CUtensorMap* map, CUtensorMapDataType type, cuuint32_t rank, void*,
@@ -196,10 +239,12 @@ CUresult cuTensorMapEncodeTiled(CUtensorMap* map, CUtensorMapDataType type, cuui
       swizzle != CU_TENSOR_MAP_SWIZZLE_128B || fill != CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) {
     return CUDA_ERROR_INVALID_VALUE;
   }
+  std::memset(map, 0xFF, sizeof *map);
   return act("map %zux%zu pitch %zu box %ux%u", extents[0], extents[1], strides[0], box[0], box[1]);
 }
 
-CUresult cuTensorMapReplaceAddress(CUtensorMap*, void* address) {
+CUresult cuTensorMapReplaceAddress(CUtensorMap* map, void* address) {
+  std::memset(map, 0xFF, sizeof *map);
   return act("move map to %#zx", number(address));
 }
 
@@ -227,6 +272,6 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction, void**, void
   ++stand_in().launches;
   const size_t stream = number(config->hStream);
   return act("launch %u/%u x %u, %u shared%s%s on GPU %d, stream %zu", config->gridDimX, cluster,
-             config->blockDimX, config->sharedMemBytes, cooperative, dependent, context,
+             config->blockDimX, config->sharedMemBytes, cooperative, dependent, context % 2,
              stream > 100 ? 100 : stream);
 }

@@ -65,7 +65,9 @@ detail::ArgumentType type_of(const Argument& argument) {
 }  // namespace
 
 Builder::Builder(const detail::Request& request, const std::vector<Parameter>& parameters)
-    : parameters_(parameters), arguments_(request.arguments.begin(), request.arguments.end()) {
+    : max_cluster(request.max_cluster),
+      parameters_(parameters),
+      arguments_(request.arguments.begin(), request.arguments.end()) {
   variant.target = request.target;
   variant.ptx = vector_ptx;
   for (size_t i = 0; i < parameters.size(); ++i) plan.signature.push_back(type_of(arguments_[i]));

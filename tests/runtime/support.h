@@ -33,6 +33,7 @@ class Builder {
   detail::Launch& launch(const std::string& entry, ExprId blocks, int threads,
                          const std::vector<ExprId>& arguments = {});
 
+  int max_cluster;  ///< The request's.
   detail::Variant variant;
   detail::Plan& plan = variant.plan;
 

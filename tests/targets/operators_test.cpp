@@ -42,6 +42,7 @@ void check_same(const Data& found, const Data& expected) {
 const std::vector<Data>& expected_for(Trial trial) {
   static std::map<std::string, std::vector<Data>> known;
   trial.target = "sm_90a";
+  trial.max_cluster = 16;
   std::vector<Data>& outputs = known[trial.kernel];
   if (outputs.empty()) outputs = results(trial);
   return outputs;
@@ -59,10 +60,6 @@ void check_on(const Target& target, Trial trial) {
   for (const auto& variant : library_kernel(trial.kernel).known_variants())
     for (const detail::Resources& used : variant->resources)
       if (variant->target == target.name) CHECK(used.spilled_bytes == 0);
-}
-
-bool needs_fp8(const Trial& trial) {
-  return trial.kernel.ends_with("fp8") || std::ranges::count(trial.inputs, e4m3, &Data::dtype) > 0;
 }
 
 const std::vector<Trial>& trials() {
@@ -85,6 +82,13 @@ TEST_CASE("every kernel is right on every target, with no finding and no spill")
         DYNAMIC_SECTION(trial.kernel) { check_on(target, trial); }
       }
     }
+  }
+}
+
+TEST_CASE("a card with clusters of 8 runs every kernel") {
+  for (Trial trial : trials()) {
+    trial.max_cluster = 8;
+    DYNAMIC_SECTION(trial.kernel) { check_on(target_named("sm_90a"), trial); }
   }
 }
 
@@ -119,6 +123,25 @@ TEST_CASE("large calls, which get the largest tiles, fit every target with no sp
   const Named down[] = {{"axis", 0}};
   CHECK(library_kernel("cumsum").variant("sm_120a", {columns, down})->warnings ==
         std::vector<std::string>());
+}
+
+TEST_CASE("no kernel releases the next launch before its own wait") {
+  int releases = 0;
+  for (Trial trial : trials()) {
+    if (!trial.kernel.starts_with("matmul") && !trial.kernel.ends_with("decode")) continue;
+    results(trial);
+    for (const auto& variant : library_kernel(trial.kernel).known_variants()) {
+      const std::string& ptx = variant->ptx;
+      for (size_t at = 0;
+           (at = ptx.find("griddepcontrol.launch_dependents", at + 1)) != ptx.npos;) {
+        INFO(trial.kernel << " for " << variant->target);
+        ++releases;
+        const size_t wait = ptx.rfind("griddepcontrol.wait", at);
+        CHECK((wait != ptx.npos && ptx.find("$L__", wait) > at && ptx.find(".entry", wait) > at));
+      }
+    }
+  }
+  CHECK(releases >= 4);
 }
 
 TEST_CASE("the plain kernels use each target's best product") {

@@ -1,8 +1,14 @@
 #include "kiln/tests/targets/trials.h"
 
+#include <algorithm>
+
 namespace kiln::test {
 
 Data half(const std::vector<int64_t>& shape) { return normal(bf16, shape); }
+
+bool needs_fp8(const Trial& trial) {
+  return trial.kernel.ends_with("fp8") || std::ranges::count(trial.inputs, e4m3, &Data::dtype) > 0;
+}
 
 std::vector<Trial> library_trials() {
   const Data rows = half({5, 1500}), others = half({5, 1500}), weight = half({1500});

@@ -6,6 +6,8 @@ namespace kiln::test {
 
 Data half(const std::vector<int64_t>& shape);
 
+bool needs_fp8(const Trial& trial);
+
 /// A small call of each library kernel, ragged in every extent that its fastest path allows to be.
 std::vector<Trial> library_trials();
 

@@ -48,7 +48,8 @@ Module load(const std::string& path) {
 }  // namespace
 
 std::vector<Option> with_common_options(std::vector<Option> own) {
-  own.insert(own.end(), {{"--device"}, {"--target"}, {"--sms"}, {"--dtype"}, {"--load"}});
+  own.insert(own.end(),
+             {{"--device"}, {"--target"}, {"--sms"}, {"--max-cluster"}, {"--dtype"}, {"--load"}});
   return own;
 }
 
@@ -90,6 +91,7 @@ Kernel configured(const Kernel& kernel, const CommandLine& line) {
 std::shared_ptr<Device> open_device(const CommandLine& line, SimulatorOptions options) {
   const std::optional<std::string> device = named_device(line), target = named_target(line);
   options.sms = static_cast<int>(line.integer("--sms", options.sms, 1, 1024));
+  options.max_cluster = static_cast<int>(line.integer("--max-cluster", options.max_cluster, 2, 16));
   if (device == "gpu" || (!device && has_gpu() && (!target || gpu().target() == *target))) {
     if (target && gpu().target() != *target)
       throw Error(gpu().name() + " runs " + std::string(gpu().target()) + ", not " + *target);

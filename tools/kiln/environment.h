@@ -9,7 +9,7 @@
 // What the options that several subcommands share stand for: kernels, a device, a dtype.
 namespace kiln::cli {
 
-/// `own`, and --device, --target, --sms, --dtype and --load.
+/// `own`, and --device, --target, --sms, --max-cluster, --dtype and --load.
 std::vector<Option> with_common_options(std::vector<Option> own);
 
 /// The kernels that a command can name. Where two share a name, the first is meant.

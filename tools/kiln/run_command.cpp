@@ -72,6 +72,7 @@ Command run_command() {
           "  --device gpu|sim  by default the GPU, if there is one\n"
           "  --target sm_90a   sm_80, sm_86, sm_89, sm_90a, sm_100a, sm_103a or sm_120a\n"
           "  --sms N           how many SMs the simulator has (4)\n"
+          "  --max-cluster N   the most blocks in its clusters (the target's)\n"
           "  --dtype bf16      convert floating inputs; results that .npy cannot hold are float32",
           with_common_options({{"--config"}, {"-o", Option::Takes::several}}), run_kernel};
 }

@@ -233,6 +233,7 @@ int simulate(const CommandLine& line) {
   config.cooperative = signature.syncs_grid || line.has("--cooperative");
   options.target = line.value("--target").value_or(std::string(signature.target));
   options.sms = line.integer("--sms", config.cooperative ? cooperative_sms : options.sms, 1, 1024);
+  options.max_cluster = line.integer("--max-cluster", options.max_cluster, 2, 16);
   const std::shared_ptr<Device> device =
       line.value("--device").value_or("sim") == "sim" ? make_simulator(options) : open_device(line);
   const detail::Function function =
@@ -277,6 +278,7 @@ Command sim_command() {
           "  --step-limit N     instructions that a warp may run (10000000)\n"
           "  --target NAME      the simulated card (sm_90a, or the PTX's own if that is newer)\n"
           "  --sms N            how many SMs the simulator has (4; 132 if cooperative)\n"
+          "  --max-cluster N    the most blocks in its clusters (the target's)\n"
           "  --threads N        host threads (one a core)\n"
           "  --dtype bf16       convert floating buffers",
           with_common_options({{"--grid"},
