@@ -100,14 +100,13 @@ void BundleWriter::add(const Kernel& kernel, std::string_view target, const Call
 
 std::string BundleWriter::bytes() const {
   std::vector<BundledKernel> kernels = kernels_;
-  // These come last, the widest first, so that only a card that refuses the others takes them.
-  for (size_t i = 0; i < narrower_.size(); ++i) {
-    Variants narrower = narrower_[i];
-    std::ranges::stable_sort(narrower, std::greater(),
-                             [](const auto& variant) { return widest_cluster(variant->plan); });
-    for (const auto& variant : narrower)
-      if (!contains(kernels[i].variants, *variant)) kernels[i].variants.push_back(variant);
-  }
+  // These come last, from clusters of 8 down, so that only a card that refuses the others takes
+  // them.
+  for (int blocks = 8; blocks > 0; --blocks)
+    for (size_t i = 0; i < narrower_.size(); ++i)
+      for (const auto& variant : narrower_[i])
+        if (widest_cluster(variant->plan) == blocks && !contains(kernels[i].variants, *variant))
+          kernels[i].variants.push_back(variant);
   return detail::seal(detail::bundle_magic, detail::serialize(kernels));
 }
 
