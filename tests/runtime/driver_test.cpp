@@ -164,7 +164,7 @@ TEST_CASE_METHOD(Fixture, "a GPU that refuses a cluster gets a variant with a na
   using enum StandIn::Narrow;
   stand_in().narrow = GENERATE(by_attribute, by_largest_size, by_occupancy, by_error);
   BundleWriter writer;
-  writer.add(widest_clusters(), "sm_90a", call_with(x));
+  writer.add(widest_clusters(), "sm_90a", call_with(x), BundleWriter::Branches::taken);
   widest_clusters()(gpu(), x, y);
   parse_bundle(writer.bytes())["op"](gpu(), x, y);
   CHECK(log == Log(2, "launch 8/8 x 32, 0 shared on GPU 0, stream 0"));
