@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <bit>
 #include <tuple>
+#include <utility>
 
 #include "kiln/runtime/error.h"
 #include "kiln/runtime/sim/term_parser.h"
