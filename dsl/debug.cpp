@@ -56,9 +56,20 @@ void print(std::string_view format, const Values& values, Location where) {
   trace.emit<ir::PrintOp>(text, printed);
 }
 
-void check(const Operand& condition, std::string_view message) {
+void check(const Operand& condition, std::string_view message, const Values& values) {
   Trace& trace = Trace::in_launch(condition.where, "check");
-  trace.emit<ir::CheckOp>(trace.get(cast(condition, boolean)), message);
+  const size_t places = llvm::StringRef(message).count("{}");
+  if (!values.empty() && places != values.size())
+    reject("check: the message has {} places, for {} values", places, values.size());
+  Values all = values;
+  all.push_back(condition);
+  const Shape shape = common_shape(all, "check");
+  llvm::SmallVector<mlir::Value> named;
+  for (const Value& value : values) {
+    if (is_float(value.dtype())) reject("check can name integers, not {}", to_string(value));
+    named.push_back(trace.get(broadcast_to(cast(value, i64), shape)));
+  }
+  trace.emit<ir::CheckOp>(trace.get(broadcast_to(cast(condition, boolean), shape)), message, named);
 }
 
 }  // namespace kiln

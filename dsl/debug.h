@@ -16,6 +16,7 @@ KILN_API std::string to_string(const Tensor& tensor);
 KILN_API void print(std::string_view format, const Values& values = {},
                     Location where = Location::current());
 /// Stops the kernel, with the message and this line, if any element of `condition` is false.
-KILN_API void check(const Operand& condition, std::string_view message);
+/// `values` are integers that broadcast with it: that element's take the place of each `{}`.
+KILN_API void check(const Operand& condition, std::string_view message, const Values& values = {});
 
 }  // namespace kiln

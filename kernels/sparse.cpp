@@ -68,19 +68,14 @@ Tensor sparse_matmul(Tensor kept, Tensor positions, Tensor b) {
   return c;
 }
 
-/// Stops at the first four of this tile, which starts at `origin`, that has too many nonzeros.
+/// Stops if a four of this tile, which starts at `origin`, has too many nonzeros.
 void refuse_crowded(const Value& fours, const Values& origin) {
   const Shape shape{fours.dim(0), fours.dim(1)};
-  const int64_t none = shape[0] * shape[1];
-  const Value first =
-      min(where(sum(fours != 0, 2) > 2, iota(shape, 0) * shape[1] + iota(shape, 1), none));
-  for (auto _ : when(first < none && thread() == 0)) {
-    const Value column = origin[1] + first % shape[1] * 4;
-    print("row {} has more than two nonzeros in columns {} to {}",
-          {origin[0] + first / shape[1], column, column + 3});
-    check(first == none,
-          "the weight is not 2:4 sparse; prune=true keeps the two largest of each four");
-  }
+  const Value column = origin[1] + iota(shape, 1) * 4;
+  check(sum(fours != 0, 2) <= 2,
+        "the weight is not 2:4 sparse: row {} has more than two nonzeros in columns {} to {}; "
+        "prune=true keeps the two largest of each four",
+        {origin[0] + iota(shape, 0), column, column + 3});
 }
 
 /// Gives kept[M,K/2], the two largest magnitudes in each four along a row of w[M,K], and their

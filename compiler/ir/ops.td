@@ -161,9 +161,11 @@ def PrintOp : Kiln_Op<"print"> {
 }
 
 def CheckOp : Kiln_Op<"check"> {
-  let summary = "Stops the kernel if an element is false";
-  let arguments = (ins TileOrNumber:$condition, StrAttr:$message);
-  let assemblyFormat = "$condition $message attr-dict `:` type($condition)";
+  let summary = "Stops the kernel if an element is false, with its i64 values for the message's {}";
+  let arguments = (ins TileOrNumber:$condition, StrAttr:$message, Variadic<TileOrNumber>:$values);
+  let assemblyFormat = [{
+    $condition $message attr-dict `:` type($condition) (`(` $values^ `:` type($values) `)`)?
+  }];
 }
 
 //===--- Tiles ---===//

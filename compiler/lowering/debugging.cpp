@@ -28,6 +28,81 @@ void for_each_element(Lowering& at, const Distribution& tile, bool per_thread,
   }
 }
 
+/// Memory of this thread's own, for a call to read.
+Value local_array(Lowering& at, Type element, int64_t count) {
+  const OpBuilder::InsertionGuard guard(at);
+  at.setInsertionPointToStart(at.launch.getBody());
+  return LLVM::AllocaOp::create(at, at.where, at.getType<LLVM::LLVMPointerType>(), element,
+                                at.i32(count), 8);
+}
+
+/// A string that a thread writes from its end, as the digits of a number come last first.
+class BackwardText {
+ public:
+  BackwardText(Lowering& at, int64_t capacity)
+      : at_(at), memory_(local_array(at, at.getI8Type(), capacity)), start_(at.i32(capacity)) {}
+
+  void prepend(StringRef text) {
+    for (const char c : llvm::reverse(text)) put(at_.constant(at_.getI8Type(), c));
+  }
+
+  void prepend_number(Value number) {
+    const Value zero = at_.zero(number.getType());
+    const Value negative = at_.make<arith::CmpIOp>(arith::CmpIPredicate::slt, number, zero);
+    const Registers first{at_.select(negative, at_.make<arith::SubIOp>(zero, number), number),
+                          start_};
+    const auto put_digit = [&](OpBuilder& builder, Location, ValueRange state) {
+      const OpBuilder::InsertionGuard guard(at_);
+      at_.setInsertionPointToEnd(builder.getInsertionBlock());
+      start_ = state[1];
+      put(at_.resize(at_.add(at_.rem(state[0], 10), '0'), at_.getI8Type()));
+      const Value rest = at_.div(state[0], 10);
+      scf::ConditionOp::create(at_, at_.where, at_.negate(at_.equal(rest, 0)),
+                               ValueRange{rest, start_});
+    };
+    const auto repeat = [](OpBuilder& builder, Location where, ValueRange state) {
+      scf::YieldOp::create(builder, where, state);
+    };
+    const Value digits =
+        scf::WhileOp::create(at_, at_.where, ValueRange(first).getTypes(), first, put_digit, repeat)
+            .getResult(1);
+    start_ = digits;
+    prepend("-");
+    start_ = at_.select(negative, start_, digits);
+  }
+
+  Value address() const {
+    return LLVM::GEPOp::create(at_, at_.where, memory_.getType(), at_.getI8Type(), memory_,
+                               ValueRange(start_));
+  }
+
+ private:
+  void put(Value byte) {
+    start_ = at_.add(start_, -1);
+    LLVM::StoreOp::create(at_, at_.where, byte, address());
+  }
+
+  Lowering& at_;
+  Value memory_, start_;
+};
+
+/// The address of `message`, with `numbers` in place of each {}. The device's assertions take no
+/// format, and what its printf writes would reach standard output, away from the error.
+Value formatted(Lowering& at, StringRef message, ValueRange numbers) {
+  if (numbers.empty()) return text_address(at, message.str());
+  constexpr int64_t longest_number = 20;
+  BackwardText text(at, std::ssize(message) + longest_number * std::ssize(numbers) + 1);
+  text.prepend(StringRef("", 1));
+  for (const Value number : llvm::reverse(numbers)) {
+    const auto [before, after] = message.rsplit("{}");
+    text.prepend(after);
+    text.prepend_number(number);
+    message = before;
+  }
+  text.prepend(message);
+  return text.address();
+}
+
 std::string one_line(StringRef text) {
   std::string line = text.str();
   std::replace_if(line.begin(), line.end(), [](char c) { return !llvm::isPrint(c); }, '?');
@@ -46,13 +121,8 @@ void lower(Lowering& at, PrintOp op) {
   const Type pointer = format.getType();
 
   // Every argument has eight bytes, so they need no padding.
-  Value arguments;
-  {
-    const OpBuilder::InsertionGuard guard(at);
-    at.setInsertionPointToStart(at.launch.getBody());
-    arguments = LLVM::AllocaOp::create(at, at.where, pointer, at.getI64Type(),
-                                       at.i32(tile.rank() + std::ssize(op.getValues()) + 1), 8);
-  }
+  const Value arguments =
+      local_array(at, at.getI64Type(), tile.rank() + std::ssize(op.getValues()) + 1);
   for_each_element(
       at, tile, op.getPerThread(), [&](const Point& offset, ArrayRef<Value> first, Value owned) {
         at.when(owned, [&] {
@@ -71,17 +141,27 @@ void lower(Lowering& at, PrintOp op) {
 
 void lower(Lowering& at, CheckOp op) {
   Value holds;
+  SmallVector<std::pair<Point, Value>> elements;
   for_each_element(at, at.distribution_of(op.getCondition()), true,
                    [&](const Point& offset, ArrayRef<Value>, Value real) {
-                     holds =
-                         at.both(holds, at.select(real, at.register_at(op.getCondition(), offset),
-                                                  at.constant(at.getI1Type(), 1)));
+                     const Value own = at.select(real, at.register_at(op.getCondition(), offset),
+                                                 at.constant(at.getI1Type(), 1));
+                     elements.emplace_back(offset, own);
+                     holds = at.both(holds, own);
                    });
   at.when(at.negate(holds), [&] {
+    // Those of this thread's first element that fails.
+    Registers numbers;
+    for (Value value : op.getValues()) {
+      Value number = at.zero(at.getI64Type());
+      for (const auto& [offset, own] : llvm::reverse(elements))
+        number = at.select(own, number, at.register_at(value, offset));
+      numbers.push_back(number);
+    }
     auto line = at.where->findInstanceOf<FileLineColLoc>();
     at.call(
         "__assertfail", at.getType<LLVM::LLVMVoidType>(),
-        {text_address(at, op.getMessage().str()),
+        {formatted(at, op.getMessage(), numbers),
          text_address(at, line ? line.getFilename().str() : ""), at.i32(line ? line.getLine() : 0),
          text_address(at, entry_name(at.launch)), at.constant(at.getI64Type(), 1)});
     at.ptx("trap;");

@@ -124,7 +124,7 @@ class Inference {
         for (auto [argument, result] : llvm::zip(arguments, op->getResults()))
           unite({argument, result});
       }
-    } else if (is_elementwise(op) || isa<WaitOp, ScanOp, PrintOp>(op)) {
+    } else if (is_elementwise(op) || isa<WaitOp, ScanOp, PrintOp, CheckOp>(op)) {
       unite(llvm::to_vector(llvm::concat<Value>(op->getOperands(), op->getResults())));
     } else if (isa<ReduceOp>(op)) {
       unite(op->getOperands());

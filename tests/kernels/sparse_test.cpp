@@ -1,5 +1,3 @@
-#include "kiln/runtime/array.h"
-#include "kiln/runtime/sim/simulator.h"
 #include "kiln/tests/kernels/product_reference.h"
 
 namespace kiln::test {
@@ -55,16 +53,8 @@ TEST_CASE("compress_sparse prunes to the two largest, in the documented format")
 TEST_CASE("compress_sparse refuses a weight that is not 2:4") {
   const Data w =
       sparse_weight(bf16, 50, 200).with(1, {37 * 200 + 132, 37 * 200 + 133, 37 * 200 + 135});
-  const std::string position = "row 37 has more than two nonzeros in columns 132 to 135";
-  std::string printed;
-  const auto device = make_simulator({.print = [&](std::string_view text) { printed += text; }});
-  const Array weight(*device, bf16, w.shape, w.values), kept(*device, bf16, {50, 100}),
-      positions(*device, i16, {1, 1024});
-  const std::vector<Argument> arguments{weight, kept, positions};
-  CHECK_THROWS_WITH(library_kernel("compress_sparse").launch(*device, {arguments, {}}),
-                    Catch::Matchers::ContainsSubstring("not 2:4") &&
-                        Catch::Matchers::ContainsSubstring(position));
-  CHECK(printed == position + "\n");
+  check_refused({"compress_sparse", {w}},
+                "not 2:4 sparse: row 37 has more than two nonzeros in columns 132 to 135");
   check_refused({"compress_sparse", {normal(bf16, {2, 6})}}, "multiple of 4");
 }
 

@@ -62,6 +62,27 @@ TEST_CASE("a check that fails gives its message and its line") {
                  ContainsSubstring(fmt::format("debugging_test.cpp:{}", line)));
 }
 
+TEST_CASE("a check names the values of an element that fails") {
+  const auto message = [](const std::function<void(Tensor)>& body) {
+    return error_of(Error::Kind::failure, [&] { printed_by(body); });
+  };
+  CHECK_THAT(message([](Tensor x) {
+               const Value tile = cast(load(x.tile({2, 3}, {0, 0})), i32);
+               check(tile != 5, "x[{}][{}] is {}%s",
+                     {iota({2, 3}, 0), iota({2, 3}, 1), -tile * 10});
+             }),
+             ContainsSubstring("failed: x[1][2] is -50%s\n"));
+  CHECK_THAT(message([](Tensor) {
+               check(arange(1000) != 777, "{}{} {} {}",
+                     {0, arange(1000), lowest(i64), highest(i64)});
+             }),
+             ContainsSubstring("failed: 0777 -9223372036854775808 9223372036854775807\n"));
+  CHECK_THROWS_WITH(printed_by([](Tensor) { check(false, "{} {}", {1}); }),
+                    ContainsSubstring("2 places"));
+  CHECK_THROWS_WITH(printed_by([](Tensor) { check(false, "{}", {0.5}); }),
+                    ContainsSubstring("integers"));
+}
+
 TEST_CASE("printing in a kernel that uses wgmma draws a warning") {
   const Kernel kernel = jit([](Tensor a, bool prints) {
     const Tensor c = output({64, 64}, f32);
