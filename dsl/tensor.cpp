@@ -93,10 +93,13 @@ Value Tensor::numel() const {
 
 Value Tensor::stride(int axis, Location where) const {
   Trace::at(where);
+  if (!has_stride(axis)) reject("axis {} of {} has no one stride", axis, to_string(*this));
+  return state().axes[checked_axis(axis, rank(), "stride")].stride;
+}
+
+bool Tensor::has_stride(int axis) const {
   const Dimension& dimension = state().axes[checked_axis(axis, rank(), "stride")];
-  if (!dimension.stride.defined() || dimension.space)
-    reject("axis {} of {} has no one stride", axis, to_string(*this));
-  return dimension.stride;
+  return dimension.stride.defined() && !dimension.space;
 }
 
 bool Tensor::is_contiguous(int axis) const {

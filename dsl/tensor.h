@@ -24,6 +24,8 @@ class KILN_API Tensor {
   Value numel() const;
   /// Of a global tensor, in elements.
   Value stride(int axis, Location where = Location::current()) const;
+  /// False for merged axes whose elements are not evenly spaced.
+  bool has_stride(int axis) const;
   /// Whether `axis` is known to have stride 1.
   bool is_contiguous(int axis) const;
 

@@ -12,6 +12,7 @@ constexpr int64_t tile_bytes = 4096;
 Value is_row_major(const Tensor& tensor) {
   Value dense = true, span = 1;
   for (int axis = tensor.rank() - 1; axis >= 0; --axis) {
+    if (!tensor.has_stride(axis)) return false;
     dense = dense && (tensor.dim(axis) == 1 || tensor.stride(axis) == span);
     span = span * tensor.dim(axis);
   }
@@ -53,7 +54,8 @@ Shape arrange(std::vector<Tensor>& tensors) {
   for (Tensor& tensor : tensors) tensor = tensor.permute(order).merge_axes(0, last - 1);
   // Both axes need long runs. Part of a sector is slow to write, so unaligned rows get fewer ends.
   const Tensor& y = tensors.back();
-  if (!y.is_contiguous(2) || choose(y.stride(1) * size_of(y.dtype()) % 32 == 0)) return {64, 64};
+  if (!y.is_contiguous(2) || !y.has_stride(1) || choose(y.stride(1) * size_of(y.dtype()) % 32 == 0))
+    return {64, 64};
   const int64_t columns =
       std::bit_ceil<uint64_t>(std::max<int64_t>(choose_extent(y.dim(2), 256), 64));
   return {(widest == 8 ? 4096 : 8192) / columns, columns};

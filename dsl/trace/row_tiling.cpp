@@ -14,7 +14,12 @@ constexpr int64_t most_rows_a_thread = 4;  // Each has its own statistics and ad
 constexpr int64_t longest_packed = 32;
 constexpr int64_t shortest_shifted = 1000;  // A shifted row takes a block of its own.
 
+bool has_strides(const Tensor& x) {
+  return llvm::all_of(llvm::seq(x.rank()), [&](int axis) { return x.has_stride(axis); });
+}
+
 bool is_aligned(const Tensor& x) {
+  if (!has_strides(x)) return false;
   Value aligned = x.misalignment() == 0;
   for (int i = 0; i + 1 < x.rank(); ++i) aligned = aligned && x.stride(i) % run_of(x) == 0;
   return choose(aligned);
@@ -22,7 +27,7 @@ bool is_aligned(const Tensor& x) {
 
 bool needs_shift(const Tensor& x, const RowsOptions& options) {
   // Column sums need all of a block's rows to have one shift, so shifts must repeat.
-  return choose(x.dim(-1) >= shortest_shifted) && !is_aligned(x) &&
+  return has_strides(x) && choose(x.dim(-1) >= shortest_shifted) && !is_aligned(x) &&
          (options.column_sums.empty() || is_evenly_spaced(x));
 }
 
@@ -85,7 +90,7 @@ bool is_dense(const Tensor& tensor) {
 }
 
 bool shifts_like(const Tensor& other, const Tensor& x) {
-  if (run_of(other) != run_of(x) || !other.is_contiguous(-1)) return false;
+  if (run_of(other) != run_of(x) || !other.is_contiguous(-1) || !has_strides(other)) return false;
   Value alike = other.misalignment() == x.misalignment();
   for (int i = 0; i + 1 < x.rank(); ++i)
     alike = alike && (other.stride(i) - x.stride(i)) % run_of(x) == 0;

@@ -95,6 +95,21 @@ TEST_CASE("matmul broadcasts batches and takes vectors") {
   check({"matmul", {normal(f32, {9}), normal(f32, {9})}});
 }
 
+TEST_CASE("products take batch axes that do not merge, also where a factor needs a copy") {
+  check({"matmul", {normal(bf16, {2, 1, 20, 33}), normal(bf16, {3, 33, 21})}});
+  for (const Storage storage : {odd, transposed, reversed})
+    check({"matmul",
+           {normal(f16, {2, 3, 9, 40}).stored(storage), normal(f16, {2, 1, 40, 7}).stored(storage)},
+           {},
+           storage});
+  check({"matmul", {normal(i8, {2, 1, 40, 48}), normal(i8, {3, 48, 64})}});
+  for (const Storage storage : {odd, transposed})
+    check({"linear",
+           {normal(bf16, {3, 5, 40}).stored(storage), normal(bf16, {24, 40})},
+           {},
+           storage});
+}
+
 TEST_CASE("empty products are empty or zero") {
   for (const char* kernel : {"matmul", "matmul_plain"}) {
     CHECK(results({kernel, {normal(f16, {128, 0}), normal(f16, {0, 128})}})[0].values ==
