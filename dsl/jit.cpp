@@ -191,7 +191,9 @@ std::string problem_with(const std::vector<ParameterName>& names,
 }  // namespace
 
 std::optional<Tensor> tensor_parameter(int index) { return tracing().call.tensor(index); }
-Value scalar_parameter(int index) { return tracing().call.scalar(index); }
+Value scalar_parameter(int index, const Argument& otherwise) {
+  return tracing().call.scalar(index, otherwise);
+}
 const Argument& constant_parameter(int index) { return tracing().call.constant(index); }
 
 Kernel make_kernel(std::string name, std::vector<Parameter> parameters,

@@ -10,12 +10,13 @@
 #include "kiln/runtime/kernel.h"
 
 // A kernel's function takes these types from each call:
-//   Tensor, std::optional<Tensor>, Scalar<dtype>     run-time values
-//   bool, integers, float, double, DType              constants, with a variant for each value
+//   Tensor, Scalar<dtype>                   run-time values
+//   bool, integers, float, double, DType    constants, with a variant for each value
+//   std::optional of a Tensor or a constant, OptionalScalar<dtype>    what a call may leave out
 // Its last parameters may be of any type, with values given once to `jit` or `define`.
 namespace kiln {
 
-/// A parameter's name. One that has a default is passed by name, and so is an optional tensor.
+/// A parameter's name. One that has a default is passed by name, and so is an optional one.
 struct ParameterName {
   ParameterName(const char* text, Location at = Location::current()) : name(text), where(at) {}
   ParameterName(const char* text, Argument value, Location at = Location::current())
@@ -29,13 +30,30 @@ struct ParameterName {
 namespace detail {
 
 KILN_API std::optional<Tensor> tensor_parameter(int index);
-KILN_API Value scalar_parameter(int index);
+KILN_API Value scalar_parameter(int index, const Argument& otherwise = {});
 KILN_API const Argument& constant_parameter(int index);
 KILN_API Kernel make_kernel(std::string name, std::vector<Parameter> parameters,
                             const std::vector<ParameterName>& names, std::function<void()> body,
                             Location where = Location::current());
 /// Makes the kernel known to `--load` and `kiln.load`. `stamp` is its definer's own `abi_stamp`.
 KILN_API const Kernel& remember(const Kernel& kernel, const char* stamp);
+
+}  // namespace detail
+
+/// A run-time number that a call may leave out, which makes no other variant.
+template <DType type>
+class OptionalScalar {
+ public:
+  explicit OptionalScalar(int index) : index_(index) {}
+  Value value_or(detail::Number auto otherwise) const {
+    return detail::scalar_parameter(index_, otherwise);
+  }
+
+ private:
+  int index_;
+};
+
+namespace detail {
 
 template <class T>
 struct ParameterOf {
@@ -64,6 +82,24 @@ template <>
 struct ParameterOf<std::optional<Tensor>> {
   static Parameter describe() { return {.has_default = true}; }
   static std::optional<Tensor> get(int index) { return tensor_parameter(index); }
+};
+template <class T>
+  requires Number<T> || std::same_as<T, DType>
+struct ParameterOf<std::optional<T>> {
+  static Parameter describe() {
+    return {.kind = ParameterOf<T>::describe().kind, .has_default = true};
+  }
+  static std::optional<T> get(int index) {
+    if (constant_parameter(index).kind == Argument::Kind::none) return std::nullopt;
+    return ParameterOf<T>::get(index);
+  }
+};
+template <DType type>
+struct ParameterOf<OptionalScalar<type>> {
+  static Parameter describe() {
+    return {.kind = Parameter::Kind::scalar, .dtype = type, .has_default = true};
+  }
+  static OptionalScalar<type> get(int index) { return OptionalScalar<type>(index); }
 };
 template <DType type>
 struct ParameterOf<Scalar<type>> {

@@ -96,6 +96,7 @@ class Validator {
                "an expression reads an axis that does not exist");
         break;
       case Expr::Op::scalar:
+      case Expr::Op::given:
         expect(within(e.a, parameters_.size()), "an expression reads a scalar that does not exist");
         break;
       case Expr::Op::workspace:
@@ -152,8 +153,8 @@ std::string_view name_of(Expr::Op op) {
                                        "add",      "sub",       "mul",        "div",
                                        "rem",      "min",       "max",        "bit_and",
                                        "bit_or",   "bit_xor",   "shift_left", "shift_right",
-                                       "equal",    "less",      "select"};
-  static_assert(names.size() == static_cast<size_t>(Expr::Op::select) + 1);
+                                       "equal",    "less",      "select",     "given"};
+  static_assert(names.size() == static_cast<size_t>(Expr::Op::given) + 1);
   return names.at(static_cast<size_t>(op));
 }
 

@@ -49,6 +49,7 @@ struct Expr {
     equal,
     less,
     select,  ///< a ? b : c
+    given,   ///< whether the call gives argument a
   };
 
   Op op = Op::constant;

@@ -66,7 +66,7 @@ ExprId Expressions::translate(Operation* op) {
   };
   return llvm::TypeSwitch<Operation*, ExprId>(op)
       .Case([&](ArgumentOp argument) {
-        constexpr std::array kinds{address, extent, stride, scalar};
+        constexpr std::array kinds{address, extent, stride, scalar, given};
         return this->add({kinds[static_cast<int>(argument.getField())],
                           static_cast<int>(argument.getIndex()),
                           static_cast<int>(argument.getAxis())});

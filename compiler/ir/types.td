@@ -61,7 +61,7 @@ class Kiln_Enum<string name, list<string> cases>
   let cppNamespace = "::kiln::ir";
 }
 
-def FieldAttr : Kiln_Enum<"Field", ["address", "extent", "stride", "scalar"]>;
+def FieldAttr : Kiln_Enum<"Field", ["address", "extent", "stride", "scalar", "given"]>;
 def QueryAttr : Kiln_Enum<"Query", ["sm_count", "resident_blocks"]>;
 def IdAttr : Kiln_Enum<"Id", ["thread", "warp", "block_x", "block_y", "block_z", "cluster_rank"]>;
 def CachingAttr : Kiln_Enum<"Caching", ["standard", "streaming", "keep", "bypass_l1"]>;

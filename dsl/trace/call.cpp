@@ -39,6 +39,7 @@ TracedCall::TracedCall(Trace& trace)
       type.rank = argument.tensor.rank;
       type.layout = classify(argument.tensor);
     } else if (parameter.kind == Parameter::Kind::scalar) {
+      type.kind = is_float(parameter.dtype) ? Argument::Kind::real : Argument::Kind::integer;
       type.dtype = parameter.dtype;
     } else {
       type.constant = argument;
@@ -79,10 +80,19 @@ std::optional<Tensor> TracedCall::tensor(int index) {
   return describe_tensor(index, {}, index);
 }
 
-Value TracedCall::scalar(int index) {
+Value TracedCall::scalar(int index, const Argument& otherwise) {
   const DType type = signature[index].dtype;
-  if (!is_float(type)) return fact(ir::Field::scalar, index, 0, type, 1);
-  return bitcast(fact(ir::Field::scalar, index, 0, signed_of_size(size_of(type)), 1), type);
+  const DType held = is_float(type) ? signed_of_size(size_of(type)) : type;
+  Value bits = fact(ir::Field::scalar, index, 0, held, 1);
+  if (otherwise.kind != Argument::Kind::none) {
+    const int64_t others =
+        detail::evaluate(std::array{Expr{Expr::Op::scalar}}, 0,
+                         trace_.options.parameters.subspan(index), {&otherwise, 1});
+    const int spare = is_float(type) ? 64 - 8 * size_of(type) : 0;
+    bits = where(fact(ir::Field::given, index, 0, i32, 1) != 0, bits,
+                 cast(others << spare >> spare, held));
+  }
+  return is_float(type) ? bitcast(bits, type) : bits;
 }
 
 Tensor TracedCall::add_output(const Values& shape, DType type, bool in_place) {

@@ -30,7 +30,8 @@ class TracedCall {
   explicit TracedCall(Trace& trace);
 
   std::optional<Tensor> tensor(int index);
-  Value scalar(int index);
+  /// `otherwise` is for a call that leaves it out.
+  Value scalar(int index, const Argument& otherwise);
   const Argument& constant(int index) const { return arguments_[index]; }
   Tensor add_output(const Values& shape, DType type, bool in_place);
   Tensor add_workspace(const Values& shape, DType type, bool zeroed);

@@ -21,7 +21,9 @@ ArgumentKey tensor_key(DType dtype, int rank, const TensorClass& layout) {
 }
 
 ArgumentKey number_key(const Parameter& parameter, const Argument& value) {
+  // One variant serves a run-time number whether it is given or not.
   if (parameter.kind == Parameter::Kind::scalar) return {1, 0};
+  if (value.kind == Kind::none) return {};
   const bool is_real = value.kind == Kind::real;
   if (parameter.kind != Parameter::Kind::real) return {1, static_cast<uint64_t>(value.integer)};
   return {1, std::bit_cast<uint64_t>(is_real ? value.real : static_cast<double>(value.integer))};
@@ -52,9 +54,8 @@ std::string Interface::label(int argument) const {
 }
 
 ArgumentKey key_of(const Parameter* parameter, const ArgumentType& type) {
-  if (type.kind == Kind::none) return {};
   if (type.kind == Kind::tensor) return tensor_key(type.dtype, type.rank, type.layout);
-  return number_key(*parameter, type.constant);
+  return number_key(*parameter, type.kind == Kind::none ? Argument() : type.constant);
 }
 
 BoundCall::BoundCall(const Interface& interface, const Call& call) : interface_(interface) {
@@ -77,7 +78,7 @@ BoundCall::BoundCall(const Interface& interface, const Call& call) : interface_(
     if (optional && value->kind == Kind::none) {
       std::construct_at(&arguments_[size_]);
       geometries_[size_] = {};
-      keys_[size_] = {};
+      keys_[size_] = number_key(parameter, *value);
     } else if (parameter.kind == Parameter::Kind::tensor) {
       bind_tensor(size_, *value);
     } else {

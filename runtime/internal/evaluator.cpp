@@ -49,6 +49,7 @@ int64_t scalar_bits(const Parameter& parameter, const Argument& argument) {
     case equal: return v[e.a] == v[e.b];
     case less: return v[e.a] < v[e.b];
     case select: return v[e.a] != 0 ? v[e.b] : v[e.c];
+    case given: return in.arguments[e.a].kind != Argument::Kind::none;
   }
   return 0;
 }
@@ -80,7 +81,7 @@ std::vector<bool> results_of(const Plan& plan) {
 
 }  // namespace
 
-int operand_count(Expr::Op op) { return op == select ? 3 : op >= add ? 2 : 0; }
+int operand_count(Expr::Op op) { return op == select ? 3 : op >= add && op < select ? 2 : 0; }
 
 std::vector<Stage> stages_of(std::span<const Expr> expressions) {
   std::vector<Stage> stages;

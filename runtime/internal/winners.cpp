@@ -14,7 +14,7 @@
 namespace kiln::detail {
 namespace {
 
-constexpr std::string_view line_version = "1", end_of_line = "end";
+constexpr std::string_view end_of_line = "end";
 constexpr uintptr_t kept_alignment = 256;
 
 std::string as_field(std::string_view text) {
@@ -76,6 +76,23 @@ Argument argument_in(const std::string& text, const Parameter& parameter) {
   return tensor;
 }
 
+bool is_optional_constant(const Parameter& parameter) {
+  return parameter.has_default && parameter.default_value.kind == Argument::Kind::none &&
+         parameter.kind != Parameter::Kind::tensor && parameter.kind != Parameter::Kind::scalar;
+}
+
+/// The lowest that can hold a kernel's calls, so that earlier releases read what they can.
+std::string version_for(const Interface& interface) {
+  return std::ranges::any_of(interface.parameters, is_optional_constant) ? "2" : "1";
+}
+
+/// Version 1 has no optional constants. Where the library now has one, it wrote 0 for a call that
+/// left it out, or -1 for a convolution's setting of the height or depth.
+bool is_absent_in_version_1(const std::string& text, const Parameter& parameter) {
+  const bool of_one_axis = parameter.name.ends_with("_h") || parameter.name.ends_with("_d");
+  return is_optional_constant(parameter) && text == (of_one_axis ? "-1" : "0");
+}
+
 std::vector<Named> by_name(const Interface& interface, std::span<const Argument> arguments) {
   std::vector<Named> named;
   for (const Argument& argument : arguments) {
@@ -90,7 +107,9 @@ Winner winner_in(const std::vector<std::string>& fields, const Interface& interf
   if (words.size() != interface.parameters.size()) refuse("the parameters have changed");
   std::vector<Argument> arguments;
   for (const std::string& word : words) {
-    arguments.push_back(argument_in(word, interface.parameters[arguments.size()]));
+    const Parameter& parameter = interface.parameters[arguments.size()];
+    const bool absent = fields[0] == "1" && is_absent_in_version_1(word, parameter);
+    arguments.push_back(absent ? Argument() : argument_in(word, parameter));
   }
   const BoundCall checked(interface, {{}, by_name(interface, arguments)});
   winner.arguments.assign(checked.arguments().begin(), checked.arguments().end());
@@ -124,9 +143,10 @@ std::vector<Winner> read_winners(const Interface& interface) {
   } catch (const Error&) {
     return winners;
   }
-  const std::string start = concat(line_version, "\t", as_field(interface.name), "\t");
+  const std::string start = concat("\t", as_field(interface.name), "\t");
   for (std::string& line : split(text, '\n')) {
-    if (!line.starts_with(start)) continue;
+    if (!line.starts_with("1" + start) && !line.starts_with(version_for(interface) + start))
+      continue;
     if (line.ends_with('\r')) line.pop_back();
     const std::vector<std::string> fields = split(line, '\t');
     if (fields.size() != 8 || fields[7] != end_of_line) continue;
@@ -144,7 +164,7 @@ void store_winner(const Interface& interface, const Winner& winner) {
   for (const Argument& argument : winner.arguments) arguments += text_of(argument) + " ";
   if (arguments.size() > 1) arguments = arguments.substr(1, arguments.size() - 2);
   std::string line =
-      concat(line_version, "\t", as_field(interface.name), "\t", winner.target, "\t",
+      concat(version_for(interface), "\t", as_field(interface.name), "\t", winner.target, "\t",
              as_field(winner.card), "\t", arguments, "\t", describe(winner.configuration), "\t",
              real_text(winner.seconds), "\t", end_of_line, "\n");
   const std::string path = tuning_file();

@@ -16,7 +16,7 @@ static_assert(std::endian::native == std::endian::little, "numbers are stored as
 constexpr DType last_of(DType) { return e5m2; }
 constexpr Argument::Kind last_of(Argument::Kind) { return Argument::Kind::real; }
 constexpr Parameter::Kind last_of(Parameter::Kind) { return Parameter::Kind::dtype; }
-constexpr Expr::Op last_of(Expr::Op) { return Expr::Op::select; }
+constexpr Expr::Op last_of(Expr::Op) { return Expr::Op::given; }
 constexpr bool last_of(bool) { return true; }
 
 template <class T>

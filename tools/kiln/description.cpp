@@ -17,6 +17,7 @@ Json describe(const Expr& e) {
     case Expr::Op::sm_count: return Json::array({name});
     case Expr::Op::address:
     case Expr::Op::scalar:
+    case Expr::Op::given:
     case Expr::Op::workspace:
     case Expr::Op::resident_blocks: return Json::array({name, e.a});
     case Expr::Op::select: return Json::array({name, e.a, e.b, e.c});
