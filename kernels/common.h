@@ -25,6 +25,20 @@ inline void require_shape(const Tensor& x, const Values& shape, std::string_view
     require({x.dim(axis) == shape[axis], where}, message);
 }
 
+/// In a launch, whose blocks share the work: stops unless `offsets` never fall and stay within 0 to
+/// `total`. A kernel that uses wgmma leaves this to another launch, as a check would slow it down.
+inline void check_offsets(const Tensor& offsets, const std::string& name, const Value& total,
+                          Location where = Location::current()) {
+  constexpr int64_t width = 256;
+  for (Value i : range(block(), cdiv(offsets.dim(0), width), block_count())) {
+    const Tensor own = offsets.tile({width}, {i});
+    const Value offset = cast(load(own), i64);
+    const Value before = maximum(cast(load(offsets.window({width}, {i * width - 1})), i64), 0);
+    check({!valid(own) || ((offset >= before || before > total) && offset <= total), where},
+          name + "[{}] is {}, but must be from {} to {}", {coords(own, 0), offset, before, total});
+  }
+}
+
 /// `axis`, counted from the start. As in PyTorch, a tensor with no axes takes 0 and -1.
 inline int checked_axis(const Tensor& x, int axis, Location where = Location::current()) {
   const int rank = x.rank() > 0 ? x.rank() : 1;

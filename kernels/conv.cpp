@@ -166,13 +166,13 @@ Tensor with_channels_last(const Tensor& tensor) {
   return tensor.permute(order);
 }
 
-/// A setting for all axes, and for the two before the last, their own unless that is -1.
+/// A setting for all axes, and for the two before the last, their own if they have one.
 struct Setting {
-  int all, height, depth;
+  int all;
+  std::optional<int> height, depth;
 
   int on(int axes_after) const {
-    const int own = axes_after == 0 ? -1 : axes_after == 1 ? height : depth;
-    return own == -1 ? all : own;
+    return axes_after == 0 ? all : (axes_after == 1 ? height : depth).value_or(all);
   }
 };
 
@@ -226,6 +226,9 @@ void convolution(Tensor x, Tensor w, const std::optional<Tensor>& bias, const Se
   require(!bias || bias->dtype() == x.dtype(), "bias must have x's type");
 
   const int spatial = x.rank() - 2;
+  for (const Setting& setting : {s.stride, s.padding, s.dilation, s.output_padding})
+    require((spatial > 1 || !setting.height) && (spatial > 2 || !setting.depth),
+            "a setting is given for a height or depth that x does not have");
   std::vector<Axis> axes;
   Values shape{x.dim(0)};
   for (int a = 1; a <= spatial; ++a) {
@@ -244,10 +247,12 @@ void convolution(Tensor x, Tensor w, const std::optional<Tensor>& bias, const Se
             depthwise ? 1 : s.groups, depthwise});
 }
 
+using Own = std::optional<int>;
+
 void conv(const Tensor& x, const Tensor& weight, const std::optional<Tensor>& bias, int groups,
-          bool channels_last, int stride, int stride_h, int stride_d, int padding, int padding_h,
-          int padding_d, int dilation, int dilation_h, int dilation_d, int output_padding,
-          int output_padding_h, int output_padding_d, bool transposed) {
+          bool channels_last, int stride, Own stride_h, Own stride_d, int padding, Own padding_h,
+          Own padding_d, int dilation, Own dilation_h, Own dilation_d, int output_padding,
+          Own output_padding_h, Own output_padding_d, bool transposed) {
   convolution(x, weight, bias,
               {{stride, stride_h, stride_d},
                {padding, padding_h, padding_d},
@@ -261,23 +266,12 @@ void conv(const Tensor& x, const Tensor& weight, const std::optional<Tensor>& bi
 }  // namespace
 
 void add_conv_kernels(std::vector<Kernel>& library) {
-  std::vector<ParameterName> names = {"x",
-                                      "weight",
-                                      "bias",
-                                      {"groups", 1},
-                                      {"channels_last", false},
-                                      {"stride", 1},
-                                      {"stride_h", -1},
-                                      {"stride_d", -1},
-                                      {"padding", 0},
-                                      {"padding_h", -1},
-                                      {"padding_d", -1},
-                                      {"dilation", 1},
-                                      {"dilation_h", -1},
-                                      {"dilation_d", -1}};
-  library.push_back(define("conv", conv, names, 0, 0, 0, false));
-  names.insert(names.end(),
-               {{"output_padding", 0}, {"output_padding_h", -1}, {"output_padding_d", -1}});
+  std::vector<ParameterName> names = {
+      "x",           "weight",        "bias",       {"groups", 1},  {"channels_last", false},
+      {"stride", 1}, "stride_h",      "stride_d",   {"padding", 0}, "padding_h",
+      "padding_d",   {"dilation", 1}, "dilation_h", "dilation_d"};
+  library.push_back(define("conv", conv, names, 0, Own(), Own(), false));
+  names.insert(names.end(), {{"output_padding", 0}, "output_padding_h", "output_padding_d"});
   library.push_back(define("conv_transpose", conv, names, true));
 }
 

@@ -21,13 +21,13 @@ struct GroupTile {
 };
 
 /// Runs `body` on this block's share of all groups' tiles. The rows after the last end count as one
-/// more group, and an end that is out of order or range is clamped.
+/// more group.
 void for_group_tiles(const Blocking& t, const Tensor& ends, const Value& all_rows,
                      const Value& columns, const std::function<void(const GroupTile&)>& body) {
   Var begin = 0, next = block();
   for (Value group : range(ends.dim(0) + 1)) {
     const Value given = where(group < ends.dim(0), load(ends[group]), all_rows);
-    const Value end = cast(clamp(given, begin, all_rows), index_type());
+    const Value end = cast(given, index_type());
     const Value rows = cdiv(end - begin, t.m);
     for (Value number : range(next, rows * columns, block_count())) {
       independent_trips();
@@ -76,6 +76,7 @@ Tensor grouped_matmul(Tensor a, Tensor b, Tensor ends) {
   require_indices(ends, "ends must be i32 or i64");
   const Tensor c = output({a.dim(0), b.dim(2)}, a.dtype());
   work(2 * cast(c.numel(), i64) * a.dim(1), 2 * (cast(a.numel(), i64) + b.numel() + c.numel()));
+  launch({.warps = 8}, [&] { check_offsets(ends, "ends", a.dim(0)); });
   a = aligned(a), b = aligned(b);
   multiply_groups(a, b, ends, c);
   return c;
@@ -85,7 +86,7 @@ Tensor grouped_matmul(Tensor a, Tensor b, Tensor ends) {
 struct Routing {
   Tensor ends;
   Tensor token;  ///< Of each sorted row.
-  Tensor row;    ///< Of each choice, or -1 if it names no expert.
+  Tensor row;    ///< Of each choice, or -1 for a choice of -1, which is no expert.
 };
 
 Routing route(const Tensor& choices, const Value& experts) {
@@ -96,16 +97,21 @@ Routing route(const Tensor& choices, const Value& experts) {
   const auto mine = [](const Tensor& list) { return list.flatten().tile({tile}, {block()}); };
   launch({.grid = cdiv(count, tile), .warps = 8}, [&] {
     const Value expert = load(mine(choices), {.padding = -1});
+    const Value place = block() * tile + arange(tile), each = choices.dim(1);
+    check(expert >= -1 && expert < experts, "experts[{}][{}] is {}, but there are {} experts",
+          {place / each, place % each, expert, experts});
     store(mine(r.row), atomic_add(elements(counts, {expert}), 1, {.order = Order::relaxed}));
   });
   const int64_t most = std::bit_ceil<uint64_t>(std::max<int64_t>(32, choose_extent(experts, 1024)));
-  launch({.grid = cdiv(count, tile), .warps = 8}, [&] {
+  // Even with no choices, one block has to write the ends.
+  launch({.grid = maximum(cdiv(count, tile), 1), .warps = 8}, [&] {
     const Value sizes = load(counts.tile({most}, {0})), ends = cumsum(sizes, 0);
     const Value expert = load(mine(choices), {.padding = -1});
-    const Value row = where(expert >= 0 && expert < experts,
-                            take_along_axis(ends - sizes, expert, 0) + load(mine(r.row)), -1);
+    const Value row =
+        where(expert >= 0, take_along_axis(ends - sizes, expert, 0) + load(mine(r.row)), -1);
     store(mine(r.row), row);
-    scatter(r.token, {row}, cast((block() * tile + arange(tile)) / choices.dim(1), i32));
+    scatter(r.token, {row},
+            cast((block() * tile + arange(tile)) / maximum(choices.dim(1), 1), i32));
     for (auto _ : when(block() == 0)) store(r.ends.tile({most}, {0}), ends);
   });
   return r;

@@ -9,7 +9,7 @@ namespace {
 
 constexpr int most_k = 1024;
 
-/// y[..., :] = weight[indices[...], :]. An index that names no row gives zeros.
+/// y[..., :] = weight[indices[...], :].
 Tensor embedding(Tensor indices, Tensor weight) {
   require(is_integer(indices.dtype()), "indices must hold integers");
   require(weight.rank() == 2, "weight must be a matrix");
@@ -24,6 +24,8 @@ Tensor embedding(Tensor indices, Tensor weight) {
     const Value picks = load(indices.flatten().tile({rows}, {block(0)}));
     store(y.merge_axes(0, y.rank() - 1).tile({rows, columns}, {block(0), block(1)}),
           load(weight.tile({1, columns}, {0, block(1)}).take(0, picks)));
+    check(picks >= 0 && picks < weight.dim(0), "index {} is out of range: weight has {} rows",
+          {picks, weight.dim(0)});
   });
   return y;
 }

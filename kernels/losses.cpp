@@ -1,5 +1,3 @@
-#include <cmath>
-
 #include "kiln/kernels/families.h"
 #include "kiln/kernels/reduction.h"
 
@@ -23,10 +21,19 @@ Normalizer normalizer_of(Rows& rows, const Tensor& logits) {
                          math_for(logits.dtype()));
 }
 
-/// NaN where a label names no class, and 0 where it is ignored.
-Value if_counted(const Value& value, const Value& label, const Value& classes,
-                 const Value& ignored) {
-  return where(label == ignored, 0, where(label >= 0 && label < classes, value, NAN));
+/// Stops at a label that `exists`, names no class and is not ignored.
+void check_labels(const Value& label, const Value& exists, const Value& classes,
+                  const Value& ignored) {
+  check((label >= 0 && label < classes) || label == ignored || !exists,
+        "target {} is out of range: logits has {} classes", {label, classes});
+}
+
+/// 1 for each label that counts toward the mean. It checks them too, which in the launch over rows
+/// would take registers.
+Value counted(const Tensor& target, const Value& label, const Value& index, const Value& classes,
+              const Value& ignored) {
+  check_labels(label, index >= 0 && index < target.numel(), classes, ignored);
+  return cast(label != ignored, index_type());
 }
 
 Tensor cross_entropy(Tensor logits, Tensor target, Scalar<i64> ignore_index, bool reduce,
@@ -40,14 +47,14 @@ Tensor cross_entropy(Tensor logits, Tensor target, Scalar<i64> ignore_index, boo
     const Normalizer row = normalizer_of(rows, logits);
     // Any earlier, and the row's loads would wait behind the label's.
     const Value picked = widen(rows.pick(logits, label));
-    rows.store_each(
-        each, if_counted(row.top - picked + log(row.total), label, logits.dim(axis), ignore_index));
+    rows.store_each(each, where(label == ignore_index, 0, row.top - picked + log(row.total)));
+    if (!reduce) check_labels(label, valid(rows.each(target)), logits.dim(axis), ignore_index);
   };
   for_rows(logits, axis, row_losses, {.passes = Passes::one_reduction});
   if (!reduce) return loss;
 
-  const auto loss_and_count = [&](const Values& v, const Value&) {
-    return Values{v[1], cast(v[0] != ignore_index, index_type())};
+  const auto loss_and_count = [&](const Values& v, const Value& index) {
+    return Values{v[1], counted(target, v[0], index, logits.dim(axis), ignore_index)};
   };
   const auto mean = [](const Values& totals) { return totals[0] / totals[1]; };
   reduce_axis({target.flatten(), each}, 0,
@@ -65,18 +72,19 @@ Tensor cross_entropy_backward(Tensor grad, Tensor logits, Tensor target, Scalar<
   Tensor dx = output(logits.shape(), logits.dtype(), {.in_place = true});
   const Tensor weights = reduce ? workspace({1}, type) : grad;
   if (reduce) {
-    const auto counted = [&](const Values& v, const Value&) {
-      return Values{cast(v[0] != ignore_index, index_type())};
+    const auto count_of = [&](const Values& v, const Value& index) {
+      return Values{counted(target, v[0], index, logits.dim(axis), ignore_index)};
     };
     const auto share = [&](const Values& count) { return cast(load(grad), type) / count[0]; };
-    reduce_axis({target.flatten()}, 0, {counted, {cast(0, index_type())}, add_each, share},
+    reduce_axis({target.flatten()}, 0, {count_of, {cast(0, index_type())}, add_each, share},
                 weights);
   }
   for_rows(logits, axis, [&](Rows& rows) {
     const Value label = load(rows.each(target));
     const Value given = cast(load(reduce ? weights[0] : rows.each(weights)), type);
-    const Value weight = if_counted(given, label, logits.dim(axis), ignore_index);
+    const Value weight = where(label == ignore_index, 0, given);
     const Normalizer row = normalizer_of(rows, logits);
+    if (!reduce) check_labels(label, valid(rows.each(target)), logits.dim(axis), ignore_index);
     const Value scale = weight / row.total, column = cast(label, index_type());
     rows.store(dx, [&] {
       const Value e = exp(widen(rows.load(logits, -infinity)) - row.top, math_for(dx.dtype()));

@@ -23,8 +23,14 @@ Value mean_of(const Value& total, const Tensor& x) {
   return total * (1 / cast(x.dim(-1), total.dtype()));
 }
 
-Tensor rms_norm(Tensor x, Tensor weight, Scalar<f64> eps) {
+/// As in PyTorch, the default is the epsilon of the type that arithmetic is done in.
+Value rms_eps(const OptionalScalar<f64>& given, const Tensor& x) {
+  return given.value_or(x.dtype() == f64 ? 0x1p-52 : 0x1p-23);
+}
+
+Tensor rms_norm(Tensor x, Tensor weight, OptionalScalar<f64> given_eps) {
   check_norm(x, {weight}, -1);
+  const Value eps = rms_eps(given_eps, x);
   Tensor y = output(x.shape(), x.dtype(), {.in_place = true});
   const auto body = [&](Rows& rows) {
     const auto v = [&] { return widen(rows.load(x)); };
@@ -78,7 +84,7 @@ Tensor group_norm(Tensor x, Tensor weight, Tensor bias, int groups, Scalar<f64> 
 }
 
 /// The gradients of x and weight; with `centred`, those of a layer norm, and of its bias too.
-void norm_backward(Tensor grad, Tensor x, Tensor weight, Scalar<f64> eps, bool centred) {
+void norm_backward(Tensor grad, Tensor x, Tensor weight, const Value& eps, bool centred) {
   check_norm(x, {weight}, -1);
   require_float(grad);
   require_shape(grad, x.shape(), "grad and x must have one shape");
@@ -112,17 +118,24 @@ void norm_backward(Tensor grad, Tensor x, Tensor weight, Scalar<f64> eps, bool c
   for_rows(x, -1, gradients, {.per_column = {weight}, .column_sums = sums});
 }
 
+void layer_norm_backward(Tensor grad, Tensor x, Tensor weight, Scalar<f64> eps) {
+  norm_backward(grad, x, weight, eps, true);
+}
+
+void rms_norm_backward(Tensor grad, Tensor x, Tensor weight, OptionalScalar<f64> eps) {
+  norm_backward(grad, x, weight, rms_eps(eps, x), false);
+}
+
 }  // namespace
 
 void add_norm_kernels(std::vector<Kernel>& library) {
-  const ParameterName eps{"eps", 1e-5}, rms_eps{"eps", 0x1p-23};
+  const ParameterName eps{"eps", 1e-5};
   library.push_back(define("group_norm", group_norm, {"x", "weight", "bias", {"groups", 1}, eps}));
   library.push_back(define("layer_norm", layer_norm, {"x", "weight", "bias", eps}));
   library.push_back(
-      define("layer_norm_backward", norm_backward, {"grad", "x", "weight", eps}, true));
-  library.push_back(define("rms_norm", rms_norm, {"x", "weight", rms_eps}));
-  library.push_back(
-      define("rms_norm_backward", norm_backward, {"grad", "x", "weight", rms_eps}, false));
+      define("layer_norm_backward", layer_norm_backward, {"grad", "x", "weight", eps}));
+  library.push_back(define("rms_norm", rms_norm, {"x", "weight", "eps"}));
+  library.push_back(define("rms_norm_backward", rms_norm_backward, {"grad", "x", "weight", "eps"}));
 }
 
 }  // namespace kiln::kernels

@@ -139,7 +139,7 @@ void launch_pairs(const Problem& p) {
 }
 
 /// The group, first row and end of each tile of rows. The rows after the last end count as one more
-/// group, and an end that is out of order or range is clamped. Spare tiles are empty.
+/// group. Spare tiles are empty.
 Tensor list_row_tiles(const Tensor& ends, const Value& all_rows, const Value& tiles) {
   constexpr int64_t width = 128;
   const Tensor list = workspace({3, tiles}, index_type());
@@ -148,7 +148,7 @@ Tensor list_row_tiles(const Tensor& ends, const Value& all_rows, const Value& ti
     Var group = none + ends.dim(0), first = none, end = none, begin = 0, taken = 0;
     for (Value g : range(ends.dim(0) + 1)) {
       const Value given = where(g < ends.dim(0), load(ends[g]), all_rows);
-      const Value stop = cast(clamp(given, begin, all_rows), index_type());
+      const Value stop = cast(given, index_type());
       const Value row = begin + (number - taken) * pair_rows, mine = number >= taken && row < stop;
       group = where(mine, g, group);
       first = where(mine, row, first);

@@ -74,15 +74,15 @@ void pool_planes(const Tensor& x, const Tensor& y, const Window& w) {
   });
 }
 
-/// Square windows over the last two axes. A stride of 0 stands for the window's size.
-Tensor pool2d(Tensor x, int kernel_size, int stride, int padding, Pool pool) {
+/// Square windows over the last two axes. By default they lie side by side.
+Tensor pool2d(Tensor x, int kernel_size, std::optional<int> given_stride, int padding, Pool pool) {
   require_float(x);
   require(x.rank() >= 2, "x needs a height and a width");
   require(kernel_size > 0 && kernel_size <= 4096, "kernel_size must be from 1 to 4096");
-  require(stride >= 0, "stride cannot be negative");
+  const int stride = given_stride.value_or(kernel_size);
+  require(stride > 0, "stride must be positive; without one, it is kernel_size");
   require(padding >= 0 && padding <= kernel_size / 2,
           "padding must be at most half of kernel_size");
-  if (stride == 0) stride = kernel_size;
   Values shape = x.shape();
   for (int axis = x.rank() - 2; axis < x.rank(); ++axis) {
     require(x.dim(axis) > 0 && x.dim(axis) + 2 * padding >= kernel_size,
@@ -98,7 +98,7 @@ Tensor pool2d(Tensor x, int kernel_size, int stride, int padding, Pool pool) {
 }  // namespace
 
 void add_pooling_kernels(std::vector<Kernel>& library) {
-  const std::vector<ParameterName> names = {"x", {"kernel_size", 2}, {"stride", 0}, {"padding", 0}};
+  const std::vector<ParameterName> names = {"x", {"kernel_size", 2}, "stride", {"padding", 0}};
   library.push_back(define("avg_pool2d", pool2d, names, Pool::average));
   library.push_back(define("max_pool2d", pool2d, names, Pool::max));
 }

@@ -109,13 +109,15 @@ void Rehearsal::make_up(TensorView& tensor, bool is_output) {
   if (is_output) return device_.fill(begin, 0, span.bytes, nullptr);
 
   // It repeats with a prime period, so that rows differ. Integers may be indices, and so are small.
+  // A list of them may be offsets, and so never falls.
   constexpr size_t period = 131071;
   const size_t size = size_of(tensor.dtype);
   std::string bytes(std::min(span.bytes, period * size), '\0');
   std::mt19937 engine(memory_.size());
   std::normal_distribution<float> normal;
   for (size_t at = 0; at < bytes.size(); at += size) {
-    encode(tensor.dtype, is_float(tensor.dtype) ? normal(engine) : engine() % 2, &bytes[at]);
+    const bool one = tensor.rank == 1 ? 2 * at >= bytes.size() : engine() % 2 != 0;
+    encode(tensor.dtype, is_float(tensor.dtype) ? normal(engine) : one, &bytes[at]);
   }
   device_.upload(begin, bytes.data(), bytes.size());
   for (size_t filled = bytes.size(); filled < span.bytes; filled *= 2) {

@@ -107,3 +107,10 @@ def test_a_description_is_enough_to_launch(own, library):
         *(values[parameter["value"]] for parameter in launch["parameters"]),
     )
     assert np.array_equal(np.load(own.folder / "y.npy"), 3 * X)
+
+
+def test_one_variant_serves_an_optional_scalar_given_or_not(library):
+    export(library, "rms_norm", "f64[2]", "f64[2]", "--only-examples")
+    x, ones = np.full(2, 2.0**-26), np.ones(2)
+    assert np.allclose(library.run("rms_norm", x, ones, "--load", "k.kiln"), 0.5**0.5)
+    assert np.allclose(library.run("rms_norm", x, ones, "eps=0", "--load", "k.kiln"), 1)

@@ -129,3 +129,17 @@ def test_without_a_gpu_the_simulator_runs_with_a_notice(library, monkeypatch):
     assert library(*words, "--device", "sim").stderr == ""
     message = library(*words, "--device", "gpu", status=2).stderr
     assert "no NVIDIA driver" in message or "GPU" in message
+
+
+def test_a_bad_index_is_named_and_nothing_is_written(library):
+    indices = library.save("i.npy", np.array([1, -4012, 2]))
+    weight = library.save("w.npy", np.ones((5, 8), np.float32))
+    result = library("run", "embedding", indices, weight, "-o", "y.npy", status=1)
+    assert "index -4012 is out of range: weight has 5 rows" in result.stderr
+    assert not (library.folder / "y.npy").exists()
+
+
+def test_dropout_needs_a_seed_unless_its_input_is_made_up(library):
+    x = library.save("x.npy", np.ones(8, np.float32))
+    library.refuses("run", "dropout", x, "-o", "y.npy", cause="missing its input seed")
+    assert ".entry" in library("compile", "dropout", "f32[8]").stdout

@@ -7,5 +7,5 @@ kiln_add_test(attention-test
   LIBRARIES kiln-kernels kiln-sim kiln-reference)
 kiln_add_test(matmul-test SOURCES harness.cpp matmul_test.cpp LIBRARIES kiln-kernels kiln-sim kiln-reference)
 kiln_add_test(products-test
-  SOURCES harness.cpp conv_test.cpp grouped_test.cpp quantized_test.cpp sparse_test.cpp
+  SOURCES harness.cpp conv_test.cpp empty_test.cpp grouped_test.cpp quantized_test.cpp sparse_test.cpp
   LIBRARIES kiln-kernels kiln-sim kiln-reference)

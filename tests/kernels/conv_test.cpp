@@ -214,6 +214,10 @@ TEST_CASE("random convolutions match their definition") {
 TEST_CASE("conv names what is wrong with its arguments") {
   const Data x = normal(f32, {1, 4, 5}), w = normal(f32, {6, 4, 3});
   check_refused({"conv", {x, w}, {{"stride", 0}}}, "stride and dilation");
+  check_refused({"conv", {x, w}, {{"stride_h", 2}}}, "that x does not have");
+  check_refused(
+      {"conv", {normal(f32, {1, 4, 5, 5}), normal(f32, {6, 4, 3, 3})}, {{"padding_h", -1}}},
+      "padding from 0");
   check_refused({"conv", {x, w}, {{"dilation", 3}}}, "does not fit");
   check_refused({"conv", {x, w}, {{"groups", 2}}}, "input channels");
   check_refused({"conv_transpose", {x, normal(f32, {4, 2, 3})}, {{"output_padding", 1}}},

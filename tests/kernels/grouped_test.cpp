@@ -27,13 +27,13 @@ void check_moe(int64_t tokens, int64_t width, int64_t inner, const std::string& 
   const Data gate = normal(f16, {count, width, inner}, 0, 0.1),
              up = normal(f16, gate.shape, 0, 0.1);
   const Data down = normal(f16, {count, inner, width});
-  // Expert 2 is never chosen, and -1 and 5 name none.
-  Data experts = integers(i64, weights.shape, -1, count);
+  // Expert 2 is never chosen, and -1 is no expert.
+  Data experts = integers(i64, weights.shape, -1, count - 1);
   std::ranges::replace(experts.values, 2, 0);
   std::vector<double> expected(tokens * width);
   for (int64_t slot = 0; slot < tokens * choices; ++slot) {
     const int64_t t = slot / choices, e = static_cast<int64_t>(experts.values[slot]);
-    for (int64_t i = 0; e >= 0 && e < count && i < inner; ++i) {
+    for (int64_t i = 0; e >= 0 && i < inner; ++i) {
       double g = 0, u = 0;
       for (int64_t h = 0; h < width; ++h) {
         g += at(x, t, h) * at(gate, e * width + h, i);
@@ -58,8 +58,14 @@ TEST_CASE("grouped_matmul takes uneven and empty groups, and zeroes the rows aft
     check_grouped(150, 72, 72, {5, 5, 150}, target);
 }
 
-TEST_CASE("grouped_matmul clamps ends that are out of order or range") {
-  check_grouped(90, 16, 24, {-4, 50, 20, 1e9, 3});
+TEST_CASE("grouped_matmul stops at an end that is out of order or range") {
+  const Data a = normal(bf16, {90, 24}), b = normal(bf16, {3, 24, 16});
+  const auto refused = [&](const std::vector<double>& ends, const char* cause) {
+    check_refused({"grouped_matmul", {a, b, {i64, {3}, ends}}}, cause);
+  };
+  refused({-4, 50, 90}, "ends[0] is -4, but must be from 0 to 90");
+  refused({50, 20, 90}, "ends[1] is 20, but must be from 50 to 90");
+  refused({5, 0x1p32 + 6, 90}, "ends[1] is 4294967302");
   check_refused(
       {"grouped_matmul", {normal(bf16, {4, 8}), normal(bf16, {2, 8, 8}), integers(i32, {3}, 0, 4)}},
       "one element for each group");
@@ -69,6 +75,13 @@ TEST_CASE("moe routes, gates and combines") {
   check_moe(150, 136, 72);
   check_moe(7, 21, 13);
   check_moe(20, 72, 40, "sm_80");
+}
+
+TEST_CASE("moe stops at a choice that is neither an expert nor -1") {
+  const Data x = normal(f16, {7, 8}), w = normal(f16, {5, 8, 8}), weights = normal(f32, {7, 3});
+  for (const int expert : {5, -2})
+    check_refused({"moe", {x, w, w, w, integers(i32, {7, 3}, 0, 4).with(expert, {19}), weights}},
+                  "experts[6][1] is " + std::to_string(expert) + ", but there are 5");
 }
 
 }  // namespace kiln::test

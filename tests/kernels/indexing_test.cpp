@@ -2,12 +2,19 @@
 
 namespace kiln::test {
 
-TEST_CASE("embedding copies rows, and gives zeros for an index that names none") {
-  check({"embedding", {integers(i64, {3, 21}, -2, 12), normal(bf16, {11, 264})}});
+TEST_CASE("embedding copies rows") {
+  check({"embedding", {integers(i64, {3, 21}, 0, 10), normal(bf16, {11, 264})}});
   check({"embedding", {integers(i32, {4}, 0, 2), normal(f32, {3, 2501}).stored(Storage::odd)}});
   check({"embedding", {integers(i64, {}, 0, 4), normal(f32, {5, 3}).stored(Storage::transposed)}});
-  const Data huge{i64, {2}, {0x1p32 + 1, 1}}, weight{f32, {2, 1}, {5, 6}};
-  CHECK(results({"embedding", {huge, weight}})[0].values == std::vector<double>{0, 6});
+}
+
+TEST_CASE("embedding stops at an index that names no row") {
+  const Data indices = integers(i64, {3, 700}, 0, 10), weight = normal(f32, {11, 4});
+  for (const int64_t index : {int64_t{11}, int64_t{-1}, (int64_t{1} << 32) + 1})
+    check_refused({"embedding", {indices.with(static_cast<double>(index), {2099}), weight}},
+                  "index " + std::to_string(index) + " is out of range: weight has 11 rows");
+  check_refused({"embedding", {{u8, {1}, {255}}, weight}}, "index 255 is");
+  check({"embedding", {{i8, {1}, {127}}, normal(f32, {300, 4})}});
 }
 
 TEST_CASE("top_k sorts, and gives ties to the earlier element") {
@@ -38,6 +45,7 @@ TEST_CASE("pooling handles strides, padding and ragged edges") {
              {normal(f16, {5, 23, 7}).with(nan, {0}).with(inf, {160}).stored(Storage::reversed)},
              {{"kernel_size", 3}, {"stride", stride}, {"padding", 1}}});
     check_refused({kernel, {normal(f32, {1, 1, 4})}}, "does not fit");
+    check_refused({kernel, {normal(f32, {1, 4, 4})}, {{"stride", 0}}}, "stride must be positive");
   }
   const Data x{f32, {1, 2, 2}, {4, 8, 12, 16}};
   CHECK(results({"avg_pool2d", {x}, {{"padding", 1}}})[0].values ==

@@ -1,3 +1,5 @@
+#include <cmath>
+
 #include "kiln/tests/kernels/row_shapes.h"
 
 namespace kiln::test {
@@ -68,6 +70,22 @@ TEST_CASE("norms give values that can be checked by eye") {
   CHECK(near(results({"rms_norm", {x, weight}, {{"eps", 0.0}}}), 2, 7));
   CHECK(near(results({"layer_norm", {x, weight, bias}, {{"eps", 16.0}}}), 94, 203));
   check_refused({"rms_norm", {x, normal(f64, {3})}}, "as long as");
+}
+
+TEST_CASE("an RMS norm's default eps is that of its arithmetic") {
+  for (const auto& [dtype, root] : {std::pair(f64, 0x1p-26), {f32, 0x1p-12}, {bf16, 0x1p-12}}) {
+    // The mean square is eps, so the result is x over the root of twice that.
+    const double eps = dtype == f64 ? 0x1p-52 : 0x1p-23;
+    const Data x{dtype, {2}, {dtype == f64 ? root : 2 * root, dtype == f64 ? root : 0}},
+        ones{dtype, {2}, {1, 1}};
+    const auto first = [&](const char* kernel, const std::vector<Data>& inputs,
+                           const std::vector<Named>& settings) {
+      return results({kernel, inputs, settings})[0].values[0];
+    };
+    CHECK(std::abs(first("rms_norm", {x, ones}, {}) - x.values[0] / std::sqrt(2 * eps)) < 1e-6);
+    CHECK(first("rms_norm_backward", {ones, x, ones}, {}) ==
+          first("rms_norm_backward", {ones, x, ones}, {{"eps", eps}}));
+  }
 }
 
 TEST_CASE("group norm scales each channel") {

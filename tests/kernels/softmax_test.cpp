@@ -1,6 +1,8 @@
+#include <algorithm>
 #include <cmath>
 
 #include "kiln/kernels/library.h"
+#include "kiln/kiln.h"
 #include "kiln/runtime/array.h"
 #include "kiln/runtime/plan.h"
 #include "kiln/runtime/sim/simulator.h"
@@ -34,6 +36,19 @@ TEST_CASE("softmax works on any axis, and into an output that is aligned differe
   check({"softmax", {normal(f32, {0, 5})}});
   check({"softmax", {normal(f32, {5, 0})}});
   check_refused({"softmax", {normal(f32, {2, 3})}, {{"axis", -3}}}, "out of range");
+}
+
+TEST_CASE("rows may be those of merged axes that have no one stride") {
+  const Kernel kernel = jit([](const Tensor& given) {
+    const Tensor x = given.permute({1, 0, 2}).flatten(0, 1), y = output({x.dim(0)}, f32);
+    for_rows(x, -1,
+             [&](Rows& rows) { rows.store_each(y, rows.max([&] { return rows.load(x); })); });
+  });
+  for (const int64_t length : {100, 1001}) {
+    const Data x = integers(f32, {2, 3, length}, 0, 0).with(7, {4 * length - 1});
+    CHECK(results({.inputs = {x}, .own = &kernel})[0].values ==
+          std::vector<double>{0, 7, 0, 0, 0, 0});
+  }
 }
 
 TEST_CASE("softmax treats infinities and NaN as PyTorch does") {
@@ -72,9 +87,47 @@ TEST_CASE("the mean cross-entropy leaves out ignored rows") {
   };
   CHECK(std::abs(loss({1, -100}) - 0.6931472) < 1e-6);
   CHECK(std::isnan(loss({-100, -100})));
-  CHECK(std::isnan(loss({0, 2})));
   check_refused({"cross_entropy", {normal(f32, {2, 3}), integers(i64, {3}, 0, 1)}},
                 "target must have");
+}
+
+TEST_CASE("cross-entropy and its gradient stop at a target that names no class") {
+  for (const int64_t classes : {7, 20008}) {
+    const Data logits = normal(bf16, {3, classes});
+    for (const int64_t label : {classes, int64_t{-1}, int64_t{1} << 32}) {
+      const Data target{i64, {3}, {-100, 0, static_cast<double>(label)}};
+      const std::string cause = "target " + std::to_string(label) + " is out of range";
+      check_refused({"cross_entropy", {logits, target}}, cause);
+      check_refused({"cross_entropy", {logits, target}, {{"reduce", false}}}, cause);
+      check_refused(
+          {"cross_entropy_backward", {normal(bf16, {3}), logits, target}, {{"reduce", false}}},
+          cause);
+      check_refused({"cross_entropy_backward", {normal(bf16, {}), logits, target}}, cause);
+    }
+  }
+}
+
+TEST_CASE("softmax and cross-entropy take huge logits") {
+  for (const auto& [dtype, length] : {std::pair(f32, 100), {bf16, 20008}}) {
+    const Data logits = normal(dtype, {3, length}, 0, 1e30), target = integers(i64, {3}, 0, 99);
+    std::vector<double> one_hot(logits.values.size()), gradient = one_hot;
+    for (auto row = logits.values.begin(); row != logits.values.end(); row += length) {
+      const double top = *std::max_element(row, row + length);
+      const auto ties = static_cast<double>(std::count(row, row + length, top));
+      for (auto x = row; x != row + length; ++x)
+        one_hot[x - logits.values.begin()] = (*x == top) / ties;
+    }
+    gradient = one_hot;
+    for (int row = 0; row < 3; ++row) gradient[row * length + std::lround(target.values[row])] -= 1;
+    const auto gives = [](const std::vector<double>& wanted) {
+      return [&wanted](const std::vector<Data>& found) { CHECK(found[0].values == wanted); };
+    };
+    for_each_result({"softmax", {logits}}, gives(one_hot));
+    for_each_result(
+        {"cross_entropy_backward", {{dtype, {3}, {1, 1, 1}}, logits, target}, {{"reduce", false}}},
+        gives(gradient));
+    check({"cross_entropy", {logits, target}, {{"reduce", false}}});
+  }
 }
 
 }  // namespace kiln::test

@@ -40,6 +40,30 @@ int64_t index_bound(const std::vector<Input>& inputs) {
   return bound == INT64_MAX ? 100 : bound;
 }
 
+/// Offsets that part `rows` into equal groups. Random ones would be refused.
+Pattern even_offsets(const Input& offsets, int64_t rows) {
+  const DType dtype = offsets.value.tensor.dtype;
+  const int64_t count = std::max<int64_t>(offsets.value.tensor.shape[0], 1);
+  const int64_t first = offsets.name == "ends" ? 1 : 0;
+  cli::HostTensor values{dtype, {count}, std::string(count * size_of(dtype), 0)};
+  for (int64_t i = 0; i < count; ++i) {
+    const int64_t offset = rows * (first + i) / std::max<int64_t>(first + count - 1, 1);
+    encode(dtype, static_cast<double>(offset), &values.bytes[i * size_of(dtype)]);
+  }
+  return {std::make_shared<const cli::HostTensor>(std::move(values))};
+}
+
+Pattern pattern_for(const Input& input, const std::vector<Input>& all, int seed) {
+  if (input.contents) return {std::make_shared<const cli::HostTensor>(*input.contents)};
+  const TensorView& tensor = input.value.tensor;
+  if (tensor.rank == 1 && (input.name == "ends" || input.name.ends_with("_starts"))) {
+    const auto keys = std::ranges::find(all, "k", &Input::name);
+    const Input& rows = input.name == "key_starts" && keys != all.end() ? *keys : all[0];
+    return even_offsets(input, rows.value.tensor.shape[0]);
+  }
+  return Pattern::random(tensor.dtype, index_bound(all), seed);
+}
+
 Operand operand_of(const TensorView& tensor, const Pattern& pattern) {
   const int last = tensor.rank - 1;
   if (tensor.rank < 2 || tensor.strides[last] == 1)
@@ -62,10 +86,7 @@ struct Tensors {
     for (const Input& input : arguments) {
       if (!input.is_tensor()) continue;
       const TensorView& tensor = input.value.tensor;
-      const Pattern pattern =
-          input.contents ? Pattern{std::make_shared<const cli::HostTensor>(*input.contents)}
-                         : Pattern::random(tensor.dtype, index_bound(arguments),
-                                           static_cast<int>(inputs.size()));
+      const Pattern pattern = pattern_for(input, arguments, static_cast<int>(inputs.size()));
       inputs.emplace_back(rig, tensor, copies).fill(pattern);
       problem.tensors.push_back(operand_of(tensor, pattern));
       problem.tensors.back().dtype = tensor.dtype;

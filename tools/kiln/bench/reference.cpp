@@ -195,7 +195,7 @@ Reference rope(const Problem& problem) {
 Reference embedding(const Problem& problem) {
   return [&indices = problem.tensors[0], &weight = problem.tensors[1]](int, int64_t index) {
     const int64_t width = weight.shape[1], row = static_cast<int64_t>(indices.at(index / width));
-    return Expected{row < 0 || row >= weight.shape[0] ? 0 : weight.at(row * width + index % width)};
+    return Expected{weight.at(row * width + index % width)};
   };
 }
 
@@ -290,13 +290,8 @@ struct Labelled {
       counted += target.at(line) != ignored;
   }
 
-  bool names_a_class(int64_t line) const {
-    return target.at(line) >= 0 && target.at(line) < static_cast<double>(lines.length);
-  }
-
   Expected loss(int64_t line) const {
     if (target.at(line) == ignored) return {};
-    if (!names_a_class(line)) return {NAN};
     Expected difference{0, 1};
     add(difference, log_sum_exp(logits, lines, line));
     add(difference, -logits.at(lines.index_of(line, static_cast<int64_t>(target.at(line)))));
@@ -323,12 +318,18 @@ Reference cross_entropy_backward(const Problem& problem) {
           probability = softmax_along(batch.logits, batch.lines)](int, int64_t index) {
     const int64_t line = batch.lines.line_of(index);
     if (batch.target.at(line) == batch.ignored) return Expected{};
-    if (!batch.names_a_class(line)) return Expected{NAN};
     const double weight = batch.reduce ? grad.at(0) / batch.counted : grad.at(line);
     const double hit = batch.target.at(line) == static_cast<double>(batch.lines.place_of(index));
     const Expected p = probability(0, index);
     return Expected{(p.value - hit) * weight, (p.magnitude + hit) * std::abs(weight)};
   };
+}
+
+/// Only an RMS norm's may be absent.
+double eps_of(const Problem& problem) {
+  const auto given = problem.numbers.find("eps");
+  if (given != problem.numbers.end()) return given->second;
+  return epsilon_of(problem.tensors[0].dtype == f64 ? f64 : f32);
 }
 
 /// How a norm maps one stretch of `length` elements of x.
@@ -357,7 +358,7 @@ Reference norm(const Problem& problem) {
   const int64_t length = groups ? product(x.shape, 1) / groups : x.shape.back();
   const Lines channels(x.shape, groups ? 1 : -1);
   const bool centred = problem.tensors.size() == 3;
-  auto maps = memoized([&x, length, centred, eps = problem.numbers.at("eps")](int64_t line) {
+  auto maps = memoized([&x, length, centred, eps = eps_of(problem)](int64_t line) {
     return Standardizer(x, line, length, centred, eps);
   });
   return [&t = problem.tensors, length, channels, centred, maps](int, int64_t index) mutable {
@@ -374,7 +375,7 @@ template <bool centred>
 Reference norm_backward(const Problem& problem) {
   const Operand &grad = problem.tensors[0], &x = problem.tensors[1], &weight = problem.tensors[2];
   const Lines lines(x.shape, -1);
-  const double eps = problem.numbers.at("eps"), count = static_cast<double>(lines.length);
+  const double eps = eps_of(problem), count = static_cast<double>(lines.length);
   const Sums columns = sweep(lines.count, 2 * lines.length, [&](int64_t line, Sums& sums) {
     const Standardizer map(x, line, lines.length, centred, eps);
     lines.walk(line, [&](int64_t index, int64_t place) {
@@ -405,7 +406,7 @@ Reference norm_backward(const Problem& problem) {
 template <bool average>
 Reference pool2d(const Problem& problem) {
   const int64_t size = whole(problem, "kernel_size"), padding = whole(problem, "padding");
-  const int64_t stride = whole(problem, "stride") ? whole(problem, "stride") : size;
+  const int64_t stride = whole(problem, "stride", size);
   return [&x = problem.tensors[0], size, padding, stride](int, int64_t index) {
     const int64_t height = x.shape.rbegin()[1], width = x.shape.back();
     const int64_t down = (height + 2 * padding - size) / stride + 1;
@@ -451,8 +452,8 @@ const Entry entries[] = {
     {"layer_norm_backward", 3, {"eps"}, norm_backward<true>},
     {"max", 1, {}, greatest<0>},
     {"max_pool2d", 1, {"kernel_size"}, pool2d<false>},
-    {"rms_norm", 2, {"eps"}, norm},
-    {"rms_norm_backward", 3, {"eps"}, norm_backward<false>},
+    {"rms_norm", 2, {}, norm},
+    {"rms_norm_backward", 3, {}, norm_backward<false>},
     {"rope", 3, {}, rope},
     {"softmax", 1, {}, softmax},
     {"softmax_backward", 2, {}, softmax_backward},
