@@ -1,5 +1,6 @@
 #include "kiln/dsl/online_softmax.h"
 
+#include <cmath>
 #include <numbers>
 
 #include "kiln/dsl/control.h"
@@ -42,9 +43,35 @@ std::vector<Var> as_vars(const Values& values, Location where) {
 
 }  // namespace
 
+// Below `huge_`, rounding moves a weight by at most a factor of 16, which f16 has room for. fp8
+// has hardly any.
+LogitScale::LogitScale(const SoftmaxOptions& options)
+    : scale_(options.log2_scale),
+      exact_scale_(std::exp2(std::ceil(std::log2(scale_)))),
+      huge_(size_of(options.weights) == 1 ? 0x1p22 : 0x1p27) {}
+
+Value LogitScale::level_of(const Operand& logit, double headroom) const {
+  const Value rounded = headroom == 0 ? logit * scale_ : logit * scale_ - headroom;
+  return where(abs(rounded) < huge_, rounded, logit * exact_scale_);
+}
+
+Value LogitScale::factor_at(const Operand& level) const {
+  return where(abs(level) < huge_, cast(scale_, f32), exact_scale_);
+}
+
+Value LogitScale::to_level(const Operand& scaled) const {
+  return where(abs(scaled) < huge_, scaled, scaled * (exact_scale_ / scale_));
+}
+
+Value LogitScale::from_level(const Operand& level) const {
+  return where(abs(level) < huge_, level, level * (scale_ / exact_scale_));
+}
+
 OnlineSoftmax::OnlineSoftmax(int64_t rows, SoftmaxOptions options, Location where)
     : options_(options),
+      scale_(options),
       level_(full({rows, 1}, {lowest_level, where}, f32), where),
+      factor_(scale_.factor_at({level_, where}), where),
       sums_(zeros({rows, options.parts}, f32, where), where) {
   require({options.log2_scale > 0, where}, "a softmax's scale must be positive");
   require({options.parts == 1 || options.parts == 4, where}, "a softmax has 1 or 4 parts");
@@ -52,7 +79,8 @@ OnlineSoftmax::OnlineSoftmax(int64_t rows, SoftmaxOptions options, Location wher
 
 void OnlineSoftmax::restart(const Value& sink, Location where) {
   const Value first = cast({sink.defined() ? sink : -infinity, where}, f32);
-  level_ = broadcast_to(maximum(first, lowest_level), level_.shape());
+  level_ = broadcast_to(maximum(scale_.to_level(first), lowest_level), level_.shape());
+  factor_ = scale_.factor_at(level_);
   sums_ = broadcast_to(kiln::where(first > -infinity, 1.0 / options_.parts, cast(0, f32)),
                        sums_.shape());
 }
@@ -60,18 +88,21 @@ void OnlineSoftmax::restart(const Value& sink, Location where) {
 Value OnlineSoftmax::rise_to(const Operand& higher) {
   const Value factor = exp2(Operand(level_, higher.where) - higher, fast);
   level_ = higher;
+  factor_ = scale_.factor_at(higher);
   sums_ *= factor;
   return factor;
 }
 
 /// The weights of fp8 sit high in its short range.
 Value OnlineSoftmax::level_for(const Value& top, const Value& level) const {
-  return where(top - level > greatest_exponent, options_.weights == e4m3 ? top - 6 : top, level);
+  const double headroom = options_.weights == e4m3 ? 6 : 0;
+  const Value wanted = scale_.level_of(top, headroom);
+  return where(wanted - level > greatest_exponent - headroom, wanted, level);
 }
 
 Value OnlineSoftmax::make_room_for(const Operand& logits) {
   const Value top = max(logits, 1, {.keep_dims = true, .nan = Nan::skip});
-  return rise_to(level_for(top * options_.log2_scale, level_));
+  return rise_to(level_for(top, level_));
 }
 
 Value OnlineSoftmax::make_room_quickly(const Operand& logits) {
@@ -93,6 +124,7 @@ Values OnlineSoftmax::rise_and_scale(const Operand& logits, const Values& elemen
   std::vector<Var> scaled = as_vars(elements, logits.where);
   std::vector<Var> totals = as_vars(fragment(sums_, parts), logits.where);
   std::vector<Var> levels = as_vars(fragment(level_, two_rows_each()), logits.where);
+  std::vector<Var> factors = as_vars(fragment(factor_, two_rows_each()), logits.where);
   const auto over_row = [&](size_t row, Value top, const auto& combine) {
     for (size_t i = 2 * row; i < own.size(); i += 4)
       top = combine(combine(top, own[i]), own[i + 1]);
@@ -103,28 +135,30 @@ Values OnlineSoftmax::rise_and_scale(const Operand& logits, const Values& elemen
     const Value bound = over_row(row, cast(0, i32), [](const Value& bits, const Value& x) {
       return maximum(bits, bitcast(x, i32));
     });
-    return !(bitcast(bound, f32) * options_.log2_scale - levels[row] <= greatest_exponent);
+    return !(bitcast(bound, f32) * factors[row] - levels[row] <= greatest_exponent);
   };
   for (auto _ : when(vote_any(may_rise(0) || may_rise(1)))) {
     const auto greater = [](const Value& a, const Value& b) { return maximum(a, b, Nan::skip); };
     for (const size_t row : {0, 1}) {
       Value top = over_row(row, own[2 * row], greater);
       for (const int lanes : {1, 2}) top = greater(top, shuffle_xor(top, lanes));
-      const Value higher = level_for(top * options_.log2_scale, levels[row]);
+      const Value higher = level_for(top, levels[row]);
       const Value factor = exp2(levels[row] - higher, fast);
       levels[row] = higher;
+      factors[row] = scale_.factor_at(higher);
       totals[row] *= factor;
       for (size_t i = 0; i < scaled.size(); ++i)
         if (row_of(i) == row) scaled[i] *= factor;
     }
   }
   level_ = from_fragment({levels[0], levels[1]}, two_rows_each());
+  factor_ = from_fragment({factors[0], factors[1]}, two_rows_each());
   sums_ = from_fragment({totals[0], totals[1]}, parts);
   return {scaled.begin(), scaled.end()};
 }
 
 Value OnlineSoftmax::weigh(const Operand& logits) {
-  const Value weights = exp2(logits * options_.log2_scale - level_, fast);
+  const Value weights = exp2(logits * factor_ - level_, fast);
   sums_ += options_.parts == 1
                ? sum(weights, 1, keep_dims)
                : sum(reshape(weights, {logits.dim(0), -1, options_.parts, 2}), {1, 3});
@@ -136,7 +170,7 @@ void OnlineSoftmax::add_total(const Operand& other) { sums_ += other / options_.
 Value OnlineSoftmax::total(Location where) const { return sum({sums_, where}, 1, keep_dims); }
 
 Value OnlineSoftmax::log_sum_exp(Location where) const {
-  return (log2(total(where), fast) + level_) * std::numbers::ln2;
+  return (log2(total(where), fast) + scale_.from_level(level_)) * std::numbers::ln2;
 }
 
 Value OnlineSoftmax::normaliser(Location where) const {

@@ -12,6 +12,29 @@ struct SoftmaxOptions {
   int parts = 1;
 };
 
+/// The arithmetic of a softmax's weights, at one fused instruction and an exponential each:
+///
+///   level = scale.level_of(greatest logit)
+///   weight = exp2(logit * scale.factor_at(level) - level)
+///
+/// A level is rounded, and the fused product is not. For a huge logit the two would differ by more
+/// than a weight's exponent can hold. So there the factor is the next power of 2, which makes the
+/// level exact. That changes no weight, as other logits are then too far below to count.
+class KILN_API LogitScale {
+ public:
+  explicit LogitScale(const SoftmaxOptions& options);
+
+  /// The greatest weight comes out near 2 to the power of `headroom`.
+  Value level_of(const Operand& logit, double headroom = 0) const;
+  Value factor_at(const Operand& level) const;
+  /// Between a level and a logit times `log2_scale`, which differ only where they are huge.
+  Value to_level(const Operand& scaled) const;
+  Value from_level(const Operand& level) const;
+
+ private:
+  double scale_, exact_scale_, huge_;
+};
+
 /// A softmax over rows whose f32 logits arrive tile by tile. Weights are relative to a level, which
 /// follows a row's greatest logit loosely, so that what has been summed rarely needs rescaling.
 /// Results with one element for each row are [rows, 1].
@@ -36,7 +59,7 @@ class KILN_API OnlineSoftmax {
   /// Counts the `total` of another softmax that is at the same level.
   void add_total(const Operand& other);
 
-  /// Scaled, in base 2.
+  /// In base 2, as `LogitScale` has it.
   Value level() const { return level_; }
   Value total(Location where = Location::current()) const;
   Value log_sum_exp(Location where = Location::current()) const;
@@ -48,7 +71,8 @@ class KILN_API OnlineSoftmax {
   Values rise_and_scale(const Operand& logits, const Values& elements);
 
   SoftmaxOptions options_;
-  Var level_, sums_;
+  LogitScale scale_;
+  Var level_, factor_, sums_;  ///< `factor_` is the scale's at `level_`.
 };
 
 /// `sums * factor` for a result of wgmma with 64 rows, at no cost in a warp whose factors are

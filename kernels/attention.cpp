@@ -1,4 +1,5 @@
 #include "kiln/dsl/online_softmax.h"
+#include "kiln/kernels/attention_fp8.h"
 #include "kiln/kernels/attention_problem.h"
 #include "kiln/kernels/families.h"
 
@@ -43,7 +44,7 @@ void attend_by_tiles(const Problem& p, const Attended& result) {
           scoring.logits(mma(queries, transpose(fetch(p.k, p.key_size, j))), row, key);
       const Value seen = scoring.masked(logits, row, key, scoring.misses_any(query, m, j * n, n));
       out *= softmax.make_room_for(seen);
-      out = mma(cast(softmax.weigh(seen), type), fetch(p.v, p.value_size, j), out);
+      out = add_product(cast(softmax.weigh(seen), type), fetch(p.v, p.value_size, j), out);
     }
     store(own(result.out, p.value_size), cast(out * softmax.normaliser(), result.out.dtype()));
     if (result.lse) store(own(result.lse->expand_dims(-1), 1), softmax.log_sum_exp());
@@ -52,8 +53,9 @@ void attend_by_tiles(const Problem& p, const Attended& result) {
 
 using Optional = std::optional<Tensor>;
 
-void library_attention(Tensor q, Tensor k, Tensor v, bool causal, bool align_end, double scale,
-                       int64_t window, double softcap, Optional alibi, Optional sinks,
+void library_attention(Tensor q, Tensor k, Tensor v, bool causal, bool align_end,
+                       std::optional<double> scale, std::optional<int64_t> window,
+                       std::optional<double> softcap, Optional alibi, Optional sinks,
                        Optional query_starts, Optional key_starts, bool lse) {
   const AttentionOptions options{causal, align_end, scale, window,       sinks,
                                  {},     {},        {},    query_starts, key_starts};
@@ -73,6 +75,9 @@ Attended attention(const Tensor& q, const Tensor& k, const Tensor& v,
   p.declare_work(2, 1);
   const Attended ours{p.unpacked(result.out),
                       lse ? Optional(p.unpacked(*result.lse)) : std::nullopt};
+  std::vector<Filling> outputs{{ours.out}};
+  if (lse) outputs.push_back({ours.lse->expand_dims(-1), -infinity});
+  p.check_starts_and_fill(outputs, {});
   if (p.suits_warpgroups()) {
     attend_by_warpgroups(p, ours);
   } else if (p.suits_tensor_memory()) {
@@ -90,9 +95,9 @@ void add_attention_kernels(std::vector<Kernel>& library) {
                             "v",
                             {"causal", false},
                             {"align_end", false},
-                            {"scale", 0.0},
-                            {"window", 0},
-                            {"softcap", 0.0},
+                            "scale",
+                            "window",
+                            "softcap",
                             "alibi",
                             "sinks",
                             "query_starts",

@@ -24,18 +24,19 @@ struct AttentionOptions {
   bool causal = false;
   /// Whether the last query lines up with the last key. In PyTorch, the first ones line up.
   bool align_end = false;
-  double scale = 0;    ///< 0 stands for one over the root of the head size.
-  int64_t window = 0;  ///< If not 0, a query sees only the keys that are fewer places away.
+  std::optional<double> scale;    ///< By default, one over the root of the head size.
+  std::optional<int64_t> window;  ///< A query sees only the keys that are fewer places away.
   /// A logit for each head, which joins the softmax and has no value.
   std::optional<Tensor> sinks;
   /// Changes a tile of scaled f32 scores; minus infinity masks.
   std::function<Value(const Value& scores, const ScorePlace&)> score;
-  /// The derivative of `score`, for the backward pass. Without it, 1.
+  /// The derivative of `score`, which the backward pass needs unless that only adds and masks.
   std::function<Value(const Value& scores, const ScorePlace&)> score_slope;
   /// The keys that a query sees; tiles of other keys are skipped. Neither side may fall as the
   /// query rises.
   std::function<KeyRange(const ScorePlace&)> keys;
-  /// Where each packed sequence starts, and then where the last one ends.
+  /// Where each packed sequence starts, and then where the last one ends. Tokens outside all
+  /// sequences get zeros.
   std::optional<Tensor> query_starts, key_starts;
 };
 

@@ -1,5 +1,4 @@
-#include <numbers>
-
+#include "kiln/dsl/slope.h"
 #include "kiln/kernels/attention_gradients.h"
 #include "kiln/kernels/common.h"
 #include "kiln/kernels/families.h"
@@ -23,7 +22,8 @@ Backward::Backward(const Problem& problem, const Tensor& given, bool determinist
   // With fewer keys in a block, adding would swamp L2.
   adds = keys == 128 && !deterministic && p.key_size % 64 == 0;
   tiles = p.tile_count(p.q, rows);
-  statistics = workspace({p.q.dim(0), p.q.dim(1), tiles, 2 * rows}, f32);
+  statistics = workspace({p.q.dim(0), p.q.dim(1), tiles, 3, rows}, f32);
+  refined = workspace({}, i32, {.zeroed = true});
   if (adds) sums = workspace({p.q.dim(0), p.q.dim(1), tiles * sum_lines(), 128}, f32);
 }
 
@@ -36,107 +36,109 @@ Value Backward::from_lines(const Value& lines) const {
   return reshape(permute(digits, {0, 2, 5, 3, 1, 4, 6}), {rows, -1});
 }
 
-Value Backward::weights(const Scoring& scoring, const Value& products, const Value& query,
-                        const Value& key, const Value& at_edge, const Value& level) const {
-  const Value logits = scoring.masked(scoring.logits(products, query, key), query, key, at_edge);
+Value Backward::first_tile(const Sequence& sequence) const {
+  return p.is_packed() ? sequence.first_query / rows + sequence.index : 0;
+}
+
+Tensor Backward::own_sums() const {
+  return sums.tile({sum_lines(), 128}, {block(2), block(1), block(), 0});
+}
+
+Value Backward::below_tops(const Value& logits, const Value& is_refined,
+                           const std::function<Value()>& tops) {
+  Var result = logits;
+  for (auto _ : when(is_refined)) result = minimum(subtract(logits, tops(), {}), 0);
+  return result;
+}
+
+Value Backward::weights(const Value& logits, const Value& level) const {
   return exp2(logits * log2_scale(p.options) - level, math_for(type));
 }
 
 Value Backward::gains(const Scoring& scoring, const Value& products, const Value& query,
                       const Value& key, const Value& weights) const {
-  const auto& slope = p.options.score_slope;
-  return slope ? weights * slope(products * p.options.scale, scoring.place(query, key)) : weights;
+  if (!p.options.score) return weights;
+  const Value scores = multiply(products, *p.options.scale, {});
+  const ScorePlace place = scoring.place(query, key);
+  if (p.options.score_slope) return weights * p.options.score_slope(scores, place);
+  require(has_unit_slope(p.options.score(scores, place), scores),
+          "a score that does more than add biases and mask needs a score_slope, its derivative");
+  return weights;
+}
+
+QueryTile::QueryTile(const Problem& p, const Value& batch, const Value& head, const Value& tile,
+                     int64_t rows)
+    : problem(p), scoring{p.options, {}, head}, count(rows) {
+  const auto [index, row] = p.locate(p.options.query_starts, batch, tile, count);
+  scoring.sequence = p.sequence(index);
+  first = row;
+}
+
+Tensor QueryTile::of(const Tensor& x, int64_t width) const {
+  return problem.queries_of(x, scoring.sequence, scoring.head, first, {count, width});
+}
+
+Value QueryTile::fetch(const Tensor& x, const Value& j, const Shape& shape) const {
+  return load(
+      problem.keys_of(x, scoring.sequence, problem.key_head(scoring.head), j * shape[0], shape));
+}
+
+TileRange QueryTile::key_tiles(int64_t width) const {
+  const auto [begin, end] = scoring.key_tiles(first, count, width);
+  return {begin, where(first < scoring.sequence.queries, end, begin)};
 }
 
 namespace {
 
-/// The queries of one block.
-struct Rows {
-  Tensor of(const Tensor& x, int64_t width) const {
-    return problem.queries_of(x, sequence, block(1), first, {count, width});
-  }
-
-  const Problem& problem;
-  Sequence sequence;
-  Value first;
-  int64_t count;
-};
-
-Rows own_rows(const Problem& p, const Value& tile, int64_t count) {
-  const auto [index, first] = p.locate(p.options.query_starts, block(2), tile, count);
-  return {p, p.sequence(index), first, count};
-}
-
-/// For each row, its log-sum-exp in base 2, and the weighted mean of its weights' gradients. The
-/// former is infinite where there is no row or it saw nothing, which makes all weights zero.
-std::pair<Value, Value> row_statistics(const Backward& pass, const Rows& rows, const Tensor& out,
-                                       const Tensor& lse) {
-  const int64_t e = pass.p.value_size;
-  const Value level = load(rows.of(lse.expand_dims(-1), 1), {.padding = -infinity});
-  const Value terms = widen(load(rows.of(out, e))) * widen(load(rows.of(pass.grad, e)));
-  return {where(level == -infinity, infinity, level * std::numbers::log2e),
-          sum(terms, 1, keep_dims)};
-}
-
-Tensor own_sums(const Backward& pass) {
-  return pass.sums.tile({pass.sum_lines(), 128}, {block(2), block(1), block(), 0});
-}
-
-void prepare(const Backward& pass, const Tensor& out, const Tensor& lse) {
-  const Problem& p = pass.p;
-  launch({.grid = {pass.tiles, p.q.dim(1), p.q.dim(0)}, .warps = 8}, [&] {
-    const auto [level, mean] = row_statistics(pass, own_rows(p, block(), pass.rows), out, lse);
-    const Tensor to = pass.statistics[block(2)][block(1)][block()].expand_dims(1);
-    store(to.tile({pass.rows, 1}, {0, 0}), level);
-    store(to.tile({pass.rows, 1}, {1, 0}), mean);
-    if (pass.adds) store(own_sums(pass), 0);
-  });
-}
-
 void convert_sums(const Backward& pass, const Tensor& dq) {
   const Problem& p = pass.p;
   launch({.grid = {pass.tiles, p.q.dim(1), p.q.dim(0)}, .warps = 8}, [&] {
-    const Value lines = cast(load(own_sums(pass)) * p.options.scale, pass.type);
-    store(own_rows(p, block(), pass.rows).of(dq, p.key_size), pass.from_lines(lines));
+    const Value lines = cast(load(pass.own_sums()) * *p.options.scale, pass.type);
+    store(QueryTile(p, block(2), block(1), block(), pass.rows).of(dq, p.key_size),
+          pass.from_lines(lines));
   });
 }
 
-void find_query_gradients(const Backward& pass, const Tensor& out, const Tensor& lse,
-                          const Tensor& dq) {
+void find_query_gradients(const Backward& pass, const Tensor& dq) {
   const Problem& p = pass.p;
   const int64_t size = std::max(p.key_size, p.value_size);
   const int64_t m = pass.warpgroups ? 128 : pass.keys;
   const int64_t n = pass.warpgroups ? (size <= 128 ? 64 : 32) : 16;
   const Grid grid{p.tile_count(p.q, m), p.q.dim(1), p.q.dim(0)};
   launch({.grid = grid, .warps = pass.warpgroups ? 8 : 4}, [&] {
-    const Rows rows = own_rows(p, block_count() - 1 - block(), m);
-    const Scoring scoring{p.options, rows.sequence, block(1)};
-    const auto [level, mean] = row_statistics(pass, rows, out, lse);
-    const Value q = load(rows.of(p.q, p.key_size)), grad = load(rows.of(pass.grad, p.value_size));
-    const auto fetch = [&](const Tensor& x, int64_t width, const Value& j) {
-      return load(p.keys_of(x, rows.sequence, p.key_head(block(1)), j * n, {n, width}));
+    const QueryTile rows(p, block(2), block(1), block_count() - 1 - block(), m);
+    const Scoring& scoring = rows.scoring;
+    const Value is_refined = pass.is_refined();
+    const Value row = rows.first + iota({m, 1}, 0);
+    const auto statistic = [&](int which) {
+      const Value tile = pass.first_tile(scoring.sequence) + row / pass.rows;
+      return gather(pass.statistics, {block(2), block(1), tile, which, row % pass.rows});
     };
+    const Value level = statistic(0), mean = statistic(1), top = statistic(2);
+    const Value q = load(rows.of(p.q, p.key_size)), grad = load(rows.of(pass.grad, p.value_size));
     Var sums = zeros({m, p.key_size}, f32);
-    const auto [first, end] = scoring.key_tiles(rows.first, m, n);
-    for (Value j : range(first, where(rows.first < rows.sequence.queries, end, first))) {
+    const auto [first, end] = rows.key_tiles(n);
+    for (Value j : range(first, end)) {
       const Value query = rows.first + iota({m, n}, 0), key = j * n + iota({m, n}, 1);
-      const Value k = fetch(p.k, p.key_size, j), products = mma(q, transpose(k));
-      const Value weights = pass.weights(scoring, products, query, key,
-                                         scoring.misses_any(rows.first, m, j * n, n), level);
+      const Value k = rows.fetch(p.k, j, {n, p.key_size}), products = mma(q, transpose(k));
+      const Value logits = Backward::below_tops(scoring.logits(products, query, key), is_refined,
+                                                [&] { return top; });
+      const Value weights = pass.weights(
+          scoring.masked(logits, query, key, scoring.misses_any(rows.first, m, j * n, n)), level);
       const Value gains = pass.gains(scoring, products, query, key, weights);
-      const Value slopes = mma(grad, transpose(fetch(p.v, p.value_size, j)));
+      const Value slopes = mma(grad, transpose(rows.fetch(p.v, j, {n, p.value_size})));
       sums = mma(cast(gains * (slopes - mean), pass.type), k, sums);
     }
-    store(rows.of(dq, p.key_size), cast(sums * p.options.scale, pass.type));
+    store(rows.of(dq, p.key_size), cast(sums * *p.options.scale, pass.type));
   });
 }
 
 using Optional = std::optional<Tensor>;
 
 void library_backward(Tensor grad, Tensor q, Tensor k, Tensor v, Tensor out, Tensor lse,
-                      bool causal, bool align_end, double scale, int64_t window, double softcap,
-                      Optional alibi, Optional query_starts, Optional key_starts,
-                      bool deterministic) {
+                      bool causal, bool align_end, std::optional<double> scale,
+                      std::optional<int64_t> window, std::optional<double> softcap, Optional alibi,
+                      Optional query_starts, Optional key_starts, bool deterministic) {
   const AttentionOptions options{causal, align_end, scale, window,       {},
                                  {},     {},        {},    query_starts, key_starts};
   attention_backward(grad, q, k, v, out, lse, with_biases(options, q, softcap, alibi),
@@ -163,12 +165,13 @@ void attention_backward(const Tensor& grad, const Tensor& q, const Tensor& k, co
   const Tensor dv = output(v.shape(), q.dtype());
   p.declare_work(5, 2);
   const Backward pass(p, p.unpacked(grad), deterministic);
-  prepare(pass, p.unpacked(out), p.unpacked(lse));
+  p.check_starts_and_fill({{p.unpacked(dq)}}, {{p.unpacked(dk)}, {p.unpacked(dv)}});
+  prepare_statistics(pass, p.unpacked(out), p.unpacked(lse));
   find_key_gradients(pass, p.unpacked(dk), p.unpacked(dv));
   if (pass.adds) {
     convert_sums(pass, p.unpacked(dq));
   } else {
-    find_query_gradients(pass, p.unpacked(out), p.unpacked(lse), p.unpacked(dq));
+    find_query_gradients(pass, p.unpacked(dq));
   }
 }
 
@@ -182,9 +185,9 @@ void add_attention_backward_kernels(std::vector<Kernel>& library) {
                             "lse",
                             {"causal", false},
                             {"align_end", false},
-                            {"scale", 0.0},
-                            {"window", 0},
-                            {"softcap", 0.0},
+                            "scale",
+                            "window",
+                            "softcap",
                             "alibi",
                             "query_starts",
                             "key_starts",

@@ -57,8 +57,9 @@ void detail::decode_by_tiles(Paged& paged, const Tensor& k, const std::optional<
 
 namespace {
 
-void attention_decode(Tensor q, Tensor k, Tensor v, Tensor page_table, Tensor lengths, double scale,
-                      int64_t window, double softcap, std::optional<Tensor> alibi,
+void attention_decode(Tensor q, Tensor k, Tensor v, Tensor page_table, Tensor lengths,
+                      std::optional<double> scale, std::optional<int64_t> window,
+                      std::optional<double> softcap, std::optional<Tensor> alibi,
                       std::optional<Tensor> sinks) {
   require(k.rank() == 4 && v.rank() == 4, "k and v must be [pages, heads, page size, size]");
   require_shape(v, {k.dim(0), k.dim(1), k.dim(2), v.dim(3)}, "the pages of k and v differ");
@@ -73,17 +74,9 @@ void attention_decode(Tensor q, Tensor k, Tensor v, Tensor page_table, Tensor le
 }  // namespace
 
 void add_decode_kernels(std::vector<Kernel>& library) {
-  library.push_back(define("attention_decode", attention_decode,
-                           {"q",
-                            "k",
-                            "v",
-                            "page_table",
-                            "lengths",
-                            {"scale", 0.0},
-                            {"window", 0},
-                            {"softcap", 0.0},
-                            "alibi",
-                            "sinks"}));
+  library.push_back(define(
+      "attention_decode", attention_decode,
+      {"q", "k", "v", "page_table", "lengths", "scale", "window", "softcap", "alibi", "sinks"}));
 }
 
 }  // namespace kiln::kernels

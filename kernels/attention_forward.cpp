@@ -27,7 +27,7 @@ struct Schedule {
 Schedule choose_schedule(const Problem& p, bool even, bool lse) {
   const int64_t size = std::max(p.key_size, p.value_size), bytes = size * size_of(p.q.dtype());
   const Value length = p.is_packed() ? p.q.dim(2) / maximum(p.sequence_count(), 1) : p.q.dim(2);
-  const bool is_simple = !p.options.score && !p.options.keys && p.options.window == 0;
+  const bool is_simple = !p.options.score && !p.options.keys && !p.options.window;
   const auto is_long = [&] { return choose(length > (even ? 2048 : 4096)); };
   const bool takes_two = bytes > 128 || choose(length <= 128);
   const int fitting = takes_two ? 2 : size > 64 || !is_simple || is_long() ? 3 : 4;
@@ -45,7 +45,7 @@ Schedule choose_schedule(const Problem& p, bool even, bool lse) {
 }  // namespace
 
 void attend_by_warpgroups(const Problem& p, const Attended& result) {
-  const bool even = !p.options.causal && p.options.window == 0 && !p.options.keys && !p.is_packed();
+  const bool even = !p.options.causal && !p.options.window && !p.options.keys && !p.is_packed();
   const Schedule s = choose_schedule(p, even, result.lse.has_value());
   const DType type = p.q.dtype();
   const int64_t d = p.key_size, e = p.value_size, height = rows * s.groups;
@@ -132,7 +132,9 @@ void attend_by_warpgroups(const Problem& p, const Attended& result) {
       for (auto _ : loop()) {
         const Values job = jobs.receive();
         const Scoring scoring{p.options, p.sequence(job[0]), job[1]};
-        const Value query = job[2] + role_copy() * rows, &first = job[3];
+        const Value query = job[2] + role_copy() * rows;
+        // A constant saves a register.
+        const Value first = p.options.window || p.options.keys ? job[3] : 0;
         // Where the products are apart, a warpgroup can pass over keys that only later rows see.
         const Value own_end = scoring.key_tiles(query, rows, s.keys).end;
         const Value own_last = where(query < scoring.sequence.queries, own_end - 1, 0);
@@ -165,7 +167,7 @@ void attend_by_warpgroups(const Problem& p, const Attended& result) {
             for (auto _ : when(j == first)) q.release();
           // A mask and a tile's end together need more registers than some schedules have.
           const bool ends_early =
-              s.overlaps && is_first && (s.groups == 3 || (s.holds_q && d > 64));
+              s.overlaps && is_first && (s.groups >= 3 || (s.holds_q && d > 64));
           if (ends_early) out = finish(pending_sums, normaliser);
           const Value misses = scoring.misses_any(query, rows, j * s.keys, s.keys);
           const Value row = query + iota({rows, 1}, 0), key = j * s.keys + iota({1, s.keys}, 1);

@@ -16,6 +16,10 @@ Tensor reordered(const Tensor& v, int64_t size) {
   return result.transpose();
 }
 
+Value add_product(const Value& weights, const Value& values, const Value& sums) {
+  return weights.dtype() == e4m3 ? sums + mma(weights, values) : mma(weights, values, sums);
+}
+
 ChunkedSums::ChunkedSums(int64_t rows, int64_t columns)
     : aside_(shared({rows, columns}, bf16, "sums set aside")), storing_(nothing_pending()) {}
 

@@ -12,6 +12,9 @@ Value in_factor_order(const Value& x);
 /// Launches a copy of v with the keys innermost, in the order of the weights.
 Tensor reordered(const Tensor& v, int64_t size);
 
+/// `sums + weights values`. A product of fp8 is added in f32, for the reason below.
+Value add_product(const Value& weights, const Value& values, const Value& sums);
+
 /// The tensor cores keep about 14 bits of a sum and drop the rest, so a long one comes out too
 /// small: by a fifth after 16384 equal terms. A warpgroup therefore sets its sums aside now and
 /// then, in shared memory that also stages its results.

@@ -12,7 +12,8 @@ struct Step {
   Tensor grad() const { return stage[1]; }
   Value level() const { return statistic(0); }
   Value mean() const { return statistic(1); }
-  Value statistic(int which) const { return expand_dims(load(stage[2].tile({rows}, {which})), 0); }
+  Value top() const { return statistic(2); }
+  Value statistic(int which) const { return load(stage[2].tile({1, rows}, {which, 0})); }
 
   Stage stage;
   const Scoring& scoring;
@@ -31,11 +32,12 @@ class KeyBlock {
         loaded_(1, 2, "k and v"),
         qs_(pipeline(stages, {shared({pass.rows, p_.key_size}, pass.type, "q"),
                               shared({pass.rows, p_.value_size}, pass.type, "grad"),
-                              shared({2 * pass.rows}, f32, "statistics")})) {
+                              shared({3, pass.rows}, f32, "statistics")})) {
     const auto [index, key] = p_.locate(p_.options.key_starts, block(2), block(), pass.keys);
     at_ = p_.sequence(index);
     first_key_ = key;
-    first_tile_ = p_.is_packed() ? at_.first_query / pass.rows + index : 0;
+    is_refined_ = pass.is_refined();
+    first_tile_ = pass.first_tile(at_);
   }
 
   void add_producer() const {
@@ -49,7 +51,8 @@ class KeyBlock {
         const Stage stage = qs_.produce();
         copy(rows_of(p_.q, p_.key_size), stage[0]);
         copy(rows_of(pass_.grad, p_.value_size), stage[1]);
-        copy(pass_.statistics.tile({2 * pass_.rows}, {at_.batch, scoring.head, first_tile_ + i, 0}),
+        copy(pass_.statistics.tile({3, pass_.rows},
+                                   {at_.batch, scoring.head, first_tile_ + i, 0, 0}),
              stage[2]);
       });
     });
@@ -71,7 +74,10 @@ class KeyBlock {
     const Value first = step.index * step.rows, query = first + iota(shape, 1);
     const Value key = first_key_ + offset + iota(shape, 0);
     const Value at_edge = step.scoring.misses_any(first, step.rows, first_key_ + offset, shape[0]);
-    const Value weights = pass_.weights(step.scoring, products, query, key, at_edge, step.level());
+    const Value level = step.level();
+    const Value logits = Backward::below_tops(step.scoring.logits(products, query, key),
+                                              is_refined_, [&] { return step.top(); });
+    const Value weights = pass_.weights(step.scoring.masked(logits, query, key, at_edge), level);
     return {weights, pass_.gains(step.scoring, products, query, key, weights)};
   }
 
@@ -104,7 +110,7 @@ class KeyBlock {
   Barriers loaded_;
   Pipeline qs_;
   Sequence at_;
-  Value first_key_, first_tile_;
+  Value first_key_, first_tile_, is_refined_;
 };
 
 /// For every target and type.
@@ -129,7 +135,7 @@ void all_together(const Backward& pass, const Tensor& dk, const Tensor& dv) {
       key_sums = mma(gradients, step.q(), key_sums);
     });
     own.store_gradient(dv, value_sums, own.v);
-    own.store_gradient(dk, key_sums * pass.p.options.scale, own.k);
+    own.store_gradient(dk, key_sums * *pass.p.options.scale, own.k);
   });
 }
 
@@ -194,7 +200,7 @@ void split_by_keys(const Backward& pass, const Tensor& dk, const Tensor& dv) {
     if (pass.adds) add_query_sums(last);
     done[0].arrive();
     done[0].wait(0);
-    own.store_gradient(dk, key_sums * pass.p.options.scale, k, me * 64);
+    own.store_gradient(dk, key_sums * *pass.p.options.scale, k, me * 64);
   });
 }
 
@@ -231,7 +237,7 @@ void split_by_gradient(const Backward& pass, const Tensor& dk, const Tensor& dv)
     });
     done[0].arrive();
     done[0].wait(0);
-    own.store_gradient(dk, sums * pass.p.options.scale, own.k);
+    own.store_gradient(dk, sums * *pass.p.options.scale, own.k);
   });
 }
 

@@ -1,6 +1,8 @@
 #include <cmath>
 #include <numbers>
 
+#include "kiln/dsl/online_softmax.h"
+#include "kiln/kernels/attention_fp8.h"
 #include "kiln/kernels/attention_problem.h"
 #include "kiln/kernels/families.h"
 
@@ -13,7 +15,7 @@ Tensor attend(Tensor q, Tensor k, Tensor v, bool causal) {
   const bool narrow = std::max(d, e) * size_of(q.dtype()) <= 256, roomy = narrow && target().wgmma;
   const bool tall = roomy && e <= 128 && !choose(q.dim(2) <= (causal ? 2048 : 128));
   const int m = tall ? 192 : 64, n = tall ? 128 : narrow ? 64 : 32;
-  const double scale = std::numbers::log2e / std::sqrt(size);
+  const LogitScale scale({std::numbers::log2e / std::sqrt(size), v.dtype()});
   Tensor out = output({q.dim(0), q.dim(1), q.dim(2), v.dim(3)}, q.dtype());
   const Grid grid{cdiv(q.dim(2), m), q.dim(1), q.dim(0)};
   launch({.grid = grid, .warps = m / 16, .occupancy = roomy && !tall ? 2 : 1}, [&] {
@@ -22,18 +24,21 @@ Tensor attend(Tensor q, Tensor k, Tensor v, bool causal) {
     const Tensor keys = k[b][key_head], values = v[b][key_head];
     const Value queries = load(q.tile({m, d}, {b, h, i, 0})), row = i * m + iota({m, n}, 0);
     const Value end = causal ? minimum(k.dim(2), (i + 1) * m) : k.dim(2);
-    Var top = full({m, 1}, -infinity, f32), total = zeros({m, 1}, f32), acc = zeros({m, e}, f32);
+    // The four lanes that share a row of a product each keep their own part of its total.
+    Var top = full({m, 1}, -infinity, f32), total = zeros({m, 4}, f32), acc = zeros({m, e}, f32);
     for (Value j : range(cdiv(end, n))) {
       Var s = mma(queries, transpose(load(keys.tile({n, d}, {j, 0}))));
       for (auto _ : when((j + 1) * n > (causal ? minimum(end, i * m) : end)))
         s = where(j * n + iota({m, n}, 1) < (causal ? minimum(end, row + 1) : end), s, -infinity);
-      const Value higher = maximum(top, max(s, 1, keep_dims) * scale);
-      const Value p = exp2(s * scale - higher, fast), factor = exp2(top - higher, fast);
+      const Value higher = maximum(top, scale.level_of(max(s, 1, keep_dims)));
+      const Value p = exp2(s * scale.factor_at(higher) - higher, fast);
+      const Value factor = exp2(top - higher, fast);
       top = higher;
-      total = total * factor + sum(p, 1, keep_dims);
-      acc = mma(cast(p, v.dtype()), load(values.tile({n, e}, {j, 0})), acc * factor);
+      total = total * factor + sum(reshape(p, {m, -1, 4, 2}), {1, 3});
+      acc =
+          detail::add_product(cast(p, v.dtype()), load(values.tile({n, e}, {j, 0})), acc * factor);
     }
-    const Value result = acc * where(end > 0, divide(1, total, fast), 0);
+    const Value result = acc * where(end > 0, divide(1, sum(total, 1, keep_dims), fast), 0);
     store(out.tile({m, e}, {b, h, i, 0}), cast(result, q.dtype()));
   });
   return out;

@@ -8,6 +8,8 @@
 namespace kiln::kernels::detail {
 namespace {
 
+constexpr double greatest_f32 = std::numeric_limits<float>::max();
+
 Value start_of(const Tensor& starts, const Value& index, const Value& total) {
   return cast(clamp(load(starts[index]), 0, total), index_type());
 }
@@ -24,6 +26,26 @@ Value partition_point(const Value& end, const std::function<Value(const Value&)>
   return low;
 }
 
+/// Whether the scale can wait for the exponentials, where it costs nothing. It would meet the
+/// masks' infinities there, so it must be far from 0.
+bool defers_scale(const AttentionOptions& options) {
+  const double size = std::abs(*options.scale);
+  return !options.score && size > 0x1p-64 && size < 0x1p64;
+}
+
+/// The launch's blocks share out the rows from `begin` up to `end`.
+void fill_rows(const Filling& filling, const Value& begin, const Value& end) {
+  const Tensor x = filling.output[0];
+  const Shape tile{32, 64};
+  const Value heads = x.dim(0), count = heads * cdiv(end - begin, tile[0]);
+  for (Value i : range(block(), count, block_count())) {
+    const Value row = begin + i / heads * tile[0];
+    for (Value column : range(0, x.dim(2), tile[1]))
+      store(x.window(tile, {i % heads, row, column}), cast(filling.value, x.dtype()),
+            {.mask = row + iota(tile, 0) < end});
+  }
+}
+
 }  // namespace
 
 ScorePlace Scoring::place(const Value& query, const Value& key) const {
@@ -36,8 +58,8 @@ KeyRange Scoring::visible(const Value& query) const {
   KeyRange range = options.keys ? options.keys(place(query, {})) : KeyRange{};
   range.end = range.end.defined() ? minimum(range.end, sequence.keys) : sequence.keys;
   if (options.causal) range.end = minimum(range.end, own + 1);
-  if (options.window == 0) return range;
-  const Value reach = minimum(sequence.keys + sequence.queries, options.window);
+  if (!options.window) return range;
+  const Value reach = minimum(sequence.keys + sequence.queries, *options.window);
   const Value first = own - reach + 1;
   return {range.begin.defined() ? maximum(range.begin, first) : first,
           options.causal ? range.end : minimum(range.end, own + reach)};
@@ -55,9 +77,8 @@ TileRange Scoring::query_tiles(const Value& key, int64_t width, int64_t count) c
     return visible(minimum((i + 1) * count, sequence.queries) - 1).end <= key;
   };
   const auto is_not_after = [&](const Value& i) { return visible(i * count).begin < key + width; };
-  return {
-      options.causal || options.window > 0 || options.keys ? partition_point(all, is_before) : 0,
-      visible(0).begin.defined() ? partition_point(all, is_not_after) : all};
+  return {options.causal || options.window || options.keys ? partition_point(all, is_before) : 0,
+          visible(0).begin.defined() ? partition_point(all, is_not_after) : all};
 }
 
 Value Scoring::misses_any(const Value& query, const Value& count, const Value& key,
@@ -68,8 +89,10 @@ Value Scoring::misses_any(const Value& query, const Value& count, const Value& k
 }
 
 Value Scoring::logits(const Value& products, const Value& query, const Value& key) const {
-  if (!options.score) return options.scale < 0 ? -products : products;
-  return options.score(products * options.scale, place(query, key));
+  if (defers_scale(options)) return *options.scale < 0 ? -products : products;
+  // Never fused, so that every launch of the backward pass finds the very same logits.
+  const Value scores = multiply(products, *options.scale, {});
+  return options.score ? options.score(scores, place(query, key)) : scores;
 }
 
 Value Scoring::masked(const Value& logits, const Value& query, const Value& key,
@@ -83,7 +106,7 @@ Value Scoring::masked(const Value& logits, const Value& query, const Value& key,
 }
 
 double log2_scale(const AttentionOptions& options) {
-  return std::numbers::log2e * (options.score ? 1 : std::abs(options.scale));
+  return std::numbers::log2e * (defers_scale(options) ? std::abs(*options.scale) : 1);
 }
 
 Value Scoring::sink() const {
@@ -143,6 +166,23 @@ Sequence Problem::sequence(const Value& index) const {
   return {index, 0, first_query, queries, first_key, keys};
 }
 
+void Problem::check_starts_and_fill(const std::vector<Filling>& by_query,
+                                    const std::vector<Filling>& by_key) const {
+  if (!is_packed()) return;
+  const auto cover = [](const Tensor& starts, const char* name, const Value& total,
+                        const std::vector<Filling>& outputs) {
+    check_offsets(starts, name, total);
+    for (const Filling& filling : outputs) {
+      fill_rows(filling, 0, start_of(starts, 0, total));
+      fill_rows(filling, start_of(starts, starts.dim(0) - 1, total), total);
+    }
+  };
+  launch({.grid = sm_count(), .warps = 8}, [&] {
+    cover(*options.query_starts, "query_starts", q.dim(2), by_query);
+    cover(*options.key_starts, "key_starts", k.dim(2), by_key);
+  });
+}
+
 Tensor Problem::queries_of(const Tensor& x, const Sequence& at, const Value& head, const Value& row,
                            const Shape& shape) const {
   return keys_of(x, {.batch = at.batch, .first_key = at.first_query, .keys = at.queries}, head, row,
@@ -176,7 +216,7 @@ std::pair<Value, Value> Problem::locate(const std::optional<Tensor>& starts, con
 }
 
 bool Problem::masks_last_tile_only(int64_t rows, int64_t keys) const {
-  return options.window == 0 && !options.keys &&
+  return !options.window && !options.keys &&
          (!options.causal || (!options.align_end && keys % rows == 0));
 }
 
@@ -199,10 +239,11 @@ void Problem::declare_work(int products, int passes) const {
 }
 
 AttentionOptions resolved(AttentionOptions options, const Value& heads, int64_t head_size) {
-  require(options.window >= 0, "the window must not be negative");
-  require(std::isfinite(options.scale), "the scale must be finite");
-  options.window = std::min<int64_t>(options.window, std::numeric_limits<int32_t>::max());
-  if (options.scale == 0) options.scale = 1 / std::sqrt(static_cast<double>(head_size));
+  require(options.window.value_or(1) > 0, "the window must be positive; for none, leave it out");
+  if (options.window)
+    options.window = std::min<int64_t>(*options.window, std::numeric_limits<int32_t>::max());
+  if (!options.scale) options.scale = 1 / std::sqrt(static_cast<double>(head_size));
+  require(std::abs(*options.scale) <= greatest_f32, "the scale must be finite in f32");
   if (options.sinks) require_shape(*options.sinks, {heads}, "sinks must be [heads]");
   return options;
 }
@@ -210,26 +251,29 @@ AttentionOptions resolved(AttentionOptions options, const Value& heads, int64_t 
 bool has_aligned_rows(const Tensor& x) {
   if (!x.is_contiguous(-1)) return false;
   Value aligned = x.misalignment() == 0 && x.numel() > 0;
-  for (int axis = 0; axis + 1 < x.rank(); ++axis)
+  for (int axis = 0; axis + 1 < x.rank(); ++axis) {
+    if (!x.has_stride(axis)) return false;
     aligned = aligned && (x.dim(axis) == 1 ||
                           (x.stride(axis) > 0 && x.stride(axis) % (16 / size_of(x.dtype())) == 0));
+  }
   return choose(aligned);
 }
 
-AttentionOptions with_biases(AttentionOptions options, const Tensor& q, double softcap,
-                             const std::optional<Tensor>& alibi) {
+AttentionOptions with_biases(AttentionOptions options, const Tensor& q,
+                             std::optional<double> softcap, const std::optional<Tensor>& alibi) {
   const MathOptions math = math_for(q.dtype());
   if (alibi && q.rank() > 1) require_shape(*alibi, {q.dim(1)}, "alibi must be [heads]");
-  require(softcap >= 0 && std::isfinite(softcap), "softcap must be finite and not negative");
-  if (softcap == 0 && !alibi) return options;
+  require(!softcap || (*softcap > 1 / greatest_f32 && *softcap <= greatest_f32),
+          "softcap must be positive and finite in f32; for none, leave it out");
+  if (!softcap && !alibi) return options;
   options.score = [=](const Value& scores, const ScorePlace& at) {
-    const Value capped = softcap > 0 ? softcap * tanh(scores * (1 / softcap), math) : scores;
+    const Value capped = softcap ? *softcap * tanh(scores * (1 / *softcap), math) : scores;
     if (!alibi) return capped;
     return capped - cast(gather(*alibi, {at.head}), f32) * abs(cast(at.query - at.key, f32));
   };
-  if (softcap == 0) return options;
+  if (!softcap) return options;
   options.score_slope = [=](const Value& scores, const ScorePlace&) {
-    const Value bent = tanh(scores * (1 / softcap), math);
+    const Value bent = tanh(scores * (1 / *softcap), math);
     return 1 - bent * bent;
   };
   return options;

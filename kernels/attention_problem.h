@@ -39,6 +39,12 @@ struct Scoring {
   Value head;
 };
 
+/// An output, and what it holds for a token that is in no sequence.
+struct Filling {
+  Tensor output;
+  double value = 0;
+};
+
 /// A checked call. Its tensors are [batch, heads, length, size]; packed ones have one batch entry.
 struct Problem {
   Problem(const Tensor& queries, const Tensor& keys, const Tensor& values, AttentionOptions given);
@@ -49,6 +55,9 @@ struct Problem {
   Value sequence_count() const;
   /// Past the last sequence, nothing is inside the tensors.
   Sequence sequence(const Value& index) const;
+  /// If packed, launches a check of the starts, which also fills the rows that no sequence has.
+  void check_starts_and_fill(const std::vector<Filling>& by_query,
+                             const std::vector<Filling>& by_key) const;
   /// The head of k and v that a head of q uses.
   Value key_head(const Value& head) const { return head / (q.dim(1) / maximum(k.dim(1), 1)); }
   /// The tile of `x`, which has a row for each query or key, that starts at `row` of this head and
@@ -86,8 +95,8 @@ double log2_scale(const AttentionOptions& options);
 /// Whether TMA can read the rows of `x`.
 bool has_aligned_rows(const Tensor& x);
 /// The options that the library's kernels make from their parameters.
-AttentionOptions with_biases(AttentionOptions options, const Tensor& q, double softcap,
-                             const std::optional<Tensor>& alibi);
+AttentionOptions with_biases(AttentionOptions options, const Tensor& q,
+                             std::optional<double> softcap, const std::optional<Tensor>& alibi);
 
 void attend_by_warpgroups(const Problem& problem, const Attended& result);
 void attend_in_tensor_memory(const Problem& problem, const Attended& result);

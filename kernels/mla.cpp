@@ -89,7 +89,8 @@ void seesaw(Paged& paged, const Tensor& cache) {
   });
 }
 
-void mla_decode(Tensor q, Tensor cache, Tensor page_table, Tensor lengths, double scale) {
+void mla_decode(Tensor q, Tensor cache, Tensor page_table, Tensor lengths,
+                std::optional<double> scale) {
   require(cache.rank() == 3, "the cache must be [pages, page size, 576]");
   require(cache.dim(2) == key_size, "the cache must be [pages, page size, 576]");
   const Tensor keys = cache.expand_dims(1);
@@ -106,7 +107,7 @@ void mla_decode(Tensor q, Tensor cache, Tensor page_table, Tensor lengths, doubl
 
 void add_mla_kernels(std::vector<Kernel>& library) {
   library.push_back(
-      define("mla_decode", mla_decode, {"q", "cache", "page_table", "lengths", {"scale", 0.0}}));
+      define("mla_decode", mla_decode, {"q", "cache", "page_table", "lengths", "scale"}));
 }
 
 }  // namespace kiln::kernels

@@ -88,7 +88,7 @@ void Paged::run(Tiles tiles, const std::function<void(const Share&)>& body) {
   shares_ = count_shares();
   const Value batch = where(shares_ > 1, q_.dim(0), 0);
   partial_out_ = workspace({batch, q_.dim(1), shares_, q_.dim(2), out_.dim(3)}, f32);
-  partial_lse_ = workspace({batch, q_.dim(1), shares_, q_.dim(2), 1}, f32);
+  partial_softmax_ = workspace({batch, q_.dim(1), shares_, q_.dim(2), 2}, f32);
   launch({.grid = {cdiv(q_.dim(2), tiles.rows), q_.dim(1) * shares_, q_.dim(0)},
           .occupancy = tiles.occupancy,
           .dependent = true},
@@ -97,28 +97,51 @@ void Paged::run(Tiles tiles, const std::function<void(const Share&)>& body) {
            wait_for_previous_launch();
            body(own_share());
          });
-  join_shares();
+  const Value sequences = q_.dim(0);
+  launch({.grid = sequences + batch * q_.dim(1) * q_.dim(2), .warps = 2, .dependent = true}, [&] {
+    start_next_launch();
+    wait_for_previous_launch();
+    for (auto _ : when(block() < sequences)) check_sequence(block());
+    for (auto _ : otherwise()) join_shares(block() - sequences);
+  });
 }
 
-void Paged::join_shares() const {
+void Paged::check_sequence(const Value& batch) const {
+  constexpr int64_t width = 512;
+  const Value given = load(lengths_[batch]), limit = page_table_.dim(1) * page_size_;
+  check(given >= 0 && given <= limit, "lengths[{}] is {}, but page_table has room for 0 to {} keys",
+        {batch, given, limit});
+  const Value length = cast(given, index_type()), end = cdiv(length, page_size_);
+  const Value begin = Scoring{options_, {batch, batch, 0, tokens_, 0, length}, {}}.visible(0).begin;
+  for (Value first : range(begin.defined() ? maximum(begin, 0) / page_size_ : 0, end, width)) {
+    const Value page = load(page_table_.window({width}, {batch, first}));
+    const Value place = first + arange(width);
+    check(place >= end || (page >= 0 && page < cache_.dim(0)),
+          "page_table[{}][{}] is {}, but the cache has {} pages",
+          {batch, place, page, cache_.dim(0)});
+  }
+}
+
+void Paged::join_shares(const Value& index) const {
   constexpr int64_t together = 8;
   const int64_t width = cdiv(specialize(out_.dim(3)), 64) * 64;
   const Value rows = q_.dim(2), heads = q_.dim(1);
-  launch({.grid = partial_lse_.dim(0) * heads * rows, .warps = 2, .dependent = true}, [&] {
-    const Value row = block() % rows, head = block() / rows % heads, b = block() / rows / heads;
-    const Tensor lse = partial_lse_[b][head].select(1, row);
-    const Tensor partial = partial_out_[b][head].select(1, row);
-    start_next_launch();
-    wait_for_previous_launch();
-    const Value all = load(lse.tile({most_shares, 1}, {0, 0}), {.padding = -infinity});
-    const Value top = maximum(max(all), OnlineSoftmax::lowest_level), total = sum(exp(all - top));
-    Var out = zeros({together, width}, f32);
-    for (Value i : range(cdiv(shares_, together)))
-      out += load(partial.tile({together, width}, {i, 0})) *
-             exp(load(lse.tile({together, 1}, {i, 0}), {.padding = -infinity}) - top);
-    store(out_.tile({width}, {b, head, row, 0}),
-          cast(sum(out, 0) * where(total == 0, 0, 1 / total), out_.dtype()));
-  });
+  const Value row = index % rows, head = index / rows % heads, b = index / rows / heads;
+  const Tensor softmax = partial_softmax_[b][head].select(1, row);
+  const Tensor partial = partial_out_[b][head].select(1, row);
+  const auto levels = [&](int64_t count, const Value& i) {
+    return load(softmax.tile({count, 1}, {i, 0}), {.padding = OnlineSoftmax::lowest_level});
+  };
+  const Value top = max(levels(most_shares, 0));
+  const auto weights = [&](int64_t count, const Value& i) {
+    return load(softmax.tile({count, 1}, {i, 1})) * exp2(levels(count, i) - top);
+  };
+  const Value total = sum(weights(most_shares, 0));
+  Var out = zeros({together, width}, f32);
+  for (Value i : range(cdiv(shares_, together)))
+    out += load(partial.tile({together, width}, {i, 0})) * weights(together, i);
+  store(out_.tile({width}, {b, head, row, 0}),
+        cast(sum(out, 0) * where(total == 0, 0, 1 / total), out_.dtype()));
 }
 
 Tensor Paged::queries(int64_t width) const {
@@ -175,8 +198,9 @@ void Paged::finish(const Value& out, const OnlineSoftmax& softmax, const Value& 
     store(partial_out_.window(out.shape(), {own_batch(), head, share, row, column}),
           staging ? arrange(result, TiledMma{"wgmma.m64n8k16.bf16"}.c(out.shape())) : result,
           {.allow_tma = false});
-    store(partial_lse_.window({tiles_.rows, 1}, {own_batch(), head, share, row, 0}),
-          softmax.log_sum_exp(), {.mask = column == 0});
+    for (int field = 0; const Value& value : {softmax.level(), softmax.total()})
+      store(partial_softmax_.window({tiles_.rows, 1}, {own_batch(), head, share, row, field++}),
+            value, {.mask = column == 0});
   }
 }
 

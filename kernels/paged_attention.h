@@ -23,12 +23,13 @@ class Paged {
   Paged(const Tensor& q, const Tensor& cache, const Value& value_size, const Tensor& page_table,
         const Tensor& lengths, AttentionOptions options);
 
-  /// Launches `body`, which ends in `finish`, and then joins the shares.
+  /// Launches `body`, which ends in `finish`, and then a second launch that joins the shares
+  /// and checks the page table. In the first, a check would slow wgmma down.
   void run(Tiles tiles, const std::function<void(const Share&)>& body);
 
   /// `width` columns of this block's queries.
   Tensor queries(int64_t width) const;
-  /// Copies tile `tile` of the keys, from `column` on. Pages that do not exist read as zeros.
+  /// Copies tile `tile` of the keys, from `column` on. What is on no page reads as zeros.
   void fetch(const Share& share, const Tensor& cache, const Value& tile, const Value& column,
              const Tensor& to) const;
   /// The softmax of the block's rows, which has seen the sinks if this share is the first.
@@ -42,7 +43,7 @@ class Paged {
               const std::optional<Tensor>& staging = {}) const;
 
   Value row_count() const { return q_.dim(2); }
-  bool has_aligned_queries() const { return q_.is_contiguous(-1) && has_aligned_rows(q_); }
+  bool has_aligned_queries() const { return has_aligned_rows(q_); }
 
  private:
   Tensor by_rows(const Tensor& x) const;
@@ -51,10 +52,13 @@ class Paged {
   Share own_share() const;
   /// The scoring of the block's rows, and each one's token.
   std::pair<Scoring, Value> own_rows(const Share& share) const;
-  void join_shares() const;
+  void join_shares(const Value& index) const;
+  /// Stops if a sequence has a wrong length, or keys to be seen on a page that does not exist.
+  void check_sequence(const Value& batch) const;
 
   AttentionOptions options_;
-  Tensor cache_, page_table_, lengths_, q_, out_, partial_out_, partial_lse_;
+  Tensor cache_, page_table_, lengths_, q_, out_, partial_out_;
+  Tensor partial_softmax_;  ///< Each share's level and total. Their log-sum-exp would be rounded.
   Value tokens_, shares_;
   int64_t page_size_ = 0;
   Tiles tiles_{};

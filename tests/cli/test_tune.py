@@ -37,6 +37,30 @@ def test_a_stored_winner_reaches_calls_and_bundles(own, library, monkeypatch):
     assert np.array_equal(library.run("tiled_copy", X, "--load", "k.kiln", "--target", "sm_90a"), X)
 
 
+def test_version_1_wrote_numbers_for_what_a_call_left_out(library, monkeypatch):
+    def record(version, kernel, arguments, configuration):
+        return f"{version}\t{kernel}\tsm_90a\tcard\t{arguments}\t{configuration}\t1e-06\tend\n"
+
+    def code(*words):
+        return library("compile", *words, "--target", "sm_90a").stdout
+
+    q = "bf16+0,1:0,1:0,64:64,64:1 "
+    x = "bf16+0,2:256,4:64,4:16,16:1 "
+    (library.folder / "winners.tsv").write_text(
+        record(1, "attention", q * 3 + "0 0 0 0 0 - - - - 0", "groups=3")
+        + record(2, "attention", q * 3 + "0 0 0 - - - - - - 0", "groups=4")
+        + record(1, "conv", x * 2 + "- 1 1 1 -1 -1 1 0 -1 1 -1 -1", "blocking=1")
+    )
+    attention = ["attention", *["bf16[1,1,64,64]"] * 3]
+    conv = ["conv", *["bf16[2,4,4,16]"] * 2, "channels_last=true", "padding=1", "padding_h=0"]
+    calls = [(attention, "groups=3"), ([*attention, "scale=0"], "groups=4"), (conv, "blocking=1")]
+    for words, configuration in calls:
+        monkeypatch.delenv("KILN_TUNING_FILE", raising=False)
+        untuned, wanted = code(*words), code(*words, "--config", configuration)
+        monkeypatch.setenv("KILN_TUNING_FILE", "winners.tsv")
+        assert code(*words) == wanted != untuned
+
+
 def test_a_bad_configuration_is_named(own):
     words = ["compile", "tiled_copy", "f32[8]", "--config"]
     own.refuses(*words, "tile=7", cause="its candidates are 64 256 4096")

@@ -36,10 +36,8 @@ struct Cached {
       for (int64_t j = 0; j < n.tokens; ++j) rows.queries.push_back(i * n.tokens + j);
       for (int64_t j = 0; j < n.lengths[b]; ++j) {
         const auto page = static_cast<int64_t>(table.values[b * table.shape[1] + j / n.page_size]);
-        const bool exists = page >= 0 && page < k.shape[0];
-        rows.keys.push_back(exists ? (page * n.key_heads + key_head) * n.page_size + j % n.page_size
-                                   : -1);
-        if (exists && (rules.window == 0 || j > n.lengths[b] - n.tokens - rules.window))
+        rows.keys.push_back((page * n.key_heads + key_head) * n.page_size + j % n.page_size);
+        if (!rules.window || j > n.lengths[b] - n.tokens - *rules.window)
           used[rows.keys.back()] = true;
       }
     }
@@ -87,17 +85,50 @@ TEST_CASE("decoding runs on every target, and in f32") {
   Cached(f32, {4, 2, 1, 32, 16, {530, 7}}).check();
 }
 
-TEST_CASE("a page that does not exist reads as zeros") {
-  const std::string target = GENERATE("sm_90a", "sm_80");
-  Cached cached(bf16, {8, 2, 1, 128, 16, {530, 7}});
-  cached.table = cached.table.with(-1, {0}).with(68, {3}).with(2e9, {20});
-  cached.check(target);
+TEST_CASE("decoding stops at a page that does not exist, or a length that does not fit") {
+  for (const int64_t size : {128, 576}) {
+    const Cached c(bf16, {8, 1, 1, size, 16, {size == 128 ? 530 : 40, 7}});
+    const auto refused = [&](const Data& table, const Data& lengths, const std::string& cause) {
+      const Data latent{bf16, {c.k.shape[0], 16, size}, c.k.values};
+      check_refused(size == 128 ? Trial{"attention_decode", {c.q, c.k, c.v, table, lengths}}
+                                : Trial{"mla_decode", {c.q, latent, table, lengths}},
+                    cause);
+    };
+    const int64_t pages = c.k.shape[0], room = c.table.shape[1] * 16;
+    refused(c.table.with(-1, {c.table.shape[1]}), c.lengths, "page_table[1][0] is -1");
+    refused(c.table.with(static_cast<double>(pages), {2}), c.lengths,
+            "page_table[0][2] is " + std::to_string(pages) + ", but the cache has");
+    refused(c.table, c.lengths.with(-3, {0}), "lengths[0] is -3");
+    refused(c.table, c.lengths.with(static_cast<double>(room + 1), {1}),
+            "lengths[1] is " + std::to_string(room + 1));
+  }
+}
+
+TEST_CASE("a page that no query sees need not exist") {
+  Cached cached(bf16, {8, 2, 1, 128, 16, {530, 16}});
+  cached.table = cached.table.with(-1, {0, 29, 35}).with(2e9, {36});
+  cached.check(GENERATE("sm_90a", "sm_80"), {.window = 50});
+}
+
+TEST_CASE("decoding takes huge logits, and a scale of 0") {
+  for (const int64_t size : {128, 576}) {
+    const Cached fresh(bf16, {8, 1, 1, size, 16, {700, 0}});
+    for (const double scale : {1e10, 0.0}) Cached(fresh).check("sm_90a", {.scale = scale});
+    // All keys tie, so each share counts by its number of keys.
+    Cached tied = fresh;
+    std::ranges::fill(tied.q.values, 0x1p17), std::ranges::fill(tied.k.values, 0x1p17);
+    tied.check();
+  }
 }
 
 TEST_CASE("latent attention decodes") {
   Cached(bf16, {40, 1, 2, 576, 64, {0, 1, 130, 256}}).check();
   Cached(bf16, {16, 1, 1, 576, 64, {900, 65}}).check();
   Cached(f16, {8, 1, 1, 576, 16, {100}}).check("sm_90a", {.scale = 0.1});
+  // Heads and tokens that do not merge into one axis.
+  Cached spaced(bf16, {4, 1, 2, 576, 16, {40}});
+  spaced.q.storage = Storage::odd;
+  spaced.check();
 }
 
 TEST_CASE("latent attention runs without wgmma, and in f32") {

@@ -24,9 +24,9 @@ Data zeros_like(const Data& x) { return {x.dtype, x.shape, std::vector(x.values.
 Truth attend(const std::vector<HeadRows>& heads, const Data& q, const Data& k, const Data& v,
              int64_t value_size, const Rules& rules, const Data* grad) {
   const int64_t size = q.shape.back(), rows = std::ssize(q.values) / size, pitch = v.shape.back();
-  const double scale = rules.scale != 0 ? rules.scale : 1 / std::sqrt(static_cast<double>(size));
+  const double scale = rules.scale.value_or(1 / std::sqrt(static_cast<double>(size)));
   Truth truth{{q.dtype, q.shape, std::vector(rows * value_size, 0.0)},
-              {f32, {q.shape.begin(), q.shape.end() - 1}, std::vector(rows, 0.0)},
+              {f32, {q.shape.begin(), q.shape.end() - 1}, std::vector(rows, -inf)},
               zeros_like(q),
               zeros_like(k),
               zeros_like(v)};
@@ -40,21 +40,23 @@ Truth attend(const std::vector<HeadRows>& heads, const Data& q, const Data& k, c
       const int64_t own = rules.align_end ? i + std::ssize(keys) - std::ssize(queries) : i;
       const double* query = &q.values[queries[i] * size];
       std::vector<Seen> seen;
-      double total = rules.sinks ? std::exp(rules.sinks->values[head]) : 0;
+      const double sink = rules.sinks ? rules.sinks->values[head] : -inf;
+      double top = std::max(sink, std::numeric_limits<double>::lowest());
       for (int64_t j = 0; j < std::ssize(keys); ++j) {
         const int64_t distance = std::abs(own - j);
-        if ((rules.causal && j > own) || (rules.window > 0 && distance >= rules.window)) continue;
-        double score = keys[j] < 0 ? 0 : scale * dot(query, &k.values[keys[j] * size], size);
-        const double bent = rules.softcap > 0 ? std::tanh(score / rules.softcap) : 0;
-        if (rules.softcap > 0) score = rules.softcap * bent;
+        if ((rules.causal && j > own) || (rules.window && distance >= *rules.window)) continue;
+        double score = scale * dot(query, &k.values[keys[j] * size], size);
+        const double bent = rules.softcap ? std::tanh(score / *rules.softcap) : 0;
+        if (rules.softcap) score = *rules.softcap * bent;
         if (rules.alibi) score -= rules.alibi->values[head] * static_cast<double>(distance);
         if (rules.score) score = rules.score(score, own, j);
-        total += std::exp(score);
-        if (keys[j] >= 0 && score > -inf)
-          seen.push_back({keys[j], score, scale * (1 - bent * bent)});
+        top = std::max(top, score);
+        if (score > -inf) seen.push_back({keys[j], score, scale * (1 - bent * bent)});
       }
+      double total = std::exp(sink - top);
+      for (Seen& key : seen) total += std::exp(key.score -= top);
       double* out = &truth.out.values[queries[i] * value_size];
-      truth.lse.values[queries[i]] = std::log(total);
+      truth.lse.values[queries[i]] = top + std::log(total);
       for (const Seen& key : seen)
         add_scaled(out, &v.values[key.row * pitch], std::exp(key.score) / total, value_size);
       if (grad == nullptr) continue;
@@ -74,9 +76,9 @@ Truth attend(const std::vector<HeadRows>& heads, const Data& q, const Data& k, c
 }
 
 Trial trial_with(Trial trial, const Rules& rules) {
-  if (rules.scale != 0) trial.settings.push_back({"scale", rules.scale});
-  if (rules.softcap != 0) trial.settings.push_back({"softcap", rules.softcap});
-  if (rules.window != 0) trial.settings.push_back({"window", rules.window});
+  if (rules.scale) trial.settings.push_back({"scale", *rules.scale});
+  if (rules.softcap) trial.settings.push_back({"softcap", *rules.softcap});
+  if (rules.window) trial.settings.push_back({"window", *rules.window});
   if (rules.causal) trial.settings.push_back({"causal", true});
   if (rules.align_end) trial.settings.push_back({"align_end", true});
   if (rules.alibi) trial.named_inputs.emplace_back("alibi", *rules.alibi);

@@ -7,8 +7,7 @@
 // Attention in double precision, straight from its definition.
 namespace kiln::test {
 
-/// Where the rows of one head of one sequence are: their numbers in q, and in k and v. A key of -1
-/// is all zeros.
+/// Where the rows of one head of one sequence are: their numbers in q, and in k and v.
 struct HeadRows {
   int64_t head = 0;
   std::vector<int64_t> queries, keys;
@@ -16,8 +15,8 @@ struct HeadRows {
 
 struct Rules {
   bool causal = false, align_end = false;
-  double scale = 0, softcap = 0;
-  int64_t window = 0;
+  std::optional<double> scale, softcap;
+  std::optional<int64_t> window;
   std::optional<Data> alibi, sinks;
   std::function<double(double score, int64_t query, int64_t key)> score;
 };

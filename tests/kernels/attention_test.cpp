@@ -27,11 +27,11 @@ struct Inputs {
     }
   }
 
-  /// Packed, with 4 heads of q and 2 of k and v.
+  /// Packed, with 4 heads of q and 2 of k and v, and `spare` tokens after the last sequence.
   Inputs(DType type, int64_t size, const std::vector<double>& query_starts,
-         const std::vector<double>& key_starts)
-      : q(normal(type, {std::lround(query_starts.back()), 4, size})),
-        k(normal(type, {std::lround(key_starts.back()), 2, size})),
+         const std::vector<double>& key_starts, int64_t spare = 0)
+      : q(normal(type, {std::lround(query_starts.back()) + spare, 4, size})),
+        k(normal(type, {std::lround(key_starts.back()) + spare, 2, size})),
         v(normal(type, k.shape)),
         starts{{"query_starts", {i32, {std::ssize(query_starts)}, query_starts}},
                {"key_starts", {i64, {std::ssize(key_starts)}, key_starts}}} {
@@ -58,7 +58,7 @@ struct Inputs {
     call.settings.push_back({"lse", true});
     for_each_result(call, [&](const std::vector<Data>& outputs) {
       check_rows(outputs[0], truth.out, q.dtype);
-      check_rows(outputs[1], truth.lse, q.dtype == e4m3 ? f16 : f32, rules.softcap > 0 ? 100 : 2);
+      check_rows(outputs[1], truth.lse, q.dtype == e4m3 ? f16 : f32, rules.softcap ? 100 : 2);
     });
   }
 
@@ -75,6 +75,33 @@ struct Inputs {
       check_rows(outputs[1], truth.dk, q.dtype, 5);
       check_rows(outputs[2], truth.dv, q.dtype, 3);
     });
+  }
+
+  /// With the forward kernel's own results, since a huge `lse` rounds in its own way.
+  void check_round_trip(Rules rules = {}, bool deterministic = false) const {
+    const Data grad = normal(q.dtype, q.shape);
+    const Truth truth = attend(heads, q, k, v, v.shape.back(), rules, &grad);
+    Trial forward = trial("attention", {q, k, v}, rules);
+    forward.settings.push_back({"lse", true});
+    rules.sinks.reset();
+    for_each_result(forward, [&](const std::vector<Data>& attended) {
+      check_rows(attended[0], truth.out, q.dtype, 3);
+      check_rows(attended[1], truth.lse, f32);
+      Trial call = trial("attention_backward", {grad, q, k, v, attended[0], attended[1]}, rules);
+      call.settings.push_back({"deterministic", deterministic});
+      for_each_result(call, [&](const std::vector<Data>& outputs) {
+        check_rows(outputs[0], truth.dq, q.dtype, 5);
+        check_rows(outputs[1], truth.dk, q.dtype, 5);
+        check_rows(outputs[2], truth.dv, q.dtype, 3);
+      });
+    });
+  }
+
+  /// By a power of 2, which rounds nothing.
+  Inputs with_q_and_k_times(double factor) && {
+    for (Data* x : {&q, &k})
+      for (double& value : x->values) value *= factor;
+    return *this;
   }
 
   Data q, k, v;
@@ -145,6 +172,55 @@ TEST_CASE("attention follows scores that are all far below zero") {
   inputs.check_forward();
 }
 
+TEST_CASE("huge logits give the row of v with the greatest, and its gradients") {
+  const auto huge = [](DType type, const Sizes& sizes, double factor) {
+    return Inputs(type, sizes).with_q_and_k_times(factor);
+  };
+  huge(bf16, {1, 2, 1, 150, 301, 64}, 0x1p17).check_round_trip();
+  huge(bf16, {1, 1, 1, 140, 270, 128}, 0x1p50).check_round_trip({.causal = true}, true);
+  huge(bf16, {1, 1, 1, 70, 150, 256}, 0x1p11).check_round_trip({.scale = -0.3});
+  huge(f16, {1, 2, 1, 150, 301, 64}, 0x1p12).check_round_trip();
+  huge(f32, {1, 4, 2, 37, 70, 24}, 0x1p17)
+      .check_round_trip(
+          {.alibi = every_rule().alibi, .sinks = Data{f32, {4}, {0, 3e10, -3e10, 1e20}}});
+  Inputs(bf16, 64, {0, 70, 75}, {0, 150, 200}, 3).with_q_and_k_times(0x1p17).check_round_trip();
+  for (const char* target : {"sm_80", "sm_100a"})
+    on(target, huge(bf16, {1, 1, 1, 70, 150, 64}, 0x1p17)).check_round_trip();
+
+  const Inputs in = huge(bf16, {1, 1, 1, 150, 301, 64}, 0x1p17);
+  const Truth truth = attend(in.heads, in.q, in.k, in.v, 64, {});
+  for_each_result(
+      in.trial("attention_plain", {in.q, in.k, in.v}, {}),
+      [&](const std::vector<Data>& found) { CHECK(found[0].values == truth.out.values); });
+}
+
+TEST_CASE("huge logits in fp8 give the row of v with the greatest") {
+  // Products of small integers are exact, even in the few bits that fp8 sums keep.
+  Inputs in(e4m3, {1, 1, 1, 70, 301, 64});
+  in.q = integers(e4m3, in.q.shape, -4, 4), in.k = integers(e4m3, in.k.shape, -4, 4);
+  for (const double scale : {3e4, 1e10}) in.check_forward({.scale = scale});
+}
+
+TEST_CASE("logits that are close keep their weights, however far from zero they all are") {
+  for (const double offset : {0x1p14, -0x1p22}) {
+    // These products are exact in f32.
+    Inputs in(bf16, {1, 1, 1, 70, 301, 64});
+    in.q = integers(bf16, in.q.shape, -1, 1), in.k = integers(bf16, in.k.shape, -2, 2);
+    for (size_t i = 0; i < in.q.values.size(); i += 64) in.q.values[i] = offset;
+    for (size_t i = 0; i < in.k.values.size(); i += 64) in.k.values[i] = 1;
+    in.check_round_trip();
+  }
+}
+
+TEST_CASE("a scale of 0 gives the mean of v") {
+  const Data q = normal(f32, {1, 1, 1, 2}), k = normal(f32, {1, 1, 2, 2}),
+             v{f32, k.shape, {1, 2, 5, 8}};
+  CHECK(results({"attention", {q, k, v}, {{"scale", 0}}})[0].values == std::vector<double>{3, 5});
+  const Inputs in(bf16, {1, 2, 1, 150, 170, 64});
+  in.check_round_trip({.causal = true, .scale = 0});
+  in.check_forward({.causal = true, .scale = 1e-60});
+}
+
 TEST_CASE("attention sums in tensor memory") {
   on("sm_100a", {bf16, {1, 4, 2, 300, 420, 64}}).check_forward(every_rule());
   on("sm_103a", {f16, {2, 2, 1, 150, 201, 256}}).check_forward({.causal = true});
@@ -160,6 +236,29 @@ TEST_CASE("packed sequences keep to themselves") {
   const std::string target = GENERATE("sm_90a", "sm_80", "sm_100a");
   on(target, {bf16, 64, {0, 1, 1, 131, 400, 403}, {0, 7, 20, 150, 450, 450}})
       .check_forward({.causal = true, .align_end = true});
+}
+
+TEST_CASE("tokens outside all packed sequences get zeros") {
+  for (const char* target : {"sm_90a", "sm_80", "sm_100a"})
+    on(target, {bf16, 64, {0, 3, 8}, {0, 3, 8}, 4}).check_round_trip();
+  Inputs(bf16, 64, {140, 143, 150}, {2, 2, 9}, 300).check_round_trip();
+  Inputs(bf16, 64, {5}, {0}, 4).check_round_trip();
+  Inputs(f32, 72, {1, 3, 8}, {1, 3, 8}, 4).check_round_trip();
+}
+
+TEST_CASE("attention stops at starts that fall or pass the end") {
+  const Inputs in(bf16, 64, {0, 3, 8}, {0, 3, 8}, 4);
+  const auto refused = [&](int which, const std::vector<double>& starts, const char* cause) {
+    for (Trial call : {in.trial("attention", {in.q, in.k, in.v}, {}),
+                       in.trial("attention_backward",
+                                {in.q, in.q, in.k, in.v, in.q, normal(f32, {12, 4})}, {})}) {
+      call.named_inputs[which].second.values = starts;
+      check_refused(call, cause);
+    }
+  };
+  refused(0, {0, 8, 3}, "query_starts[2] is 3, but must be from 8 to 12");
+  refused(0, {-1, 3, 8}, "query_starts[0] is -1");
+  refused(1, {0, 3, 13}, "key_starts[2] is 13, but must be from 3 to 12");
 }
 
 TEST_CASE("a NaN in one packed sequence reaches no other") {
@@ -212,6 +311,16 @@ TEST_CASE("fp8 attention sums many keys in chunks") {
       [&](const std::vector<Data>& outputs) { check_rows(outputs[0], truth.out, bf16, 12); });
 }
 
+TEST_CASE("fp8 attention keeps long sums without warpgroups too") {
+  Inputs inputs(e4m3, {1, 1, 1, 3, 8300, 64});
+  for (double& value : inputs.v.values) value = value > 0 ? 1 : 1.5;
+  inputs.q.storage = Storage::odd;
+  const Truth truth = attend(inputs.heads, inputs.q, inputs.k, inputs.v, 64, {});
+  for_each_result(
+      inputs.trial("attention", {inputs.q, inputs.k, inputs.v}, {}),
+      [&](const std::vector<Data>& outputs) { check_rows(outputs[0], truth.out, bf16, 12); });
+}
+
 TEST_CASE("attention takes f32, and any strides") {
   Inputs(f32, {2, 4, 2, 37, 70, 24}).check_forward(every_rule());
   Inputs inputs(bf16, {2, 2, 1, 70, 90, 40});
@@ -253,6 +362,25 @@ TEST_CASE("an author's functions change scores and choose keys") {
       [&](const std::vector<Data>& outputs) { check_rows(outputs[0], truth.out, bf16); });
 }
 
+TEST_CASE("the backward pass needs the slope of a score that does more than add and mask") {
+  using Score = std::function<Value(const Value&, const kernels::ScorePlace&)>;
+  const Data x = normal(f32, {1, 1, 8, 32}), lse = normal(f32, {1, 1, 8});
+  const auto run = [&](const Score& score) {
+    const Kernel kernel = jit([&](const Tensor& q, const Tensor& log_sums) {
+      kernels::attention_backward(q, q, q, q, q, log_sums, {.score = score});
+    });
+    results({.inputs = {x, lse}, .own = &kernel});
+  };
+  CHECK_NOTHROW(run([](const Value& s, const auto& at) {
+    return where(at.key > at.query, -infinity, cast(at.key, f32) + s - 1);
+  }));
+  for (const Score& score : std::initializer_list<Score>{
+           [](const Value& s, const auto&) { return s * 2; },
+           [](const Value& s, const auto&) { return s + tanh(s); },
+           [](const Value& s, const auto& at) { return where(at.key > at.query, 0, s); }})
+    CHECK_THROWS_WITH(run(score), Catch::Matchers::ContainsSubstring("needs a score_slope"));
+}
+
 TEST_CASE("the plain attention agrees") {
   const auto [target, causal] =
       GENERATE(std::pair("sm_90a", false), std::pair("sm_90a", true), std::pair("sm_80", true));
@@ -289,6 +417,9 @@ TEST_CASE("attention refuses what does not fit, by name") {
   refused({2, 4, 8, 64}, {2, 4, 8, 64}, "batch sizes");
   refused({1, 4, 8, 64}, {1, 4, 8, 264}, "from 1 to 256");
   refused({4, 8, 64}, {4, 8, 64}, "[batch, heads, length, size]");
+  const Data x = normal(bf16, {1, 1, 8, 64});
+  check_refused({"attention", {x, x, x}, {{"window", 0}}}, "window must be positive");
+  check_refused({"attention", {x, x, x}, {{"softcap", 0}}}, "softcap must be positive");
 }
 
 }  // namespace

@@ -18,8 +18,10 @@ struct Row {
     const Operand &q = problem.tensors[0], &k = problem.tensors[1];
     const int64_t queries = q.shape[2], keys = k.shape[2], size = q.shape[3];
     const int64_t own = row % queries + (number(problem, "align_end") != 0 ? keys - queries : 0);
-    const double given = number(problem, "scale"), cap = number(problem, "softcap");
-    const double scale = given != 0 ? given : 1 / std::sqrt(static_cast<double>(size));
+    const double cap = number(problem, "softcap");
+    const double scale = problem.numbers.contains("scale")
+                             ? number(problem, "scale")
+                             : 1 / std::sqrt(static_cast<double>(size));
     const auto window = static_cast<int64_t>(number(problem, "window"));
     const int64_t begin = window > 0 ? std::max<int64_t>(own - window + 1, 0) : 0;
     const int64_t end = number(problem, "causal") != 0 ? own + 1 : window > 0 ? own + window : keys;
