@@ -152,7 +152,7 @@ std::vector<Array> run_call(const Kernel& kernel, Device& device, const Call& ca
   std::vector<Argument> positional(call.positional.begin(), call.positional.end());
   for (const TensorView& output : kernel.outputs(device, call)) {
     const std::vector<int64_t> shape(output.shape.begin(), output.shape.begin() + output.rank);
-    positional.emplace_back(outputs.emplace_back(device, output.dtype, shape));
+    positional.emplace_back(outputs.emplace_back(device, output.dtype, shape)).tensor.fresh = true;
   }
   kernel.launch(device, {positional, call.named, call.workspace});
   return outputs;

@@ -56,6 +56,7 @@ class KILN_API Array {
 inline const TensorView& view_of(const Array& array) { return array.view(); }
 
 /// Allocates the outputs, which `call` leaves out, and launches on the device's default stream.
+/// The simulator reports an element of theirs that the kernel leaves unwritten.
 KILN_API std::vector<Array> run_call(const Kernel& kernel, Device& device, const Call& call);
 
 /// `run(rms_norm, device, x, weight, Named{"eps", 1e-6})[0].floats()`

@@ -8,6 +8,7 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "kiln/runtime/tensor_view.h"
 
@@ -37,7 +38,9 @@ struct TensorMapSpec {
 struct Region {
   std::string_view name;
   TensorView tensor;
-  bool initialized = true;  ///< False for workspace that is not zeroed, at a plan's first launch.
+  /// For memory that starts unwritten: where the device notes, from one launch of a call to the
+  /// next, which bytes have been written. It starts empty.
+  std::vector<uint16_t>* written = nullptr;
 };
 
 struct LaunchConfig {
@@ -98,6 +101,8 @@ class KILN_API Device {
   /// `arguments` points at each parameter's bytes, as for cuLaunchKernel.
   virtual void launch(detail::Function function, const detail::LaunchConfig& config,
                       void** arguments, void* stream) = 0;
+  /// After a call's last launch: throws a finding if it left an element of `output` unwritten.
+  virtual void require_written(const detail::Region& /*output*/) {}
   /// Workspace, ordered on a stream.
   virtual void* allocate_on(void* /*stream*/, size_t bytes) { return allocate(bytes); }
   virtual void release_on(void* /*stream*/, void* memory) noexcept { release(memory); }

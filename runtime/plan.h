@@ -89,7 +89,8 @@ struct Workspace {
   bool zeroed = false;
 };
 
-/// A TMA descriptor; dimension 0 is innermost. An empty tensor gets a map that nothing uses.
+/// A TMA descriptor; dimension 0 is innermost. An empty tensor's has one element in a row, and no
+/// memory.
 struct TensorMap {
   DType dtype = f32;
   ExprId address = 0;

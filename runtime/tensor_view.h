@@ -24,6 +24,8 @@ struct KILN_API TensorView {
   std::array<int64_t, max_rank> strides{};
   int device = unstated;  ///< A GPU's ordinal, `host` or `unstated`.
   bool read_only = false;
+  /// Of an output that holds nothing yet. The simulator reports any element that a call leaves so.
+  bool fresh = false;
 };
 
 /// Such as "bf16[128,64]".

@@ -11,10 +11,10 @@ find_package(nlohmann_json 3.11 REQUIRED)
 set(row "bf16[4096]")
 set(rows "bf16[4096,4096]")
 set(examples
-  "embedding i64[1] ${rows}" "normalize ${rows} ${row}"
+  "library.embedding i64[1] ${rows}" "normalize ${rows} ${row}"
   "choose_token f32[4095] ${rows} i64[64] i32[1]"
-  "linear ${rows} ${rows}" "linear ${rows} ${rows} residual=${rows}"
-  "linear ${rows} ${rows} swiglu=true"
+  "library.linear ${rows} ${rows}" "library.linear ${rows} ${rows} residual=${rows}"
+  "library.linear ${rows} ${rows} swiglu=true"
   "project ${row} ${rows} norm=${row}" "project ${row} ${rows} residual=${row}"
   "project ${row} ${rows} norm=${row} gated=true" "project ${row} bf16[4095,4096] norm=${row} to=f32")
 foreach(size 64 128)
@@ -24,8 +24,8 @@ foreach(size 64 128)
   set(pages "bf16[64,8,64,${size}]")
   list(APPEND examples
     "rotate_and_cache ${cache} f32[64,${half}] f32[64,${half}] i32[1] ${cache} ${cache}"
-    "attention ${heads} ${heads} ${heads} causal=true"
-    "attention_decode bf16[1,32,1,${size}] ${pages} ${pages} i32[1,63] i32[1]")
+    "library.attention ${heads} ${heads} ${heads} causal=true"
+    "library.attention_decode bf16[1,32,1,${size}] ${pages} ${pages} i32[1,63] i32[1]")
 endforeach()
 kiln_add_kernels(llama_kernels SOURCES kernels.cpp TARGETS ${LLAMA_TARGETS} KERNELS ${examples})
 

@@ -254,6 +254,7 @@ nb::object Arguments::add_output(const TensorView& type) {
   nb::object output = allocate(type);
   positional_.emplace_back(view(output, framework_of(output)));
   positional_.back().tensor.dtype = type.dtype;  // No framework tells tf32 from f32.
+  positional_.back().tensor.fresh = true;
   return output;
 }
 

@@ -90,7 +90,7 @@ size_t remember_call(const Kernel& kernel, int64_t token, const nb::args& positi
   const nb::gil_scoped_release unlocked;
   traced.workspace_bytes = kernel.workspace_bytes(device, call);
   for (const TensorView& output : kernel.outputs(device, call))
-    traced.positional.emplace_back(output);
+    traced.positional.emplace_back(output).tensor.fresh = true;
   const size_t bytes = traced.workspace_bytes;
   const std::lock_guard lock(calls_mutex);
   calls.insert_or_assign(token, std::move(traced));

@@ -115,6 +115,17 @@ class Scratch {
   Device* owner_ = nullptr;
 };
 
+/// A map cannot be empty, so an empty tensor gets the smallest one, on no memory. The kernel then
+/// aims its copies past the end of the one element in each row.
+void make_unreachable(TensorMapSpec& spec) {
+  constexpr uintptr_t nowhere = 256;
+  spec.address = reinterpret_cast<void*>(nowhere);
+  spec.extents.fill(1);
+  spec.byte_strides.fill(16);
+  for (int axis = 0; spec.im2col && axis < spec.rank - 2; ++axis)
+    spec.extents[axis + 1] = std::max(1, spec.lower_corner[axis] - spec.upper_corner[axis] + 1);
+}
+
 class Launcher {
  public:
   Launcher(const Executable& executable, const Loaded& loaded, const BoundCall& call,
@@ -147,6 +158,10 @@ class Launcher {
         start_side_by_side(first, end, stream);
       }
     }
+    if (!device_.is_simulator()) return;
+    for (int i = call_.parameter_count(); i < call_.size(); ++i)
+      if (call_.tensor(i).fresh)
+        device_.require_written({call_.interface().label(i), call_.tensor(i), written(i)});
   }
 
  private:
@@ -192,8 +207,6 @@ class Launcher {
   }
 
   void encode(const TensorMap& map, std::span<std::byte, 128> encoded) const {
-    if (detail::is_empty(map, values_))
-      return std::fill(encoded.begin(), encoded.end(), std::byte{});
     TensorMapSpec spec{.dtype = map.dtype,
                        .rank = static_cast<int>(map.extents.size()),
                        .address = reinterpret_cast<void*>(values_[map.address]),
@@ -209,6 +222,7 @@ class Launcher {
       spec.upper_corner[axis] = map.sweeps[3 * axis + 1];
       spec.steps[axis + 1] = map.sweeps[3 * axis + 2];
     }
+    if (detail::is_empty(map, values_)) make_unreachable(spec);
     device_.encode_tensor_map(spec, encoded.data());
   }
 
@@ -244,6 +258,12 @@ class Launcher {
     return false;
   }
 
+  /// The simulator's notes on a region. The arguments come first, and then the workspaces.
+  std::vector<uint16_t>* written(size_t region) {
+    written_.resize(call_.size() + plan_.workspaces.size());
+    return &written_[region];
+  }
+
   void start_with_regions(Function function, LaunchConfig config, void** arguments, void* stream) {
     const Interface& interface = call_.interface();
     std::vector<std::string> names(call_.size());
@@ -251,7 +271,8 @@ class Launcher {
     for (int i = 0; i < call_.size(); ++i) {
       if (call_.geometry(i).footprint.empty()) continue;
       names[i] = i < call_.parameter_count() ? interface.parameters[i].name : interface.label(i);
-      regions.push_back({names[i], call_.tensor(i)});
+      const bool fresh = i >= call_.parameter_count() && call_.tensor(i).fresh;
+      regions.push_back({names[i], call_.tensor(i), fresh ? written(i) : nullptr});
       regions.back().tensor.read_only = !is_written(i);
     }
     for (size_t i = 0; i < plan_.workspaces.size(); ++i) {
@@ -259,11 +280,10 @@ class Launcher {
       if (values_[workspace.bytes] == 0) continue;
       void* data = reinterpret_cast<void*>(scratch_.addresses()[i]);
       regions.push_back({workspace.name, row_major(data, u8, {values_[workspace.bytes]}),
-                         workspace.zeroed || launched_});
+                         workspace.zeroed ? nullptr : written(call_.size() + i)});
     }
     config.regions = regions;
     device_.launch(function, config, arguments, stream);
-    launched_ = true;
   }
 
   void start_side_by_side(size_t first, size_t end, void* stream) {
@@ -288,7 +308,7 @@ class Launcher {
   const Scratch& scratch_;
   Values& values_;
   const Replay& replay_;
-  bool launched_ = false;
+  std::vector<std::vector<uint16_t>> written_;
 };
 
 const Loaded& advance_to_device(const Executable& executable, const BoundCall& call, Device& device,

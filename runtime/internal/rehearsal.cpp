@@ -106,6 +106,7 @@ void Rehearsal::make_up(TensorView& tensor, bool is_output) {
   const Span span = span_of(tensor);
   char* begin = static_cast<char*>(allocate(span.bytes));
   move(tensor, span.begin, begin);
+  tensor.fresh = is_output;
   if (is_output) return device_.fill(begin, 0, span.bytes, nullptr);
 
   // It repeats with a prime period, so that rows differ. Integers may be indices, and so are small.

@@ -50,6 +50,20 @@ View::View(std::string_view name, const TensorView& tensor) : name(name), tensor
   end = begin + span;
 }
 
+View::View(const detail::Region& region, bool checks) : View(region.name, region.tensor) {
+  if (!checks || region.written == nullptr) return;
+  region.written->resize((end - begin) / Shadow::cell_bytes + 2);
+  defined = region.written->data();
+}
+
+std::optional<uint64_t> View::first_unwritten() const {
+  constexpr uint64_t cell = Shadow::cell_bytes;
+  for (uint64_t address = begin; defined != nullptr && address < end; ++address)
+    if ((defined[address / cell - begin / cell] >> address % cell & 1) == 0 && holds(address, 1))
+      return address;
+  return std::nullopt;
+}
+
 bool View::holds(uint64_t address, uint64_t bytes) const {
   if (address < begin || address >= end || bytes > end - address) return false;
   if (!has_gaps_) return true;
@@ -100,10 +114,9 @@ GlobalMemory::GlobalMemory(std::vector<View> views, bool checks) : views_(std::m
                                [](const View* view) { return view->tensor.read_only; }))
       continue;
     const uint64_t base = arena.begin / Shadow::cell_bytes * Shadow::cell_bytes;
-    const auto& defined = arena.views[0]->defined;
-    arena.shadow = std::make_unique<Shadow>(
-        reinterpret_cast<uint8_t*>(base), arena.end - base,
-        defined && arena.views.size() == 1 ? defined->data() : nullptr, true);
+    arena.shadow =
+        std::make_unique<Shadow>(reinterpret_cast<uint8_t*>(base), arena.end - base,
+                                 arena.views.size() == 1 ? arena.views[0]->defined : nullptr, true);
   }
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -15,17 +16,20 @@ class View {
  public:
   View(std::string_view name, const TensorView& tensor);
   View(std::string_view name, uint64_t address, uint64_t bytes);
+  View(const detail::Region& region, bool checks);
 
   /// Whether all of the range is elements, and none of it a gap between rows.
   bool holds(uint64_t address, uint64_t bytes) const;
   /// Such as "x[3,5]".
   std::string describe(uint64_t address) const;
+  /// The lowest address in an element that has not been written.
+  std::optional<uint64_t> first_unwritten() const;
 
   std::string name;
   TensorView tensor;
   uint64_t begin = 0, end = 0;
   /// A mask for each 16 bytes, if some may be unwritten.
-  std::shared_ptr<std::vector<uint16_t>> defined;
+  uint16_t* defined = nullptr;
 
  private:
   struct Axis {

@@ -136,15 +136,12 @@ class Simulator final : public Device {
     const std::lock_guard lock(mutex_);
     const auto found = allocations_.find(memory);
     if (found == allocations_.end()) return;
-    forget_workspaces(memory, found->second);
     allocations_.erase(found);
     std::free(memory);
   }
 
   void upload(void* destination, const void* source, size_t bytes) override {
     download(destination, source, bytes);
-    const std::lock_guard lock(mutex_);
-    forget_workspaces(destination, bytes);
   }
 
   void download(void* destination, const void* source, size_t bytes) override {
@@ -153,8 +150,6 @@ class Simulator final : public Device {
 
   void fill(void* destination, uint8_t byte, size_t bytes, void*) override {
     if (bytes != 0) std::memset(destination, byte, bytes);
-    const std::lock_guard lock(mutex_);
-    forget_workspaces(destination, bytes);
   }
 
   void synchronize(void*) override {}
@@ -222,6 +217,15 @@ class Simulator final : public Device {
     if (options_.count) options_.count(program.entry, traffic_by_line(launch));
   }
 
+  void require_written(const detail::Region& output) override {
+    const View view(output, options_.checks);
+    const std::optional<uint64_t> first = view.first_unwritten();
+    if (!first) return;
+    fail(Finding::uninitialized, cat("the kernel never writes ", view.describe(*first)),
+         {cat(output.name, " is ", describe(output.tensor), ", and that is its first such element"),
+          "check that the grid covers the output, and that each tile is stored"});
+  }
+
  private:
   uint32_t clusters_at_once(const LaunchConfig& config, uint32_t per_sm) const {
     return std::max<uint32_t>(options_.sms * per_sm / volume(config.cluster), 1);
@@ -240,30 +244,12 @@ class Simulator final : public Device {
 
   std::vector<View> views_of(const LaunchConfig& config) {
     const std::lock_guard lock(mutex_);
-    std::vector<View> views, workspaces;
+    std::vector<View> views;
     if (config.regions.empty())
       for (const auto& [address, bytes] : allocations_)
         views.emplace_back("allocation", reinterpret_cast<Word>(address), bytes);
-    for (const detail::Region& region : config.regions) {
-      View& view = views.emplace_back(region.name, region.tensor);
-      if (!options_.checks) continue;
-      // What one launch leaves unwritten in a workspace is still so for the next.
-      for (const View& earlier : workspaces_)
-        if (earlier.begin == view.begin && earlier.end == view.end && earlier.name == view.name)
-          view.defined = earlier.defined;
-      if (!region.initialized)
-        view.defined = std::make_shared<std::vector<uint16_t>>(
-            (view.end - view.begin) / Shadow::cell_bytes + 2);
-      if (view.defined) workspaces.push_back(view);
-    }
-    workspaces_ = std::move(workspaces);
+    for (const detail::Region& region : config.regions) views.emplace_back(region, options_.checks);
     return views;
-  }
-
-  void forget_workspaces(const void* memory, size_t bytes) {
-    const Word begin = reinterpret_cast<Word>(memory);
-    std::erase_if(workspaces_,
-                  [&](const View& view) { return view.begin < begin + bytes && begin < view.end; });
   }
 
   const SimulatorOptions options_;
@@ -272,7 +258,6 @@ class Simulator final : public Device {
   std::map<void*, size_t> allocations_;
   std::vector<std::unique_ptr<Program>> programs_;
   std::map<std::pair<size_t, size_t>, std::shared_ptr<ModuleData>> modules_;  ///< By hash and size.
-  std::vector<View> workspaces_;
 };
 
 }  // namespace

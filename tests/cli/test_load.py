@@ -22,7 +22,7 @@ X = np.arange(4, dtype=np.float32)
 
 @pytest.fixture
 def shift(library, monkeypatch):
-    """Runs the kernel, which hides the library's `add`, from a file with an awkward name."""
+    """Runs the kernel, named as one in the library is, from a file with an awkward name."""
     monkeypatch.setenv("KILN_CACHE_DIR", str(library.folder / "cache"))
     name = "my $(file); 'a'.cpp"
     (library.folder / name).write_text(SOURCE)
@@ -107,7 +107,7 @@ def test_a_shared_library_is_checked_before_it_runs(library):
 
     whole = (library.folder / "k.so").read_bytes()
     for content, cause in [
-        (whole.replace(b"kiln-abi 2", b"kiln-abi 0"), "was built for 'kiln-abi 0"),
+        (whole.replace(b"kiln-abi 2", b"kiln-abi 1"), "was built for 'kiln-abi 1"),
         (whole[: len(whole) // 2], "truncated"),
         (b"\x93NUMPY", "some other kind of file"),
     ]:
@@ -119,3 +119,29 @@ def test_a_missing_compiler_is_named(library, monkeypatch):
     (library.folder / "k.cpp").write_text(SOURCE)
     monkeypatch.setenv("CXX", "no-such-compiler; true")
     library.refuses("list", "--load", "k.cpp", cause="not a program")
+
+
+def test_a_name_that_the_file_lacks_is_not_taken_from_the_library(library):
+    (library.folder / "k.cpp").write_text(SOURCE.replace('"add"', '"ad"'))
+    (library.folder / "helper.h").write_text("#define OFFSET 1")
+    x = library.save("x.npy", X)
+    for words in (
+        ["run", "add", x, x, "-o", "y.npy"],
+        ["compile", "ad", x, "+", "add", x, x, "--emit", "bundle", "-o", "y.kiln"],
+        ["bench", "ad", x, "--against", "add"],
+        ["tune", "add", x, x],
+        ["profile", "add", x, x],
+    ):
+        library.refuses(*words, "--load", "k.cpp", cause="'add'; k.cpp has ad\n  for the library's")
+    assert library("list", "--load", "k.cpp").stdout == "ad(x)\n"
+    assert np.array_equal(library.run("library.add", X, X, "--load", "k.cpp"), 2 * X)
+
+
+def test_an_output_that_is_left_unwritten_is_a_finding_on_any_device(library):
+    (library.folder / "k.cpp").write_text(SOURCE.replace("output({4}", "output({6}"))
+    (library.folder / "helper.h").write_text("#define OFFSET 1")
+    words = ["run", "add", library.save("x.npy", X), "-o", "y.npy", "--load", "k.cpp"]
+    for device in ([], ["--device", "sim"]):
+        message = library(*words, *device, status=3).stderr
+        assert message.startswith("uninitialized: the kernel never writes output 0[4]")
+    assert not (library.folder / "y.npy").exists()

@@ -41,7 +41,8 @@ class RecordingDevice : public IdleDevice {
     for (size_t i = 0; i < words.size(); ++i) std::memcpy(&words[i], arguments[i], 8);
     for (const detail::Region& region : with.regions) {
       log.push_back(std::string(region.name) + (region.tensor.read_only ? " read" : " written") +
-                    (region.initialized ? "" : " fresh"));
+                    (region.written != nullptr && region.written->empty() ? " fresh" : ""));
+      if (region.written != nullptr) region.written->resize(1);
     }
   }
   void fork(void*, std::span<void*> sides) override {

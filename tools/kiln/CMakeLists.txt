@@ -12,7 +12,7 @@ add_executable(kiln-command
   layout_command.cpp
   list_command.cpp
   profile_command.cpp
-  run_command.cpp
+  run_command.cpp unwritten.cpp
   sim_command.cpp
   tune_command.cpp
   bench/buffers.cpp bench/cases.cpp bench/check.cpp bench/cublas.cpp bench/measure.cpp
@@ -24,7 +24,7 @@ target_link_libraries(kiln-command PRIVATE kiln-runtime kiln-sim kiln-reference
 
 if(TARGET kiln-kernels)
   target_link_libraries(kiln-command PRIVATE kiln-kernels)
-  set_property(SOURCE compile_command.cpp environment.cpp layout_command.cpp
+  set_property(SOURCE bench/measure.cpp compile_command.cpp environment.cpp layout_command.cpp
     PROPERTY COMPILE_DEFINITIONS KILN_HAS_LIBRARY)
 else()
   target_link_libraries(kiln-command PRIVATE kiln-layout)

@@ -50,9 +50,10 @@ struct Selection {
   /// Words that give no input stand for the kernel's standard cases, with those settings.
   void add(const Case& words, bool may_have_none = false) {
     if (!std::all_of(words.begin() + 1, words.end(), is_setting)) return cases.push_back(words);
-    std::vector<Case> standard = bench::standard_cases(words[0]);
+    std::vector<Case> standard = bench::standard_cases(unqualified(words[0]));
     if (standard.empty() && !may_have_none) cases.push_back(words);
     for (Case& each : standard) {
+      each[0] = words[0];
       each.insert(each.end(), words.begin() + 1, words.end());
       cases.push_back(std::move(each));
       needs_gpu = true;
@@ -60,13 +61,12 @@ struct Selection {
   }
 };
 
-Selection select_cases(const Case& words, const std::vector<Kernel>& kernels) {
+Selection select_cases(const Case& words, const Catalog& kernels) {
   Selection selection;
   if (words.empty()) {
-    for (const Kernel& kernel : kernels)
-      if (&kernel == &find_kernel(kernels, kernel.name())) selection.add({kernel.name()}, true);
+    for (const Kernel& kernel : kernels.kernels()) selection.add({kernel.name()}, true);
   } else if (words[0] != "-") {
-    find_kernel(kernels, words[0]);
+    kernels.find(words[0]);
     selection.add(words);
   } else {
     if (words.size() > 1) throw Error("bench - reads its cases from standard input alone");
@@ -105,13 +105,13 @@ void print_row(const Json& row, std::ostream& out) {
 /// Runs the cases in a worker, and in a new one after any case that may have ruined the last.
 class Runner {
  public:
-  Runner(const CommandLine& line, std::vector<Kernel> kernels, Selection selection)
+  Runner(const CommandLine& line, Catalog kernels, Selection selection)
       : line_(line),
         kernels_(std::move(kernels)),
         selection_(std::move(selection)),
         settings_{line.value("--against"), chosen_dtype(line), line.real("--seconds", 0.2, 0, 600)},
         timeout_(line.real("--timeout", 30 + 2 * settings_.seconds, 0.001, 86400)) {
-    if (settings_.against) find_kernel(kernels_, *settings_.against);
+    if (settings_.against) kernels_.find(*settings_.against);
   }
 
   int run() {
@@ -183,7 +183,7 @@ class Runner {
   }
 
   const CommandLine& line_;
-  std::vector<Kernel> kernels_;
+  Catalog kernels_;
   Selection selection_;
   bench::Settings settings_;
   double timeout_, grace_ = 0;
@@ -192,7 +192,7 @@ class Runner {
 };
 
 int run_bench(const CommandLine& line) {
-  std::vector<Kernel> kernels = available_kernels(line);
+  Catalog kernels(line);
   Selection selection = select_cases(line.words(), kernels);
   if (!line.has("--list")) return Runner(line, std::move(kernels), std::move(selection)).run();
   for (const Case& words : selection.cases) std::cout << fmt::format("{}\n", fmt::join(words, " "));

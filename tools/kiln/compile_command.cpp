@@ -42,7 +42,7 @@ void explain([[maybe_unused]] const std::string& ir) {
 
 /// Each example is KERNEL INPUT... [KEY=VALUE...], and a `+` parts them.
 int export_bundle(const CommandLine& line) {
-  const std::vector<Kernel> kernels = available_kernels(line);
+  const Catalog kernels(line);
   BundleWriter writer;
   const auto branches =
       line.has("--only-examples") ? BundleWriter::Branches::taken : BundleWriter::Branches::all;
@@ -50,7 +50,7 @@ int export_bundle(const CommandLine& line) {
   for (auto first = words.begin();;) {
     const auto end = std::find(first, words.end(), "+");
     if (first == end) throw Error("a + must stand between two examples");
-    const Kernel kernel = configured(find_kernel(kernels, *first), line);
+    const Kernel kernel = configured(kernels.find(*first), line);
     const OwnedCall call(parse_inputs(kernel, {first + 1, end}, chosen_dtype(line)));
     for (const std::string& target : chosen_targets(line))
       writer.add(kernel, target, call, branches);
@@ -84,8 +84,8 @@ int compile(const CommandLine& line) {
     throw Error("--explain takes one variant, not a bundle");
   if (form == "bundle") return export_bundle(line);
   if (chosen_targets(line).size() > 1) throw Error("only a bundle can have several targets");
-  const std::vector<Kernel> kernels = available_kernels(line);
-  const Kernel kernel = configured(find_kernel(kernels, line.words()[0]), line);
+  const Catalog kernels(line);
+  const Kernel kernel = configured(kernels.find(line.words()[0]), line);
   const OwnedCall call(
       parse_inputs(kernel, std::span(line.words()).subspan(1), chosen_dtype(line)));
   const std::string target = chosen_target(line);

@@ -37,6 +37,21 @@ std::optional<std::string> named_target(const CommandLine& line) {
   return checked_target(line.value("--target"));
 }
 
+constexpr std::string_view library_prefix = "library.";
+
+std::span<const Kernel> library_kernels() {
+#ifdef KILN_HAS_LIBRARY
+  return library();
+#else
+  return {};
+#endif
+}
+
+const Kernel* named(std::span<const Kernel> kernels, const std::string& name) {
+  const auto kernel = std::ranges::find(kernels, name, &Kernel::name);
+  return kernel == kernels.end() ? nullptr : &*kernel;
+}
+
 Module load(const std::string& path) {
 #ifdef KILN_HAS_LIBRARY
   return load_module(path);
@@ -53,24 +68,32 @@ std::vector<Option> with_common_options(std::vector<Option> own) {
   return own;
 }
 
-std::vector<Kernel> available_kernels(const CommandLine& line) {
-  std::vector<Kernel> kernels;
-  for (const std::string& path : line.values("--load")) {
+Catalog::Catalog(const CommandLine& line) : files_(line.values("--load")) {
+  if (files_.empty()) kernels_.assign(library_kernels().begin(), library_kernels().end());
+  for (const std::string& path : files_) {
     const Module module = load(path);
-    kernels.insert(kernels.end(), module.kernels().begin(), module.kernels().end());
+    for (const Kernel& kernel : module.kernels())
+      if (!named(kernels_, kernel.name())) kernels_.push_back(kernel);
   }
-#ifdef KILN_HAS_LIBRARY
-  kernels.insert(kernels.end(), library().begin(), library().end());
-#endif
-  return kernels;
 }
 
-const Kernel& find_kernel(const std::vector<Kernel>& kernels, const std::string& name) {
-  const auto kernel = std::ranges::find(kernels, name, &Kernel::name);
-  if (kernel != kernels.end()) return *kernel;
-  throw Error("unknown kernel '" + name + "'; " +
-              (kernels.empty() ? "this build has no compiler, and so no library"
-                               : "`kiln list` shows them"));
+const Kernel& Catalog::find(const std::string& name) const {
+  if (const Kernel* own = named(kernels_, name)) return *own;
+  const Kernel* in_library = named(library_kernels(), unqualified(name));
+  if (in_library && name.starts_with(library_prefix)) return *in_library;
+  const std::string unknown = "unknown kernel '" + name + "'; ";
+  if (files_.empty())
+    throw Error(unknown + (kernels_.empty() ? "this build has no compiler, and so no library"
+                                            : "`kiln list` shows them"));
+  std::string names;
+  for (const Kernel& kernel : kernels_) names += (names.empty() ? "" : ", ") + kernel.name();
+  throw Error(detail::concat(
+      unknown, files_.size() == 1 ? files_[0] + " has " : "the files have ", names,
+      in_library ? detail::concat("\n  for the library's, write ", library_prefix, name) : ""));
+}
+
+std::string unqualified(const std::string& name) {
+  return name.substr(name.starts_with(library_prefix) ? library_prefix.size() : 0);
 }
 
 Kernel configured(const Kernel& kernel, const CommandLine& line) {

@@ -12,9 +12,23 @@ namespace kiln::cli {
 /// `own`, and --device, --target, --sms, --max-cluster, --dtype and --load.
 std::vector<Option> with_common_options(std::vector<Option> own);
 
-/// The kernels that a command can name. Where two share a name, the first is meant.
-std::vector<Kernel> available_kernels(const CommandLine& line);
-const Kernel& find_kernel(const std::vector<Kernel>& kernels, const std::string& name);
+/// The kernels that a command can name: those of --load if it is given, and else the library's.
+/// `library.NAME` is always the library's, so that a slip in a file's names never runs that one.
+class Catalog {
+ public:
+  explicit Catalog(const CommandLine& line);
+
+  /// Where two files share a name, the first is meant.
+  const std::vector<Kernel>& kernels() const { return kernels_; }
+  const Kernel& find(const std::string& name) const;
+
+ private:
+  std::vector<std::string> files_;
+  std::vector<Kernel> kernels_;
+};
+
+/// `name` without `library.`.
+std::string unqualified(const std::string& name);
 /// `kernel` with the tunables that --config fixes.
 Kernel configured(const Kernel& kernel, const CommandLine& line);
 

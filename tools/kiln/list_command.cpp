@@ -1,5 +1,4 @@
 #include <iostream>
-#include <set>
 
 #include "kiln/runtime/error.h"
 #include "kiln/tools/kiln/commands.h"
@@ -11,9 +10,8 @@ namespace {
 
 int list(const CommandLine& line) {
   if (!line.words().empty()) throw Error("list takes no arguments");
-  std::set<std::string> seen;
-  for (const Kernel& kernel : available_kernels(line))
-    if (seen.insert(kernel.name()).second) std::cout << signature(kernel) << '\n';
+  const Catalog catalog(line);
+  for (const Kernel& kernel : catalog.kernels()) std::cout << signature(kernel) << '\n';
   return 0;
 }
 

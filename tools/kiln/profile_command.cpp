@@ -13,7 +13,7 @@ namespace {
 
 int profile_kernel(const CommandLine& line) {
   if (line.words().empty()) throw Error("profile needs a kernel's name; `kiln list` shows them");
-  const Kernel kernel = configured(find_kernel(available_kernels(line), line.words()[0]), line);
+  const Kernel kernel = configured(Catalog(line).find(line.words()[0]), line);
   const double seconds = line.real("--seconds", 0.25, 0, 600);
   std::vector<Input> inputs =
       parse_inputs(kernel, std::span(line.words()).subspan(1), chosen_dtype(line));

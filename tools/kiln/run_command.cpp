@@ -8,6 +8,7 @@
 #include "kiln/tools/kiln/files.h"
 #include "kiln/tools/kiln/inputs.h"
 #include "kiln/tools/kiln/safetensors.h"
+#include "kiln/tools/kiln/unwritten.h"
 
 namespace kiln::cli {
 namespace {
@@ -36,8 +37,8 @@ std::vector<FileContents> format_outputs(const std::vector<Array>& outputs,
 
 int run_kernel(const CommandLine& line) {
   if (line.words().empty()) throw Error("run needs a kernel's name; `kiln list` shows them");
-  const std::vector<Kernel> kernels = available_kernels(line);
-  const Kernel kernel = configured(find_kernel(kernels, line.words()[0]), line);
+  const Catalog kernels(line);
+  const Kernel kernel = configured(kernels.find(line.words()[0]), line);
   std::vector<Input> inputs =
       parse_inputs(kernel, std::span(line.words()).subspan(1), chosen_dtype(line));
   const std::vector<std::string> paths = line.values("-o");
@@ -54,7 +55,10 @@ int run_kernel(const CommandLine& line) {
     throw Error(kernel.name() + " has " + std::to_string(count) +
                 (count == 1 ? " output" : " outputs") + ", but -o names " +
                 std::to_string(paths.size()));
-  write_files(format_outputs(run_call(kernel, *device, call), paths));
+  write_files(format_outputs(device->is_simulator()
+                                 ? run_call(kernel, *device, call)
+                                 : run_and_check_written(kernel, *device, inputs),
+                             paths));
   // This comes last, so that a failure's cause is the first line on standard error.
   if (device->is_simulator() && !line.has("--device"))
     std::cerr << "note: ran on the simulator, as no " << device->target() << " GPU is present\n";

@@ -28,11 +28,11 @@ void show_progress(const Trial& trial, size_t done, size_t total) {
 
 int tune_kernel(const CommandLine& line) {
   if (line.words().empty()) throw Error("tune needs a kernel's name; `kiln list` shows them");
-  const std::vector<Kernel> kernels = available_kernels(line);
-  const Kernel& kernel = find_kernel(kernels, line.words()[0]);
+  const Catalog kernels(line);
+  const Kernel& kernel = kernels.find(line.words()[0]);
   TuneOptions options{.progress = show_progress};
   options.seconds = line.real("--seconds", options.seconds, 0, 600);
-  if (const auto name = line.value("--against")) options.reference = find_kernel(kernels, *name);
+  if (const auto name = line.value("--against")) options.reference = kernels.find(*name);
   std::vector<Input> inputs =
       parse_inputs(kernel, std::span(line.words()).subspan(1), chosen_dtype(line));
   const std::shared_ptr<Device> device = open_device(line);

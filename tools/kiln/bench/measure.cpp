@@ -105,7 +105,8 @@ struct Tensors {
       for (Input& argument : arguments)
         if (argument.is_tensor()) argument.value = (*next++)[copy];
       OwnedCall& call = calls->emplace_back(arguments);
-      for (const Rotation& output : outputs) call.positional.emplace_back(output[copy]);
+      for (const Rotation& output : outputs)
+        call.positional.emplace_back(output[copy]).tensor.fresh = true;
     }
     const size_t size = kernel.workspace_bytes(rig.device(), calls->front());
     const Rotation workspace(rig, {.dtype = u8, .rank = 1, .shape = {static_cast<int64_t>(size)}},
@@ -130,7 +131,8 @@ struct Tensors {
 };
 
 /// Two ways to move `bytes` in all, half read and half written: the driver's copy, and the kernel.
-std::vector<Contender> copies_of(Rig& rig, const std::vector<Kernel>& kernels, int64_t bytes) {
+std::vector<Contender> copies_of(Rig& rig, [[maybe_unused]] const cli::Catalog& kernels,
+                                 int64_t bytes) {
   const TensorView flat{
       .dtype = f32, .rank = 1, .shape = {std::max<int64_t>(bytes / 32, 1) * 4}, .strides = {1}};
   const Rotation from(rig, flat, Rotation::copies_for(rig, bytes));
@@ -139,17 +141,18 @@ std::vector<Contender> copies_of(Rig& rig, const std::vector<Kernel>& kernels, i
   std::vector<Contender> copies = {[&rig, from, to, size = cli::bytes_of(flat)](size_t turn) {
     rig.copy(to[turn].data, from[turn].data, size);
   }};
-  // The last of that name is the library's.
-  const auto kernel = std::ranges::find(kernels.rbegin(), kernels.rend(), "copy", &Kernel::name);
-  if (kernel == kernels.rend()) return copies;
-  copies.emplace_back([copy = *kernel, from, to, stream = Stream(rig.device(), rig.stream())](
-                          size_t turn) { copy(stream, from[turn], to[turn]); });
+#ifdef KILN_HAS_LIBRARY
+  copies.emplace_back([copy = kernels.find("library.copy"), from, to,
+                       stream = Stream(rig.device(), rig.stream())](size_t turn) {
+    copy(stream, from[turn], to[turn]);
+  });
+#endif
   return copies;
 }
 
 }  // namespace
 
-Bench::Bench(Device& device, std::vector<Kernel> kernels, Settings settings)
+Bench::Bench(Device& device, cli::Catalog kernels, Settings settings)
     : kernels_(std::move(kernels)), settings_(std::move(settings)), rig_(make_rig(device)) {}
 
 void Bench::compile_ahead(std::span<const Case> cases) const {
@@ -157,7 +160,7 @@ void Bench::compile_ahead(std::span<const Case> cases) const {
   const auto compile = [&] {
     for (size_t i = next++; i < cases.size(); i = next++) {
       try {
-        const Kernel& kernel = cli::find_kernel(kernels_, cases[i][0]);
+        const Kernel& kernel = kernels_.find(cases[i][0]);
         kernel.outputs(rig_->device(), OwnedCall(inputs_of(kernel, cases[i], settings_)));
       } catch (const std::exception&) {
         continue;
@@ -171,7 +174,7 @@ void Bench::compile_ahead(std::span<const Case> cases) const {
 
 Measurement Bench::measure(const Case& words) {
   Device& device = rig_->device();
-  const Kernel& kernel = cli::find_kernel(kernels_, words[0]);
+  const Kernel& kernel = kernels_.find(words[0]);
   const std::vector<Input> inputs = inputs_of(kernel, words, settings_);
   const OwnedCall query(inputs);
   Tensors tensors(*rig_, inputs, kernel.outputs(device, query));
@@ -207,7 +210,7 @@ Measurement Bench::measure(const Case& words) {
                               tensors.inputs.size() == 3 && tensors.inputs[0][0].rank == 2 &&
                               tensors.inputs[2][0].rank == 1;
   if (settings_.against) {
-    const Kernel& rival = cli::find_kernel(kernels_, *settings_.against);
+    const Kernel& rival = kernels_.find(*settings_.against);
     race_and_compare(rival.name(), tensors.contender(rival, rival_inputs(rival, words, settings_)));
   } else if (device.is_simulator()) {
     result.warnings.emplace_back("this is the simulator's time, which says nothing of a GPU's");

@@ -5,6 +5,7 @@
 #include "kiln/runtime/kernel.h"
 #include "kiln/tools/kiln/bench/cases.h"
 #include "kiln/tools/kiln/bench/cublas.h"
+#include "kiln/tools/kiln/environment.h"
 
 namespace kiln::bench {
 
@@ -28,7 +29,7 @@ struct Settings {
 /// Checks and times cases on one device.
 class Bench {
  public:
-  Bench(Device& device, std::vector<Kernel> kernels, Settings settings);
+  Bench(Device& device, cli::Catalog kernels, Settings settings);
 
   /// Compiles the cases on all cores. Any error is left for `measure` to meet again.
   void compile_ahead(std::span<const Case> cases) const;
@@ -36,7 +37,7 @@ class Bench {
   Measurement measure(const Case& words);
 
  private:
-  std::vector<Kernel> kernels_;
+  cli::Catalog kernels_;
   Settings settings_;
   std::unique_ptr<Rig> rig_;
   std::optional<Cublas> cublas_;
