@@ -2,6 +2,7 @@
 
 #include "kiln/dsl/debug.h"
 #include "kiln/dsl/math.h"
+#include "kiln/dsl/reduce.h"
 #include "kiln/dsl/shape.h"
 #include "kiln/dsl/trace/operands.h"
 
@@ -83,6 +84,12 @@ Value fp8_to_f16(const Value& x) {
       f16, {x}, true);
 }
 
+Value saturated_fp8(const Value& x, DType type) {
+  require_feature(&Target::fp8, "fp8");
+  return map_elements(fmt::format("cvt.rn.satfinite.{}x2.f32 $0, $2, $1;", name_of(type)), type,
+                      {x}, true);
+}
+
 Value from_f32(const Value& x, DType type, Rounding rounding) {
   if (type == f64) return convert<arith::ExtFOp>(x, f64);
   if (is_directed(rounding) && (is_fp8(type) || type == tf32))
@@ -91,9 +98,33 @@ Value from_f32(const Value& x, DType type, Rounding rounding) {
   if (!is_fp8(type))
     return is_directed(rounding) ? by_instruction(x, type, mode_of(rounding))
                                  : convert<arith::TruncFOp>(x, type);
-  require_feature(&Target::fp8, "fp8");
-  return map_elements(fmt::format("cvt.rn.satfinite.{}x2.f32 $0, $2, $1;", name_of(type)), type,
-                      {x}, true);
+  // The hardware only saturates. The code after the largest number is infinity in e5m2 and NaN in
+  // e4m3, and a tie between the two goes to the even one.
+  const Value overflows = type == e5m2 ? abs(x) >= 61440 : abs(x) > 464;
+  return bitcast(bitcast(saturated_fp8(x, type), u8) + cast(overflows, u8), type);
+}
+
+/// The greatest finite value of a floating type.
+double largest_of(DType type) {
+  switch (type) {
+    case e4m3: return 448;
+    case e5m2: return 57344;
+    case f16: return 65504;
+    case bf16: return 0x1.fep127;
+    case tf32: return 0x1.ffcp127;
+    case f32: return std::numeric_limits<float>::max();
+    default: return std::numeric_limits<double>::max();
+  }
+}
+
+Value saturated_integer(const Value& x, DType type) {
+  const DType from = x.dtype();
+  const auto value_bits = [](DType of) { return 8 * size_of(of) - (is_signed(of) ? 1 : 0); };
+  Value inside = x;
+  if (is_signed(from) && (is_unsigned(type) || size_of(type) < size_of(from)))
+    inside = maximum(inside, cast(lowest(type), from));
+  if (value_bits(type) < value_bits(from)) inside = minimum(inside, cast(highest(type), from));
+  return cast(inside, type);
 }
 
 Value float_to_integer(const Value& x, DType type, Rounding rounding) {
@@ -151,6 +182,19 @@ Value cast(const Operand& x, DType type, Rounding rounding) {
   return cast(is_directed(rounding) ? by_instruction(x, f32, mode_of(rounding))
                                     : convert<arith::TruncFOp>(x, f32),
               type, rounding);
+}
+
+Value cast(const Operand& x, DType type, Saturate) {
+  Trace::at(x.where);
+  const DType from = x.dtype();
+  if (is_integer(type) && is_integer(from)) return saturated_integer(cast(x, from), type);
+  if (!is_float(type)) return cast(x, type);
+  const double largest = largest_of(type);
+  if (Trace::literal(x)) return cast(clamp(x, -largest, largest), type);
+  if (working_type(type) == type) return clamp(cast(x, type), -largest, largest);
+  const bool fits_f32 = is_float(from) ? from != f64 : size_of(from) < 4;
+  const Value wide = fits_f32 ? cast(x, f32) : rounded_to_odd(x);
+  return is_fp8(type) ? saturated_fp8(wide, type) : cast(clamp(wide, -largest, largest), type);
 }
 
 Value bitcast(const Operand& value, DType type) {

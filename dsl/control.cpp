@@ -1,5 +1,6 @@
 #include "kiln/dsl/control.h"
 
+#include "kiln/dsl/trace/counting.h"
 #include "kiln/dsl/trace/operands.h"
 
 namespace kiln {
@@ -10,17 +11,25 @@ TracedRegion::TracedRegion(Kind kind, Values operands, Location where)
     : kind_(kind), operands_(std::move(operands)), where_(where) {}
 
 TracedRegion::~TracedRegion() {
-  if (!is_open() || !Trace::active()) return;
-  Trace::active()->mark_failed(
-      where_,
-      "a `break`, `return` or exception left this region while it was traced\n"
-      "  to leave a loop on the GPU, use leave_if");
+  if (!Trace::active()) return;
+  if (is_open())
+    Trace::active()->mark_failed(
+        where_,
+        "a `break`, `return` or exception left this region while it was traced\n"
+        "  to leave a loop on the GPU, use leave_if");
+  else if (!opened_)
+    Trace::active()->mark_failed(where_,
+                                 "this governs nothing by itself\n"
+                                 "  write it in a C++ loop: for (auto _ : when(condition)) ...");
 }
 
 void TracedRegion::open() {
   Scopes& scopes =
       Trace::in_launch(where_, kind_ >= Kind::when ? "`when`" : "a traced loop").scopes;
-  scope_ = kind_ == Kind::range  ? scopes.open_range(operands_[0], operands_[1], operands_[2])
+  // A second tracing of the body must see the very same bounds.
+  if (!std::exchange(opened_, true) && kind_ == Kind::range)
+    operands_ = counting_loop(operands_[0], operands_[1], operands_[2]);
+  scope_ = kind_ == Kind::range  ? scopes.open_range(operands_)
            : kind_ == Kind::loop ? scopes.open_loop()
            : kind_ == Kind::when ? scopes.open_when(as_condition(operands_[0], "`when`"))
                                  : scopes.open_otherwise();

@@ -31,6 +31,7 @@ class KILN_API TracedRegion {
   Kind kind_;
   Values operands_;
   Location where_;
+  bool opened_ = false;
   int scope_ = -1;
   size_t first_fingerprint_ = 0;
 };

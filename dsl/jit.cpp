@@ -65,8 +65,11 @@ class TracingSource : public VariantSource {
         where_(where) {}
 
   std::shared_ptr<const Variant> compile(const Request& request) const override {
+    // Tracing each loop twice shows a C++ variable that changes in it. A cached kernel has passed.
     if (request.checked) trace(request, true);
-    return finish(trace(request), request);
+    return finish(trace(request), request, [&] {
+      if (!request.checked) trace(request, true);
+    });
   }
 
   std::string ir(const Request& request) const override {
@@ -89,6 +92,7 @@ class TracingSource : public VariantSource {
           if (next == 0 || error.kind() != Error::Kind::bad_input) throw;
           left_out.push_back(error.what());
         }
+        if (Traced again; traced.module) trace(again, request, paths[next], true);
         for (size_t fork = paths[next].size(); fork < traced.choices.size(); ++fork) {
           paths.emplace_back(traced.choices.begin(),
                              traced.choices.begin() + static_cast<ptrdiff_t>(fork));
@@ -100,8 +104,9 @@ class TracingSource : public VariantSource {
       }
       const size_t first = variants.size();
       variants.resize(first + batch.size());
-      in_parallel(batch.size(),
-                  [&](size_t i) { variants[first + i] = finish(std::move(batch[i]), request); });
+      in_parallel(batch.size(), [&](size_t i) {
+        variants[first + i] = finish(std::move(batch[i]), request, [] {});
+      });
     }
     if (left_out.empty() || request.max_cluster > 0) return variants;
     auto warned = std::make_shared<Variant>(*variants[0]);
@@ -144,8 +149,12 @@ class TracingSource : public VariantSource {
     return traced;
   }
 
-  std::shared_ptr<const Variant> finish(Traced traced, const Request& request) const {
-    const auto run_compiler = [&] { return ir::compile(*traced.module, request.checked); };
+  std::shared_ptr<const Variant> finish(Traced traced, const Request& request,
+                                        llvm::function_ref<void()> before_compiling) const {
+    const auto run_compiler = [&] {
+      before_compiling();
+      return ir::compile(*traced.module, request.checked);
+    };
     // The assembler and libdevice are inside this library, and the trace names its target.
     static const std::string compiler =
         identity_of_library(reinterpret_cast<const void*>(&make_kernel));
@@ -195,6 +204,14 @@ Value scalar_parameter(int index, const Argument& otherwise) {
   return tracing().call.scalar(index, otherwise);
 }
 const Argument& constant_parameter(int index) { return tracing().call.constant(index); }
+
+void require_within(int index, int64_t low, int64_t high) {
+  const int64_t value = constant_parameter(index).integer;
+  if (value >= low && value <= high) return;
+  const TraceOptions& options = tracing().options;
+  throw Error(concat(options.name, ": ", options.parameters[index].name, " is ", value,
+                     ", but its type holds ", low, " to ", high));
+}
 
 Kernel make_kernel(std::string name, std::vector<Parameter> parameters,
                    const std::vector<ParameterName>& names, std::function<void()> body,

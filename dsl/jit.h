@@ -1,11 +1,13 @@
 #pragma once
 
+#include <limits>
 #include <optional>
 #include <string>
 #include <tuple>
 #include <utility>
 
 #include "kiln/dsl/abi.h"
+#include "kiln/dsl/returned.h"
 #include "kiln/dsl/tensor.h"
 #include "kiln/runtime/kernel.h"
 
@@ -37,6 +39,8 @@ KILN_API Kernel make_kernel(std::string name, std::vector<Parameter> parameters,
                             Location where = Location::current());
 /// Makes the kernel known to `--load` and `kiln.load`. `stamp` is its definer's own `abi_stamp`.
 KILN_API const Kernel& remember(const Kernel& kernel, const char* stamp);
+/// Refuses a call whose integer constant the parameter's C++ type cannot hold.
+KILN_API void require_within(int index, int64_t low, int64_t high);
 
 }  // namespace detail
 
@@ -70,6 +74,8 @@ struct ParameterOf {
     const Argument& value = constant_parameter(index);
     if constexpr (std::floating_point<T>)
       if (value.kind == Argument::Kind::real) return static_cast<T>(value.real);
+    if constexpr (std::integral<T> && !std::same_as<T, bool> && sizeof(T) < sizeof(int64_t))
+      require_within(index, std::numeric_limits<T>::min(), std::numeric_limits<T>::max());
     return static_cast<T>(value.integer);
   }
 };
@@ -117,7 +123,10 @@ Kernel bind(std::string name, std::function<Result(Parameters...)> function,
                          // Braces fix the order of evaluation.
                          std::tuple<std::tuple_element_t<i, Types>...> passed{
                              ParameterOf<std::tuple_element_t<i, Types>>::get(i)...};
-                         function(std::get<i>(passed)..., bound...);
+                         if constexpr (std::is_void_v<Result>)
+                           function(std::get<i>(passed)..., bound...);
+                         else
+                           check_returned(tensors_in(function(std::get<i>(passed)..., bound...)));
                        });
   }(std::make_index_sequence<sizeof...(Parameters) - sizeof...(Bound)>());
 }

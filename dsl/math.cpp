@@ -79,6 +79,23 @@ Value to_whole(const Operand& x, std::string_view mode) {
   return reals.round(reals.instruction(fmt::format("cvt.{}.{}", mode, name_of(reals.working)), {}));
 }
 
+/// Whether the division that left `rest` rounded up, as it does when it truncates below zero.
+Value is_past_floor(const Value& rest, const Value& divisor) {
+  return rest != 0 && (rest < 0) != (divisor < 0);
+}
+
+Value with_sign_of(const Value& sign, const Value& x) {
+  return map_elements(fmt::format("copysign.{} $0, $1, $2;", name_of(x.dtype())), x.dtype(),
+                      {sign, x});
+}
+
+/// As Python's `//`. It starts from the remainder, since `a / b` may round up to a whole number.
+Value floor_quotient(const Value& a, const Value& b) {
+  const Value rest = a % b, plain = a / b, near = (a - rest) / b - is_past_floor(rest, b);
+  const Value below = floor(near), whole = below + (near - below > 0.5);
+  return where(b == 0, plain, with_sign_of(plain, whole));
+}
+
 Value count_bits(const Operand& x, const char* name, const char* instruction) {
   Trace::at(x.where);
   if (!is_integer(x.dtype())) reject("{} needs integers, not {}", name, to_string(x));
@@ -116,14 +133,23 @@ Value cdiv(const Operand& a, const Operand& b) {
 }
 
 Value floor_div(const Operand& a, const Operand& b) {
-  if (is_float(common_type({a, b}))) return round((a - floor_mod(a, b)) / b);
-  const Value rest = a % b;
-  return a / b - (rest != 0 && (rest < 0) != (b < 0));
+  if (is_float(common_type({a, b}))) {
+    const Reals reals(a.where, {a, b});
+    return reals.round(floor_quotient(reals.values[0], reals.values[1]));
+  }
+  return a / b - is_past_floor(a % b, b);
 }
 
 Value floor_mod(const Operand& a, const Operand& b) {
-  const Value rest = a % b;
-  return where(rest != 0 && (rest < 0) != (b < 0), rest + b, rest);
+  const DType type = common_type({a, b});
+  if (!is_float(type)) {
+    const Value rest = a % b;
+    return where(is_past_floor(rest, b), rest + b, rest);
+  }
+  const Reals reals(a.where, {a, b});
+  const Value &divisor = reals.values[1], rest = reals.values[0] % divisor;
+  return reals.round(
+      with_sign_of(divisor, where(is_past_floor(rest, divisor), rest + divisor, rest)));
 }
 
 Value multiply_high(const Operand& a, const Operand& b) {

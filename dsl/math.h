@@ -21,8 +21,14 @@ struct MathOptions {
 /// As in `exp(x, fast)`.
 inline constexpr MathOptions fast{Rounding::approximate, true};
 
-/// Float to integer saturates, and NaN gives 0. To fp8 saturates. To bool is `x != 0`.
+/// Float to integer saturates, and NaN gives 0. A float that is too large becomes an infinity, or
+/// NaN in e4m3, which has none. To bool is `x != 0`.
 KILN_API Value cast(const Operand& x, DType type, Rounding rounding = Rounding::standard);
+struct Saturate {};
+inline constexpr Saturate saturate;
+/// As in `cast(x, e4m3, saturate)`: what is too large, even an infinity, becomes the type's nearest
+/// finite number. For fp8 this is the quicker cast.
+KILN_API Value cast(const Operand& x, DType type, Saturate);
 /// Where the sizes differ, the last axis shrinks or grows; low bits come first.
 KILN_API Value bitcast(const Operand& x, DType type);
 KILN_API Value where(const Operand& condition, const Operand& a, const Operand& b);

@@ -75,4 +75,6 @@ KILN_API Tensor shared(const Shape& shape, DType type, std::string_view name = "
 KILN_API Tensor shared(const Layout& layout, int swizzle_bytes, DType type,
                        std::string_view name = "shared", Location where = Location::current());
 
+KILN_RUN_TIME_EXTENT(Tensor shared(const Values&, DType, std::string_view = {}));
+
 }  // namespace kiln

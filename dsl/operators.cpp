@@ -92,6 +92,23 @@ void refuse_zero_divisor(const Operand& a, const Operand& b) {
   if (!is_float(a.dtype()) && constant_of(b) == 0) refuse_at(b.where, "integer division by zero");
 }
 
+// LLVM leaves a division by zero and a shift by too much undefined. The launch plan gives NumPy's
+// answers for them, and so must the device.
+
+bool is_on_host(const Value& x) {
+  return Trace::literal(x) || tracing().is_host(tracing().peek(x));
+}
+
+bool may_divide_by_zero(const Value& a, const Value& b) {
+  if (is_float(common_type({a, b})) || constant_of(b)) return false;
+  if (!is_on_host(b)) return true;
+  const HostRanges::Range range = tracing().range_of(tracing().peek(b));
+  return (!is_on_host(a) || is_unsigned(number_type(a, b))) &&
+         !(range.low > 0 && range.fits_32_bits());
+}
+
+Operand one_for_zero(const Operand& b) { return {where(b == 0, 1, b), b.where}; }
+
 /// The result has the left operand's type, as in C++.
 template <class Signed, class Unsigned, class Function>
 Value shift(const char* name, const Operand& a, const Operand& b, Function function) {
@@ -102,7 +119,22 @@ Value shift(const char* name, const Operand& a, const Operand& b, Function funct
   if (const int64_t count = constant_of(b).value_or(0); count < 0 || count >= bits)
     refuse_at(b.where, "a shift of {} bits by {}", bits, count);
   if (const std::optional<Value> known = on_literals(a, b, function)) return *known;
-  return binary<None, Signed, Unsigned>(name, a, b, is_float(b.dtype()) ? b.dtype() : type);
+  if (is_float(b.dtype())) return binary<None, Signed, Unsigned>(name, a, b, b.dtype());
+  // A count that is out of range must not come into range by losing its high bits.
+  const bool narrows = !constant_of(b) && size_of(b.dtype()) > size_of(type);
+  const Value count = narrows ? clamp(b, is_signed(b.dtype()) ? -1 : 0, bits) : Value(b);
+  if (constant_of(b) || is_float(type) || (is_on_host(a) && is_on_host(b) && is_signed(type)))
+    return binary<None, Signed, Unsigned>(name, a, count, type);
+  const Value distance = cast(count, unsigned_of_size(size_of(type)));
+  if (std::same_as<Signed, arith::ShRSIOp> && is_signed(type))
+    return binary<None, Signed>(name, a, minimum(distance, bits - 1), type);
+  return where(distance < bits, binary<None, Signed, Unsigned>(name, a, count, type), 0);
+}
+
+bool overflows(double number, DType type) {
+  uint64_t element = 0;
+  encode(type, number, &element);
+  return !std::isfinite(decode(type, &element));
 }
 
 template <class Function>
@@ -113,7 +145,12 @@ Value compare(const char* name, const Operand& a, const Operand& b, Function fun
   if (const std::optional<Value> known = on_literals(a, b, function)) return *known;
   Trace& trace = tracing();
   const DType type = number_type(a, b);
-  const auto x = unified({cast(a, type), cast(b, type)}, working_type(type), name);
+  // A number that is too large for a narrow float keeps its size, as it does in arithmetic.
+  const auto operand = [&](const Value& v) {
+    const std::optional<Literal> number = Trace::literal(v);
+    return cast(v, number && overflows(number->real, type) ? working_type(type) : type);
+  };
+  const auto x = unified({operand(a), operand(b)}, working_type(type), name);
   return trace.wrap(is_float(type) ? trace.compute<arith::CmpFOp>(real, x[0], x[1])
                                    : trace.compute<arith::CmpIOp>(
                                          is_signed(type) ? with_sign : without, x[0], x[1]),
@@ -142,7 +179,11 @@ Value operator*(const Operand& a, const Operand& b) {
 
 Value operator/(const Operand& a, const Operand& b) {
   refuse_zero_divisor(a, b);
-  return arithmetic<arith::DivFOp, arith::DivSIOp, arith::DivUIOp>("/", a, b, std::divides());
+  const auto divided_by = [&](const Operand& divisor) {
+    return arithmetic<arith::DivFOp, arith::DivSIOp, arith::DivUIOp>("/", a, divisor,
+                                                                     std::divides());
+  };
+  return may_divide_by_zero(a, b) ? where(b == 0, 0, divided_by(one_for_zero(b))) : divided_by(b);
 }
 
 Value operator%(const Operand& a, const Operand& b) {
@@ -150,7 +191,8 @@ Value operator%(const Operand& a, const Operand& b) {
   refuse_zero_divisor(a, b);
   const DType type = common_type({a, b}), working = working_type(type);
   if (!is_float(type))
-    return arithmetic<None, arith::RemSIOp, arith::RemUIOp>("%", a, b, std::modulus());
+    return arithmetic<None, arith::RemSIOp, arith::RemUIOp>(
+        "%", a, may_divide_by_zero(a, b) ? one_for_zero(b) : b, std::modulus());
   return cast(map_elements(type == f64 ? "__nv_fmod" : "__nv_fmodf", working,
                            {cast(a, working), cast(b, working)}),
               type);

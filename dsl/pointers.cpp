@@ -66,9 +66,8 @@ Tensor tensor_at(const Operand& address, DType type, const Values& shape, const 
     for (const Value& value : values) checked.push_back(as_index(value, "tensor_at"));
     return checked;
   };
-  // All such tensors may overlap each other.
-  constexpr int resource = max_arguments + max_workspaces;
-  return global_tensor(type, cast(address, i64), indices(shape), indices(strides), resource);
+  return global_tensor(type, cast(address, i64), indices(shape), indices(strides),
+                       addressed_resource);
 }
 
 }  // namespace kiln

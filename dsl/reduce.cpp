@@ -198,8 +198,13 @@ Value cumprod(const Operand& x, int axis, bool reverse) {
 }
 
 Value lowest(DType type, Location where) {
-  return cast({type == boolean ? 0 : -infinity, where}, type);
+  const Operand least(type == boolean ? 0 : -infinity, where);
+  return type == e4m3 ? cast(least, type, saturate) : cast(least, type);
 }
-Value highest(DType type, Location where) { return cast({infinity, where}, type); }
+
+Value highest(DType type, Location where) {
+  const Operand most(infinity, where);
+  return type == e4m3 ? cast(most, type, saturate) : cast(most, type);
+}
 
 }  // namespace kiln

@@ -39,4 +39,13 @@ KILN_API Value flip(const Operand& x, int axis);
 /// As NumPy's. An index out of range gives 0.
 KILN_API Value take_along_axis(const Operand& x, const Operand& indices, int axis);
 
+KILN_RUN_TIME_EXTENT(Value full(const Values&, const Operand&, DType));
+KILN_RUN_TIME_EXTENT(Value zeros(const Values&, DType));
+KILN_RUN_TIME_EXTENT(Value ones(const Values&, DType));
+KILN_RUN_TIME_EXTENT(Value arange(const Value&));
+KILN_RUN_TIME_EXTENT(Value iota(const Values&, int));
+KILN_RUN_TIME_EXTENT(Value reshape(const Operand&, const Values&));
+KILN_RUN_TIME_EXTENT(Value broadcast_to(const Operand&, const Values&));
+KILN_RUN_TIME_EXTENT(Value slice(const Operand&, int, const Operand&, const Value&));
+
 }  // namespace kiln

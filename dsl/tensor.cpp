@@ -66,6 +66,16 @@ std::optional<Value> merged_stride(llvm::ArrayRef<Dimension> parts, const Value&
 
 }  // namespace
 
+Tensor& Tensor::operator=(const Tensor& other) & {
+  if (this == &other) return *this;
+  if (conditional_region() > declared_in_)
+    reject(
+        "a Tensor from outside this `range` or `when` is assigned inside it\n"
+        "  keep the view's place in a Var, and make the view where it is used");
+  state_ = other.state_;
+  return *this;
+}
+
 const TensorState& Tensor::state() const {
   if (!state_) reject("this uses a Tensor that was never given a value");
   return *state_;
@@ -140,7 +150,7 @@ Tensor Tensor::slice(int axis, const Operand& begin, const Operand& count) const
   const Value first = as_index(begin, "slice"), extent = as_index(count, "slice");
   // What the host can place becomes a tensor of its own, which TMA can have a map of.
   if (view.is_global() && !part.space && part.is_whole() &&
-      tracing().call.holds(first >= 0 && extent >= 0 && first + extent <= part.length)) {
+      tracing().call.holds(first >= 0 && extent >= 0 && extent <= part.length - first)) {
     view.address = view.address + cast(first, i64) * part.stride * size_of(view.dtype);
     view.aligned = false;
     part = Dimension::whole(extent, part.stride, part.axis);
@@ -151,7 +161,8 @@ Tensor Tensor::slice(int axis, const Operand& begin, const Operand& count) const
   part.base = part.origin;
   if (view.is_global()) {
     part.begin = maximum(part.begin, part.origin);
-    part.end = maximum(minimum(part.end, part.origin + extent), part.begin);
+    // In this order, a count that stands for "all the rest" cannot overflow.
+    part.end = maximum(part.origin + minimum(part.end - part.origin, extent), part.begin);
   }
   return make_tensor(view);
 }

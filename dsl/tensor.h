@@ -16,6 +16,17 @@ class KILN_API Tensor {
  public:
   Tensor() = default;
   explicit Tensor(std::shared_ptr<const detail::TensorState> state) : state_(std::move(state)) {}
+  Tensor(const Tensor& other) : state_(other.state_) {}
+  /// Makes this variable name another view; it writes no memory. An error inside a `range` or
+  /// `when` that the variable was declared outside of.
+  Tensor& operator=(const Tensor& other) &;
+  ~Tensor() = default;
+
+  KILN_MISTAKE(
+      "assigning to a view writes no memory; use store(view, load(other)) or store(view, value)",
+      void operator=(detail::Anything) const);
+  KILN_MISTAKE("a view cannot be added to; use store(view, load(view) + value), or atomic_add",
+               void operator+=(detail::Anything) const);
 
   DType dtype() const;
   int rank() const;
@@ -35,6 +46,8 @@ class KILN_API Tensor {
   /// Like `tile`, but from any element. It may reach past the edges on either side.
   Tensor window(const Shape& shape, const Values& origin,
                 Location where = Location::current()) const;
+  KILN_RUN_TIME_EXTENT(Tensor tile(const Values&, const Values&) const);
+  KILN_RUN_TIME_EXTENT(Tensor window(const Values&, const Values&) const);
   /// `count` elements of `axis`. Its ends become edges; they may be values loaded on the device.
   Tensor slice(int axis, const Operand& begin, const Operand& count) const;
   /// Drops `axis`, at `index`.
@@ -67,10 +80,13 @@ class KILN_API Tensor {
   /// Promises that each run of this window along the axis of stride 1 starts on a 16-byte boundary.
   Tensor assume_aligned() const;
 
+  /// False for a default-constructed tensor.
+  bool defined() const { return state_ != nullptr; }
   const detail::TensorState& state() const;
 
  private:
   std::shared_ptr<const detail::TensorState> state_;
+  int declared_in_ = detail::conditional_region();
 };
 
 /// The shape that two shapes broadcast to. A call whose shapes do not is refused.

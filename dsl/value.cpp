@@ -7,9 +7,11 @@ namespace kiln {
 
 using namespace detail;
 
-namespace {
+int detail::conditional_region() {
+  return Trace::active() ? Trace::active()->scopes.conditional_id() : 0;
+}
 
-int conditional_id() { return Trace::active() ? Trace::active()->scopes.conditional_id() : 0; }
+namespace {
 
 Trace& trace_of_var(uint64_t serial, Location where) {
   Trace& trace = Trace::at(where);
@@ -20,18 +22,18 @@ Trace& trace_of_var(uint64_t serial, Location where) {
 
 }  // namespace
 
-Value::Value() : declared_in_(conditional_id()) {}
+Value::Value() : declared_in_(conditional_region()) {}
 
 Value::Value(const Value& other)
     : kind_(other.kind_),
       integer_(other.integer_),
       real_(other.real_),
       trace_(other.trace_),
-      declared_in_(conditional_id()) {}
+      declared_in_(conditional_region()) {}
 
-Value& Value::operator=(const Value& other) {
+Value& Value::operator=(const Value& other) & {
   if (this == &other) return *this;
-  if (conditional_id() > declared_in_)
+  if (conditional_region() > declared_in_)
     reject(
         "a Value from outside this `range` or `when` is assigned inside it\n  declare it as a Var");
   kind_ = other.kind_;

@@ -8,7 +8,14 @@
 #include <type_traits>
 #include <vector>
 
+#include "kiln/dsl/mistake.h"
 #include "kiln/runtime/dtype.h"
+
+#define KILN_NOT_A_CONDITION                                                                \
+  KILN_MISTAKE(                                                                             \
+      "C++ cannot test a traced value; branch with `when`, loop with `range`, select with " \
+      "`where`, or on the host use `choose`",                                               \
+      explicit operator bool() const)
 
 namespace kiln {
 
@@ -24,6 +31,8 @@ namespace detail {
 class Trace;
 template <class T>
 concept Number = std::is_arithmetic_v<T>;
+/// The innermost traced region that may run other than once; 0 if there is none.
+KILN_API int conditional_region();
 }  // namespace detail
 
 /// An immutable scalar or tile of the kernel being traced. A C++ number converts to a literal,
@@ -41,8 +50,15 @@ class KILN_API Value {
   }
   Value(const Value& other);
   /// An error inside a `range` or `when` that this object was declared outside of: use `Var`.
-  Value& operator=(const Value& other);
+  Value& operator=(const Value& other) &;
   ~Value() = default;
+
+  KILN_MISTAKE(
+      "this assigns to a temporary Value; write memory with `store`, or replace a part of a tile "
+      "with `insert`",
+      void operator=(detail::Anything) &&);
+  KILN_MISTAKE("a Value cannot change; declare a Var", void operator+=(detail::Anything) const);
+  KILN_NOT_A_CONDITION;
 
   /// False for a default-constructed value, which stands for an option left out.
   bool defined() const { return kind_ != Kind::none; }
@@ -99,6 +115,7 @@ class KILN_API Var {
   Var& operator*=(const Operand& value);
   Var& operator^=(const Operand& value);
   operator Value() const;
+  KILN_NOT_A_CONDITION;
 
   DType dtype() const { return Value(*this).dtype(); }
   Shape shape() const { return Value(*this).shape(); }
@@ -132,4 +149,29 @@ KILN_API Value operator-(const Operand& x);
 KILN_API Value operator~(const Operand& x);
 KILN_API Value operator!(const Operand& x);
 
+namespace detail {
+template <class T>
+concept Traced = std::derived_from<T, Value> || std::same_as<T, Var>;
+}  // namespace detail
+
+// C++'s own `&&`, `||` and `!` would tie with those above, through the conversion to bool that
+// catches `if (value)`. These match more closely.
+Value operator&&(const detail::Traced auto& a, const Operand& b) { return Operand(a) && b; }
+Value operator||(const detail::Traced auto& a, const Operand& b) { return Operand(a) || b; }
+Value operator&&(const detail::Traced auto& a, detail::Number auto b) {
+  return Operand(a) && Operand(b);
+}
+Value operator||(const detail::Traced auto& a, detail::Number auto b) {
+  return Operand(a) || Operand(b);
+}
+Value operator&&(detail::Number auto a, const detail::Traced auto& b) {
+  return Operand(a) && Operand(b);
+}
+Value operator||(detail::Number auto a, const detail::Traced auto& b) {
+  return Operand(a) || Operand(b);
+}
+Value operator!(const detail::Traced auto& x) { return !Operand(x); }
+
 }  // namespace kiln
+
+#undef KILN_NOT_A_CONDITION

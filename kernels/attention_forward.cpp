@@ -181,7 +181,7 @@ void attend_by_warpgroups(const Problem& p, const Attended& result) {
           const Value exact = softmax.weigh(logits);
           if (in_flight) out = finish(pending_sums, normaliser);
           if (factor.defined()) out = rescaled(out, factor);
-          weights = cast(type == e4m3 ? in_factor_order(exact) : exact, type);
+          weights = type == e4m3 ? cast(in_factor_order(exact), type, saturate) : cast(exact, type);
         };
         step(last, true);
         old_index = job[0], old_head = job[1], old_query = query;

@@ -43,8 +43,8 @@ Tensor copy_kernel(Tensor x) {
   return unary(x, x.dtype(), [](const Value& v) { return v; });
 }
 
-Tensor cast_kernel(Tensor x, DType type) {
-  return unary(x, type, [](const Value& v) { return v; });
+Tensor cast_kernel(Tensor x, DType type, bool saturating) {
+  return unary(x, type, [=](const Value& v) { return saturating ? cast(v, type, saturate) : v; });
 }
 
 Tensor add_kernel(Tensor x, Tensor y) {
@@ -152,7 +152,7 @@ Tensor rope(Tensor x, Tensor cos, Tensor sin, bool interleaved) {
 
 void add_elementwise_kernels(std::vector<Kernel>& library) {
   library.push_back(define("add", add_kernel, {"x", "y"}));
-  library.push_back(define("cast", cast_kernel, {"x", {"to", f32}}));
+  library.push_back(define("cast", cast_kernel, {"x", {"to", f32}, {"saturate", false}}));
   library.push_back(define("copy", copy_kernel, {"x"}));
   library.push_back(define("dropout", dropout, {"x", {"p", 0.5}, "seed"}));
   library.push_back(define("gelu", gelu, {"x", {"approximate", false}}));

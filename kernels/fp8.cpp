@@ -128,7 +128,7 @@ void quantize_whole(const Tensor& x, const Tensor& q, const Tensor& scale) {
   launch({.grid = maximum(tiles, 1), .warps = 8}, [&] {
     // Backward, so that it starts on what the first launch left in L2.
     const Value i = block_count() - 1 - block(), factor = scale_for(load(greatest), q.dtype());
-    store(q.flatten().tile({tile}, {i}), cast(chunk(i) * (1 / factor), q.dtype()));
+    store(q.flatten().tile({tile}, {i}), cast(chunk(i) * (1 / factor), q.dtype(), saturate));
     for (auto _ : when(i == 0)) store(scale[0][0], factor);
   });
 }
@@ -137,7 +137,7 @@ void quantize_rows(const Tensor& x, const Tensor& q, const Tensor& scale) {
   for_rows(x, -1, [&](Rows& rows) {
     const auto v = [&] { return widen(rows.load(x)); };
     const Value factor = scale_for(rows.max([&] { return abs(v()); }), q.dtype());
-    rows.store(q, [&] { return v() * (1 / factor); });
+    rows.store(q, [&] { return cast(v() * (1 / factor), q.dtype(), saturate); });
     rows.store_each(scale.select(1, 0), factor);
   });
 }
@@ -149,7 +149,7 @@ void quantize_blocks(const Tensor& x, const Tensor& q, const Tensor& scale, bool
     const Values at{block() / columns, block() % columns};
     const Value v = widen(load(x.tile(shape, at)));
     const Value factor = scale_for(max(abs(v), square ? Axes() : 1, keep_dims), q.dtype());
-    store(q.tile(shape, at), cast(v * (1 / factor), q.dtype()));
+    store(q.tile(shape, at), cast(v * (1 / factor), q.dtype(), saturate));
     store(scale.tile(factor.shape(), at), factor);
   });
 }

@@ -17,19 +17,19 @@ constexpr std::array<std::string_view, 16> names = {"bool", "i8",   "i16",  "i32
 /// A float format narrower than f32. Codes leave out the sign bit.
 struct Format {
   int exponent_bits, mantissa_bits;
-  uint32_t largest;   ///< The largest finite code.
-  uint32_t overflow;  ///< What larger values become.
+  uint32_t largest;  ///< The largest finite code. The next is infinity, or else NaN.
   bool has_infinity;
+  bool ties_away = false;  ///< From zero, as the GPU rounds to tf32; else to even.
 
   int min_exponent() const { return 2 - (1 << (exponent_bits - 1)); }
   uint32_t sign_bit() const { return 1U << (exponent_bits + mantissa_bits); }
 };
 
-constexpr Format half{5, 10, 0x7bff, 0x7c00, true};
-constexpr Format bfloat{8, 7, 0x7f7f, 0x7f80, true};
-constexpr Format tensor_float{8, 10, 0x3fbff, 0x3fc00, true};
-constexpr Format fp8_e4m3{4, 3, 0x7e, 0x7e, false};
-constexpr Format fp8_e5m2{5, 2, 0x7b, 0x7b, true};
+constexpr Format half{5, 10, 0x7bff, true};
+constexpr Format bfloat{8, 7, 0x7f7f, true};
+constexpr Format tensor_float{8, 10, 0x3fbff, true, true};
+constexpr Format fp8_e4m3{4, 3, 0x7e, false};
+constexpr Format fp8_e5m2{5, 2, 0x7b, true};
 constexpr int tf32_padding = 13;
 
 // Straight from the double: going through float would round twice.
@@ -42,12 +42,12 @@ uint32_t narrow(const Format& format, double value) {
   const int dropped = 52 - format.mantissa_bits + std::max(0, -above_subnormal);
   if (dropped > 53) return sign;
   const uint64_t significand = (bits & ((1ULL << 52) - 1)) | (1ULL << 52);
-  const uint64_t odd = (significand >> dropped) & 1;
-  const uint64_t rounded = (significand + (1ULL << (dropped - 1)) - 1 + odd) >> dropped;
+  const uint64_t tie_up = format.ties_away ? 1 : (significand >> dropped) & 1;
+  const uint64_t rounded = (significand + (1ULL << (dropped - 1)) - 1 + tie_up) >> dropped;
   // The leading one, and any carry from rounding, add themselves to the exponent field.
   const uint64_t code =
       (static_cast<uint64_t>(std::max(0, above_subnormal)) << format.mantissa_bits) + rounded;
-  return sign | (code > format.largest ? format.overflow : static_cast<uint32_t>(code));
+  return sign | static_cast<uint32_t>(std::min<uint64_t>(code, format.largest + 1));
 }
 
 double widen(const Format& format, uint32_t bits) {

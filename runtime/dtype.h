@@ -56,7 +56,7 @@ constexpr bool is_float(DType type) { return type >= f16; }
 KILN_API std::string_view name_of(DType type);
 KILN_API std::optional<DType> dtype_named(std::string_view name);
 
-/// Writes `value` as one element. Floats round to nearest even; fp8 saturates.
+/// Writes `value` as one element, converted as by the language's `cast`.
 KILN_API void encode(DType type, double value, void* element);
 KILN_API double decode(DType type, const void* element);
 

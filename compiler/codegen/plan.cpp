@@ -23,7 +23,7 @@ ExprId Expressions::of(Value value) {
   // Every value is held sign-extended to 64 bits, and a bool as 0 or 1.
   auto overflow = dyn_cast<arith::ArithIntegerOverflowFlagsInterface>(op);
   auto argument = dyn_cast<ArgumentOp>(op);
-  if ((overflow && !overflow.hasNoSignedWrap()) ||
+  if ((overflow && !overflow.hasNoSignedWrap()) || isa<WrapOp>(op) ||
       (argument && argument.getField() == Field::scalar))
     id = wrapped(id, value.getType());
   return known_[value] = id;
@@ -95,7 +95,8 @@ ExprId Expressions::translate(Operation* op) {
       .Case<arith::ShLIOp>(binary(shift_left))
       .Case<arith::ShRSIOp>(binary(shift_right))
       .Case([&](arith::SelectOp) { return this->add({Expr::Op::select, x[0], x[1], x[2]}); })
-      .Case<arith::ExtSIOp, arith::ExtUIOp, arith::TruncIOp, AssumeOp>([&](auto) { return x[0]; })
+      .Case<arith::ExtSIOp, arith::ExtUIOp, arith::TruncIOp, WrapOp, AssumeOp>(
+          [&](auto) { return x[0]; })
       .Case([&](arith::CmpIOp compare) {
         using enum arith::CmpIPredicate;
         const arith::CmpIPredicate kind = compare.getPredicate();

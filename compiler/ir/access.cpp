@@ -108,14 +108,6 @@ bool fits_im2col(const Access& access) {
   });
 }
 
-bool is_never_negative(Value value) {
-  if (const std::optional<int64_t> known = constant_of(value)) return *known >= 0;
-  if (auto greater = value.getDefiningOp<arith::MaxSIOp>())
-    return constant_of(greater.getLhs()) == 0 || constant_of(greater.getRhs()) == 0;
-  auto sum = value.getDefiningOp<arith::AddIOp>();
-  return sum && constant_of(sum.getRhs()).value_or(-1) >= 0 && is_never_negative(sum.getLhs());
-}
-
 /// A map with two more axes can cut a tile's rows off at any end, but not at a beginning too.
 bool can_end_early(const Access& access, int root_axis) {
   const int along = access.axis_along(root_axis);

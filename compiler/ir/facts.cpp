@@ -54,7 +54,7 @@ int64_t multiple_within(Value value, int depth) {
             arith::OrIOp, arith::XOrIOp>([&](auto) { return std::min(operand(0), operand(1)); })
       .Case([&](arith::AndIOp) { return std::max(operand(0), operand(1)); })
       .Case([&](arith::SelectOp) { return std::min(operand(1), operand(2)); })
-      .Case<arith::ExtSIOp, arith::ExtUIOp, arith::TruncIOp, arith::ShLIOp>(
+      .Case<arith::ExtSIOp, arith::ExtUIOp, arith::TruncIOp, arith::ShLIOp, WrapOp>(
           [&](auto) { return operand(0); })
       .Default([](Operation*) { return 1; });
 }
@@ -78,6 +78,14 @@ bool is_multiple_of(Value value, int64_t divisor) {
   return divides_within(divisor, value, search_depth);
 }
 
+bool is_never_negative(Value value) {
+  if (const std::optional<int64_t> known = constant_of(value)) return *known >= 0;
+  if (auto greater = value.getDefiningOp<arith::MaxSIOp>())
+    return constant_of(greater.getLhs()) == 0 || constant_of(greater.getRhs()) == 0;
+  auto sum = value.getDefiningOp<arith::AddIOp>();
+  return sum && constant_of(sum.getRhs()).value_or(-1) >= 0 && is_never_negative(sum.getLhs());
+}
+
 bool is_host_operation(Operation* op) {
   if (op->getNumResults() != 1 || !isa<IntegerType>(op->getResult(0).getType())) return false;
   if (auto compare = dyn_cast<arith::CmpIOp>(op))
@@ -88,8 +96,8 @@ bool is_host_operation(Operation* op) {
   return isa<arith::ConstantOp, arith::AddIOp, arith::SubIOp, arith::MulIOp, arith::DivSIOp,
              arith::RemSIOp, arith::MinSIOp, arith::MaxSIOp, arith::AndIOp, arith::OrIOp,
              arith::XOrIOp, arith::ShLIOp, arith::ShRSIOp, arith::SelectOp, arith::ExtSIOp,
-             arith::TruncIOp, AssumeOp, ArgumentOp, FormulaOp, QueryOp, WorkspaceOp, TensorMapOp>(
-      op);
+             arith::TruncIOp, WrapOp, AssumeOp, ArgumentOp, FormulaOp, QueryOp, WorkspaceOp,
+             TensorMapOp>(op);
 }
 
 bool is_host_value(Value value) {

@@ -27,6 +27,7 @@ std::optional<int64_t> constant_of(Value value);
 /// A power of two, at most 2^20, that divides the integer `value`.
 int64_t known_multiple(Value value);
 bool is_multiple_of(Value value, int64_t divisor);
+bool is_never_negative(Value value);
 /// Whether a launch plan can evaluate `op`, given its operands.
 bool is_host_operation(Operation* op);
 /// Whether `value` is computed by the launch plan.

@@ -117,6 +117,13 @@ def DispatchOp : Kiln_Op<"dispatch", [AttrSizedOperandSegments]> {
   }];
 }
 
+def WrapOp : Kiln_Op<"wrap", [Pure, AllTypesMatch<["value", "result"]>]> {
+  let summary = "A host value as the device sees it. The host may hold an i32 in 64 bits";
+  let arguments = (ins I32:$value);
+  let results = (outs I32:$result);
+  let assemblyFormat = "$value attr-dict `:` type($value)";
+}
+
 def AssumeOp : Kiln_Op<"assume", [Pure, AllTypesMatch<["value", "result"]>]> {
   let summary = "The same integer, promised to be a multiple of `multiple`";
   let arguments = (ins AnySignlessInteger:$value, I64Attr:$multiple);

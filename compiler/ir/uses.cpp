@@ -36,6 +36,21 @@ SmallVector<Touch> touches_on(Value root, LaunchOp launch) {
   return found;
 }
 
+bool is_constant(GlobalOp tensor, LaunchOp launch) {
+  const auto is_load = [](Operation* op) {
+    return isa<AtomicOp>(op) && cast<AtomicOp>(op).getUpdate() == Update::load;
+  };
+  // A flag that the launch only watches is set from outside, perhaps to say that an input is ready.
+  const bool is_signalled = llvm::any_of(collect<AtomicOp>(launch), [&](AtomicOp op) {
+    GlobalOp flag = Access(op.getWindow()).global;
+    return flag && is_load(op) && llvm::all_of(touches_on(flag, launch), [&](const Touch& touch) {
+             return !touch.writes || is_load(touch.op);
+           });
+  });
+  return !is_signalled &&
+         llvm::none_of(touches_on(tensor, launch), [](const Touch& touch) { return touch.writes; });
+}
+
 std::optional<int> fixed_inner_axis(AllocOp alloc) {
   if (alloc.getStorage()) return Storage(alloc).inner_axis();
   for (const Touch& touch : touches_on(alloc, alloc->getParentOfType<LaunchOp>())) {

@@ -20,6 +20,10 @@ SmallVector<Touch, 2> touches_of(Operation* op);
 /// Every access to a shared tensor, or to any global tensor of the same resource in this launch.
 SmallVector<Touch> touches_on(Value root, LaunchOp launch);
 
+/// Whether a global tensor stays the same while the launch runs, so that it may be read early, and
+/// past the cache's coherence.
+bool is_constant(GlobalOp tensor, LaunchOp launch);
+
 /// The axis of a shared tensor that has, or that its copies need to have, stride 1.
 std::optional<int> fixed_inner_axis(AllocOp alloc);
 /// The bytes that the launch's shared tensors take so far, before any are overlaid.

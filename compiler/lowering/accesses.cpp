@@ -24,9 +24,7 @@ class Transfer {
     }
     if (access_.global) {
       policy_ = at.cache_policy(caching);
-      if (!stores_ &&
-          llvm::none_of(touches_on(access_.global, at.launch), [](auto& t) { return t.writes; }) &&
-          !at.launch.getDependent())
+      if (!stores_ && is_constant(access_.global, at.launch) && !at.launch.getDependent())
         modifiers_ = ".nc";
       if (caching == Caching::streaming || caching == Caching::bypass_l1)
         modifiers_ += ".L1::no_allocate";

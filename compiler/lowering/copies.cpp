@@ -72,6 +72,14 @@ int early_end(Access global) {
   return -1;
 }
 
+/// The type of the elements that a bulk reduction adds.
+std::string sum_type(const Access& global) {
+  const Type type = global.element;
+  return isa<IntegerType>(type) ? fmt::format("u{}", 8 * global.bytes)
+         : type.isBF16()        ? "bf16"
+                                : fmt::format("f{}", 8 * global.bytes);
+}
+
 Value tensor_map_for(Lowering& at, CopyOp op, const Access& global, ArrayRef<int> order,
                      const Boxes& boxes, int swizzle) {
   Emitter host(at.launch);
@@ -100,21 +108,34 @@ Value tensor_map_for(Lowering& at, CopyOp op, const Access& global, ArrayRef<int
     box[1] = static_cast<int>(boxes.rows);
   }
   // Only a sum looks at the elements.
-  const Type type = global.element;
-  const std::string dtype = !op.getAdd() || isa<IntegerType>(type)
-                                ? fmt::format("u{}", 8 * global.bytes)
-                            : type.isBF16() ? "bf16"
-                                            : fmt::format("f{}", 8 * global.bytes);
+  const std::string dtype = op.getAdd() ? sum_type(global) : fmt::format("u{}", 8 * global.bytes);
   auto map = TensorMapOp::create(host, op.getLoc(), host.getI64Type(), tensor.getAddress(), extents,
                                  strides, dtype, box, swizzle, sweeps);
-  for (Value earlier : at.tensor_maps) {
+  for (Value earlier : at.tensor_maps.keys()) {
     if (succeeded(computed_alike(earlier, map))) {
       map.erase();
       return earlier;
     }
   }
-  at.tensor_maps.insert(map);
+  Value filled;
+  for (const Value extent : tensor.getExtents())
+    filled = host.both(filled, host.make<arith::CmpIOp>(arith::CmpIPredicate::sgt, extent,
+                                                        host.zero(extent.getType())));
+  at.tensor_maps[map] = host.negate(filled);
   return map;
+}
+
+/// Past the end of any axis that TMA is used on, with room to add a tile's extent.
+constexpr int64_t outside = (int64_t{1} << 31) - (int64_t{1} << 24);
+
+/// TMA's coordinates have 32 bits. One that has more must not wrap around into the tensor.
+Value narrowed(Lowering& at, Value coordinate) {
+  const Type type = coordinate.getType();
+  if (type.isInteger(32)) return coordinate;
+  return at.resize(
+      at.make<arith::MinSIOp>(at.make<arith::MaxSIOp>(coordinate, at.constant(type, -outside)),
+                              at.constant(type, outside)),
+      at.getI32Type());
 }
 
 void issue_tma(Lowering& at, CopyOp op, const Access& global, const Access& shared, bool loads) {
@@ -125,6 +146,15 @@ void issue_tma(Lowering& at, CopyOp op, const Access& global, const Access& shar
   const Value map = tensor_map_for(at, op, global, order, boxes, storage.swizzle());
 
   Access from = global, to = shared;
+  for (auto [axis, origin] : llvm::enumerate(from.origin)) {
+    origin = narrowed(at, origin);
+    // A store may not have a negative coordinate, so such a tile is moved past the other end.
+    if (!loads && !is_never_negative(global.origin[axis]))
+      origin = at.make<arith::MinUIOp>(origin, at.i32(outside));
+  }
+  // No map is empty. The runtime gives an empty tensor one whose rows are one element long.
+  from.origin[order.front()] =
+      at.select(at.tensor_maps[map], at.i32(16), from.origin[order.front()]);
   const bool multicast = blocks > 1 && (boxes.across % blocks == 0 || boxes.down % blocks == 0);
   if (multicast) {
     const bool by_columns = boxes.across % blocks == 0;
@@ -139,12 +169,12 @@ void issue_tma(Lowering& at, CopyOp op, const Access& global, const Access& shar
   Registers more_coordinates;
   if (const int axis = early_end(global); axis >= 0) {
     Value& origin = from.origin[axis];
-    const Value left = at.sub(from.window.getEnd()[axis], origin);
-    const Value inside =
-        at.make<arith::MinSIOp>(at.make<arith::MaxSIOp>(left, at.zero(left.getType())),
-                                at.constant(left.getType(), global.shape[boxes.outer]));
-    more_coordinates = {at.resize(at.add(at.add(origin, inside), -1), at.getI32Type()),
-                        at.i32(far - 1)};
+    const Value left = at.sub(at.resize(from.window.getEnd()[axis], at.getI32Type()), origin);
+    const Value inside = at.make<arith::MinSIOp>(at.make<arith::MaxSIOp>(left, at.i32(0)),
+                                                 at.i32(global.shape[boxes.outer]));
+    // With no row inside, any coordinate will do that is not negative.
+    const Value last_row = at.make<arith::MaxSIOp>(at.add(at.add(origin, inside), -1), at.i32(0));
+    more_coordinates = {last_row, at.i32(far - 1)};
     origin = at.sub(at.i32(far), inside);
   }
   const Value address = unswizzled_address(at, to), policy = at.cache_policy(op.getCaching());
@@ -202,7 +232,51 @@ void issue_tma(Lowering& at, CopyOp op, const Access& global, const Access& shar
     if (policy) append(".L2::cache_hint", policy);
     at.ptx(opcode + " " + text + ";", {}, operands);
   }
-  if (!loads) at.ptx("cp.async.bulk.commit_group;");
+}
+
+/// Whether the tile may start before the tensor and still reach into it; null if it cannot.
+Value straddles_start(Lowering& at, const Access& global) {
+  Value none;
+  for (auto [axis, extent] : llvm::zip(global.axes, global.shape)) {
+    if (extent == 1) continue;
+    const Value origin = global.origin[axis];
+    if (!is_never_negative(origin) && !is_multiple_of(origin, extent))
+      none = at.both(none, at.negate(at.below(at.add(origin, extent), extent)));
+  }
+  return none ? at.negate(none) : none;
+}
+
+/// Stores a tile that a tensor map cannot, as bulk copies of 16 bytes. These join the same group,
+/// so nothing else needs to know which way a tile went.
+void store_in_chunks(Lowering& at, CopyOp op, const Access& global, const Access& shared) {
+  const int inner = global.contiguous_axis();
+  const int64_t run = 16 / global.bytes, across = global.shape[inner] / run;
+  auto loop =
+      scf::ForOp::create(at, at.where, at.i32(0), at.i32(product(global.shape) / run), at.i32(1));
+  const OpBuilder::InsertionGuard guard(at);
+  at.setInsertionPointToStart(loop.getBody());
+  SmallVector<Value> first;
+  for (auto [axis, extent] : llvm::enumerate(global.shape))
+    first.push_back(static_cast<int>(axis) == inner
+                        ? at.mul(at.rem(loop.getInductionVar(), across), run)
+                    : extent > 1 ? at.div(loop.getInductionVar(), across)
+                                 : at.i32(0));
+  const Point here(global.rank(), 0);
+  Addresses to(at, global, first);
+  const Place destination = to.place(here), source = Addresses(at, shared, first).place(here);
+  const std::string sum =
+      fmt::format(".add{}.{}", global.bytes == 2 ? ".noftz" : "", sum_type(global));
+  at.ptx(fmt::format("cp{}.async.bulk.global.shared::cta.bulk_group{} [$0 + {}], [$1 + {}], 16;",
+                     op.getAdd() ? ".reduce" : "", op.getAdd() ? sum : "", destination.offset,
+                     source.offset),
+         {}, {destination.base, source.base}, {to.inside(here)});
+}
+
+void store_by_tma(Lowering& at, CopyOp op, const Access& global, const Access& shared) {
+  issue_tma(at, op, global, shared, false);
+  if (const Value straddles = straddles_start(at, global))
+    at.when(straddles, [&] { store_in_chunks(at, op, global, shared); });
+  at.ptx("cp.async.bulk.commit_group;");
 }
 
 void lower_cp_async(Lowering& at, CopyOp op, const Access& global, const Access& shared) {
@@ -247,7 +321,8 @@ void lower(Lowering& at, CopyOp op) {
   if (op.getEngine() == Engine::cp_async) return lower_cp_async(at, op, source, destination);
   const bool loads = static_cast<bool>(source.global);
   at.in_leader(op.getPerThread(), [&] {
-    issue_tma(at, op, loads ? source : destination, loads ? destination : source, loads);
+    if (loads) return issue_tma(at, op, source, destination, true);
+    store_by_tma(at, op, destination, source);
   });
 }
 

@@ -51,9 +51,9 @@ class Lowering : public Emitter {
   LaunchOp launch;
   const Target& target;
   Team team;
-  bool solo = false;  ///< One thread plays the role.
-  llvm::SetVector<Value> tensor_maps;
-  SmallVector<Operation*> finished;  ///< To be erased at the end.
+  bool solo = false;                          ///< One thread plays the role.
+  llvm::MapVector<Value, Value> tensor_maps;  ///< Each with whether its tensor is empty.
+  SmallVector<Operation*> finished;           ///< To be erased at the end.
   /// The bodies of roles, and where each goes at the end. Until then they tell their operations'
   /// team.
   SmallVector<std::pair<Block*, Operation*>> bodies;

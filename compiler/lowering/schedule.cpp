@@ -181,7 +181,7 @@ void emit_prologue(Lowering& at, bool has_cluster_barrier) {
   const SmallVector<BarriersOp> groups = collect<BarriersOp>(at.launch);
   if (!groups.empty() || !at.tensor_maps.empty()) {
     at.in_leader(false, [&] {
-      for (Value map : at.tensor_maps) at.ptx("prefetch.tensormap [$0];", {}, map);
+      for (Value map : at.tensor_maps.keys()) at.ptx("prefetch.tensormap [$0];", {}, map);
       for (BarriersOp group : groups) {
         at.where = group.getLoc();
         for (unsigned index = 0; index < group.getCount(); ++index)

@@ -11,8 +11,7 @@ bool is_in_launch(Operation* op) { return op && op->getParentOfType<LaunchOp>();
 
 bool reads_constant_memory(LoadOp load) {
   GlobalOp tensor = Access(load.getWindow()).global;
-  return tensor && llvm::none_of(touches_on(tensor, load->getParentOfType<LaunchOp>()),
-                                 [](const Touch& touch) { return touch.writes; });
+  return tensor && is_constant(tensor, load->getParentOfType<LaunchOp>());
 }
 
 /// The products that `tile` becomes a factor of, by operations that work on it alone.
@@ -29,7 +28,8 @@ void find_products(Value tile, llvm::SmallSetVector<Operation*, 8>& seen) {
 }
 
 std::optional<std::string> obstacle_to(LoadOp load, ArrayRef<MmaOp> products) {
-  if (!reads_constant_memory(load)) return "the launch also writes to this tensor";
+  if (!reads_constant_memory(load))
+    return "the launch also writes to this tensor, or waits for a flag from outside";
   if (load.getPadding() && !matchPattern(load.getPadding(), m_PosZeroFloat()) &&
       !matchPattern(load.getPadding(), m_Zero()))
     return "its padding is not zero";

@@ -72,7 +72,8 @@ bool are_alike(Value a, Value b) {
 
 /// Whether any element that both touch is touched by one and the same thread.
 bool stay_in_one_thread(const Touch& a, const Touch& b) {
-  if (!isa<LoadOp, StoreOp>(a.op) || !isa<LoadOp, StoreOp>(b.op) || !are_alike(a.root, b.root))
+  if (!a.window || !b.window || !Access::of(a.op) || !Access::of(b.op) ||
+      !are_alike(a.root, b.root))
     return false;
   auto data = [](Operation* op) {
     auto store = dyn_cast<StoreOp>(op);
@@ -96,10 +97,18 @@ bool stay_in_one_thread(const Touch& a, const Touch& b) {
   });
 }
 
+/// Whether nothing can tell in which order two atomics happened. Sums of floats round differently.
+bool commute(const Touch& a, const Touch& b) {
+  auto x = dyn_cast<AtomicOp>(a.op), y = dyn_cast<AtomicOp>(b.op);
+  return x && y && a.window && b.window && x.getUpdate() == y.getUpdate() &&
+         x.getUpdate() >= Update::add && x.getUpdate() < Update::exchange && x->use_empty() &&
+         y->use_empty() && isa<IntegerType>(access_of(a).element) &&
+         access_of(a).element == access_of(b).element;
+}
+
 bool conflict(const Touch& a, const Touch& b) {
-  auto commutes = [](const Touch& t) { return t.window && isa<AtomicOp>(t.op); };
-  return (a.writes || b.writes) && !a.per_thread && !b.per_thread &&
-         !(commutes(a) && commutes(b)) && overlap(a, b);
+  return (a.writes || b.writes) && !a.per_thread && !b.per_thread && !commute(a, b) &&
+         overlap(a, b);
 }
 
 class Placer {

@@ -84,8 +84,7 @@ class Slicer {
     auto load = dyn_cast<LoadOp>(op);
     if (!load) return op->hasTrait<OpTrait::Elementwise>() || isa<BroadcastOp, SplatOp>(op);
     GlobalOp tensor = Access(load.getWindow()).global;
-    return tensor && load.getIndices().empty() && !load.getMask() &&
-           llvm::none_of(touches_on(tensor, launch), [](const Touch& t) { return t.writes; });
+    return tensor && load.getIndices().empty() && !load.getMask() && is_constant(tensor, launch);
   }
 
   int axis_;

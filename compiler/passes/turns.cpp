@@ -82,6 +82,15 @@ void Turns::split_trips(RoleOp consumer, Slice::Visitor skip) {
   branch.getElseRegion().push_back(skipped.release());
   builder.setInsertionPointToEnd(&body);
   scf::YieldOp::create(builder, where, branch.getResults());
+  // The author wrote for one block of this size, so each copy counts its threads from 0.
+  for (IdOp id : collect<IdOp>(consumer)) {
+    if (id.getId() > Id::warp || id.getUniform()) continue;
+    OpBuilder builder(id->getNextNode());
+    const int64_t count = consumer.getWarps() * (id.getId() == Id::thread ? 32 : 1);
+    auto own =
+        arith::RemUIOp::create(builder, id.getLoc(), id, integer(builder, id.getLoc(), count));
+    id.getResult().replaceAllUsesExcept(own, own);
+  }
   explain(loop_, "two consumers take the trips in turn");
 }
 

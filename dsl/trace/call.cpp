@@ -7,9 +7,6 @@ namespace kiln::detail {
 
 namespace {
 
-/// Leaves room to step past the end of an axis without overflow.
-constexpr int64_t small_limit = (int64_t{1} << 31) - (int64_t{1} << 24);
-
 /// A comparison of a value with a constant, as `value <= bound` or its negation.
 struct Threshold {
   mlir::Value value;
@@ -115,7 +112,7 @@ Tensor TracedCall::add_output(const Values& shape, DType type, bool in_place) {
                        .written = true,
                        .may_alias = in_place});
   trace_.emit_on_host<ir::OutputOp>(name_of(type), trace_.get(shape));
-  return describe_tensor(index, shape, index);
+  return outputs.emplace_back(Output{describe_tensor(index, shape, index), trace_.location}).tensor;
 }
 
 Tensor TracedCall::add_workspace(const Values& shape, DType type, bool zeroed) {
@@ -216,6 +213,17 @@ void unite_resources(ir::ProgramOp program, std::span<const ArgumentType> signat
     if (found != signature.end() && (own.may_alias || !own.written))
       tensor.setResource(found - signature.begin());
   });
+  const auto tensors = ir::collect<ir::GlobalOp>(program);
+  if (llvm::none_of(tensors,
+                    [](ir::GlobalOp op) { return op.getResource() == addressed_resource; }))
+    return;
+  llvm::DenseSet<uint32_t> escaped;
+  program.walk([&](ir::AddressOp address) {
+    if (ir::GlobalOp tensor = ir::Access(address.getWindow()).global)
+      escaped.insert(tensor.getResource());
+  });
+  for (ir::GlobalOp tensor : tensors)
+    if (escaped.contains(tensor.getResource())) tensor.setResource(addressed_resource);
 }
 
 }  // namespace kiln::detail

@@ -49,6 +49,11 @@ class TracedCall {
   /// TMA's coordinates have 32 bits, also where indices have 64.
   void note_extent(const Value& extent);
 
+  struct Output {
+    Tensor tensor;
+    mlir::Location declared_at;
+  };
+  std::vector<Output> outputs;
   std::vector<ArgumentType> signature;
   /// The answer of each `choose` that could have gone either way.
   std::vector<bool> choices;
@@ -72,7 +77,11 @@ class TracedCall {
   int workspaces_ = 0;
 };
 
-/// Which tensors may share memory: an output that works in place, and the inputs of its type.
+/// Of the tensors that `tensor_at` makes, which may all overlap.
+inline constexpr int addressed_resource = max_arguments + max_workspaces;
+
+/// Which tensors may share memory: an output that works in place and the inputs of its type, and
+/// those that `tensor_at` makes and any whose address was taken.
 void unite_resources(ir::ProgramOp program, std::span<const ArgumentType> signature);
 
 }  // namespace kiln::detail

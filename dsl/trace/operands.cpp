@@ -118,6 +118,12 @@ Value converted_safely(const Value& value, DType type, std::string_view what) {
                     : is_integer(from)    ? is_integer(type)
                                           : from == type || (is_float(from) && is_float(type) &&
                                                              size_of(from) < size_of(type));
+  // Either reading of the bits will do, as in the masks -1 and 0xFFFFFFFF.
+  if (const std::optional<Literal> number = Trace::literal(value);
+      number && number->kind == i64 && is_integer(type) &&
+      !llvm::isIntN(8 * size_of(type), number->integer) &&
+      !llvm::isUIntN(8 * size_of(type), number->integer))
+    reject("{} takes {}, which cannot hold {}", what, name_of(type), number->integer);
   if (!safe)
     reject("{} takes {}, not {}\n  convert it with cast(value, {})", what, name_of(type),
            to_string(value), name_of(type));

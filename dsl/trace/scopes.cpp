@@ -42,22 +42,12 @@ Scopes::Scope& Scopes::push(ScopeKind kind, Values operands) {
   return open_.back();
 }
 
-int Scopes::open_range(const Value& begin, const Value& end, const Value& step) {
-  DType type = trace_.options.index_type;
-  for (const Value& bound : {begin, end, step})
-    if (as_index(bound, "range").dtype() == i64) type = i64;
-  const Value from = cast(begin, type), to = cast(end, type), by = cast(step, type);
-  const bool upward = constant_of(step).value_or(0) > 0;
-  Values bounds{from, to, by};
-  if (!upward) {
-    const Value span = where(by > 0, to - from, from - to), stride = maximum(abs(by), 1);
-    bounds = {cast(0, type), where(by == 0 || span <= 0, 0, (span - 1) / stride + 1),
-              cast(1, type)};
-  }
-  Scope& scope = push(ScopeKind::range, bounds);
+int Scopes::open_range(const Values& counting) {
+  const DType type = counting[0].dtype();
+  Scope& scope = push(ScopeKind::range, {counting.begin(), counting.begin() + 3});
   const Value counter =
       trace_.wrap(scope.block->addArgument(trace_.type_of(type), scope.location), type);
-  std::construct_at(&scope.index, upward ? counter : from + counter * by);
+  std::construct_at(&scope.index, counting[3] + counter * counting[4]);
   return scope.id;
 }
 

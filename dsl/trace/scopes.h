@@ -27,7 +27,8 @@ class Scopes {
   // Each `open` gives an id. Ids rise, across all of a thread's traces.
   /// For a region that has no results, and whose operation exists.
   int open_plain(ScopeKind kind, mlir::Block& block);
-  int open_range(const Value& begin, const Value& end, const Value& step);
+  /// Takes what `counting_loop` gives.
+  int open_range(const Values& counting);
   int open_loop();
   /// These two give -1 if the body can never run.
   int open_when(const Value& condition);

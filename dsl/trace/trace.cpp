@@ -187,9 +187,22 @@ mlir::Value Trace::folded(mlir::Operation* op) {
   return number ? constant(number) : mlir::Value();
 }
 
+/// The host does i32 arithmetic in 64 bits, but in a launch integers wrap, wherever they are
+/// computed. That shows only in operations that look at more than their operands' low bits.
+void Trace::wrap_operands(mlir::Operation* op) {
+  if (!llvm::isa<arith::DivSIOp, arith::RemSIOp, arith::ShLIOp, arith::ShRSIOp, arith::MinSIOp,
+                 arith::MaxSIOp, arith::CmpIOp, arith::ExtSIOp>(op) ||
+      !llvm::all_of(op->getOperands(), [&](mlir::Value operand) { return is_host(operand); }))
+    return;
+  for (mlir::OpOperand& operand : op->getOpOperands())
+    if (operand.get().getType().isInteger(32) && !range_of(operand.get()).fits_32_bits())
+      operand.set(compute<ir::WrapOp>(operand.get().getType(), operand.get()));
+}
+
 mlir::Value Trace::place(mlir::Operation* op) {
   const mlir::Value result = op->getResult(0);
   if (ir::is_tile(result)) return builder.insert(op)->getResult(0);
+  if (launch) wrap_operands(op);
   if (const mlir::Value simpler = folded(op)) {
     op->erase();
     return simpler;

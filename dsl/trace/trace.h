@@ -8,6 +8,7 @@
 #include "kiln/dsl/control.h"
 #include "kiln/dsl/tiled.h"
 #include "kiln/dsl/trace/call.h"
+#include "kiln/dsl/trace/host_ranges.h"
 #include "kiln/dsl/trace/scopes.h"
 
 namespace kiln::detail {
@@ -71,6 +72,8 @@ class Trace {
   mlir::Value constant(mlir::TypedAttr value);
   /// Whether the launch plan computes `value`.
   bool is_host(mlir::Value value) const { return host_.contains(value); }
+  /// What an integer scalar can be, as a signed number. Only of a host value is anything known.
+  HostRanges::Range range_of(mlir::Value value) { return ranges_.of(value, is_host(value)); }
 
   template <class Op, class... Arguments>
   Op emit(Arguments&&... arguments) {
@@ -119,12 +122,14 @@ class Trace {
   Record& record(const Value& value);
   mlir::OpBuilder host_builder();
   mlir::Value place(mlir::Operation* op);
+  void wrap_operands(mlir::Operation* op);
   mlir::Value folded(mlir::Operation* op);
   mlir::Value repeated_here(mlir::Value value);
 
   mlir::OwningOpRef<mlir::ModuleOp> module_;
   std::vector<Record> records_;
   llvm::DenseSet<mlir::Value> host_;
+  HostRanges ranges_;
   llvm::DenseMap<mlir::Attribute, mlir::Value> constants_;
   std::multimap<size_t, mlir::Operation*> host_operations_;  // By hash, to make each one once.
   llvm::DenseMap<const char*, mlir::StringAttr> files_;      // Null for the library's own.
