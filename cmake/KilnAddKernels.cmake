@@ -3,7 +3,7 @@
 #
 # Compiles kernels ahead of time, with no GPU, into the static library NAME. Its header NAME.h has a
 # typed function for each kernel, in the namespace NAME, and it needs only Kiln::runtime. KERNELS
-# are example calls as `kiln compile` takes them, of kernels that SOURCES define or the library's.
+# are example calls as `kiln compile` takes them. With SOURCES, the library's are library.NAME.
 # SOURCES are built as the target NAME-sources, which can be given include directories and so on.
 # ONLY_EXAMPLES leaves out the variants for other sizes.
 function(kiln_add_kernels name)

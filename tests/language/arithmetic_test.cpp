@@ -216,11 +216,64 @@ TEST_CASE("casts saturate, turn NaN into 0, and round ties to even") {
                     {cast(v[0], i8), {0, 127, -128, 1, 1}},
                     {cast(v[0], u64), {0, 0x1p64L - 1, 0, 1, 1}},
                     {cast(cast(v[0], f64), i32), {0, 0x1p31 - 1, -0x1p31, 1, 1}},
-                    {cast(v[0], e4m3), {nan, 448, -448, 1, 1}},
+                    {cast(v[0], e4m3, saturate), {nan, 448, -448, 1, 1}},
                     {cast(v[0], bf16), {nan, inf, fit(bf16, -1e30), 1, 1 + 0x1p-6}},
                     {cast(v[0], boolean), {1, 1, 1, 1, 1}},
                 };
               });
+}
+
+TEST_CASE("a cast to fp8 shows an overflow, unless it is asked to saturate") {
+  const Numbers given = {inf, -inf, 1e5, 61440, 61439, -465, 464, nan};
+  check_tiles({list(f32, given), list(f64, given)}, [&](const Values& v) {
+    const Numbers wide = {inf, -inf, inf, inf, 57344, -448, 448, nan};
+    const Numbers narrow = {nan, nan, nan, nan, nan, nan, 448, nan};
+    Claims claims = {{cast(1e5, e5m2), Numbers{inf}},
+                     {cast(1e5, e4m3, saturate), Numbers{448}},
+                     {lowest(e4m3), Numbers{-448}},
+                     {highest(e5m2), Numbers{inf}},
+                     {cast(v[0], e4m3, saturate) < 1000, {1, 1, 1, 1, 1, 1, 1, 0}}};
+    for (const Value& x : v)
+      for (const Claim& claim :
+           Claims{{cast(x, e5m2), wide},
+                  {cast(x, e4m3), narrow},
+                  {cast(x, e5m2, saturate), {57344, -57344, 57344, 57344, 57344, -448, 448, nan}},
+                  {cast(x, e4m3, saturate), {448, -448, 448, 448, 448, -448, 448, nan}},
+                  {cast(x, f16, saturate), {65504, -65504, 65504, 61440, 61440, -465, 464, nan}}})
+        claims.push_back(claim);
+    return claims;
+  });
+  check_tiles({list(i32, {-300, -1, 100, 300}), list(u32, {0x1p32 - 1})},
+              [](const Values& v) -> Claims {
+                return {{cast(v[0], i8, saturate), {-128, -1, 100, 127}},
+                        {cast(v[0], u8, saturate), {0, 0, 100, 255}},
+                        {cast(v[0], u64, saturate), {0, 0, 100, 300}},
+                        {cast(v[1], i32, saturate), Numbers{0x1p31 - 1}}};
+              });
+}
+
+TEST_CASE("in a launch, the host's scalars wrap as loaded ones do") {
+  const Kernel kernel = jit([](Tensor x, Scalar<i32> s) {
+    const Tensor y = output({3, 8}, i64);
+    const auto hash = [](const Value& seed) { return seed * 1664525 + 1013904223; };
+    const Value outside = hash(s);
+    launch({}, [&] {
+      for (int row = 0; const Value& h : {hash(s), hash(load(x[0])), outside})
+        store(y.tile({8}, {row++, 0}),
+              tile_of({8},
+                      {h >> 16, h / 1000, h % 1000, h, h < 100000000, maximum(h * 64, 0),
+                       h >> (s - 12300), h / (s - 12345)},
+                      i64));
+    });
+    return y;
+  });
+  const std::vector<int64_t> row = {1337, 87628, 868, 87628868, 1, 1313280256, 0, 0};
+  for (Device* device : devices()) {
+    const auto rows =
+        run(kernel, *device, upload(*device, list(i32, {12345})), 12345)[0].integers();
+    for (auto first = rows.begin(); first != rows.end(); first += 8)
+      CHECK(std::vector(first, first + 8) == row);
+  }
 }
 
 TEST_CASE("a cast rounds once, also through a type in between") {

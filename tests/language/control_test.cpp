@@ -26,6 +26,33 @@ TEST_CASE("ranges step up or down, by constants or by run-time values") {
   });
 }
 
+TEST_CASE("ranges take bounds of any integer types, up to their extremes") {
+  const auto count = [](const Value& begin, const Value& end, const Value& step) {
+    Var trips = cast(0, i32);
+    for (auto _ : range(begin, end, step)) trips += 1;
+    return Value(trips);
+  };
+  for (const DType type : {u8, u16, u32, u64, i64})
+    check_tiles({list(type, {9}), list(type, {3}), list(i32, {-3})}, [](const Values& v) -> Claims {
+      const Value nine = reshape(v[0], {}), three = reshape(v[1], {}), back = reshape(v[2], {});
+      const auto total = [](const Value& begin, const Value& end, const Value& step) {
+        return cast(sum_over(begin, end, step), i32);
+      };
+      return {{total(three, nine, three), Numbers{9}}, {total(nine, three, -2), Numbers{21}},
+              {total(nine, three, back), Numbers{15}}, {total(nine, -1, back), Numbers{18}},
+              {total(three, nine, back), Numbers{0}},  {total(back, nine, 5), Numbers{6}}};
+    });
+  check_tiles({list(i32, {0x1p31 - 1}), list(u64, {0x1p63L})}, [&](const Values& v) -> Claims {
+    const Value most = reshape(v[0], {}), half = reshape(v[1], {});
+    return {{count(most - 3, most, 2), Numbers{2}},
+            {count(0, most, 1 << 30), Numbers{2}},
+            {count(-most, most, most), Numbers{2}},
+            {count(most, -most - 1, -most - 1), Numbers{2}},
+            {count(half - 2, half + 3, 1), Numbers{5}},
+            {count(half + 3, 0, -(int64_t{1} << 62)), Numbers{3}}};
+  });
+}
+
 TEST_CASE("while loops and early exits carry scalars and tiles") {
   check_tiles({list(i32, {27}), list(f16, {1, 2, 3})}, [](const Values& v) -> Claims {
     Var n = reshape(v[0], {}), steps = 0, tile = v[1], visited = 0;

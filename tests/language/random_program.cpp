@@ -20,21 +20,26 @@ std::string name(int id) { return "%" + std::to_string(id); }
 }  // namespace
 
 RandomProgram::RandomProgram(uint64_t seed) : engine_(seed) {
-  target = chance(75) ? "sm_90a" : "sm_80";
+  target = chance(70) ? "sm_90a" : one_of<std::string>({"sm_80", "sm_80", "sm_100a", "sm_120a"});
   warps = one_of<int>({1, 2, 3, 4, 4, 4, 5, 6, 8, 12});
   for (int rank : {1, 2, 2, 3}) {
     Shape shape = any_shape(rank);
     for (int64_t& extent : shape) extent *= between(1, 2);
+    if (chance(2)) shape[between(0, rank - 1)] = 0;
     add_tensor(any_dtype(), shape);
   }
+  for (const DType dtype : {i32, i32, one_of<DType>({i8, u8, i16, u16, u32, i64})})
+    scalars.push_back(
+        {dtype, {}, {wrap(dtype, static_cast<int64_t>(engine_()) >> between(0, 62))}});
   program_ = region(static_cast<int>(between(3, 9)));
   tensors.push_back({i64, {logged_ + 1}, Numbers(logged_ + 1, -77)});
   placements.push_back({{1}, 0, logged_ + 1});
 }
 
-void RandomProgram::trace(const std::vector<Tensor>& arguments) const {
+void RandomProgram::trace(const std::vector<Tensor>& arguments,
+                          const Values& scalar_arguments) const {
   launch({.warps = warps}, [&] {
-    Traced traced{.tensors = arguments};
+    Traced traced{.tensors = arguments, .scalars = scalar_arguments};
     trace_all(program_, traced);
   });
 }
@@ -73,22 +78,24 @@ Shape RandomProgram::thinned(Shape shape) {
   return shape;
 }
 
-void RandomProgram::add_tensor(DType dtype, const Shape& shape) {
+int RandomProgram::add_tensor(DType dtype, const Shape& shape, bool dense) {
   const int64_t most = is_float(dtype) ? memory_bound : 100;
   tensors.push_back(HostTile::make(dtype, shape, [&](const Index&) {
     return dtype == boolean ? between(0, 1) : between(-most, most);
   }));
   Index order(shape.size());
   std::iota(order.rbegin(), order.rend(), 0);
-  if (chance(30)) std::swap(order.front(), order.back());
-  Placement& place = placements.emplace_back(Placement{Index(shape.size()), chance(70) ? 16 : 17});
-  int64_t span = chance(85) ? 1 : 2;
+  if (!dense && chance(30)) std::swap(order.front(), order.back());
+  Placement& place =
+      placements.emplace_back(Placement{Index(shape.size()), dense || chance(70) ? 16 : 17});
+  int64_t span = dense || chance(85) ? 1 : 2;
   for (const int64_t axis : order) {
-    place.strides[axis] = chance(90) ? span : -span;
-    if (place.strides[axis] < 0) place.offset += (shape[axis] - 1) * span;
-    span = span * shape[axis] + one_of<int>({0, 0, 0, 1, 16});
+    place.strides[axis] = dense || chance(90) ? span : -span;
+    if (place.strides[axis] < 0) place.offset += std::max<int64_t>(shape[axis] - 1, 0) * span;
+    span = span * std::max<int64_t>(shape[axis], 1) + (dense ? 0 : one_of<int>({0, 0, 0, 1, 16}));
   }
   place.span = span + 40;
+  return static_cast<int>(tensors.size()) - 1;
 }
 
 RandomProgram::Slot RandomProgram::define(const std::string& what, Slot slot,
@@ -139,10 +146,13 @@ RandomProgram::Steps RandomProgram::region(int length, const std::function<void(
 
 void RandomProgram::statement() {
   const int64_t kind = between(0, 99);
-  if (kind < 18) return arithmetic();
-  if (kind < 38) return reduction();
-  if (kind < 64) return rearrangement();
-  if (kind < 67) return product();
+  if (kind < 14) return arithmetic();
+  if (kind < 20) return static_cast<void>(host_scalar());
+  if (kind < 36) return reduction();
+  if (kind < 56) return rearrangement();
+  if (kind < 59) return product();
+  if (kind < 61 && tensors.size() < 10) return tiled_product();
+  if (kind < 66) return atomic_update();
   if (kind < 78) return stored();
   if (kind < 84 && loops_ > 0) {
     const int leaves = condition({}).id;

@@ -17,6 +17,7 @@ struct Traced {
   std::map<int, Value> values;
   std::map<int, Var> variables;
   std::vector<Tensor> tensors;
+  Values scalars;
 
   const Value& operator[](int id) const { return values.at(id); }
 };
@@ -44,7 +45,7 @@ class RandomProgram {
  public:
   explicit RandomProgram(uint64_t seed);
 
-  void trace(const std::vector<Tensor>& arguments) const;
+  void trace(const std::vector<Tensor>& arguments, const Values& scalar_arguments) const;
   /// The tensors afterwards.
   std::vector<HostTile> run() const;
 
@@ -53,6 +54,7 @@ class RandomProgram {
   /// The last is a log, which receives every value that nothing else uses.
   std::vector<HostTile> tensors;
   std::vector<Placement> placements;
+  std::vector<HostTile> scalars;  ///< The call's run-time numbers.
 
  private:
   /// What is known of a value before the program runs.
@@ -84,7 +86,8 @@ class RandomProgram {
   Shape thinned(Shape shape);
   Slot define(const std::string& what, Slot slot, const std::function<Value(const Traced&)>& trace,
               const Element& element);
-  void add_tensor(DType dtype, const Shape& shape);
+  /// Gives its number. One that is `dense` is row-major and aligned, as TMA needs.
+  int add_tensor(DType dtype, const Shape& shape, bool dense = false);
   Steps region(int length, const std::function<void()>& first = {});
   void statement();
   void assign();
@@ -108,11 +111,18 @@ class RandomProgram {
   void reduction();
   void rearrangement();
   void product();
+  /// Arithmetic on the call's scalars and extents, which the compiler leaves to the host.
+  Slot host_scalar();
 
   // random_accesses.cpp
   Window any_window(const Shape& shape, bool distinct);
+  /// Narrows the window's tensor to a slice, which may be empty or known only on the device.
+  void slice_of(Window& window, const Shape& extents);
   Slot loaded(const Shape& shape);
   void stored();
+  void atomic_update();
+  /// A loop of products, some under a condition, from tensors of their own to a slice of another.
+  void tiled_product();
 
   std::mt19937_64 engine_;
   Steps program_, *steps_ = nullptr;

@@ -23,6 +23,21 @@ HostTile memory_of(const HostTile& tensor, const Placement& place) {
   return memory;
 }
 
+Kernel kernel_for(const RandomProgram& program) {
+  const int count = static_cast<int>(program.tensors.size());
+  std::vector<Parameter> parameters(count);
+  for (const HostTile& scalar : program.scalars)
+    parameters.push_back({.kind = Parameter::Kind::scalar, .dtype = scalar.dtype});
+  return detail::make_kernel("test", parameters, {}, [&program, count] {
+    Tensors tensors;
+    Values scalars;
+    for (int i = 0; i < count; ++i) tensors.push_back(*detail::tensor_parameter(i));
+    for (int i = 0; i < std::ssize(program.scalars); ++i)
+      scalars.push_back(detail::scalar_parameter(count + i));
+    program.trace(tensors, scalars);
+  });
+}
+
 /// Empty if the device leaves every allocation as the host does.
 std::string fault_of(const RandomProgram& program, Device& device) try {
   std::vector<Array> memories, views;
@@ -31,7 +46,10 @@ std::string fault_of(const RandomProgram& program, Device& device) try {
     memories.push_back(upload(device, memory_of(program.tensors[i], place)));
     views.push_back(memories[i].strided(program.tensors[i].shape, place.strides, place.offset));
   }
-  launch_on(device, kernel_of(views.size(), [&](const Tensors& t) { program.trace(t); }), views);
+  std::vector<Argument> arguments(views.begin(), views.end());
+  for (const HostTile& scalar : program.scalars)
+    arguments.emplace_back(static_cast<int64_t>(scalar.values[0]));
+  kernel_for(program).launch(device, {arguments});
   const std::vector<HostTile> expected = program.run();
   for (size_t i = 0; i < expected.size(); ++i) {
     // Any tolerance lets the zeros' signs differ.

@@ -48,6 +48,10 @@ const std::vector<Binary> binaries = {
      [](Wide a, Wide b) { return a / ((b & 7) + 1); }},
     {"shift", [](auto& a, auto& b) { return a >> (b & 7); },
      [](Wide a, Wide b) { return a >> (b & 7); }},
+    {"remainder", [](auto& a, auto& b) { return a % b; },
+     [](Wide a, Wide b) { return b == 0 ? 0 : a % b; }},
+    {"quotient", [](auto& a, auto& b) { return a / b; },
+     [](Wide a, Wide b) { return b == 0 ? 0 : a / b; }},
 };
 
 }  // namespace
@@ -143,7 +147,8 @@ RandomProgram::Slot RandomProgram::condition(const Shape& shape) {
 }
 
 RandomProgram::Slot RandomProgram::small_scalar(int64_t low, int64_t high) {
-  if (low < high && chance(35)) return limited(value_of({}), low, high);
+  if (low < high && chance(35))
+    return limited(chance(25) ? host_scalar() : value_of({}), low, high);
   const int64_t number = between(low, high);
   const Slot result = define(
       on("constant", {number}), {}, [=](const Traced&) { return Value(number); },
@@ -189,6 +194,39 @@ void RandomProgram::arithmetic() {
       [=](const Hosted& h, const Index& i) {
         return wrap(a.dtype, op.run(h[a.id].at(i), h[b.id].at(i)));
       });
+}
+
+RandomProgram::Slot RandomProgram::host_scalar() {
+  const auto argument = [&] {
+    const int64_t index = between(0, std::ssize(scalars));
+    const Number value =
+        index < std::ssize(scalars) ? scalars[index].values[0] : tensors[1].shape[0];
+    return define(
+        on("argument", {index}), {0, index < std::ssize(scalars) ? scalars[index].dtype : i32},
+        [=](const Traced& t) {
+          return index < std::ssize(t.scalars) ? t.scalars[index] : t.tensors[1].dim(0);
+        },
+        [=](const Hosted&, const Index&) { return value; });
+  };
+  const auto constant = [&](DType dtype) {
+    const auto number = static_cast<int64_t>(engine_()) >> between(24, 60);
+    return define(
+        on("constant", {number}), {0, dtype}, [=](const Traced&) { return cast(number, dtype); },
+        [=](const Hosted&, const Index&) { return number; });
+  };
+  Slot a = argument();
+  for (int64_t length = between(1, 5); length > 0; --length) {
+    a = converted(a, chance(85) ? a.dtype : one_of<DType>({i16, i32, u32, i64}));
+    const Slot b = converted(chance(50) ? argument() : constant(a.dtype), a.dtype);
+    const Binary op = chance(30) ? binaries[4] : one_of(binaries);  // Products overflow most.
+    a = define(
+        on(op.name, {a.id, b.id}), {0, a.dtype},
+        [=](const Traced& t) { return op.trace(t[a.id], t[b.id]); },
+        [=](const Hosted& h, const Index& i) {
+          return wrap(a.dtype, op.run(h[a.id].at(i), h[b.id].at(i)));
+        });
+  }
+  return a;
 }
 
 void RandomProgram::reduction() {

@@ -218,6 +218,34 @@ TEST_CASE("two consumers take independent trips in turn, unless one needs anothe
   CHECK_THAT(in.decisions(chained), ContainsSubstring("do not take turns: a Var carries"));
 }
 
+TEST_CASE("consumers that take turns each count their threads from 0") {
+  const Operands in("sm_90a", 64);
+  const Kernel kernel = jit([](Tensor a, Tensor b) {
+    const Tensor marks = output({4}, i32), c = output({4, side, side}, f32);
+    launch({}, [&] {
+      for (Value i : range(4)) {
+        independent_trips();
+        store(c.tile({side, side}, {i, 0, 0}), plain(a, b, 0, zeros({side, side}, f32)));
+        for (auto _ : when(thread() == 37)) store(marks[i], i + 10 * warp());
+      }
+    });
+  });
+  CHECK(in.run_with(kernel) == Numbers{10, 11, 12, 13});
+  CHECK_THAT(in.decisions(kernel), ContainsSubstring("two consumers take the trips in turn"));
+}
+
+TEST_CASE("operands are not read before a flag from outside the launch says that they are ready") {
+  const Operands in("sm_90a", 128);
+  const Kernel kernel =
+      loop_of([](const Tensor& a, const Tensor& b, const Value& k, const Value& acc) {
+        const Tensor flag = b.view(i16)[0][0];
+        for (auto _ : loop()) leave_if(load(flag, {.order = Order::acquire}) != 1);
+        return mma(left(a, k), left(a, k), acc);
+      });
+  CHECK_THAT(in.decisions(kernel), ContainsSubstring("waits for a flag from outside"));
+  CHECK_THAT(kernel.variant("sm_90a", call_with(in.a, in.b))->ptx, !ContainsSubstring(".nc"));
+}
+
 TEST_CASE("a result whose rows end within 16 bytes leaves what follows them alone") {
   const Operands in("sm_90a", 64);
   constexpr int64_t columns = 50;
