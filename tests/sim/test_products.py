@@ -67,7 +67,7 @@ F32, S32, BF16, N_MAJOR_B = 1 << 4, 2 << 4, 1 << 7 | 1 << 10, 1 << 16
 )
 def test_tcgen05_has_the_shapes_of_the_isa(simulate, kind, blocks, n, fields, cause):
     """A is in tensor memory, with 128 rows in each block."""
-    group = f"cta_group::{blocks}"
+    group, descriptor = f"cta_group::{blocks}", fields | n // 8 << 17 | 8 * blocks << 24
     ptx = f""".version 8.6
     .target sm_100a
     .address_size 64
@@ -77,9 +77,10 @@ def test_tcgen05_has_the_shapes_of_the_isa(simulate, kind, blocks, n, fields, ca
       tcgen05.alloc.{group}.sync.aligned.shared::cta.b32 [cells], 128;
       barrier.cluster.arrive; barrier.cluster.wait;
       ld.shared.b32 d, [cells];
-      mov.u64 b, s; and.b64 b, b, 0x3FFFF; shr.u64 b, b, 4; or.b64 b, b, 8 << 16 | 16 << 32 | 1 << 46;
+      mov.u64 b, s; and.b64 b, b, 0x3FFFF; shr.u64 b, b, 4;
+      or.b64 b, b, 8 << 16 | 16 << 32 | 1 << 46;
       mov.u32 rank, %cluster_ctarank; or.b32 rank, rank, %tid.x; setp.eq.u32 p, rank, 0;
-      @p tcgen05.mma.{group}.kind::{kind} [d], [d + 96], b, {fields | n // 8 << 17 | 8 * blocks << 24}, 0;
+      @p tcgen05.mma.{group}.kind::{kind} [d], [d + 96], b, {descriptor}, 0;
       barrier.cluster.arrive; barrier.cluster.wait;
       tcgen05.dealloc.{group}.sync.aligned.b32 d, 128;
     }}"""

@@ -127,7 +127,7 @@ TEST_CASE("large calls, which get the largest tiles, fit every target with no sp
 
 TEST_CASE("no kernel releases the next launch before its own wait") {
   int releases = 0;
-  for (Trial trial : trials()) {
+  for (const Trial& trial : trials()) {
     if (!trial.kernel.starts_with("matmul") && !trial.kernel.ends_with("decode")) continue;
     results(trial);
     for (const auto& variant : library_kernel(trial.kernel).known_variants()) {
