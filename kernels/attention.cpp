@@ -15,8 +15,7 @@ void attend_by_tiles(const Problem& p, const Attended& result) {
   const int64_t size = std::max(p.key_size, p.value_size);
   // Other rows pass through registers, which fewer warps leave more of.
   const bool aligned = has_aligned_rows(p.q) && has_aligned_rows(p.k) && has_aligned_rows(p.v);
-  const bool is_heavy =
-      type == f32 || (size_of(type) == 1 && size > 128 && !target().register_budgets);
+  const bool is_heavy = type == f32 || (size_of(type) == 1 && size > 128);
   const int64_t m = is_heavy ? 32 : size <= 128 && aligned ? 128 : 64;
   const int64_t n = type == f32 ? (size <= 128 ? 32 : 16) : m == 128 ? 64 : 32;
   const int warps = m == 128 ? 8 : 4;

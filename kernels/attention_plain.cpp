@@ -12,7 +12,8 @@ namespace {
 Tensor attend(Tensor q, Tensor k, Tensor v, bool causal) {
   const int64_t size = specialize(q.dim(3)), value_size = specialize(v.dim(3));
   const int64_t d = cdiv(size, 32) * 32, e = cdiv(value_size, 32) * 32;
-  const bool narrow = std::max(d, e) * size_of(q.dtype()) <= 256, roomy = narrow && target().wgmma;
+  const bool narrow = std::max(d, e) <= (q.dtype() == f32 ? 64 : 128);
+  const bool roomy = narrow && size_of(q.dtype()) == 2 && target().wgmma;
   const bool tall = roomy && e <= 128 && !choose(q.dim(2) <= (causal ? 2048 : 128));
   const int m = tall ? 192 : 64, n = tall ? 128 : narrow ? 64 : 32;
   const LogitScale scale({std::numbers::log2e / std::sqrt(size), v.dtype()});

@@ -56,7 +56,7 @@ RowSums sum_over_keys(const Backward& pass, const QueryTile& rows) {
 void refine_statistics(const Backward& pass) {
   const Problem& p = pass.p;
   const Value heads = p.q.dim(1), count = p.q.dim(0) * heads * pass.tiles;
-  launch({.grid = minimum(resident_blocks(), count), .warps = 8, .stages = 1}, [&] {
+  launch({.grid = minimum(resident_blocks(), count), .warps = 8, .occupancy = 1, .stages = 1}, [&] {
     for (Value i : range(block(), where(pass.is_refined(), count, 0), block_count())) {
       const Values tile{i / pass.tiles / heads, i / pass.tiles % heads, i % pass.tiles};
       const QueryTile rows(p, tile[0], tile[1], tile[2], pass.rows);

@@ -246,6 +246,15 @@ TEST_CASE("tokens outside all packed sequences get zeros") {
   Inputs(f32, 72, {1, 3, 8}, {1, 3, 8}, 4).check_round_trip();
 }
 
+TEST_CASE("packed sequences may be empty, the first too, and so may all queries or keys") {
+  for (const char* target : {"sm_90a", "sm_100a"}) {
+    on(target, {bf16, 64, {0, 0, 8}, {0, 0, 8}}).check_round_trip();
+    on(target, {bf16, 64, {0, 0, 8}, {0, 5, 8}}).check_round_trip();
+    on(target, {bf16, 64, {0, 0}, {0, 8}}).check_round_trip();
+    on(target, {bf16, 64, {0, 8}, {0, 0}}).check_round_trip();
+  }
+}
+
 TEST_CASE("attention stops at starts that fall or pass the end") {
   const Inputs in(bf16, 64, {0, 3, 8}, {0, 3, 8}, 4);
   const auto refused = [&](int which, const std::vector<double>& starts, const char* cause) {
@@ -290,6 +299,7 @@ TEST_CASE("attention takes fp8") {
   Inputs(e4m3, {1, 2, 1, 150, 301, 128}).check_forward({.causal = true, .align_end = true});
   for (const int64_t size : {64, 256})
     on("sm_89", {e4m3, {1, 2, 1, 70, 101, size}}).check_forward();
+  Inputs(e4m3, 256, {0, 3, 40}, {0, 50, 90}, 2).check_forward();
 }
 
 TEST_CASE("fp8 warpgroups keep their turns while they pass over keys, and as scores rise") {
@@ -389,6 +399,15 @@ TEST_CASE("the plain attention agrees") {
   for_each_result(
       in.trial("attention_plain", {in.q, in.k, in.v}, {.causal = causal}),
       [&](const std::vector<Data>& outputs) { check_rows(outputs[0], truth.out, bf16); });
+}
+
+TEST_CASE("the plain attention takes f32 and fp8") {
+  for (const DType type : {f32, e4m3}) {
+    const Inputs in(type, {1, 1, 1, 150, 170, 64});
+    const Truth truth = attend(in.heads, in.q, in.k, in.v, 64, {});
+    for_each_result(in.trial("attention_plain", {in.q, in.k, in.v}, {}),
+                    [&](const std::vector<Data>& found) { check_rows(found[0], truth.out, type); });
+  }
 }
 
 TEST_CASE("attention's gradients are right") {
