@@ -128,7 +128,9 @@ Value shift(const char* name, const Operand& a, const Operand& b, Function funct
   const Value distance = cast(count, unsigned_of_size(size_of(type)));
   if (std::same_as<Signed, arith::ShRSIOp> && is_signed(type))
     return binary<None, Signed>(name, a, minimum(distance, bits - 1), type);
-  return where(distance < bits, binary<None, Signed, Unsigned>(name, a, count, type), 0);
+  // LLVM 22 turns the plain form into PTX's shift, which reads only 32 bits of a 64-bit count.
+  const Value within = bits == 64 ? minimum(distance, bits - 1) : count;
+  return where(distance < bits, binary<None, Signed, Unsigned>(name, a, within, type), 0);
 }
 
 bool overflows(double number, DType type) {

@@ -152,9 +152,12 @@ void issue_tma(Lowering& at, CopyOp op, const Access& global, const Access& shar
     if (!loads && !is_never_negative(global.origin[axis]))
       origin = at.make<arith::MinUIOp>(origin, at.i32(outside));
   }
-  // No map is empty. The runtime gives an empty tensor one whose rows are one element long.
-  from.origin[order.front()] =
-      at.select(at.tensor_maps[map], at.i32(16), from.origin[order.front()]);
+  // No map is empty, so the runtime gives an empty tensor one with extents of 1. To aim past those,
+  // a coordinate is changed that is not a constant anyway, which takes no further register.
+  int aimed = order.front();
+  for (const int axis : order)
+    if (!constant_of(from.origin[axis]) && global.sweeps().empty()) aimed = axis;
+  from.origin[aimed] = at.select(at.tensor_maps[map], at.i32(16), from.origin[aimed]);
   const bool multicast = blocks > 1 && (boxes.across % blocks == 0 || boxes.down % blocks == 0);
   if (multicast) {
     const bool by_columns = boxes.across % blocks == 0;

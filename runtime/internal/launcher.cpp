@@ -116,7 +116,7 @@ class Scratch {
 };
 
 /// A map cannot be empty, so an empty tensor gets the smallest one, on no memory. The kernel then
-/// aims its copies past the end of the one element in each row.
+/// aims its copies past the one element.
 void make_unreachable(TensorMapSpec& spec) {
   constexpr uintptr_t nowhere = 256;
   spec.address = reinterpret_cast<void*>(nowhere);

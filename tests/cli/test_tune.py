@@ -13,7 +13,7 @@ def test_each_configuration_is_checked(own):
     assert re.search(r"tile=4096: skipped: .*kernels.cpp:\d+: the tile is too long", result.stderr)
 
     result = own("tune", "tiled_copy", "f32[300]", "ragged=false", "--device", "sim", status=1)
-    assert "tile=256: wrong: output 0 has 0, not" in result.stderr
+    assert "tile=256: wrong: uninitialized: the kernel never writes output 0[256]" in result.stderr
     own("tune", "tiled_copy", "f32[300]", "--against", "affine", status=2)
 
 

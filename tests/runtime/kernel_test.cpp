@@ -380,7 +380,8 @@ TEST_CASE("tensor maps follow the call, and their rules are checked") {
   call(view_at(0x1000, f16, {5, 70}, {72, 1}));
   call(view_at(0x1000, f16, {1, 70}, {3, 1}));
   call(view_at(0x1002, f16, {128, 0}, {1, 1}));
-  REQUIRE(device.maps.size() == 2);
+  REQUIRE(device.maps.size() == 3);
+  CHECK(device.maps[2].extents[0] == 1);  // A map cannot be empty.
   CHECK(device.maps[0].extents == std::array<uint64_t, 5>{70, 5});
   CHECK(device.maps[0].byte_strides[0] == 144);
   CHECK(device.maps[1].byte_strides[0] == 0);

@@ -26,9 +26,9 @@ TEST_CASE("narrow floats have their published encodings") {
   CHECK(bits_of(bf16, -2) == 0xc000);
   CHECK(bits_of(bf16, INFINITY) == 0x7f80);
   CHECK(bits_of(e4m3, 448) == 0x7e);
-  CHECK(bits_of(e4m3, -1e9) == 0xfe);
+  CHECK(bits_of(e4m3, -1e9) == 0xff);
   CHECK(bits_of(e4m3, NAN) == 0x7f);
-  CHECK(bits_of(e5m2, INFINITY) == 0x7b);
+  CHECK(bits_of(e5m2, INFINITY) == 0x7c);
   CHECK(bits_of(tf32, 1 + std::ldexp(1, -12)) == 0x3f800000);
   CHECK(bits_of(i8, -300) == 0x80);
   CHECK(bits_of(u8, NAN) == 0);

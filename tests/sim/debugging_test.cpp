@@ -18,10 +18,7 @@ std::multiset<std::string> printed_by(const std::function<void(Tensor x)>& body)
   std::multiset<std::string> lines;
   const auto device =
       make_simulator({.print = [&](std::string_view text) { lines.emplace(text); }});
-  const Kernel kernel = jit([&](Tensor x) {
-    output({1}, i32);
-    launch({.warps = 2}, [&] { body(x); });
-  });
+  const Kernel kernel = jit([&](Tensor x) { launch({.warps = 2}, [&] { body(x); }); });
   run(kernel, *device, counting(*device, f32, {2, 3}));
   return lines;
 }

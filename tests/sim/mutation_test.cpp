@@ -61,7 +61,7 @@ std::vector<Trial> long_trials() {
         integers(u8, {20, 13}, 125, 129)}},
       {"mla_decode",
        {latent_token, latent_cache, integers(i32, {2, 16}, 0, 3), {i32, {2}, {1000, 37}}}},
-      {"mla_decode", {latent_token, latent_cache, one_share, lengths}},
+      {"mla_decode", {latent_token, latent_cache, one_share, {i32, {2}, {256, 37}}}},
       {"moe",
        {half({150, 320}), half({3, 320, 264}), half({3, 320, 264}), half({3, 264, 320}),
         integers(i32, {150, 2}, 0, 2), half({150, 2})}},
