@@ -38,7 +38,15 @@ RowSums sum_over_keys(const Backward& pass, const QueryTile& rows) {
   const auto [first, end] = rows.key_tiles(n);
   for (Value j : range(first, end)) {
     const auto times = [&](const Tensor& own, const Tensor& others, int64_t width) {
-      return mma(load(rows.of(own, width)), transpose(rows.fetch(others, j, {n, width})));
+      const Sequence& at = rows.scoring.sequence;
+      const Tensor keys = p.keys_of(others, at, p.key_head(rows.scoring.head), j * n, {n, width});
+      // Without tensor cores, a whole row at once would take more registers than there are.
+      const int64_t step = pass.type == f32 ? 16 : width;
+      Var acc = zeros({m, n}, f32);
+      for (const Value& k : range(cdiv(width, step)))
+        acc = mma(rows.of(own, width).tile({m, step}, {0, k}),
+                  keys.tile({n, step}, {0, k}).transpose(), acc);
+      return Value(acc);
     };
     const Value query = rows.first + iota({m, n}, 0), key = j * n + iota({m, n}, 1);
     const Value logits = rows.scoring.masked(

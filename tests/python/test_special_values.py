@@ -1,5 +1,6 @@
 """Zeros, infinities, NaN, subnormals and extremes, alone and in pairs, beside NumPy and PyTorch."""
 
+import math
 from pathlib import Path
 
 import numpy as np
@@ -28,7 +29,7 @@ IN_NUMPY = {
     "neg": np.negative,
     "rsqrt": lambda x: 1 / np.sqrt(x),
     "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
-    "erf": lambda x: torch.erf(torch.from_numpy(x)).numpy(),
+    "erf": lambda x: np.vectorize(math.erf)(x).astype(x.dtype),
     "sub": np.subtract,
     "mul": np.multiply,
     "div": np.divide,
