@@ -20,7 +20,7 @@ foreach(job dialect:dialect enums:enum attributes:attrdef types:typedef ops:op)
 endforeach()
 
 # The compiler and the language are one library, with LLVM's symbols hidden inside.
-file(GLOB sources CONFIGURE_DEPENDS *.cpp codegen/*.cpp ir/*.cpp lowering/*.cpp passes/*.cpp
+file(GLOB sources CONFIGURE_DEPENDS *.cpp analysis/*.cpp codegen/*.cpp ir/*.cpp lowering/*.cpp passes/*.cpp
      targets/*.cpp ${PROJECT_SOURCE_DIR}/dsl/*.cpp ${PROJECT_SOURCE_DIR}/dsl/trace/*.cpp)
 add_library(kiln SHARED ${sources} ${generated})
 target_include_directories(kiln SYSTEM PRIVATE ${MLIR_INCLUDE_DIRS} ${LLVM_INCLUDE_DIRS}
@@ -34,7 +34,7 @@ set_source_files_properties(codegen/libdevice.cpp PROPERTIES
                             COMPILE_DEFINITIONS KILN_LIBDEVICE="${KILN_LIBDEVICE}")
 target_link_libraries(kiln PUBLIC kiln-runtime PRIVATE
   $<BUILD_INTERFACE:kiln-layout> $<BUILD_INTERFACE:fmt::fmt-header-only>
-  MLIRParser MLIRTransforms MLIRSCFToControlFlow MLIRArithToLLVM MLIRControlFlowToLLVM
+  MLIRAnalysis MLIRParser MLIRTransforms MLIRSCFToControlFlow MLIRArithToLLVM MLIRControlFlowToLLVM
   MLIRBuiltinToLLVMIRTranslation MLIRLLVMToLLVMIRTranslation MLIRLLVMIRTransforms
   LLVMNVPTXCodeGen LLVMPasses LLVMLinker ${KILN_ASSEMBLER} Threads::Threads)
 target_link_options(kiln PRIVATE

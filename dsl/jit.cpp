@@ -134,6 +134,8 @@ class TracingSource : public VariantSource {
         unite_resources(trace.program, trace.call.signature);
         if (request.timed)
           trace.program->setAttr(ir::timers_attribute, trace.builder.getI64IntegerAttr(0));
+        if (!environment("KILN_CHECK_FACTS").empty())
+          trace.program->setAttr(ir::check_facts_attribute, trace.builder.getUnitAttr());
         traced.module = trace.finish();
         traced.signature = std::move(trace.call.signature);
         return;

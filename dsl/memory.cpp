@@ -1,6 +1,6 @@
 #include "kiln/dsl/memory.h"
 
-#include "kiln/compiler/ir/storage.h"
+#include "kiln/compiler/analysis/storage.h"
 #include "kiln/dsl/debug.h"
 #include "kiln/dsl/math.h"
 #include "kiln/dsl/reduce.h"

@@ -101,10 +101,8 @@ bool is_on_host(const Value& x) {
 
 bool may_divide_by_zero(const Value& a, const Value& b) {
   if (is_float(common_type({a, b})) || constant_of(b)) return false;
-  if (!is_on_host(b)) return true;
-  const HostRanges::Range range = tracing().range_of(tracing().peek(b));
-  return (!is_on_host(a) || is_unsigned(number_type(a, b))) &&
-         !(range.low > 0 && range.fits_32_bits());
+  const bool host_divides = is_on_host(a) && is_on_host(b) && is_signed(number_type(a, b));
+  return !host_divides && ir::facts_of(tracing().peek(b)).low <= 0;
 }
 
 Operand one_for_zero(const Operand& b) { return {where(b == 0, 1, b), b.where}; }

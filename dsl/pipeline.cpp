@@ -2,10 +2,9 @@
 
 #include <deque>
 
+#include "kiln/compiler/analysis/storage.h"
+#include "kiln/compiler/analysis/uses.h"
 #include "kiln/compiler/ir/cells.h"
-#include "kiln/compiler/ir/storage.h"
-#include "kiln/compiler/ir/uses.h"
-#include "kiln/compiler/passes/turns.h"
 #include "kiln/dsl/host.h"
 #include "kiln/dsl/mma.h"
 #include "kiln/dsl/tensor_memory.h"

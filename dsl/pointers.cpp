@@ -37,8 +37,11 @@ void prefetch(const Tensor& tile, Location where) {
   if (!target().tma || shape.empty() || !tile.is_contiguous(-1)) return;
   const int64_t rows = ir::product(shape) / shape.back();
   // `thread` would fix the number of warps, which the compiler may have yet to choose.
+  trace.launch->has_thread_values = true;
   const Value index =
-      trace.scopes.role() ? thread() : inline_ptx("mov.u32 $0, %tid.x;", {i32}, {})[0];
+      trace.scopes.role()
+          ? thread()
+          : trace.wrap(trace.emit<ir::IdOp>(trace.type_of(i32), ir::Id::thread), i32);
   const auto fetch = [&](Value number) {
     Tensor row = tile;
     for (int axis = tile.rank() - 2; axis >= 0; --axis) {

@@ -183,13 +183,13 @@ void sync_grid(Location where) {
 }
 
 void wait_for_previous_launch(Location where) {
-  if (Trace::in_launch(where, "wait_for_previous_launch").options.target->tma)
-    inline_ptx("griddepcontrol.wait;", {}, {});
+  Trace& trace = Trace::in_launch(where, "wait_for_previous_launch");
+  if (trace.options.target->tma) trace.emit<ir::GridControlOp>(true);
 }
 
 void start_next_launch(Location where) {
-  if (Trace::in_launch(where, "start_next_launch").options.target->tma)
-    inline_ptx("griddepcontrol.launch_dependents;", {}, {});
+  Trace& trace = Trace::in_launch(where, "start_next_launch");
+  if (trace.options.target->tma) trace.emit<ir::GridControlOp>(false);
 }
 
 void Barrier::arrive(Location where) const { kiln::arrive(*this, where, {}, false); }

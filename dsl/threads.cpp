@@ -5,6 +5,7 @@
 #include "kiln/dsl/math.h"
 #include "kiln/dsl/shape.h"
 #include "kiln/dsl/trace/view.h"
+#include "llvm/Support/Regex.h"
 
 namespace kiln {
 
@@ -81,6 +82,18 @@ std::string escaped(std::string_view text, size_t operands) {
              operands);
   }
   return result;
+}
+
+/// The passes may add warps to a block and move its loads, unless its PTX has one of these words.
+ir::PtxEffect effect_of(llvm::StringRef text) {
+  static const llvm::Regex of_block(
+      "bar(rier)?\\.(sync|arrive|red|cta|cluster)|mbarrier|membar|fence|\\.(acquire|acq_rel|"
+      "volatile)|"
+      "griddepcontrol|setmaxnreg|wgmma|tcgen05|%ntid|(^|[^[:alnum:]_.%])(exit|ret)[ ;]");
+  return text.contains("shared::cluster")                    ? ir::PtxEffect::cluster
+         : of_block.match(text)                              ? ir::PtxEffect::block
+         : text.contains("%tid") || text.contains("%warpid") ? ir::PtxEffect::index
+                                                             : ir::PtxEffect::thread;
 }
 
 }  // namespace
@@ -191,7 +204,7 @@ Values inline_ptx(std::string_view text, const std::vector<DType>& results, cons
   const auto inputs = llvm::map_to_vector(
       operands, [&](const Value& v) { return trace.get(broadcast_to(cast(v, v.dtype()), shape)); });
   mlir::Operation* op = pure ? trace.emit<ir::MapOp>(types, code, inputs).getOperation()
-                             : trace.emit<ir::PtxOp>(types, code, inputs);
+                             : trace.emit<ir::PtxOp>(types, code, inputs, false, effect_of(text));
   Values values;
   for (auto [result, type] : llvm::zip(op->getResults(), results))
     values.push_back(trace.wrap(result, type));

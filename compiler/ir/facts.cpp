@@ -1,7 +1,6 @@
 #include "kiln/compiler/ir/facts.h"
 
 #include "kiln/runtime/error.h"
-#include "llvm/ADT/TypeSwitch.h"
 
 namespace kiln::ir {
 
@@ -19,71 +18,6 @@ std::optional<int64_t> constant_of(Value value) {
   APInt number;
   if (!matchPattern(value, m_ConstantInt(&number))) return std::nullopt;
   return number.getBitWidth() == 1 ? number.getZExtValue() : number.getSExtValue();
-}
-
-namespace {
-
-// Both analyses give up on deep expressions, whose shared parts they would visit again and again.
-constexpr int search_depth = 10;
-constexpr int64_t greatest_multiple = 1 << 20;
-
-scf::ForOp loop_counting(Value value) {
-  auto loop = dyn_cast_or_null<scf::ForOp>(value.getParentBlock()->getParentOp());
-  return loop && loop.getInductionVar() == value ? loop : nullptr;
-}
-
-int64_t multiple_within(Value value, int depth) {
-  auto power_of_two = [](int64_t n) {
-    return n % greatest_multiple == 0 ? greatest_multiple : n & -n;
-  };
-  if (auto number = constant_of(value)) return power_of_two(*number);
-  if (depth == 0) return 1;
-  auto of = [&](Value operand) { return multiple_within(operand, depth - 1); };
-  if (scf::ForOp loop = loop_counting(value))
-    return std::min(of(loop.getLowerBound()), of(loop.getStep()));
-  Operation* op = value.getDefiningOp();
-  if (!op) return 1;
-  auto operand = [&](int index) { return of(op->getOperand(index)); };
-  return llvm::TypeSwitch<Operation*, int64_t>(op)
-      .Case([&](ArgumentOp argument) { return power_of_two(argument.getMultiple()); })
-      .Case(
-          [&](AssumeOp assume) { return std::max(operand(0), power_of_two(assume.getMultiple())); })
-      .Case([](WorkspaceOp) { return 16; })
-      .Case([&](arith::MulIOp) { return power_of_two(operand(0) * operand(1)); })
-      .Case<arith::AddIOp, arith::SubIOp, arith::MinSIOp, arith::MaxSIOp, arith::RemSIOp,
-            arith::OrIOp, arith::XOrIOp>([&](auto) { return std::min(operand(0), operand(1)); })
-      .Case([&](arith::AndIOp) { return std::max(operand(0), operand(1)); })
-      .Case([&](arith::SelectOp) { return std::min(operand(1), operand(2)); })
-      .Case<arith::ExtSIOp, arith::ExtUIOp, arith::TruncIOp, arith::ShLIOp, WrapOp>(
-          [&](auto) { return operand(0); })
-      .Default([](Operation*) { return 1; });
-}
-
-bool divides_within(int64_t divisor, Value value, int depth) {
-  if (auto number = constant_of(value)) return *number % divisor == 0;
-  if (multiple_within(value, depth) % divisor == 0) return true;
-  Operation* op = value.getDefiningOp();
-  if (!op || depth == 0) return false;
-  auto divides = [&](Value operand) { return divides_within(divisor, operand, depth - 1); };
-  if (isa<arith::MulIOp>(op)) return llvm::any_of(op->getOperands(), divides);
-  return isa<arith::AddIOp, arith::SubIOp, arith::ExtSIOp>(op) &&
-         llvm::all_of(op->getOperands(), divides);
-}
-
-}  // namespace
-
-int64_t known_multiple(Value value) { return multiple_within(value, search_depth); }
-
-bool is_multiple_of(Value value, int64_t divisor) {
-  return divides_within(divisor, value, search_depth);
-}
-
-bool is_never_negative(Value value) {
-  if (const std::optional<int64_t> known = constant_of(value)) return *known >= 0;
-  if (auto greater = value.getDefiningOp<arith::MaxSIOp>())
-    return constant_of(greater.getLhs()) == 0 || constant_of(greater.getRhs()) == 0;
-  auto sum = value.getDefiningOp<arith::AddIOp>();
-  return sum && constant_of(sum.getRhs()).value_or(-1) >= 0 && is_never_negative(sum.getLhs());
 }
 
 bool is_host_operation(Operation* op) {

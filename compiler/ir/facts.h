@@ -13,6 +13,10 @@ namespace kiln::ir {
 
 /// On a program whose index type is i64, when every extent still fits in 32 bits.
 inline constexpr llvm::StringLiteral short_axes_attribute = "short_axes";
+/// On a program that is to check, as it runs, what the analyses found out about it.
+inline constexpr llvm::StringLiteral check_facts_attribute = "check_facts";
+/// On a loop whose author has promised `independent_trips`.
+inline constexpr llvm::StringLiteral independent_attribute = "kiln.independent";
 /// On a lowered launch and its function: comments for the PTX, and each thread's first registers.
 inline constexpr llvm::StringLiteral notes_attribute = "kiln.notes";
 inline constexpr llvm::StringLiteral registers_attribute = "kiln.registers";
@@ -24,10 +28,6 @@ ThreadsAttr layout_of(Value tile);
 inline int bytes_of(Type element) { return (element.getIntOrFloatBitWidth() + 7) / 8; }
 
 std::optional<int64_t> constant_of(Value value);
-/// A power of two, at most 2^20, that divides the integer `value`.
-int64_t known_multiple(Value value);
-bool is_multiple_of(Value value, int64_t divisor);
-bool is_never_negative(Value value);
 /// Whether a launch plan can evaluate `op`, given its operands.
 bool is_host_operation(Operation* op);
 /// Whether `value` is computed by the launch plan.

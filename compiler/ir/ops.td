@@ -125,8 +125,8 @@ def WrapOp : Kiln_Op<"wrap", [Pure, AllTypesMatch<["value", "result"]>]> {
 }
 
 def AssumeOp : Kiln_Op<"assume", [Pure, AllTypesMatch<["value", "result"]>]> {
-  let summary = "The same integer, promised to be a multiple of `multiple`";
-  let arguments = (ins AnySignlessInteger:$value, I64Attr:$multiple);
+  let summary = "The same integer, promised to be a multiple of `multiple`, and maybe not negative";
+  let arguments = (ins AnySignlessInteger:$value, I64Attr:$multiple, UnitAttr:$nonnegative);
   let results = (outs AnySignlessInteger:$result);
   let assemblyFormat = "$value attr-dict `:` type($value)";
 }
@@ -156,9 +156,16 @@ def YieldOp : Kiln_Op<"yield", [Pure, Terminator]> {
 
 def PtxOp : Kiln_Op<"ptx"> {
   let summary = "Inline PTX that each thread runs. `$0`... name the results, then the operands";
-  let arguments = (ins StrAttr:$text, Variadic<Number>:$inputs, UnitAttr:$uniform);
+  let arguments = (ins StrAttr:$text, Variadic<Number>:$inputs, UnitAttr:$uniform,
+                       DefaultValuedAttr<PtxEffectAttr, "PtxEffect::thread">:$effect);
   let results = (outs Variadic<Number>:$outputs);
   let assemblyFormat = "$text $inputs attr-dict `:` functional-type($inputs, $outputs)";
+}
+
+def GridControlOp : Kiln_Op<"grid_control"> {
+  let summary = "Lets the next launch start, or with `waits` waits for the end of the one before";
+  let arguments = (ins UnitAttr:$waits);
+  let assemblyFormat = "attr-dict";
 }
 
 def PrintOp : Kiln_Op<"print"> {
@@ -262,8 +269,9 @@ def ScanOp : CombiningOp<"scan", (ins UnitAttr:$reverse)> { let summary = "An in
 
 def GlobalOp : Kiln_Op<"global", [Pure, AttrSizedOperandSegments]> {
   let summary = "A strided tensor in global memory. Tensors of different `resource` are disjoint";
+  let description = [{ A `constant` one stays the same while the launch runs. }];
   let arguments = (ins I64:$address, Variadic<Integer>:$extents, Variadic<Integer>:$strides,
-                       I32Attr:$resource);
+                       I32Attr:$resource, UnitAttr:$constant);
   let results = (outs MemoryType:$result);
   let assemblyFormat = [{
     $address (`[` $extents^ `:` type($extents) `]` `[` $strides `:` type($strides) `]`)? attr-dict
@@ -415,7 +423,8 @@ def WaitOp : Kiln_Op<"wait", [AllTypesMatch<["pending", "result"]>]> {
 
 def AfterOp : Kiln_Op<"after", [SingleBlock, NoTerminator]> {
   let summary = "Runs its body at the first point where `pending` is known to be done";
-  let arguments = (ins AnyTypeOf<[Tile, TokenType]>:$pending, UnitAttr:$placed);
+  let description = [{ With `patient`, it may wait through iterations that do not reach it. }];
+  let arguments = (ins AnyTypeOf<[Tile, TokenType]>:$pending, UnitAttr:$placed, UnitAttr:$patient);
   let regions = (region SizedRegion<1>:$region);
   let assemblyFormat = "$pending `:` type($pending) attr-dict-with-keyword $region";
 }

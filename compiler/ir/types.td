@@ -70,6 +70,8 @@ def ReachAttr : Kiln_Enum<"Reach", ["cta", "cluster", "gpu", "sys"]>;
 def UpdateAttr : Kiln_Enum<"Update", ["load", "store", "add", "max", "min", "umax", "umin",
                                       "bit_and", "bit_or", "bit_xor", "exchange", "cas"]>;
 def EngineAttr : Kiln_Enum<"Engine", ["any", "no_tma", "tma", "cp_async"]>;
+// What inline PTX depends on beyond its own thread: its index, or others in its block or cluster.
+def PtxEffectAttr : Kiln_Enum<"PtxEffect", ["thread", "index", "block", "cluster"]>;
 def QueueAttr : Kiln_Enum<"Queue", ["mma", "cp_async", "bulk", "bulk_read"]>;
 
 #endif

@@ -1,4 +1,3 @@
-#include "kiln/compiler/ir/uses.h"
 #include "kiln/compiler/lowering/addresses.h"
 
 namespace kiln::ir {
@@ -24,8 +23,7 @@ class Transfer {
     }
     if (access_.global) {
       policy_ = at.cache_policy(caching);
-      if (!stores_ && is_constant(access_.global, at.launch) && !at.launch.getDependent())
-        modifiers_ = ".nc";
+      if (!stores_ && access_.global.getConstant() && !at.launch.getDependent()) modifiers_ = ".nc";
       if (caching == Caching::streaming || caching == Caching::bypass_l1)
         modifiers_ += ".L1::no_allocate";
     }

@@ -2,7 +2,7 @@
 
 #include <map>
 
-#include "kiln/compiler/ir/storage.h"
+#include "kiln/compiler/analysis/storage.h"
 #include "kiln/compiler/lowering/lowering.h"
 
 namespace kiln::ir {

@@ -1,6 +1,6 @@
 // Reductions and scans go through a tile's digits on one axis: registers, then lanes, then warps.
 
-#include "kiln/compiler/ir/uses.h"
+#include "kiln/compiler/analysis/uses.h"
 #include "kiln/compiler/lowering/addresses.h"
 
 namespace kiln::ir {

@@ -1,4 +1,5 @@
-#include "kiln/compiler/ir/uses.h"
+#include "kiln/compiler/analysis/tma.h"
+#include "kiln/compiler/analysis/uses.h"
 #include "kiln/compiler/lowering/addresses.h"
 
 namespace kiln::ir {
@@ -125,8 +126,13 @@ Value tensor_map_for(Lowering& at, CopyOp op, const Access& global, ArrayRef<int
   return map;
 }
 
-/// Past the end of any axis that TMA is used on, with room to add a tile's extent.
-constexpr int64_t outside = (int64_t{1} << 31) - (int64_t{1} << 24);
+/// Past the end of any axis that TMA is used on.
+constexpr int64_t outside = small_limit;
+
+/// Where a window's part of the tensor begins, on one axis.
+Value begin_of(Lowering& at, Access global, size_t axis) {
+  return global.window.getBegin().empty() ? at.i32(0) : global.window.getBegin()[axis];
+}
 
 /// TMA's coordinates have 32 bits. One that has more must not wrap around into the tensor.
 Value narrowed(Lowering& at, Value coordinate) {
@@ -140,7 +146,7 @@ Value narrowed(Lowering& at, Value coordinate) {
 
 void issue_tma(Lowering& at, CopyOp op, const Access& global, const Access& shared, bool loads) {
   const Storage storage(shared.alloc);
-  const SmallVector<int> order = *tma_axes(global);
+  const SmallVector<int> order = tma_order(global);
   const int blocks = op.getMulticast() ? static_cast<int>(at.launch.getCluster()) : 1;
   Boxes boxes = cut_into_boxes(op, global, shared, blocks);
   const Value map = tensor_map_for(at, op, global, order, boxes, storage.swizzle());
@@ -148,8 +154,14 @@ void issue_tma(Lowering& at, CopyOp op, const Access& global, const Access& shar
   Access from = global, to = shared;
   for (auto [axis, origin] : llvm::enumerate(from.origin)) {
     origin = narrowed(at, origin);
-    // A store may not have a negative coordinate, so such a tile is moved past the other end.
-    if (!loads && !is_never_negative(global.origin[axis]))
+    // Neither a store nor a map that ends early can start before the edge, so such a tile is moved
+    // past the other end.
+    const Value begin = narrowed(at, begin_of(at, global, axis));
+    if (constant_of(begin) != 0)
+      origin = at.select(at.make<arith::CmpIOp>(arith::CmpIPredicate::slt, origin, begin),
+                         at.i32(outside), origin);
+    else if ((!loads || std::cmp_equal(axis, early_end(global))) &&
+             !is_never_negative(global.origin[axis]))
       origin = at.make<arith::MinUIOp>(origin, at.i32(outside));
   }
   // No map is empty, so the runtime gives an empty tensor one with extents of 1. To aim past those,
@@ -237,14 +249,14 @@ void issue_tma(Lowering& at, CopyOp op, const Access& global, const Access& shar
   }
 }
 
-/// Whether the tile may start before the tensor and still reach into it; null if it cannot.
+/// Whether the tile starts before an edge and still reaches past it; null if it cannot.
 Value straddles_start(Lowering& at, const Access& global) {
   Value none;
   for (auto [axis, extent] : llvm::zip(global.axes, global.shape)) {
     if (extent == 1) continue;
-    const Value origin = global.origin[axis];
-    if (!is_never_negative(origin) && !is_multiple_of(origin, extent))
-      none = at.both(none, at.negate(at.below(at.add(origin, extent), extent)));
+    const Value origin = global.origin[axis], begin = begin_of(at, global, axis);
+    if (constant_of(begin) != 0 || (!is_never_negative(origin) && !is_multiple_of(origin, extent)))
+      none = at.both(none, at.negate(at.below(at.add(at.sub(origin, begin), extent), extent)));
   }
   return none ? at.negate(none) : none;
 }

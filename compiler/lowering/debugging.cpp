@@ -1,4 +1,4 @@
-#include "kiln/compiler/ir/storage.h"
+#include "kiln/compiler/analysis/storage.h"
 #include "kiln/compiler/lowering/lowering.h"
 
 namespace kiln::ir {

@@ -1,6 +1,6 @@
 #include "kiln/compiler/lowering/lowering.h"
 
-#include "kiln/compiler/ir/storage.h"
+#include "kiln/compiler/analysis/storage.h"
 #include "kiln/compiler/lowering/timers.h"
 #include "kiln/compiler/passes/passes.h"
 #include "llvm/ADT/TypeSwitch.h"
@@ -179,7 +179,7 @@ void Lowering::lower_operation(Operation* op) {
             PrintOp, CheckOp>([&](auto typed) { lower(*this, typed); })
       .Case<SplatOp, ItemOp, IotaOp, BroadcastOp, ReshapeOp, PermuteOp, ExtractOp, ConcatOp,
             FragmentOp, AssembleOp>([&](auto) { lower_movement(*this, op); })
-      .Case<IdOp, WaitGroupOp, ArriveOp, AwaitOp, SyncOp, ClusterStartedOp, FenceOp>(
+      .Case<IdOp, WaitGroupOp, ArriveOp, AwaitOp, SyncOp, ClusterStartedOp, FenceOp, GridControlOp>(
           [&](auto) { with_timer(*this, op, [&] { lower_schedule(*this, op); }); })
       .Case<CellsLoadOp, CellsStoreOp, CellsMmaOp, CommitOp>([&](auto) { lower_cells(*this, op); })
       // Their users look through them, so they last until the end.

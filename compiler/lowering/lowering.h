@@ -1,6 +1,6 @@
 #pragma once
 
-#include "kiln/compiler/ir/access.h"
+#include "kiln/compiler/analysis/access.h"
 #include "kiln/compiler/ir/distribution.h"
 #include "kiln/compiler/lowering/emitter.h"
 

@@ -1,4 +1,4 @@
-#include "kiln/compiler/ir/uses.h"
+#include "kiln/compiler/analysis/uses.h"
 #include "kiln/compiler/lowering/lowering.h"
 
 namespace kiln::ir {
@@ -135,6 +135,8 @@ void lower_schedule(Lowering& at, Operation* op) {
   } else if (auto fence = dyn_cast<FenceOp>(op)) {
     if (at.target.tma)
       at.ptx(fence.getGlobal() ? "fence.proxy.async;" : "fence.proxy.async.shared::cta;");
+  } else if (auto control = dyn_cast<GridControlOp>(op)) {
+    at.ptx(control.getWaits() ? "griddepcontrol.wait;" : "griddepcontrol.launch_dependents;");
   } else if (isa<ClusterStartedOp>(op)) {
     at.ptx("barrier.cluster.wait;");
   } else if (cast<SyncOp>(op).getCluster() && at.launch.getCluster() > 1) {

@@ -1,7 +1,13 @@
-#include <fmt/ranges.h>
+// Gives each shared tensor and each array of barriers its offset. Tensors whose lifetimes are apart
+// share bytes:
+//
+//   kiln.alloc "first" [128, 64]     =>   kiln.alloc "first" [128, 64] {offset = 0}
+//   ... its last use ...                  ...
+//   kiln.alloc "second" [64, 64]          kiln.alloc "second" [64, 64] {offset = 0}
 
-#include "kiln/compiler/ir/storage.h"
-#include "kiln/compiler/ir/uses.h"
+#include "kiln/compiler/analysis/storage.h"
+#include "kiln/compiler/analysis/uses.h"
+#include "kiln/compiler/passes/first_fit.h"
 #include "kiln/compiler/passes/passes.h"
 
 namespace kiln::ir {
@@ -11,111 +17,53 @@ namespace {
 /// Reused bytes cost a barrier, which is not worth it while this little is in use.
 constexpr int64_t overlay_threshold = int64_t{16} * 1024;
 
-struct Buffer {
-  Operation* op = nullptr;
-  int64_t bytes = 0, alignment = 8;
-  int first = 0, last = std::numeric_limits<int>::max();  // Its lifetime, in program order.
-  RoleOp owner;
-  int64_t offset = 0;
+Operation* completion_of(Operation* start, Queue queue) {
+  for (Operation* op = start; op; op = op->getNextNode())
+    if (auto wait = dyn_cast<WaitGroupOp>(op))
+      if (wait.getQueue() == queue && wait.getPending() == 0) return op;
+  return nullptr;
+}
 
-  bool may_overlay(const Buffer& other) const {
-    return (last < other.first || other.last < first) &&
-           (!owner || !other.owner || owner == other.owner);
+/// Leaves the buffer alive throughout if the compiler does not see when its accesses end.
+void shorten_life(Allocation& buffer, AllocOp alloc, const ProgramOrder& order) {
+  int first = std::numeric_limits<int>::max(), last = 0;
+  for (const Touch& touch : touches_on(alloc)) {
+    Operation* end = touch.op;
+    auto copy = dyn_cast<CopyOp>(end);
+    if (isa<MmaOp, CellsMmaOp>(end)) end = completion_of(end, Queue::mma);
+    if (copy && copy.getEngine() == Engine::cp_async && !copy.getBarriers())
+      end = completion_of(alloc->getBlock()->findAncestorOpInBlock(*copy), Queue::cp_async);
+    if (!end || isa<CopyOp>(end) || touch.per_thread || Team(end).role != buffer.owner) return;
+    first = std::min(first, order.start_of(touch.op, alloc->getBlock()));
+    last = std::max(last, order.end_of(end, alloc->getBlock()));
   }
-};
-
-class Lifetimes {
- public:
-  explicit Lifetimes(LaunchOp launch) : launch_(launch) {
-    int next = 0;
-    launch.walk<WalkOrder::PreOrder>([&](Operation* op) { starts_[op] = next++; });
-  }
-
-  /// Leaves the buffer alive throughout if the compiler does not see when its accesses end.
-  void shorten(Buffer& buffer, AllocOp alloc) const {
-    int first = std::numeric_limits<int>::max(), last = 0;
-    for (const Touch& touch : touches_on(alloc, launch_)) {
-      Operation* end = touch.op;
-      auto copy = dyn_cast<CopyOp>(end);
-      if (isa<MmaOp, CellsMmaOp>(end)) end = completion_of(end, Queue::mma);
-      if (copy && copy.getEngine() == Engine::cp_async && !copy.getBarriers())
-        end = completion_of(alloc->getBlock()->findAncestorOpInBlock(*copy), Queue::cp_async);
-      if (!end || isa<CopyOp>(end) || touch.per_thread || Team(end).role != buffer.owner) return;
-      Operation* start = alloc->getBlock()->findAncestorOpInBlock(*touch.op);
-      first = std::min(first, starts_.at(start));
-      alloc->getBlock()->findAncestorOpInBlock(*end)->walk(
-          [&](Operation* inner) { last = std::max(last, starts_.at(inner)); });
-    }
-    buffer.first = first;
-    buffer.last = last;
-  }
-
- private:
-  static Operation* completion_of(Operation* start, Queue queue) {
-    for (Operation* op = start; op; op = op->getNextNode())
-      if (auto wait = dyn_cast<WaitGroupOp>(op))
-        if (wait.getQueue() == queue && wait.getPending() == 0) return op;
-    return nullptr;
-  }
-
-  LaunchOp launch_;
-  DenseMap<Operation*, int> starts_;
-};
-
-int64_t place(MutableArrayRef<Buffer> buffers, bool overlay) {
-  int64_t total = 0;
-  for (auto [index, buffer] : llvm::enumerate(buffers)) {
-    buffer.offset = 0;
-    for (bool moved = true; moved;) {
-      moved = false;
-      for (const Buffer& other : buffers.take_front(index)) {
-        if ((overlay && buffer.may_overlay(other)) || other.offset + other.bytes <= buffer.offset ||
-            buffer.offset + buffer.bytes <= other.offset)
-          continue;
-        buffer.offset = round_up(other.offset + other.bytes, buffer.alignment);
-        moved = true;
-      }
-    }
-    total = std::max(total, buffer.offset + buffer.bytes);
-  }
-  return total;
+  buffer.first = first;
+  buffer.last = last;
 }
 
 }  // namespace
 
 void allocate_shared(LaunchOp launch) {
-  const Lifetimes lifetimes(launch);
-  SmallVector<Buffer> buffers;
+  const ProgramOrder order(launch);
+  SmallVector<Allocation> buffers;
   launch.walk([&](AllocOp alloc) {
     const Storage storage(alloc);
     const Team team(alloc);
-    Buffer buffer{alloc, storage.bytes(), storage.alignment()};
-    buffer.bytes += (team.copies - 1) * round_up(buffer.bytes, buffer.alignment);
-    buffer.owner = team.role;
+    Allocation buffer{
+        .op = alloc, .size = storage.bytes(), .alignment = storage.alignment(), .owner = team.role};
+    buffer.size += (team.copies - 1) * round_up(buffer.size, buffer.alignment);
     // Copies of a role run out of step, so each must keep to its own bytes.
-    if (team.copies == 1) lifetimes.shorten(buffer, alloc);
+    if (team.copies == 1) shorten_life(buffer, alloc, order);
     buffers.push_back(buffer);
   });
   launch.walk([&](BarriersOp barriers) { buffers.push_back({barriers, 8 * barriers.getCount()}); });
-  llvm::stable_sort(buffers, [](const Buffer& a, const Buffer& b) {
-    return std::pair(a.alignment, a.bytes) > std::pair(b.alignment, b.bytes);
-  });
 
-  int64_t total = place(buffers, false);
-  if (total > overlay_threshold) total = place(buffers, true);
+  int64_t total = place_first_fit(buffers, false);
+  if (total > overlay_threshold) total = place_first_fit(buffers, true);
   const Target& target = target_of(launch);
-  if (total > target.shared_bytes) {
-    std::string parts;
-    for (const Buffer& buffer : ArrayRef(buffers).take_front(6))
-      parts += fmt::format("\n  {} bytes for '{}' ({})", buffer.bytes,
-                           buffer.op->getAttrOfType<StringAttr>("name").str(),
-                           describe(buffer.op->getLoc()));
+  if (total > target.shared_bytes)
     fail(buffers.front().op, "the block needs {} bytes of shared memory, and {} has {}{}", total,
-         target.name, target.shared_bytes, parts);
-  }
-  Builder builder(launch);
-  for (const Buffer& buffer : buffers)
-    buffer.op->setAttr("offset", builder.getI32IntegerAttr(static_cast<int>(buffer.offset)));
+         target.name, target.shared_bytes, describe(buffers, "bytes"));
   launch.setSharedBytes(total);
 }
 

@@ -1,5 +1,11 @@
+// Gives each `mma` an atom and a grid of them, and puts its operands where that atom reads them:
+//
+//   kiln.mma %a, %b, %c     =>     kiln.store %b, %shared
+//                                  %p = kiln.mma async %a, %shared, %c {atom =
+//                                  "wgmma.m64n64k16.bf16"} kiln.wait %p
+
+#include "kiln/compiler/analysis/uses.h"
 #include "kiln/compiler/ir/cells.h"
-#include "kiln/compiler/ir/uses.h"
 #include "kiln/compiler/passes/passes.h"
 
 namespace kiln::ir {

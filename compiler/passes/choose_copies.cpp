@@ -1,4 +1,12 @@
-#include "kiln/compiler/ir/uses.h"
+// Gives each `copy` to TMA, or else to `cp.async`, or else turns it into a load and a store. Where
+// only the run can show that TMA fits, the kernel tests it:
+//
+//   kiln.copy <x[%row, %column]>, %stage     =>     scf.if (%column % 8 == 0) {
+//                                                     kiln.copy ... {engine = tma}
+//                                                   } else { kiln.load ...; kiln.store ... }
+
+#include "kiln/compiler/analysis/tma.h"
+#include "kiln/compiler/analysis/uses.h"
 #include "kiln/compiler/passes/passes.h"
 
 namespace kiln::ir {
@@ -64,6 +72,82 @@ void through_registers(CopyOp copy) {
   copy.erase();
 }
 
+/// Gives `copy` the best way but TMA.
+void choose_without_tma(CopyOp copy, const std::string& why_not) {
+  const Access source = Access::source_of(copy), destination(copy.getDestination());
+  const int inner = source.global ? source.contiguous_axis() : -1;
+  copy.setMulticast(false);
+  if (source.global && runs_line_up(source, destination, 16) && source.is_regular_along(inner) &&
+      source.run_alignment(inner) == 16 && runs_start_inside(source)) {
+    copy.setEngine(Engine::cp_async);
+    explain(copy, "copy by cp.async" + why_not);
+  } else {
+    explain(copy, "copy through registers" + why_not);
+    through_registers(copy);
+  }
+}
+
+/// Puts a load under the test that its fit asks for, with a window that leaves out the edges
+/// that it has tested. Gives the load's twin in the other branch.
+CopyOp split_by_test(CopyOp copy, const TmaFit& fit) {
+  Access source(copy.getSource());
+  WindowOp window = source.window;
+  ImplicitLocOpBuilder at(copy.getLoc(), copy);
+  const auto number = [&](int64_t n) -> Value { return arith::ConstantIntOp::create(at, n, 64); };
+  const auto wide = [&](Value x) -> Value {
+    return x.getType().isInteger(64) ? x : arith::ExtSIOp::create(at, at.getI64Type(), x);
+  };
+  Value fits;
+  const auto require_at_most = [&](Value a, Value b) {
+    const Value holds = arith::CmpIOp::create(at, arith::CmpIPredicate::sle, wide(a), wide(b));
+    fits = fits ? arith::AndIOp::create(at, fits, holds) : holds;
+  };
+  SmallVector<Value> begins = window.getBegin(), ends = window.getEnd();
+  for (const int axis : fit.begins_to_test)
+    require_at_most(std::exchange(begins[axis], number(0)), source.origin[axis]);
+  for (const int axis : fit.ends_to_test) {
+    const int along = source.axis_along(axis);
+    const Value end = std::exchange(ends[axis], source.global.getExtents()[axis]);
+    require_at_most(
+        source.origin[axis],
+        arith::SubIOp::create(at, wide(end), number(along < 0 ? 1 : source.shape[along])));
+  }
+  if (fit.tests_alignment) {
+    const Value first = wide(source.origin[source.axes[source.contiguous_axis()]]);
+    const Value past = arith::AndIOp::create(at, first, number(16 / source.bytes - 1));
+    require_at_most(past, number(0));
+  }
+
+  auto branch = scf::IfOp::create(at, fits, true);
+  at.setInsertionPointToStart(branch.elseBlock());
+  auto twin = cast<CopyOp>(at.clone(*copy));
+  copy->moveBefore(branch.thenYield());
+  at.setInsertionPoint(copy);
+  auto tested = cast<WindowOp>(at.clone(*window));
+  tested.getBeginMutable().assign(begins);
+  tested.getEndMutable().assign(ends);
+  copy.getSourceMutable().assign(tested);
+  return twin;
+}
+
+/// Why TMA cannot make the copy, even after a test; empty if it can.
+std::string obstacle_to_tma(CopyOp copy, const TmaFit& fit, const Access& global, Access shared) {
+  const bool loads = copy.getSource() == global.window;
+  if (copy.getEngine() == Engine::no_tma) return "the author said so";
+  if (loads && !copy.getBarriers()) return "it has no barrier";
+  if (!fit.possible()) return fit.why_not;
+  if (!runs_line_up(global, shared, 16)) return "the shared tensor's rows do not line up with it";
+  // TMA can reach any whole stage that the compiler lays out, but not every window of an author's.
+  const bool is_whole = !shared.alloc.getStorage() &&
+                        llvm::all_of(llvm::zip(shared.axes, shared.shape), [&](auto side) {
+                          return std::get<0>(side) < 0 ||
+                                 shared.alloc.getShape()[std::get<0>(side)] == std::get<1>(side);
+                        });
+  if (!fit.certain() && (copy.getPerThread() || !is_whole || !copy->use_empty()))
+    return "its place may be unaligned, or cross the edge of a slice";
+  return "";
+}
+
 }  // namespace
 
 void choose_copies(LaunchOp launch) {
@@ -72,39 +156,26 @@ void choose_copies(LaunchOp launch) {
     const Access source = Access::source_of(copy), destination(copy.getDestination());
     const bool loads = static_cast<bool>(source.global);
     const Access &global = loads ? source : destination, &shared = loads ? destination : source;
-
-    std::string why_not = copy.getEngine() == Engine::no_tma ? "the author said so"
-                          : loads && !copy.getBarriers()     ? "it has no barrier"
-                                                             : "";
-    if (why_not.empty() && tma_axes(global, &why_not) && !runs_line_up(global, shared, 16))
-      why_not = "the shared tensor's rows do not line up with it";
-    if (why_not.empty() && !loads &&
-        global.edge_multiple(global.contiguous_axis()) * global.bytes % 16 != 0)
-      why_not = "it would write past the end of a row that is no multiple of 16 bytes";
-    if (why_not.empty()) {
-      copy.setEngine(Engine::tma);
-      // Only data-centre cards multicast in hardware.
-      const bool can_multicast = target_of(launch).wgmma || target_of(launch).tensor_memory;
-      copy.setMulticast(copy.getMulticast() && can_multicast && launch.getCluster() > 1 &&
-                        source.indices.empty());
-      OpBuilder builder(copy);
-      for (OpOperand& index : copy.getIndicesMutable())
-        index.set(first_element(builder, index.get()));
-      explain(copy, source.indices.empty() ? "copy by TMA" : "copy by TMA, as im2col");
+    const TmaFit fit(global, !loads);
+    if (const std::string why_not = obstacle_to_tma(copy, fit, global, shared); !why_not.empty()) {
+      if (copy.getPerThread())
+        fail(copy, "copy: a single thread can only start a TMA copy, and here {}", why_not);
+      choose_without_tma(copy, ", not TMA: " + why_not);
       continue;
     }
-    if (copy.getPerThread())
-      fail(copy, "copy: a single thread can only start a TMA copy, and here {}", why_not);
-    copy.setMulticast(false);
-    const int inner = global.contiguous_axis();
-    if (loads && runs_line_up(global, shared, 16) && global.is_regular_along(inner) &&
-        global.run_alignment(inner) == 16 && runs_start_inside(global)) {
-      copy.setEngine(Engine::cp_async);
-      explain(copy, "copy by cp.async, not TMA: " + why_not);
-    } else {
-      explain(copy, "copy through registers, not TMA: " + why_not);
-      through_registers(copy);
-    }
+    explain(copy, source.indices.empty() ? "copy by TMA" : "copy by TMA, as im2col");
+    if (!fit.certain())
+      choose_without_tma(split_by_test(copy, fit),
+                         fit.tests_alignment ? " instead, when its rows turn out to be unaligned"
+                                             : " instead, when it crosses the edge of a slice");
+    copy.setEngine(Engine::tma);
+    // Only data-centre cards multicast in hardware.
+    const bool can_multicast = target_of(launch).wgmma || target_of(launch).tensor_memory;
+    copy.setMulticast(copy.getMulticast() && can_multicast && launch.getCluster() > 1 &&
+                      source.indices.empty());
+    OpBuilder builder(copy);
+    for (OpOperand& index : copy.getIndicesMutable())
+      index.set(first_element(builder, index.get()));
   }
 }
 

@@ -1,6 +1,12 @@
+// Gives each shared tensor the order, padding and swizzle that its copies and products need, and
+// that leave its other accesses the fewest bank conflicts:
+//
+//   kiln.alloc [64, 64]     =>     kiln.alloc [64, 64] {storage = <"(64,64):(1@1,64@0)", swizzle
+//   128>}
+
+#include "kiln/compiler/analysis/storage.h"
+#include "kiln/compiler/analysis/uses.h"
 #include "kiln/compiler/ir/cells.h"
-#include "kiln/compiler/ir/storage.h"
-#include "kiln/compiler/ir/uses.h"
 #include "kiln/compiler/passes/passes.h"
 
 namespace kiln::ir {
@@ -18,9 +24,9 @@ struct Candidate {
 
 class Chooser {
  public:
-  Chooser(AllocOp alloc, LaunchOp launch)
+  explicit Chooser(AllocOp alloc)
       : alloc_(alloc),
-        touches_(touches_on(alloc, launch)),
+        touches_(touches_on(alloc)),
         shape_(alloc.getShape()),
         bytes_(bytes_of(alloc.getType().getElement())) {
     for (const Touch& touch : touches_) {
@@ -174,7 +180,7 @@ class Chooser {
 
 void choose_storage(LaunchOp launch) {
   for (AllocOp alloc : collect<AllocOp>(launch))
-    if (!alloc.getStorage()) alloc.setStorageAttr(Chooser(alloc, launch).choose());
+    if (!alloc.getStorage()) alloc.setStorageAttr(Chooser(alloc).choose());
 }
 
 }  // namespace kiln::ir

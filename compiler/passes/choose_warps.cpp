@@ -1,3 +1,7 @@
+// Gives a launch whose author left that open enough warps for its largest tile.
+//
+//   kiln.launch {warps = 0} { ... kiln.mma ... tensor<128x256xf32> }     =>     {warps = 8}
+
 #include "kiln/compiler/ir/facts.h"
 #include "kiln/compiler/passes/passes.h"
 

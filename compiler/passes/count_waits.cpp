@@ -1,38 +1,45 @@
-#include <map>
+// Turns each wait for a product or a copy into a wait on a count of groups, which is all that the
+// hardware has. Where paths differ, the smallest count is the safe one.
+//
+//   %a = kiln.mma async ...          %a = kiln.mma async ...
+//   %b = kiln.mma async ...    =>    %b = kiln.mma async ...
+//   kiln.wait %a                     kiln.wait_group mma 1
 
-#include "kiln/compiler/ir/uses.h"
+#include "kiln/compiler/analysis/flow.h"
+#include "kiln/compiler/analysis/uses.h"
 #include "kiln/compiler/passes/passes.h"
 
 namespace kiln::ir {
 
 namespace {
 
-/// For one queue: each pending value, with the fewest groups that any path has committed after it.
-using Ages = DenseMap<Value, int>;
 /// The age of a value that a wait for a newer one has completed.
 constexpr int finished = 1 << 20;
 /// Keeps the analysis finite; waiting for more than is needed is always right.
 constexpr int oldest = 7;
 
-bool merge(Ages& into, const Ages& from) {
-  bool changed = false;
-  for (auto [value, age] : from) {
-    auto [entry, is_new] = into.try_emplace(value, age);
-    changed |= is_new || age < entry->second;
-    entry->second = std::min(entry->second, age);
+/// For one queue: each pending value, with the fewest groups that any path has committed after it.
+struct Ages : DenseMap<Value, int> {
+  bool merge(const Ages& other) {
+    bool changed = false;
+    for (auto [value, age] : other) {
+      auto [entry, is_new] = try_emplace(value, age);
+      changed |= is_new || age < entry->second;
+      entry->second = std::min(entry->second, age);
+    }
+    return changed;
   }
-  return changed;
-}
 
-/// Gives each of `to` the age of its counterpart in `from`.
-Ages renamed(const Ages& ages, ValueRange from, ValueRange to) {
-  Ages result = ages;
-  for (auto [source, destination] : llvm::zip(from, to)) {
-    result.erase(destination);
-    if (ages.contains(source)) result[destination] = ages.at(source);
+  /// Gives each of `to` the age of its counterpart in `from`.
+  Ages renamed(ValueRange from, ValueRange to) const {
+    Ages result = *this;
+    for (auto [source, destination] : llvm::zip(from, to)) {
+      result.erase(destination);
+      if (contains(source)) result[destination] = at(source);
+    }
+    return result;
   }
-  return result;
-}
+};
 
 std::optional<Queue> queue_of(Operation* op) {
   if (auto product = dyn_cast<MmaOp>(op); product && product.getAsync()) return Queue::mma;
@@ -54,34 +61,8 @@ class Counter {
 
  private:
   void visit(Operation* op, Ages& ages) {
-    if (auto loop = dyn_cast<scf::ForOp>(op)) {
-      Ages entry = renamed(ages, loop.getInitArgs(), loop.getRegionIterArgs());
-      do {
-        ages = entry;
-        visit(*loop.getBody(), ages);
-      } while (merge(entry, renamed(ages, loop.getYieldedValues(), loop.getRegionIterArgs())));
-      ages = renamed(entry, loop.getRegionIterArgs(), loop.getResults());
-    } else if (auto repeat = dyn_cast<scf::WhileOp>(op)) {
-      Ages entry = renamed(ages, repeat.getInits(), repeat.getBeforeArguments()), body;
-      do {
-        ages = entry;
-        visit(*repeat.getBeforeBody(), ages);
-        body = renamed(ages, repeat.getConditionOp().getArgs(), repeat.getAfterArguments());
-        visit(*repeat.getAfterBody(), body);
-      } while (merge(
-          entry, renamed(body, repeat.getYieldOp().getOperands(), repeat.getBeforeArguments())));
-      ages = renamed(ages, repeat.getConditionOp().getArgs(), repeat.getResults());
-    } else if (isa<scf::IfOp>(op)) {
-      Ages joined;
-      for (Region& region : op->getRegions()) {
-        Ages branch = ages;
-        if (!region.empty()) {
-          visit(region.front(), branch);
-          branch = renamed(branch, region.front().getTerminator()->getOperands(), op->getResults());
-        }
-        merge(joined, branch);
-      }
-      ages = joined;
+    if (auto branch = dyn_cast<RegionBranchOpInterface>(op)) {
+      follow_paths(branch, ages, [&](Block& block, Ages& inside) { visit(block, inside); });
     } else if (auto role = dyn_cast<RoleOp>(op)) {
       Ages own;
       visit(*role.getBody(), own);

@@ -1,4 +1,9 @@
-#include "kiln/compiler/ir/uses.h"
+// Gives shared memory to the operations that move data between threads:
+//
+//   %b = kiln.convert %a     =>     kiln.store %a, %exchange
+//                                   %b = kiln.load %exchange
+
+#include "kiln/compiler/analysis/uses.h"
 #include "kiln/compiler/passes/passes.h"
 #include "llvm/ADT/TypeSwitch.h"
 

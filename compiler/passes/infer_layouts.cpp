@@ -2,13 +2,19 @@
 // largest of the others follow their memory accesses, and each choice spreads through the
 // operations that only rearrange a tile. Tiles that come from indices and scalars alone belong to
 // no class: they are made again in each layout that they are wanted in.
+//
+//   %c = kiln.mma ... : tensor<64x64xf32>     =>     %c = kiln.mma ... : tensor<64x64xf32, #atom>
+//   kiln.store %c, <y>                               %r = kiln.convert %c to tensor<64x64xf32,
+//   #rows>
+//                                                    kiln.store %r, <y>
 
 #include <fmt/ranges.h>
 
 #include <deque>
 
+#include "kiln/compiler/analysis/flow.h"
+#include "kiln/compiler/analysis/uses.h"
 #include "kiln/compiler/ir/products.h"
-#include "kiln/compiler/ir/uses.h"
 #include "kiln/compiler/passes/coalescing.h"
 #include "kiln/compiler/passes/passes.h"
 #include "llvm/ADT/EquivalenceClasses.h"
@@ -103,27 +109,12 @@ class Inference {
     }
   }
 
-  /// The value that an operand of a loop or of a terminator becomes.
-  static Value successor_of(OpOperand& operand) {
-    Operation *op = operand.getOwner(), *parent = op->getParentOp();
-    const unsigned index = operand.getOperandNumber();
-    if (auto loop = dyn_cast<scf::ForOp>(op)) return loop.getTiedLoopResult(&operand);
-    if (auto loop = dyn_cast<scf::WhileOp>(op)) return loop.getBeforeArguments()[index];
-    if (isa<scf::ConditionOp>(op)) return parent->getResult(index - 1);
-    if (auto loop = dyn_cast<scf::WhileOp>(parent)) return loop.getBeforeArguments()[index];
-    return parent->getResult(index);
-  }
-
   void form_classes(Operation* op) {
     if (isa<scf::SCFDialect>(op->getDialect())) {
       for (OpOperand& operand : op->getOpOperands())
-        if (is_tile(operand.get())) unite({operand.get(), successor_of(operand)});
-      if (isa<scf::ForOp, scf::WhileOp>(op)) {
-        const auto arguments =
-            op->getRegions().back().getArguments().take_back(op->getNumResults());
-        for (auto [argument, result] : llvm::zip(arguments, op->getResults()))
-          unite({argument, result});
-      }
+        if (is_tile(operand.get()))
+          for (const Value successor : successors_of(operand))
+            unite({operand.get(), successors_of(operand).front(), successor});
     } else if (is_elementwise(op) || isa<WaitOp, ScanOp, PrintOp, CheckOp>(op)) {
       unite(llvm::to_vector(llvm::concat<Value>(op->getOperands(), op->getResults())));
     } else if (isa<ReduceOp>(op)) {
@@ -318,7 +309,7 @@ class Inference {
     if (isa<scf::SCFDialect>(op->getDialect())) {
       for (OpOperand& operand : op->getOpOperands())
         if (is_tile(operand.get()))
-          operand.set(in_layout(operand.get(), layout_of(successor_of(operand)), op));
+          operand.set(in_layout(operand.get(), layout_of(successors_of(operand).front()), op));
       return;
     }
     const ThreadsAttr layout = working_layout(op);

@@ -1,3 +1,8 @@
+// Makes the launch's body a function, whose parameters are the host values that it uses:
+//
+//   kiln.launch { ... %n ... }     =>     llvm.func @kiln_name(%n) { ... }
+//                                         kiln.dispatch "kiln_name" (%n)
+
 #include "kiln/compiler/ir/facts.h"
 #include "kiln/compiler/passes/passes.h"
 #include "mlir/Dialect/LLVMIR/LLVMDialect.h"

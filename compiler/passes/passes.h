@@ -8,6 +8,14 @@ namespace kiln::ir {
 
 /// Marks the scalar accesses that differ from thread to thread, and refuses such tile operations.
 void mark_threads(LaunchOp launch);
+/// Parts the resources of accesses that are provably apart, and marks the constant tensors.
+void split_resources(LaunchOp launch);
+/// Makes each loop of products a `for` whose offsets follow from its counter, if it can.
+void count_loops(LaunchOp launch);
+/// Drops the parts of masks that only restate edges.
+void drop_edge_masks(LaunchOp launch);
+/// Adds an `assume` for what only data flow shows of a window's place.
+void state_facts(LaunchOp launch);
 /// Gives the launch enough warps for its largest tile.
 void choose_warps(LaunchOp launch);
 /// Gives each `mma` an atom, and puts its factors where that atom reads them.

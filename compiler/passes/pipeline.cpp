@@ -24,6 +24,11 @@ ArrayRef<NamedPass> all_passes() {
   static constexpr NamedPass passes[] = {
       {"mark-threads", mark_threads},  // First: folding could hide that a value is a thread's own.
       {"clean", clean},
+      {"split-resources", split_resources},
+      {"count-loops", count_loops},
+      {"drop-edge-masks", drop_edge_masks},
+      {"state-facts", state_facts},
+      {"clean", clean},
       {"choose-warps", choose_warps},
       {"pipeline-loops", pipeline_loops},  // After warps: it adds the producer's to them.
       {"order-launches", order_launches},  // After pipelining, which makes launches dependent.

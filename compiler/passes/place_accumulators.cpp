@@ -1,9 +1,13 @@
 // A pending product and the values that pass it on, through loops and into later products, form a
 // chain, which gets cells of tensor memory. Other tiles are stored where they enter a chain, and
 // each `wait` loads. What still flows through the chain's values is never read.
+//
+//   %p = kiln.mma async %a, %b, %acc     =>     kiln.cells_mma %a, %b to %cells; kiln.commit
+//   %c = kiln.wait %p                           kiln.await ...; %c = kiln.cells_load %cells
 
+#include "kiln/compiler/analysis/flow.h"
 #include "kiln/compiler/ir/cells.h"
-#include "kiln/compiler/ir/facts.h"
+#include "kiln/compiler/passes/carried.h"
 #include "kiln/compiler/passes/passes.h"
 #include "llvm/ADT/EquivalenceClasses.h"
 #include "mlir/Dialect/LLVMIR/LLVMDialect.h"
@@ -11,10 +15,6 @@
 namespace kiln::ir {
 
 namespace {
-
-Value integer(OpBuilder& builder, Location where, int64_t value) {
-  return arith::ConstantIntOp::create(builder, where, value, 32);
-}
 
 /// Makes a team's products into groups that end in order, as wgmma's do: group g signals barrier
 /// g % 8 of a ring, and every thread waits for each in turn.
@@ -79,21 +79,10 @@ class Groups {
 };
 
 /// The values that an operand of a loop, of a terminator or of a product becomes.
-SmallVector<Value, 2> successors_of(OpOperand& use) {
-  Operation *op = use.getOwner(), *parent = op->getParentOp();
-  const unsigned index = use.getOperandNumber();
-  if (isa<MmaOp>(op) && index == 2) return {op->getResult(0)};
-  if (auto loop = dyn_cast<scf::ForOp>(op))
-    return {loop.getTiedLoopResult(&use), loop.getTiedLoopRegionIterArg(&use)};
-  if (auto loop = dyn_cast<scf::WhileOp>(op)) return {loop.getBeforeArguments()[index]};
-  if (isa<scf::ConditionOp>(op))
-    return {parent->getResult(index - 1),
-            cast<scf::WhileOp>(parent).getAfterArguments()[index - 1]};
-  if (!isa<scf::YieldOp>(op)) return {};
-  if (auto loop = dyn_cast<scf::WhileOp>(parent)) return {loop.getBeforeArguments()[index]};
-  if (auto loop = dyn_cast<scf::ForOp>(parent))
-    return {loop.getResult(index), loop.getRegionIterArgs()[index]};
-  return {parent->getResult(index)};
+SmallVector<Value> next_in_chain(OpOperand& use) {
+  auto product = dyn_cast<MmaOp>(use.getOwner());
+  return product && &use == &product.getAccumulatorMutable() ? SmallVector<Value>{product}
+                                                             : successors_of(use);
 }
 
 /// Whether `value` exists before `point` and is used after it.
@@ -138,7 +127,7 @@ SmallVector<Chain> find_chains(Block& body, ArrayRef<MmaOp> products) {
   for (MmaOp product : products) classes.insert(product), pending.insert(product);
   for (size_t next = 0; next < pending.size(); ++next)
     for (OpOperand& use : Value(pending[next]).getUses())
-      for (const Value successor : successors_of(use)) {
+      for (const Value successor : next_in_chain(use)) {
         classes.unionSets(pending[next], successor);
         pending.insert(successor);
       }
@@ -151,7 +140,7 @@ SmallVector<Chain> find_chains(Block& body, ArrayRef<MmaOp> products) {
   body.walk([&](Operation* op) {
     for (OpOperand& use : op->getOpOperands()) {
       if (!is_tile(use.get()) || pending.contains(use.get())) continue;
-      const SmallVector<Value, 2> successors = successors_of(use);
+      const SmallVector<Value> successors = next_in_chain(use);
       if (!successors.empty() && pending.contains(successors[0]))
         chains[classes.getLeaderValue(successors[0])].entries.push_back(&use);
     }

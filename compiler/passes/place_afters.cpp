@@ -1,5 +1,14 @@
+// Moves the body of each `after` to the first point where its operand is known to be done. In a
+// loop that is the next iteration, so that one product is always running:
+//
+//   scf.for ... iter_args(%old) {              scf.for ... iter_args(%old, %old_slot, %any) {
+//     %new = kiln.mma async ..., %old     =>     %new = kiln.mma async ..., %old
+//     kiln.after %new { arrive %slot }           kiln.after %old {placed}
+//                                                scf.if %any { arrive %old_slot }
+
 #include "kiln/compiler/ir/facts.h"
-#include "kiln/compiler/passes/pair_trips.h"
+#include "kiln/compiler/passes/carried.h"
+#include "kiln/compiler/passes/overlap_products.h"
 #include "kiln/compiler/passes/passes.h"
 #include "mlir/Transforms/RegionUtils.h"
 
@@ -17,47 +26,46 @@ void emit(OpBuilder& builder, AfterOp after, Value pending, Value condition, IRM
   for (Operation& op : *after.getBody()) builder.clone(op, values);
 }
 
-/// Runs the body for each iteration in the next one, and for the last after the loop. The loop
-/// carries what the body needs, and whether there is an earlier iteration.
+/// Runs the body of each iteration in the next that reaches it, and the last one's after the loop.
+/// The loop carries what the body needs, and whether there is a body to run.
 void delay(AfterOp after, scf::ForOp loop, size_t position) {
-  IRRewriter rewriter(loop);
+  OpBuilder builder(loop);
   const Location where = after.getLoc();
   llvm::SetVector<Value> used;
   getUsedValuesDefinedAbove(after.getRegion(), used);
-  SmallVector<Value> carried{arith::ConstantIntOp::create(rewriter, where, 1, 1)};
-  SmallVector<Value> initial{arith::ConstantIntOp::create(rewriter, where, 0, 1)};
+  SmallVector<Value> current{arith::ConstantIntOp::create(builder, where, 1, 1)};
+  SmallVector<Value> initial{arith::ConstantIntOp::create(builder, where, 0, 1)};
   for (Value value : used) {
     if (loop.isDefinedOutsideOfLoop(value)) continue;
     if (!value.getType().isIntOrFloat())
       fail(after, "after: the body may use only scalars from its loop");
-    carried.push_back(value);
+    current.push_back(value);
     initial.push_back(
-        arith::ConstantOp::create(rewriter, where, rewriter.getZeroAttr(value.getType())));
+        arith::ConstantOp::create(builder, where, builder.getZeroAttr(value.getType())));
   }
-  const size_t count = carried.size();
-  auto longer = cast<scf::ForOp>(**loop.replaceWithAdditionalYields(
-      rewriter, initial, false,
-      [&](OpBuilder&, Location, ArrayRef<BlockArgument>) { return carried; }));
-  // Block arguments were replaced along with the loop.
-  const ValueRange current = longer.getYieldedValues().take_back(count);
-  auto emit_with = [&](Value pending, ValueRange previous) {
+  Carried previous;
+  const auto emit_previous = [&](Value pending) {
+    const SmallVector<Value> earlier =
+        previous.read(builder, where, ValueRange(current).getTypes());
     IRMapping values;
-    values.map(current.drop_front(), previous.drop_front());
-    emit(rewriter, after, pending, previous.front(), values);
+    values.map(llvm::drop_begin(current), llvm::drop_begin(earlier));
+    emit(builder, after, pending, earlier.front(), values);
   };
-  rewriter.setInsertionPoint(after);
-  emit_with(longer.getRegionIterArgs()[position], longer.getRegionIterArgs().take_back(count));
+  builder.setInsertionPoint(after);
+  emit_previous(loop.getRegionIterArgs()[position]);
+  previous.write(builder, where, current);
   // What cannot block, such as passing a turn on, need not wait for the last product.
-  Operation* next = longer->getNextNode();
+  Operation* next = loop->getNextNode();
   while (next && next->getNextNode() && next->getNumRegions() == 0 &&
          (isa<ArriveOp>(next) ||
           (isMemoryEffectFree(next) && llvm::none_of(next->getOperands(), is_tile))))
     next = next->getNextNode();
   if (next)
-    rewriter.setInsertionPoint(next);
+    builder.setInsertionPoint(next);
   else
-    rewriter.setInsertionPointAfter(longer);
-  emit_with(longer.getResult(position), longer.getResults().take_back(count));
+    builder.setInsertionPointAfter(loop);
+  emit_previous(loop.getResult(position));
+  previous.resolve(*loop->getBlock(), initial);
 }
 
 void place(AfterOp after) {
@@ -73,9 +81,13 @@ void place(AfterOp after) {
       return emit(builder, after, Value(), Value(), same);
     }
   }
-  if (auto loop = dyn_cast<scf::ForOp>(after->getParentOp())) {
+  Operation* around = after->getParentOp();
+  while (after.getPatient() && isa<scf::IfOp>(around)) around = around->getParentOp();
+  if (auto loop = dyn_cast<scf::ForOp>(around)) {
     const ValueRange yielded = loop.getYieldedValues();
-    const auto found = llvm::find(yielded, pending);
+    const bool same_block = pending.getParentBlock() == after->getBlock();
+    const auto found =
+        llvm::find(yielded, same_block ? passed_out_to(loop.getBody(), pending) : Value());
     if (found != yielded.end()) return delay(after, loop, found - yielded.begin());
   }
   emit(builder, after, pending, Value(), same);
@@ -89,8 +101,7 @@ void place_afters(LaunchOp launch) {
     place(after);
     after.erase();
   }
-  for (scf::ForOp loop : collect<scf::ForOp>(launch))
-    if (loop->removeAttr(paired_trips_attribute)) pair_trips(loop);
+  pair_iterations(launch);
 }
 
 }  // namespace kiln::ir

@@ -1,14 +1,22 @@
 // Follows each role's accesses in program order, and puts a barrier before any that conflicts with
 // one that no barrier has closed yet. Between roles, and for accesses of single threads, the author
 // synchronises.
+//
+//   kiln.store %rows, %shared          kiln.store %rows, %shared
+//   %columns = kiln.load %shared   =>  kiln.sync
+//                                      %columns = kiln.load %shared
 
-#include "kiln/compiler/ir/storage.h"
-#include "kiln/compiler/ir/uses.h"
+#include "kiln/compiler/analysis/flow.h"
+#include "kiln/compiler/analysis/storage.h"
+#include "kiln/compiler/analysis/uses.h"
 #include "kiln/compiler/passes/passes.h"
 
 namespace kiln::ir {
 
 namespace {
+
+/// Each access is compared with all since the last barrier, so a very long run of them gets one.
+constexpr size_t most_unsynced = 128;
 
 using Operations = llvm::SmallSetVector<Operation*, 8>;
 
@@ -28,6 +36,7 @@ struct State {
                       int{running.set_union(other.running)};
     return changed || grown > 0;
   }
+  State renamed(ValueRange, ValueRange) const { return *this; }
   void sync() {
     unsynced.clear();
     awaited = false;
@@ -132,26 +141,12 @@ class Placer {
   /// Returns the last operation that it dealt with.
   Operation* visit(Operation* op, State& state) {
     if (auto role = dyn_cast<RoleOp>(op)) return visit_roles(role, state);
-    if (isa<scf::ForOp, scf::WhileOp>(op)) {
-      // A fence that an arrival in the loop needs for earlier accesses runs once, not in each trip.
-      if (llvm::any_of(collect<ArriveOp>(op), [](ArriveOp inner) { return !inner.getPerThread(); }))
+    if (auto branch = dyn_cast<RegionBranchOpInterface>(op)) {
+      // A fence that an arrival in a loop needs for earlier accesses runs once, before the loop.
+      if (isa<LoopLikeOpInterface>(op) &&
+          llvm::any_of(collect<ArriveOp>(op), [](ArriveOp inner) { return !inner.getPerThread(); }))
         fence_before(op, async_touches_, state);
-      for (bool changed = true; changed;) {
-        State body = state;
-        changed = false;
-        for (Region& region : op->getRegions()) {
-          visit(region.front(), body);
-          changed |= state.merge(body);
-        }
-      }
-    } else if (isa<scf::IfOp>(op)) {
-      State joined;
-      for (Region& region : op->getRegions()) {
-        State branch = state;
-        if (!region.empty()) visit(region.front(), branch);
-        joined.merge(branch);
-      }
-      state = joined;
+      follow_paths(branch, state, [&](Block& block, State& inside) { visit(block, inside); });
     } else if (auto sync = dyn_cast<SyncOp>(op)) {
       state.sync();
       state.remote &= !sync.getCluster();
@@ -205,7 +200,8 @@ class Placer {
     const bool could_lap =
         copy && copy.getBarriers() && copy.getEngine() == Engine::tma && state.awaited;
     const bool needs_sync =
-        could_lap || llvm::any_of(state.unsynced, [&](Operation* earlier) {
+        could_lap || state.unsynced.size() > most_unsynced ||
+        llvm::any_of(state.unsynced, [&](Operation* earlier) {
           return releases || any_pair(earlier, touches, [](const Touch& a, const Touch& b) {
                    return !stay_in_one_thread(a, b);
                  });
@@ -300,7 +296,7 @@ void place_barriers(LaunchOp launch) {
     auto sync = dyn_cast<SyncOp>(op);
     auto ptx = dyn_cast<PtxOp>(op);
     if (!first && (reaches_other_blocks(op) || (sync && sync.getCluster()) ||
-                   (ptx && ptx.getText().contains("shared::cluster"))))
+                   (ptx && ptx.getEffect() == PtxEffect::cluster)))
       first = body.findAncestorOpInBlock(*op);
   });
   if (!first) return;

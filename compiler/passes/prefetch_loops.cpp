@@ -3,7 +3,7 @@
 
 #include "kiln/compiler/passes/prefetch_loops.h"
 
-#include "kiln/compiler/ir/uses.h"
+#include "kiln/compiler/analysis/uses.h"
 #include "kiln/compiler/passes/passes.h"
 #include "kiln/compiler/passes/stages.h"
 
@@ -20,7 +20,7 @@ using Operations = llvm::SetVector<Operation*>;
 bool add_sources(Value value, scf::ForOp loop, Operations& sources) {
   if (loop.isDefinedOutsideOfLoop(value) || value == loop.getInductionVar()) return true;
   Operation* op = value.getDefiningOp();
-  if (!op || op->getNumRegions() > 0) return false;
+  if (!op || op->getNumRegions() > 0 || isa<AtomicOp>(op)) return false;
   if (sources.contains(op)) return true;
   for (const Value operand : op->getOperands())
     if (!add_sources(operand, loop, sources)) return false;
@@ -28,7 +28,7 @@ bool add_sources(Value value, scf::ForOp loop, Operations& sources) {
   return true;
 }
 
-struct Ring {
+struct Prefetch {
   scf::ForOp loop;
   SmallVector<LoadOp> loads;
   Operations sources;  ///< Of the loads' operands.
@@ -37,7 +37,8 @@ struct Ring {
 };
 
 /// Starts the copies of trip `index` if that is `wanted`, and gives their tokens.
-SmallVector<Value> fetch(OpBuilder& builder, Ring& ring, Value index, Value wanted, Value slot) {
+SmallVector<Value> fetch(OpBuilder& builder, Prefetch& ring, Value index, Value wanted,
+                         Value slot) {
   // What a trip past the last computes might not be safe to compute.
   IRMapping values;
   values.map(ring.loop.getInductionVar(),
@@ -63,7 +64,7 @@ SmallVector<Value> fetch(OpBuilder& builder, Ring& ring, Value index, Value want
 }
 
 /// Fetches the trip that is `distance` after the one at `index`.
-SmallVector<Value> fetch_ahead(OpBuilder& builder, Ring& ring, Value index, int distance,
+SmallVector<Value> fetch_ahead(OpBuilder& builder, Prefetch& ring, Value index, int distance,
                                Value slot) {
   const Location where = ring.loop.getLoc();
   const Value ahead = builder.createOrFold<arith::MulIOp>(
@@ -89,7 +90,7 @@ void guard(scf::ForOp loop) {
   loop->moveBefore(scf::YieldOp::create(builder, where, loop.getResults()));
 }
 
-void rewrite(Ring& ring, int stages) {
+void rewrite(Prefetch& ring, int stages) {
   const Location where = ring.loads.front().getLoc();
   IRRewriter builder(where.getContext());
   const auto integer = [&](int value) -> Value {
@@ -137,17 +138,14 @@ void rewrite(Ring& ring, int stages) {
 }
 
 /// The loops to rewrite; none if some loop needs a producer that can run ahead of it.
-SmallVector<Ring> find_rings(ArrayRef<Feed> feeds) {
-  SmallVector<Ring> rings;
+SmallVector<Prefetch> find_rings(ArrayRef<Feed> feeds) {
+  SmallVector<Prefetch> rings;
   for (const Feed& feed : feeds) {
-    auto loop = feed.loads.front()->getParentOfType<scf::ForOp>();
-    if (!loop || llvm::any_of(feeds, [&](const Feed& other) {
-          auto inner = other.loads.front()->getParentOfType<scf::ForOp>();
-          return inner && loop->isProperAncestor(inner);
-        }))
-      continue;
-    auto* known = llvm::find_if(rings, [&](const Ring& ring) { return ring.loop == loop; });
-    Ring& ring = known == rings.end() ? rings.emplace_back(Ring{loop}) : *known;
+    if (!feed.is_innermost(feeds)) continue;
+    auto loop = dyn_cast<scf::ForOp>(feed.loop());
+    if (!loop) return {};
+    auto* known = llvm::find_if(rings, [&](const Prefetch& ring) { return ring.loop == loop; });
+    Prefetch& ring = known == rings.end() ? rings.emplace_back(Prefetch{loop}) : *known;
     for (LoadOp load : feed.loads)
       for (const Value operand : load->getOperands())
         if (feed.block() != loop.getBody() || !add_sources(operand, loop, ring.sources)) return {};
@@ -160,17 +158,19 @@ SmallVector<Ring> find_rings(ArrayRef<Feed> feeds) {
 }  // namespace
 
 bool prefetch_loops(LaunchOp launch, ArrayRef<Feed> feeds) {
-  SmallVector<Ring> rings = find_rings(feeds);
+  SmallVector<Prefetch> rings = find_rings(feeds);
   if (rings.empty()) return false;
   SmallVector<LoadOp> loads;
+  // The loops run one after another, so their buffers share memory, except in a role's copies.
+  const int copies = Team(rings.front().loop).copies;
   int64_t bytes = 0;
-  for (const Ring& ring : rings) {
+  for (const Prefetch& ring : rings) {
     loads.append(ring.loads);
-    bytes += ring.bytes;
+    bytes = copies == 1 ? std::max(bytes, ring.bytes) : bytes + copies * ring.bytes;
   }
   const int stages = count_stages(launch, loads, bytes, 0, most_stages);
   if (stages < 2) return false;
-  for (Ring& ring : rings) rewrite(ring, stages);
+  for (Prefetch& ring : rings) rewrite(ring, stages);
   return true;
 }
 

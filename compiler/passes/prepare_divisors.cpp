@@ -1,5 +1,8 @@
 // A GPU takes hundreds of cycles to divide by a number that is not a constant, which holds up the
 // start of every tile. If the host knows the divisor, it passes the reciprocal instead.
+//
+//   kiln.launch { divsi %i, %n }     =>     %r = divsi 0xffffffff, |%n|
+//                                           kiln.launch { mului_extended %i, %r; a correction }
 
 #include "kiln/compiler/ir/facts.h"
 #include "kiln/compiler/passes/passes.h"

@@ -1,4 +1,12 @@
-#include "kiln/compiler/ir/uses.h"
+// Sends a large store that needs a change of layout through shared memory in slices, and from there
+// by TMA if it can:
+//
+//   %rows = kiln.convert %acc         =>   kiln.store <slice of %acc>, %staged
+//   kiln.store %rows, <c>                  kiln.copy %staged, <slice of c> {engine = tma}   // each
+//   slice
+
+#include "kiln/compiler/analysis/tma.h"
+#include "kiln/compiler/analysis/uses.h"
 #include "kiln/compiler/passes/coalescing.h"
 #include "kiln/compiler/passes/passes.h"
 
@@ -42,7 +50,7 @@ int64_t slice_width(Value tile, int axis, int64_t room) {
 /// operations load and compute, so those are done again for each slice instead.
 class Slicer {
  public:
-  Slicer(Value tile, int axis, int64_t width, LaunchOp launch) : axis_(axis), width_(width) {
+  Slicer(Value tile, int axis, int64_t width) : axis_(axis), width_(width) {
     Operation* last = tile.getDefiningOp();
     if (!last || !tile.hasOneUse() || Distribution(tile.getType()).register_count() <= 128 ||
         last->getBlock() != tile.user_begin()->getBlock())
@@ -50,7 +58,7 @@ class Slicer {
     const auto is_repeated = [&](Operation* op) { return repeated_.contains(op); };
     for (Operation* op = last; op; op = op->getPrevNode())
       if ((op == last || (!op->use_empty() && llvm::all_of(op->getUsers(), is_repeated))) &&
-          can_repeat(op, shape_of(tile), launch))
+          can_repeat(op, shape_of(tile)))
         repeated_.insert(op);
   }
 
@@ -77,14 +85,14 @@ class Slicer {
   }
 
  private:
-  bool can_repeat(Operation* op, ArrayRef<int64_t> shape, LaunchOp launch) const {
+  bool can_repeat(Operation* op, ArrayRef<int64_t> shape) const {
     if (op->getNumResults() != 1 || !is_tile(op->getResult(0))) return false;
     const ArrayRef<int64_t> own = shape_of(op->getResult(0));
     if (own.size() != shape.size() || own[axis_] != shape[axis_]) return false;
     auto load = dyn_cast<LoadOp>(op);
     if (!load) return op->hasTrait<OpTrait::Elementwise>() || isa<BroadcastOp, SplatOp>(op);
     GlobalOp tensor = Access(load.getWindow()).global;
-    return tensor && load.getIndices().empty() && !load.getMask() && is_constant(tensor, launch);
+    return tensor && load.getIndices().empty() && !load.getMask() && tensor.getConstant();
   }
 
   int axis_;
@@ -93,14 +101,16 @@ class Slicer {
   DenseMap<std::pair<Value, int64_t>, Value> slices_;
 };
 
-void stage(StoreOp store, Value tile, LaunchOp launch) {
+/// Without products, the threads have nothing to get on with while TMA stores.
+void stage(StoreOp store, Value tile, LaunchOp launch, bool has_products) {
   Access access = *Access::of(store);
   const Team team(store);
-  // TMA's writes stay unordered for long, so no other access may depend on them. They also come in
-  // whole 16 bytes, even at the end of a row.
-  const bool by_tma = !store.getNoTma() && tma_axes(access) && !collect<MmaOp>(launch).empty() &&
-                      touches_on(access.global, launch).size() == 1 &&
-                      access.edge_multiple(access.contiguous_axis()) * access.bytes % 16 == 0;
+  std::string why_not = store.getNoTma() ? "the author said so" : TmaFit(access, true).why_not;
+  // TMA's writes stay unordered for long, so no other access may depend on them.
+  if (has_products && why_not.empty() && touches_on(access.global, launch).size() > 1)
+    why_not = "the launch has other accesses to this tensor";
+  const bool by_tma = has_products && why_not.empty();
+  if (has_products && !by_tma) explain(store, "store not by TMA: " + why_not);
   const int64_t room = (target_of(store).shared_bytes / std::max<int>(1, launch.getOccupancy()) -
                         shared_bytes_so_far(launch) - 1024) /
                        team.copies;
@@ -131,7 +141,7 @@ void stage(StoreOp store, Value tile, LaunchOp launch) {
   for (int i = 0; i < (by_tma ? count : 1); ++i)
     buffers.push_back(new_shared(builder, where, "staged", shape, access.element));
 
-  Slicer slicer(tile, axis, width, launch);
+  Slicer slicer(tile, axis, width);
   for (int64_t index = 0; index < extent / width; ++index) {
     Point offset(access.rank(), 0);
     offset[axis] = index * width;
@@ -163,13 +173,14 @@ void stage(StoreOp store, Value tile, LaunchOp launch) {
 }  // namespace
 
 void stage_stores(LaunchOp launch) {
+  const bool has_products = !collect<MmaOp>(launch).empty() || !collect<CellsMmaOp>(launch).empty();
   for (StoreOp store : collect<StoreOp>(launch)) {
     const Access access = *Access::of(store);
     auto convert = store.getValue().getDefiningOp<ConvertOp>();
     if (!convert || !access.global || !access.indices.empty() || access.mask ||
         access.contiguous_axis() < 0)
       continue;
-    stage(store, convert.getSource(), launch);
+    stage(store, convert.getSource(), launch, has_products);
     if (convert->use_empty()) convert.erase();
   }
 }

@@ -1,6 +1,6 @@
 #include "kiln/compiler/passes/stages.h"
 
-#include "kiln/compiler/ir/uses.h"
+#include "kiln/compiler/analysis/uses.h"
 
 namespace kiln::ir {
 

@@ -1,15 +1,11 @@
 #include "kiln/compiler/passes/turns.h"
 
-#include "kiln/compiler/ir/uses.h"
+#include "kiln/compiler/analysis/uses.h"
 #include "kiln/compiler/passes/passes.h"
 
 namespace kiln::ir {
 
 namespace {
-
-Value integer(OpBuilder& builder, Location where, int64_t value) {
-  return arith::ConstantIntOp::create(builder, where, value, 32);
-}
 
 scf::ForOp independent_loop_around(ArrayRef<Feed> feeds) {
   for (Operation* op = feeds.front().loads.front(); !isa<LaunchOp>(op); op = op->getParentOp())
@@ -25,9 +21,11 @@ std::optional<std::string> obstacle_to(scf::ForOp loop, LaunchOp launch, Block::
       if (!loop->isAncestor(op) && op->getNumRegions() == 0 && !isMemoryEffectFree(op) &&
           !isa<LoadOp>(op))
         return "both would do what " + describe(op->getLoc()) + " does";
+      if (auto ptx = dyn_cast<PtxOp>(op); ptx && ptx.getEffect() != PtxEffect::thread)
+        return "the PTX at " + describe(op->getLoc()) + " reads the thread's index";
       for (const Touch& touch : touches_of(op))
-        if (!touch.writes && touch.root.getDefiningOp<GlobalOp>() &&
-            llvm::any_of(touches_on(touch.root, launch), [](const Touch& t) { return t.writes; }))
+        if (auto tensor = touch.root.getDefiningOp<GlobalOp>();
+            tensor && !touch.writes && !tensor.getConstant())
           return describe(op->getLoc()) + " reads a tensor that the launch writes";
     }
   }
@@ -45,18 +43,18 @@ bool holds(Operation& op) {
 std::optional<Turns> Turns::find(LaunchOp launch, Block::iterator start, ArrayRef<Feed> feeds,
                                  Slice slice) {
   scf::ForOp loop = independent_loop_around(feeds);
-  // More warps or more blocks leave no registers for a second tile.
-  if (!loop || !target_of(launch).wgmma || launch.getWarps() != 4 || launch.getOccupancy() > 1)
-    return std::nullopt;
+  if (!loop || !target_of(launch).wgmma) return std::nullopt;
   std::optional<std::string> obstacle = obstacle_to(loop, launch, start);
-  if (!obstacle && slice.add(loop.getBody()->getTerminator()))
+  if (launch.getWarps() != 4 || launch.getOccupancy() > 1)
+    obstacle = "only a lone block of 4 warps leaves registers for a second";
+  if (!obstacle && (slice.add(loop.getBody()->getTerminator()) || !slice.draws().empty()))
     obstacle = "a Var carries a result from one trip to the next";
   if (!obstacle) return Turns(loop, std::move(slice));
   explain(loop, "consumers do not take turns: " + *obstacle);
   return std::nullopt;
 }
 
-void Turns::split_trips(RoleOp consumer, Slice::Visitor skip) {
+void Turns::split_iterations(RoleOp consumer, Slice::Visitor skip) {
   Block& body = *loop_.getBody();
   Operation* yield = body.getTerminator();
   const Location where = loop_.getLoc();
@@ -69,16 +67,16 @@ void Turns::split_trips(RoleOp consumer, Slice::Visitor skip) {
 
   Operation* first = &body.front();
   builder.setInsertionPoint(first);
-  turn_ = walk_.step(builder, where);
+  turn_ = walk_.step(builder, where, copies);
   const Value copy = arith::DivUIOp::create(
       builder, where, IdOp::create(builder, where, builder.getI32Type(), Id::warp, true),
       integer(builder, where, consumer.getWarps()));
   const Value mine =
       arith::CmpIOp::create(builder, where, arith::CmpIPredicate::eq, turn_.slot, copy);
   auto branch = scf::IfOp::create(builder, where, yield->getOperandTypes(), mine, false, false);
-  trip_ = &branch.getThenRegion().emplaceBlock();
-  trip_->getOperations().splice(trip_->end(), body.getOperations(), first->getIterator(),
-                                body.end());
+  iteration_ = &branch.getThenRegion().emplaceBlock();
+  iteration_->getOperations().splice(iteration_->end(), body.getOperations(), first->getIterator(),
+                                     body.end());
   branch.getElseRegion().push_back(skipped.release());
   builder.setInsertionPointToEnd(&body);
   scf::YieldOp::create(builder, where, branch.getResults());
@@ -100,16 +98,17 @@ void Turns::order_products(RoleOp consumer) {
   const Value barriers = BarriersOp::create(builder, where, builder.getType<BarriersType>(),
                                             "turns", copies, consumer.getWarps(), IntegerAttr());
   // Without the order, a copy could also mistake an earlier phase of a stage for its own.
-  builder.setInsertionPointAfter(&*llvm::find_if(llvm::reverse(*trip_), holds<AwaitOp, MmaOp>));
+  builder.setInsertionPointAfter(
+      &*llvm::find_if(llvm::reverse(*iteration_), holds<AwaitOp, MmaOp>));
   const Value other = arith::XOrIOp::create(builder, where, turn_.slot, integer(builder, where, 1));
   ArriveOp::create(builder, where, barriers, other, Value());
   // A new barrier passes parity 1, which lets copy 0 begin.
-  builder.setInsertionPoint(&*llvm::find_if(*trip_, holds<AwaitOp>));
+  builder.setInsertionPoint(&*llvm::find_if(*iteration_, holds<AwaitOp>));
   const Value is_first =
       arith::XOrIOp::create(builder, where, turn_.slot, integer(builder, where, 1));
   AwaitOp::create(builder, where, barriers, turn_.slot,
                   arith::XOrIOp::create(builder, where, turn_.parity, is_first));
-  walk_.resolve(*consumer.getBody(), copies);
+  walk_.resolve(*consumer.getBody());
 }
 
 }  // namespace kiln::ir

@@ -1,15 +1,12 @@
 #pragma once
 
+#include "kiln/compiler/passes/carried.h"
 #include "kiln/compiler/passes/feeds.h"
-#include "kiln/compiler/passes/positions.h"
 
 namespace kiln::ir {
 
-/// On a loop whose author has promised `independent_trips`.
-inline constexpr llvm::StringLiteral independent_attribute = "kiln.independent";
-
-/// Ping-pong: two copies of the consumer take a loop's trips in turn, so that one multiplies while
-/// the other stores.
+/// Ping-pong: two copies of the consumer take a loop's iterations in turn, so that one multiplies
+/// while the other stores.
 class Turns {
  public:
   static constexpr int copies = 2;
@@ -19,10 +16,10 @@ class Turns {
   static std::optional<Turns> find(LaunchOp launch, Block::iterator start, ArrayRef<Feed> feeds,
                                    Slice slice);
 
-  /// Gives each trip to one copy. The other only finds the values that the trip hands on, and
-  /// calls `skip` as `Slice::repeat` calls `visit`.
-  void split_trips(RoleOp consumer, Slice::Visitor skip);
-  /// Once the trip waits for its stages: lets one copy at a time multiply.
+  /// Gives each iteration to one copy. The other only finds the values that the iteration hands on,
+  /// and calls `skip` as `Slice::repeat` calls `visit`.
+  void split_iterations(RoleOp consumer, Slice::Visitor skip);
+  /// Once the iteration waits for its stages: lets one copy at a time multiply.
   void order_products(RoleOp consumer);
 
  private:
@@ -32,7 +29,7 @@ class Turns {
   Slice slice_;
   RingWalk walk_;
   Position turn_;
-  Block* trip_ = nullptr;
+  Block* iteration_ = nullptr;
 };
 
 }  // namespace kiln::ir

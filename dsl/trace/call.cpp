@@ -126,8 +126,8 @@ Tensor TracedCall::add_workspace(const Values& shape, DType type, bool zeroed) {
     note_extent(shape[axis]);
   }
   if (trace_.options.index_type == i32) {
-    if (can_decide(count) && !holds(count < small_limit)) throw NeedsWideIndices{};
-    if (!can_decide(count)) require(count < small_limit, "the workspace has too many elements");
+    if (can_decide(count) && !holds(count < ir::small_limit)) throw NeedsWideIndices{};
+    if (!can_decide(count)) require(count < ir::small_limit, "the workspace has too many elements");
   }
   const mlir::Value address = trace_.emit_on_host<ir::WorkspaceOp>(
       trace_.type_of(i64), trace_.get(count * size_of(type)), zeroed);
@@ -148,7 +148,7 @@ std::string TracedCall::describe_inputs() const {
 }
 
 void TracedCall::note_extent(const Value& extent) {
-  if (trace_.options.index_type == i64 && !holds(extent < small_limit))
+  if (trace_.options.index_type == i64 && !holds(extent < ir::small_limit))
     trace_.program->removeAttr(ir::short_axes_attribute);
 }
 

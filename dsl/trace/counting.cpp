@@ -28,10 +28,8 @@ Values counting_loop(const Value& begin, const Value& end, const Value& step) {
 
   // The counter's last step takes it past the end, by up to one step less one.
   const int64_t known_step = constant_of(by).value_or(0), most = *constant_of(highest(type));
-  const HostRanges::Range ends = trace.range_of(trace.get(to));
-  const int64_t last_end = type == i64 || ends.fits_32_bits() ? ends.high : most;
   if (known_step > 0 && begin.dtype() != u64 && end.dtype() != u64 &&
-      last_end <= most - (known_step - 1))
+      ir::facts_of(trace.get(to)).high <= most - (known_step - 1))
     return {from, to, by, zero, one};
 
   // The distance between two signed numbers needs all of the bits.

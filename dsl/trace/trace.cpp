@@ -195,7 +195,8 @@ void Trace::wrap_operands(mlir::Operation* op) {
       !llvm::all_of(op->getOperands(), [&](mlir::Value operand) { return is_host(operand); }))
     return;
   for (mlir::OpOperand& operand : op->getOpOperands())
-    if (operand.get().getType().isInteger(32) && !range_of(operand.get()).fits_32_bits())
+    if (operand.get().getType().isInteger(32) &&
+        !ir::host_facts_of(operand.get()).fits(operand.get().getType()))
       operand.set(compute<ir::WrapOp>(operand.get().getType(), operand.get()));
 }
 

@@ -4,11 +4,10 @@
 #include <memory>
 #include <optional>
 
-#include "kiln/compiler/ir/facts.h"
+#include "kiln/compiler/analysis/integers.h"
 #include "kiln/dsl/control.h"
 #include "kiln/dsl/tiled.h"
 #include "kiln/dsl/trace/call.h"
-#include "kiln/dsl/trace/host_ranges.h"
 #include "kiln/dsl/trace/scopes.h"
 
 namespace kiln::detail {
@@ -72,8 +71,6 @@ class Trace {
   mlir::Value constant(mlir::TypedAttr value);
   /// Whether the launch plan computes `value`.
   bool is_host(mlir::Value value) const { return host_.contains(value); }
-  /// What an integer scalar can be, as a signed number. Only of a host value is anything known.
-  HostRanges::Range range_of(mlir::Value value) { return ranges_.of(value, is_host(value)); }
 
   template <class Op, class... Arguments>
   Op emit(Arguments&&... arguments) {
@@ -129,7 +126,6 @@ class Trace {
   mlir::OwningOpRef<mlir::ModuleOp> module_;
   std::vector<Record> records_;
   llvm::DenseSet<mlir::Value> host_;
-  HostRanges ranges_;
   llvm::DenseMap<mlir::Attribute, mlir::Value> constants_;
   std::multimap<size_t, mlir::Operation*> host_operations_;  // By hash, to make each one once.
   llvm::DenseMap<const char*, mlir::StringAttr> files_;      // Null for the library's own.

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "kiln/compiler/ir/access.h"
+#include "kiln/compiler/analysis/access.h"
 #include "kiln/dsl/schedule.h"
 #include "kiln/dsl/trace/operands.h"
 

@@ -69,12 +69,15 @@ TEST_CASE("random tile programs agree with the host") {
   const uint64_t first = setting("KILN_FIRST_SEED", 0), count = setting("KILN_PROGRAMS", 200);
   for (uint64_t seed = first; seed < first + count; ++seed) {
     const RandomProgram program(seed);
+    // Every other program also checks what the compiler has proved of its windows.
+    setenv("KILN_CHECK_FACTS", seed % 2 == 1 ? "1" : "", 1);
     INFO("seed " << seed << ", " << program.warps << " warps of " << program.target << "\n"
                  << program.text);
     CHECK(fault_of(program, simulator_for(program.target)) == std::string());
     if (has_gpu() && gpu().target() == program.target)
       CHECK(fault_of(program, gpu()) == std::string());
   }
+  unsetenv("KILN_CHECK_FACTS");
 }
 
 }  // namespace kiln::test

@@ -6,31 +6,31 @@ kiln.program "test" for "sm_90a" {
 
   // An early release moves behind the wait.
   // CHECK: kiln.launch
-  // CHECK-NEXT: griddepcontrol.wait
-  // CHECK-NEXT: griddepcontrol.launch_dependents
+  // CHECK-NEXT: kiln.grid_control {waits}
+  // CHECK-NEXT: kiln.grid_control{{$}}
   // CHECK-NEXT: }
   kiln.launch[%c1, %c1, %c1 : i32, i32, i32] attributes {dependent} {
-    kiln.ptx "griddepcontrol.launch_dependents;" : () -> ()
-    kiln.ptx "griddepcontrol.wait;" : () -> ()
+    kiln.grid_control
+    kiln.grid_control {waits}
   }
 
   // A launch that might not wait does so before it ends.
   // CHECK: scf.if
-  // CHECK-NEXT: griddepcontrol.wait
+  // CHECK-NEXT: kiln.grid_control {waits}
   // CHECK-NEXT: }
-  // CHECK-NEXT: griddepcontrol.wait
+  // CHECK-NEXT: kiln.grid_control {waits}
   // CHECK-NEXT: }
   kiln.launch[%c1, %c1, %c1 : i32, i32, i32] attributes {dependent} {
     scf.if %maybe {
-      kiln.ptx "griddepcontrol.wait;" : () -> ()
+      kiln.grid_control {waits}
     }
   }
 
   // One that is not dependent has nothing to wait for.
   // CHECK: kiln.launch
-  // CHECK-NEXT: griddepcontrol.launch_dependents
+  // CHECK-NEXT: kiln.grid_control{{$}}
   // CHECK-NEXT: }
   kiln.launch[%c1, %c1, %c1 : i32, i32, i32] {
-    kiln.ptx "griddepcontrol.launch_dependents;" : () -> ()
+    kiln.grid_control
   }
 }

@@ -1,4 +1,4 @@
-// RUN: kiln-opt --pipeline-loops %s | FileCheck %s
+// RUN: kiln-opt --split-resources --pipeline-loops %s | FileCheck %s
 // RUN: kiln-opt --all %s | FileCheck %s --check-prefix=ALL
 
 // CHECK: kiln.barriers "full" {arrivals = 2 : i32, count = 4 : i32}

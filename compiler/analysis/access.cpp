@@ -1,4 +1,4 @@
-#include "kiln/compiler/ir/access.h"
+#include "kiln/compiler/analysis/access.h"
 
 #include <numeric>
 
@@ -91,76 +91,6 @@ int64_t Access::edge_multiple(int axis) const {
   return std::gcd(known_multiple(origin[root_axis]),
                   std::gcd(known_multiple(view.getBegin()[root_axis]),
                            known_multiple(view.getEnd()[root_axis])));
-}
-
-namespace {
-
-/// Whether the sweeps fit in the fields of an im2col map, which share 16 bits.
-bool fits_im2col(const Access& access) {
-  const SmallVector<Sweep> sweeps = access.sweeps();
-  if (sweeps.empty() || std::ssize(sweeps) + 2 != access.root_rank() || access.mask ||
-      access.contiguous_axis() != 1 || access.shape[0] < 2 || access.shape[0] > 256)
-    return false;
-  const int half = 1 << (16 / sweeps.size() - 1);
-  return llvm::all_of(sweeps, [&](const Sweep& sweep) {
-    return std::min(sweep.lower, sweep.upper) >= -half &&
-           std::max(sweep.lower, sweep.upper) < half && sweep.step <= 8 && sweep.span <= 2 * half;
-  });
-}
-
-/// A map with two more axes can cut a tile's rows off at any end, but not at a beginning too.
-bool can_end_early(const Access& access, int root_axis) {
-  const int along = access.axis_along(root_axis);
-  return access.root_rank() <= 3 && access.indices.empty() && along >= 0 &&
-         along != access.contiguous_axis() && access.shape[along] > 1 &&
-         is_never_negative(access.origin[root_axis]);
-}
-
-}  // namespace
-
-std::optional<SmallVector<int>> tma_axes(const Access& access, std::string* why_not) {
-  auto refuse = [&](const char* reason) {
-    if (why_not) *why_not = reason;
-    return std::nullopt;
-  };
-  WindowOp window = access.window;
-  GlobalOp tensor = access.global;
-  if (!target_of(window).tma) return refuse("the target has no TMA");
-  const bool im2col = fits_im2col(access);
-  if (!im2col && (!access.indices.empty() || access.mask))
-    return refuse("the access is indexed or masked");
-  const int inner = access.contiguous_axis();
-  if (inner < 0) return refuse("no axis of the tile has stride 1");
-  if (access.root_rank() > 5) return refuse("the tensor has more than 5 axes");
-  for (auto [axis, extent] : llvm::zip(access.axes, access.shape))
-    if (axis < 0 && extent > 1 && !im2col) return refuse("the tile repeats elements");
-  if (llvm::count_if(access.shape, [](int64_t extent) { return extent > 1; }) > 2)
-    return refuse("the tile has more than 2 axes");
-  if (!llvm::all_of(tensor->getOperands(), is_host_value))
-    return refuse("the tensor's place or size is known only on the device");
-  if (known_multiple(tensor.getAddress()) % 16 != 0 ||
-      access.shape[inner] * access.bytes % 16 != 0 ||
-      known_multiple(access.origin[access.axes[inner]]) * access.bytes % 16 != 0)
-    return refuse("the tile's rows do not start and end on 16-byte boundaries");
-  SmallVector<int> order{access.axes[inner]};
-  for (int axis = access.root_rank() - 1; axis >= 0; --axis) {
-    if (!window.getEnd().empty() &&
-        (constant_of(window.getBegin()[axis]) != 0 ||
-         (window.getEnd()[axis] != tensor.getExtents()[axis] && !can_end_early(access, axis))))
-      return refuse("its edges are not those of the whole tensor");
-    if (!tensor.getExtents()[axis].getType().isInteger(32) &&
-        !(window->getParentOfType<ProgramOp>()->hasAttr(short_axes_attribute)))
-      return refuse("an extent may not fit in 32 bits");
-    if (axis == order.front()) continue;
-    const Value stride = tensor.getStrides()[axis];
-    if (known_multiple(stride) * access.bytes % 16 != 0 || constant_of(stride).value_or(1) < 0)
-      return refuse("a stride is negative, or no multiple of 16 bytes");
-    order.push_back(axis);
-  }
-  if (im2col)
-    for (auto [place, sweep] : llvm::enumerate(access.sweeps()))
-      std::swap(order[place + 1], *llvm::find(order, sweep.root_axis));
-  return order;
 }
 
 Value new_shared(OpBuilder& builder, Location where, StringRef name, ArrayRef<int64_t> shape,

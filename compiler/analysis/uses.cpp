@@ -1,8 +1,20 @@
-#include "kiln/compiler/ir/uses.h"
+#include "kiln/compiler/analysis/uses.h"
 
-#include "kiln/compiler/ir/storage.h"
+#include "kiln/compiler/analysis/storage.h"
 
 namespace kiln::ir {
+
+namespace {
+
+bool comes_before(Operation* a, Operation* b) {
+  while (!a->getParentOp()->isProperAncestor(b)) a = a->getParentOp();
+  while (b->getParentOp() != a->getParentOp()) b = b->getParentOp();
+  return a->getBlock() == b->getBlock()
+             ? a != b && a->isBeforeInBlock(b)
+             : a->getParentRegion()->getRegionNumber() < b->getParentRegion()->getRegionNumber();
+}
+
+}  // namespace
 
 SmallVector<Touch, 2> touches_of(Operation* op) {
   SmallVector<Touch, 2> touches;
@@ -23,37 +35,34 @@ SmallVector<Touch, 2> touches_of(Operation* op) {
   return touches;
 }
 
-SmallVector<Touch> touches_on(Value root, LaunchOp launch) {
-  auto global = root.getDefiningOp<GlobalOp>();
+SmallVector<Touch> touches_on(AllocOp alloc) {
+  llvm::SetVector<Operation*> users;
+  for (Operation* user : alloc->getUsers())
+    isa<WindowOp>(user) ? users.insert_range(user->getUsers())
+                        : static_cast<void>(users.insert(user));
+  SmallVector<Operation*> ordered = users.takeVector();
+  llvm::sort(ordered, comes_before);
+  SmallVector<Touch> found;
+  for (Operation* op : ordered)
+    for (const Touch& touch : touches_of(op))
+      if (touch.root == alloc) found.push_back(touch);
+  return found;
+}
+
+SmallVector<Touch> touches_on(GlobalOp tensor, LaunchOp launch) {
   SmallVector<Touch> found;
   launch.walk<WalkOrder::PreOrder>([&](Operation* op) {
-    for (const Touch& touch : touches_of(op)) {
-      auto other = touch.root.getDefiningOp<GlobalOp>();
-      if (touch.root == root || (global && other && global.getResource() == other.getResource()))
+    for (const Touch& touch : touches_of(op))
+      if (auto other = touch.root.getDefiningOp<GlobalOp>();
+          other && other.getResource() == tensor.getResource())
         found.push_back(touch);
-    }
   });
   return found;
 }
 
-bool is_constant(GlobalOp tensor, LaunchOp launch) {
-  const auto is_load = [](Operation* op) {
-    return isa<AtomicOp>(op) && cast<AtomicOp>(op).getUpdate() == Update::load;
-  };
-  // A flag that the launch only watches is set from outside, perhaps to say that an input is ready.
-  const bool is_signalled = llvm::any_of(collect<AtomicOp>(launch), [&](AtomicOp op) {
-    GlobalOp flag = Access(op.getWindow()).global;
-    return flag && is_load(op) && llvm::all_of(touches_on(flag, launch), [&](const Touch& touch) {
-             return !touch.writes || is_load(touch.op);
-           });
-  });
-  return !is_signalled &&
-         llvm::none_of(touches_on(tensor, launch), [](const Touch& touch) { return touch.writes; });
-}
-
 std::optional<int> fixed_inner_axis(AllocOp alloc) {
   if (alloc.getStorage()) return Storage(alloc).inner_axis();
-  for (const Touch& touch : touches_on(alloc, alloc->getParentOfType<LaunchOp>())) {
+  for (const Touch& touch : touches_on(alloc)) {
     if (isa<AddressOp>(touch.op)) return alloc.getType().getRank() - 1;
     auto copy = dyn_cast<CopyOp>(touch.op);
     if (!copy) continue;
@@ -87,9 +96,7 @@ bool is_solo(RoleOp role) {
       return WalkResult::interrupt();
     if (auto copy = dyn_cast<CopyOp>(op))
       return WalkResult(success(copy.getEngine() == Engine::tma));
-    if (auto ptx = dyn_cast<PtxOp>(op))
-      return WalkResult(success(ptx.getText() == "griddepcontrol.wait;" ||
-                                ptx.getText() == "griddepcontrol.launch_dependents;"));
+    if (isa<GridControlOp>(op)) return WalkResult::advance();
     if (auto load = dyn_cast<LoadOp>(op)) return WalkResult(success(!is_tile(load)));
     if (auto store = dyn_cast<StoreOp>(op)) return WalkResult(success(!is_tile(store.getValue())));
     if (auto atomic = dyn_cast<AtomicOp>(op))

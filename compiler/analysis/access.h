@@ -1,6 +1,6 @@
 #pragma once
 
-#include "kiln/compiler/ir/facts.h"
+#include "kiln/compiler/analysis/integers.h"
 
 namespace kiln::ir {
 
@@ -48,10 +48,6 @@ struct Access {
   Value mask;
   bool per_thread = false;
 };
-
-/// The axes of the tensor, from the innermost, if TMA can move this window of a global tensor.
-/// Otherwise null, with the reason in `why_not`.
-std::optional<SmallVector<int>> tma_axes(const Access& global, std::string* why_not = nullptr);
 
 /// A window on all of a new shared tensor, or on its part at `origin`.
 Value new_shared(OpBuilder& builder, Location where, StringRef name, ArrayRef<int64_t> shape,

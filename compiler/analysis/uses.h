@@ -1,6 +1,6 @@
 #pragma once
 
-#include "kiln/compiler/ir/access.h"
+#include "kiln/compiler/analysis/access.h"
 #include "kiln/compiler/ir/distribution.h"
 
 // Who touches which memory, and how.
@@ -17,12 +17,10 @@ struct Touch {
 };
 
 SmallVector<Touch, 2> touches_of(Operation* op);
-/// Every access to a shared tensor, or to any global tensor of the same resource in this launch.
-SmallVector<Touch> touches_on(Value root, LaunchOp launch);
-
-/// Whether a global tensor stays the same while the launch runs, so that it may be read early, and
-/// past the cache's coherence.
-bool is_constant(GlobalOp tensor, LaunchOp launch);
+/// In program order.
+SmallVector<Touch> touches_on(AllocOp alloc);
+/// Every access in the launch to a global tensor of the same resource.
+SmallVector<Touch> touches_on(GlobalOp tensor, LaunchOp launch);
 
 /// The axis of a shared tensor that has, or that its copies need to have, stride 1.
 std::optional<int> fixed_inner_axis(AllocOp alloc);

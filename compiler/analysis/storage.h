@@ -1,6 +1,6 @@
 #pragma once
 
-#include "kiln/compiler/ir/access.h"
+#include "kiln/compiler/analysis/access.h"
 #include "kiln/compiler/ir/distribution.h"
 
 // Where a shared tensor's elements are. Each axis's coordinate is written in the mixed radix of

@@ -1,0 +1,27 @@
+#pragma once
+
+#include "kiln/compiler/analysis/access.h"
+
+namespace kiln::ir {
+
+/// Whether TMA can move a window of a global tensor. A map knows only the whole tensor's edges, and
+/// takes only rows that start on 16-byte boundaries. Where a load's place does not prove that it
+/// keeps to those, the kernel can test it, and go another way if the test fails.
+struct TmaFit {
+  TmaFit(const Access& global, bool stores);
+
+  bool possible() const { return why_not.empty(); }
+  bool certain() const {
+    return possible() && !tests_alignment && begins_to_test.empty() && ends_to_test.empty();
+  }
+
+  std::string why_not;
+  bool tests_alignment = false;
+  /// Axes of the tensor, on which the tile must not cross that edge.
+  SmallVector<int> begins_to_test, ends_to_test;
+};
+
+/// The tensor's axes in the order of its map, from the innermost.
+SmallVector<int> tma_order(const Access& global);
+
+}  // namespace kiln::ir
