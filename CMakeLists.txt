@@ -24,13 +24,15 @@ set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
 set(CMAKE_BUILD_RPATH_USE_ORIGIN ON)
 add_compile_options(-Wall -Wextra -Wno-missing-field-initializers)
 
-# Headers sit beside their sources and are included as "kiln/<folder>/...", as when installed.
+# Sources include from the root of the tree. Headers that are installed include each other by
+# relative paths, so that programs can reach them as <kiln/...> under any prefix, as they do here.
+include_directories(${PROJECT_SOURCE_DIR})
 set(KILN_INCLUDE_DIR ${PROJECT_BINARY_DIR}/include)
 file(MAKE_DIRECTORY ${KILN_INCLUDE_DIR}/kiln)
-foreach(folder compiler dsl kernels runtime tests tools)
+foreach(folder compiler dsl kernels runtime)
   file(CREATE_LINK ${PROJECT_SOURCE_DIR}/${folder} ${KILN_INCLUDE_DIR}/kiln/${folder} SYMBOLIC)
 endforeach()
-file(CREATE_LINK ${PROJECT_SOURCE_DIR}/dsl/kiln.h ${KILN_INCLUDE_DIR}/kiln/kiln.h SYMBOLIC)
+file(CONFIGURE OUTPUT ${KILN_INCLUDE_DIR}/kiln/kiln.h CONTENT "#include \"dsl/kiln.h\"\n")
 
 include(GNUInstallDirs)
 include(cmake/precompile.cmake)

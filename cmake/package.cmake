@@ -24,8 +24,9 @@ endforeach()
 
 set(headers runtime/*.h runtime/sim/simulator.h)
 if(TARGET kiln)
-  list(APPEND headers dsl/*.h kernels/*.h compiler/layout/*.h compiler/targets/*.h)
-  install(FILES dsl/kiln.h DESTINATION ${CMAKE_INSTALL_INCLUDEDIR}/kiln COMPONENT kiln)
+  list(APPEND headers dsl/*.h dsl/core/*.h kernels/*.h compiler/layout/*.h compiler/targets/*.h)
+  install(FILES ${KILN_INCLUDE_DIR}/kiln/kiln.h DESTINATION ${CMAKE_INSTALL_INCLUDEDIR}/kiln
+    COMPONENT kiln)
 endif()
 file(GLOB headers CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR} ${headers})
 foreach(header IN LISTS headers)

@@ -20,8 +20,8 @@ foreach(job dialect:dialect enums:enum attributes:attrdef types:typedef ops:op)
 endforeach()
 
 # The compiler and the language are one library, with LLVM's symbols hidden inside.
-file(GLOB sources CONFIGURE_DEPENDS *.cpp analysis/*.cpp codegen/*.cpp ir/*.cpp lowering/*.cpp passes/*.cpp
-     targets/*.cpp ${PROJECT_SOURCE_DIR}/dsl/*.cpp ${PROJECT_SOURCE_DIR}/dsl/trace/*.cpp)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp ${PROJECT_SOURCE_DIR}/dsl/*.cpp)
+list(FILTER sources EXCLUDE REGEX "/compiler/layout/[^/]*$")
 add_library(kiln SHARED ${sources} ${generated})
 target_include_directories(kiln SYSTEM PRIVATE ${MLIR_INCLUDE_DIRS} ${LLVM_INCLUDE_DIRS}
                            ${generated_dir} ${KILN_PTX_COMPILER_INCLUDE})

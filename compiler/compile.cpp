@@ -1,19 +1,19 @@
-#include "kiln/compiler/compile.h"
+#include "compiler/compile.h"
 
 #include <chrono>
 #include <filesystem>
 #include <fstream>
 
-#include "kiln/compiler/codegen/assembler.h"
-#include "kiln/compiler/codegen/plan.h"
-#include "kiln/compiler/codegen/ptx.h"
-#include "kiln/compiler/inspect.h"
-#include "kiln/compiler/ir/facts.h"
-#include "kiln/compiler/passes/passes.h"
-#include "kiln/runtime/error.h"
+#include "compiler/codegen/assembler.h"
+#include "compiler/codegen/plan.h"
+#include "compiler/codegen/ptx.h"
+#include "compiler/inspect.h"
+#include "compiler/ir/facts.h"
+#include "compiler/passes/passes.h"
 #include "mlir/Dialect/LLVMIR/LLVMDialect.h"
 #include "mlir/IR/Verifier.h"
 #include "mlir/Parser/Parser.h"
+#include "runtime/error.h"
 
 namespace kiln::ir {
 

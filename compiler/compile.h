@@ -3,8 +3,8 @@
 #include <memory>
 #include <string>
 
-#include "kiln/compiler/ir/dialect.h"
-#include "kiln/runtime/plan.h"
+#include "compiler/ir/dialect.h"
+#include "runtime/plan.h"
 
 namespace kiln::ir {
 

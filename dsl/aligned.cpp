@@ -1,9 +1,9 @@
-#include "kiln/dsl/aligned.h"
+#include "dsl/aligned.h"
 
-#include "kiln/dsl/host.h"
-#include "kiln/dsl/math.h"
-#include "kiln/dsl/memory.h"
-#include "kiln/dsl/tiling.h"
+#include "dsl/core/host.h"
+#include "dsl/core/math.h"
+#include "dsl/core/memory.h"
+#include "dsl/tiling.h"
 
 namespace kiln {
 

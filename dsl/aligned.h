@@ -1,6 +1,6 @@
 #pragma once
 
-#include "kiln/dsl/tensor.h"
+#include "core/tensor.h"
 
 // Asynchronous copies need rows that start on 16-byte boundaries. Other tiles go through the
 // producer's registers, which is several times slower.

@@ -1,15 +1,15 @@
-#include "kiln/dsl/block_scales.h"
+#include "dsl/block_scales.h"
 
 #include <cmath>
 
-#include "kiln/dsl/debug.h"
-#include "kiln/dsl/host.h"
-#include "kiln/dsl/math.h"
-#include "kiln/dsl/mma.h"
-#include "kiln/dsl/shape.h"
-#include "kiln/dsl/threads.h"
-#include "kiln/dsl/tiled.h"
-#include "kiln/dsl/trace/view.h"
+#include "dsl/core/debug.h"
+#include "dsl/core/host.h"
+#include "dsl/core/math.h"
+#include "dsl/core/shape.h"
+#include "dsl/mma.h"
+#include "dsl/threads.h"
+#include "dsl/tiled.h"
+#include "dsl/trace/view.h"
 
 namespace kiln {
 

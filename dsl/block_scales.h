@@ -1,6 +1,6 @@
 #pragma once
 
-#include "kiln/dsl/tensor_memory.h"
+#include "tensor_memory.h"
 
 namespace kiln {
 

@@ -4,7 +4,7 @@
 #include <optional>
 #include <string>
 
-#include "kiln/dsl/host.h"
+#include "core/host.h"
 
 // CUDA C++ inside a kernel, compiled by NVRTC. It may include the toolkit's headers.
 namespace kiln {

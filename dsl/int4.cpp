@@ -1,10 +1,10 @@
-#include "kiln/dsl/int4.h"
+#include "dsl/int4.h"
 
-#include "kiln/dsl/debug.h"
-#include "kiln/dsl/math.h"
-#include "kiln/dsl/reduce.h"
-#include "kiln/dsl/shape.h"
-#include "kiln/dsl/trace/operands.h"
+#include "dsl/core/debug.h"
+#include "dsl/core/math.h"
+#include "dsl/core/reduce.h"
+#include "dsl/core/shape.h"
+#include "dsl/trace/operands.h"
 
 namespace kiln {
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "kiln/dsl/value.h"
+#include "core/value.h"
 
 // Tiles of 4-bit integers, packed in the order that tensor cores want. Four 32-bit words hold 32
 // neighbours of a row: nibble i of word t is number 8 (i % 4) + 2 t + i / 4.

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "kiln/dsl/tensor.h"
+#include "core/tensor.h"
 
 namespace kiln {
 

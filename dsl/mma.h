@@ -3,7 +3,7 @@
 #include <optional>
 #include <string>
 
-#include "kiln/dsl/tensor.h"
+#include "core/tensor.h"
 
 namespace kiln {
 

@@ -1,15 +1,15 @@
-#include "kiln/dsl/online_softmax.h"
+#include "dsl/online_softmax.h"
 
 #include <cmath>
 #include <numbers>
 
-#include "kiln/dsl/control.h"
-#include "kiln/dsl/host.h"
-#include "kiln/dsl/math.h"
-#include "kiln/dsl/reduce.h"
-#include "kiln/dsl/shape.h"
-#include "kiln/dsl/threads.h"
-#include "kiln/dsl/tiled.h"
+#include "dsl/core/control.h"
+#include "dsl/core/host.h"
+#include "dsl/core/math.h"
+#include "dsl/core/reduce.h"
+#include "dsl/core/shape.h"
+#include "dsl/threads.h"
+#include "dsl/tiled.h"
 
 namespace kiln {
 

@@ -1,9 +1,9 @@
-#include "kiln/dsl/patches.h"
+#include "dsl/patches.h"
 
-#include "kiln/dsl/debug.h"
-#include "kiln/dsl/math.h"
-#include "kiln/dsl/shape.h"
-#include "kiln/dsl/trace/view.h"
+#include "dsl/core/debug.h"
+#include "dsl/core/math.h"
+#include "dsl/core/shape.h"
+#include "dsl/trace/view.h"
 
 namespace kiln {
 

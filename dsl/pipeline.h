@@ -2,8 +2,8 @@
 
 #include <memory>
 
-#include "kiln/dsl/math.h"
-#include "kiln/dsl/schedule.h"
+#include "core/math.h"
+#include "schedule.h"
 
 namespace kiln {
 

@@ -1,10 +1,10 @@
 // The passes of `Rows` that reduce.
 
-#include "kiln/dsl/control.h"
-#include "kiln/dsl/host.h"
-#include "kiln/dsl/shape.h"
-#include "kiln/dsl/trace/operands.h"
-#include "kiln/dsl/trace/row_tiling.h"
+#include "dsl/core/control.h"
+#include "dsl/core/host.h"
+#include "dsl/core/shape.h"
+#include "dsl/trace/operands.h"
+#include "dsl/trace/row_tiling.h"
 
 namespace kiln {
 

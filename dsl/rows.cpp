@@ -1,13 +1,13 @@
 // A block's chunks of its rows, and the passes that store them.
 
-#include "kiln/dsl/host.h"
-#include "kiln/dsl/mma.h"
-#include "kiln/dsl/pointers.h"
-#include "kiln/dsl/schedule.h"
-#include "kiln/dsl/shape.h"
-#include "kiln/dsl/trace/cluster.h"
-#include "kiln/dsl/trace/operands.h"
-#include "kiln/dsl/trace/row_tiling.h"
+#include "dsl/core/host.h"
+#include "dsl/core/pointers.h"
+#include "dsl/core/shape.h"
+#include "dsl/mma.h"
+#include "dsl/schedule.h"
+#include "dsl/trace/cluster.h"
+#include "dsl/trace/operands.h"
+#include "dsl/trace/row_tiling.h"
 
 namespace kiln {
 

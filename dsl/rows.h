@@ -1,7 +1,7 @@
 #pragma once
 
-#include "kiln/dsl/memory.h"
-#include "kiln/dsl/reduce.h"
+#include "core/memory.h"
+#include "core/reduce.h"
 
 namespace kiln {
 

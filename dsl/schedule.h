@@ -2,8 +2,8 @@
 
 #include <string_view>
 
-#include "kiln/dsl/control.h"
-#include "kiln/dsl/memory.h"
+#include "core/control.h"
+#include "core/memory.h"
 
 // Taking over the schedule: roles, barriers and asynchronous copies.
 namespace kiln {

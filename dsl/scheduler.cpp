@@ -1,11 +1,11 @@
-#include "kiln/dsl/scheduler.h"
+#include "dsl/scheduler.h"
 
 #include <bit>
 
-#include "kiln/dsl/host.h"
-#include "kiln/dsl/math.h"
-#include "kiln/dsl/pipeline.h"
-#include "kiln/dsl/shape.h"
+#include "dsl/core/host.h"
+#include "dsl/core/math.h"
+#include "dsl/core/shape.h"
+#include "dsl/pipeline.h"
 
 namespace kiln {
 

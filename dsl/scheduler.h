@@ -2,8 +2,8 @@
 
 #include <optional>
 
-#include "kiln/dsl/control.h"
-#include "kiln/dsl/tiling.h"
+#include "core/control.h"
+#include "tiling.h"
 
 namespace kiln {
 

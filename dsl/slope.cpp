@@ -1,6 +1,6 @@
-#include "kiln/dsl/slope.h"
+#include "dsl/slope.h"
 
-#include "kiln/dsl/trace/operands.h"
+#include "dsl/trace/operands.h"
 
 namespace kiln {
 

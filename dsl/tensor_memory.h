@@ -3,7 +3,7 @@
 #include <optional>
 #include <string_view>
 
-#include "kiln/dsl/schedule.h"
+#include "schedule.h"
 
 // Blackwell's tensor memory, at the explicit level, where the author synchronises. A tile-level
 // `mma` uses it by itself.

@@ -2,7 +2,7 @@
 
 #include <string_view>
 
-#include "kiln/dsl/memory.h"
+#include "core/memory.h"
 
 // The thread level. These scalars differ from thread to thread, and the author synchronises.
 namespace kiln {

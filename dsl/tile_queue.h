@@ -1,6 +1,6 @@
 #pragma once
 
-#include "kiln/dsl/pipeline.h"
+#include "pipeline.h"
 
 namespace kiln {
 

@@ -2,8 +2,8 @@
 
 #include <string>
 
-#include "kiln/compiler/layout/layout.h"
-#include "kiln/dsl/tensor.h"
+#include "../compiler/layout/layout.h"
+#include "core/tensor.h"
 
 // Choosing which thread holds which element, as in CuTe.
 namespace kiln {

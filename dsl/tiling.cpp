@@ -1,12 +1,12 @@
-#include "kiln/dsl/tiling.h"
+#include "dsl/tiling.h"
 
 #include <map>
 
-#include "kiln/dsl/host.h"
-#include "kiln/dsl/math.h"
-#include "kiln/dsl/trace/formula.h"
-#include "kiln/dsl/trace/view.h"
-#include "kiln/dsl/tunable.h"
+#include "dsl/core/host.h"
+#include "dsl/core/math.h"
+#include "dsl/core/tunable.h"
+#include "dsl/trace/formula.h"
+#include "dsl/trace/view.h"
 
 namespace kiln {
 

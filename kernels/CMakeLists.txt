@@ -1,4 +1,4 @@
-file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
 add_library(kiln-kernels SHARED ${sources})
 target_link_libraries(kiln-kernels PUBLIC kiln)
 # This code only traces, which takes little time, so a quick build is worth more.

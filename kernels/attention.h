@@ -3,7 +3,7 @@
 #include <functional>
 #include <optional>
 
-#include "kiln/kiln.h"
+#include "../dsl/kiln.h"
 
 // Attention as functions to call while tracing, for kernels that give it scores or masks of their
 // own. docs/attention.md has examples.

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "kiln/kiln.h"
+#include "../dsl/kiln.h"
 
 // What many kernels share: how they treat types, and how they check arguments.
 namespace kiln::kernels {

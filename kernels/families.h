@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "kiln/runtime/kernel.h"
+#include "../runtime/kernel.h"
 
 // Each file of kernels adds its own to the library.
 namespace kiln::kernels {

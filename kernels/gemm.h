@@ -1,6 +1,6 @@
 #pragma once
 
-#include "kiln/kiln.h"
+#include "../dsl/kiln.h"
 
 namespace kiln::kernels {
 

@@ -1,9 +1,9 @@
-#include "kiln/kernels/library.h"
+#include "kernels/library.h"
 
 #include <algorithm>
 
-#include "kiln/kernels/families.h"
-#include "kiln/runtime/error.h"
+#include "kernels/families.h"
+#include "runtime/error.h"
 
 namespace kiln {
 

@@ -2,7 +2,7 @@
 
 #include <span>
 
-#include "kiln/runtime/kernel.h"
+#include "../runtime/kernel.h"
 
 namespace kiln {
 

@@ -2,7 +2,7 @@
 
 #include <optional>
 
-#include "kiln/kernels/common.h"
+#include "common.h"
 
 namespace kiln::kernels {
 

@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <string>
 
-#include "kiln/runtime/tensor_view.h"
+#include "tensor_view.h"
 
 namespace kiln {
 

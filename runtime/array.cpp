@@ -1,10 +1,10 @@
-#include "kiln/runtime/array.h"
+#include "runtime/array.h"
 
 #include <algorithm>
 #include <cstring>
 
-#include "kiln/runtime/internal/geometry.h"
-#include "kiln/runtime/internal/text.h"
+#include "runtime/internal/geometry.h"
+#include "runtime/internal/text.h"
 
 namespace kiln {
 namespace {

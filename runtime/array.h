@@ -7,7 +7,7 @@
 #include <span>
 #include <vector>
 
-#include "kiln/runtime/kernel.h"
+#include "kernel.h"
 
 namespace kiln {
 

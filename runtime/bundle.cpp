@@ -1,12 +1,12 @@
-#include "kiln/runtime/bundle.h"
+#include "runtime/bundle.h"
 
 #include <algorithm>
 
-#include "kiln/runtime/internal/clusters.h"
-#include "kiln/runtime/internal/files.h"
-#include "kiln/runtime/internal/text.h"
-#include "kiln/runtime/internal/variant_table.h"
-#include "kiln/runtime/internal/wire.h"
+#include "runtime/internal/clusters.h"
+#include "runtime/internal/files.h"
+#include "runtime/internal/text.h"
+#include "runtime/internal/variant_table.h"
+#include "runtime/internal/wire.h"
 
 namespace kiln {
 namespace {

@@ -5,7 +5,7 @@
 #include <string_view>
 #include <vector>
 
-#include "kiln/runtime/module.h"
+#include "module.h"
 
 // A bundle holds kernels compiled ahead of time; docs/bundle-format.md gives its bytes. It is code:
 // damage is detected, but load only bundles that you trust.

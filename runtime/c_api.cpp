@@ -1,4 +1,4 @@
-#include "kiln/runtime/c_api.h"
+#include "runtime/c_api.h"
 
 #include <dlpack/dlpack.h>
 
@@ -6,9 +6,9 @@
 #include <cstdio>
 #include <memory>
 
-#include "kiln/runtime/bundle.h"
-#include "kiln/runtime/internal/text.h"
-#include "kiln/runtime/plan.h"
+#include "runtime/bundle.h"
+#include "runtime/internal/text.h"
+#include "runtime/plan.h"
 
 namespace {
 

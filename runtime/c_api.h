@@ -6,7 +6,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-#include "kiln/runtime/api.h"
+#include "api.h"
 
 #ifdef __cplusplus
 extern "C" {

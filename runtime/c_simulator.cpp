@@ -1,5 +1,5 @@
-#include "kiln/runtime/c_api.h"
-#include "kiln/runtime/sim/simulator.h"
+#include "runtime/c_api.h"
+#include "runtime/sim/simulator.h"
 
 kiln_device* kiln_simulator() {
   try {

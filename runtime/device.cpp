@@ -1,10 +1,10 @@
-#include "kiln/runtime/device.h"
+#include "runtime/device.h"
 
 #include <algorithm>
 #include <atomic>
 #include <vector>
 
-#include "kiln/runtime/internal/text.h"
+#include "runtime/internal/text.h"
 
 namespace kiln {
 namespace {

@@ -10,7 +10,7 @@
 #include <string_view>
 #include <vector>
 
-#include "kiln/runtime/tensor_view.h"
+#include "tensor_view.h"
 
 struct CUstream_st;
 

@@ -1,4 +1,4 @@
-#include "kiln/runtime/dtype.h"
+#include "runtime/dtype.h"
 
 #include <algorithm>
 #include <array>

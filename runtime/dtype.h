@@ -4,7 +4,7 @@
 #include <optional>
 #include <string_view>
 
-#include "kiln/runtime/api.h"
+#include "api.h"
 
 namespace kiln {
 

@@ -3,7 +3,7 @@
 #include <stdexcept>
 #include <string>
 
-#include "kiln/runtime/api.h"
+#include "api.h"
 
 namespace kiln {
 

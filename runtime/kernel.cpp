@@ -1,11 +1,11 @@
-#include "kiln/runtime/kernel.h"
+#include "runtime/kernel.h"
 
-#include "kiln/runtime/cuda/gpu.h"
-#include "kiln/runtime/cuda/nvtx.h"
-#include "kiln/runtime/internal/framework_call.h"
-#include "kiln/runtime/internal/launcher.h"
-#include "kiln/runtime/internal/text.h"
-#include "kiln/runtime/internal/variant_table.h"
+#include "runtime/cuda/gpu.h"
+#include "runtime/cuda/nvtx.h"
+#include "runtime/internal/framework_call.h"
+#include "runtime/internal/launcher.h"
+#include "runtime/internal/text.h"
+#include "runtime/internal/variant_table.h"
 
 namespace kiln {
 namespace {

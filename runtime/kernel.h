@@ -10,8 +10,8 @@
 #include <string_view>
 #include <vector>
 
-#include "kiln/runtime/argument.h"
-#include "kiln/runtime/device.h"
+#include "argument.h"
+#include "device.h"
 
 namespace kiln {
 

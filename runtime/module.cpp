@@ -1,8 +1,8 @@
-#include "kiln/runtime/module.h"
+#include "runtime/module.h"
 
 #include <set>
 
-#include "kiln/runtime/internal/text.h"
+#include "runtime/internal/text.h"
 
 namespace kiln {
 

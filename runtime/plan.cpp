@@ -1,7 +1,7 @@
-#include "kiln/runtime/plan.h"
+#include "runtime/plan.h"
 
-#include "kiln/runtime/internal/evaluator.h"
-#include "kiln/runtime/internal/text.h"
+#include "runtime/internal/evaluator.h"
+#include "runtime/internal/text.h"
 
 namespace kiln::detail {
 namespace {

@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "kiln/runtime/argument.h"
+#include "argument.h"
 
 // A launch plan is a kernel's host program as data: integer expressions over the arguments, and
 // the checks, outputs and launches that refer to them. A call's arguments are numbered with the

@@ -1,11 +1,11 @@
-#include "kiln/runtime/profile.h"
+#include "runtime/profile.h"
 
 #include <algorithm>
 #include <cmath>
 
-#include "kiln/runtime/internal/rehearsal.h"
-#include "kiln/runtime/internal/text.h"
-#include "kiln/runtime/internal/variant_table.h"
+#include "runtime/internal/rehearsal.h"
+#include "runtime/internal/text.h"
+#include "runtime/internal/variant_table.h"
 
 namespace kiln {
 namespace {

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "kiln/runtime/kernel.h"
+#include "kernel.h"
 
 namespace kiln {
 

@@ -1,10 +1,10 @@
-#include "kiln/runtime/tensor_view.h"
+#include "runtime/tensor_view.h"
 
 #include <algorithm>
 
-#include "kiln/runtime/internal/dlpack.h"
-#include "kiln/runtime/internal/geometry.h"
-#include "kiln/runtime/internal/text.h"
+#include "runtime/internal/dlpack.h"
+#include "runtime/internal/geometry.h"
+#include "runtime/internal/text.h"
 
 namespace kiln {
 

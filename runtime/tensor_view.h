@@ -6,7 +6,7 @@
 #include <span>
 #include <string>
 
-#include "kiln/runtime/dtype.h"
+#include "dtype.h"
 
 namespace kiln {
 

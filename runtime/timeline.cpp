@@ -1,14 +1,14 @@
-#include "kiln/runtime/timeline.h"
+#include "runtime/timeline.h"
 
 #include <algorithm>
 #include <map>
 #include <set>
 
-#include "kiln/runtime/array.h"
-#include "kiln/runtime/internal/rehearsal.h"
-#include "kiln/runtime/internal/text.h"
-#include "kiln/runtime/internal/timer_records.h"
-#include "kiln/runtime/internal/variant_table.h"
+#include "runtime/array.h"
+#include "runtime/internal/rehearsal.h"
+#include "runtime/internal/text.h"
+#include "runtime/internal/timer_records.h"
+#include "runtime/internal/variant_table.h"
 
 namespace kiln {
 namespace {

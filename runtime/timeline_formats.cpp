@@ -2,8 +2,8 @@
 #include <cmath>
 #include <map>
 
-#include "kiln/runtime/internal/text.h"
-#include "kiln/runtime/timeline.h"
+#include "runtime/internal/text.h"
+#include "runtime/timeline.h"
 
 namespace kiln {
 namespace {

@@ -1,14 +1,14 @@
-#include "kiln/runtime/tune.h"
+#include "runtime/tune.h"
 
 #include <algorithm>
 #include <utility>
 
-#include "kiln/runtime/internal/clusters.h"
-#include "kiln/runtime/internal/knobs.h"
-#include "kiln/runtime/internal/parallel.h"
-#include "kiln/runtime/internal/rehearsal.h"
-#include "kiln/runtime/internal/text.h"
-#include "kiln/runtime/internal/variant_table.h"
+#include "runtime/internal/clusters.h"
+#include "runtime/internal/knobs.h"
+#include "runtime/internal/parallel.h"
+#include "runtime/internal/rehearsal.h"
+#include "runtime/internal/text.h"
+#include "runtime/internal/variant_table.h"
 
 namespace kiln {
 namespace {

@@ -1,4 +1,4 @@
-#include "kiln/compiler/analysis/access.h"
+#include "compiler/analysis/access.h"
 
 #include <numeric>
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "kiln/compiler/analysis/integers.h"
+#include "compiler/analysis/integers.h"
 
 namespace kiln::ir {
 

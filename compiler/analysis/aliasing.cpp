@@ -1,4 +1,4 @@
-#include "kiln/compiler/analysis/aliasing.h"
+#include "compiler/analysis/aliasing.h"
 
 namespace kiln::ir {
 

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "kiln/compiler/analysis/access.h"
-#include "kiln/compiler/analysis/linear.h"
+#include "compiler/analysis/access.h"
+#include "compiler/analysis/linear.h"
 
 namespace kiln::ir {
 

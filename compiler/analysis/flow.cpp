@@ -1,4 +1,4 @@
-#include "kiln/compiler/analysis/flow.h"
+#include "compiler/analysis/flow.h"
 
 namespace kiln::ir {
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "kiln/compiler/ir/facts.h"
+#include "compiler/ir/facts.h"
 
 // How values and control move through loops and branches. All of it comes from MLIR's
 // `RegionBranchOpInterface`, so that no pass needs a case for each kind of loop.

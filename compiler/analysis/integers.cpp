@@ -1,4 +1,4 @@
-#include "kiln/compiler/analysis/integers.h"
+#include "compiler/analysis/integers.h"
 
 #include "llvm/ADT/TypeSwitch.h"
 #include "mlir/Analysis/DataFlow/SparseAnalysis.h"

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "kiln/compiler/ir/facts.h"
+#include "compiler/ir/facts.h"
 
 // What is known of an integer scalar: a divisor and a range. In a loop over `k` from 0 to 100,
 //

@@ -1,4 +1,4 @@
-#include "kiln/compiler/analysis/linear.h"
+#include "compiler/analysis/linear.h"
 
 namespace kiln::ir {
 

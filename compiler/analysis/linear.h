@@ -1,6 +1,6 @@
 #pragma once
 
-#include "kiln/compiler/analysis/integers.h"
+#include "compiler/analysis/integers.h"
 #include "llvm/ADT/EquivalenceClasses.h"
 #include "llvm/ADT/MapVector.h"
 

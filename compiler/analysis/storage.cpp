@@ -1,4 +1,4 @@
-#include "kiln/compiler/analysis/storage.h"
+#include "compiler/analysis/storage.h"
 
 #include <numeric>
 

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "kiln/compiler/analysis/access.h"
-#include "kiln/compiler/ir/distribution.h"
+#include "compiler/analysis/access.h"
+#include "compiler/ir/distribution.h"
 
 // Where a shared tensor's elements are. Each axis's coordinate is written in the mixed radix of
 // that axis's digits, and here a digit's step is its stride in elements. A 128x128 bf16 tile as TMA

@@ -1,6 +1,6 @@
-#include "kiln/compiler/analysis/tma.h"
+#include "compiler/analysis/tma.h"
 
-#include "kiln/compiler/analysis/linear.h"
+#include "compiler/analysis/linear.h"
 
 namespace kiln::ir {
 

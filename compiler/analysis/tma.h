@@ -1,6 +1,6 @@
 #pragma once
 
-#include "kiln/compiler/analysis/access.h"
+#include "compiler/analysis/access.h"
 
 namespace kiln::ir {
 

@@ -1,7 +1,7 @@
-#include "kiln/compiler/analysis/uniformity.h"
+#include "compiler/analysis/uniformity.h"
 
-#include "kiln/compiler/analysis/access.h"
-#include "kiln/compiler/analysis/flow.h"
+#include "compiler/analysis/access.h"
+#include "compiler/analysis/flow.h"
 
 namespace kiln::ir {
 

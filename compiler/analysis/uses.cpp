@@ -1,6 +1,6 @@
-#include "kiln/compiler/analysis/uses.h"
+#include "compiler/analysis/uses.h"
 
-#include "kiln/compiler/analysis/storage.h"
+#include "compiler/analysis/storage.h"
 
 namespace kiln::ir {
 

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "kiln/compiler/analysis/access.h"
-#include "kiln/compiler/ir/distribution.h"
+#include "compiler/analysis/access.h"
+#include "compiler/ir/distribution.h"
 
 // Who touches which memory, and how.
 namespace kiln::ir {

@@ -1,15 +1,15 @@
-#include "kiln/compiler/codegen/assembler.h"
+#include "compiler/codegen/assembler.h"
 
 #include <fmt/format.h>
 #include <nvPTXCompiler.h>
 
 #include <memory>
 
-#include "kiln/runtime/cuda/ptx_version.h"
-#include "kiln/runtime/error.h"
 #include "llvm/ADT/SmallVector.h"
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/ADT/StringRef.h"
+#include "runtime/cuda/ptx_version.h"
+#include "runtime/error.h"
 
 namespace kiln::detail {
 

@@ -2,7 +2,7 @@
 
 #include <string>
 
-#include "kiln/runtime/plan.h"
+#include "runtime/plan.h"
 
 namespace kiln::detail {
 

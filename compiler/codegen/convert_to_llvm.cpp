@@ -1,5 +1,4 @@
-#include "kiln/compiler/codegen/ptx.h"
-#include "kiln/runtime/error.h"
+#include "compiler/codegen/ptx.h"
 #include "mlir/Conversion/ArithToLLVM/ArithToLLVM.h"
 #include "mlir/Conversion/ControlFlowToLLVM/ControlFlowToLLVM.h"
 #include "mlir/Conversion/LLVMCommon/ConversionTarget.h"
@@ -10,6 +9,7 @@
 #include "mlir/Dialect/LLVMIR/Transforms/Passes.h"
 #include "mlir/Pass/PassManager.h"
 #include "mlir/Transforms/DialectConversion.h"
+#include "runtime/error.h"
 
 namespace kiln::ir {
 

@@ -1,11 +1,11 @@
-#include "kiln/compiler/codegen/foreign_ptx.h"
+#include "compiler/codegen/foreign_ptx.h"
 
 #include <algorithm>
 #include <functional>
 #include <set>
 
-#include "kiln/runtime/internal/text.h"
-#include "kiln/runtime/internal/wire.h"
+#include "runtime/internal/text.h"
+#include "runtime/internal/wire.h"
 
 namespace kiln::detail {
 namespace {

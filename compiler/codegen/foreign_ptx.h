@@ -3,7 +3,7 @@
 #include <string>
 #include <vector>
 
-#include "kiln/compiler/codegen/nvrtc.h"
+#include "compiler/codegen/nvrtc.h"
 
 // NVRTC's PTX becomes part of Kiln's module as text. Linking the two as separate modules would keep
 // the calls, serialise wgmma, and lose the roles' register budgets.

@@ -1,8 +1,8 @@
-#include "kiln/compiler/codegen/ptx.h"
-#include "kiln/runtime/error.h"
+#include "compiler/codegen/ptx.h"
 #include "llvm/Bitcode/BitcodeReader.h"
 #include "llvm/IR/Module.h"
 #include "llvm/Linker/Linker.h"
+#include "runtime/error.h"
 
 // Embedded, so that the library needs no CUDA toolkit where it runs.
 asm(".pushsection .rodata\n"

@@ -1,4 +1,4 @@
-#include "kiln/compiler/codegen/nvrtc.h"
+#include "compiler/codegen/nvrtc.h"
 
 #include <dlfcn.h>
 #include <link.h>
@@ -7,9 +7,9 @@
 #include <memory>
 #include <vector>
 
-#include "kiln/runtime/internal/disk_cache.h"
-#include "kiln/runtime/internal/host_compiler.h"
-#include "kiln/runtime/internal/text.h"
+#include "runtime/internal/disk_cache.h"
+#include "runtime/internal/host_compiler.h"
+#include "runtime/internal/text.h"
 
 namespace kiln::detail {
 namespace {

@@ -1,7 +1,7 @@
-#include "kiln/compiler/codegen/plan.h"
+#include "compiler/codegen/plan.h"
 
-#include "kiln/compiler/codegen/foreign_ptx.h"
-#include "kiln/compiler/ir/facts.h"
+#include "compiler/codegen/foreign_ptx.h"
+#include "compiler/ir/facts.h"
 #include "llvm/ADT/TypeSwitch.h"
 
 namespace kiln::ir {

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "kiln/compiler/ir/dialect.h"
-#include "kiln/runtime/plan.h"
+#include "compiler/ir/dialect.h"
+#include "runtime/plan.h"
 
 namespace kiln::ir {
 

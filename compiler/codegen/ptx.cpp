@@ -1,10 +1,9 @@
-#include "kiln/compiler/codegen/ptx.h"
+#include "compiler/codegen/ptx.h"
 
 #include <mutex>
 
-#include "kiln/compiler/codegen/foreign_ptx.h"
-#include "kiln/compiler/ir/facts.h"
-#include "kiln/runtime/error.h"
+#include "compiler/codegen/foreign_ptx.h"
+#include "compiler/ir/facts.h"
 #include "llvm/IR/InlineAsm.h"
 #include "llvm/IR/InstIterator.h"
 #include "llvm/IR/LegacyPassManager.h"
@@ -17,6 +16,7 @@
 #include "mlir/Target/LLVMIR/Dialect/Builtin/BuiltinToLLVMIRTranslation.h"
 #include "mlir/Target/LLVMIR/Dialect/LLVMIR/LLVMToLLVMIRTranslation.h"
 #include "mlir/Target/LLVMIR/Export.h"
+#include "runtime/error.h"
 
 namespace kiln::ir {
 

@@ -2,8 +2,8 @@
 
 #include <string>
 
-#include "kiln/compiler/ir/dialect.h"
-#include "kiln/compiler/targets/target.h"
+#include "compiler/ir/dialect.h"
+#include "compiler/targets/target.h"
 
 namespace llvm {
 class Module;

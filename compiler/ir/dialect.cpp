@@ -1,4 +1,4 @@
-#include "kiln/compiler/ir/dialect.h"
+#include "compiler/ir/dialect.h"
 
 #include "llvm/ADT/TypeSwitch.h"
 #include "mlir/IR/DialectImplementation.h"

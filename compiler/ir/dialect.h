@@ -1,6 +1,6 @@
 #pragma once
 
-#include "kiln/compiler/ir/digit.h"
+#include "compiler/ir/digit.h"
 #include "mlir/Bytecode/BytecodeOpInterface.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/SCF/IR/SCF.h"

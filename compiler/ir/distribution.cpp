@@ -1,4 +1,4 @@
-#include "kiln/compiler/ir/distribution.h"
+#include "compiler/ir/distribution.h"
 
 #include <numeric>
 

@@ -2,8 +2,8 @@
 
 #include <optional>
 
-#include "kiln/compiler/ir/dialect.h"
-#include "kiln/compiler/layout/layout.h"
+#include "compiler/ir/dialect.h"
+#include "compiler/layout/layout.h"
 
 // A tile's thread-value layout is given by its thread mode alone. Write a thread's index in the
 // mixed radix of the digits, least significant first; each digit moves the thread's first element

@@ -1,6 +1,6 @@
-#include "kiln/compiler/ir/facts.h"
+#include "compiler/ir/facts.h"
 
-#include "kiln/runtime/error.h"
+#include "runtime/error.h"
 
 namespace kiln::ir {
 

@@ -5,8 +5,8 @@
 #include <optional>
 #include <string>
 
-#include "kiln/compiler/ir/dialect.h"
-#include "kiln/compiler/targets/target.h"
+#include "compiler/ir/dialect.h"
+#include "compiler/targets/target.h"
 
 // Small questions about the IR that several passes ask.
 namespace kiln::ir {
@@ -15,6 +15,8 @@ namespace kiln::ir {
 inline constexpr llvm::StringLiteral short_axes_attribute = "short_axes";
 /// On a program that is to check, as it runs, what the analyses found out about it.
 inline constexpr llvm::StringLiteral check_facts_attribute = "check_facts";
+/// On a program that is to time its waits, for `timeline`. It counts the places that are timed.
+inline constexpr llvm::StringLiteral timers_attribute = "timers";
 /// On a loop whose author has promised `independent_trips`.
 inline constexpr llvm::StringLiteral independent_attribute = "kiln.independent";
 /// On a lowered launch and its function: comments for the PTX, and each thread's first registers.

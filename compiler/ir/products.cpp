@@ -1,6 +1,6 @@
-#include "kiln/compiler/ir/products.h"
+#include "compiler/ir/products.h"
 
-#include "kiln/compiler/ir/facts.h"
+#include "compiler/ir/facts.h"
 
 namespace kiln::ir {
 

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "kiln/compiler/ir/distribution.h"
-#include "kiln/compiler/targets/atoms.h"
+#include "compiler/ir/distribution.h"
+#include "compiler/targets/atoms.h"
 
 namespace kiln::ir {
 

@@ -1,4 +1,4 @@
-#include "kiln/compiler/ir/facts.h"
+#include "compiler/ir/facts.h"
 
 namespace kiln::ir {
 

@@ -1,3 +1,2 @@
 # An object library, so that the compiler and a `kiln` command without it can each take a copy.
 add_library(kiln-layout OBJECT algebra.cpp drawing.cpp expression.cpp layout.cpp)
-target_include_directories(kiln-layout PUBLIC $<BUILD_INTERFACE:${KILN_INCLUDE_DIR}>)

@@ -1,8 +1,8 @@
-#include "kiln/compiler/layout/algebra.h"
+#include "compiler/layout/algebra.h"
 
 #include <algorithm>
 
-#include "kiln/compiler/layout/checked.h"
+#include "compiler/layout/checked.h"
 
 namespace kiln {
 namespace {

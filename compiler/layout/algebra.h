@@ -2,7 +2,7 @@
 
 #include <optional>
 
-#include "kiln/compiler/layout/layout.h"
+#include "layout.h"
 
 // CuTe's operations on layouts. The algebra is not closed: where no layout is the answer, an
 // operation throws `Error` with its operands.

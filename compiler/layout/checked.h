@@ -2,7 +2,7 @@
 
 #include <cstdint>
 
-#include "kiln/runtime/error.h"
+#include "../../runtime/error.h"
 
 namespace kiln::detail {
 

@@ -1,8 +1,8 @@
-#include "kiln/compiler/layout/drawing.h"
+#include "compiler/layout/drawing.h"
 
 #include <algorithm>
 
-#include "kiln/compiler/layout/checked.h"
+#include "compiler/layout/checked.h"
 
 namespace kiln::detail {
 namespace {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "kiln/compiler/layout/expression.h"
+#include "expression.h"
 
 namespace kiln::detail {
 

@@ -1,9 +1,9 @@
-#include "kiln/compiler/layout/expression.h"
+#include "compiler/layout/expression.h"
 
 #include <algorithm>
 #include <charconv>
 
-#include "kiln/compiler/layout/checked.h"
+#include "compiler/layout/checked.h"
 
 namespace kiln::detail {
 namespace {

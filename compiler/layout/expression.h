@@ -3,7 +3,7 @@
 #include <functional>
 #include <variant>
 
-#include "kiln/compiler/layout/algebra.h"
+#include "algebra.h"
 
 // The language of `kiln layout`; docs/layouts.md has its grammar.
 namespace kiln::detail {

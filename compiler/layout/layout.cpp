@@ -1,9 +1,9 @@
-#include "kiln/compiler/layout/layout.h"
+#include "compiler/layout/layout.h"
 
 #include <algorithm>
 #include <ostream>
 
-#include "kiln/compiler/layout/checked.h"
+#include "compiler/layout/checked.h"
 
 namespace kiln {
 namespace {

@@ -9,7 +9,7 @@
 #include <string_view>
 #include <vector>
 
-#include "kiln/runtime/api.h"
+#include "../../runtime/api.h"
 
 // A layout maps coordinates to offsets, with CuTe's meaning. (2,(2,2)):(4,(2,1)) has the shape
 // (2,(2,2)), and sends (i,(j,k)) to 4i + 2j + k:

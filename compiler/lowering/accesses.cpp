@@ -1,4 +1,4 @@
-#include "kiln/compiler/lowering/addresses.h"
+#include "compiler/lowering/addresses.h"
 
 namespace kiln::ir {
 

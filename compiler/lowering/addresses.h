@@ -2,8 +2,8 @@
 
 #include <map>
 
-#include "kiln/compiler/analysis/storage.h"
-#include "kiln/compiler/lowering/lowering.h"
+#include "compiler/analysis/storage.h"
+#include "compiler/lowering/lowering.h"
 
 namespace kiln::ir {
 

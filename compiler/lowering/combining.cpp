@@ -1,7 +1,7 @@
 // Reductions and scans go through a tile's digits on one axis: registers, then lanes, then warps.
 
-#include "kiln/compiler/analysis/uses.h"
-#include "kiln/compiler/lowering/addresses.h"
+#include "compiler/analysis/uses.h"
+#include "compiler/lowering/addresses.h"
 
 namespace kiln::ir {
 

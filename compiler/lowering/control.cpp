@@ -1,6 +1,6 @@
 // Control flow carries registers instead of tiles: each operation is made again with more operands.
 
-#include "kiln/compiler/lowering/lowering.h"
+#include "compiler/lowering/lowering.h"
 
 namespace kiln::ir {
 

@@ -1,6 +1,6 @@
-#include "kiln/compiler/analysis/tma.h"
-#include "kiln/compiler/analysis/uses.h"
-#include "kiln/compiler/lowering/addresses.h"
+#include "compiler/analysis/tma.h"
+#include "compiler/analysis/uses.h"
+#include "compiler/lowering/addresses.h"
 
 namespace kiln::ir {
 

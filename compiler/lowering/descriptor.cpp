@@ -1,4 +1,4 @@
-#include "kiln/compiler/lowering/descriptor.h"
+#include "compiler/lowering/descriptor.h"
 
 namespace kiln::ir {
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "kiln/compiler/lowering/addresses.h"
+#include "compiler/lowering/addresses.h"
 
 namespace kiln::ir {
 

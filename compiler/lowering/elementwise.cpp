@@ -1,4 +1,4 @@
-#include "kiln/compiler/lowering/lowering.h"
+#include "compiler/lowering/lowering.h"
 
 namespace kiln::ir {
 

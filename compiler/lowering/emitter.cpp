@@ -1,4 +1,4 @@
-#include "kiln/compiler/lowering/emitter.h"
+#include "compiler/lowering/emitter.h"
 
 namespace kiln::ir {
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "kiln/compiler/ir/facts.h"
+#include "compiler/ir/facts.h"
 #include "mlir/Dialect/LLVMIR/LLVMDialect.h"
 
 namespace kiln::ir {

@@ -1,8 +1,8 @@
-#include "kiln/compiler/lowering/lowering.h"
+#include "compiler/lowering/lowering.h"
 
-#include "kiln/compiler/analysis/storage.h"
-#include "kiln/compiler/lowering/timers.h"
-#include "kiln/compiler/passes/passes.h"
+#include "compiler/analysis/storage.h"
+#include "compiler/lowering/timers.h"
+#include "compiler/passes/passes.h"
 #include "llvm/ADT/TypeSwitch.h"
 
 namespace kiln::ir {

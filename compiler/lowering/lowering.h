@@ -1,8 +1,8 @@
 #pragma once
 
-#include "kiln/compiler/analysis/access.h"
-#include "kiln/compiler/ir/distribution.h"
-#include "kiln/compiler/lowering/emitter.h"
+#include "compiler/analysis/access.h"
+#include "compiler/ir/distribution.h"
+#include "compiler/lowering/emitter.h"
 
 namespace kiln::ir {
 

@@ -1,6 +1,6 @@
 // Operations that only pick registers: expand-exchanges has left none that needs another thread's.
 
-#include "kiln/compiler/lowering/lowering.h"
+#include "compiler/lowering/lowering.h"
 
 namespace kiln::ir {
 

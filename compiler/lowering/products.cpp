@@ -1,6 +1,6 @@
-#include "kiln/compiler/ir/products.h"
+#include "compiler/ir/products.h"
 
-#include "kiln/compiler/lowering/descriptor.h"
+#include "compiler/lowering/descriptor.h"
 
 namespace kiln::ir {
 

@@ -1,6 +1,6 @@
-#include "kiln/compiler/lowering/timers.h"
+#include "compiler/lowering/timers.h"
 
-#include "kiln/runtime/internal/timer_records.h"
+#include "runtime/internal/timer_records.h"
 
 // The timers' state is in registers that the PTX names, so it needs no place among a loop's values.
 namespace kiln::ir {

@@ -1,12 +1,9 @@
 #pragma once
 
-#include "kiln/compiler/lowering/lowering.h"
+#include "compiler/lowering/lowering.h"
 
 // Timers around each wait, for `timeline`. They emit nothing unless the program asks for them.
 namespace kiln::ir {
-
-/// On such a program. It counts the places that are timed.
-inline constexpr llvm::StringLiteral timers_attribute = "timers";
 
 /// These two come first and last in a launch.
 void start_timers(Lowering& at);

@@ -5,10 +5,10 @@
 //   ... its last use ...                  ...
 //   kiln.alloc "second" [64, 64]          kiln.alloc "second" [64, 64] {offset = 0}
 
-#include "kiln/compiler/analysis/storage.h"
-#include "kiln/compiler/analysis/uses.h"
-#include "kiln/compiler/passes/first_fit.h"
-#include "kiln/compiler/passes/passes.h"
+#include "compiler/analysis/storage.h"
+#include "compiler/analysis/uses.h"
+#include "compiler/passes/first_fit.h"
+#include "compiler/passes/passes.h"
 
 namespace kiln::ir {
 

@@ -4,9 +4,9 @@
 //                                  %p = kiln.mma async %a, %shared, %c {atom =
 //                                  "wgmma.m64n64k16.bf16"} kiln.wait %p
 
-#include "kiln/compiler/analysis/uses.h"
-#include "kiln/compiler/ir/cells.h"
-#include "kiln/compiler/passes/passes.h"
+#include "compiler/analysis/uses.h"
+#include "compiler/ir/tensor_memory.h"
+#include "compiler/passes/passes.h"
 
 namespace kiln::ir {
 

@@ -5,9 +5,9 @@
 //                                                     kiln.copy ... {engine = tma}
 //                                                   } else { kiln.load ...; kiln.store ... }
 
-#include "kiln/compiler/analysis/tma.h"
-#include "kiln/compiler/analysis/uses.h"
-#include "kiln/compiler/passes/passes.h"
+#include "compiler/analysis/tma.h"
+#include "compiler/analysis/uses.h"
+#include "compiler/passes/passes.h"
 
 namespace kiln::ir {
 

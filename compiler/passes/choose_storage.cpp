@@ -4,10 +4,10 @@
 //   kiln.alloc [64, 64]     =>     kiln.alloc [64, 64] {storage = <"(64,64):(1@1,64@0)", swizzle
 //   128>}
 
-#include "kiln/compiler/analysis/storage.h"
-#include "kiln/compiler/analysis/uses.h"
-#include "kiln/compiler/ir/cells.h"
-#include "kiln/compiler/passes/passes.h"
+#include "compiler/analysis/storage.h"
+#include "compiler/analysis/uses.h"
+#include "compiler/ir/tensor_memory.h"
+#include "compiler/passes/passes.h"
 
 namespace kiln::ir {
 

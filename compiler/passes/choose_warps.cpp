@@ -2,8 +2,8 @@
 //
 //   kiln.launch {warps = 0} { ... kiln.mma ... tensor<128x256xf32> }     =>     {warps = 8}
 
-#include "kiln/compiler/ir/facts.h"
-#include "kiln/compiler/passes/passes.h"
+#include "compiler/ir/facts.h"
+#include "compiler/passes/passes.h"
 
 namespace kiln::ir {
 

@@ -1,6 +1,6 @@
-#include "kiln/compiler/passes/coalescing.h"
+#include "compiler/passes/coalescing.h"
 
-#include "kiln/compiler/analysis/uses.h"
+#include "compiler/analysis/uses.h"
 
 namespace kiln::ir {
 

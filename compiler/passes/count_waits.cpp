@@ -5,9 +5,9 @@
 //   %b = kiln.mma async ...    =>    %b = kiln.mma async ...
 //   kiln.wait %a                     kiln.wait_group mma 1
 
-#include "kiln/compiler/analysis/flow.h"
-#include "kiln/compiler/analysis/uses.h"
-#include "kiln/compiler/passes/passes.h"
+#include "compiler/analysis/flow.h"
+#include "compiler/analysis/uses.h"
+#include "compiler/passes/passes.h"
 
 namespace kiln::ir {
 

@@ -4,9 +4,9 @@
 //   load(x.tile({64}, {k}), {.mask = k * 64 + arange(64) < x.dim(0)})   =>   load(x.tile({64},
 //   {k}))
 
-#include "kiln/compiler/analysis/access.h"
-#include "kiln/compiler/analysis/linear.h"
-#include "kiln/compiler/passes/passes.h"
+#include "compiler/analysis/access.h"
+#include "compiler/analysis/linear.h"
+#include "compiler/passes/passes.h"
 
 namespace kiln::ir {
 

@@ -3,8 +3,8 @@
 //   %b = kiln.convert %a     =>     kiln.store %a, %exchange
 //                                   %b = kiln.load %exchange
 
-#include "kiln/compiler/analysis/uses.h"
-#include "kiln/compiler/passes/passes.h"
+#include "compiler/analysis/uses.h"
+#include "compiler/passes/passes.h"
 #include "llvm/ADT/TypeSwitch.h"
 
 namespace kiln::ir {

@@ -1,4 +1,4 @@
-#include "kiln/compiler/passes/first_fit.h"
+#include "compiler/passes/first_fit.h"
 
 namespace kiln::ir {
 

@@ -12,11 +12,11 @@
 
 #include <deque>
 
-#include "kiln/compiler/analysis/flow.h"
-#include "kiln/compiler/analysis/uses.h"
-#include "kiln/compiler/ir/products.h"
-#include "kiln/compiler/passes/coalescing.h"
-#include "kiln/compiler/passes/passes.h"
+#include "compiler/analysis/flow.h"
+#include "compiler/analysis/uses.h"
+#include "compiler/ir/products.h"
+#include "compiler/passes/coalescing.h"
+#include "compiler/passes/passes.h"
 #include "llvm/ADT/EquivalenceClasses.h"
 
 namespace kiln::ir {

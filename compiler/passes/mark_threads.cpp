@@ -4,8 +4,8 @@
 //   %t = kiln.id thread
 //   kiln.store %v, <x[%t]>     =>     kiln.store %v, <x[%t]> {per_thread}
 
-#include "kiln/compiler/analysis/uniformity.h"
-#include "kiln/compiler/passes/passes.h"
+#include "compiler/analysis/uniformity.h"
+#include "compiler/passes/passes.h"
 
 namespace kiln::ir {
 

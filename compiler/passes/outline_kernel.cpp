@@ -3,8 +3,8 @@
 //   kiln.launch { ... %n ... }     =>     llvm.func @kiln_name(%n) { ... }
 //                                         kiln.dispatch "kiln_name" (%n)
 
-#include "kiln/compiler/ir/facts.h"
-#include "kiln/compiler/passes/passes.h"
+#include "compiler/ir/facts.h"
+#include "compiler/passes/passes.h"
 #include "mlir/Dialect/LLVMIR/LLVMDialect.h"
 #include "mlir/Transforms/RegionUtils.h"
 

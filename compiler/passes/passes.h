@@ -1,6 +1,6 @@
 #pragma once
 
-#include "kiln/compiler/ir/dialect.h"
+#include "compiler/ir/dialect.h"
 
 // Each pass makes one decision, and fills in only what the author left open. A pass reports an
 // author's mistake by throwing. pipeline.cpp gives their order.

@@ -5,10 +5,10 @@
 //   %p = kiln.mma async %a, %b, %acc     =>     kiln.cells_mma %a, %b to %cells; kiln.commit
 //   %c = kiln.wait %p                           kiln.await ...; %c = kiln.cells_load %cells
 
-#include "kiln/compiler/analysis/flow.h"
-#include "kiln/compiler/ir/cells.h"
-#include "kiln/compiler/passes/carried.h"
-#include "kiln/compiler/passes/passes.h"
+#include "compiler/analysis/flow.h"
+#include "compiler/ir/tensor_memory.h"
+#include "compiler/passes/passes.h"
+#include "compiler/schedule/carried.h"
 #include "llvm/ADT/EquivalenceClasses.h"
 #include "mlir/Dialect/LLVMIR/LLVMDialect.h"
 

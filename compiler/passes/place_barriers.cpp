@@ -6,10 +6,10 @@
 //   %columns = kiln.load %shared   =>  kiln.sync
 //                                      %columns = kiln.load %shared
 
-#include "kiln/compiler/analysis/flow.h"
-#include "kiln/compiler/analysis/storage.h"
-#include "kiln/compiler/analysis/uses.h"
-#include "kiln/compiler/passes/passes.h"
+#include "compiler/analysis/flow.h"
+#include "compiler/analysis/storage.h"
+#include "compiler/analysis/uses.h"
+#include "compiler/passes/passes.h"
 
 namespace kiln::ir {
 

@@ -4,8 +4,8 @@
 //   kiln.launch { divsi %i, %n }     =>     %r = divsi 0xffffffff, |%n|
 //                                           kiln.launch { mului_extended %i, %r; a correction }
 
-#include "kiln/compiler/ir/facts.h"
-#include "kiln/compiler/passes/passes.h"
+#include "compiler/ir/facts.h"
+#include "compiler/passes/passes.h"
 
 namespace kiln::ir {
 

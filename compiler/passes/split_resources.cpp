@@ -4,9 +4,9 @@
 //   kiln.load  ... of global {resource = 0}      // x[:, :n]     =>  {resource = 97, constant}
 //   kiln.store ... of global {resource = 0}      // x[:, n:]     =>  {resource = 0}
 
-#include "kiln/compiler/analysis/aliasing.h"
-#include "kiln/compiler/analysis/uses.h"
-#include "kiln/compiler/passes/passes.h"
+#include "compiler/analysis/aliasing.h"
+#include "compiler/analysis/uses.h"
+#include "compiler/passes/passes.h"
 #include "llvm/ADT/IntEqClasses.h"
 
 namespace kiln::ir {

@@ -5,10 +5,10 @@
 //   kiln.store %rows, <c>                  kiln.copy %staged, <slice of c> {engine = tma}   // each
 //   slice
 
-#include "kiln/compiler/analysis/tma.h"
-#include "kiln/compiler/analysis/uses.h"
-#include "kiln/compiler/passes/coalescing.h"
-#include "kiln/compiler/passes/passes.h"
+#include "compiler/analysis/tma.h"
+#include "compiler/analysis/uses.h"
+#include "compiler/passes/coalescing.h"
+#include "compiler/passes/passes.h"
 
 namespace kiln::ir {
 

@@ -5,8 +5,8 @@
 //     kiln.window %x[%at]                     =>     %known = kiln.assume %at {multiple = 64}
 //     scf.yield %at_plus_64_or_128                   kiln.window %x[%known]
 
-#include "kiln/compiler/analysis/integers.h"
-#include "kiln/compiler/passes/passes.h"
+#include "compiler/analysis/integers.h"
+#include "compiler/passes/passes.h"
 
 namespace kiln::ir {
 

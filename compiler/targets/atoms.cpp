@@ -1,4 +1,4 @@
-#include "kiln/compiler/targets/atoms.h"
+#include "compiler/targets/atoms.h"
 
 #include <fmt/format.h>
 

@@ -4,9 +4,9 @@
 #include <string>
 #include <vector>
 
-#include "kiln/compiler/layout/layout.h"
-#include "kiln/compiler/targets/target.h"
-#include "kiln/runtime/dtype.h"
+#include "../../runtime/dtype.h"
+#include "../layout/layout.h"
+#include "target.h"
 
 namespace kiln {
 

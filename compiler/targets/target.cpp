@@ -1,9 +1,9 @@
-#include "kiln/compiler/targets/target.h"
+#include "compiler/targets/target.h"
 
 #include <array>
 #include <string>
 
-#include "kiln/runtime/error.h"
+#include "runtime/error.h"
 
 namespace kiln {
 

@@ -3,7 +3,7 @@
 #include <span>
 #include <string_view>
 
-#include "kiln/runtime/api.h"
+#include "../../runtime/api.h"
 
 namespace kiln {
 

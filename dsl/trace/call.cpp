@@ -1,7 +1,7 @@
-#include "kiln/dsl/host.h"
-#include "kiln/dsl/math.h"
-#include "kiln/dsl/trace/operands.h"
-#include "kiln/dsl/trace/view.h"
+#include "dsl/core/host.h"
+#include "dsl/core/math.h"
+#include "dsl/trace/operands.h"
+#include "dsl/trace/view.h"
 
 namespace kiln::detail {
 

@@ -3,9 +3,9 @@
 #include <optional>
 #include <span>
 
-#include "kiln/compiler/codegen/plan.h"
-#include "kiln/compiler/targets/target.h"
-#include "kiln/dsl/tensor.h"
+#include "compiler/codegen/plan.h"
+#include "compiler/targets/target.h"
+#include "dsl/core/tensor.h"
 
 namespace kiln::detail {
 

@@ -1,12 +1,12 @@
 // Blocks exchange tiles by `st.async`, which completes on the receiver's mbarrier. A cluster
 // barrier would also wait for every store to global memory, and empty the L1 cache.
 
-#include "kiln/dsl/trace/cluster.h"
+#include "dsl/trace/cluster.h"
 
-#include "kiln/dsl/math.h"
-#include "kiln/dsl/shape.h"
-#include "kiln/dsl/threads.h"
-#include "kiln/dsl/trace/view.h"
+#include "dsl/core/math.h"
+#include "dsl/core/shape.h"
+#include "dsl/threads.h"
+#include "dsl/trace/view.h"
 
 namespace kiln::detail {
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "kiln/dsl/value.h"
+#include "dsl/core/value.h"
 
 namespace kiln::detail {
 

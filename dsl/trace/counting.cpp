@@ -1,8 +1,8 @@
-#include "kiln/dsl/trace/counting.h"
+#include "dsl/trace/counting.h"
 
-#include "kiln/dsl/math.h"
-#include "kiln/dsl/reduce.h"
-#include "kiln/dsl/trace/operands.h"
+#include "dsl/core/math.h"
+#include "dsl/core/reduce.h"
+#include "dsl/trace/operands.h"
 
 namespace kiln::detail {
 

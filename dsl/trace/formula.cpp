@@ -1,7 +1,7 @@
-#include "kiln/dsl/trace/formula.h"
+#include "dsl/trace/formula.h"
 
-#include "kiln/dsl/math.h"
-#include "kiln/dsl/trace/operands.h"
+#include "dsl/core/math.h"
+#include "dsl/trace/operands.h"
 
 namespace kiln::detail {
 

@@ -2,8 +2,8 @@
 
 #include <unordered_map>
 
-#include "kiln/dsl/value.h"
-#include "kiln/runtime/plan.h"
+#include "dsl/core/value.h"
+#include "runtime/plan.h"
 
 namespace kiln::detail {
 

@@ -1,9 +1,9 @@
-#include "kiln/dsl/trace/operands.h"
+#include "dsl/trace/operands.h"
 
-#include "kiln/dsl/debug.h"
-#include "kiln/dsl/host.h"
-#include "kiln/dsl/math.h"
-#include "kiln/dsl/shape.h"
+#include "dsl/core/debug.h"
+#include "dsl/core/host.h"
+#include "dsl/core/math.h"
+#include "dsl/core/shape.h"
 
 namespace kiln::detail {
 

@@ -2,7 +2,7 @@
 
 #include <fmt/ranges.h>
 
-#include "kiln/dsl/trace/trace.h"
+#include "dsl/trace/trace.h"
 
 // What operations do to their operands first: checking, promoting and broadcasting.
 namespace kiln::detail {

@@ -1,9 +1,9 @@
-#include "kiln/dsl/trace/row_tiling.h"
+#include "dsl/trace/row_tiling.h"
 
 #include <algorithm>
 #include <bit>
 
-#include "kiln/dsl/host.h"
+#include "dsl/core/host.h"
 
 namespace kiln::detail {
 

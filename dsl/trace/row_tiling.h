@@ -2,7 +2,7 @@
 
 #include <optional>
 
-#include "kiln/dsl/rows.h"
+#include "dsl/rows.h"
 
 namespace mlir {
 class Operation;

@@ -1,8 +1,8 @@
 // A region's results are known only at its end, so its body is traced inside a placeholder, and a
 // loop gets an argument for a variable when the body first uses it.
 
-#include "kiln/dsl/math.h"
-#include "kiln/dsl/trace/operands.h"
+#include "dsl/core/math.h"
+#include "dsl/trace/operands.h"
 
 namespace kiln::detail {
 

@@ -2,8 +2,8 @@
 
 #include <optional>
 
-#include "kiln/compiler/ir/dialect.h"
-#include "kiln/dsl/value.h"
+#include "compiler/ir/dialect.h"
+#include "dsl/core/value.h"
 #include "llvm/ADT/MapVector.h"
 
 namespace kiln::detail {

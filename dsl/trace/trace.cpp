@@ -1,10 +1,11 @@
-#include "kiln/dsl/trace/trace.h"
+#include "dsl/trace/trace.h"
 
 #include <atomic>
+#include <filesystem>
 
-#include "kiln/dsl/host.h"
-#include "kiln/dsl/math.h"
-#include "kiln/runtime/error.h"
+#include "dsl/core/host.h"
+#include "dsl/core/math.h"
+#include "runtime/error.h"
 
 namespace kiln::detail {
 
@@ -19,9 +20,10 @@ uint64_t next_serial() {
   return ++count;
 }
 
-bool is_library_file(std::string_view path) {
+bool is_library_file(const std::filesystem::path& file) {
   constexpr std::string_view own = __FILE__, folder = own.substr(0, own.rfind("trace/"));
-  return path.starts_with(folder) || path.find("kiln/dsl/") != std::string_view::npos;
+  const std::string path = file.lexically_normal();
+  return path.starts_with(folder) || path.find("kiln/dsl/") != std::string::npos;
 }
 
 }  // namespace

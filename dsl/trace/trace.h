@@ -4,11 +4,11 @@
 #include <memory>
 #include <optional>
 
-#include "kiln/compiler/analysis/integers.h"
-#include "kiln/dsl/control.h"
-#include "kiln/dsl/tiled.h"
-#include "kiln/dsl/trace/call.h"
-#include "kiln/dsl/trace/scopes.h"
+#include "compiler/analysis/integers.h"
+#include "dsl/core/control.h"
+#include "dsl/tiled.h"
+#include "dsl/trace/call.h"
+#include "dsl/trace/scopes.h"
 
 namespace kiln::detail {
 

@@ -1,8 +1,8 @@
-#include "kiln/dsl/trace/view.h"
+#include "dsl/trace/view.h"
 
-#include "kiln/dsl/debug.h"
-#include "kiln/dsl/math.h"
-#include "kiln/dsl/shape.h"
+#include "dsl/core/debug.h"
+#include "dsl/core/math.h"
+#include "dsl/core/shape.h"
 
 namespace kiln::detail {
 

@@ -1,8 +1,8 @@
 #pragma once
 
-#include "kiln/compiler/analysis/access.h"
-#include "kiln/dsl/schedule.h"
-#include "kiln/dsl/trace/operands.h"
+#include "compiler/analysis/access.h"
+#include "dsl/schedule.h"
+#include "dsl/trace/operands.h"
 
 // What a `Tensor` is. A view becomes IR only where it is accessed.
 namespace kiln::detail {

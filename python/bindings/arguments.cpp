@@ -5,8 +5,8 @@
 #include <algorithm>
 #include <unordered_map>
 
-#include "kiln/runtime/internal/text.h"
-#include "kiln/runtime/sim/simulator.h"
+#include "runtime/internal/text.h"
+#include "runtime/sim/simulator.h"
 
 namespace kiln::python {
 namespace {

@@ -6,9 +6,9 @@
 #include <optional>
 #include <vector>
 
-#include "kiln/runtime/internal/text.h"
-#include "kiln/runtime/kernel.h"
 #include "pytorch.h"
+#include "runtime/internal/text.h"
+#include "runtime/kernel.h"
 
 namespace kiln::python {
 

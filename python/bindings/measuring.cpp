@@ -4,9 +4,9 @@
 #include <nanobind/stl/vector.h>
 
 #include "arguments.h"
-#include "kiln/runtime/profile.h"
-#include "kiln/runtime/timeline.h"
-#include "kiln/runtime/tune.h"
+#include "runtime/profile.h"
+#include "runtime/timeline.h"
+#include "runtime/tune.h"
 
 namespace kiln::python {
 namespace {

@@ -5,17 +5,17 @@
 #include <algorithm>
 
 #include "arguments.h"
-#include "kiln/runtime/bundle.h"
-#include "kiln/runtime/internal/framework_call.h"
-#include "kiln/runtime/internal/text.h"
-#include "kiln/runtime/plan.h"
-#include "kiln/runtime/sim/simulator.h"
 #include "measuring.h"
+#include "runtime/bundle.h"
+#include "runtime/internal/framework_call.h"
+#include "runtime/internal/text.h"
+#include "runtime/plan.h"
+#include "runtime/sim/simulator.h"
 #include "xla.h"
 
 #ifdef KILN_HAS_COMPILER
-#include "kiln/dsl/module.h"
-#include "kiln/kernels/library.h"
+#include "dsl/core/module.h"
+#include "kernels/library.h"
 #endif
 
 namespace kiln::python {

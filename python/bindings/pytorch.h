@@ -2,7 +2,7 @@
 
 #include <nanobind/nanobind.h>
 
-#include "kiln/runtime/tensor_view.h"
+#include "runtime/tensor_view.h"
 
 namespace kiln::python {
 

@@ -9,8 +9,8 @@
 #include <mutex>
 
 #include "arguments.h"
-#include "kiln/runtime/internal/host_compiler.h"
-#include "kiln/runtime/internal/text.h"
+#include "runtime/internal/host_compiler.h"
+#include "runtime/internal/text.h"
 
 namespace kiln::python {
 namespace {

@@ -1,4 +1,4 @@
-#include "kiln/runtime/cuda/context.h"
+#include "runtime/cuda/context.h"
 
 #include <algorithm>
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "kiln/runtime/cuda/driver.h"
+#include "runtime/cuda/driver.h"
 
 namespace kiln::cuda {
 

@@ -1,4 +1,4 @@
-#include "kiln/runtime/cuda/driver.h"
+#include "runtime/cuda/driver.h"
 
 #include <dlfcn.h>
 #include <pthread.h>
@@ -6,7 +6,7 @@
 #include <atomic>
 #include <string>
 
-#include "kiln/runtime/internal/text.h"
+#include "runtime/internal/text.h"
 
 namespace kiln::cuda {
 namespace {

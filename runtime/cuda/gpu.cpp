@@ -1,4 +1,4 @@
-#include "kiln/runtime/cuda/gpu.h"
+#include "runtime/cuda/gpu.h"
 
 #include <algorithm>
 #include <atomic>
@@ -7,14 +7,14 @@
 #include <unordered_map>
 #include <vector>
 
-#include "kiln/runtime/cuda/context.h"
-#include "kiln/runtime/cuda/ptx_version.h"
-#include "kiln/runtime/cuda/side_streams.h"
-#include "kiln/runtime/cuda/tensor_maps.h"
-#include "kiln/runtime/cuda/timer.h"
-#include "kiln/runtime/cuda/workspace_pool.h"
-#include "kiln/runtime/internal/growing_list.h"
-#include "kiln/runtime/internal/text.h"
+#include "runtime/cuda/context.h"
+#include "runtime/cuda/ptx_version.h"
+#include "runtime/cuda/side_streams.h"
+#include "runtime/cuda/tensor_maps.h"
+#include "runtime/cuda/timer.h"
+#include "runtime/cuda/workspace_pool.h"
+#include "runtime/internal/growing_list.h"
+#include "runtime/internal/text.h"
 
 namespace kiln::cuda {
 namespace {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "kiln/runtime/device.h"
+#include "runtime/device.h"
 
 namespace kiln::cuda {
 

@@ -1,4 +1,4 @@
-#include "kiln/runtime/cuda/nvtx.h"
+#include "runtime/cuda/nvtx.h"
 
 #ifdef KILN_HAS_NVTX
 #include <nvtx3/nvToolsExt.h>

@@ -1,10 +1,10 @@
-#include "kiln/runtime/cuda/ptx_version.h"
+#include "runtime/cuda/ptx_version.h"
 
 #include <cstdio>
 #include <string>
 
-#include "kiln/runtime/cuda/driver.h"
-#include "kiln/runtime/internal/text.h"
+#include "runtime/cuda/driver.h"
+#include "runtime/internal/text.h"
 
 namespace kiln::cuda {
 namespace {

@@ -1,9 +1,9 @@
-#include "kiln/runtime/cuda/side_streams.h"
+#include "runtime/cuda/side_streams.h"
 
 #include <mutex>
 #include <vector>
 
-#include "kiln/runtime/cuda/context.h"
+#include "runtime/cuda/context.h"
 
 namespace kiln::cuda {
 namespace {

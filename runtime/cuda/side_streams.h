@@ -2,7 +2,7 @@
 
 #include <span>
 
-#include "kiln/runtime/cuda/driver.h"
+#include "runtime/cuda/driver.h"
 
 // Streams for side-by-side launches. Each thread has its own, so that no lock is needed. Both
 // functions work during graph capture, and need the stream's context to be current.

@@ -1,10 +1,10 @@
-#include "kiln/runtime/cuda/tensor_maps.h"
+#include "runtime/cuda/tensor_maps.h"
 
 #include <algorithm>
 #include <cstring>
 #include <tuple>
 
-#include "kiln/runtime/cuda/context.h"
+#include "runtime/cuda/context.h"
 
 namespace kiln::cuda {
 namespace {

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "kiln/runtime/device.h"
-#include "kiln/runtime/internal/memo.h"
+#include "runtime/device.h"
+#include "runtime/internal/memo.h"
 
 namespace kiln::cuda {
 

@@ -1,4 +1,4 @@
-#include "kiln/runtime/cuda/timer.h"
+#include "runtime/cuda/timer.h"
 
 #include <chrono>
 #include <future>

@@ -2,7 +2,7 @@
 
 #include <functional>
 
-#include "kiln/runtime/cuda/driver.h"
+#include "runtime/cuda/driver.h"
 
 namespace kiln::cuda {
 

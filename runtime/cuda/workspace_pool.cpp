@@ -1,7 +1,7 @@
-#include "kiln/runtime/cuda/workspace_pool.h"
+#include "runtime/cuda/workspace_pool.h"
 
-#include "kiln/runtime/cuda/context.h"
-#include "kiln/runtime/internal/text.h"
+#include "runtime/cuda/context.h"
+#include "runtime/internal/text.h"
 
 namespace kiln::cuda {
 

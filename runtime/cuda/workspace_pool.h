@@ -3,7 +3,7 @@
 #include <atomic>
 #include <mutex>
 
-#include "kiln/runtime/cuda/driver.h"
+#include "runtime/cuda/driver.h"
 
 namespace kiln::cuda {
 

@@ -1,8 +1,8 @@
-#include "kiln/runtime/internal/anchors.h"
+#include "runtime/internal/anchors.h"
 
 #include <algorithm>
 
-#include "kiln/runtime/internal/evaluator.h"
+#include "runtime/internal/evaluator.h"
 
 namespace kiln::detail {
 namespace {

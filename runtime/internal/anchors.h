@@ -3,7 +3,7 @@
 #include <optional>
 #include <vector>
 
-#include "kiln/runtime/plan.h"
+#include "runtime/plan.h"
 
 namespace kiln::detail {
 

@@ -1,9 +1,9 @@
-#include "kiln/runtime/internal/bound_call.h"
+#include "runtime/internal/bound_call.h"
 
 #include <bit>
 #include <memory>
 
-#include "kiln/runtime/internal/text.h"
+#include "runtime/internal/text.h"
 
 namespace kiln::detail {
 namespace {

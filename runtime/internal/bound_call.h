@@ -5,9 +5,9 @@
 #include <string>
 #include <vector>
 
-#include "kiln/runtime/internal/geometry.h"
-#include "kiln/runtime/kernel.h"
-#include "kiln/runtime/plan.h"
+#include "runtime/internal/geometry.h"
+#include "runtime/kernel.h"
+#include "runtime/plan.h"
 
 namespace kiln::detail {
 

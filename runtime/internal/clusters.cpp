@@ -1,9 +1,9 @@
-#include "kiln/runtime/internal/clusters.h"
+#include "runtime/internal/clusters.h"
 
 #include <algorithm>
 #include <bit>
 
-#include "kiln/runtime/internal/text.h"
+#include "runtime/internal/text.h"
 
 namespace kiln::detail {
 

@@ -2,7 +2,7 @@
 
 #include <optional>
 
-#include "kiln/runtime/internal/executable.h"
+#include "runtime/internal/executable.h"
 
 // Cards of one target differ in how many blocks they take in a cluster: 16 on an H100, but fewer on
 // an H20, a MIG slice or a green context. The limit also depends on the kernel, so the device is

@@ -1,4 +1,4 @@
-#include "kiln/runtime/internal/disk_cache.h"
+#include "runtime/internal/disk_cache.h"
 
 #include <dirent.h>
 #include <fcntl.h>
@@ -13,8 +13,8 @@
 #include <cstdlib>
 #include <random>
 
-#include "kiln/runtime/internal/text.h"
-#include "kiln/runtime/internal/wire.h"
+#include "runtime/internal/text.h"
+#include "runtime/internal/wire.h"
 
 // An entry's file is named for its key's digest. Its payload is that digest, the label, a newline
 // and the value.

@@ -12,7 +12,7 @@
 #include <string_view>
 #include <vector>
 
-#include "kiln/runtime/internal/files.h"
+#include "runtime/internal/files.h"
 
 namespace kiln::detail {
 

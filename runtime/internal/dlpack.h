@@ -4,7 +4,7 @@
 
 #include <optional>
 
-#include "kiln/runtime/dtype.h"
+#include "runtime/dtype.h"
 
 namespace kiln::detail {
 

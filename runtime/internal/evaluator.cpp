@@ -1,10 +1,10 @@
-#include "kiln/runtime/internal/evaluator.h"
+#include "runtime/internal/evaluator.h"
 
 #include <algorithm>
 #include <bit>
 
-#include "kiln/runtime/internal/geometry.h"
-#include "kiln/runtime/internal/text.h"
+#include "runtime/internal/geometry.h"
+#include "runtime/internal/text.h"
 
 namespace kiln::detail {
 namespace {

@@ -6,8 +6,8 @@
 #include <span>
 #include <vector>
 
-#include "kiln/runtime/internal/memo.h"
-#include "kiln/runtime/plan.h"
+#include "runtime/internal/memo.h"
+#include "runtime/plan.h"
 
 namespace kiln::detail {
 

@@ -1,10 +1,10 @@
-#include "kiln/runtime/internal/executable.h"
+#include "runtime/internal/executable.h"
 
 #include <algorithm>
 
-#include "kiln/runtime/internal/anchors.h"
-#include "kiln/runtime/internal/clusters.h"
-#include "kiln/runtime/internal/text.h"
+#include "runtime/internal/anchors.h"
+#include "runtime/internal/clusters.h"
+#include "runtime/internal/text.h"
 
 namespace kiln::detail {
 namespace {

@@ -5,9 +5,9 @@
 #include <mutex>
 #include <vector>
 
-#include "kiln/runtime/internal/bound_call.h"
-#include "kiln/runtime/internal/evaluator.h"
-#include "kiln/runtime/internal/growing_list.h"
+#include "runtime/internal/bound_call.h"
+#include "runtime/internal/evaluator.h"
+#include "runtime/internal/growing_list.h"
 
 namespace kiln::detail {
 

@@ -5,7 +5,7 @@
 #include <string_view>
 #include <utility>
 
-#include "kiln/runtime/api.h"
+#include "runtime/api.h"
 
 namespace kiln::detail {
 

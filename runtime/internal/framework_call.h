@@ -1,6 +1,6 @@
 #pragma once
 
-#include "kiln/runtime/kernel.h"
+#include "runtime/kernel.h"
 
 namespace kiln::detail {
 

@@ -1,4 +1,4 @@
-#include "kiln/runtime/internal/geometry.h"
+#include "runtime/internal/geometry.h"
 
 #include <algorithm>
 #include <array>

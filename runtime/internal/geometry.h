@@ -2,7 +2,7 @@
 
 #include <cstdint>
 
-#include "kiln/runtime/tensor_view.h"
+#include "runtime/tensor_view.h"
 
 // Where a view's elements lie. Apart from `canonicalize`, these take canonical views.
 namespace kiln::detail {

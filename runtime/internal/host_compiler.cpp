@@ -1,4 +1,4 @@
-#include "kiln/runtime/internal/host_compiler.h"
+#include "runtime/internal/host_compiler.h"
 
 #include <dlfcn.h>
 #include <fcntl.h>
@@ -16,9 +16,9 @@
 #include <optional>
 #include <span>
 
-#include "kiln/runtime/internal/disk_cache.h"
-#include "kiln/runtime/internal/text.h"
-#include "kiln/runtime/internal/wire.h"
+#include "runtime/internal/disk_cache.h"
+#include "runtime/internal/text.h"
+#include "runtime/internal/wire.h"
 
 namespace kiln::detail {
 namespace {

@@ -4,7 +4,7 @@
 #include <string_view>
 #include <vector>
 
-#include "kiln/runtime/api.h"
+#include "runtime/api.h"
 
 namespace kiln::detail {
 

@@ -1,9 +1,9 @@
-#include "kiln/runtime/internal/knobs.h"
+#include "runtime/internal/knobs.h"
 
 #include <algorithm>
 #include <utility>
 
-#include "kiln/runtime/internal/text.h"
+#include "runtime/internal/text.h"
 
 namespace kiln::detail {
 namespace {

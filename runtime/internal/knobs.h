@@ -6,7 +6,7 @@
 #include <string_view>
 #include <vector>
 
-#include "kiln/runtime/kernel.h"
+#include "runtime/kernel.h"
 
 namespace kiln::detail {
 

@@ -1,9 +1,9 @@
-#include "kiln/runtime/internal/launcher.h"
+#include "runtime/internal/launcher.h"
 
 #include <algorithm>
 #include <cstring>
 
-#include "kiln/runtime/internal/text.h"
+#include "runtime/internal/text.h"
 
 namespace kiln::detail {
 namespace {

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "kiln/runtime/internal/executable.h"
-#include "kiln/runtime/internal/replay.h"
+#include "runtime/internal/executable.h"
+#include "runtime/internal/replay.h"
 
 // The steps of a call after its variant is selected.
 namespace kiln::detail {

@@ -1,4 +1,4 @@
-#include "kiln/runtime/internal/parallel.h"
+#include "runtime/internal/parallel.h"
 
 #include <sched.h>
 

@@ -3,7 +3,7 @@
 #include <cstddef>
 #include <functional>
 
-#include "kiln/runtime/api.h"
+#include "runtime/api.h"
 
 namespace kiln::detail {
 

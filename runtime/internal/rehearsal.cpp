@@ -1,12 +1,12 @@
-#include "kiln/runtime/internal/rehearsal.h"
+#include "runtime/internal/rehearsal.h"
 
 #include <algorithm>
 #include <chrono>
 #include <cmath>
 #include <random>
 
-#include "kiln/runtime/internal/launcher.h"
-#include "kiln/runtime/internal/text.h"
+#include "runtime/internal/launcher.h"
+#include "runtime/internal/text.h"
 
 namespace kiln::detail {
 namespace {

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "kiln/runtime/internal/bound_call.h"
+#include "runtime/internal/bound_call.h"
 
 namespace kiln::detail {
 

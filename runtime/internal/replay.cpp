@@ -1,4 +1,4 @@
-#include "kiln/runtime/internal/replay.h"
+#include "runtime/internal/replay.h"
 
 #include <algorithm>
 #include <bit>
@@ -6,9 +6,9 @@
 #include <optional>
 #include <utility>
 
-#include "kiln/runtime/cuda/nvtx.h"
-#include "kiln/runtime/internal/anchors.h"
-#include "kiln/runtime/internal/memo.h"
+#include "runtime/cuda/nvtx.h"
+#include "runtime/internal/anchors.h"
+#include "runtime/internal/memo.h"
 
 namespace kiln::detail {
 namespace {

@@ -3,7 +3,7 @@
 #include <array>
 #include <cstdint>
 
-#include "kiln/runtime/internal/executable.h"
+#include "runtime/internal/executable.h"
 
 namespace kiln::detail {
 

@@ -1,4 +1,4 @@
-#include "kiln/runtime/internal/text.h"
+#include "runtime/internal/text.h"
 
 #include <algorithm>
 #include <array>

@@ -5,8 +5,8 @@
 #include <string_view>
 #include <vector>
 
-#include "kiln/runtime/dtype.h"
-#include "kiln/runtime/error.h"
+#include "runtime/dtype.h"
+#include "runtime/error.h"
 
 // Messages are joined from pieces: fmt would be a fifth of this library's size.
 namespace kiln::detail {

@@ -1,11 +1,11 @@
-#include "kiln/runtime/internal/variant_table.h"
+#include "runtime/internal/variant_table.h"
 
 #include <algorithm>
 #include <exception>
 
-#include "kiln/runtime/internal/knobs.h"
-#include "kiln/runtime/internal/parallel.h"
-#include "kiln/runtime/internal/text.h"
+#include "runtime/internal/knobs.h"
+#include "runtime/internal/parallel.h"
+#include "runtime/internal/text.h"
 
 namespace kiln::detail {
 namespace {

@@ -6,8 +6,8 @@
 #include <mutex>
 #include <thread>
 
-#include "kiln/runtime/internal/clusters.h"
-#include "kiln/runtime/internal/winners.h"
+#include "runtime/internal/clusters.h"
+#include "runtime/internal/winners.h"
 
 namespace kiln::detail {
 

@@ -1,4 +1,4 @@
-#include "kiln/runtime/internal/winners.h"
+#include "runtime/internal/winners.h"
 
 #include <fcntl.h>
 #include <unistd.h>
@@ -7,9 +7,9 @@
 #include <bit>
 #include <charconv>
 
-#include "kiln/runtime/internal/evaluator.h"
-#include "kiln/runtime/internal/files.h"
-#include "kiln/runtime/internal/text.h"
+#include "runtime/internal/evaluator.h"
+#include "runtime/internal/files.h"
+#include "runtime/internal/text.h"
 
 namespace kiln::detail {
 namespace {

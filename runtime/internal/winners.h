@@ -5,7 +5,7 @@
 #include <string_view>
 #include <vector>
 
-#include "kiln/runtime/internal/bound_call.h"
+#include "runtime/internal/bound_call.h"
 
 // What `tune` found, and the file that keeps it; docs/tuning.md gives the format.
 namespace kiln::detail {

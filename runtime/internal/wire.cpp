@@ -1,4 +1,4 @@
-#include "kiln/runtime/internal/wire.h"
+#include "runtime/internal/wire.h"
 
 #define XXH_INLINE_ALL
 #include <xxhash.h>
@@ -6,7 +6,7 @@
 #include <bit>
 #include <cstring>
 
-#include "kiln/runtime/internal/text.h"
+#include "runtime/internal/text.h"
 
 namespace kiln::detail {
 namespace {

@@ -5,8 +5,8 @@
 #include <string_view>
 #include <vector>
 
-#include "kiln/runtime/bundle.h"
-#include "kiln/runtime/plan.h"
+#include "runtime/bundle.h"
+#include "runtime/plan.h"
 
 // The bytes of bundles and cache entries, as docs/bundle-format.md gives them.
 namespace kiln::detail {

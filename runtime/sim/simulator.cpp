@@ -1,4 +1,4 @@
-#include "kiln/runtime/sim/simulator.h"
+#include "runtime/sim/simulator.h"
 
 #include <algorithm>
 #include <cstdlib>
@@ -6,11 +6,11 @@
 #include <map>
 #include <mutex>
 
-#include "kiln/runtime/sim/lexer.h"
-#include "kiln/runtime/sim/machine.h"
-#include "kiln/runtime/sim/report.h"
-#include "kiln/runtime/sim/tensor_map.h"
-#include "kiln/runtime/sim/traffic.h"
+#include "runtime/sim/checks/report.h"
+#include "runtime/sim/checks/traffic.h"
+#include "runtime/sim/instructions/tensor_map.h"
+#include "runtime/sim/machine/machine.h"
+#include "runtime/sim/ptx/lexer.h"
 
 namespace kiln {
 namespace sim {

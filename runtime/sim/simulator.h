@@ -8,7 +8,7 @@
 #include <string_view>
 #include <vector>
 
-#include "kiln/runtime/device.h"
+#include "../device.h"
 
 namespace kiln {
 

@@ -9,7 +9,6 @@ function(kiln_add_fuzzer name)
   cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;LIBRARIES")
   set(sanitizers -fsanitize=fuzzer,address,undefined -fno-sanitize-recover=undefined)
   add_executable(fuzz-${name} EXCLUDE_FROM_ALL ${arg_SOURCES})
-  target_include_directories(fuzz-${name} PRIVATE ${KILN_INCLUDE_DIR})
   target_compile_options(fuzz-${name} PRIVATE -O1 -gline-tables-only ${sanitizers})
   target_link_options(fuzz-${name} PRIVATE ${sanitizers})
   target_link_libraries(fuzz-${name} PRIVATE ${arg_LIBRARIES} fmt::fmt-header-only)
@@ -23,5 +22,5 @@ kiln_add_fuzzer(npy SOURCES npy_fuzzer.cpp ${PROJECT_SOURCE_DIR}/tools/kiln/npy.
 kiln_add_fuzzer(bundle SOURCES bundle_fuzzer.cpp ../runtime/support.cpp
   $<TARGET_PROPERTY:kiln-runtime,KILN_SOURCE_PATHS> LIBRARIES runtime-dependencies)
 
-file(GLOB simulator_sources ${PROJECT_SOURCE_DIR}/runtime/sim/*.cpp)
+file(GLOB_RECURSE simulator_sources ${PROJECT_SOURCE_DIR}/runtime/sim/*.cpp)
 kiln_add_fuzzer(ptx SOURCES ptx_fuzzer.cpp ${simulator_sources} LIBRARIES kiln-runtime)

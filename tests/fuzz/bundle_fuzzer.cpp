@@ -1,8 +1,8 @@
 // Reads any bytes as a bundle, and calls whatever kernels come of them.
 #include <algorithm>
 
-#include "kiln/runtime/internal/wire.h"
-#include "kiln/tests/runtime/support.h"
+#include "runtime/internal/wire.h"
+#include "tests/runtime/support.h"
 
 namespace {
 

@@ -1,7 +1,7 @@
 #include <cstdlib>
 
-#include "kiln/compiler/layout/drawing.h"
-#include "kiln/runtime/error.h"
+#include "compiler/layout/drawing.h"
+#include "runtime/error.h"
 
 // Any text is evaluated or refused, and a layout that comes out reads back as itself.
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {

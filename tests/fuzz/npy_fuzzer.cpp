@@ -1,8 +1,8 @@
 #include <cstdlib>
 #include <sstream>
 
-#include "kiln/runtime/error.h"
-#include "kiln/tools/kiln/npy.h"
+#include "runtime/error.h"
+#include "tools/kiln/npy.h"
 
 // Any bytes are read or refused, and a tensor that comes out survives being written and read.
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {

@@ -2,8 +2,8 @@
 #include <random>
 #include <string_view>
 
-#include "kiln/runtime/error.h"
-#include "kiln/runtime/sim/simulator.h"
+#include "runtime/error.h"
+#include "runtime/sim/simulator.h"
 
 extern "C" size_t LLVMFuzzerMutate(uint8_t* data, size_t size, size_t most);
 

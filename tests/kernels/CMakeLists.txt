@@ -1,11 +1,16 @@
+add_library(kernel-harness STATIC harness.cpp)
+target_link_libraries(kernel-harness PUBLIC kiln-kernels kiln-sim kiln-reference Catch2::Catch2
+  fmt::fmt-header-only)
+target_compile_options(kernel-harness PRIVATE -O1)
+
 kiln_add_test(kernels-test
-  SOURCES harness.cpp elementwise_test.cpp indexing_test.cpp memory_test.cpp norms_test.cpp
+  SOURCES elementwise_test.cpp indexing_test.cpp memory_test.cpp norms_test.cpp
           softmax_test.cpp sums_test.cpp
-  LIBRARIES kiln-kernels kiln-sim kiln-reference)
+  LIBRARIES kernel-harness)
 kiln_add_test(attention-test
-  SOURCES harness.cpp attention_reference.cpp attention_test.cpp attention_decode_test.cpp
-  LIBRARIES kiln-kernels kiln-sim kiln-reference)
-kiln_add_test(matmul-test SOURCES harness.cpp matmul_test.cpp LIBRARIES kiln-kernels kiln-sim kiln-reference)
+  SOURCES attention_reference.cpp attention_test.cpp attention_decode_test.cpp
+  LIBRARIES kernel-harness)
+kiln_add_test(matmul-test SOURCES matmul_test.cpp LIBRARIES kernel-harness)
 kiln_add_test(products-test
-  SOURCES harness.cpp conv_test.cpp empty_test.cpp grouped_test.cpp quantized_test.cpp sparse_test.cpp
-  LIBRARIES kiln-kernels kiln-sim kiln-reference)
+  SOURCES conv_test.cpp empty_test.cpp grouped_test.cpp quantized_test.cpp sparse_test.cpp
+  LIBRARIES kernel-harness)

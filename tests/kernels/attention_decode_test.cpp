@@ -3,7 +3,7 @@
 #include <numeric>
 #include <random>
 
-#include "kiln/tests/kernels/attention_reference.h"
+#include "tests/kernels/attention_reference.h"
 
 namespace kiln::test {
 namespace {

@@ -1,10 +1,10 @@
-#include "kiln/tests/kernels/attention_reference.h"
+#include "tests/kernels/attention_reference.h"
 
 #include <algorithm>
 #include <cmath>
 #include <numeric>
 
-#include "kiln/tools/kiln/bench/reference.h"
+#include "tools/kiln/bench/reference.h"
 
 namespace kiln::test {
 namespace {

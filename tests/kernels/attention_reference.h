@@ -2,7 +2,7 @@
 
 #include <functional>
 
-#include "kiln/tests/kernels/harness.h"
+#include "tests/kernels/harness.h"
 
 // Attention in double precision, straight from its definition.
 namespace kiln::test {

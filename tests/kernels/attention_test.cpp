@@ -1,9 +1,9 @@
-#include "kiln/kernels/attention.h"
+#include "kernels/attention.h"
 
 #include <catch2/generators/catch_generators.hpp>
 #include <cmath>
 
-#include "kiln/tests/kernels/attention_reference.h"
+#include "tests/kernels/attention_reference.h"
 
 namespace kiln::test {
 namespace {

@@ -1,7 +1,7 @@
 #include <array>
 #include <random>
 
-#include "kiln/tests/kernels/product_reference.h"
+#include "tests/kernels/product_reference.h"
 
 namespace kiln::test {
 namespace {

@@ -1,7 +1,7 @@
 #include <cmath>
 
-#include "kiln/kernels/library.h"
-#include "kiln/tests/kernels/harness.h"
+#include "kernels/library.h"
+#include "tests/kernels/harness.h"
 
 namespace kiln::test {
 

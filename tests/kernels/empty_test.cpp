@@ -1,4 +1,4 @@
-#include "kiln/tests/kernels/harness.h"
+#include "tests/kernels/harness.h"
 
 namespace kiln::test {
 

@@ -1,4 +1,4 @@
-#include "kiln/tests/kernels/harness.h"
+#include "tests/kernels/harness.h"
 
 #include <algorithm>
 #include <catch2/interfaces/catch_interfaces_capture.hpp>
@@ -8,11 +8,11 @@
 #include <random>
 #include <utility>
 
-#include "kiln/kernels/library.h"
-#include "kiln/runtime/array.h"
-#include "kiln/runtime/plan.h"
-#include "kiln/runtime/sim/simulator.h"
-#include "kiln/tools/kiln/bench/reference.h"
+#include "kernels/library.h"
+#include "runtime/array.h"
+#include "runtime/plan.h"
+#include "runtime/sim/simulator.h"
+#include "tools/kiln/bench/reference.h"
 
 namespace kiln::test {
 namespace {

@@ -5,7 +5,7 @@
 #include <functional>
 #include <limits>
 
-#include "kiln/runtime/kernel.h"
+#include "runtime/kernel.h"
 
 namespace kiln::test {
 

@@ -1,12 +1,12 @@
 #include <catch2/generators/catch_generators.hpp>
 
-#include "kiln/kernels/library.h"
-#include "kiln/runtime/array.h"
-#include "kiln/runtime/error.h"
-#include "kiln/runtime/plan.h"
-#include "kiln/runtime/sim/simulator.h"
-#include "kiln/tests/kernels/harness.h"
-#include "kiln/tools/kiln/bench/dense_reference.h"
+#include "kernels/library.h"
+#include "runtime/array.h"
+#include "runtime/error.h"
+#include "runtime/plan.h"
+#include "runtime/sim/simulator.h"
+#include "tests/kernels/harness.h"
+#include "tools/kiln/bench/dense_reference.h"
 
 namespace kiln::test {
 namespace {

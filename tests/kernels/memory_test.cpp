@@ -4,10 +4,10 @@
 #include <cstdlib>
 #include <random>
 
-#include "kiln/kernels/library.h"
-#include "kiln/runtime/array.h"
-#include "kiln/runtime/sim/simulator.h"
-#include "kiln/tests/kernels/row_shapes.h"
+#include "kernels/library.h"
+#include "runtime/array.h"
+#include "runtime/sim/simulator.h"
+#include "tests/kernels/row_shapes.h"
 
 namespace kiln::test {
 

@@ -1,6 +1,6 @@
 #include <cmath>
 
-#include "kiln/tests/kernels/row_shapes.h"
+#include "tests/kernels/row_shapes.h"
 
 namespace kiln::test {
 

@@ -4,8 +4,8 @@
 #include <cmath>
 #include <cstdlib>
 
-#include "kiln/kernels/library.h"
-#include "kiln/tests/kernels/harness.h"
+#include "kernels/library.h"
+#include "tests/kernels/harness.h"
 
 namespace kiln::test {
 

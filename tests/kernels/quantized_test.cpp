@@ -1,4 +1,4 @@
-#include "kiln/tests/kernels/product_reference.h"
+#include "tests/kernels/product_reference.h"
 
 namespace kiln::test {
 namespace {

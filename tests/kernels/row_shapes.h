@@ -1,6 +1,6 @@
 #pragma once
 
-#include "kiln/tests/kernels/harness.h"
+#include "tests/kernels/harness.h"
 
 namespace kiln::test {
 

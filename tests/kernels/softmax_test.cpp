@@ -1,12 +1,12 @@
 #include <algorithm>
 #include <cmath>
 
-#include "kiln/kernels/library.h"
-#include "kiln/kiln.h"
-#include "kiln/runtime/array.h"
-#include "kiln/runtime/plan.h"
-#include "kiln/runtime/sim/simulator.h"
-#include "kiln/tests/kernels/row_shapes.h"
+#include "dsl/kiln.h"
+#include "kernels/library.h"
+#include "runtime/array.h"
+#include "runtime/plan.h"
+#include "runtime/sim/simulator.h"
+#include "tests/kernels/row_shapes.h"
 
 namespace kiln::test {
 

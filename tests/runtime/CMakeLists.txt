@@ -1,5 +1,4 @@
 add_library(runtime-test-support OBJECT support.cpp)
-target_include_directories(runtime-test-support PUBLIC ${KILN_INCLUDE_DIR})
 target_link_libraries(runtime-test-support PUBLIC runtime-dependencies)
 target_compile_options(runtime-test-support PRIVATE -O0)
 
@@ -26,7 +25,6 @@ if(KILN_CUDA_INCLUDE_DIR)
   add_library(stand-in-driver SHARED stand_in_driver.cpp)
   set_target_properties(stand-in-driver PROPERTIES OUTPUT_NAME cuda SOVERSION 1
     LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/stand-in)
-  target_include_directories(stand-in-driver PRIVATE ${KILN_INCLUDE_DIR})
   target_include_directories(stand-in-driver SYSTEM PRIVATE ${KILN_CUDA_INCLUDE_DIR})
   kiln_add_runtime_test(driver-test SOURCES driver_test.cpp LIBRARIES kiln-runtime stand-in-driver)
   # An RPATH, unlike a RUNPATH, comes before a real driver on LD_LIBRARY_PATH.

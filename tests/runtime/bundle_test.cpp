@@ -1,6 +1,6 @@
-#include "kiln/runtime/bundle.h"
+#include "runtime/bundle.h"
 
-#include "kiln/tests/runtime/check.h"
+#include "tests/runtime/check.h"
 
 namespace kiln::test {
 namespace {

@@ -1,9 +1,9 @@
-#include "kiln/runtime/c_api.h"
+#include "runtime/c_api.h"
 
 #include <dlpack/dlpack.h>
 
-#include "kiln/runtime/bundle.h"
-#include "kiln/tests/runtime/check.h"
+#include "runtime/bundle.h"
+#include "tests/runtime/check.h"
 
 /// The call fails with `status`, and its message holds `text`.
 #define CHECK_STATUS(status, text, ...) \

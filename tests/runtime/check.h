@@ -3,7 +3,7 @@
 #include <catch2/catch_test_macros.hpp>
 #include <catch2/matchers/catch_matchers_string.hpp>
 
-#include "kiln/tests/runtime/support.h"
+#include "tests/runtime/support.h"
 
 /// The statement throws a `kiln::Error` whose message holds `text`.
 #define CHECK_ERROR(text, ...) \

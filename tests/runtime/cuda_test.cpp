@@ -1,12 +1,12 @@
-#include "kiln/dsl/cuda.h"
+#include "dsl/cuda.h"
 
 #include <catch2/generators/catch_generators.hpp>
 #include <cmath>
 
-#include "kiln/kiln.h"
-#include "kiln/runtime/bundle.h"
-#include "kiln/runtime/sim/simulator.h"
-#include "kiln/tests/runtime/check.h"
+#include "dsl/kiln.h"
+#include "runtime/bundle.h"
+#include "runtime/sim/simulator.h"
+#include "tests/runtime/check.h"
 
 namespace kiln::test {
 namespace {

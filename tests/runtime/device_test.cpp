@@ -4,9 +4,9 @@
 #include <numeric>
 #include <thread>
 
-#include "kiln/runtime/bundle.h"
-#include "kiln/runtime/sim/simulator.h"
-#include "kiln/tests/runtime/check.h"
+#include "runtime/bundle.h"
+#include "runtime/sim/simulator.h"
+#include "tests/runtime/check.h"
 
 namespace kiln::test {
 namespace {

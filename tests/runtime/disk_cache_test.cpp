@@ -1,4 +1,4 @@
-#include "kiln/runtime/internal/disk_cache.h"
+#include "runtime/internal/disk_cache.h"
 
 #include <sys/resource.h>
 #include <sys/stat.h>
@@ -9,7 +9,7 @@
 #include <filesystem>
 #include <fstream>
 
-#include "kiln/tests/runtime/check.h"
+#include "tests/runtime/check.h"
 
 namespace kiln::test {
 namespace {

@@ -5,10 +5,10 @@
 #include <catch2/generators/catch_generators.hpp>
 #include <cstdlib>
 
-#include "kiln/runtime/bundle.h"
-#include "kiln/runtime/c_api.h"
-#include "kiln/tests/runtime/check.h"
-#include "kiln/tests/runtime/stand_in_driver.h"
+#include "runtime/bundle.h"
+#include "runtime/c_api.h"
+#include "tests/runtime/check.h"
+#include "tests/runtime/stand_in_driver.h"
 
 namespace {
 thread_local int allocations = 0;

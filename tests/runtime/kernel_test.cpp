@@ -1,7 +1,7 @@
 #include <deque>
 #include <random>
 
-#include "kiln/tests/runtime/check.h"
+#include "tests/runtime/check.h"
 
 namespace kiln::test {
 namespace {

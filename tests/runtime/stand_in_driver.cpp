@@ -1,5 +1,5 @@
 // Built with NVIDIA's header, so that what it logs shows Kiln's own declarations to be right.
-#include "kiln/tests/runtime/stand_in_driver.h"
+#include "tests/runtime/stand_in_driver.h"
 
 #pragma GCC visibility push(default)
 #include <cuda.h>

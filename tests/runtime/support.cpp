@@ -1,4 +1,4 @@
-#include "kiln/tests/runtime/support.h"
+#include "tests/runtime/support.h"
 
 #include <filesystem>
 

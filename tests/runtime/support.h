@@ -6,9 +6,9 @@
 #include <string>
 #include <vector>
 
-#include "kiln/runtime/array.h"
-#include "kiln/runtime/error.h"
-#include "kiln/runtime/plan.h"
+#include "runtime/array.h"
+#include "runtime/error.h"
+#include "runtime/plan.h"
 
 // Plans are made by hand here, so that the runtime is tested without the compiler.
 namespace kiln::test {

@@ -2,8 +2,8 @@
 #include <chrono>
 #include <thread>
 
-#include "kiln/runtime/internal/disk_cache.h"
-#include "kiln/tests/runtime/check.h"
+#include "runtime/internal/disk_cache.h"
+#include "tests/runtime/check.h"
 
 namespace kiln::test {
 namespace {

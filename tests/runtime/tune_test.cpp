@@ -1,16 +1,16 @@
-#include "kiln/runtime/tune.h"
+#include "runtime/tune.h"
 
 #include <algorithm>
 #include <catch2/generators/catch_generators.hpp>
 #include <cstdlib>
 #include <fstream>
 
-#include "kiln/runtime/bundle.h"
-#include "kiln/runtime/internal/files.h"
-#include "kiln/runtime/internal/knobs.h"
-#include "kiln/runtime/profile.h"
-#include "kiln/runtime/sim/simulator.h"
-#include "kiln/tests/runtime/check.h"
+#include "runtime/bundle.h"
+#include "runtime/internal/files.h"
+#include "runtime/internal/knobs.h"
+#include "runtime/profile.h"
+#include "runtime/sim/simulator.h"
+#include "tests/runtime/check.h"
 
 namespace kiln::test {
 namespace {

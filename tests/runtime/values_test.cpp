@@ -5,7 +5,7 @@
 #include <random>
 #include <set>
 
-#include "kiln/tests/runtime/check.h"
+#include "tests/runtime/check.h"
 
 namespace kiln::test {
 namespace {

@@ -5,8 +5,8 @@
 #include <iostream>
 #include <iterator>
 
-#include "kiln/compiler/inspect.h"
-#include "kiln/runtime/error.h"
+#include "compiler/inspect.h"
+#include "runtime/error.h"
 
 namespace {
 

@@ -3,11 +3,11 @@
 #include <iostream>
 #include <nlohmann/json.hpp>
 
-#include "kiln/tools/kiln/bench/measure.h"
-#include "kiln/tools/kiln/bench/worker.h"
-#include "kiln/tools/kiln/commands.h"
-#include "kiln/tools/kiln/environment.h"
-#include "kiln/tools/kiln/files.h"
+#include "tools/kiln/bench/measure.h"
+#include "tools/kiln/bench/worker.h"
+#include "tools/kiln/commands.h"
+#include "tools/kiln/environment.h"
+#include "tools/kiln/files.h"
 
 namespace kiln::cli {
 namespace {

@@ -2,9 +2,9 @@
 
 #include <iostream>
 
-#include "kiln/runtime/error.h"
-#include "kiln/runtime/internal/disk_cache.h"
-#include "kiln/tools/kiln/commands.h"
+#include "runtime/error.h"
+#include "runtime/internal/disk_cache.h"
+#include "tools/kiln/commands.h"
 
 namespace kiln::cli {
 namespace {

@@ -1,10 +1,10 @@
-#include "kiln/tools/kiln/command_line.h"
+#include "tools/kiln/command_line.h"
 
 #include <algorithm>
 #include <charconv>
 #include <sstream>
 
-#include "kiln/runtime/error.h"
+#include "runtime/error.h"
 
 namespace kiln::cli {
 namespace {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "kiln/tools/kiln/command_line.h"
+#include "tools/kiln/command_line.h"
 
 // Each is defined in the file of its name, and listed in main.cpp.
 namespace kiln::cli {

@@ -1,18 +1,18 @@
 #include <algorithm>
 #include <iostream>
 
-#include "kiln/runtime/bundle.h"
-#include "kiln/runtime/error.h"
-#include "kiln/runtime/plan.h"
-#include "kiln/tools/kiln/commands.h"
-#include "kiln/tools/kiln/description.h"
-#include "kiln/tools/kiln/embedding.h"
-#include "kiln/tools/kiln/environment.h"
-#include "kiln/tools/kiln/files.h"
-#include "kiln/tools/kiln/inputs.h"
+#include "runtime/bundle.h"
+#include "runtime/error.h"
+#include "runtime/plan.h"
+#include "tools/kiln/commands.h"
+#include "tools/kiln/description.h"
+#include "tools/kiln/embedding.h"
+#include "tools/kiln/environment.h"
+#include "tools/kiln/files.h"
+#include "tools/kiln/inputs.h"
 
 #ifdef KILN_HAS_LIBRARY
-#include "kiln/compiler/inspect.h"
+#include "compiler/inspect.h"
 #endif
 
 namespace kiln::cli {

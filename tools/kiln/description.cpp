@@ -1,8 +1,8 @@
-#include "kiln/tools/kiln/description.h"
+#include "tools/kiln/description.h"
 
 #include <nlohmann/json.hpp>
 
-#include "kiln/runtime/plan.h"
+#include "runtime/plan.h"
 
 namespace kiln::cli {
 namespace {

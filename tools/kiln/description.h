@@ -2,7 +2,7 @@
 
 #include <string>
 
-#include "kiln/runtime/kernel.h"
+#include "runtime/kernel.h"
 
 namespace kiln::cli {
 

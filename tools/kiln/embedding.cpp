@@ -1,4 +1,4 @@
-#include "kiln/tools/kiln/embedding.h"
+#include "tools/kiln/embedding.h"
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
@@ -7,9 +7,9 @@
 #include <cmath>
 #include <set>
 
-#include "kiln/runtime/bundle.h"
-#include "kiln/runtime/error.h"
-#include "kiln/runtime/plan.h"
+#include "runtime/bundle.h"
+#include "runtime/error.h"
+#include "runtime/plan.h"
 
 namespace kiln::cli {
 namespace {

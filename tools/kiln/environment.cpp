@@ -1,16 +1,16 @@
-#include "kiln/tools/kiln/environment.h"
+#include "tools/kiln/environment.h"
 
 #include <algorithm>
 #include <sstream>
 
-#include "kiln/runtime/bundle.h"
-#include "kiln/runtime/error.h"
-#include "kiln/runtime/internal/text.h"
-#include "kiln/runtime/sim/simulator.h"
+#include "runtime/bundle.h"
+#include "runtime/error.h"
+#include "runtime/internal/text.h"
+#include "runtime/sim/simulator.h"
 
 #ifdef KILN_HAS_LIBRARY
-#include "kiln/dsl/module.h"
-#include "kiln/kernels/library.h"
+#include "dsl/core/module.h"
+#include "kernels/library.h"
 #endif
 
 namespace kiln::cli {

@@ -2,9 +2,9 @@
 
 #include <memory>
 
-#include "kiln/runtime/kernel.h"
-#include "kiln/runtime/sim/simulator.h"
-#include "kiln/tools/kiln/command_line.h"
+#include "runtime/kernel.h"
+#include "runtime/sim/simulator.h"
+#include "tools/kiln/command_line.h"
 
 // What the options that several subcommands share stand for: kernels, a device, a dtype.
 namespace kiln::cli {

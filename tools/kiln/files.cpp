@@ -1,4 +1,4 @@
-#include "kiln/tools/kiln/files.h"
+#include "tools/kiln/files.h"
 
 #include <unistd.h>
 
@@ -9,7 +9,7 @@
 #include <iostream>
 #include <memory>
 
-#include "kiln/runtime/error.h"
+#include "runtime/error.h"
 
 namespace kiln::cli {
 namespace {

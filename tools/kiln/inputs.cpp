@@ -1,12 +1,12 @@
-#include "kiln/tools/kiln/inputs.h"
+#include "tools/kiln/inputs.h"
 
 #include <algorithm>
 #include <sstream>
 #include <utility>
 
-#include "kiln/runtime/error.h"
-#include "kiln/tools/kiln/command_line.h"
-#include "kiln/tools/kiln/safetensors.h"
+#include "runtime/error.h"
+#include "tools/kiln/command_line.h"
+#include "tools/kiln/safetensors.h"
 
 namespace kiln::cli {
 namespace {

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "kiln/runtime/array.h"
-#include "kiln/tools/kiln/npy.h"
+#include "runtime/array.h"
+#include "tools/kiln/npy.h"
 
 namespace kiln::cli {
 

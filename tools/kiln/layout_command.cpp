@@ -1,12 +1,12 @@
 #include <iostream>
 
-#include "kiln/compiler/layout/drawing.h"
-#include "kiln/runtime/error.h"
-#include "kiln/tools/kiln/commands.h"
-#include "kiln/tools/kiln/files.h"
+#include "compiler/layout/drawing.h"
+#include "runtime/error.h"
+#include "tools/kiln/commands.h"
+#include "tools/kiln/files.h"
 
 #ifdef KILN_HAS_LIBRARY
-#include "kiln/compiler/targets/atoms.h"
+#include "compiler/targets/atoms.h"
 #endif
 
 namespace kiln::cli {

@@ -1,9 +1,9 @@
 #include <iostream>
 
-#include "kiln/runtime/error.h"
-#include "kiln/tools/kiln/commands.h"
-#include "kiln/tools/kiln/environment.h"
-#include "kiln/tools/kiln/inputs.h"
+#include "runtime/error.h"
+#include "tools/kiln/commands.h"
+#include "tools/kiln/environment.h"
+#include "tools/kiln/inputs.h"
 
 namespace kiln::cli {
 namespace {

@@ -2,8 +2,8 @@
 #include <iomanip>
 #include <iostream>
 
-#include "kiln/runtime/error.h"
-#include "kiln/tools/kiln/commands.h"
+#include "runtime/error.h"
+#include "tools/kiln/commands.h"
 
 namespace kiln::cli {
 namespace {

@@ -1,4 +1,4 @@
-#include "kiln/tools/kiln/npy.h"
+#include "tools/kiln/npy.h"
 
 #include <algorithm>
 #include <cerrno>
@@ -7,8 +7,8 @@
 #include <filesystem>
 #include <fstream>
 
-#include "kiln/runtime/error.h"
-#include "kiln/runtime/tensor_view.h"
+#include "runtime/error.h"
+#include "runtime/tensor_view.h"
 
 namespace kiln::cli {
 namespace {

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "kiln/runtime/dtype.h"
+#include "runtime/dtype.h"
 
 namespace kiln::cli {
 

@@ -1,12 +1,12 @@
 #include <iostream>
 
-#include "kiln/runtime/error.h"
-#include "kiln/runtime/profile.h"
-#include "kiln/runtime/timeline.h"
-#include "kiln/tools/kiln/commands.h"
-#include "kiln/tools/kiln/environment.h"
-#include "kiln/tools/kiln/files.h"
-#include "kiln/tools/kiln/inputs.h"
+#include "runtime/error.h"
+#include "runtime/profile.h"
+#include "runtime/timeline.h"
+#include "tools/kiln/commands.h"
+#include "tools/kiln/environment.h"
+#include "tools/kiln/files.h"
+#include "tools/kiln/inputs.h"
 
 namespace kiln::cli {
 namespace {

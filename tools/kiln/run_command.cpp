@@ -1,14 +1,14 @@
 #include <iostream>
 #include <map>
 
-#include "kiln/runtime/array.h"
-#include "kiln/runtime/error.h"
-#include "kiln/tools/kiln/commands.h"
-#include "kiln/tools/kiln/environment.h"
-#include "kiln/tools/kiln/files.h"
-#include "kiln/tools/kiln/inputs.h"
-#include "kiln/tools/kiln/safetensors.h"
-#include "kiln/tools/kiln/unwritten.h"
+#include "runtime/array.h"
+#include "runtime/error.h"
+#include "tools/kiln/commands.h"
+#include "tools/kiln/environment.h"
+#include "tools/kiln/files.h"
+#include "tools/kiln/inputs.h"
+#include "tools/kiln/safetensors.h"
+#include "tools/kiln/unwritten.h"
 
 namespace kiln::cli {
 namespace {

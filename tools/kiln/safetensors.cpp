@@ -1,4 +1,4 @@
-#include "kiln/tools/kiln/safetensors.h"
+#include "tools/kiln/safetensors.h"
 
 #include <algorithm>
 #include <array>
@@ -6,8 +6,8 @@
 #include <fstream>
 #include <nlohmann/json.hpp>
 
-#include "kiln/runtime/internal/files.h"
-#include "kiln/runtime/internal/text.h"
+#include "runtime/internal/files.h"
+#include "runtime/internal/text.h"
 
 // A file is the length of its header in 8 bytes, the header in JSON, and the tensors' bytes.
 namespace kiln::cli {

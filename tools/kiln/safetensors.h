@@ -6,7 +6,7 @@
 #include <utility>
 #include <vector>
 
-#include "kiln/tools/kiln/npy.h"
+#include "tools/kiln/npy.h"
 
 namespace kiln::cli {
 

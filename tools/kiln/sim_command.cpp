@@ -5,12 +5,12 @@
 #include <memory>
 #include <set>
 
-#include "kiln/runtime/error.h"
-#include "kiln/runtime/sim/simulator.h"
-#include "kiln/tools/kiln/commands.h"
-#include "kiln/tools/kiln/environment.h"
-#include "kiln/tools/kiln/files.h"
-#include "kiln/tools/kiln/npy.h"
+#include "runtime/error.h"
+#include "runtime/sim/simulator.h"
+#include "tools/kiln/commands.h"
+#include "tools/kiln/environment.h"
+#include "tools/kiln/files.h"
+#include "tools/kiln/npy.h"
 
 namespace kiln::cli {
 namespace {

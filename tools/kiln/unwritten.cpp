@@ -1,15 +1,15 @@
 // An element is unwritten if it still holds what it was filled with, in two runs with different
 // fillings. The second run is made only if the first leaves an element in doubt.
 
-#include "kiln/tools/kiln/unwritten.h"
+#include "tools/kiln/unwritten.h"
 
 #include <fmt/ranges.h>
 
 #include <algorithm>
 #include <utility>
 
-#include "kiln/runtime/error.h"
-#include "kiln/runtime/plan.h"
+#include "runtime/error.h"
+#include "runtime/plan.h"
 
 namespace kiln::cli {
 namespace {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "kiln/tools/kiln/inputs.h"
+#include "tools/kiln/inputs.h"
 
 namespace kiln::cli {
 

@@ -8,11 +8,11 @@
 #include <cstdio>
 #include <cstring>
 
-#include "kiln/kernels/library.h"
-#include "kiln/runtime/array.h"
-#include "kiln/runtime/cuda/driver.h"
-#include "kiln/runtime/error.h"
-#include "kiln/runtime/plan.h"
+#include "kernels/library.h"
+#include "runtime/array.h"
+#include "runtime/cuda/driver.h"
+#include "runtime/error.h"
+#include "runtime/plan.h"
 
 namespace {
 

@@ -1,4 +1,4 @@
-#include "kiln/tools/kiln/bench/attention.h"
+#include "tools/kiln/bench/attention.h"
 
 #include <algorithm>
 #include <cmath>

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "kiln/tools/kiln/bench/reference.h"
+#include "tools/kiln/bench/reference.h"
 
 namespace kiln::bench {
 

@@ -1,10 +1,10 @@
-#include "kiln/tools/kiln/bench/buffers.h"
+#include "tools/kiln/bench/buffers.h"
 
 #include <algorithm>
 #include <map>
 #include <random>
 
-#include "kiln/tools/kiln/inputs.h"
+#include "tools/kiln/inputs.h"
 
 namespace kiln::bench {
 namespace {

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "kiln/tools/kiln/bench/rig.h"
-#include "kiln/tools/kiln/npy.h"
+#include "tools/kiln/bench/rig.h"
+#include "tools/kiln/npy.h"
 
 namespace kiln::bench {
 

@@ -1,4 +1,4 @@
-#include "kiln/tools/kiln/bench/cases.h"
+#include "tools/kiln/bench/cases.h"
 
 #include <iterator>
 #include <sstream>

@@ -1,4 +1,4 @@
-#include "kiln/tools/kiln/bench/check.h"
+#include "tools/kiln/bench/check.h"
 
 #include <algorithm>
 #include <chrono>
@@ -7,8 +7,8 @@
 #include <random>
 #include <sstream>
 
-#include "kiln/runtime/error.h"
-#include "kiln/tools/kiln/inputs.h"
+#include "runtime/error.h"
+#include "tools/kiln/inputs.h"
 
 namespace kiln::bench {
 namespace {

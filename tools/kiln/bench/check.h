@@ -1,7 +1,7 @@
 #pragma once
 
-#include "kiln/runtime/device.h"
-#include "kiln/tools/kiln/bench/reference.h"
+#include "runtime/device.h"
+#include "tools/kiln/bench/reference.h"
 
 // Both throw an `Error` that shows the first wrong element. Tensors are row-major.
 namespace kiln::bench {

@@ -1,4 +1,4 @@
-#include "kiln/tools/kiln/bench/cublas.h"
+#include "tools/kiln/bench/cublas.h"
 
 #include <algorithm>
 

@@ -2,8 +2,8 @@
 
 #include <map>
 
-#include "kiln/tools/kiln/bench/buffers.h"
-#include "kiln/tools/kiln/bench/library_handle.h"
+#include "tools/kiln/bench/buffers.h"
+#include "tools/kiln/bench/library_handle.h"
 
 namespace kiln::bench {
 

@@ -1,4 +1,4 @@
-#include "kiln/tools/kiln/bench/dense_reference.h"
+#include "tools/kiln/bench/dense_reference.h"
 
 #include <algorithm>
 #include <cmath>

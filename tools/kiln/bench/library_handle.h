@@ -4,7 +4,7 @@
 
 #include <string>
 
-#include "kiln/runtime/error.h"
+#include "runtime/error.h"
 
 namespace kiln::bench {
 

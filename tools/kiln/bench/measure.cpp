@@ -1,14 +1,14 @@
-#include "kiln/tools/kiln/bench/measure.h"
+#include "tools/kiln/bench/measure.h"
 
 #include <algorithm>
 #include <atomic>
 #include <thread>
 
-#include "kiln/runtime/plan.h"
-#include "kiln/tools/kiln/bench/check.h"
-#include "kiln/tools/kiln/command_line.h"
-#include "kiln/tools/kiln/environment.h"
-#include "kiln/tools/kiln/inputs.h"
+#include "runtime/plan.h"
+#include "tools/kiln/bench/check.h"
+#include "tools/kiln/command_line.h"
+#include "tools/kiln/environment.h"
+#include "tools/kiln/inputs.h"
 
 namespace kiln::bench {
 namespace {

@@ -2,10 +2,10 @@
 
 #include <optional>
 
-#include "kiln/runtime/kernel.h"
-#include "kiln/tools/kiln/bench/cases.h"
-#include "kiln/tools/kiln/bench/cublas.h"
-#include "kiln/tools/kiln/environment.h"
+#include "runtime/kernel.h"
+#include "tools/kiln/bench/cases.h"
+#include "tools/kiln/bench/cublas.h"
+#include "tools/kiln/environment.h"
 
 namespace kiln::bench {
 

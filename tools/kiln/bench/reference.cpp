@@ -1,4 +1,4 @@
-#include "kiln/tools/kiln/bench/reference.h"
+#include "tools/kiln/bench/reference.h"
 
 #include <algorithm>
 #include <array>
@@ -8,8 +8,8 @@
 #include <numeric>
 #include <thread>
 
-#include "kiln/tools/kiln/bench/attention.h"
-#include "kiln/tools/kiln/bench/dense_reference.h"
+#include "tools/kiln/bench/attention.h"
+#include "tools/kiln/bench/dense_reference.h"
 
 namespace kiln::bench {
 namespace {

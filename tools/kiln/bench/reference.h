@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "kiln/runtime/kernel.h"
+#include "runtime/kernel.h"
 
 // What the library's kernels should compute, straight from the definitions, in double precision
 // and one element at a time, so that a few elements of a huge output can be checked.

@@ -1,4 +1,4 @@
-#include "kiln/tools/kiln/bench/rig.h"
+#include "tools/kiln/bench/rig.h"
 
 #include <algorithm>
 #include <atomic>
@@ -6,7 +6,7 @@
 #include <cstring>
 #include <thread>
 
-#include "kiln/tools/kiln/bench/library_handle.h"
+#include "tools/kiln/bench/library_handle.h"
 
 namespace kiln::bench {
 namespace {

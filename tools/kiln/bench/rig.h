@@ -4,7 +4,7 @@
 #include <memory>
 #include <vector>
 
-#include "kiln/runtime/device.h"
+#include "runtime/device.h"
 
 namespace kiln::bench {
 

@@ -1,4 +1,4 @@
-#include "kiln/tools/kiln/bench/worker.h"
+#include "tools/kiln/bench/worker.h"
 
 #include <poll.h>
 #include <sys/prctl.h>
@@ -12,7 +12,7 @@
 #include <sstream>
 #include <utility>
 
-#include "kiln/runtime/error.h"
+#include "runtime/error.h"
 
 namespace kiln::bench {
 namespace {

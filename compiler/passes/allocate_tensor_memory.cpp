@@ -1,0 +1,71 @@
+// Gives each matrix in tensor memory its columns, and the launch a word of shared memory in which
+// the hardware says where they start.
+//
+//   kiln.cells "accumulator" {columns = 64}     =>     kiln.cells "accumulator" {columns = 64,
+//   offset = 0}
+
+#include "compiler/ir/tensor_memory.h"
+#include "compiler/passes/first_fit.h"
+#include "compiler/passes/passes.h"
+
+namespace kiln::ir {
+
+namespace {
+
+constexpr int64_t column_alignment = 8, least_allocation = 32;
+/// An SM has this much more shared memory than a block may, and keeps as much for each block.
+constexpr int64_t reserved_shared_bytes = 1024;
+
+SmallVector<Allocation> find_matrices(LaunchOp launch) {
+  const ProgramOrder order(launch);
+  SmallVector<Allocation> matrices;
+  for (CellsOp cells : collect<CellsOp>(launch)) {
+    const Team team(cells);
+    Allocation matrix{.op = cells,
+                      .size = round_up(columns_taken(cells), column_alignment) * team.copies,
+                      .owner = team.role};
+    if (cells.getTransient() && uses_pairs(launch))
+      fail(cells, "mma: a launch with paired tensor memory can have no other kind of product");
+    // Nothing orders a role's last use of its columns before the block's next.
+    if (cells.getTransient() && team.copies == 1 &&
+        (team.role || collect<RoleOp>(launch).empty())) {
+      matrix.first = matrix.last = order.start_of(cells, cells->getBlock());
+      for (Operation* user : cells->getUsers())
+        matrix.last = std::max(matrix.last, order.end_of(user, cells->getBlock()));
+    }
+    matrices.push_back(matrix);
+  }
+  return matrices;
+}
+
+}  // namespace
+
+void allocate_cells(LaunchOp launch) {
+  if (collect<CellsOp>(launch).empty()) return;
+  SmallVector<Allocation> matrices = find_matrices(launch);
+  const int64_t total = place_first_fit(matrices, true);
+  if (total > tensor_memory_columns)
+    fail(matrices.front().op, "the block needs {} columns of tensor memory, and has {}{}", total,
+         tensor_memory_columns, describe(matrices, "columns"));
+  for (CellsMmaOp product : collect<CellsMmaOp>(launch))
+    if (uses_pairs(launch) && !product.getCells().getDefiningOp<CellsOp>().getPair())
+      fail(product, "start_mma: in a launch with paired tensor memory, all sums must be paired");
+
+  const int64_t columns =
+      static_cast<int64_t>(llvm::PowerOf2Ceil(std::max(total, least_allocation)));
+  const int64_t address = round_up(launch.getSharedBytes(), 4),
+                most = target_of(launch).shared_bytes;
+  if (address + 4 > most)
+    fail(launch, "tensor memory needs 4 bytes of shared memory, and none is left");
+  // A block that started and then waited for columns could keep its cluster waiting for ever. So
+  // ask for so much shared memory that no more blocks share an SM than have columns.
+  const int64_t too_many = tensor_memory_columns / columns + 1;
+  launch.setSharedBytes(
+      std::max(address + 4, (most + reserved_shared_bytes) / too_many - reserved_shared_bytes + 1));
+  Builder builder(launch);
+  launch->setAttr(tensor_columns_attribute, builder.getI64IntegerAttr(columns));
+  launch->setAttr(tensor_address_attribute, builder.getI64IntegerAttr(address));
+  explain(launch, fmt::format("{} columns of tensor memory", columns));
+}
+
+}  // namespace kiln::ir

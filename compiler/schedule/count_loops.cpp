@@ -1,0 +1,123 @@
+// Rewrites a loop of products in the one form that later passes work ahead in: a `for` whose
+// offsets follow from its counter. A loop with a `leave_if` first runs only its test, to count its
+// iterations.
+//
+//   Var k = 0;                                   Value n = <the same loop, with no product>;
+//   for (auto _ : loop()) {                      for (Value i : range(n))
+//     leave_if(k >= depth);                 =>     acc = mma(a.window(..., {0, i * 64}), ...);
+//     acc = mma(a.window(..., {0, k}), ...);
+//     k += 64;
+//   }
+
+#include "compiler/passes/passes.h"
+#include "compiler/schedule/carried.h"
+#include "compiler/schedule/slice.h"
+
+namespace kiln::ir {
+
+namespace {
+
+bool has_own_product(Operation* loop) {
+  return llvm::any_of(collect<MmaOp>(loop), [&](MmaOp op) {
+    return !op.getAsync() && op->getParentOfType<LoopLikeOpInterface>() == loop;
+  });
+}
+
+/// If the iteration that leaves does nothing else, the branch that holds the other iterations'
+/// work.
+scf::IfOp branch_after_leaving(scf::WhileOp loop) {
+  const auto branches = llvm::to_vector(loop.getAfterBody()->getOps<scf::IfOp>());
+  const ValueRange yielded = loop.getYieldOp().getOperands();
+  if (branches.size() != 1) return nullptr;
+  scf::IfOp rest = branches.front();
+  const auto is_idle = [&](Operation& op) {
+    return &op == rest || isMemoryEffectFree(&op) || isa<LoadOp>(op);
+  };
+  if (rest.getCondition() != yielded.back() || !rest.elseBlock() ||
+      !rest.elseBlock()->without_terminator().empty() ||
+      !llvm::all_of(*loop.getAfterBody(), is_idle))
+    return nullptr;
+  for (auto [result, argument, next] :
+       llvm::zip(loop.getResults(), loop.getAfterArguments(), yielded))
+    if (!result.use_empty() &&
+        (next.getDefiningOp() != rest ||
+         rest.elseYield().getOperand(cast<OpResult>(next).getResultNumber()) != argument))
+      return nullptr;
+  return rest;
+}
+
+void count_iterations(scf::WhileOp loop) {
+  // As the tracer makes it: the last value says whether to go on, and the others pass through.
+  if (!llvm::equal(loop.getConditionOp().getArgs(), loop.getBeforeArguments().drop_back())) return;
+  Slice test(loop);
+  if (test.add(loop, {}) || !test.draws().empty()) return;
+
+  IRRewriter builder(loop);
+  const Location where = loop.getLoc();
+  const Value zero = integer(builder, where, 0), one = integer(builder, where, 1);
+  scf::YieldOp yield = loop.getYieldOp();
+  scf::IfOp rest = branch_after_leaving(loop);
+  Carried count;
+  IRMapping values;
+  test.repeat(builder, loop, values, [&](OpBuilder& inside, Operation* op, IRMapping&) {
+    if (op != yield) return;
+    const Value more = rest ? arith::ExtUIOp::create(inside, where, one.getType(),
+                                                     values.lookupOrDefault(rest.getCondition()))
+                            : one;
+    const Value so_far = count.read(inside, where, one.getType()).front();
+    count.write(inside, where, arith::AddIOp::create(inside, where, so_far, more).getResult());
+  });
+  auto counted = scf::ForOp::create(
+      builder, where, zero, count.read(builder, where, one.getType()).front(), one,
+      loop.getInits().drop_back(), [](OpBuilder&, Location, Value, ValueRange) {});
+  yield->eraseOperand(yield->getNumOperands() - 1);
+  builder.mergeBlocks(loop.getAfterBody(), counted.getBody(), counted.getRegionIterArgs());
+  if (rest) {
+    scf::YieldOp results = rest.thenYield();
+    builder.inlineBlockBefore(rest.thenBlock(), rest);
+    builder.replaceOp(rest, results.getOperands());
+    results.erase();
+  }
+  builder.replaceOp(loop, counted);
+  count.resolve(*counted->getBlock(), zero);
+  explain(counted, "the loop's iterations are counted before it starts");
+}
+
+/// Replaces each variable that grows by the same amount in each iteration.
+void derive_from_counter(scf::ForOp loop) {
+  for (auto [first, current, next] :
+       llvm::zip(loop.getInitArgs(), loop.getRegionIterArgs(), loop.getYieldedValues())) {
+    Operation* update = next.getDefiningOp();
+    if (!isa_and_nonnull<arith::AddIOp, arith::SubIOp>(update) || is_tile(current) ||
+        !constant_of(loop.getStep()))
+      continue;
+    const bool adds = isa<arith::AddIOp>(update),
+               swapped = adds && update->getOperand(1) == current;
+    const Value step = update->getOperand(swapped ? 0 : 1);
+    if (update->getOperand(swapped ? 1 : 0) != current || !loop.isDefinedOutsideOfLoop(step))
+      continue;
+
+    auto at = ImplicitLocOpBuilder::atBlockBegin(update->getLoc(), loop.getBody());
+    Value done = at.createOrFold<arith::DivUIOp>(
+        at.createOrFold<arith::SubIOp>(loop.getInductionVar(), loop.getLowerBound()),
+        loop.getStep());
+    if (bytes_of(done.getType()) < bytes_of(step.getType()))
+      done = arith::ExtUIOp::create(at, step.getType(), done);
+    if (done.getType() != step.getType()) done = arith::TruncIOp::create(at, step.getType(), done);
+    const Value moved = at.createOrFold<arith::MulIOp>(done, step);
+    current.replaceAllUsesWith(adds ? at.createOrFold<arith::AddIOp>(first, moved)
+                                    : at.createOrFold<arith::SubIOp>(first, moved));
+  }
+}
+
+}  // namespace
+
+void count_loops(LaunchOp launch) {
+  // From the inside, since counting replaces a loop.
+  for (scf::WhileOp loop : llvm::reverse(collect<scf::WhileOp>(launch)))
+    if (has_own_product(loop)) count_iterations(loop);
+  for (scf::ForOp loop : collect<scf::ForOp>(launch))
+    if (has_own_product(loop)) derive_from_counter(loop);
+}
+
+}  // namespace kiln::ir

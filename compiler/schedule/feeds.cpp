@@ -1,0 +1,101 @@
+#include "compiler/schedule/feeds.h"
+
+#include "compiler/analysis/tma.h"
+#include "compiler/passes/passes.h"
+
+namespace kiln::ir {
+
+namespace {
+
+/// The products that `tile` becomes a factor of, by operations that work on it alone.
+void find_products(Value tile, llvm::SmallSetVector<Operation*, 8>& seen) {
+  for (OpOperand& use : tile.getUses()) {
+    Operation* user = use.getOwner();
+    const bool passes_on = user->hasTrait<OpTrait::Elementwise>() ||
+                           isa<PermuteOp, ReshapeOp, BroadcastOp, ExtractOp, ConcatOp>(user);
+    if (!(passes_on || (isa<MmaOp>(user) && use.getOperandNumber() != 2)) || !seen.insert(user))
+      continue;
+    if (passes_on)
+      for (const Value result : user->getResults()) find_products(result, seen);
+  }
+}
+
+std::optional<std::string> obstacle_to(LoadOp load, ArrayRef<MmaOp> products) {
+  if (!Access::of(load)->global.getConstant())
+    return "the launch also writes to this tensor, or waits for a flag from outside";
+  if (load->getParentOfType<AfterOp>()) return "it is in the body of an `after`";
+  if (load.getPadding() && !matchPattern(load.getPadding(), m_PosZeroFloat()) &&
+      !matchPattern(load.getPadding(), m_Zero()))
+    return "its padding is not zero";
+  if (llvm::any_of(products, [](MmaOp op) { return op.getAsync(); }))
+    return "the author schedules its product";
+  return std::nullopt;
+}
+
+/// A small tile that an inner loop loads beside its factors, such as their scales, would stall each
+/// trip. It comes in their stage instead.
+void add_small_loads(Feed& feed, ArrayRef<Feed> feeds, Slice& slice) {
+  constexpr int64_t most_bytes = 4096;
+  auto loop = dyn_cast<scf::ForOp>(feed.block()->getParentOp());
+  if (!loop || collect<LoopLikeOpInterface>(loop).size() > 1) return;
+  for (LoadOp load : feed.block()->getOps<LoadOp>()) {
+    const Access access = *Access::of(load);
+    const bool taken =
+        slice.contains(load.getOperation()) ||
+        llvm::any_of(feeds, [&](const Feed& f) { return llvm::is_contained(f.loads, load); });
+    if (!taken && is_tile(load) && access.global && !load.getNoTma() &&
+        product(access.shape) * access.bytes <= most_bytes && TmaFit(access, false).certain() &&
+        !obstacle_to(load, {}) && !slice.add(load))
+      feed.loads.push_back(load);
+  }
+  llvm::sort(feed.loads, [](LoadOp a, LoadOp b) { return a->isBeforeInBlock(b); });
+}
+
+}  // namespace
+
+bool Feed::is_innermost(ArrayRef<Feed> others) const {
+  return loop() && llvm::none_of(others, [&](const Feed& other) {
+           return other.loop() && loop()->isProperAncestor(other.loop());
+         });
+}
+
+int64_t Feed::bytes() const {
+  int64_t total = 0;
+  for (LoadOp load : loads) {
+    const int64_t size = product(shape_of(load)) * bytes_of(getElementTypeOrSelf(load.getType()));
+    // A swizzle's pattern starts on 1024 bytes, and a single line has none.
+    const bool is_line = llvm::is_contained(shape_of(load), product(shape_of(load)));
+    total += round_up(size, is_line ? 128 : 1024);
+  }
+  return total;
+}
+
+SmallVector<Feed> find_feeds(Operation* scope, Slice& slice) {
+  SmallVector<Feed> feeds;
+  DenseMap<Operation*, size_t> places;
+  for (MmaOp op : collect<MmaOp>(scope)) places.try_emplace(op, places.size());
+  for (LoadOp load : places.empty() ? SmallVector<LoadOp>() : collect<LoadOp>(scope)) {
+    if (!is_tile(load) || !Access(load.getWindow()).global) continue;
+    llvm::SmallSetVector<Operation*, 8> users;
+    find_products(load, users);
+    SmallVector<MmaOp, 2> products;
+    for (Operation* user : users)
+      if (places.contains(user)) products.push_back(cast<MmaOp>(user));
+    llvm::sort(products, [&](MmaOp a, MmaOp b) { return places[a] < places[b]; });
+    if (products.empty()) continue;
+    std::optional<std::string> obstacle = obstacle_to(load, products);
+    if (!obstacle) obstacle = slice.add(load);
+    if (obstacle) {
+      explain(load, "load not pipelined: " + *obstacle);
+      continue;
+    }
+    auto* feed = llvm::find_if(feeds, [&](Feed& f) {
+      return f.block() == load->getBlock() && llvm::is_contained(f.products, products.front());
+    });
+    (feed == feeds.end() ? feeds.emplace_back(Feed{{}, products}) : *feed).loads.push_back(load);
+  }
+  for (Feed& feed : feeds) add_small_loads(feed, feeds, slice);
+  return feeds;
+}
+
+}  // namespace kiln::ir

@@ -1,0 +1,27 @@
+#pragma once
+
+#include "compiler/analysis/access.h"
+#include "compiler/schedule/slice.h"
+
+// Finding the loads that could be made ahead of time.
+namespace kiln::ir {
+
+/// Loads in one block that share a stage and its barriers: a load joins the stage that its first
+/// product reads already.
+struct Feed {
+  SmallVector<LoadOp, 2> loads;
+  SmallVector<MmaOp, 2> products;
+
+  Block* block() const { return loads.front()->getBlock(); }
+  /// The innermost loop around it, or null.
+  Operation* loop() const { return loads.front()->getParentOfType<LoopLikeOpInterface>(); }
+  /// Whether it has a loop, with none of the `others` in a loop inside that.
+  bool is_innermost(ArrayRef<Feed> others) const;
+  int64_t bytes() const;
+};
+
+/// Those of `scope`, which is a launch with no roles or a role. It adds what they need to `slice`,
+/// and explains each load that it leaves out.
+SmallVector<Feed> find_feeds(Operation* scope, Slice& slice);
+
+}  // namespace kiln::ir

@@ -1,0 +1,70 @@
+#include "compiler/schedule/overlap_launches.h"
+
+#include "compiler/analysis/uses.h"
+#include "compiler/passes/passes.h"
+#include "mlir/IR/Dominance.h"
+
+namespace kiln::ir {
+
+namespace {
+
+void control_grids(OpBuilder builder, Location where, bool waits) {
+  GridControlOp::create(builder, where, waits);
+}
+
+bool touches_global_memory(Operation* op) {
+  return llvm::any_of(collect<Operation*>(op), [](Operation* inner) {
+    return llvm::any_of(touches_of(inner),
+                        [](const Touch& touch) { return touch.root.getDefiningOp<GlobalOp>(); });
+  });
+}
+
+/// Goes into loops of tiles, so that the first tile is found during the wait. Later waits are free.
+void wait_before_global_memory(Block& block, Location where) {
+  for (Operation& op : block) {
+    if (!touches_global_memory(&op)) continue;
+    if (collect<LoopLikeOpInterface>(&op).size() <= (isa<LoopLikeOpInterface>(op) ? 1 : 0))
+      return control_grids(OpBuilder(&op), where, true);
+    for (Region& region : op.getRegions())
+      if (!region.empty()) wait_before_global_memory(region.front(), where);
+  }
+}
+
+}  // namespace
+
+void overlap_launches(LaunchOp launch, RoleOp consumer, RoleOp producer) {
+  if (launch.getDependent() || launch.getCooperative() || launch.getBesidePrevious()) return;
+  const Location where = launch.getLoc();
+  launch.setDependent(true);
+  control_grids(OpBuilder(consumer), where, false);
+  for (RoleOp role : {consumer, producer}) wait_before_global_memory(*role.getBody(), where);
+  // Even with no work it must not end first, since the next launch waits only for this one.
+  control_grids(OpBuilder::atBlockEnd(producer.getBody()), where, true);
+  explain(launch, "the launch starts before the previous one ends, and waits to touch memory");
+}
+
+// A launch that is released may at once use whatever its predecessor does not touch, such as the
+// results of the launch before that one. So those must be complete by then.
+void order_launches(LaunchOp launch) {
+  if (!launch.getDependent()) return;
+  SmallVector<GridControlOp> waits, early;
+  for (GridControlOp op : collect<GridControlOp>(launch))
+    (op.getWaits() ? waits : early).push_back(op);
+  if (llvm::none_of(waits,
+                    [](Operation* op) { return isa<LaunchOp, RoleOp>(op->getParentOp()); })) {
+    OpBuilder at_end = OpBuilder::atBlockEnd(launch.getBody());
+    waits.push_back(GridControlOp::create(at_end, launch.getLoc(), true));
+  }
+  const DominanceInfo dominance(launch);
+  llvm::erase_if(early, [&](Operation* release) {
+    return llvm::any_of(waits,
+                        [&](Operation* op) { return dominance.properlyDominates(op, release); });
+  });
+  if (early.empty()) return;
+  for (GridControlOp wait : waits)
+    control_grids(OpBuilder(wait->getBlock(), ++wait->getIterator()), early.front().getLoc(),
+                  false);
+  for (GridControlOp release : early) release.erase();
+}
+
+}  // namespace kiln::ir

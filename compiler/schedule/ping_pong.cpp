@@ -1,0 +1,114 @@
+#include "compiler/schedule/ping_pong.h"
+
+#include "compiler/analysis/uses.h"
+#include "compiler/passes/passes.h"
+
+namespace kiln::ir {
+
+namespace {
+
+scf::ForOp independent_loop_around(ArrayRef<Feed> feeds) {
+  for (Operation* op = feeds.front().loads.front(); !isa<LaunchOp>(op); op = op->getParentOp())
+    if (op->hasAttr(independent_attribute) &&
+        llvm::all_of(feeds, [&](const Feed& feed) { return op->isAncestor(feed.loads.front()); }))
+      return dyn_cast<scf::ForOp>(op);
+  return nullptr;
+}
+
+std::optional<std::string> obstacle_to(scf::ForOp loop, LaunchOp launch, Block::iterator start) {
+  for (Operation& top : llvm::make_range(start, launch.getBody()->end())) {
+    for (Operation* op : collect<Operation*>(&top)) {
+      if (!loop->isAncestor(op) && op->getNumRegions() == 0 && !isMemoryEffectFree(op) &&
+          !isa<LoadOp>(op))
+        return "both would do what " + describe(op->getLoc()) + " does";
+      if (auto ptx = dyn_cast<PtxOp>(op); ptx && ptx.getEffect() != PtxEffect::thread)
+        return "the PTX at " + describe(op->getLoc()) + " reads the thread's index";
+      for (const Touch& touch : touches_of(op))
+        if (auto tensor = touch.root.getDefiningOp<GlobalOp>();
+            tensor && !touch.writes && !tensor.getConstant())
+          return describe(op->getLoc()) + " reads a tensor that the launch writes";
+    }
+  }
+  return std::nullopt;
+}
+
+template <class... Ops>
+bool holds(Operation& op) {
+  return op.walk([](Operation* inner) { return WalkResult(failure(isa<Ops...>(inner))); })
+      .wasInterrupted();
+}
+
+}  // namespace
+
+std::optional<Turns> Turns::find(LaunchOp launch, Block::iterator start, ArrayRef<Feed> feeds,
+                                 Slice slice) {
+  scf::ForOp loop = independent_loop_around(feeds);
+  if (!loop || !target_of(launch).wgmma) return std::nullopt;
+  std::optional<std::string> obstacle = obstacle_to(loop, launch, start);
+  if (launch.getWarps() != 4 || launch.getOccupancy() > 1)
+    obstacle = "only a lone block of 4 warps leaves registers for a second";
+  if (!obstacle && (slice.add(loop.getBody()->getTerminator()) || !slice.draws().empty()))
+    obstacle = "a Var carries a result from one trip to the next";
+  if (!obstacle) return Turns(loop, std::move(slice));
+  explain(loop, "consumers do not take turns: " + *obstacle);
+  return std::nullopt;
+}
+
+void Turns::split_iterations(RoleOp consumer, Slice::Visitor skip) {
+  Block& body = *loop_.getBody();
+  Operation* yield = body.getTerminator();
+  const Location where = loop_.getLoc();
+  OpBuilder builder(loop_.getContext());
+  auto skipped = std::make_unique<Block>();
+  IRMapping values;
+  builder.setInsertionPointToStart(skipped.get());
+  slice_.repeat(builder, body, values, skip);
+  builder.clone(*yield, values);
+
+  Operation* first = &body.front();
+  builder.setInsertionPoint(first);
+  turn_ = walk_.step(builder, where, copies);
+  const Value copy = arith::DivUIOp::create(
+      builder, where, IdOp::create(builder, where, builder.getI32Type(), Id::warp, true),
+      integer(builder, where, consumer.getWarps()));
+  const Value mine =
+      arith::CmpIOp::create(builder, where, arith::CmpIPredicate::eq, turn_.slot, copy);
+  auto branch = scf::IfOp::create(builder, where, yield->getOperandTypes(), mine, false, false);
+  iteration_ = &branch.getThenRegion().emplaceBlock();
+  iteration_->getOperations().splice(iteration_->end(), body.getOperations(), first->getIterator(),
+                                     body.end());
+  branch.getElseRegion().push_back(skipped.release());
+  builder.setInsertionPointToEnd(&body);
+  scf::YieldOp::create(builder, where, branch.getResults());
+  // The author wrote for one block of this size, so each copy counts its threads from 0.
+  for (IdOp id : collect<IdOp>(consumer)) {
+    if (id.getId() > Id::warp || id.getUniform()) continue;
+    OpBuilder builder(id->getNextNode());
+    const int64_t count = consumer.getWarps() * (id.getId() == Id::thread ? 32 : 1);
+    auto own =
+        arith::RemUIOp::create(builder, id.getLoc(), id, integer(builder, id.getLoc(), count));
+    id.getResult().replaceAllUsesExcept(own, own);
+  }
+  explain(loop_, "two consumers take the trips in turn");
+}
+
+void Turns::order_products(RoleOp consumer) {
+  const Location where = loop_.getLoc();
+  OpBuilder builder(consumer);
+  const Value barriers = BarriersOp::create(builder, where, builder.getType<BarriersType>(),
+                                            "turns", copies, consumer.getWarps(), IntegerAttr());
+  // Without the order, a copy could also mistake an earlier phase of a stage for its own.
+  builder.setInsertionPointAfter(
+      &*llvm::find_if(llvm::reverse(*iteration_), holds<AwaitOp, MmaOp>));
+  const Value other = arith::XOrIOp::create(builder, where, turn_.slot, integer(builder, where, 1));
+  ArriveOp::create(builder, where, barriers, other, Value());
+  // A new barrier passes parity 1, which lets copy 0 begin.
+  builder.setInsertionPoint(&*llvm::find_if(*iteration_, holds<AwaitOp>));
+  const Value is_first =
+      arith::XOrIOp::create(builder, where, turn_.slot, integer(builder, where, 1));
+  AwaitOp::create(builder, where, barriers, turn_.slot,
+                  arith::XOrIOp::create(builder, where, turn_.parity, is_first));
+  walk_.resolve(*consumer.getBody());
+}
+
+}  // namespace kiln::ir

@@ -1,0 +1,242 @@
+// Lets loops of products load their operands ahead of time. The code becomes a consumer role. A
+// producer role repeats the part of it that finds the operands, and copies them into rings of
+// shared buffers, as `pipeline` would.
+//
+//   scf.for %k {                     role "consumer" { scf.for %k {
+//     %a = kiln.load ...               kiln.await %full[%slot]
+//     %b = kiln.load ...        =>     %acc = kiln.mma async <stage of a>, <stage of b>, %acc
+//     %acc = kiln.mma %a, %b, %acc     kiln.after %acc { kiln.arrive %empty[%slot] } } }
+//   }                                role "producer" { scf.for %k {
+//                                      kiln.await %empty[%slot]
+//                                      kiln.copy ... on %full[%slot] } }
+//
+// Where there can be no producer, the loop fetches ahead for itself; see prefetch_loops.cpp.
+
+#include "compiler/analysis/uses.h"
+#include "compiler/passes/passes.h"
+#include "compiler/schedule/overlap_launches.h"
+#include "compiler/schedule/ping_pong.h"
+#include "compiler/schedule/prefetch_loops.h"
+#include "compiler/schedule/rings.h"
+#include "compiler/schedule/stages.h"
+
+namespace kiln::ir {
+
+namespace {
+
+constexpr int most_stages = 8;
+
+RoleOp last_role_beside(RoleOp role) {
+  while (auto next = dyn_cast_or_null<RoleOp>(role->getNextNode())) role = next;
+  return role;
+}
+
+int end_of(RoleOp role) {
+  return static_cast<int>(role.getFirstWarp() + role.getWarps() * role.getCopies());
+}
+
+/// Instructions at the very start, such as a wait for the previous launch, are for both roles.
+Block::iterator start_of_consumer(LaunchOp launch) {
+  return llvm::find_if(*launch.getBody(), [](Operation& op) {
+    return !isa<PtxOp, GridControlOp>(op) || op.getNumOperands() + op.getNumResults() > 0;
+  });
+}
+
+bool involves_whole_block(Operation* op) {
+  auto ptx = dyn_cast<PtxOp>(op);
+  auto sync = dyn_cast<SyncOp>(op);
+  return (ptx && ptx.getEffect() >= PtxEffect::block) || (sync && sync.getCluster()) ||
+         isa<GridControlOp>(op) || reaches_other_blocks(op);
+}
+
+/// Why `scope` can get no producer; empty if it can.
+std::string obstacle_to_producer(Operation* scope, LaunchOp launch) {
+  auto role = dyn_cast<RoleOp>(scope);
+  const int taken = role ? end_of(last_role_beside(role)) : static_cast<int>(launch.getWarps());
+  if (taken > 28) return "there is no room for a producer's warps";
+  if (role && role.getCopies() > 1) return "the role has several copies";
+  const Block::iterator start = start_of_consumer(launch);
+  for (Operation* op : collect<Operation*>(launch)) {
+    if (op->getBlock() == launch.getBody() && op->isBeforeInBlock(&*start)) continue;
+    const bool own = scope->isAncestor(op), of_block = !op->getParentOfType<RoleOp>();
+    // Code outside the roles would run on the producer's threads too.
+    const bool counts_threads =
+        isa<ArriveOp, PtxOp>(op) || (isa<IdOp>(op) && cast<IdOp>(op).getId() <= Id::warp);
+    if (role
+            ? (of_block && counts_threads) || ((own || isa<SyncOp>(op)) && involves_whole_block(op))
+            : involves_whole_block(op) || isa<BarriersOp, CellsOp>(op))
+      return "the author synchronises by hand at " + describe(op->getLoc());
+    if (auto other = dyn_cast<RoleOp>(op); other && other.getRegisters() > 0)
+      return "the author has shared out the registers";
+  }
+  return "";
+}
+
+class Pipeliner {
+ public:
+  Pipeliner(Operation* scope, Slice slice, ArrayRef<Feed> feeds, std::optional<Turns> turns)
+      : scope_(scope),
+        launch_(isa<LaunchOp>(scope) ? cast<LaunchOp>(scope) : scope->getParentOfType<LaunchOp>()),
+        slice_(std::move(slice)),
+        turns_(std::move(turns)),
+        rings_(form_rings(feeds, launch_)) {}
+
+  /// False if not even two stages fit.
+  bool choose_stages() {
+    int64_t per_stage = 0, once = 0;
+    SmallVector<LoadOp> loads;
+    for (const Ring& ring : rings_) {
+      (ring.is_innermost ? per_stage : once) += ring.feeds.front().bytes();
+      for (const Feed& feed : ring.feeds) loads.append(feed.loads);
+    }
+    const auto fitting = [&] {
+      return count_stages(launch_, loads, per_stage, once, most_stages, copies());
+    };
+    if (turns_ && (fitting() < 3 || (has_large_accumulator() && !all_by_tma()))) {
+      explain(launch_, "consumers do not take turns: there is no room for a second");
+      turns_.reset();
+    }
+    const int stages = fitting();
+    if (stages < 2)
+      explain(loads.back(), "loop not pipelined: two stages do not fit in shared memory");
+    for (Ring& ring : rings_) ring.stages = ring.is_innermost ? stages : 1;
+    return stages >= 2;
+  }
+
+  void rewrite() {
+    const bool all_tma = all_by_tma();
+    auto [consumer, producer] = scope_ == launch_ ? make_roles() : add_producer();
+    Operation* first_role = consumer;
+    while (isa_and_nonnull<RoleOp>(first_role->getPrevNode()))
+      first_role = first_role->getPrevNode();
+    OpBuilder builder(first_role);
+    for (Ring& ring : rings_) ring.declare(builder);
+    SmallVector<Relay> relays;
+    for (AtomicOp draw : slice_.draws()) relays.emplace_back(builder, draw);
+
+    IRMapping values;
+    builder.setInsertionPointToStart(producer.getBody());
+    slice_.repeat(builder, *consumer.getBody(), values,
+                  [&](OpBuilder& here, Operation* op, IRMapping& repeated) {
+                    for (Ring& ring : rings_)
+                      if (const Feed* feed = ring.feed_ending_in(op))
+                        ring.produce(here, *feed, repeated);
+                    for (Relay& relay : relays) relay.send_after(here, op, repeated);
+                  });
+    if (turns_)
+      turns_->split_iterations(consumer, [&](OpBuilder& here, Operation* op, IRMapping&) {
+        for (Ring& ring : rings_)
+          if (ring.feed_ending_in(op)) ring.skip(here, op->getLoc());
+      });
+    for (Ring& ring : rings_) ring.consume();
+    for (Ring& ring : rings_) ring.release();
+    if (turns_) turns_->order_products(consumer);
+    // Other copies would lose their read-only loads.
+    if (all_tma && scope_ == launch_) overlap_launches(launch_, consumer, producer);
+    for (Relay& relay : relays) relay.receive(consumer, producer);
+    for (Ring& ring : rings_) ring.finish(consumer, producer);
+  }
+
+ private:
+  int copies() const { return turns_ ? Turns::copies : 1; }
+
+  bool all_by_tma() const { return llvm::all_of(rings_, std::mem_fn(&Ring::is_all_tma)); }
+
+  /// Whether an accumulator leaves its threads so few registers that the producer must go without.
+  bool has_large_accumulator() {
+    const int64_t threads = int64_t{32} * launch_.getWarps();
+    return llvm::any_of(collect<MmaOp>(launch_),
+                        [&](MmaOp op) { return product(shape_of(op)) >= 192 * threads; });
+  }
+
+  static RoleOp new_role(OpBuilder& builder, Location where, StringRef name, int first_warp,
+                         int warps, int copies, int registers) {
+    auto role = RoleOp::create(builder, where, name, first_warp, warps, copies, registers);
+    role.getRegion().emplaceBlock();
+    return role;
+  }
+
+  std::pair<RoleOp, RoleOp> make_roles() {
+    const bool all_tma = all_by_tma();
+    const int warps = static_cast<int>(launch_.getWarps()) * copies(),
+              blocks = std::max<int>(1, launch_.getOccupancy());
+    const bool budgets =
+        target_of(launch_).register_budgets && warps % 4 == 0 && (warps + 4) * blocks > 8;
+    const int helpers = all_tma && !budgets ? 1 : 4;
+    // What each of the block's threads starts with is shared out again.
+    const int pool = 2048 / blocks / (warps + helpers) / 8 * 8 * (warps + helpers);
+    const int for_tma = has_large_accumulator() ? 24 : warps > 8 ? 32 : 40;
+    const int few = std::min(pool / (warps + helpers), all_tma ? for_tma : 88);
+    const int many = std::min(240, (pool - few * helpers) / warps / 8 * 8);
+
+    Block& body = *launch_.getBody();
+    const Block::iterator start = start_of_consumer(launch_);
+    OpBuilder builder = OpBuilder::atBlockEnd(&body);
+    const Location where = launch_.getLoc();
+    RoleOp consumer =
+        new_role(builder, where, "consumer", 0, warps / copies(), copies(), budgets ? many : 0);
+    RoleOp producer = new_role(builder, where, "producer", warps, helpers, 1, budgets ? few : 0);
+    consumer.getBody()->getOperations().splice(consumer.getBody()->end(), body.getOperations(),
+                                               start, consumer->getIterator());
+    launch_.setWarps(warps + helpers);
+    explain(launch_,
+            fmt::format("roles: {} of {} warps and a producer of {}",
+                        turns_ ? "two consumers" : "a consumer", warps / copies(), helpers));
+    return {consumer, producer};
+  }
+
+  /// For a role of the author's.
+  std::pair<RoleOp, RoleOp> add_producer() {
+    auto consumer = cast<RoleOp>(scope_);
+    RoleOp last = last_role_beside(consumer);
+    const int helpers = all_by_tma() ? 1 : 4;
+    OpBuilder builder(launch_.getContext());
+    builder.setInsertionPointAfter(last);
+    launch_.setWarps(std::max<int>(launch_.getWarps(), end_of(last) + helpers));
+    explain(consumer, fmt::format("roles: a consumer of {} warps and a producer of {}",
+                                  consumer.getWarps(), helpers));
+    return {consumer,
+            new_role(builder, consumer.getLoc(), "producer", end_of(last), helpers, 1, 0)};
+  }
+
+  Operation* scope_;
+  LaunchOp launch_;
+  Slice slice_;
+  std::optional<Turns> turns_;
+  std::vector<Ring> rings_;
+};
+
+void pipeline(Operation* scope, LaunchOp launch) {
+  Slice slice(scope);
+  const SmallVector<Feed> feeds = find_feeds(scope, slice);
+  if (llvm::none_of(feeds, std::mem_fn(&Feed::loop))) return;
+  LoadOp last = feeds.back().loads.front();
+  if (launch.getStages() == 1)
+    return explain(last, "loop not pipelined: the author asked for one stage");
+  const std::string obstacle = obstacle_to_producer(scope, launch);
+  // A wait inside the loop may be for the very operands that would be fetched ahead.
+  const bool waits = llvm::any_of(feeds, [&](const Feed& feed) {
+    return feed.is_innermost(feeds) &&
+           llvm::any_of(collect<Operation*>(feed.loop()), involves_whole_block);
+  });
+  const bool has_budgets = target_of(launch).register_budgets;
+  if ((!has_budgets || !obstacle.empty()) && !waits && prefetch_loops(launch, feeds)) {
+    if (has_budgets) explain(last, "no producer: " + obstacle);
+    return;
+  }
+  if (!obstacle.empty()) return explain(last, "loop not pipelined: " + obstacle);
+  Pipeliner pipeliner(scope, slice, feeds,
+                      scope == launch ? Turns::find(launch, start_of_consumer(launch), feeds, slice)
+                                      : std::nullopt);
+  if (pipeliner.choose_stages()) pipeliner.rewrite();
+}
+
+}  // namespace
+
+void pipeline_loops(LaunchOp launch) {
+  const SmallVector<RoleOp> roles = collect<RoleOp>(launch);
+  if (roles.empty()) pipeline(launch, launch);
+  for (RoleOp role : roles) pipeline(role, launch);
+}
+
+}  // namespace kiln::ir

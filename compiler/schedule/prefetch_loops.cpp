@@ -1,0 +1,177 @@
+// A target without register budgets cannot spare registers for a producer's warps. So each trip of
+// a loop ends by refilling the stage that it has read, with the tiles of a later trip.
+
+#include "compiler/schedule/prefetch_loops.h"
+
+#include "compiler/analysis/uses.h"
+#include "compiler/passes/passes.h"
+#include "compiler/schedule/stages.h"
+
+namespace kiln::ir {
+
+namespace {
+
+/// More would hide no more latency, and keep a second block off the SM.
+constexpr int most_stages = 4;
+
+using Operations = llvm::SetVector<Operation*>;
+
+/// Adds what the loop computes for `value`, in order. False if it needs more than the trip's index.
+bool add_sources(Value value, scf::ForOp loop, Operations& sources) {
+  if (loop.isDefinedOutsideOfLoop(value) || value == loop.getInductionVar()) return true;
+  Operation* op = value.getDefiningOp();
+  if (!op || op->getNumRegions() > 0 || isa<AtomicOp>(op)) return false;
+  if (sources.contains(op)) return true;
+  for (const Value operand : op->getOperands())
+    if (!add_sources(operand, loop, sources)) return false;
+  sources.insert(op);
+  return true;
+}
+
+struct Prefetch {
+  scf::ForOp loop;
+  SmallVector<LoadOp> loads;
+  Operations sources;  ///< Of the loads' operands.
+  int64_t bytes = 0;
+  SmallVector<Value> buffers;
+};
+
+/// Starts the copies of trip `index` if that is `wanted`, and gives their tokens.
+SmallVector<Value> fetch(OpBuilder& builder, Prefetch& ring, Value index, Value wanted,
+                         Value slot) {
+  // What a trip past the last computes might not be safe to compute.
+  IRMapping values;
+  values.map(ring.loop.getInductionVar(),
+             arith::SelectOp::create(builder, ring.loop.getLoc(), wanted, index,
+                                     ring.loop.getLowerBound()));
+  for (Operation* op : ring.sources) builder.clone(*op, values);
+  const auto repeated = [&](Value v) { return values.lookupOrDefault(v); };
+  SmallVector<Value> tokens;
+  for (auto [load, buffer] : llvm::zip(ring.loads, ring.buffers)) {
+    const Location where = load.getLoc();
+    Value mask = wanted;
+    if (const Value own = load.getMask()) {
+      if (is_tile(own)) mask = SplatOp::create(builder, where, own.getType(), mask);
+      mask = arith::AndIOp::create(builder, where, mask, repeated(own));
+    }
+    tokens.push_back(CopyOp::create(
+        builder, where, builder.getType<TokenType>(), repeated(load.getWindow()),
+        stage_of(builder, where, buffer, slot), Value(), Value(), Engine::any, load.getCaching(),
+        false, false, false, llvm::map_to_vector(load.getIndices(), repeated), mask,
+        load.getIndexAxes()));
+  }
+  return tokens;
+}
+
+/// Fetches the trip that is `distance` after the one at `index`.
+SmallVector<Value> fetch_ahead(OpBuilder& builder, Prefetch& ring, Value index, int distance,
+                               Value slot) {
+  const Location where = ring.loop.getLoc();
+  const Value ahead = builder.createOrFold<arith::MulIOp>(
+      where, ring.loop.getStep(),
+      arith::ConstantIntOp::create(builder, where, index.getType(), distance));
+  const Value left = arith::SubIOp::create(builder, where, ring.loop.getUpperBound(), index);
+  return fetch(builder, ring, arith::AddIOp::create(builder, where, index, ahead),
+               arith::CmpIOp::create(builder, where, arith::CmpIPredicate::slt, ahead, left), slot);
+}
+
+/// Moves the loop under the condition that it has a trip.
+void guard(scf::ForOp loop) {
+  OpBuilder builder(loop);
+  const Location where = loop.getLoc();
+  auto branch = scf::IfOp::create(builder, where, loop.getResultTypes(),
+                                  arith::CmpIOp::create(builder, where, arith::CmpIPredicate::slt,
+                                                        loop.getLowerBound(), loop.getUpperBound()),
+                                  true, true);
+  loop->replaceAllUsesWith(branch);
+  builder.setInsertionPointToStart(branch.elseBlock());
+  scf::YieldOp::create(builder, where, loop.getInitArgs());
+  builder.setInsertionPointToStart(branch.thenBlock());
+  loop->moveBefore(scf::YieldOp::create(builder, where, loop.getResults()));
+}
+
+void rewrite(Prefetch& ring, int stages) {
+  const Location where = ring.loads.front().getLoc();
+  IRRewriter builder(where.getContext());
+  const auto integer = [&](int value) -> Value {
+    return arith::ConstantIntOp::create(builder, where, value, 32);
+  };
+  const auto wait = [&](ValueRange tokens) {
+    for (const Value token : llvm::reverse(tokens))
+      WaitOp::create(builder, where, token.getType(), token);
+  };
+  guard(ring.loop);
+  builder.setInsertionPoint(ring.loop);
+  for (LoadOp load : ring.loads) {
+    ring.buffers.push_back(new_stages(builder, load, stages));
+    explain(load, fmt::format("load pipelined in {} stages, with no producer", stages));
+  }
+  const auto count = std::ssize(ring.loads);
+  const Value start = ring.loop.getLowerBound();
+  const SmallVector<Value> first = fetch_ahead(builder, ring, start, 0, integer(0));
+  SmallVector<Value> state{integer(0)};  // The trip's slot, and the tokens of the trips after it.
+  for (int i = 1; i < stages; ++i) state.append(fetch_ahead(builder, ring, start, i, integer(i)));
+  wait(first);
+  ring.loop = cast<scf::ForOp>(*ring.loop.replaceWithAdditionalIterOperands(builder, state, false));
+  builder.setInsertionPointAfter(ring.loop);
+  wait(ring.loop.getResults().take_back(count));
+
+  Operation* yield = ring.loop.getBody()->getTerminator();
+  state = llvm::to_vector_of<Value>(ring.loop.getRegionIterArgs().take_back(state.size()));
+  const Value slot = state.front();
+  builder.setInsertionPoint(yield);
+  // One barrier then shows the next stage to all threads, and frees this one.
+  wait(ArrayRef(state).slice(1, count));
+  state.erase(state.begin() + 1, state.begin() + 1 + count);
+  state.append(fetch_ahead(builder, ring, ring.loop.getInductionVar(), stages, slot));
+  const Value next = arith::AddIOp::create(builder, where, slot, integer(1));
+  state.front() = arith::SelectOp::create(
+      builder, where,
+      arith::CmpIOp::create(builder, where, arith::CmpIPredicate::eq, next, integer(stages)),
+      integer(0), next);
+  yield->setOperands(yield->getNumOperands() - state.size(), state.size(), state);
+
+  for (auto [load, buffer] : llvm::zip(ring.loads, ring.buffers)) {
+    builder.setInsertionPoint(load);
+    read_from_stage(builder, load, buffer, slot);
+  }
+}
+
+/// The loops to rewrite; none if some loop needs a producer that can run ahead of it.
+SmallVector<Prefetch> find_rings(ArrayRef<Feed> feeds) {
+  SmallVector<Prefetch> rings;
+  for (const Feed& feed : feeds) {
+    if (!feed.is_innermost(feeds)) continue;
+    auto loop = dyn_cast<scf::ForOp>(feed.loop());
+    if (!loop) return {};
+    auto* known = llvm::find_if(rings, [&](const Prefetch& ring) { return ring.loop == loop; });
+    Prefetch& ring = known == rings.end() ? rings.emplace_back(Prefetch{loop}) : *known;
+    for (LoadOp load : feed.loads)
+      for (const Value operand : load->getOperands())
+        if (feed.block() != loop.getBody() || !add_sources(operand, loop, ring.sources)) return {};
+    ring.loads.append(feed.loads);
+    ring.bytes += feed.bytes();
+  }
+  return rings;
+}
+
+}  // namespace
+
+bool prefetch_loops(LaunchOp launch, ArrayRef<Feed> feeds) {
+  SmallVector<Prefetch> rings = find_rings(feeds);
+  if (rings.empty()) return false;
+  SmallVector<LoadOp> loads;
+  // The loops run one after another, so their buffers share memory, except in a role's copies.
+  const int copies = Team(rings.front().loop).copies;
+  int64_t bytes = 0;
+  for (const Prefetch& ring : rings) {
+    loads.append(ring.loads);
+    bytes = copies == 1 ? std::max(bytes, ring.bytes) : bytes + copies * ring.bytes;
+  }
+  const int stages = count_stages(launch, loads, bytes, 0, most_stages);
+  if (stages < 2) return false;
+  for (Prefetch& ring : rings) rewrite(ring, stages);
+  return true;
+}
+
+}  // namespace kiln::ir

@@ -1,0 +1,163 @@
+#include "dsl/mma.h"
+
+#include "dsl/core/debug.h"
+#include "dsl/core/host.h"
+#include "dsl/core/math.h"
+#include "dsl/core/shape.h"
+#include "dsl/trace/view.h"
+
+namespace kiln {
+
+using namespace detail;
+
+namespace {
+
+DType dtype_of(const Factor& factor) {
+  return factor.tensor ? factor.tensor->dtype() : factor.tile.dtype();
+}
+Shape shape_of(const Factor& factor) {
+  return factor.tensor ? tile_shape(*factor.tensor, "mma") : factor.tile.shape();
+}
+Value tile_of(const Factor& factor) { return factor.tensor ? load(*factor.tensor) : factor.tile; }
+DType accumulator_for(DType input) {
+  return is_float(input) ? working_type(input) : size_of(input) == 8 ? i64 : i32;
+}
+
+mlir::Value operand_of(const Factor& factor) {
+  const bool in_place =
+      factor.tensor && !factor.tensor->state().is_global() &&
+      !factor.tensor->state().is_indexed() && !factor.tensor->state().peer.defined() &&
+      llvm::none_of(factor.tensor->state().axes,
+                    [](const Dimension& d) { return d.axis == Dimension::repeats; });
+  return in_place ? select(*factor.tensor, "mma").window : tracing().get(tile_of(factor));
+}
+
+Factor batch_of(const Factor& factor, int64_t index) {
+  const Shape shape = shape_of(factor);
+  if (shape.size() == 2) return factor;
+  if (shape[0] == 1) index = 0;
+  return factor.tensor ? Factor((*factor.tensor)[index])
+                       : Factor(squeeze(slice(factor.tile, 0, index, 1), 0));
+}
+
+Shape result_shape(const Factor& a, const Factor& b) {
+  const Shape left = shape_of(a), right = shape_of(b);
+  const auto batch = [](const Shape& shape) { return shape.size() == 3 ? shape[0] : 1; };
+  const auto is_matrix = [](const Shape& shape) { return shape.size() == 2 || shape.size() == 3; };
+  if (!is_matrix(left) || !is_matrix(right) || left.back() != right.rbegin()[1] ||
+      (batch(left) != batch(right) && std::min(batch(left), batch(right)) != 1))
+    reject("mma: [{}] by [{}] is not [M,K] by [K,N]", fmt::join(left, ","), fmt::join(right, ","));
+  if (dtype_of(a) != dtype_of(b) || dtype_of(a) == boolean)
+    reject("mma: the factors are {} and {}; cast them to one type of number", name_of(dtype_of(a)),
+           name_of(dtype_of(b)));
+  Shape shape{left.rbegin()[1], right.back()};
+  if (left.size() == 3 || right.size() == 3)
+    shape.insert(shape.begin(), std::max(batch(left), batch(right)));
+  return shape;
+}
+
+Value multiply(const Factor& a, const Factor& b, const Value& accumulator, const TiledMma* tiled,
+               bool async) {
+  Trace& trace = Trace::in_launch(a.where, "mma");
+  const Shape shape = result_shape(a, b);
+  const DType input = dtype_of(a), type = accumulator_for(input);
+  if ((!Trace::literal(accumulator) && accumulator.dtype() != type) ||
+      (accumulator.rank() > 0 && accumulator.shape() != shape))
+    reject("mma: the accumulator must be {}[{}], not {}", name_of(type), fmt::join(shape, ","),
+           to_string(accumulator));
+  const Value start = full(shape, accumulator, type);
+  if (shape.size() == 3) {
+    Values products;
+    for (int64_t i = 0; i < shape[0]; ++i)
+      products.push_back(
+          multiply(batch_of(a, i), batch_of(b, i), batch_of(start, i).tile, tiled, false));
+    return stack(products, 0);
+  }
+  // Types that no instruction takes as they are fit exactly in one that some instruction does.
+  const DType usable = is_fp8(input) && shape_of(a)[1] % 32 != 0 ? f16 : input == u16 ? i32 : input;
+  if (usable != input)
+    return multiply(cast(tile_of(a), usable), cast(tile_of(b), usable), start, tiled, async);
+  if (is_fp8(input)) require_feature(&Target::fp8, "fp8");
+
+  const mlir::Value left = operand_of(a), right = operand_of(b);
+  auto op = trace.emit<ir::MmaOp>(trace.type_of(type, shape), left, right, trace.get(start),
+                                  mlir::Value(), mlir::Value(), name_of(input), async,
+                                  tiled ? trace.builder.getStringAttr(tiled->atom) : nullptr);
+  Value result = trace.wrap(op, type);
+  if (!tiled) return result;
+  trace.layout_of(result) = std::make_shared<const ThreadValueLayout>(tiled->c(shape));
+  op.setAlongM(tiled->along_m);
+  op.setAlongN(tiled->along_n);
+  return result;
+}
+
+mlir::Value pending_of(const Operand& pending, std::string_view what) {
+  const mlir::Value value = Trace::in_launch(pending.where, what).get(pending);
+  if (value.getType().isIntOrFloat())
+    reject("{} needs the result of mma_async or copy, not {}", what, to_string(pending));
+  return value;
+}
+
+}  // namespace
+
+Value mma(const Factor& a, const Factor& b, const Operand& accumulator) {
+  return multiply(a, b, accumulator, nullptr, false);
+}
+Value mma(const Factor& a, const Factor& b) { return multiply(a, b, 0, nullptr, false); }
+Value mma(const Factor& a, const Factor& b, const Operand& accumulator, const TiledMma& tiled) {
+  return multiply(a, b, accumulator, &tiled, false);
+}
+Value mma_async(const Factor& a, const Factor& b, const Operand& accumulator) {
+  return multiply(a, b, accumulator, nullptr, true);
+}
+Value mma_async(const Factor& a, const Factor& b, const Operand& accumulator,
+                const TiledMma& tiled) {
+  return multiply(a, b, accumulator, &tiled, true);
+}
+
+Value mma_sparse(const Factor& kept, const Operand& positions, const Factor& b,
+                 const Operand& accumulator) {
+  Trace& trace = Trace::in_launch(kept.where, "mma_sparse");
+  const Shape left = shape_of(kept), right = shape_of(b);
+  const DType input = dtype_of(kept);
+  if ((input != f16 && input != bf16) || dtype_of(b) != input)
+    reject("mma_sparse: the factors must both be f16 or bf16, not {} and {}", name_of(input),
+           name_of(dtype_of(b)));
+  if (left.size() != 2 || right.size() != 2 || 2 * left[1] != right[0] || right[0] % 64 != 0)
+    reject("mma_sparse: [{}] by [{}] is not [M,K/2] by [K,N], with K a multiple of 64",
+           fmt::join(left, ","), fmt::join(right, ","));
+  const Shape shape{left[0], right[1]};
+  if (positions.dtype() != u16 || positions.shape() != Shape{left[0], left[1] / 8})
+    reject("mma_sparse: the positions must be u16[{},{}], not {}", left[0], left[1] / 8,
+           to_string(positions));
+  const Value start = full(shape, converted_safely(accumulator, f32, "the accumulator"), f32);
+  const mlir::Value first = operand_of(kept), second = operand_of(b);
+  return trace.wrap(
+      trace.emit<ir::MmaOp>(trace.type_of(f32, shape), first, second, trace.get(start),
+                            trace.get(positions), mlir::Value(), name_of(input), false, nullptr),
+      f32);
+}
+
+Value wait(const Operand& pending) {
+  const mlir::Value value = pending_of(pending, "wait");
+  Trace& trace = tracing();
+  Value done = trace.wrap(trace.emit<ir::WaitOp>(value.getType(), value), pending.dtype());
+  trace.layout_of(done) = trace.layout_of(pending);
+  return done;
+}
+
+void after(const Operand& pending, const std::function<void()>& body) {
+  const mlir::Value value = pending_of(pending, "after");
+  Trace& trace = tracing();
+  auto op = trace.emit<ir::AfterOp>(value);
+  const int scope = trace.scopes.open_plain(ScopeKind::function, op.getRegion().emplaceBlock());
+  body();
+  Trace::at(pending.where).scopes.close(scope);
+  op.getBody()->walk([](mlir::Operation* inner) {
+    if (llvm::any_of(inner->getResults(), ir::is_tile) ||
+        llvm::any_of(inner->getOperands(), ir::is_tile))
+      ir::fail(inner, "after: the body may only work on scalars");
+  });
+}
+
+}  // namespace kiln

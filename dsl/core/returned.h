@@ -1,0 +1,67 @@
+#pragma once
+
+#include <optional>
+#include <ranges>
+#include <tuple>
+
+#include "tensor.h"
+
+// A call gives a kernel's outputs in the order of their `output` declarations. If its function
+// returns anything, that must say the same.
+namespace kiln::detail {
+
+/// Null stands for something that is no tensor.
+using Returned = std::vector<std::optional<Tensor>>;
+
+KILN_API void check_returned(const Returned& returned);
+
+struct AnyMember {
+  template <class T>
+  operator T() const;
+};
+
+template <class T, class... Members>
+constexpr size_t member_count() {
+  if constexpr (requires { T{Members()..., AnyMember()}; })
+    return member_count<T, Members..., AnyMember>();
+  else
+    return sizeof...(Members);
+}
+
+/// The tensors in a tensor, an optional, a container, a tuple or a struct of up to four members.
+template <class T>
+Returned tensors_in(const T& value) {
+  Returned all;
+  const auto add = [&](const auto&... parts) {
+    for (const Returned& more : std::vector<Returned>{tensors_in(parts)...})
+      all.insert(all.end(), more.begin(), more.end());
+  };
+  if constexpr (std::same_as<T, Tensor>) {
+    if (value.defined()) all.emplace_back(value);
+  } else if constexpr (requires { value.has_value(), *value; }) {
+    if (value.has_value()) add(*value);
+  } else if constexpr (std::ranges::range<T>) {
+    for (const auto& part : value) add(part);
+  } else if constexpr (requires { std::tuple_size<T>::value; }) {
+    std::apply(add, value);
+  } else if constexpr (!std::is_aggregate_v<T> || std::derived_from<T, Value>) {
+    all.emplace_back();
+  } else if constexpr (member_count<T>() == 1) {
+    const auto& [a] = value;
+    add(a);
+  } else if constexpr (member_count<T>() == 2) {
+    const auto& [a, b] = value;
+    add(a, b);
+  } else if constexpr (member_count<T>() == 3) {
+    const auto& [a, b, c] = value;
+    add(a, b, c);
+  } else if constexpr (member_count<T>() == 4) {
+    const auto& [a, b, c, d] = value;
+    add(a, b, c, d);
+  } else {
+    all.emplace_back();
+  }
+  return all;
+}
+
+}  // namespace kiln::detail

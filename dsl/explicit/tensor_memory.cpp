@@ -1,0 +1,204 @@
+#include "dsl/tensor_memory.h"
+
+#include "compiler/ir/tensor_memory.h"
+#include "dsl/core/debug.h"
+#include "dsl/core/host.h"
+#include "dsl/core/math.h"
+#include "dsl/core/shape.h"
+#include "dsl/trace/view.h"
+
+namespace kiln {
+
+using namespace detail;
+
+namespace {
+
+constexpr int cell_bytes = 4;
+
+mlir::Value first_cell(const TensorMemory& matrix) {
+  return tracing().get(cast(matrix.first_column, i32) / (cell_bytes / size_of(matrix.dtype)));
+}
+
+ir::ThreadsAttr layout_for(const TensorMemory& matrix) {
+  Trace& trace = tracing();
+  const int warps = current_role().warps;
+  ir::RoleOp role = trace.scopes.role();
+  if (warps == 0 || warps % 4 != 0 || (role && role.getFirstWarp() % 4 != 0))
+    reject(
+        "tensor memory is reached by whole warpgroups: give the launch or role 4, 8, ... warps, "
+        "from a multiple of 4");
+  const auto [rows, columns] = std::pair(matrix.shape[0], matrix.shape[1]);
+  const int size = size_of(matrix.dtype);
+  const DType like = size == 1 ? e4m3 : size == 2 ? f16 : tf32;
+  // As a product's result if the columns allow it, and else as its first factor.
+  const auto result = ir::tensor_memory_product(target(), like, warps, rows, columns, 32);
+  const ir::Digits digits =
+      size == cell_bytes && result
+          ? result->c_threads()
+          : ir::tensor_memory_product(target(), like, warps, rows, 8 * warps, 32)->a_threads();
+  return ir::make_layout(trace.builder.getContext(), digits, matrix.shape);
+}
+
+struct Formats {
+  std::string_view element, scale;
+  int group = 0;
+};
+
+Formats formats_of(BlockFormat format) {
+  constexpr std::string_view elements[] = {"e4m3", "e5m2", "e2m3", "e3m2", "e2m1", "e2m1"};
+  const bool nvidia = format == BlockFormat::nvfp4;
+  return {elements[static_cast<int>(format)], nvidia ? "ue4m3" : "ue8m0", nvidia ? 16 : 32};
+}
+
+void check_scales(const BlockScales& scales, const Shape& a, const TensorMemory& sums) {
+  const Formats formats = formats_of(scales.format);
+  const int64_t count = a[1] * (formats.element == "e2m1" ? 2 : 1) / formats.group;
+  if (a[0] % 128 != 0 || sums.shape[1] % 128 != 0 || count % 4 != 0)
+    reject("start_mma: with scales, M and N are multiples of 128, and K of {}", 4 * formats.group);
+  for (const auto& [matrix, rows] : {std::pair(scales.a, a[0]), std::pair(scales.b, sums.shape[1])})
+    if (matrix.shape != Shape{128, rows * count / 128} || matrix.dtype != u32)
+      reject("start_mma: the scales of {} rows take a u32[128,{}]", rows, rows * count / 128);
+  const Value &first = scales.a.first_column, &second = scales.b.first_column;
+  if (constant_of(first) ? constant_of(first) != constant_of(second)
+                         : tracing().get(first) != tracing().get(second))
+    reject("start_mma: a's and b's scales must be the same columns of their matrices");
+}
+
+void start(mlir::Value a, mlir::Value a_column, const Shape& left, DType type, const Tensor& b,
+           const TensorMemory& sums, const ProductOptions& options) {
+  Trace& trace = tracing();
+  const Shape right = tile_shape(b, "start_mma");
+  if (left.size() != 2 || right.size() != 2 || left[1] != right[0] ||
+      sums.shape != Shape{left[0], right[1] * (sums.pair ? 2 : 1)})
+    reject("start_mma: [{}] by [{}] does not give {}[{}]", fmt::join(left, ","),
+           fmt::join(right, ","), sums.pair ? "a pair's " : "", fmt::join(sums.shape, ","));
+  const bool integers = is_integer(type) && !options.scales;
+  if (integers)
+    require_feature(&Target::tensor_memory_integers, "integer products in tensor memory");
+  if (b.dtype() != type || sums.dtype != (integers ? i32 : f32) ||
+      (options.scales ? type != u8 : !tensor_memory_atom(target(), type, 128, 16, 4)))
+    reject("start_mma: tensor cores do not sum {} by {} in {}", name_of(type), name_of(b.dtype()),
+           name_of(sums.dtype));
+  if (left[1] * size_of(type) % 32 != 0 || right[1] % 8 != 0 || (sums.pair && right[1] > 128))
+    reject("start_mma: K must be a multiple of 32 bytes and N of 8, and a pair's N at most 256");
+  if (integers && sums.pair && sums.shape[1] % 32 != 0)
+    reject("start_mma: with integers, a pair's N must be a multiple of 32, not {}", sums.shape[1]);
+  llvm::SmallVector<mlir::Value> scales;
+  Formats formats{name_of(type)};
+  if (options.scales) {
+    check_scales(*options.scales, left, sums);
+    formats = formats_of(options.scales->format);
+    scales = trace.get(Values{options.scales->a.cells, options.scales->b.cells});
+  }
+  const mlir::Value window = select(b, "start_mma").window, column = first_cell(sums);
+  trace.emit<ir::CellsMmaOp>(a, window, trace.get(sums.cells), column, a_column,
+                             trace.get(as_condition(options.keep, "keep")), scales, formats.element,
+                             formats.element, formats.scale, formats.group);
+}
+
+void require_shared(const Tensor& factor) {
+  if (factor.state().is_global() || factor.state().is_indexed() || factor.state().peer.defined())
+    reject("start_mma: a factor must be in this block's shared memory");
+}
+
+}  // namespace
+
+TensorMemory TensorMemory::columns(const Operand& begin, int64_t count) const {
+  Trace::at(begin.where);
+  const std::optional<int64_t> known = constant_of(begin);
+  if (count < 1 || count * size_of(dtype) % 16 != 0 || known.value_or(0) < 0 ||
+      known.value_or(0) + count > shape[1])
+    reject("columns: {} of them, a multiple of 16 bytes, must lie within the {}", count, shape[1]);
+  const Value step = as_index(begin, "columns");
+  return {cells,
+          constant_of(first_column) == 0 ? step : first_column + step,
+          {shape[0], count},
+          dtype,
+          pair};
+}
+
+TensorMemory tensor_memory(const Shape& shape, DType type, TensorMemoryOptions options,
+                           Location where) {
+  Trace& trace = Trace::in_launch(where, "tensor memory");
+  require_feature(&Target::tensor_memory, "tensor memory");
+  if (shape.size() != 2 || shape[0] < 1 || shape[0] > 8192 ||
+      shape[0] % (options.pair ? 128 : 64) != 0 || shape[1] < 1 || shape[1] > 8192 ||
+      type == boolean || size_of(type) > cell_bytes || shape[1] * size_of(type) % 16 != 0)
+    reject(
+        "tensor_memory: {}[{}] is not a multiple of {} rows of 16 bytes or more, of numbers of up "
+        "to 32 bits",
+        name_of(type), fmt::join(shape, ","), options.pair ? 128 : 64);
+  if (options.pair && cluster_size() % 2 != 0)
+    reject("tensor_memory: a pair needs a cluster of an even size");
+  auto op = trace.emit<ir::CellsOp>(trace.builder.getType<ir::CellsType>(), options.name, shape[0],
+                                    shape[1] * size_of(type) / cell_bytes, options.pair, false,
+                                    mlir::IntegerAttr());
+  return {trace.wrap(op, boolean), cast(0, i32), shape, type, options.pair};
+}
+
+Value load(const TensorMemory& source, Location where) {
+  Trace& trace = Trace::in_launch(where, "load");
+  const ir::ThreadsAttr layout = layout_for(source);
+  const mlir::Value column = first_cell(source);
+  return trace.wrap(trace.emit<ir::CellsLoadOp>(trace.type_of(source.dtype, source.shape),
+                                                trace.get(source.cells), column, layout),
+                    source.dtype);
+}
+
+void store(const TensorMemory& destination, const Operand& value) {
+  Trace& trace = Trace::in_launch(value.where, "store");
+  const ir::ThreadsAttr layout = layout_for(destination);
+  const mlir::Value tile = trace.get(
+      broadcast_to(converted_safely(value, destination.dtype, "store"), destination.shape));
+  const mlir::Value column = first_cell(destination);
+  trace.emit<ir::CellsStoreOp>(tile, trace.get(destination.cells), column, layout);
+}
+
+void store_scales(const TensorMemory& destination, const Tensor& scales, Location where) {
+  Trace::in_launch(where, "store_scales");
+  const Shape shape = tile_shape(scales, "store_scales");
+  if (shape.size() != 2 || size_of(scales.dtype()) != 1 || shape[0] % 128 != 0 ||
+      shape[1] % 4 != 0 || destination.dtype != u32 ||
+      destination.shape != Shape{128, shape[0] * shape[1] / 128})
+    reject("store_scales: {} is not bytes [128 a, 4 b] for a u32[128, 4 a b]", to_string(scales));
+  // Every quarter of the lanes gets all rows: 32 to a column, and four scales to a cell.
+  const int64_t bands = shape[0] / 32;
+  const Value column = iota(destination.shape, 1);
+  const Value row = column % bands * 32 + iota(destination.shape, 0) % 32;
+  Value cells = zeros(destination.shape, u32);
+  for (int byte = 0; byte < 4; ++byte)
+    cells = cells | cast(gather(scales.view(u8), {row, column / bands * 4 + byte}), u32)
+                        << 8 * byte;
+  store(destination, cells);
+}
+
+void start_mma(const Tensor& a, const Tensor& b, const TensorMemory& sums,
+               const ProductOptions& options, Location where) {
+  Trace& trace = Trace::in_launch(where, "start_mma");
+  require_shared(a);
+  require_shared(b);
+  const mlir::Value window = select(a, "start_mma").window;
+  // A has no column in shared memory, so that operand gives the scales' instead.
+  const mlir::Value column =
+      options.scales ? first_cell(options.scales->a) : trace.get(cast(0, i32));
+  start(window, column, tile_shape(a, "start_mma"), a.dtype(), b, sums, options);
+}
+
+void start_mma(const TensorMemory& a, const Tensor& b, const TensorMemory& sums,
+               const ProductOptions& options, Location where) {
+  Trace& trace = Trace::in_launch(where, "start_mma");
+  require_shared(b);
+  if (options.scales) reject("start_mma: block-scaled factors must be in shared memory");
+  start(trace.get(a.cells), first_cell(a), a.shape, a.dtype, b, sums, options);
+}
+
+void arrive_after_products(const Barrier& barrier, const Value& blocks, Location where) {
+  Trace& trace = Trace::in_launch(where, "arrive_after_products");
+  require_feature(&Target::tensor_memory, "tensor memory");
+  const mlir::Value index = trace.get(cast(as_index(barrier.index(), "a barrier's index"), i32));
+  const mlir::Value mask =
+      blocks.defined() ? trace.get(cast(as_index(blocks, "blocks"), i32)) : nullptr;
+  trace.emit<ir::CommitOp>(trace.get(barrier.group()), index, mask);
+}
+
+}  // namespace kiln

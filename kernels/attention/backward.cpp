@@ -1,0 +1,197 @@
+#include "dsl/slope.h"
+#include "kernels/attention/gradients.h"
+#include "kernels/common.h"
+#include "kernels/families.h"
+
+namespace kiln::kernels {
+
+using namespace detail;
+
+Backward::Backward(const Problem& problem, const Tensor& given, bool deterministic)
+    : p(problem), grad(given), type(given.dtype()) {
+  const int64_t size = std::max(p.key_size, p.value_size), bytes = size * size_of(type);
+  warpgroups = p.suits_warpgroups() && has_aligned_rows(grad);
+  if (warpgroups) {
+    rows = size <= 64 && !p.options.score ? 128 : 64;
+    // A slope takes as many registers as the weights.
+    keys = size <= (p.options.score_slope ? 64 : 128) ? 128 : 64;
+  } else {
+    rows = bytes <= 256 ? 32 : 16;
+    keys = bytes <= 256 ? 64 : bytes <= 512 ? 32 : 16;
+  }
+  // With fewer keys in a block, adding would swamp L2.
+  adds = keys == 128 && !deterministic && p.key_size % 64 == 0;
+  tiles = p.tile_count(p.q, rows);
+  statistics = workspace({p.q.dim(0), p.q.dim(1), tiles, 3, rows}, f32);
+  refined = workspace({}, i32, {.zeroed = true});
+  if (adds) sums = workspace({p.q.dim(0), p.q.dim(1), tiles * sum_lines(), 128}, f32);
+}
+
+Value Backward::as_lines(const Value& sums) {
+  return reshape(permute(reshape(sums, {4, 2, 8, -1, 4, 2}), {3, 0, 2, 4, 1, 5}), {-1, 128});
+}
+
+Value Backward::from_lines(const Value& lines) const {
+  const Value digits = reshape(lines, {rows / 64, -1, 4, 8, 4, 2, 2});
+  return reshape(permute(digits, {0, 2, 5, 3, 1, 4, 6}), {rows, -1});
+}
+
+Value Backward::first_tile(const Sequence& sequence) const {
+  return p.is_packed() ? sequence.first_query / rows + sequence.index : 0;
+}
+
+Tensor Backward::own_sums() const {
+  return sums.tile({sum_lines(), 128}, {block(2), block(1), block(), 0});
+}
+
+Value Backward::below_tops(const Value& logits, const Value& is_refined,
+                           const std::function<Value()>& tops) {
+  Var result = logits;
+  for (auto _ : when(is_refined)) result = minimum(subtract(logits, tops(), {}), 0);
+  return result;
+}
+
+Value Backward::weights(const Value& logits, const Value& level) const {
+  return exp2(logits * log2_scale(p.options) - level, math_for(type));
+}
+
+Value Backward::gains(const Scoring& scoring, const Value& products, const Value& query,
+                      const Value& key, const Value& weights) const {
+  if (!p.options.score) return weights;
+  const Value scores = multiply(products, *p.options.scale, {});
+  const ScorePlace place = scoring.place(query, key);
+  if (p.options.score_slope) return weights * p.options.score_slope(scores, place);
+  require(has_unit_slope(p.options.score(scores, place), scores),
+          "a score that does more than add biases and mask needs a score_slope, its derivative");
+  return weights;
+}
+
+QueryTile::QueryTile(const Problem& p, const Value& batch, const Value& head, const Value& tile,
+                     int64_t rows)
+    : problem(p), scoring{p.options, {}, head}, count(rows) {
+  const auto [index, row] = p.locate(p.options.query_starts, batch, tile, count);
+  scoring.sequence = p.sequence(index);
+  first = row;
+}
+
+Tensor QueryTile::of(const Tensor& x, int64_t width) const {
+  return problem.queries_of(x, scoring.sequence, scoring.head, first, {count, width});
+}
+
+Value QueryTile::fetch(const Tensor& x, const Value& j, const Shape& shape) const {
+  return load(
+      problem.keys_of(x, scoring.sequence, problem.key_head(scoring.head), j * shape[0], shape));
+}
+
+TileRange QueryTile::key_tiles(int64_t width) const {
+  const auto [begin, end] = scoring.key_tiles(first, count, width);
+  return {begin, where(first < scoring.sequence.queries, end, begin)};
+}
+
+namespace {
+
+void convert_sums(const Backward& pass, const Tensor& dq) {
+  const Problem& p = pass.p;
+  launch({.grid = {pass.tiles, p.q.dim(1), p.q.dim(0)}, .warps = 8}, [&] {
+    const Value lines = cast(load(pass.own_sums()) * *p.options.scale, pass.type);
+    store(QueryTile(p, block(2), block(1), block(), pass.rows).of(dq, p.key_size),
+          pass.from_lines(lines));
+  });
+}
+
+void find_query_gradients(const Backward& pass, const Tensor& dq) {
+  const Problem& p = pass.p;
+  const int64_t size = std::max(p.key_size, p.value_size);
+  const int64_t m = pass.warpgroups ? 128 : pass.keys;
+  const int64_t n = pass.warpgroups ? (size <= 128 ? 64 : 32) : 16;
+  const Grid grid{p.tile_count(p.q, m), p.q.dim(1), p.q.dim(0)};
+  launch({.grid = grid, .warps = pass.warpgroups ? 8 : 4}, [&] {
+    const QueryTile rows(p, block(2), block(1), block_count() - 1 - block(), m);
+    const Scoring& scoring = rows.scoring;
+    const Value is_refined = pass.is_refined();
+    const Value row = rows.first + iota({m, 1}, 0);
+    const auto statistic = [&](int which) {
+      const Value tile = pass.first_tile(scoring.sequence) + row / pass.rows;
+      return gather(pass.statistics, {block(2), block(1), tile, which, row % pass.rows});
+    };
+    const Value level = statistic(0), mean = statistic(1), top = statistic(2);
+    const Value q = load(rows.of(p.q, p.key_size)), grad = load(rows.of(pass.grad, p.value_size));
+    Var sums = zeros({m, p.key_size}, f32);
+    const auto [first, end] = rows.key_tiles(n);
+    for (Value j : range(first, end)) {
+      const Value query = rows.first + iota({m, n}, 0), key = j * n + iota({m, n}, 1);
+      const Value k = rows.fetch(p.k, j, {n, p.key_size}), products = mma(q, transpose(k));
+      const Value logits = Backward::below_tops(scoring.logits(products, query, key), is_refined,
+                                                [&] { return top; });
+      const Value weights = pass.weights(
+          scoring.masked(logits, query, key, scoring.misses_any(rows.first, m, j * n, n)), level);
+      const Value gains = pass.gains(scoring, products, query, key, weights);
+      const Value slopes = mma(grad, transpose(rows.fetch(p.v, j, {n, p.value_size})));
+      sums = mma(cast(gains * (slopes - mean), pass.type), k, sums);
+    }
+    store(rows.of(dq, p.key_size), cast(sums * *p.options.scale, pass.type));
+  });
+}
+
+using Optional = std::optional<Tensor>;
+
+void library_backward(Tensor grad, Tensor q, Tensor k, Tensor v, Tensor out, Tensor lse,
+                      bool causal, bool align_end, std::optional<double> scale,
+                      std::optional<int64_t> window, std::optional<double> softcap, Optional alibi,
+                      Optional query_starts, Optional key_starts, bool deterministic) {
+  const AttentionOptions options{causal, align_end, scale, window,       {},
+                                 {},     {},        {},    query_starts, key_starts};
+  attention_backward(grad, q, k, v, out, lse, with_biases(options, q, softcap, alibi),
+                     deterministic);
+}
+
+}  // namespace
+
+void attention_backward(const Tensor& grad, const Tensor& q, const Tensor& k, const Tensor& v,
+                        const Tensor& out, const Tensor& lse, const AttentionOptions& options,
+                        bool deterministic) {
+  const Problem p(q, k, v, options);
+  require(q.dtype() != e4m3, "there is no backward pass for fp8");
+  require(grad.dtype() == q.dtype() && out.dtype() == q.dtype(), "grad and out must have q's type");
+  Values shape = q.shape();
+  shape.back() = v.dim(-1);
+  require_shape(out, shape, "out must have the shape of attention's result");
+  require_shape(grad, shape, "grad must have the shape of out");
+  shape.pop_back();
+  require(lse.dtype() == f32, "lse must be f32");
+  require_shape(lse, shape, "lse must have one element for each row of out");
+  const Tensor dq = output(q.shape(), q.dtype());
+  const Tensor dk = output(k.shape(), q.dtype());
+  const Tensor dv = output(v.shape(), q.dtype());
+  p.declare_work(5, 2);
+  const Backward pass(p, p.unpacked(grad), deterministic);
+  p.check_starts_and_fill({{p.unpacked(dq)}}, {{p.unpacked(dk)}, {p.unpacked(dv)}});
+  prepare_statistics(pass, p.unpacked(out), p.unpacked(lse));
+  find_key_gradients(pass, p.unpacked(dk), p.unpacked(dv));
+  if (pass.adds) {
+    convert_sums(pass, p.unpacked(dq));
+  } else {
+    find_query_gradients(pass, p.unpacked(dq));
+  }
+}
+
+void add_attention_backward_kernels(std::vector<Kernel>& library) {
+  library.push_back(define("attention_backward", library_backward,
+                           {"grad",
+                            "q",
+                            "k",
+                            "v",
+                            "out",
+                            "lse",
+                            {"causal", false},
+                            {"align_end", false},
+                            "scale",
+                            "window",
+                            "softcap",
+                            "alibi",
+                            "query_starts",
+                            "key_starts",
+                            {"deterministic", false}}));
+}
+
+}  // namespace kiln::kernels

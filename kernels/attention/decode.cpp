@@ -1,0 +1,82 @@
+#include "kernels/attention/paged.h"
+#include "kernels/common.h"
+#include "kernels/families.h"
+
+namespace kiln::kernels {
+
+using namespace detail;
+
+void detail::decode_by_tiles(Paged& paged, const Tensor& k, const std::optional<Tensor>& v,
+                             int64_t value_size) {
+  const DType type = k.dtype();
+  const int64_t size = cdiv(specialize(k.dim(3)), 32) * 32, width = cdiv(value_size, 32) * 32;
+  const bool is_wide = type == f32 || size > 256;
+  // Reading the cache takes longer than wgmma does, even with most of its 64 rows idle.
+  const int64_t rows = is_wide || (!target().wgmma && choose(paged.row_count() <= 32)) ? 16 : 64;
+  const int64_t key_bytes = (size + (v ? width : 0)) * size_of(type);
+  const int64_t keys = key_bytes <= 512 && !is_wide ? 64 : key_bytes <= 1024 ? 32 : 16;
+  const int64_t others =
+      rows * size * size_of(type) + (target().wgmma && !is_wide ? 1024 : 20 * 1024);
+  const auto occupancy = static_cast<int>(
+      tunable("occupancy", {1, 2}, target().wgmma && !is_wide && width <= 128 ? 2 : 1));
+  const auto stages = static_cast<int>(
+      tunable("stages", {2, 3, 4, 5},
+              std::clamp<int64_t>((target().shared_bytes / occupancy - others) / (keys * key_bytes),
+                                  1, 4)));
+  const bool by_tma = target().tma && has_aligned_rows(k) && has_aligned_rows(v.value_or(k));
+  const auto waves = static_cast<int>(tunable("waves", {2, 1, 4}));
+
+  paged.run({rows, keys, occupancy, waves}, [&](const Paged::Share& share) {
+    std::vector<Tensor> buffers{shared({keys, size}, type, "k")};
+    if (v) buffers.push_back(shared({keys, width}, type, "v"));
+    const Pipeline cache = pipeline(stages, buffers);
+    role({.name = "consumer"}, [&] {
+      const Value q = load(paged.queries(size));
+      OnlineSoftmax softmax = paged.start_softmax(share, 1);
+      Var out = zeros({rows, width}, f32);
+      for (Value j : range(share.first, share.end)) {
+        const Stage stage = cache.consume();
+        const Tensor values = v ? stage[1] : stage[0].tile({keys, width}, {0, 0});
+        const Value logits = paged.logits(share, mma(q, stage[0].transpose()), j);
+        out *= softmax.make_room_for(logits);
+        paged.clear_unused(share, j, {values});
+        out = mma(cast(softmax.weigh(logits), type), values, out);
+        stage.release();
+      }
+      paged.finish(out, softmax, 0);
+    });
+    role({.warps = by_tma ? 1 : 4, .name = "producer"}, [&] {
+      for (Value j : range(share.first, share.end)) {
+        const Stage stage = cache.produce();
+        paged.fetch(share, k, j, 0, stage[0]);
+        if (v) paged.fetch(share, *v, j, 0, stage[1]);
+      }
+    });
+  });
+}
+
+namespace {
+
+void attention_decode(Tensor q, Tensor k, Tensor v, Tensor page_table, Tensor lengths,
+                      std::optional<double> scale, std::optional<int64_t> window,
+                      std::optional<double> softcap, std::optional<Tensor> alibi,
+                      std::optional<Tensor> sinks) {
+  require(k.rank() == 4 && v.rank() == 4, "k and v must be [pages, heads, page size, size]");
+  require_shape(v, {k.dim(0), k.dim(1), k.dim(2), v.dim(3)}, "the pages of k and v differ");
+  require(k.dtype() == v.dtype(), "k and v must have one type");
+  require(minimum(k.dim(3), v.dim(3)) >= 1 && maximum(k.dim(3), v.dim(3)) <= 256,
+          "a head size must be from 1 to 256");
+  Paged paged(q, k, v.dim(3), page_table, lengths,
+              with_biases({.scale = scale, .window = window, .sinks = sinks}, q, softcap, alibi));
+  decode_by_tiles(paged, k, v, specialize(v.dim(3)));
+}
+
+}  // namespace
+
+void add_decode_kernels(std::vector<Kernel>& library) {
+  library.push_back(define(
+      "attention_decode", attention_decode,
+      {"q", "k", "v", "page_table", "lengths", "scale", "window", "softcap", "alibi", "sinks"}));
+}
+
+}  // namespace kiln::kernels

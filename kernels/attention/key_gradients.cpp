@@ -1,0 +1,255 @@
+// Scores are computed transposed, so that weights and their gradients are left factors, in
+// registers. Three schedules share the keys and the work out among a block's warps.
+
+#include "kernels/attention/gradients.h"
+
+namespace kiln::kernels::detail {
+namespace {
+
+/// One tile of queries, as it arrives.
+struct Step {
+  Tensor q() const { return stage[0]; }
+  Tensor grad() const { return stage[1]; }
+  Value level() const { return statistic(0); }
+  Value mean() const { return statistic(1); }
+  Value top() const { return statistic(2); }
+  Value statistic(int which) const { return load(stage[2].tile({1, rows}, {which, 0})); }
+
+  Stage stage;
+  const Scoring& scoring;
+  Value index;
+  int64_t rows;
+};
+
+/// A block's keys and values, and the role that feeds it queries.
+class KeyBlock {
+ public:
+  KeyBlock(const Backward& pass, int stages)
+      : k(shared({pass.keys, pass.p.key_size}, pass.type, "k")),
+        v(shared({pass.keys, pass.p.value_size}, pass.type, "v")),
+        pass_(pass),
+        p_(pass.p),
+        loaded_(1, 2, "k and v"),
+        qs_(pipeline(stages, {shared({pass.rows, p_.key_size}, pass.type, "q"),
+                              shared({pass.rows, p_.value_size}, pass.type, "grad"),
+                              shared({3, pass.rows}, f32, "statistics")})) {
+    const auto [index, key] = p_.locate(p_.options.key_starts, block(2), block(), pass.keys);
+    at_ = p_.sequence(index);
+    first_key_ = key;
+    is_refined_ = pass.is_refined();
+    first_tile_ = pass.first_tile(at_);
+  }
+
+  void add_producer() const {
+    role({.registers = pass_.warpgroups ? 24 : 0, .name = "producer"}, [&] {
+      copy(p_.keys_of(p_.k, at_, block(1), first_key_, {pass_.keys, p_.key_size}), k, loaded_[0]);
+      copy(p_.keys_of(p_.v, at_, block(1), first_key_, {pass_.keys, p_.value_size}), v, loaded_[0]);
+      for_each_tile([&](const Scoring& scoring, const Value& i) {
+        const auto rows_of = [&](const Tensor& x, int64_t width) {
+          return p_.queries_of(x, at_, scoring.head, i * pass_.rows, {pass_.rows, width});
+        };
+        const Stage stage = qs_.produce();
+        copy(rows_of(p_.q, p_.key_size), stage[0]);
+        copy(rows_of(pass_.grad, p_.value_size), stage[1]);
+        copy(pass_.statistics.tile({3, pass_.rows},
+                                   {at_.batch, scoring.head, first_tile_ + i, 0, 0}),
+             stage[2]);
+      });
+    });
+  }
+
+  void for_each_step(const std::function<void(const Step&)>& body) const {
+    loaded_[0].wait(0);
+    for_each_tile([&](const Scoring& scoring, const Value& i) {
+      const Step step{qs_.consume(), scoring, i, pass_.rows};
+      body(step);
+      step.stage.release();
+    });
+  }
+
+  /// The weights and their gains, for the block's keys from `offset` on.
+  std::pair<Value, Value> weigh(const Step& step, const Value& products,
+                                const Value& offset = 0) const {
+    const Shape shape = products.shape();
+    const Value first = step.index * step.rows, query = first + iota(shape, 1);
+    const Value key = first_key_ + offset + iota(shape, 0);
+    const Value at_edge = step.scoring.misses_any(first, step.rows, first_key_ + offset, shape[0]);
+    const Value level = step.level();
+    const Value logits = Backward::below_tops(step.scoring.logits(products, query, key),
+                                              is_refined_, [&] { return step.top(); });
+    const Value weights = pass_.weights(step.scoring.masked(logits, query, key, at_edge), level);
+    return {weights, pass_.gains(step.scoring, products, query, key, weights)};
+  }
+
+  /// Half of the sums of a tile of queries.
+  Tensor sums_of(const Value& head, const Value& tile, const Value& half) const {
+    return pass_.sums.tile({pass_.sum_lines() / 2, 128},
+                           {at_.batch, head, 2 * (first_tile_ + tile) + half, 0});
+  }
+
+  void store_gradient(const Tensor& to, const Value& sums, const Tensor& staging,
+                      const Value& offset = 0) const {
+    store(staging, cast(sums, pass_.type));
+    copy(staging, p_.keys_of(to, at_, block(1), first_key_ + offset, sums.shape()));
+  }
+
+  const Tensor k, v;
+
+ private:
+  void for_each_tile(const std::function<void(const Scoring&, const Value&)>& body) const {
+    const Value group = p_.q.dim(1) / maximum(p_.k.dim(1), 1);
+    for (Value head : range(block(1) * group, (block(1) + 1) * group)) {
+      const Scoring scoring{p_.options, at_, head};
+      const auto [begin, end] = scoring.query_tiles(first_key_, pass_.keys, pass_.rows);
+      for (Value i : range(begin, end)) body(scoring, i);
+    }
+  }
+
+  const Backward& pass_;
+  const Problem& p_;
+  Barriers loaded_;
+  Pipeline qs_;
+  Sequence at_;
+  Value first_key_, first_tile_, is_refined_;
+};
+
+/// For every target and type.
+void all_together(const Backward& pass, const Tensor& dk, const Tensor& dv) {
+  const KeyBlock own(pass, pass.type == f32 ? 1 : 2);
+  own.add_producer();
+  role({.name = "consumer"}, [&] {
+    Var key_sums = zeros({pass.keys, pass.p.key_size}, f32);
+    Var value_sums = zeros({pass.keys, pass.p.value_size}, f32);
+    // Where warps share a row, a factor has to go through shared memory.
+    const auto factor = [&](const Value& x) -> Factor {
+      if (pass.keys == 64 && pass.type != f32) return cast(x, pass.type);
+      const Tensor held = shared(x.shape(), pass.type, "factor");
+      store(held, cast(x, pass.type));
+      return held;
+    };
+    own.for_each_step([&](const Step& step) {
+      const auto [weights, gains] = own.weigh(step, mma(own.k, step.q().transpose()));
+      const Value slopes = mma(own.v, step.grad().transpose());
+      const Factor gradients = factor(gains * (slopes - step.mean()));
+      value_sums = mma(factor(weights), step.grad(), value_sums);
+      key_sums = mma(gradients, step.q(), key_sums);
+    });
+    own.store_gradient(dv, value_sums, own.v);
+    own.store_gradient(dk, key_sums * *pass.p.options.scale, own.k);
+  });
+}
+
+/// Two warpgroups have 64 keys each. Each computes half of the gradient of q, from both halves of
+/// the scores'. It does so one step late, so that the two can run out of step, with one's softmax
+/// beside the other's products. A step of zeros comes before the first.
+void split_by_keys(const Backward& pass, const Tensor& dk, const Tensor& dv) {
+  const int64_t d = pass.p.key_size, e = pass.p.value_size, rows = pass.rows;
+  const bool is_cramped = rows == 128 || pass.p.options.score;
+  const KeyBlock own(pass, rows == 128 ? 2 : 3);
+  const std::optional<Pipeline> handed =
+      pass.adds ? std::optional(pipeline(2, {shared({128, rows}, pass.type, "score gradients")}))
+                : std::nullopt;
+  const Barriers done(1, 8, "done with k");
+  own.add_producer();
+  role({.registers = 240, .copies = 2, .name = "consumer"}, [&] {
+    const Value me = role_copy();
+    const Tensor k = own.k.tile({64, d}, {me, 0}), v = own.v.tile({64, e}, {me, 0});
+    const Tensor staged = pass.adds ? shared({pass.sum_lines() / 2, 128}, f32, "sums") : Tensor();
+    Var key_sums = zeros({64, d}, f32), value_sums = zeros({64, e}, f32);
+    Var adding = nothing_pending(), old_head = pass.p.q.dim(1), old_tile = 0;
+    const auto hand_over = [&](const Value& gradients) {
+      const Stage slot = handed->produce();
+      store(slot[0].tile({64, rows}, {me, 0}), gradients);
+      slot.commit();
+    };
+    const auto start_query_sums = [&] {
+      const Stage slot = handed->consume();
+      const Value pending =
+          rows == 128 ? mma_async(slot[0].tile({128, 64}, {0, me}).transpose(), own.k, 0)
+                      : mma_async(slot[0].transpose(), own.k.tile({128, d / 2}, {0, me}), 0);
+      slot.release_after(pending);
+      return pending;
+    };
+    const auto add_query_sums = [&](const Value& pending) {
+      const Value lines = Backward::as_lines(wait(pending));
+      wait(adding);
+      store(staged, lines);
+      adding = copy(staged, own.sums_of(old_head, old_tile, me), {.add = true});
+    };
+    if (pass.adds) hand_over(zeros({64, rows}, pass.type));
+    own.for_each_step([&](const Step& step) {
+      const Value pending_products = mma_async(k, step.q().transpose(), 0);
+      const Value pending_slopes = mma_async(v, step.grad().transpose(), 0);
+      const auto [exact, gains] = own.weigh(step, wait(pending_products), me * 64);
+      const Value slopes = wait(pending_slopes);
+      const Value gradients = cast(gains * (slopes - step.mean()), pass.type);
+      const Value weights = cast(exact, pass.type);
+      // Handing over beside the products is faster, where there are registers for it.
+      if (pass.adds && is_cramped) hand_over(gradients);
+      const Value query_sums = pass.adds ? start_query_sums() : Value();
+      value_sums = mma_async(weights, step.grad(), value_sums);
+      key_sums = mma_async(gradients, step.q(), key_sums);
+      if (pass.adds && !is_cramped) hand_over(gradients);
+      if (pass.adds) add_query_sums(query_sums);
+      old_head = step.scoring.head, old_tile = step.index;
+      key_sums = wait(key_sums);
+      value_sums = wait(value_sums);
+    });
+    const Value last = pass.adds ? start_query_sums() : Value();
+    own.store_gradient(dv, value_sums, v, me * 64);
+    if (pass.adds) add_query_sums(last);
+    done[0].arrive();
+    done[0].wait(0);
+    own.store_gradient(dk, key_sums * *pass.p.options.scale, k, me * 64);
+  });
+}
+
+/// With wide heads, one gradient of 64 keys fills a warpgroup's registers. So one warpgroup finds
+/// the weights and the gradient of v, and hands the gains to another, which finds that of k.
+void split_by_gradient(const Backward& pass, const Tensor& dk, const Tensor& dv) {
+  const int64_t d = pass.p.key_size;
+  const KeyBlock own(pass, 2);
+  const Pipeline handed = pipeline(1, {shared({32, 128}, f32, "gains")});
+  const Barriers done(1, 8, "done with k");
+  own.add_producer();
+  role({.registers = 240, .name = "values"}, [&] {
+    Var sums = zeros({64, pass.p.value_size}, f32);
+    own.for_each_step([&](const Step& step) {
+      const auto [weights, gains] = own.weigh(step, mma(own.k, step.q().transpose()));
+      const Stage slot = handed.produce();
+      store(slot[0], Backward::as_lines(gains));
+      slot.commit();
+      sums = mma(cast(weights, pass.type), step.grad(), sums);
+    });
+    done[0].arrive();
+    done[0].wait(0);
+    own.store_gradient(dv, sums, own.v);
+  });
+  role({.registers = 240, .name = "keys"}, [&] {
+    Var sums = zeros({64, d}, f32);
+    own.for_each_step([&](const Step& step) {
+      const Value slopes = mma(own.v, step.grad().transpose());
+      const Stage slot = handed.consume();
+      const Value gains = pass.from_lines(load(slot[0]));
+      slot.release();
+      const Value gradients = cast(gains * (slopes - step.mean()), pass.type);
+      sums = mma(gradients, step.q(), sums);
+    });
+    done[0].arrive();
+    done[0].wait(0);
+    own.store_gradient(dk, sums * *pass.p.options.scale, own.k);
+  });
+}
+
+}  // namespace
+
+void find_key_gradients(const Backward& pass, const Tensor& dk, const Tensor& dv) {
+  const Tensor& k = pass.p.k;
+  const auto schedule = !pass.warpgroups   ? all_together
+                        : pass.keys == 128 ? split_by_keys
+                                           : split_by_gradient;
+  launch({.grid = {pass.p.tile_count(k, pass.keys), k.dim(1), k.dim(0)}},
+         [&] { schedule(pass, dk, dv); });
+}
+
+}  // namespace kiln::kernels::detail

@@ -1,0 +1,99 @@
+#include "kernels/families.h"
+#include "kernels/gemm/paired.h"
+#include "kernels/map.h"
+
+namespace kiln::kernels {
+namespace {
+
+BlockFormat format_of(DType elements, DType scales, int fp6_exponent_bits) {
+  using enum BlockFormat;
+  require(elements == e4m3 || elements == e5m2 || elements == u8,
+          "a and b must be e4m3, e5m2, or u8 that holds fp4 or fp6");
+  require(fp6_exponent_bits == 0 ||
+              (elements == u8 && (fp6_exponent_bits == 2 || fp6_exponent_bits == 3)),
+          "fp6_exponent_bits must be 2 or 3 for u8 that holds fp6, and else 0");
+  require(scales == u8 || (scales == e4m3 && elements == u8 && fp6_exponent_bits == 0),
+          "the scales must be u8 exponents, or e4m3 for fp4");
+  if (elements != u8) return elements == e4m3 ? mxfp8_e4m3 : mxfp8_e5m2;
+  if (fp6_exponent_bits != 0) return fp6_exponent_bits == 2 ? mxfp6_e2m3 : mxfp6_e3m2;
+  return scales == u8 ? mxfp4 : nvfp4;
+}
+
+/// A factor's bytes, copied unless asynchronous copies can read them along K.
+Tensor readable_bytes(const Tensor& factor) {
+  Tensor bytes = factor.view(u8);
+  if (bytes.is_contiguous(1) && suits_async_copies(bytes)) return bytes;
+  const Tensor copied = aligned_workspace(bytes.shape(), u8);
+  map_elements({bytes}, {copied}, [](const Values& same) { return same; });
+  return copied;
+}
+
+Tensor matmul_mx(Tensor a, Tensor a_scales, Tensor b, Tensor b_scales, DType to,
+                 int fp6_exponent_bits) {
+  require(a.rank() == 2 && b.rank() == 2 && a_scales.rank() == 2 && b_scales.rank() == 2,
+          "a, b and their scales must be matrices");
+  require(a.dtype() == b.dtype() && a_scales.dtype() == b_scales.dtype(),
+          "a and b must have one format");
+  require(a.dim(1) == b.dim(1), "a is [M,K] and b is [N,K], but their K differ");
+  const BlockFormat format = format_of(a.dtype(), a_scales.dtype(), fp6_exponent_bits);
+  constexpr int64_t side = 128;
+  const int group_bytes = 16 * scale_group(format) / elements_in_16_bytes(format);
+  for (const auto& [factor, scales] : {std::tie(a, a_scales), std::tie(b, b_scales)})
+    require(scales.dim(0) == factor.dim(0) && scales.dim(1) == cdiv(factor.dim(1), group_bytes),
+            "each row needs a scale for each 32 elements, or for each 16 with e4m3 scales");
+  const Tensor c = output({a.dim(0), b.dim(0)}, to);
+  work(cast(c.numel(), i64) * a.dim(1) * (elements_in_16_bytes(format) / 8), 0);
+  a = readable_bytes(a);
+  b = readable_bytes(b);
+  if (suits_paired_products(e4m3, c.dim(0))) {
+    paired_gemm(
+        a.expand_dims(0), b.transpose().expand_dims(0),
+        [&](const Value& sums, const ProductTile& tile) {
+          store(tile.of(c.expand_dims(0)), cast(sums, to));
+        },
+        FactorScales{format, a_scales.view(u8), b_scales.view(u8)});
+    return c;
+  }
+  const Value rows = cdiv(c.dim(0), side), columns = cdiv(c.dim(1), side),
+              steps = cdiv(a.dim(1), side);
+  launch({.grid = rows * columns}, [&] {
+    const Pipeline ab = pipeline(target().tensor_memory ? 5 : 2,
+                                 {shared({side, side}, u8, "a"), shared({side, side}, u8, "b")});
+    const BlockQueue tiles(9);
+    role({.warps = 8, .name = "consumer"}, [&] {
+      tiles.for_each([&](const Value& tile) {
+        const auto [i, j] = banded_tile(tile, rows, columns);
+        ScaledSum sum({side, side}, format);
+        for (Value k : range(steps)) {
+          const Stage s = ab.consume();
+          sum.add(s[0], a_scales.view(u8).tile({side, side / group_bytes}, {i, k}), s[1],
+                  b_scales.view(u8).tile({side, side / group_bytes}, {j, k}));
+          s.release();
+        }
+        store(c.tile({side, side}, {i, j}), cast(sum.result(), to));
+      });
+    });
+    role({.warps = 1, .name = "producer"}, [&] {
+      tiles.for_each([&](const Value& tile) {
+        const auto [i, j] = banded_tile(tile, rows, columns);
+        for (Value k : range(steps)) {
+          const Stage s = ab.produce();
+          copy(a.tile({side, side}, {i, k}), s[0]);
+          copy(b.tile({side, side}, {j, k}), s[1]);
+        }
+      });
+    });
+    tiles.add_role();
+  });
+  return c;
+}
+
+}  // namespace
+
+void add_block_scaled_kernels(std::vector<Kernel>& library) {
+  library.push_back(
+      define("matmul_mx", matmul_mx,
+             {"a", "a_scales", "b", "b_scales", {"to", bf16}, {"fp6_exponent_bits", 0}}));
+}
+
+}  // namespace kiln::kernels

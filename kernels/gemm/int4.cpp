@@ -1,0 +1,127 @@
+#include <bit>
+
+#include "kernels/common.h"
+#include "kernels/families.h"
+#include "kernels/gemm/blocking.h"
+
+namespace kiln::kernels {
+namespace {
+
+void require_group_size(int size) {
+  require(size == 32 || size == 64 || size == 128 || size == 256,
+          "group_size must be 32, 64, 128 or 256");
+}
+
+Value words_for(const Value& depth) { return cdiv(depth, 32) * 4; }
+
+/// Whether to share out the steps along K too, which costs a second launch. A tile takes about a
+/// cycle for each 32 weights, and a little more when it has an SM to itself.
+bool should_split(int64_t rows, const Value& tiles, const Value& depth) {
+  constexpr int second_launch = 4500;
+  const Value tile = cast(depth, i64) * rows / 32;
+  const Value uneven = maximum(cdiv(tiles, typical_sms) * tile, tile * 7 / 6);
+  return tunable("split", {0, 1}, choose(uneven > tiles * tile / typical_sms + second_launch)) == 1;
+}
+
+/// Tiles of the transposed result: the weights are the first factor, which may be in registers.
+Tiling int4_tiling(const Value& tokens, const Value& outputs, const Value& depth, int group_size) {
+  // Warps that sit side by side each unpack a whole group, which must fit in their registers.
+  const int64_t widest = target().wgmma ? 128 : group_size > 128 ? 32 : 64;
+  const int64_t n = std::bit_ceil<uint64_t>(std::max<int64_t>(8, choose_extent(tokens, widest)));
+  const int64_t m = tunable("rows", {64, 128}, n > (target().wgmma ? 16 : 32) ? 128 : 64);
+  const Value tiles = cdiv(outputs, m) * cdiv(tokens, n);
+  Tiling t{.m = m,
+           .n = n,
+           .k = n > 32 ? 128 : 256,
+           .warps = static_cast<int>(m / 16),
+           .split = should_split(m, tiles, depth),
+           .transposed = true};
+  // With no second block on its SM to hide its waits, a tile takes longer steps.
+  if (n <= 16 && target().wgmma && !t.split && choose(tiles <= typical_sms)) t.k = 512;
+  t.k = std::max<int64_t>(t.k, group_size);
+  return t;
+}
+
+/// x[M,K] times the transpose of the weight [N,K] that `quantize_int4` packed. The integers are
+/// exact as 16-bit floats, so a group's scale is applied to its sums and not to each weight.
+Tensor int4_matmul(Tensor x, Tensor packed, Tensor scales, std::optional<Tensor> zeros_given,
+                   int group_size) {
+  require(x.rank() == 2 && is_half(x.dtype()), "x must be a matrix of f16 or bf16");
+  require_group_size(group_size);
+  require(packed.rank() == 2 && packed.dtype() == i32, "packed must be a matrix of i32");
+  require(packed.dim(1) == words_for(x.dim(1)), "packed must have 4 words for each 32 of K");
+  const Values groups{cdiv(x.dim(1), group_size), packed.dim(0)};
+  require_shape(scales, groups, "scales must be [K / group_size, N], rounded up");
+  require(is_half(scales.dtype()) || scales.dtype() == f32, "scales must be f16, bf16 or f32");
+  if (zeros_given) require_shape(*zeros_given, groups, "zeros must have the shape of scales");
+  require(!zeros_given || zeros_given->dtype() == u8, "zeros must be u8");
+  const Tensor y = output({x.dim(0), packed.dim(0)}, x.dtype());
+  work(2 * cast(y.numel(), i64) * x.dim(1),
+       4 * cast(packed.numel(), i64) + 2 * (cast(x.numel(), i64) + y.numel() + scales.numel()));
+
+  x = aligned(x);
+  const Tiling t = int4_tiling(x.dim(0), y.dim(1), x.dim(1), group_size);
+  const int64_t parts = t.k / group_size;
+  const AccessOptions weights{.cache = t.n <= 32 ? Cache::streaming : Cache::standard};
+  const TileScheduler tiles(t, 1, y.dim(0), y.dim(1), x.dim(1), f32,
+                            [&](const Value& sums, const ProductTile& tile) {
+                              store(tile.of(y.expand_dims(0)), cast(sums, y.dtype()));
+                            });
+  const auto step = [&](const Value& i, const Value& j, const Value& k, Var& acc) {
+    const auto by_group = [&](const Tensor& table) {
+      return split(load(table.transpose().tile({t.m, parts}, {i, k})), 1, parts);
+    };
+    const Values words = split(load(packed.tile({t.m, t.k / 8}, {i, k}), weights), 1, parts);
+    const Values inputs = split(load(x.transpose().tile({t.k, t.n}, {k, j})), 0, parts);
+    const Values scale = by_group(scales);
+    const Values zero = zeros_given ? by_group(*zeros_given) : Values(parts, 8);
+    for (int64_t p = 0; p < parts; ++p)
+      acc += mma(unpack_int4(words[p], zero[p], x.dtype()), inputs[p]) * widen(scale[p]);
+  };
+  const int blocks = target().wgmma && t.m == 64 && t.k == 256 && t.n <= 32 ? 2 : 1;
+  launch({.grid = tiles.grid(), .warps = t.warps, .occupancy = blocks, .dependent = t.split}, [&] {
+    // Started early, the blocks that add the parts up would crowd onto the first idle SMs.
+    if (t.split) wait_for_previous_launch();
+    for (const TileWork& work : tiles.my_work()) {
+      Var acc = zeros({t.m, t.n}, f32);
+      for (Value k : range(work.first_step, work.end_step)) step(work.row, work.column, k, acc);
+      tiles.deliver(work, acc);
+    }
+  });
+  tiles.finish();
+  return y;
+}
+
+/// Rounds each group of a row of w[N,K] to 16 even steps that span it and include zero. Gives
+/// packed, scales and zeros, with w about (number - zero) * scale.
+void quantize_int4(Tensor w, int group_size) {
+  require(w.rank() == 2 && (is_half(w.dtype()) || w.dtype() == f32),
+          "w must be a matrix of f16, bf16 or f32");
+  require_group_size(group_size);
+  const Value groups = cdiv(w.dim(1), group_size);
+  const Tensor packed = output({w.dim(0), words_for(w.dim(1))}, i32);
+  const Tensor scales = output({groups, w.dim(0)}, w.dtype());
+  const Tensor zero_points = output({groups, w.dim(0)}, u8);
+  const int64_t rows = 4096 / group_size;
+  launch({.grid = cdiv(w.dim(0), rows) * groups, .warps = 4}, [&] {
+    const Values at{block() / groups, block() % groups};
+    const Value v = widen(load(w.tile({rows, group_size}, at)));
+    const Value low = minimum(min(v, 1, keep_dims), 0), high = maximum(max(v, 1, keep_dims), 0);
+    const Value scale = cast(high / 15 - low / 15, w.dtype(), Rounding::up);
+    const Value step = where(scale == 0, 1, widen(scale)), zero = round(-low / step);
+    store(packed.tile({rows, group_size / 8}, at),
+          pack_int4(cast(clamp(round(v / step) + zero, 0, 15), i32)));
+    store(scales.transpose().tile({rows, 1}, at), scale);
+    store(zero_points.transpose().tile({rows, 1}, at), cast(zero, u8));
+  });
+}
+
+}  // namespace
+
+void add_int4_kernels(std::vector<Kernel>& library) {
+  library.push_back(
+      define("int4_matmul", int4_matmul, {"x", "packed", "scales", "zeros", {"group_size", 128}}));
+  library.push_back(define("quantize_int4", quantize_int4, {"w", {"group_size", 128}}));
+}
+
+}  // namespace kiln::kernels
