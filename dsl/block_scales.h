@@ -8,8 +8,8 @@ namespace kiln {
 KILN_API int scale_group(BlockFormat format);
 KILN_API int elements_in_16_bytes(BlockFormat format);
 
-/// A sum of products of block-scaled factors, for the role that declares it. It uses the target's
-/// block-scaled tensor cores, or else widens the factors to bf16, which is exact within its range.
+/// A sum of products of block-scaled operands, for the role that declares it. It uses the target's
+/// block-scaled tensor cores, or else widens the operands to bf16, which is exact within its range.
 class KILN_API ScaledSum {
  public:
   /// f32 zeros. The extents are multiples of 128, and the role has 4 or 8 warps.
@@ -27,8 +27,8 @@ class KILN_API ScaledSum {
 
   Shape shape_;
   BlockFormat format_;
-  std::optional<Var> sums_;
-  std::optional<TensorMemory> cells_;
+  std::optional<Var> in_registers_;
+  std::optional<TensorMemory> in_tensor_memory_;
   std::optional<Barriers> done_;
 };
 

@@ -7,11 +7,11 @@
 
 namespace kiln {
 
-/// A factor of a product: a tile, or a tensor in shared memory.
-struct Factor {
-  Factor(const Value& value, Location at = Location::current()) : tile(value), where(at) {}
-  Factor(const Var& var, Location at = Location::current()) : tile(var), where(at) {}
-  Factor(const Tensor& memory, Location at = Location::current()) : tensor(memory), where(at) {}
+/// An operand of a product: a tile, or a tensor in shared memory.
+struct MmaOperand {
+  MmaOperand(const Value& value, Location at = Location::current()) : tile(value), where(at) {}
+  MmaOperand(const Var& var, Location at = Location::current()) : tile(var), where(at) {}
+  MmaOperand(const Tensor& memory, Location at = Location::current()) : tensor(memory), where(at) {}
 
   Value tile;
   std::optional<Tensor> tensor;
@@ -23,22 +23,22 @@ struct TiledMma;
 /// `accumulator + a b`, for a[M,K] and b[K,N] of one type, with one leading batch axis or none.
 /// The accumulator is f32, or f64 or i32 for those inputs. f32 inputs keep all their bits; cast
 /// them to tf32 to use tensor cores.
-KILN_API Value mma(const Factor& a, const Factor& b, const Operand& accumulator);
-KILN_API Value mma(const Factor& a, const Factor& b);
+KILN_API Value mma(const MmaOperand& a, const MmaOperand& b, const Operand& accumulator);
+KILN_API Value mma(const MmaOperand& a, const MmaOperand& b);
 /// With the author's choice of instruction and arrangement of warps.
-KILN_API Value mma(const Factor& a, const Factor& b, const Operand& accumulator,
+KILN_API Value mma(const MmaOperand& a, const MmaOperand& b, const Operand& accumulator,
                    const TiledMma& tiled);
 
 /// `mma` for an f16 or bf16 a[M,K] that has two elements in each four along K, and K a multiple of
 /// 64. `kept`[M,K/2] has those elements. `positions` is u16[M,K/16], with a nibble for each four,
 /// lowest first: for places i < j it is `i | (j ^ 1) << 2`, so that padding is valid too.
-KILN_API Value mma_sparse(const Factor& kept, const Operand& positions, const Factor& b,
+KILN_API Value mma_sparse(const MmaOperand& kept, const Operand& positions, const MmaOperand& b,
                           const Operand& accumulator);
 
 /// Like `mma`, but the result is pending: it can be the next product's accumulator or live in a
 /// `Var`, and is read through `wait`. Without asynchronous tensor cores it is an ordinary `mma`.
-KILN_API Value mma_async(const Factor& a, const Factor& b, const Operand& accumulator);
-KILN_API Value mma_async(const Factor& a, const Factor& b, const Operand& accumulator,
+KILN_API Value mma_async(const MmaOperand& a, const MmaOperand& b, const Operand& accumulator);
+KILN_API Value mma_async(const MmaOperand& a, const MmaOperand& b, const Operand& accumulator,
                          const TiledMma& tiled);
 
 /// Waits for a pending product or copy, and for all older ones of its kind.

@@ -72,7 +72,7 @@ OnlineSoftmax::OnlineSoftmax(int64_t rows, SoftmaxOptions options, Location wher
       scale_(options),
       level_(full({rows, 1}, {lowest_level, where}, f32), where),
       factor_(scale_.factor_at({level_, where}), where),
-      sums_(zeros({rows, options.parts}, f32, where), where) {
+      totals_(zeros({rows, options.parts}, f32, where), where) {
   require({options.log2_scale > 0, where}, "a softmax's scale must be positive");
   require({options.parts == 1 || options.parts == 4, where}, "a softmax has 1 or 4 parts");
 }
@@ -81,15 +81,15 @@ void OnlineSoftmax::restart(const Value& sink, Location where) {
   const Value first = cast({sink.defined() ? sink : -infinity, where}, f32);
   level_ = broadcast_to(maximum(scale_.to_level(first), lowest_level), level_.shape());
   factor_ = scale_.factor_at(level_);
-  sums_ = broadcast_to(kiln::where(first > -infinity, 1.0 / options_.parts, cast(0, f32)),
-                       sums_.shape());
+  totals_ = broadcast_to(kiln::where(first > -infinity, 1.0 / options_.parts, cast(0, f32)),
+                         totals_.shape());
 }
 
 Value OnlineSoftmax::rise_to(const Operand& higher) {
   const Value factor = exp2(Operand(level_, higher.where) - higher, fast);
   level_ = higher;
   factor_ = scale_.factor_at(higher);
-  sums_ *= factor;
+  totals_ *= factor;
   return factor;
 }
 
@@ -112,8 +112,8 @@ Value OnlineSoftmax::make_room_quickly(const Operand& logits) {
   return from_fragment({factors[0], factors[2]}, two_rows_each());
 }
 
-Value OnlineSoftmax::make_room_quickly(const Operand& logits, const Operand& sums) {
-  return from_fragment(rise_and_scale(logits, own_elements(sums)), result_layout(sums.shape()));
+Value OnlineSoftmax::make_room_quickly(const Operand& logits, const Operand& acc) {
+  return from_fragment(rise_and_scale(logits, own_elements(acc)), result_layout(acc.shape()));
 }
 
 // All that a rise takes is behind one branch, so that nothing parts the exponentials that follow
@@ -122,7 +122,7 @@ Values OnlineSoftmax::rise_and_scale(const Operand& logits, const Values& elemen
   const ThreadValueLayout parts = two_rows_each(options_.parts);
   const Values own = own_elements(logits);
   std::vector<Var> scaled = as_vars(elements, logits.where);
-  std::vector<Var> totals = as_vars(fragment(sums_, parts), logits.where);
+  std::vector<Var> totals = as_vars(fragment(totals_, parts), logits.where);
   std::vector<Var> levels = as_vars(fragment(level_, two_rows_each()), logits.where);
   std::vector<Var> factors = as_vars(fragment(factor_, two_rows_each()), logits.where);
   const auto over_row = [&](size_t row, Value top, const auto& combine) {
@@ -153,21 +153,21 @@ Values OnlineSoftmax::rise_and_scale(const Operand& logits, const Values& elemen
   }
   level_ = from_fragment({levels[0], levels[1]}, two_rows_each());
   factor_ = from_fragment({factors[0], factors[1]}, two_rows_each());
-  sums_ = from_fragment({totals[0], totals[1]}, parts);
+  totals_ = from_fragment({totals[0], totals[1]}, parts);
   return {scaled.begin(), scaled.end()};
 }
 
 Value OnlineSoftmax::weigh(const Operand& logits) {
   const Value weights = exp2(logits * factor_ - level_, fast);
-  sums_ += options_.parts == 1
-               ? sum(weights, 1, keep_dims)
-               : sum(reshape(weights, {logits.dim(0), -1, options_.parts, 2}), {1, 3});
+  totals_ += options_.parts == 1
+                 ? sum(weights, 1, keep_dims)
+                 : sum(reshape(weights, {logits.dim(0), -1, options_.parts, 2}), {1, 3});
   return weights;
 }
 
-void OnlineSoftmax::add_total(const Operand& other) { sums_ += other / options_.parts; }
+void OnlineSoftmax::add_total(const Operand& other) { totals_ += other / options_.parts; }
 
-Value OnlineSoftmax::total(Location where) const { return sum({sums_, where}, 1, keep_dims); }
+Value OnlineSoftmax::total(Location where) const { return sum({totals_, where}, 1, keep_dims); }
 
 Value OnlineSoftmax::log_sum_exp(Location where) const {
   return (log2(total(where), fast) + scale_.from_level(level_)) * std::numbers::ln2;
@@ -178,12 +178,12 @@ Value OnlineSoftmax::normaliser(Location where) const {
   return kiln::where(all == 0, 0, divide(1, all, fast));
 }
 
-Value rescaled(const Operand& sums, const Operand& factor) {
-  std::vector<Var> scaled = as_vars(own_elements(sums), sums.where);
+Value rescaled(const Operand& acc, const Operand& factor) {
+  std::vector<Var> scaled = as_vars(own_elements(acc), acc.where);
   const Values factors = fragment(factor, two_rows_each());
   for (auto _ : when(vote_any(factors[0] != 1 || factors[1] != 1)))
     for (size_t i = 0; i < scaled.size(); ++i) scaled[i] *= factors[row_of(i)];
-  return from_fragment(Values(scaled.begin(), scaled.end()), result_layout(sums.shape()));
+  return from_fragment(Values(scaled.begin(), scaled.end()), result_layout(acc.shape()));
 }
 
 }  // namespace kiln

@@ -50,8 +50,9 @@ class KILN_API OnlineSoftmax {
   Value make_room_for(const Operand& logits);
   /// The same for a result of wgmma with 64 rows, in half the instructions unless a row rises.
   Value make_room_quickly(const Operand& logits);
-  /// Quicker still where `sums` are not in flight: gives them, rescaled.
-  Value make_room_quickly(const Operand& logits, const Operand& sums);
+  /// Likewise, but gives `acc` times that factor. This is faster, but no product may be adding to
+  /// `acc`.
+  Value make_room_quickly(const Operand& logits, const Operand& acc);
   /// Likewise to the level of another softmax, which has other logits of the same rows.
   Value rise_to(const Operand& higher);
   /// Counts logits that there is room for, and gives their weights in f32.
@@ -72,11 +73,11 @@ class KILN_API OnlineSoftmax {
 
   SoftmaxOptions options_;
   LogitScale scale_;
-  Var level_, factor_, sums_;  ///< `factor_` is the scale's at `level_`.
+  Var level_, factor_, totals_;  ///< `factor_` is the scale's at `level_`.
 };
 
-/// `sums * factor` for a result of wgmma with 64 rows, at no cost in a warp whose factors are
+/// `acc * factor` for a result of wgmma with 64 rows, at no cost in a warp whose factors are
 /// all 1.
-KILN_API Value rescaled(const Operand& sums, const Operand& factor);
+KILN_API Value rescaled(const Operand& acc, const Operand& factor);
 
 }  // namespace kiln

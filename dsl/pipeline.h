@@ -50,7 +50,7 @@ class KILN_API Pipeline {
   /// Waits for the next full stage.
   Stage consume(Location where = Location::current()) const;
   /// Waits for the next full stage now, such as while a product runs, so that `consume` need not.
-  /// A loop that does this for its next trip gains most if it is also done before the loop.
+  /// A loop that does this for its next iteration gains most if it is also done before the loop.
   void wait_ahead(Location where = Location::current()) const;
   /// Moves this consumer past stages that another one takes.
   void skip(const Operand& stages) const;
@@ -77,8 +77,8 @@ class KILN_API Turns {
   Var parity_;
 };
 
-/// Promises that no two trips of the innermost `range` store to one place, so that the compiler may
-/// run them side by side.
+/// Promises that no two iterations of the innermost `range` store to one place, so that the
+/// compiler may run them side by side.
 KILN_API void independent_trips(Location where = Location::current());
 
 struct TileIndex {
@@ -97,12 +97,13 @@ KILN_API TileIndex my_tile(const Value& number, const Operand& rows, const Opera
 
 /// This block's share of a grid of tiles, for a persistent launch. A cluster's blocks get
 /// consecutive rows of one column, so that they can share that column's operand; a row may then be
-/// past the last. The copies of a role get the block's tiles in turn. Its trips are independent.
+/// past the last. The copies of a role get the block's tiles in turn. Its iterations are
+/// independent.
 inline auto my_tiles(const Operand& rows, const Operand& columns, int band = 16) {
-  const Values trips = detail::my_tile_numbers(rows, columns);
-  return mapped_range(trips[0], Operand(trips[1], rows.where), trips[2], [=](const Value& number) {
-    return detail::my_tile(number, rows, columns, band);
-  });
+  const Values iterations = detail::my_tile_numbers(rows, columns);
+  return mapped_range(
+      iterations[0], Operand(iterations[1], rows.where), iterations[2],
+      [=](const Value& number) { return detail::my_tile(number, rows, columns, band); });
 }
 
 }  // namespace kiln

@@ -32,16 +32,16 @@ class Packed {
 
   Value load_rows(const Value& padding) const {
     store(table_, load(run_));
-    return row_a_thread(load(cells(), {.padding = padding, .mask = iota(shape_, 1) < length_}));
+    return row_a_thread(load(places(), {.padding = padding, .mask = iota(shape_, 1) < length_}));
   }
 
   void store_rows(const Value& chunk) const {
-    store(cells(), row_a_thread(broadcast_to(chunk, shape_)), {.mask = iota(shape_, 1) < length_});
+    store(places(), row_a_thread(broadcast_to(chunk, shape_)), {.mask = iota(shape_, 1) < length_});
     store(run_, load(table_));
   }
 
  private:
-  Tensor cells() const { return elements(table_, {iota(shape_, 0) * length_ + iota(shape_, 1)}); }
+  Tensor places() const { return elements(table_, {iota(shape_, 0) * length_ + iota(shape_, 1)}); }
 
   Value row_a_thread(const Value& chunk) const {
     const int64_t threads = 32 * current_role().warps;

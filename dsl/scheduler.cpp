@@ -98,18 +98,18 @@ Tensor TileScheduler::part_of(const Value& number, const Value& unit, const Valu
   return (*parts_)[2 * unit + (unit * share_ < (number - whole_tiles_) * span_)][rank];
 }
 
-void TileScheduler::run_epilogue(const Value& sums, const TileWork& work,
+void TileScheduler::run_epilogue(const Value& acc, const TileWork& work,
                                  const Value& first_row) const {
   const Value row = work.row * tiling_.m + first_row, column = work.column * tiling_.n;
-  if (!tiling_.transposed) return epilogue_(sums, {sums.shape(), work.batch, row, column});
-  epilogue_(transpose(sums), {{sums.dim(1), sums.dim(0)}, work.batch, column, row});
+  if (!tiling_.transposed) return epilogue_(acc, {acc.shape(), work.batch, row, column});
+  epilogue_(transpose(acc), {{acc.dim(1), acc.dim(0)}, work.batch, column, row});
 }
 
-void TileScheduler::deliver(const TileWork& work, const Operand& sums) const {
-  if (!tiling_.split) return run_epilogue(sums, work, 0);
-  for (auto _ : when({work.number < whole_tiles_, sums.where})) run_epilogue(sums, work, 0);
+void TileScheduler::deliver(const TileWork& work, const Operand& acc) const {
+  if (!tiling_.split) return run_epilogue(acc, work, 0);
+  for (auto _ : when({work.number < whole_tiles_, acc.where})) run_epilogue(acc, work, 0);
   for (auto _ : otherwise())
-    store(part_of(work.number, block() / tiling_.cluster, cluster_rank()), sums,
+    store(part_of(work.number, block() / tiling_.cluster, cluster_rank()), acc,
           {.check_bounds = false, .allow_tma = false});
 }
 
@@ -123,16 +123,16 @@ void TileScheduler::finish(Location where) const {
     TileWork work{.number = whole_tiles_ + block(2)};
     locate(work, block(1));
     const Value start = block(2) * span_, last = (start + span_ - 1) / share_;
-    Var sums = zeros({height, tiling_.n}, parts_->dtype());
+    Var acc = zeros({height, tiling_.n}, parts_->dtype());
     for (Value unit : range(start / share_, last + 1, in_flight)) {
       Values parts;
       for (int i = 0; i < in_flight; ++i)
         parts.push_back(
             load(part_of(work.number, unit + i, block(1)).tile({height, tiling_.n}, {block(0), 0}),
                  {.mask = unit + i <= last, .check_bounds = false}));
-      for (const Value& part : parts) sums += part;
+      for (const Value& part : parts) acc += part;
     }
-    run_epilogue(sums, work, block(0) * height);
+    run_epilogue(acc, work, block(0) * height);
   };
   launch({.grid = {tiling_.m / height, tiling_.cluster, tiles_ - whole_tiles_},
           .warps = 4,

@@ -16,7 +16,7 @@ struct TileWork {
   Value number;  ///< The tile's place in the order.
 };
 
-/// Where some sums of a product belong.
+/// Where a tile of a product belongs.
 struct KILN_API ProductTile {
   /// That part of a [batches, M, N] tensor. With `shrink`, its N is that many times shorter.
   Tensor of(const Tensor& tensor, int shrink = 1, Location where = Location::current()) const;
@@ -28,9 +28,9 @@ struct KILN_API ProductTile {
   Value batch, row, column;  ///< Of its first element.
 };
 
-/// Receives finished sums, and stores whatever it makes of them. It may be traced more than once,
-/// with tiles of different shapes.
-using Epilogue = std::function<void(const Value& sums, const ProductTile& tile)>;
+/// Receives a finished accumulator, and stores whatever it makes of it. It may be traced more than
+/// once, with tiles of different shapes.
+using Epilogue = std::function<void(const Value& acc, const ProductTile& tile)>;
 
 /// Shares a product's tiles out among the blocks of a persistent launch, in an order that suits L2.
 /// With `Tiling::split`, the tiles of the last, partial wave are cut along K: each into equal parts
@@ -50,8 +50,8 @@ class KILN_API TileScheduler {
     return mapped_range(bounds[0], {bounds[1], where}, bounds[2],
                         [this](const Value& n) { return work_at(n); });
   }
-  /// Gives a whole tile's sums to the epilogue, or keeps those of a part.
-  void deliver(const TileWork& work, const Operand& sums) const;
+  /// Gives a whole tile's accumulator to the epilogue, or keeps that of a part.
+  void deliver(const TileWork& work, const Operand& acc) const;
   /// After the launch: gives the cut tiles, if there can be any, to the epilogue.
   void finish(Location where = Location::current()) const;
 
@@ -62,7 +62,7 @@ class KILN_API TileScheduler {
   Value pieces() const;
   Value steps_before(const Value& turn) const;
   Tensor part_of(const Value& number, const Value& unit, const Value& rank) const;
-  void run_epilogue(const Value& sums, const TileWork& work, const Value& first_row) const;
+  void run_epilogue(const Value& acc, const TileWork& work, const Value& first_row) const;
 
   Tiling tiling_;
   Epilogue epilogue_;

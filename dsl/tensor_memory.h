@@ -13,7 +13,7 @@ namespace kiln {
 struct KILN_API TensorMemory {
   TensorMemory columns(const Operand& begin, int64_t count) const;
 
-  Value cells;
+  Value allocation;
   Value first_column;  ///< In elements.
   Shape shape;
   DType dtype = f32;
@@ -37,7 +37,7 @@ KILN_API TensorMemory tensor_memory(const Shape& shape, DType type,
 KILN_API Value load(const TensorMemory& source, Location where = Location::current());
 KILN_API void store(const TensorMemory& destination, const Operand& value);
 
-/// How the elements of block-scaled factors are stored, in tensors of u8.
+/// How the elements of block-scaled operands are stored, in tensors of u8.
 enum class BlockFormat : uint8_t {
   mxfp8_e4m3,
   mxfp8_e5m2,
@@ -59,14 +59,14 @@ struct BlockScales {
 };
 
 struct ProductOptions {
-  Value keep = true;  ///< If false, the sums count as zero.
+  Value keep = true;  ///< If false, the accumulator counts as zero.
   std::optional<BlockScales> scales;
 };
 
-/// One thread of the role starts `sums += a b`, for shared a[M,K] and b[K,N].
-KILN_API void start_mma(const Tensor& a, const Tensor& b, const TensorMemory& sums,
+/// One thread of the role starts `acc += a b`, for shared a[M,K] and b[K,N].
+KILN_API void start_mma(const Tensor& a, const Tensor& b, const TensorMemory& acc,
                         const ProductOptions& options = {}, Location where = Location::current());
-KILN_API void start_mma(const TensorMemory& a, const Tensor& b, const TensorMemory& sums,
+KILN_API void start_mma(const TensorMemory& a, const Tensor& b, const TensorMemory& acc,
                         const ProductOptions& options = {}, Location where = Location::current());
 /// The barrier gets one arrival when the role's products so far are done: in this block, or else in
 /// each block of the cluster that `blocks` has a bit for.

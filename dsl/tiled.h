@@ -27,7 +27,7 @@ struct KILN_API TiledMma {
   std::string atom;
   int along_m = 1, along_n = 1;
 
-  /// The layouts of the [M,K] and [K,N] factors, where they are in registers, and of the result.
+  /// The layouts of the [M,K] and [K,N] operands, where they are in registers, and of the result.
   ThreadValueLayout a(const Shape& tile, Location where = Location::current()) const;
   ThreadValueLayout b(const Shape& tile, Location where = Location::current()) const;
   ThreadValueLayout c(const Shape& tile, Location where = Location::current()) const;

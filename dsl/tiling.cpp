@@ -12,7 +12,7 @@ namespace kiln {
 
 namespace {
 
-/// A row of a factor's tile is as wide as the widest swizzle.
+/// A row of an operand's tile is as wide as the widest swizzle.
 constexpr int row_bytes = 128;
 /// Guards cannot read the device, and an error here costs only speed.
 constexpr int typical_sms = 132;

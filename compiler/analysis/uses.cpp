@@ -22,7 +22,7 @@ SmallVector<Touch, 2> touches_of(Operation* op) {
   auto copy = dyn_cast<CopyOp>(op);
   auto product = dyn_cast<MmaOp>(op);
   const bool async_proxy = copy ? copy.getEngine() == Engine::tma
-                                : isa<CellsMmaOp>(op) || (product && product.getAsync());
+                                : isa<TmemMmaOp>(op) || (product && product.getAsync());
   for (Value operand : op->getOperands()) {
     if (isa<MemoryType>(operand.getType())) touches.push_back({op, operand, Value(), true});
     auto window = operand.getDefiningOp<WindowOp>();
@@ -90,7 +90,7 @@ ThreadsAttr cp_async_layout(CopyOp copy) {
   return blocked(copy.getContext(), global.shape, order, 16 / global.bytes, Team(copy).threads());
 }
 
-bool is_solo(RoleOp role) {
+bool is_single_threaded(RoleOp role) {
   const WalkResult result = role.getBody()->walk([](Operation* op) {
     if (auto id = dyn_cast<IdOp>(op); id && !id.getUniform() && id.getId() <= Id::warp)
       return WalkResult::interrupt();
@@ -104,7 +104,7 @@ bool is_solo(RoleOp role) {
     const bool scalar =
         llvm::none_of(op->getResults(), is_tile) &&
         (isMemoryEffectFree(op) || isa<scf::SCFDialect>(op->getDialect()) ||
-         isa<AwaitOp, ArriveOp, WaitOp, WaitGroupOp, FenceOp, CellsMmaOp, CommitOp>(op));
+         isa<AwaitOp, ArriveOp, WaitOp, WaitGroupOp, FenceOp, TmemMmaOp, TmemCommitOp>(op));
     return WalkResult(success(scalar));
   });
   return !result.wasInterrupted();
@@ -113,7 +113,7 @@ bool is_solo(RoleOp role) {
 bool reaches_other_blocks(Operation* op) {
   if (auto arrive = dyn_cast<ArriveOp>(op)) return arrive.getPeer() || arrive.getAllPeers();
   if (auto copy = dyn_cast<CopyOp>(op); copy && copy.getMulticast()) return true;
-  if (auto commit = dyn_cast<CommitOp>(op); commit && commit.getBlocks()) return true;
+  if (auto commit = dyn_cast<TmemCommitOp>(op); commit && commit.getBlocks()) return true;
   return llvm::any_of(op->getOperands(), [](Value operand) {
     auto window = operand.getDefiningOp<WindowOp>();
     return window && window.getPeer();

@@ -31,7 +31,7 @@ int64_t shared_bytes_so_far(LaunchOp launch);
 ThreadsAttr cp_async_layout(CopyOp copy);
 
 /// Whether a role only waits on barriers and issues TMA copies, so that one thread can play it.
-bool is_solo(RoleOp role);
+bool is_single_threaded(RoleOp role);
 bool reaches_other_blocks(Operation* op);
 /// On barriers whose block waits, before it exits, for all that other blocks do to them.
 inline constexpr llvm::StringLiteral drained_attribute = "kiln.drained";

@@ -18,7 +18,7 @@ namespace kiln::ir {
 
 void KilnDialect::initialize() {
   addAttributes<ThreadsAttr, StorageAttr>();
-  addTypes<MemoryType, WindowType, BarriersType, TokenType, CellsType>();
+  addTypes<MemoryType, WindowType, BarriersType, TokenType, TmemType>();
   addOperations<
 #define GET_OP_LIST
 #include "kiln-ops.cpp.inc"

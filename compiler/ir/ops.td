@@ -361,7 +361,7 @@ def AddressOp : Kiln_Op<"address", [Pure]> {
 //===--- Products, copies and synchronisation ---===//
 
 def MmaOp : Kiln_Op<"mma", [AllTypesMatch<["accumulator", "result"]>, AttrSizedOperandSegments]> {
-  let summary = "accumulator + a b, where a factor is a tile or a shared window of `dtype`";
+  let summary = "accumulator + a b, where an operand is a tile or a shared window of `dtype`";
   let description = [{
     `atom` names the instruction, repeated over `along_m` by `along_n` groups of threads. With
     `async` the result is pending. If `keep` is false, the accumulator counts as zero. With
@@ -473,51 +473,51 @@ def FenceOp : Kiln_Op<"fence"> {
   let assemblyFormat = "attr-dict";
 }
 
-//===--- Tensor memory; see cells.h ---===//
+//===--- Tensor memory; see tensor_memory.h ---===//
 
-def CellsOp : Kiln_Op<"cells"> {
+def TmemAllocOp : Kiln_Op<"tmem_alloc"> {
   let summary = "`rows` by `columns` 32-bit cells, from column `offset` of the block's allocation";
   let description = [{
-    The products of `pair` cells span two blocks. `transient` cells are free after their last use.
+    The products of a `pair` span two blocks. A `transient` matrix is free after its last use.
   }];
   let arguments = (ins StrAttr:$name, I32Attr:$rows, I32Attr:$columns, UnitAttr:$pair,
                        UnitAttr:$transient, OptionalAttr<I32Attr>:$offset);
-  let results = (outs Res<CellsType, "", [MemAlloc]>:$result);
+  let results = (outs Res<TmemType, "", [MemAlloc]>:$result);
   let assemblyFormat = "$name attr-dict";
 }
 
-def CellsLoadOp : Kiln_Op<"cells_load"> {
+def TmemLoadOp : Kiln_Op<"tmem_load"> {
   let summary = "The tile that starts at `column`";
-  let arguments = (ins Reads<CellsType>:$cells, I32:$column, ThreadsAttr:$layout);
+  let arguments = (ins Reads<TmemType>:$matrix, I32:$column, ThreadsAttr:$layout);
   let results = (outs Tile:$result);
-  let assemblyFormat = "$cells `[` $column `]` attr-dict `:` type($result)";
+  let assemblyFormat = "$matrix `[` $column `]` attr-dict `:` type($result)";
 }
 
-def CellsStoreOp : Kiln_Op<"cells_store"> {
-  let summary = "The reverse of `cells_load`. Narrow elements share a cell";
-  let arguments = (ins Tile:$value, Writes<CellsType>:$cells, I32:$column, ThreadsAttr:$layout);
-  let assemblyFormat = "$value `,` $cells `[` $column `]` attr-dict `:` type($value)";
+def TmemStoreOp : Kiln_Op<"tmem_store"> {
+  let summary = "The reverse of `tmem_load`. Narrow elements share a cell";
+  let arguments = (ins Tile:$value, Writes<TmemType>:$matrix, I32:$column, ThreadsAttr:$layout);
+  let assemblyFormat = "$value `,` $matrix `[` $column `]` attr-dict `:` type($value)";
 }
 
-def CellsMmaOp : Kiln_Op<"cells_mma"> {
-  let summary = "Starts adding a b to the cells at `column`, which count as zero unless `keep`";
+def TmemMmaOp : Kiln_Op<"tmem_mma"> {
+  let summary = "Starts adding a b to the accumulator at `column`, which counts as zero unless `keep`";
   let description = [{
-    Factors of fewer than 8 bits are given as bytes. With `scales`, those of A and of B, each `group`
-    elements along K have a factor of `scale_type`.
+    Operands of fewer than 8 bits are given as bytes. With `scales`, those of A and of B, each `group`
+    elements along K have a scale of `scale_type`.
   }];
-  let arguments = (ins Reads<AnyTypeOf<[WindowType, CellsType]>>:$a, Reads<WindowType>:$b,
-                       Updates<CellsType>:$cells, I32:$column, I32:$a_column, I1:$keep,
-                       Arg<Variadic<CellsType>, "", [MemRead]>:$scales, StrAttr:$a_type,
+  let arguments = (ins Reads<AnyTypeOf<[WindowType, TmemType]>>:$a, Reads<WindowType>:$b,
+                       Updates<TmemType>:$matrix, I32:$column, I32:$a_column, I1:$keep,
+                       Arg<Variadic<TmemType>, "", [MemRead]>:$scales, StrAttr:$a_type,
                        StrAttr:$b_type, DefaultValuedStrAttr<StrAttr, "">:$scale_type,
                        DefaultValuedAttr<I32Attr, "0">:$group);
   let assemblyFormat = [{
-    $a_type $a `[` $a_column `]` `,` $b_type $b `to` $cells `[` $column `]` `if` $keep
+    $a_type $a `[` $a_column `]` `,` $b_type $b `to` $matrix `[` $column `]` `if` $keep
     (`scaled` $scales^)? attr-dict `:` type($a) `,` qualified(type($b))
   }];
 }
 
-def CommitOp : Kiln_Op<"commit"> {
-  let summary = "One arrival when the role's `cells_mma`s so far are done; here, or in `blocks`";
+def TmemCommitOp : Kiln_Op<"tmem_commit"> {
+  let summary = "One arrival when the role's `tmem_mma`s so far are done; here, or in `blocks`";
   let arguments = (ins BarriersType:$barriers, I32:$index, Optional<I32>:$blocks);
   let assemblyFormat = "$barriers `[` $index `]` (`in` $blocks^)? attr-dict";
 }

@@ -6,15 +6,15 @@
 
 namespace kiln::ir {
 
-int64_t instruction_columns(CellsMmaOp op) {
+int64_t instruction_columns(TmemMmaOp op) {
   const int64_t n = shape_of(op.getB())[1];
-  CellsOp sums = op.getCells().getDefiningOp<CellsOp>();
+  TmemAllocOp acc = op.getMatrix().getDefiningOp<TmemAllocOp>();
   const bool integers = op.getAType() == "i8" || op.getAType() == "u8";
-  const bool coarse = (integers && sums.getPair()) ||
-                      (isa<CellsType>(op.getA().getType()) && suits_a_in_cells(sums.getRows(), n) &&
-                       instruction_rows(sums.getRows()) == 128);
+  const bool coarse = (integers && acc.getPair()) ||
+                      (isa<TmemType>(op.getA().getType()) && suits_a_in_tmem(acc.getRows(), n) &&
+                       instruction_rows(acc.getRows()) == 128);
   const auto step = [&](int64_t width) { return coarse || (integers && width > 32) ? 16 : 8; };
-  int64_t width = std::min<int64_t>(n, sums.getPair() ? 128 : 256);
+  int64_t width = std::min<int64_t>(n, acc.getPair() ? 128 : 256);
   while (n % width != 0 || width % step(width) != 0) --width;
   return width;
 }
@@ -35,7 +35,8 @@ std::optional<Product> tensor_memory_product(const Target& target, DType input, 
 }
 
 bool uses_pairs(LaunchOp launch) {
-  return llvm::any_of(collect<CellsOp>(launch), [](CellsOp cells) { return cells.getPair(); });
+  return llvm::any_of(collect<TmemAllocOp>(launch),
+                      [](TmemAllocOp tmem) { return tmem.getPair(); });
 }
 
 }  // namespace kiln::ir

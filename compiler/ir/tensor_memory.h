@@ -14,23 +14,23 @@ inline constexpr int tensor_memory_columns = 512;
 inline constexpr llvm::StringLiteral tensor_columns_attribute = "kiln.tensor_columns";
 inline constexpr llvm::StringLiteral tensor_address_attribute = "kiln.tensor_address";
 
-inline int64_t columns_taken(CellsOp cells) {
-  return ceil_div(cells.getRows(), 128) * cells.getColumns();
+inline int64_t columns_taken(TmemAllocOp tmem) {
+  return ceil_div(tmem.getRows(), 128) * tmem.getColumns();
 }
 /// The rows of A that one instruction takes from each block.
 inline int64_t instruction_rows(int64_t rows) { return rows % 128 == 0 ? 128 : 64; }
 /// The PTX ISA allows any multiple of 8 columns, but with 128 rows of A in tensor memory CUTLASS
 /// uses only multiples of 16. Where the compiler has the choice, it keeps to those.
-inline bool suits_a_in_cells(int64_t rows, int64_t columns) {
+inline bool suits_a_in_tmem(int64_t rows, int64_t columns) {
   return instruction_rows(rows) == 64 || columns % 16 == 0;
 }
 /// The columns of B that one instruction takes from each block.
-int64_t instruction_columns(CellsMmaOp op);
+int64_t instruction_columns(TmemMmaOp op);
 
 /// A product that `warps` warps sum in tensor memory, if the target can.
 std::optional<Product> tensor_memory_product(const Target& target, DType input, int warps,
                                              int64_t m, int64_t n, int64_t k);
-inline bool sums_in_tensor_memory(const MmaAtom& atom) { return atom.instruction == "tcgen05.mma"; }
+inline bool accumulates_in_tmem(const MmaAtom& atom) { return atom.instruction == "tcgen05.mma"; }
 bool uses_pairs(LaunchOp launch);
 
 }  // namespace kiln::ir

@@ -48,7 +48,7 @@ def WindowType : Kiln_Type<"Window", "window"> {
 }
 
 def BarriersType : Kiln_Type<"Barriers", "barriers"> { let summary = "an array of mbarriers"; }
-def CellsType : Kiln_Type<"Cells", "cells"> { let summary = "a matrix in tensor memory"; }
+def TmemType : Kiln_Type<"Tmem", "tmem"> { let summary = "a matrix in tensor memory"; }
 def TokenType : Kiln_Type<"Token", "token"> { let summary = "a pending copy"; }
 
 def Tile : StaticShapeTensorOf<[AnyType]>;

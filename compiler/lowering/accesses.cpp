@@ -229,8 +229,8 @@ class Transfer {
     for_each_run(tile_, plan.axis, plan.run, [&](const Point& offset, ArrayRef<int64_t> registers) {
       runs.emplace_back(offset, registers);
     });
-    // Tensor cores take a factor's registers in a row, paired along axis 0. In another order, each
-    // one that is loaded would have to be moved.
+    // Tensor cores take an operand's registers in a row, paired along axis 0. In another order,
+    // each one that is loaded would have to be moved.
     const auto is_first_row = [&](const auto& run) { return run.first[0] == runs[0].first[0]; };
     const size_t width = llvm::count_if(runs, is_first_row);
     if (!stores_ && runs.size() % (2 * width) == 0) {

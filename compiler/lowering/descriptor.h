@@ -4,7 +4,7 @@
 
 namespace kiln::ir {
 
-/// A factor in shared memory, as the descriptors of wgmma and tcgen05 see it.
+/// An operand in shared memory, as the descriptors of wgmma and tcgen05 see it.
 class Descriptor {
  public:
   /// `depth` is the window's axis that is K; this warpgroup's part starts at `start` on the other.

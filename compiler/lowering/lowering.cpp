@@ -83,7 +83,7 @@ SmallVector<Value> Lowering::first_of(const Distribution& tile, Value of_thread)
 
 Value Lowering::is_owner(const Distribution& tile) {
   Value owner;
-  if (solo) return owner;
+  if (single_threaded) return owner;
   for (const PlacedDigit& digit : tile.digits_on(Digit::nowhere))
     owner = both(owner, equal(digit_of(digit), 0));
   return owner;
@@ -99,7 +99,7 @@ Value Lowering::in_tile(const Distribution& tile, ArrayRef<Value> first, ArrayRe
 }
 
 void Lowering::in_leader(bool per_thread, function_ref<void()> body) {
-  if (solo || per_thread) return body();
+  if (single_threaded || per_thread) return body();
   if (!target.tma) return when(equal(thread(), 0), body);
   when(equal(rem(add(block_warp(), -team.first_warp), team.warps), 0),
        [&] { when(ptx("elect.sync _|$0, -1;", getI1Type()).front(), body); });
@@ -181,9 +181,10 @@ void Lowering::lower_operation(Operation* op) {
             FragmentOp, AssembleOp>([&](auto) { lower_movement(*this, op); })
       .Case<IdOp, WaitGroupOp, ArriveOp, AwaitOp, SyncOp, ClusterStartedOp, FenceOp, GridControlOp>(
           [&](auto) { with_timer(*this, op, [&] { lower_schedule(*this, op); }); })
-      .Case<CellsLoadOp, CellsStoreOp, CellsMmaOp, CommitOp>([&](auto) { lower_cells(*this, op); })
+      .Case<TmemLoadOp, TmemStoreOp, TmemMmaOp, TmemCommitOp>(
+          [&](auto) { lower_tensor_memory(*this, op); })
       // Their users look through them, so they last until the end.
-      .Case<AssumeOp, GlobalOp, AllocOp, WindowOp, BarriersOp, CellsOp, NoTokenOp>([](auto) {})
+      .Case<AssumeOp, GlobalOp, AllocOp, WindowOp, BarriersOp, TmemAllocOp, NoTokenOp>([](auto) {})
       .Default([&](Operation*) {
         if (!op->hasTrait<OpTrait::Elementwise>())
           fail(op, "cannot lower {}", op->getName().getStringRef().str());

@@ -51,7 +51,7 @@ class Lowering : public Emitter {
   LaunchOp launch;
   const Target& target;
   Team team;
-  bool solo = false;                          ///< One thread plays the role.
+  bool single_threaded = false;               ///< One thread plays the role.
   llvm::MapVector<Value, Value> tensor_maps;  ///< Each with whether its tensor is empty.
   SmallVector<Operation*> finished;           ///< To be erased at the end.
   /// The bodies of roles, and where each goes at the end. Until then they tell their operations'
@@ -88,7 +88,7 @@ void lower(Lowering& at, AtomicOp op);
 void lower(Lowering& at, MmaOp op);
 void lower(Lowering& at, WaitOp op);
 // cells.cpp
-void lower_cells(Lowering& at, Operation* op);
+void lower_tensor_memory(Lowering& at, Operation* op);
 /// Allocates the launch's tensor memory, and frees it. Both are for all of the block's threads.
 void open_tensor_memory(Lowering& at);
 void close_tensor_memory(Lowering& at);
@@ -103,7 +103,7 @@ void emit_prologue(Lowering& at, bool has_cluster_barrier);
 int entry_registers(LaunchOp launch);
 /// Before threads exit, the copies that read their shared memory must be over.
 void drain_bulk_copies(Lowering& at, Block& body);
-void finish_earlier_sums(Lowering& at, MmaOp op);
+void finish_earlier_accumulator(Lowering& at, MmaOp op);
 // debugging.cpp
 void lower(Lowering& at, PrintOp op);
 void lower(Lowering& at, CheckOp op);

@@ -10,9 +10,9 @@ Point moved(const Point& offset, int64_t row, int64_t column) {
   return {offset[0] + row, offset[1] + column};
 }
 
-/// One atom's share of a factor, in the instruction's registers.
-Registers factor_registers(Lowering& at, Value tile, ArrayRef<Point> values, int64_t row,
-                           int64_t column) {
+/// One atom's share of an operand, in the instruction's registers.
+Registers operand_registers(Lowering& at, Value tile, ArrayRef<Point> values, int64_t row,
+                            int64_t column) {
   Registers elements;
   for (const Point& value : values)
     elements.push_back(at.register_at(tile, moved(value, row, column)));
@@ -30,7 +30,7 @@ Value metadata_register(Lowering& at, MmaOp op, int64_t row, int64_t k) {
   return at.make<arith::XOrIOp>(rows.front(), at.i32(0x44444444));
 }
 
-/// Where step `k` starts in the first factor.
+/// Where step `k` starts in the first operand.
 int64_t a_column(const Product& product, int64_t k) { return product.atom.sparse ? k / 2 : k; }
 
 /// Calls `visit` with where each of this thread's atoms starts, in offsets of the result.
@@ -40,20 +40,20 @@ void for_each_atom(const Product& product, function_ref<void(int64_t, int64_t)> 
       visit(row, column);
 }
 
-void lower_scalar(Lowering& at, MmaOp op, const Product& product, Registers& sums) {
+void lower_scalar(Lowering& at, MmaOp op, const Product& product, Registers& acc) {
   const Distribution tile(op.getType());
   const Type type = op.getType().getElementType();
   DenseMap<Value, Value> widened;
-  auto widen = [&](Value factor) {
-    Value& wide = widened[factor];
+  auto widen = [&](Value operand) {
+    Value& wide = widened[operand];
     if (wide) return wide;
-    if (factor.getType() == type) return wide = factor;
-    if (isa<FloatType>(factor.getType())) return wide = at.make<arith::ExtFOp>(type, factor);
-    if (op.getDtype() == "u8") return wide = at.make<arith::ExtUIOp>(type, factor);
-    return wide = at.resize(factor, type);
+    if (operand.getType() == type) return wide = operand;
+    if (isa<FloatType>(operand.getType())) return wide = at.make<arith::ExtFOp>(type, operand);
+    if (op.getDtype() == "u8") return wide = at.make<arith::ExtUIOp>(type, operand);
+    return wide = at.resize(operand, type);
   };
   for (int64_t k = 0; k < product.k; ++k) {
-    for (auto [reg, sum] : llvm::enumerate(sums)) {
+    for (auto [reg, sum] : llvm::enumerate(acc)) {
       const Point offset = tile.offset_of(reg);
       const Value a = widen(at.register_at(op.getA(), {offset[0], k}));
       const Value b = widen(at.register_at(op.getB(), {k, offset[1]}));
@@ -63,20 +63,20 @@ void lower_scalar(Lowering& at, MmaOp op, const Product& product, Registers& sum
   }
 }
 
-void lower_warp(Lowering& at, MmaOp op, const Product& product, Registers& sums) {
+void lower_warp(Lowering& at, MmaOp op, const Product& product, Registers& acc) {
   const Distribution tile(op.getType());
   const SmallVector<Point> a_values = product.a_values(), b_values = product.b_values(),
                            c_values = product.c_values();
   for (int64_t k = 0; k < product.k; k += product.atom.k) {
     for_each_atom(product, [&](int64_t row, int64_t column) {
-      Registers operands = factor_registers(at, op.getA(), a_values, row, a_column(product, k));
+      Registers operands = operand_registers(at, op.getA(), a_values, row, a_column(product, k));
       const size_t a_count = operands.size(), count = c_values.size();
-      operands.append(factor_registers(at, op.getB(), b_values, k, column));
+      operands.append(operand_registers(at, op.getB(), b_values, k, column));
       const size_t b_count = operands.size() - a_count;
       const auto slots = llvm::map_to_vector(c_values, [&](const Point& value) {
         return tile.register_at(moved(value, row, column));
       });
-      for (const std::optional<int64_t>& slot : slots) operands.push_back(sums[slot.value_or(0)]);
+      for (const std::optional<int64_t>& slot : slots) operands.push_back(acc[slot.value_or(0)]);
       std::string metadata;
       if (product.atom.sparse) {
         metadata = fmt::format(", ${}, {}", count + operands.size(), k / 32 % 2);
@@ -86,16 +86,16 @@ void lower_warp(Lowering& at, MmaOp op, const Product& product, Registers& sums)
           fmt::format("{} {}, {}, {}, {}{};", product.atom.instruction, operand_list(0, count),
                       operand_list(count, a_count), operand_list(count + a_count, b_count),
                       operand_list(count + a_count + b_count, count), metadata),
-          SmallVector<Type>(count, sums.front().getType()), operands);
+          SmallVector<Type>(count, acc.front().getType()), operands);
       for (auto [slot, result] : llvm::zip(slots, results))
-        if (slot) sums[*slot] = result;
+        if (slot) acc[*slot] = result;
     });
   }
 }
 
 /// One statement holds the fence, the instructions and the commit, so that nothing which touches
 /// their registers can come between them.
-void lower_warpgroup(Lowering& at, MmaOp op, const Product& product, Registers& sums) {
+void lower_warpgroup(Lowering& at, MmaOp op, const Product& product, Registers& acc) {
   const Distribution tile(op.getType());
   const Value group =
       at.div(at.rem(at.add(at.block_warp(), -at.team.first_warp), at.team.warps), 4);
@@ -106,7 +106,7 @@ void lower_warpgroup(Lowering& at, MmaOp op, const Product& product, Registers& 
   if (!is_tile(op.getA()))
     a.emplace(at, op, op.getA(), 1, at.mul(at.rem(group, product.along_m), product.atom.m));
 
-  const size_t base = sums.size();
+  const size_t base = acc.size();
   Registers operands{op.getKeep() ? op.getKeep() : at.constant(at.getI1Type(), 1), b.low};
   operands[0] = at.make<arith::ExtUIOp>(at.getI32Type(), operands[0]);
   if (a) operands.push_back(a->low);
@@ -126,7 +126,7 @@ void lower_warpgroup(Lowering& at, MmaOp op, const Product& product, Registers& 
         text += a->text("a", base + 2, row, a_column(product, k));
       } else {
         const Registers words =
-            factor_registers(at, op.getA(), a_values, row, a_column(product, k));
+            operand_registers(at, op.getA(), a_values, row, a_column(product, k));
         left = operand_list(base + operands.size(), words.size());
         operands.append(words);
       }
@@ -145,24 +145,24 @@ void lower_warpgroup(Lowering& at, MmaOp op, const Product& product, Registers& 
   }
   text += "wgmma.commit_group.sync.aligned;\n}";
   const bool ignored = op.getKeep() && constant_of(op.getKeep()) == 0;
-  sums = at.ptx(text, ValueRange(sums).getTypes(), operands,
-                {.tied = ignored ? ValueRange() : ValueRange(sums)});
+  acc = at.ptx(text, ValueRange(acc).getTypes(), operands,
+               {.tied = ignored ? ValueRange() : ValueRange(acc)});
 }
 
 }  // namespace
 
 void lower(Lowering& at, MmaOp op) {
   const Product product(op);
-  Registers sums = at.registers_of(op.getAccumulator());
+  Registers acc = at.registers_of(op.getAccumulator());
   if (product.is_scalar()) {
-    lower_scalar(at, op, product, sums);
+    lower_scalar(at, op, product, acc);
   } else if (product.atom.asynchronous) {
-    finish_earlier_sums(at, op);
-    lower_warpgroup(at, op, product, sums);
+    finish_earlier_accumulator(at, op);
+    lower_warpgroup(at, op, product, acc);
   } else {
-    lower_warp(at, op, product, sums);
+    lower_warp(at, op, product, acc);
   }
-  at.set(op, sums);
+  at.set(op, acc);
 }
 
 void lower(Lowering& at, WaitOp op) {

@@ -60,7 +60,7 @@ void arrive(Lowering& at, ArriveOp op) {
              {predicate});
     }
   };
-  if (op.getPerThread() || op.getOnce() || at.solo) {
+  if (op.getPerThread() || op.getOnce() || at.single_threaded) {
     // The one thread that plays a role stands in for each of its warps.
     const int count = op.getPerThread() || op.getOnce() ? 1 : at.team.warps;
     return at.in_leader(op.getPerThread(), [&] {
@@ -89,22 +89,22 @@ void lower_role(Lowering& at, RoleOp role, Operation* before) {
 
   const Team outside = std::exchange(at.team, Team(&role.getBody()->front()));
   // Idle threads would spin on the barriers, and could fall a phase behind and hang.
-  const bool solo = is_solo(role);
+  const bool single_threaded = is_single_threaded(role);
   Operation* end = before;
-  if (solo) at.in_leader(false, [&] { end = &*at.getInsertionPoint(); });
-  at.solo = solo;
+  if (single_threaded) at.in_leader(false, [&] { end = &*at.getInsertionPoint(); });
+  at.single_threaded = single_threaded;
   at.lower_block(*role.getBody());
   at.where = role.getLoc();
   at.setInsertionPointToEnd(role.getBody());
   drain_bulk_copies(at, *role.getBody());
   at.bodies.emplace_back(role.getBody(), end);
-  at.solo = false;
+  at.single_threaded = false;
   at.team = outside;
 }
 
 }  // namespace
 
-void finish_earlier_sums(Lowering& at, MmaOp op) {
+void finish_earlier_accumulator(Lowering& at, MmaOp op) {
   Operation* earlier = op->getPrevNode();
   while (earlier && !isa<MmaOp, WaitOp>(earlier)) earlier = earlier->getPrevNode();
   auto wait = dyn_cast_or_null<WaitOp>(earlier);

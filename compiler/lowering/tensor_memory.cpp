@@ -27,20 +27,20 @@ Value allocation(Lowering& at) {
 }
 
 Value address_of(Lowering& at, Value base, Value matrix, Value column) {
-  auto cells = matrix.getDefiningOp<CellsOp>();
-  const Value copy = Team(cells).copies > 1 ? at.role_copy() : at.i32(0);
-  return at.add(at.add(at.add(base, column), *cells.getOffset()),
-                at.mul(copy, round_up(columns_taken(cells), 8)));
+  auto tmem = matrix.getDefiningOp<TmemAllocOp>();
+  const Value copy = Team(tmem).copies > 1 ? at.role_copy() : at.i32(0);
+  return at.add(at.add(at.add(base, column), *tmem.getOffset()),
+                at.mul(copy, round_up(columns_taken(tmem), 8)));
 }
 
 /// What to add to a matrix's address for a row that is a multiple of 16.
 Value row_offset(Lowering& at, Value matrix, Value row) {
-  auto cells = matrix.getDefiningOp<CellsOp>();
+  auto tmem = matrix.getDefiningOp<TmemAllocOp>();
   const Value lane =
-      instruction_rows(cells.getRows()) == 128
+      instruction_rows(tmem.getRows()) == 128
           ? at.rem(row, 128)
           : at.add(at.mul(at.rem(row, 64), 2), at.mul(at.rem(at.div(row, 64), 2), 16));
-  return at.add(at.mul(lane, lane_step), at.mul(at.div(row, 128), cells.getColumns()));
+  return at.add(at.mul(lane, lane_step), at.mul(at.div(row, 128), tmem.getColumns()));
 }
 
 /// The instructions that move a tile. Each takes a band of 16 rows and some repeats of a pattern in
@@ -82,8 +82,8 @@ struct Transfer {
   SmallVector<int64_t> registers;  ///< Of the tile, in the instructions' order.
 };
 
-void load(Lowering& at, CellsLoadOp op) {
-  const Transfer transfer(at, op, op.getCells(), op.getColumn());
+void load(Lowering& at, TmemLoadOp op) {
+  const Transfer transfer(at, op, op.getMatrix(), op.getColumn());
   const Type element = op.getType().getElementType();
   const size_t words = transfer.registers.size() * bytes_of(element) / 4;
   std::string text = enter;
@@ -101,8 +101,8 @@ void load(Lowering& at, CellsLoadOp op) {
   at.set(op, registers);
 }
 
-void store(Lowering& at, CellsStoreOp op) {
-  const Transfer transfer(at, op.getValue(), op.getCells(), op.getColumn());
+void store(Lowering& at, TmemStoreOp op) {
+  const Transfer transfer(at, op.getValue(), op.getMatrix(), op.getColumn());
   const Registers held = at.registers_of(op.getValue());
   Registers operands =
       at.pack(llvm::map_to_vector(transfer.registers, [&](int64_t i) { return held[i]; }));
@@ -123,7 +123,7 @@ struct Kind {
   int64_t scales = 0;  ///< Of each row, for one instruction.
 };
 
-Kind kind_of(CellsMmaOp op) {
+Kind kind_of(TmemMmaOp op) {
   const bool packed = op.getAType() == "e2m1" && op.getBType() == "e2m1";
   const auto code = [&](StringRef type) {
     return llvm::StringSwitch<uint32_t>(type)
@@ -146,16 +146,17 @@ Kind kind_of(CellsMmaOp op) {
   return {type.ends_with("16") ? "f16" : type == "tf32" ? "tf32" : "f8f6f4", types | 1U << 4};
 }
 
-void multiply(Lowering& at, CellsMmaOp op) {
+void multiply(Lowering& at, TmemMmaOp op) {
   const Kind kind = kind_of(op);
   const int blocks = group_size(at);
-  const int64_t m = op.getCells().getDefiningOp<CellsOp>().getRows(), rows = instruction_rows(m);
+  const int64_t m = op.getMatrix().getDefiningOp<TmemAllocOp>().getRows(),
+                rows = instruction_rows(m);
   const int64_t k = shape_of(op.getB())[0], n = shape_of(op.getB())[1],
                 columns = instruction_columns(op);
   const int64_t step = step_bytes / Access(op.getB()).bytes;
   const Descriptor b(at, op, op.getB(), 0, at.i32(0));
   std::optional<Descriptor> a;
-  if (!isa<CellsType>(op.getA().getType())) a.emplace(at, op, op.getA(), 1, at.i32(0));
+  if (!isa<TmemType>(op.getA().getType())) a.emplace(at, op, op.getA(), 1, at.i32(0));
   const uint32_t shape = kind.types | uint32_t{a && a->transposed} << 15 |
                          uint32_t{b.transposed} << 16 | columns * blocks / 8 << 17 |
                          rows * blocks / 16 << 24;
@@ -165,7 +166,7 @@ void multiply(Lowering& at, CellsMmaOp op) {
     const auto in_row = [&](Value matrix, Value column) {
       return at.add(address_of(at, base, matrix, column), row_offset(at, matrix, at.i32(row)));
     };
-    Registers operands{in_row(op.getCells(), op.getColumn()),
+    Registers operands{in_row(op.getMatrix(), op.getColumn()),
                        a ? a->low : in_row(op.getA(), op.getAColumn()), b.low,
                        at.make<arith::ExtUIOp>(at.getI32Type(), op.getKeep())};
     for (const Value scales : op.getScales())
@@ -193,7 +194,7 @@ void multiply(Lowering& at, CellsMmaOp op) {
   }
 }
 
-void commit(Lowering& at, CommitOp op) {
+void commit(Lowering& at, TmemCommitOp op) {
   const std::string text = fmt::format(
       "tcgen05.commit.cta_group::{}.mbarrier::arrive::one.shared::cluster", group_size(at));
   const Value address = at.barrier_address(op.getBarriers(), op.getIndex());
@@ -211,14 +212,14 @@ void meet(Lowering& at) {
 
 }  // namespace
 
-void lower_cells(Lowering& at, Operation* op) {
-  if (auto loaded = dyn_cast<CellsLoadOp>(op)) return load(at, loaded);
-  if (auto stored = dyn_cast<CellsStoreOp>(op)) return store(at, stored);
+void lower_tensor_memory(Lowering& at, Operation* op) {
+  if (auto loaded = dyn_cast<TmemLoadOp>(op)) return load(at, loaded);
+  if (auto stored = dyn_cast<TmemStoreOp>(op)) return store(at, stored);
   at.in_leader(false, [&] {
-    if (auto product = dyn_cast<CellsMmaOp>(op))
+    if (auto product = dyn_cast<TmemMmaOp>(op))
       multiply(at, product);
     else
-      commit(at, cast<CommitOp>(op));
+      commit(at, cast<TmemCommitOp>(op));
   });
 }
 

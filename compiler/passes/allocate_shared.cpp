@@ -30,7 +30,7 @@ void shorten_life(Allocation& buffer, AllocOp alloc, const ProgramOrder& order) 
   for (const Touch& touch : touches_on(alloc)) {
     Operation* end = touch.op;
     auto copy = dyn_cast<CopyOp>(end);
-    if (isa<MmaOp, CellsMmaOp>(end)) end = completion_of(end, Queue::mma);
+    if (isa<MmaOp, TmemMmaOp>(end)) end = completion_of(end, Queue::mma);
     if (copy && copy.getEngine() == Engine::cp_async && !copy.getBarriers())
       end = completion_of(alloc->getBlock()->findAncestorOpInBlock(*copy), Queue::cp_async);
     if (!end || isa<CopyOp>(end) || touch.per_thread || Team(end).role != buffer.owner) return;

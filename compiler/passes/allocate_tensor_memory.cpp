@@ -1,8 +1,8 @@
 // Gives each matrix in tensor memory its columns, and the launch a word of shared memory in which
 // the hardware says where they start.
 //
-//   kiln.cells "accumulator" {columns = 64}     =>     kiln.cells "accumulator" {columns = 64,
-//   offset = 0}
+//   kiln.tmem_alloc "accumulator" {columns = 64}     =>     kiln.tmem_alloc "accumulator" {columns
+//   = 64, offset = 0}
 
 #include "compiler/ir/tensor_memory.h"
 #include "compiler/passes/first_fit.h"
@@ -19,19 +19,18 @@ constexpr int64_t reserved_shared_bytes = 1024;
 SmallVector<Allocation> find_matrices(LaunchOp launch) {
   const ProgramOrder order(launch);
   SmallVector<Allocation> matrices;
-  for (CellsOp cells : collect<CellsOp>(launch)) {
-    const Team team(cells);
-    Allocation matrix{.op = cells,
-                      .size = round_up(columns_taken(cells), column_alignment) * team.copies,
+  for (TmemAllocOp tmem : collect<TmemAllocOp>(launch)) {
+    const Team team(tmem);
+    Allocation matrix{.op = tmem,
+                      .size = round_up(columns_taken(tmem), column_alignment) * team.copies,
                       .owner = team.role};
-    if (cells.getTransient() && uses_pairs(launch))
-      fail(cells, "mma: a launch with paired tensor memory can have no other kind of product");
+    if (tmem.getTransient() && uses_pairs(launch))
+      fail(tmem, "mma: a launch with paired tensor memory can have no other kind of product");
     // Nothing orders a role's last use of its columns before the block's next.
-    if (cells.getTransient() && team.copies == 1 &&
-        (team.role || collect<RoleOp>(launch).empty())) {
-      matrix.first = matrix.last = order.start_of(cells, cells->getBlock());
-      for (Operation* user : cells->getUsers())
-        matrix.last = std::max(matrix.last, order.end_of(user, cells->getBlock()));
+    if (tmem.getTransient() && team.copies == 1 && (team.role || collect<RoleOp>(launch).empty())) {
+      matrix.first = matrix.last = order.start_of(tmem, tmem->getBlock());
+      for (Operation* user : tmem->getUsers())
+        matrix.last = std::max(matrix.last, order.end_of(user, tmem->getBlock()));
     }
     matrices.push_back(matrix);
   }
@@ -40,16 +39,17 @@ SmallVector<Allocation> find_matrices(LaunchOp launch) {
 
 }  // namespace
 
-void allocate_cells(LaunchOp launch) {
-  if (collect<CellsOp>(launch).empty()) return;
+void allocate_tensor_memory(LaunchOp launch) {
+  if (collect<TmemAllocOp>(launch).empty()) return;
   SmallVector<Allocation> matrices = find_matrices(launch);
   const int64_t total = place_first_fit(matrices, true);
   if (total > tensor_memory_columns)
     fail(matrices.front().op, "the block needs {} columns of tensor memory, and has {}{}", total,
          tensor_memory_columns, describe(matrices, "columns"));
-  for (CellsMmaOp product : collect<CellsMmaOp>(launch))
-    if (uses_pairs(launch) && !product.getCells().getDefiningOp<CellsOp>().getPair())
-      fail(product, "start_mma: in a launch with paired tensor memory, all sums must be paired");
+  for (TmemMmaOp product : collect<TmemMmaOp>(launch))
+    if (uses_pairs(launch) && !product.getMatrix().getDefiningOp<TmemAllocOp>().getPair())
+      fail(product,
+           "start_mma: in a launch with paired tensor memory, all accumulators must be paired");
 
   const int64_t columns =
       static_cast<int64_t>(llvm::PowerOf2Ceil(std::max(total, least_allocation)));

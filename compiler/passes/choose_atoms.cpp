@@ -12,9 +12,9 @@ namespace kiln::ir {
 
 namespace {
 
-bool comes_from_memory(Value factor) {
-  while (auto permute = factor.getDefiningOp<PermuteOp>()) factor = permute.getSource();
-  return !is_tile(factor) || factor.getDefiningOp<LoadOp>();
+bool comes_from_memory(Value operand) {
+  while (auto permute = operand.getDefiningOp<PermuteOp>()) operand = permute.getSource();
+  return !is_tile(operand) || operand.getDefiningOp<LoadOp>();
 }
 
 std::optional<Product> warpgroup_product(MmaOp op, DType input) {
@@ -36,7 +36,7 @@ std::optional<Product> warpgroup_product(MmaOp op, DType input) {
   return std::nullopt;
 }
 
-/// With `by_rows`, each warp keeps whole rows, so that a result can be the next product's factor.
+/// With `by_rows`, each warp keeps whole rows, so that a result can be the next product's operand.
 Product warp_product(MmaOp op, DType input, bool by_rows) {
   const int warps = Team(op).warps;
   const int64_t m = shape_of(op.getA())[0], k = shape_of(op.getB())[0], n = shape_of(op.getB())[1];
@@ -66,7 +66,7 @@ Product checked_choice(MmaOp op) {
   if (atom.threads * product.along_m * product.along_n != Team(op).threads())
     fail(op, "mma: {}x{} atoms of {} threads do not make the role's {} threads", product.along_m,
          product.along_n, atom.threads, Team(op).threads());
-  if (sums_in_tensor_memory(atom) &&
+  if (accumulates_in_tmem(atom) &&
       (atom.m != instruction_rows(product.m) || Team(op).first_warp % 4 != 0))
     fail(op, "mma: tensor memory needs whole warpgroups, and atoms of 128 rows wherever they fit");
   if (product.k % atom.k != 0 ||
@@ -77,13 +77,13 @@ Product checked_choice(MmaOp op) {
   return product;
 }
 
-/// Stores a tile to shared memory where it is made, so that a factor that a loop does not change is
-/// stored once.
+/// Stores a tile to shared memory where it is made, so that an operand that a loop does not change
+/// is stored once.
 Value in_shared(Value tile, MmaOp user) {
   OpBuilder builder(user);
   builder.setInsertionPointAfterValue(tile);
   const Value window =
-      new_shared(builder, user.getLoc(), "factor", shape_of(tile), getElementTypeOrSelf(tile));
+      new_shared(builder, user.getLoc(), "operand", shape_of(tile), getElementTypeOrSelf(tile));
   store_window(builder, user.getLoc(), window, tile);
   return window;
 }
@@ -99,24 +99,24 @@ void prepare_warpgroup(MmaOp op, const Product& product) {
   // The author cannot know when a buffer or registers that are added here fall free.
   bool must_finish = !op.getAsync();
   for (int side : {0, 1}) {
-    Value factor = op->getOperand(side);
-    const bool needs_shared = side == 1 || (sums_in_tensor_memory(product.atom) &&
-                                            !suits_a_in_cells(product.m, product.n));
-    bool to_shared = needs_shared || comes_from_memory(factor);
-    if (!is_tile(factor)) {
-      // Only 16-bit factors can have M or N innermost; others are transposed through registers.
-      const Access access(factor);
+    Value operand = op->getOperand(side);
+    const bool needs_shared =
+        side == 1 || (accumulates_in_tmem(product.atom) && !suits_a_in_tmem(product.m, product.n));
+    bool to_shared = needs_shared || comes_from_memory(operand);
+    if (!is_tile(operand)) {
+      // Only 16-bit operands can have M or N innermost; others are transposed through registers.
+      const Access access(operand);
       const int depth = access.axes[1 - side];
       if (size_of(product.atom.input) == 2 ||
           fixed_inner_axis(access.alloc).value_or(depth) == depth)
         continue;
-      factor = load_window(builder, op.getLoc(), factor);
+      operand = load_window(builder, op.getLoc(), operand);
       to_shared = needs_shared;
       must_finish = true;
     }
     must_finish |= to_shared && op->getParentOfType<LoopLikeOpInterface>() &&
-                   !op->getParentOfType<LoopLikeOpInterface>().isDefinedOutsideOfLoop(factor);
-    op->setOperand(side, to_shared ? in_shared(factor, op) : factor);
+                   !op->getParentOfType<LoopLikeOpInterface>().isDefinedOutsideOfLoop(operand);
+    op->setOperand(side, to_shared ? in_shared(operand, op) : operand);
   }
   if (is_zero(op.getAccumulator()))
     op.getKeepMutable().assign(arith::ConstantIntOp::create(builder, op.getLoc(), 0, 1));
@@ -127,29 +127,29 @@ void prepare_warpgroup(MmaOp op, const Product& product) {
   op.getResult().replaceAllUsesExcept(wait, wait);
 }
 
-/// Splits a product along K, so that only a slice of each factor is in registers at a time.
+/// Splits a product along K, so that only a slice of each operand is in registers at a time.
 void prepare_warp(MmaOp op, const Product& product, bool authors) {
   op.setAsync(false);
   for (int side : {0, 1}) {
-    const Value factor = op->getOperand(side);
-    if (is_tile(factor) && !authors &&
-        (side == 1 || product.is_scalar() || comes_from_memory(factor)))
-      op->setOperand(side, in_shared(factor, op));
+    const Value operand = op->getOperand(side);
+    if (is_tile(operand) && !authors &&
+        (side == 1 || product.is_scalar() || comes_from_memory(operand)))
+      op->setOperand(side, in_shared(operand, op));
   }
   OpBuilder builder(op);
   Value accumulator = op.getAccumulator();
   const int64_t step = product.is_scalar() ? 4 : product.atom.sparse ? 64 : product.atom.k;
   for (int64_t begin = 0; begin < product.k; begin += step) {
-    auto part = [&](Value factor, int axis) -> Value {
-      Point shape(shape_of(factor)), offset(2, 0);
+    auto part = [&](Value operand, int axis) -> Value {
+      Point shape(shape_of(operand)), offset(2, 0);
       const int64_t packing = product.k / shape[axis];
       shape[axis] = std::min(step, product.k - begin) / packing;
       offset[axis] = begin / packing;
-      if (!is_tile(factor))
+      if (!is_tile(operand))
         return load_window(builder, op.getLoc(),
-                           sub_window(builder, op.getLoc(), factor, offset, shape));
+                           sub_window(builder, op.getLoc(), operand, offset, shape));
       return ExtractOp::create(builder, op.getLoc(),
-                               RankedTensorType::get(shape, getElementTypeOrSelf(factor)), factor,
+                               RankedTensorType::get(shape, getElementTypeOrSelf(operand)), operand,
                                axis, offset[axis]);
     };
     const Value a = part(op.getA(), 1), b = part(op.getB(), 0);

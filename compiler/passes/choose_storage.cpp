@@ -33,7 +33,7 @@ class Chooser {
       if (touch.window)
         for (auto [axis, extent] : llvm::zip(Access(touch.window).axes, shape_of(touch.window)))
           if (axis >= 0 && extent > 1) spanned_.insert(axis);
-      for_wgmma_ |= isa<MmaOp, CellsMmaOp>(touch.op);
+      for_wgmma_ |= isa<MmaOp, TmemMmaOp>(touch.op);
       for_tma_ |= isa<CopyOp>(touch.op) && touch.async_proxy;
       for_copies_ |= isa<CopyOp>(touch.op);
     }
@@ -70,7 +70,7 @@ class Chooser {
     if (!spanned_.contains(axis)) return false;
     return llvm::all_of(touches_, [&](const Touch& touch) {
       if (isa<CopyOp>(touch.op)) return fixed_inner_axis(alloc_) == axis;
-      if (!isa<MmaOp, CellsMmaOp>(touch.op)) return true;
+      if (!isa<MmaOp, TmemMmaOp>(touch.op)) return true;
       const int along = Access(touch.window).axis_along(axis);
       return bytes_ == 2 ? along >= 0 : along == (touch.window == touch.op->getOperand(0) ? 1 : 0);
     });
@@ -84,13 +84,13 @@ class Chooser {
       const Access access(touch.window);
       const int along = access.axis_along(inner);
       int64_t piece = access.shape[along];
-      if (isa<MmaOp, CellsMmaOp>(touch.op)) {
+      if (isa<MmaOp, TmemMmaOp>(touch.op)) {
         const bool is_a = touch.window == touch.op->getOperand(0);
         if (along == (is_a ? 1 : 0)) continue;  // Steps along K may start inside a box.
         if (auto op = dyn_cast<MmaOp>(touch.op))
           piece = is_a ? Product(op).atom.m : Product(op).atom.n;
         else
-          piece = is_a ? instruction_rows(piece) : instruction_columns(cast<CellsMmaOp>(touch.op));
+          piece = is_a ? instruction_rows(piece) : instruction_columns(cast<TmemMmaOp>(touch.op));
       }
       multiple = std::gcd(multiple, piece);
       if (!is_multiple_of(access.origin[inner], multiple))

@@ -74,7 +74,7 @@ bool is_good_enough(Operation* op, ThreadsAttr layout) {
     spans_lanes = true;
   }
   // L1 keeps the other half of a loaded sector for the next instruction. That is cheaper than an
-  // exchange, for which an epilogue has no room; a factor is better served by `ldmatrix`.
+  // exchange, for which an epilogue has no room; an operand is better served by `ldmatrix`.
   const bool takes_halves = isa<LoadOp>(op) && llvm::none_of(op->getUsers(), llvm::IsaPred<MmaOp>);
   return covered >= access.shape[axis] ||
          (spans_lanes && covered * access.bytes >= sector_bytes / (takes_halves ? 2 : 1));

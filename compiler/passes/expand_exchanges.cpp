@@ -154,7 +154,7 @@ void expand_combining(Op op) {
 void expand(AtomicOp op) {
   const Value result = op.getResult();
   const RoleOp role = Team(op).role;
-  if (result.use_empty() || op.getPerThread() || (role && is_solo(role)) ||
+  if (result.use_empty() || op.getPerThread() || (role && is_single_threaded(role)) ||
       (is_tile(result) && !Distribution(result.getType()).has_replicas()))
     return;
   give_scratch(op, product(shape_of(result)) * bytes_of(getElementTypeOrSelf(result)));

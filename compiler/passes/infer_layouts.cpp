@@ -137,8 +137,8 @@ class Inference {
   static ThreadsAttr fixed_result(Operation* op) {
     if (auto product = dyn_cast<MmaOp>(op))
       return layout_from(Product(product).c_threads(), product);
-    return isa<ArrangeOp, AssembleOp, CellsLoadOp>(op) ? op->getAttrOfType<ThreadsAttr>("layout")
-                                                       : nullptr;
+    return isa<ArrangeOp, AssembleOp, TmemLoadOp>(op) ? op->getAttrOfType<ThreadsAttr>("layout")
+                                                      : nullptr;
   }
 
   /// Likewise for an operand.
@@ -147,8 +147,8 @@ class Inference {
       return restricted(cp_async_layout(copy), shape_of(op->getOperand(index)));
     auto product_op = dyn_cast<MmaOp>(op);
     if (!product_op)
-      return isa<ArrangeOp, FragmentOp, CellsStoreOp>(op) ? op->getAttrOfType<ThreadsAttr>("layout")
-                                                          : nullptr;
+      return isa<ArrangeOp, FragmentOp, TmemStoreOp>(op) ? op->getAttrOfType<ThreadsAttr>("layout")
+                                                         : nullptr;
     const Product product(product_op);
     return layout_from(index == 0   ? product.a_threads()
                        : index == 1 ? product.b_threads()

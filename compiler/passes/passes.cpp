@@ -36,7 +36,7 @@ ArrayRef<NamedPass> all_passes() {
       {"clean", clean},
       {"choose-atoms", choose_atoms},
       {"choose-copies", choose_copies},
-      {"place-afters", place_afters},
+      {"place-deferred", place_deferred},
       {"infer-layouts", infer_layouts},  // After pipelining: roles decide who holds a tile.
       {"stage-stores", stage_stores},
       {"expand-exchanges", expand_exchanges},
@@ -45,7 +45,7 @@ ArrayRef<NamedPass> all_passes() {
       {"place-accumulators", place_accumulators},
       {"choose-storage", choose_storage},
       {"allocate-shared", allocate_shared},
-      {"allocate-cells", allocate_cells},
+      {"allocate-tensor-memory", allocate_tensor_memory},
       {"place-barriers", place_barriers},  // After allocation: reused bytes are hazards too.
       {"lower-tiles", lower_tiles},
       {"prepare-divisors", prepare_divisors},

@@ -18,7 +18,7 @@ void drop_edge_masks(LaunchOp launch);
 void state_facts(LaunchOp launch);
 /// Gives the launch enough warps for its largest tile.
 void choose_warps(LaunchOp launch);
-/// Gives each `mma` an atom, and puts its factors where that atom reads them.
+/// Gives each `mma` an atom, and puts its operands where that atom reads them.
 void choose_atoms(LaunchOp launch);
 /// Turns loops that feed products from global memory into pipelines.
 void pipeline_loops(LaunchOp launch);
@@ -27,7 +27,7 @@ void order_launches(LaunchOp launch);
 /// Gives each `copy` to TMA or `cp.async`, or turns it into a load and a store.
 void choose_copies(LaunchOp launch);
 /// Moves each `after` to the first point where its operand is known to be done.
-void place_afters(LaunchOp launch);
+void place_deferred(LaunchOp launch);
 /// Gives every tile a layout, with a `convert` wherever two disagree.
 void infer_layouts(LaunchOp launch);
 /// Sends large stores that need a conversion through shared memory in slices, by TMA if it can.
@@ -43,7 +43,7 @@ void choose_storage(LaunchOp launch);
 /// Gives each shared tensor and barrier its offset, overlaying those whose lifetimes are apart.
 void allocate_shared(LaunchOp launch);
 /// Gives each matrix in tensor memory its columns.
-void allocate_cells(LaunchOp launch);
+void allocate_tensor_memory(LaunchOp launch);
 /// Orders the accesses that belong to a role, with barriers and proxy fences.
 void place_barriers(LaunchOp launch);
 /// Rewrites the launch as the scalar code of one thread.

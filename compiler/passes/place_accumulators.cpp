@@ -1,9 +1,9 @@
 // A pending product and the values that pass it on, through loops and into later products, form a
-// chain, which gets cells of tensor memory. Other tiles are stored where they enter a chain, and
+// chain, which gets a matrix in tensor memory. Other tiles are stored where they enter a chain, and
 // each `wait` loads. What still flows through the chain's values is never read.
 //
-//   %p = kiln.mma async %a, %b, %acc     =>     kiln.cells_mma %a, %b to %cells; kiln.commit
-//   %c = kiln.wait %p                           kiln.await ...; %c = kiln.cells_load %cells
+//   %p = kiln.mma async %a, %b, %acc     =>     kiln.tmem_mma %a, %b to %tmem; kiln.tmem_commit
+//   %c = kiln.wait %p                           kiln.await ...; %c = kiln.tmem_load %tmem
 
 #include "compiler/analysis/flow.h"
 #include "compiler/ir/tensor_memory.h"
@@ -36,7 +36,7 @@ class Groups {
 
   void commit(OpBuilder& builder, Location where) const {
     const Value group = read(builder, where, started_);
-    CommitOp::create(builder, where, barriers_, slot_of(builder, where, group), Value());
+    TmemCommitOp::create(builder, where, barriers_, slot_of(builder, where, group), Value());
     LLVM::StoreOp::create(builder, where,
                           arith::AddIOp::create(builder, where, group, integer(builder, where, 1)),
                           started_);
@@ -108,7 +108,7 @@ struct Chain {
   SmallVector<MmaOp> products;
   SmallVector<OpOperand*> entries;
 
-  /// Whether it never has two values at once, as one set of cells needs.
+  /// Whether it never has two values at once, as one matrix needs.
   bool is_single() const {
     SmallVector<Operation*> writers(products.begin(), products.end());
     for (OpOperand* entry : entries)
@@ -182,7 +182,7 @@ class Placer {
   }
 
   /// Its place tells the allocator when its life begins.
-  static CellsOp new_cells(const Chain& chain) {
+  static TmemAllocOp new_matrix(const Chain& chain) {
     SmallVector<Operation*> users;
     for (OpOperand* entry : chain.entries) users.push_back(entry->getOwner());
     for (const Value value : chain.values) llvm::append_range(users, value.getUsers());
@@ -195,62 +195,64 @@ class Placer {
     }
     OpBuilder builder(first);
     const ArrayRef<int64_t> shape = shape_of(chain.values.front());
-    return CellsOp::create(builder, chain.products.front()->getLoc(), builder.getType<CellsType>(),
-                           "accumulator", shape[0], shape[1], false, true, IntegerAttr());
+    return TmemAllocOp::create(builder, chain.products.front()->getLoc(),
+                               builder.getType<TmemType>(), "accumulator", shape[0], shape[1],
+                               false, true, IntegerAttr());
   }
 
-  void store(Operation* before, Value tile, Value cells) const {
+  void store(Operation* before, Value tile, Value tmem) const {
     OpBuilder builder(before);
     const Location where = before->getLoc();
     // A product, or another warp that shares these lanes, may still be reading what was here.
     groups_.wait(builder, where, 0);
     if (team_.warps > 4) SyncOp::create(builder, where);
-    CellsStoreOp::create(builder, where, tile, cells, integer(builder, where, 0), layout_of(tile));
+    TmemStoreOp::create(builder, where, tile, tmem, integer(builder, where, 0), layout_of(tile));
   }
 
-  /// First factors that are in registers take turns in one place for each shape.
-  Value factor_cells(MmaOp product) {
+  /// First operands that are in registers take turns in one place for each shape.
+  Value operand_matrix(MmaOp product) {
     const Value a = product.getA();
     const int64_t rows = shape_of(a)[0],
                   columns = shape_of(a)[1] * bytes_of(getElementTypeOrSelf(a)) / 4;
-    Value& cells = factors_[{rows, columns}];
+    Value& tmem = operands_[{rows, columns}];
     OpBuilder builder = OpBuilder::atBlockBegin(&body_);
-    if (!cells)
-      cells = CellsOp::create(builder, product.getLoc(), builder.getType<CellsType>(), "factor",
-                              rows, columns, false, false, IntegerAttr());
-    store(product, a, cells);
-    return cells;
+    if (!tmem)
+      tmem = TmemAllocOp::create(builder, product.getLoc(), builder.getType<TmemType>(), "operand",
+                                 rows, columns, false, false, IntegerAttr());
+    store(product, a, tmem);
+    return tmem;
   }
 
   void place(const Chain& chain) {
-    const Value cells = new_cells(chain);
+    const Value tmem = new_matrix(chain);
     for (OpOperand* entry : chain.entries) {
       auto product = dyn_cast<MmaOp>(entry->getOwner());
       if (!product || !product.getKeep() || constant_of(product.getKeep()) != 0)
-        store(entry->getOwner(), entry->get(), cells);
+        store(entry->getOwner(), entry->get(), tmem);
     }
     for (const Value value : chain.values) {
       for (Operation* user : llvm::make_early_inc_range(value.getUsers())) {
         if (!isa<WaitOp>(user)) continue;
         OpBuilder builder(user);
-        user->replaceAllUsesWith(CellsLoadOp::create(builder, user->getLoc(), value.getType(),
-                                                     cells, integer(builder, user->getLoc(), 0),
-                                                     layout_of(value)));
+        user->replaceAllUsesWith(TmemLoadOp::create(builder, user->getLoc(), value.getType(), tmem,
+                                                    integer(builder, user->getLoc(), 0),
+                                                    layout_of(value)));
         user->erase();
       }
     }
     for (MmaOp product : chain.products) {
-      const Value a = is_tile(product.getA()) ? factor_cells(product) : product.getA();
+      const Value a = is_tile(product.getA()) ? operand_matrix(product) : product.getA();
       OpBuilder builder(product);
       const Location where = product.getLoc();
       const Value zero = integer(builder, where, 0);
       const Value keep = product.getKeep() ? Value(product.getKeep())
                                            : arith::ConstantIntOp::create(builder, where, 1, 1);
-      // One thread starts it, once all are done with its cells and with its barrier's last phase.
+      // One thread starts it, once all are done with its accumulator and with its barrier's last
+      // phase.
       groups_.wait(builder, where, Groups::ring - 1);
       SyncOp::create(builder, where);
-      CellsMmaOp::create(builder, where, a, product.getB(), cells, zero, zero, keep, ValueRange(),
-                         product.getDtype(), product.getDtype());
+      TmemMmaOp::create(builder, where, a, product.getB(), tmem, zero, zero, keep, ValueRange(),
+                        product.getDtype(), product.getDtype());
       groups_.commit(builder, where);
       product.getResult().replaceAllUsesWith(product.getAccumulator());
       product.erase();
@@ -261,7 +263,7 @@ class Placer {
   Block& body_;
   Groups groups_;
   ArrayRef<MmaOp> products_;
-  DenseMap<std::pair<int64_t, int64_t>, Value> factors_;
+  DenseMap<std::pair<int64_t, int64_t>, Value> operands_;
 };
 
 }  // namespace
@@ -269,7 +271,7 @@ class Placer {
 void place_accumulators(LaunchOp launch) {
   llvm::MapVector<Operation*, SmallVector<MmaOp>> by_role;
   for (MmaOp product : collect<MmaOp>(launch))
-    if (product.getAsync() && sums_in_tensor_memory(Product(product).atom))
+    if (product.getAsync() && accumulates_in_tmem(Product(product).atom))
       by_role[Team(product).role].push_back(product);
   for (const auto& [role, products] : by_role) Placer(launch, products).run();
 }

@@ -178,9 +178,9 @@ class Placer {
     Operation* last = first;
     for (RoleOp role = first; role; role = dyn_cast_or_null<RoleOp>(role->getNextNode())) {
       State own;
-      solo_ = is_solo(role);
+      single_threaded_ = is_single_threaded(role);
       visit(*role.getBody(), own);
-      solo_ = false;
+      single_threaded_ = false;
       state.merge(own);
       last = role;
     }
@@ -208,7 +208,7 @@ class Placer {
         });
     if (needs_sync) sync_before(op, state);
 
-    if (copy || isa<MmaOp, CellsMmaOp>(op)) {
+    if (copy || isa<MmaOp, TmemMmaOp>(op)) {
       if (!copy || !copy.getBarriers()) state.running.insert(op);
       return;
     }
@@ -271,13 +271,13 @@ class Placer {
 
   void sync_before(Operation* op, State& state) const {
     OpBuilder builder(op);
-    if (!solo_) SyncOp::create(builder, op->getLoc());
+    if (!single_threaded_) SyncOp::create(builder, op->getLoc());
     state.sync();
   }
 
   SmallVector<Touch> async_touches_;
   SmallVector<CopyOp> signalled_copies_;
-  bool solo_ = false;
+  bool single_threaded_ = false;
 };
 
 }  // namespace

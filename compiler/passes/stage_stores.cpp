@@ -158,7 +158,7 @@ void stage(StoreOp store, Value tile, LaunchOp launch, bool has_products) {
       builder.setInsertionPoint(store);
       continue;
     }
-    // An earlier trip may have stored to the same place, so its writes must have landed.
+    // An earlier iteration may have stored to the same place, so its writes must have landed.
     if (index == 0) WaitGroupOp::create(builder, where, Queue::bulk, 0);
     if (index >= count) WaitGroupOp::create(builder, where, Queue::bulk_read, count - 1);
     store_window(builder, where, buffers[index % count], part);
@@ -173,7 +173,7 @@ void stage(StoreOp store, Value tile, LaunchOp launch, bool has_products) {
 }  // namespace
 
 void stage_stores(LaunchOp launch) {
-  const bool has_products = !collect<MmaOp>(launch).empty() || !collect<CellsMmaOp>(launch).empty();
+  const bool has_products = !collect<MmaOp>(launch).empty() || !collect<TmemMmaOp>(launch).empty();
   for (StoreOp store : collect<StoreOp>(launch)) {
     const Access access = *Access::of(store);
     auto convert = store.getValue().getDefiningOp<ConvertOp>();

@@ -7,7 +7,7 @@ namespace kiln::ir {
 
 namespace {
 
-/// The products that `tile` becomes a factor of, by operations that work on it alone.
+/// The products that `tile` becomes an operand of, by operations that work on it alone.
 void find_products(Value tile, llvm::SmallSetVector<Operation*, 8>& seen) {
   for (OpOperand& use : tile.getUses()) {
     Operation* user = use.getOwner();
@@ -32,8 +32,8 @@ std::optional<std::string> obstacle_to(LoadOp load, ArrayRef<MmaOp> products) {
   return std::nullopt;
 }
 
-/// A small tile that an inner loop loads beside its factors, such as their scales, would stall each
-/// trip. It comes in their stage instead.
+/// A small tile that an inner loop loads beside its operands, such as their scales, would stall
+/// each iteration. It comes in their stage instead.
 void add_small_loads(Feed& feed, ArrayRef<Feed> feeds, Slice& slice) {
   constexpr int64_t most_bytes = 4096;
   auto loop = dyn_cast<scf::ForOp>(feed.block()->getParentOp());

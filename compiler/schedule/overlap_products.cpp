@@ -23,8 +23,9 @@ bool has_room_for_two(MmaOp product) {
                        std::max<int>(1, product->getParentOfType<LaunchOp>().getOccupancy());
 }
 
-/// Makes one trip of `loop` at the builder's place, and gives what it yields.
-SmallVector<Value> make_trip(OpBuilder& builder, scf::ForOp loop, Value index, ValueRange carried) {
+/// Makes one iteration of `loop` at the builder's place, and gives what it yields.
+SmallVector<Value> make_iteration(OpBuilder& builder, scf::ForOp loop, Value index,
+                                  ValueRange carried) {
   IRMapping values;
   values.map(loop.getInductionVar(), index);
   values.map(loop.getRegionIterArgs(), carried);
@@ -33,7 +34,7 @@ SmallVector<Value> make_trip(OpBuilder& builder, scf::ForOp loop, Value index, V
                              [&](Value value) { return values.lookupOrDefault(value); });
 }
 
-// MLIR's unroller leaves the odd trip in a loop, which ptxas would take for a hazard.
+// MLIR's unroller leaves the odd iteration in a loop, which ptxas would take for a hazard.
 void unroll_by_two(scf::ForOp loop) {
   ImplicitLocOpBuilder at(loop.getLoc(), loop);
   const Value step = loop.getStep(), end = loop.getUpperBound();
@@ -43,8 +44,9 @@ void unroll_by_two(scf::ForOp loop) {
   auto pairs = scf::ForOp::create(
       at, loop.getLowerBound(), arith::SubIOp::create(at, end, step), two_steps, initial,
       [&](OpBuilder& inside, Location where, Value index, ValueRange carried) {
-        SmallVector<Value> next = make_trip(inside, loop, index, carried.drop_back());
-        next = make_trip(inside, loop, arith::AddIOp::create(inside, where, index, step), next);
+        SmallVector<Value> next = make_iteration(inside, loop, index, carried.drop_back());
+        next =
+            make_iteration(inside, loop, arith::AddIOp::create(inside, where, index, step), next);
         next.push_back(arith::AddIOp::create(inside, where, index, two_steps));
         scf::YieldOp::create(inside, where, next);
       });
@@ -53,7 +55,7 @@ void unroll_by_two(scf::ForOp loop) {
   auto odd = scf::IfOp::create(
       at, arith::CmpIOp::create(at, arith::CmpIPredicate::slt, index, end),
       [&](OpBuilder& inside, Location where) {
-        scf::YieldOp::create(inside, where, make_trip(inside, loop, index, carried));
+        scf::YieldOp::create(inside, where, make_iteration(inside, loop, index, carried));
       },
       [&](OpBuilder& inside, Location where) { scf::YieldOp::create(inside, where, carried); });
   loop.replaceAllUsesWith(odd.getResults());

@@ -40,21 +40,21 @@ bool holds(Operation& op) {
 
 }  // namespace
 
-std::optional<Turns> Turns::find(LaunchOp launch, Block::iterator start, ArrayRef<Feed> feeds,
-                                 Slice slice) {
+std::optional<PingPong> PingPong::find(LaunchOp launch, Block::iterator start, ArrayRef<Feed> feeds,
+                                       Slice slice) {
   scf::ForOp loop = independent_loop_around(feeds);
   if (!loop || !target_of(launch).wgmma) return std::nullopt;
   std::optional<std::string> obstacle = obstacle_to(loop, launch, start);
   if (launch.getWarps() != 4 || launch.getOccupancy() > 1)
     obstacle = "only a lone block of 4 warps leaves registers for a second";
   if (!obstacle && (slice.add(loop.getBody()->getTerminator()) || !slice.draws().empty()))
-    obstacle = "a Var carries a result from one trip to the next";
-  if (!obstacle) return Turns(loop, std::move(slice));
+    obstacle = "a Var carries a result from one iteration to the next";
+  if (!obstacle) return PingPong(loop, std::move(slice));
   explain(loop, "consumers do not take turns: " + *obstacle);
   return std::nullopt;
 }
 
-void Turns::split_iterations(RoleOp consumer, Slice::Visitor skip) {
+void PingPong::split_iterations(RoleOp consumer, Slice::Visitor skip) {
   Block& body = *loop_.getBody();
   Operation* yield = body.getTerminator();
   const Location where = loop_.getLoc();
@@ -89,10 +89,10 @@ void Turns::split_iterations(RoleOp consumer, Slice::Visitor skip) {
         arith::RemUIOp::create(builder, id.getLoc(), id, integer(builder, id.getLoc(), count));
     id.getResult().replaceAllUsesExcept(own, own);
   }
-  explain(loop_, "two consumers take the trips in turn");
+  explain(loop_, "two consumers take the iterations in turn");
 }
 
-void Turns::order_products(RoleOp consumer) {
+void PingPong::order_products(RoleOp consumer) {
   const Location where = loop_.getLoc();
   OpBuilder builder(consumer);
   const Value barriers = BarriersOp::create(builder, where, builder.getType<BarriersType>(),

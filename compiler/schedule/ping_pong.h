@@ -7,14 +7,14 @@ namespace kiln::ir {
 
 /// Ping-pong: two copies of the consumer take a loop's iterations in turn, so that one multiplies
 /// while the other stores.
-class Turns {
+class PingPong {
  public:
   static constexpr int copies = 2;
 
   /// Null, with an explanation where there is a loop to speak of, if the launch cannot take turns.
   /// The launch's operations before `start` are not the consumer's.
-  static std::optional<Turns> find(LaunchOp launch, Block::iterator start, ArrayRef<Feed> feeds,
-                                   Slice slice);
+  static std::optional<PingPong> find(LaunchOp launch, Block::iterator start, ArrayRef<Feed> feeds,
+                                      Slice slice);
 
   /// Gives each iteration to one copy. The other only finds the values that the iteration hands on,
   /// and calls `skip` as `Slice::repeat` calls `visit`.
@@ -23,7 +23,7 @@ class Turns {
   void order_products(RoleOp consumer);
 
  private:
-  Turns(scf::ForOp loop, Slice slice) : loop_(loop), slice_(std::move(slice)) {}
+  PingPong(scf::ForOp loop, Slice slice) : loop_(loop), slice_(std::move(slice)) {}
 
   scf::ForOp loop_;
   Slice slice_;

@@ -64,7 +64,7 @@ std::string obstacle_to_producer(Operation* scope, LaunchOp launch) {
         isa<ArriveOp, PtxOp>(op) || (isa<IdOp>(op) && cast<IdOp>(op).getId() <= Id::warp);
     if (role
             ? (of_block && counts_threads) || ((own || isa<SyncOp>(op)) && involves_whole_block(op))
-            : involves_whole_block(op) || isa<BarriersOp, CellsOp>(op))
+            : involves_whole_block(op) || isa<BarriersOp, TmemAllocOp>(op))
       return "the author synchronises by hand at " + describe(op->getLoc());
     if (auto other = dyn_cast<RoleOp>(op); other && other.getRegisters() > 0)
       return "the author has shared out the registers";
@@ -74,11 +74,11 @@ std::string obstacle_to_producer(Operation* scope, LaunchOp launch) {
 
 class Pipeliner {
  public:
-  Pipeliner(Operation* scope, Slice slice, ArrayRef<Feed> feeds, std::optional<Turns> turns)
+  Pipeliner(Operation* scope, Slice slice, ArrayRef<Feed> feeds, std::optional<PingPong> ping_pong)
       : scope_(scope),
         launch_(isa<LaunchOp>(scope) ? cast<LaunchOp>(scope) : scope->getParentOfType<LaunchOp>()),
         slice_(std::move(slice)),
-        turns_(std::move(turns)),
+        ping_pong_(std::move(ping_pong)),
         rings_(form_rings(feeds, launch_)) {}
 
   /// False if not even two stages fit.
@@ -92,9 +92,9 @@ class Pipeliner {
     const auto fitting = [&] {
       return count_stages(launch_, loads, per_stage, once, most_stages, copies());
     };
-    if (turns_ && (fitting() < 3 || (has_large_accumulator() && !all_by_tma()))) {
+    if (ping_pong_ && (fitting() < 3 || (has_large_accumulator() && !all_by_tma()))) {
       explain(launch_, "consumers do not take turns: there is no room for a second");
-      turns_.reset();
+      ping_pong_.reset();
     }
     const int stages = fitting();
     if (stages < 2)
@@ -123,14 +123,14 @@ class Pipeliner {
                         ring.produce(here, *feed, repeated);
                     for (Relay& relay : relays) relay.send_after(here, op, repeated);
                   });
-    if (turns_)
-      turns_->split_iterations(consumer, [&](OpBuilder& here, Operation* op, IRMapping&) {
+    if (ping_pong_)
+      ping_pong_->split_iterations(consumer, [&](OpBuilder& here, Operation* op, IRMapping&) {
         for (Ring& ring : rings_)
           if (ring.feed_ending_in(op)) ring.skip(here, op->getLoc());
       });
     for (Ring& ring : rings_) ring.consume();
     for (Ring& ring : rings_) ring.release();
-    if (turns_) turns_->order_products(consumer);
+    if (ping_pong_) ping_pong_->order_products(consumer);
     // Other copies would lose their read-only loads.
     if (all_tma && scope_ == launch_) overlap_launches(launch_, consumer, producer);
     for (Relay& relay : relays) relay.receive(consumer, producer);
@@ -138,7 +138,7 @@ class Pipeliner {
   }
 
  private:
-  int copies() const { return turns_ ? Turns::copies : 1; }
+  int copies() const { return ping_pong_ ? PingPong::copies : 1; }
 
   bool all_by_tma() const { return llvm::all_of(rings_, std::mem_fn(&Ring::is_all_tma)); }
 
@@ -181,7 +181,7 @@ class Pipeliner {
     launch_.setWarps(warps + helpers);
     explain(launch_,
             fmt::format("roles: {} of {} warps and a producer of {}",
-                        turns_ ? "two consumers" : "a consumer", warps / copies(), helpers));
+                        ping_pong_ ? "two consumers" : "a consumer", warps / copies(), helpers));
     return {consumer, producer};
   }
 
@@ -202,7 +202,7 @@ class Pipeliner {
   Operation* scope_;
   LaunchOp launch_;
   Slice slice_;
-  std::optional<Turns> turns_;
+  std::optional<PingPong> ping_pong_;
   std::vector<Ring> rings_;
 };
 
@@ -226,8 +226,9 @@ void pipeline(Operation* scope, LaunchOp launch) {
   }
   if (!obstacle.empty()) return explain(last, "loop not pipelined: " + obstacle);
   Pipeliner pipeliner(scope, slice, feeds,
-                      scope == launch ? Turns::find(launch, start_of_consumer(launch), feeds, slice)
-                                      : std::nullopt);
+                      scope == launch
+                          ? PingPong::find(launch, start_of_consumer(launch), feeds, slice)
+                          : std::nullopt);
   if (pipeliner.choose_stages()) pipeliner.rewrite();
 }
 

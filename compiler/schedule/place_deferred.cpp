@@ -95,7 +95,7 @@ void place(AfterOp after) {
 
 }  // namespace
 
-void place_afters(LaunchOp launch) {
+void place_deferred(LaunchOp launch) {
   for (AfterOp after : collect<AfterOp>(launch)) {
     if (after.getPlaced()) continue;
     place(after);

@@ -1,5 +1,6 @@
-// A target without register budgets cannot spare registers for a producer's warps. So each trip of
-// a loop ends by refilling the stage that it has read, with the tiles of a later trip.
+// A target without register budgets cannot spare registers for a producer's warps. So each
+// iteration of a loop ends by refilling the stage that it has read, with the tiles of a later
+// iteration.
 
 #include "compiler/schedule/prefetch_loops.h"
 
@@ -16,7 +17,8 @@ constexpr int most_stages = 4;
 
 using Operations = llvm::SetVector<Operation*>;
 
-/// Adds what the loop computes for `value`, in order. False if it needs more than the trip's index.
+/// Adds what the loop computes for `value`, in order. False if it needs more than the iteration's
+/// index.
 bool add_sources(Value value, scf::ForOp loop, Operations& sources) {
   if (loop.isDefinedOutsideOfLoop(value) || value == loop.getInductionVar()) return true;
   Operation* op = value.getDefiningOp();
@@ -36,10 +38,10 @@ struct Prefetch {
   SmallVector<Value> buffers;
 };
 
-/// Starts the copies of trip `index` if that is `wanted`, and gives their tokens.
+/// Starts the copies of iteration `index` if that is `wanted`, and gives their tokens.
 SmallVector<Value> fetch(OpBuilder& builder, Prefetch& ring, Value index, Value wanted,
                          Value slot) {
-  // What a trip past the last computes might not be safe to compute.
+  // What an iteration past the last computes might not be safe to compute.
   IRMapping values;
   values.map(ring.loop.getInductionVar(),
              arith::SelectOp::create(builder, ring.loop.getLoc(), wanted, index,
@@ -63,7 +65,7 @@ SmallVector<Value> fetch(OpBuilder& builder, Prefetch& ring, Value index, Value 
   return tokens;
 }
 
-/// Fetches the trip that is `distance` after the one at `index`.
+/// Fetches the iteration that is `distance` after the one at `index`.
 SmallVector<Value> fetch_ahead(OpBuilder& builder, Prefetch& ring, Value index, int distance,
                                Value slot) {
   const Location where = ring.loop.getLoc();
@@ -75,7 +77,7 @@ SmallVector<Value> fetch_ahead(OpBuilder& builder, Prefetch& ring, Value index, 
                arith::CmpIOp::create(builder, where, arith::CmpIPredicate::slt, ahead, left), slot);
 }
 
-/// Moves the loop under the condition that it has a trip.
+/// Moves the loop under the condition that it has an iteration.
 void guard(scf::ForOp loop) {
   OpBuilder builder(loop);
   const Location where = loop.getLoc();
@@ -109,7 +111,8 @@ void rewrite(Prefetch& ring, int stages) {
   const auto count = std::ssize(ring.loads);
   const Value start = ring.loop.getLowerBound();
   const SmallVector<Value> first = fetch_ahead(builder, ring, start, 0, integer(0));
-  SmallVector<Value> state{integer(0)};  // The trip's slot, and the tokens of the trips after it.
+  SmallVector<Value> state{
+      integer(0)};  // The iteration's slot, and the tokens of the iterations after it.
   for (int i = 1; i < stages; ++i) state.append(fetch_ahead(builder, ring, start, i, integer(i)));
   wait(first);
   ring.loop = cast<scf::ForOp>(*ring.loop.replaceWithAdditionalIterOperands(builder, state, false));

@@ -13,7 +13,7 @@ bool is_coarse(ExtractOp part) {
   return part.getBegin() % 32 == 0 && shape_of(part)[part.getAxis()] % 32 == 0;
 }
 
-/// Shared memory for second factors that are computed, and for stores that cannot go in slices.
+/// Shared memory for second operands that are computed, and for stores that cannot go in slices.
 int64_t other_needs(LaunchOp launch, ArrayRef<LoadOp> staged) {
   int64_t bytes = 0;
   const auto add = [&](Value tile) {
@@ -21,22 +21,22 @@ int64_t other_needs(LaunchOp launch, ArrayRef<LoadOp> staged) {
   };
   launch.walk([&](MmaOp op) {
     for (const int side : {0, 1}) {
-      Value factor = op->getOperand(side);
+      Value operand = op->getOperand(side);
       bool transposed = false;
-      for (Operation* view = factor.getDefiningOp();
+      for (Operation* view = operand.getDefiningOp();
            view &&
            (isa<PermuteOp>(view) || (isa<ExtractOp>(view) && is_coarse(cast<ExtractOp>(view))));
-           view = factor.getDefiningOp()) {
+           view = operand.getDefiningOp()) {
         transposed ^= isa<PermuteOp>(view);
-        factor = view->getOperand(0);
+        operand = view->getOperand(0);
       }
-      auto load = factor.getDefiningOp<LoadOp>();
+      auto load = operand.getDefiningOp<LoadOp>();
       const bool fed = load && llvm::is_contained(staged, load);
       const bool restaged =
           fed && side == 1 && (target_of(op).wgmma || target_of(op).tensor_memory) &&
-          bytes_of(getElementTypeOrSelf(factor)) != 2 && op.getDtype() != "f32" &&
+          bytes_of(getElementTypeOrSelf(operand)) != 2 && op.getDtype() != "f32" &&
           op.getDtype() != "f64" && (Access::of(load)->contiguous_axis() == 0) == transposed;
-      if (is_tile(factor) && (fed ? restaged : side == 1 || load)) add(factor);
+      if (is_tile(operand) && (fed ? restaged : side == 1 || load)) add(operand);
     }
   });
   launch.walk([&](StoreOp store) {

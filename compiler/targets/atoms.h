@@ -29,8 +29,8 @@ KILN_API std::optional<MmaAtom> warp_atom(const Target& target, DType input);
 KILN_API std::optional<MmaAtom> warpgroup_atom(const Target& target, DType input, int n);
 /// The 2:4 sparse form of an atom, which is twice as deep. Only 16-bit types have one.
 KILN_API std::optional<MmaAtom> sparse_atom(const Target& target, std::optional<MmaAtom> dense);
-/// The atom of 64 or 128 rows that sums in tensor memory, if the target has one. Its layouts are
-/// those in which `warps` warps load and store its cells: 4, or for 128 rows also 8.
+/// The atom of 64 or 128 rows that accumulates in tensor memory, if the target has one. Its layouts
+/// are those in which `warps` warps load and store its cells: 4, or for 128 rows also 8.
 KILN_API std::optional<MmaAtom> tensor_memory_atom(const Target& target, DType input, int m, int n,
                                                    int warps);
 KILN_API std::optional<MmaAtom> atom_named(const Target& target, std::string_view name);

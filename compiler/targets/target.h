@@ -20,7 +20,7 @@ struct Target {
   bool launch_control = false;  ///< A cluster can take over the work of one that has not started.
   bool tensor_memory = false;   ///< Comes with tcgen05's products, block-scaled and paired too.
   bool tensor_memory_integers = false;
-  bool warp_block_scales = false;  ///< `mma.sync` takes block-scaled factors.
+  bool warp_block_scales = false;  ///< `mma.sync` takes block-scaled operands.
 };
 
 KILN_API std::span<const Target> targets();

@@ -73,7 +73,7 @@ TracedRange<Item> mapped_range(const Operand& begin, const Operand& end, const O
   return {detail::TracedRegion::Kind::range, {begin, end, step}, std::move(item), end.where};
 }
 
-/// As Python's. The step may be negative or a run-time value; a step of 0 makes no trip.
+/// As Python's. The step may be negative or a run-time value; a step of 0 makes no iteration.
 inline auto range(const Operand& begin, const Operand& end, const Operand& step = 1) {
   return mapped_range(begin, end, step, [](const Value& index) { return index; });
 }

@@ -12,35 +12,37 @@ using namespace detail;
 
 namespace {
 
-DType dtype_of(const Factor& factor) {
-  return factor.tensor ? factor.tensor->dtype() : factor.tile.dtype();
+DType dtype_of(const MmaOperand& operand) {
+  return operand.tensor ? operand.tensor->dtype() : operand.tile.dtype();
 }
-Shape shape_of(const Factor& factor) {
-  return factor.tensor ? tile_shape(*factor.tensor, "mma") : factor.tile.shape();
+Shape shape_of(const MmaOperand& operand) {
+  return operand.tensor ? tile_shape(*operand.tensor, "mma") : operand.tile.shape();
 }
-Value tile_of(const Factor& factor) { return factor.tensor ? load(*factor.tensor) : factor.tile; }
+Value tile_of(const MmaOperand& operand) {
+  return operand.tensor ? load(*operand.tensor) : operand.tile;
+}
 DType accumulator_for(DType input) {
   return is_float(input) ? working_type(input) : size_of(input) == 8 ? i64 : i32;
 }
 
-mlir::Value operand_of(const Factor& factor) {
+mlir::Value operand_of(const MmaOperand& operand) {
   const bool in_place =
-      factor.tensor && !factor.tensor->state().is_global() &&
-      !factor.tensor->state().is_indexed() && !factor.tensor->state().peer.defined() &&
-      llvm::none_of(factor.tensor->state().axes,
+      operand.tensor && !operand.tensor->state().is_global() &&
+      !operand.tensor->state().is_indexed() && !operand.tensor->state().peer.defined() &&
+      llvm::none_of(operand.tensor->state().axes,
                     [](const Dimension& d) { return d.axis == Dimension::repeats; });
-  return in_place ? select(*factor.tensor, "mma").window : tracing().get(tile_of(factor));
+  return in_place ? select(*operand.tensor, "mma").window : tracing().get(tile_of(operand));
 }
 
-Factor batch_of(const Factor& factor, int64_t index) {
-  const Shape shape = shape_of(factor);
-  if (shape.size() == 2) return factor;
+MmaOperand batch_of(const MmaOperand& operand, int64_t index) {
+  const Shape shape = shape_of(operand);
+  if (shape.size() == 2) return operand;
   if (shape[0] == 1) index = 0;
-  return factor.tensor ? Factor((*factor.tensor)[index])
-                       : Factor(squeeze(slice(factor.tile, 0, index, 1), 0));
+  return operand.tensor ? MmaOperand((*operand.tensor)[index])
+                        : MmaOperand(squeeze(slice(operand.tile, 0, index, 1), 0));
 }
 
-Shape result_shape(const Factor& a, const Factor& b) {
+Shape result_shape(const MmaOperand& a, const MmaOperand& b) {
   const Shape left = shape_of(a), right = shape_of(b);
   const auto batch = [](const Shape& shape) { return shape.size() == 3 ? shape[0] : 1; };
   const auto is_matrix = [](const Shape& shape) { return shape.size() == 2 || shape.size() == 3; };
@@ -48,7 +50,7 @@ Shape result_shape(const Factor& a, const Factor& b) {
       (batch(left) != batch(right) && std::min(batch(left), batch(right)) != 1))
     reject("mma: [{}] by [{}] is not [M,K] by [K,N]", fmt::join(left, ","), fmt::join(right, ","));
   if (dtype_of(a) != dtype_of(b) || dtype_of(a) == boolean)
-    reject("mma: the factors are {} and {}; cast them to one type of number", name_of(dtype_of(a)),
+    reject("mma: the operands are {} and {}; cast them to one type of number", name_of(dtype_of(a)),
            name_of(dtype_of(b)));
   Shape shape{left.rbegin()[1], right.back()};
   if (left.size() == 3 || right.size() == 3)
@@ -56,8 +58,8 @@ Shape result_shape(const Factor& a, const Factor& b) {
   return shape;
 }
 
-Value multiply(const Factor& a, const Factor& b, const Value& accumulator, const TiledMma* tiled,
-               bool async) {
+Value multiply(const MmaOperand& a, const MmaOperand& b, const Value& accumulator,
+               const TiledMma* tiled, bool async) {
   Trace& trace = Trace::in_launch(a.where, "mma");
   const Shape shape = result_shape(a, b);
   const DType input = dtype_of(a), type = accumulator_for(input);
@@ -100,28 +102,29 @@ mlir::Value pending_of(const Operand& pending, std::string_view what) {
 
 }  // namespace
 
-Value mma(const Factor& a, const Factor& b, const Operand& accumulator) {
+Value mma(const MmaOperand& a, const MmaOperand& b, const Operand& accumulator) {
   return multiply(a, b, accumulator, nullptr, false);
 }
-Value mma(const Factor& a, const Factor& b) { return multiply(a, b, 0, nullptr, false); }
-Value mma(const Factor& a, const Factor& b, const Operand& accumulator, const TiledMma& tiled) {
+Value mma(const MmaOperand& a, const MmaOperand& b) { return multiply(a, b, 0, nullptr, false); }
+Value mma(const MmaOperand& a, const MmaOperand& b, const Operand& accumulator,
+          const TiledMma& tiled) {
   return multiply(a, b, accumulator, &tiled, false);
 }
-Value mma_async(const Factor& a, const Factor& b, const Operand& accumulator) {
+Value mma_async(const MmaOperand& a, const MmaOperand& b, const Operand& accumulator) {
   return multiply(a, b, accumulator, nullptr, true);
 }
-Value mma_async(const Factor& a, const Factor& b, const Operand& accumulator,
+Value mma_async(const MmaOperand& a, const MmaOperand& b, const Operand& accumulator,
                 const TiledMma& tiled) {
   return multiply(a, b, accumulator, &tiled, true);
 }
 
-Value mma_sparse(const Factor& kept, const Operand& positions, const Factor& b,
+Value mma_sparse(const MmaOperand& kept, const Operand& positions, const MmaOperand& b,
                  const Operand& accumulator) {
   Trace& trace = Trace::in_launch(kept.where, "mma_sparse");
   const Shape left = shape_of(kept), right = shape_of(b);
   const DType input = dtype_of(kept);
   if ((input != f16 && input != bf16) || dtype_of(b) != input)
-    reject("mma_sparse: the factors must both be f16 or bf16, not {} and {}", name_of(input),
+    reject("mma_sparse: the operands must both be f16 or bf16, not {} and {}", name_of(input),
            name_of(dtype_of(b)));
   if (left.size() != 2 || right.size() != 2 || 2 * left[1] != right[0] || right[0] % 64 != 0)
     reject("mma_sparse: [{}] by [{}] is not [M,K/2] by [K,N], with K a multiple of 64",

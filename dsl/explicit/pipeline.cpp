@@ -36,7 +36,7 @@ struct PipelineState {
   Position producer, consumer;
   std::deque<Tally> tallies;
   std::vector<ir::ArriveOp> releases;
-  std::vector<ir::CommitOp> commits;
+  std::vector<ir::TmemCommitOp> commits;
   bool multicast = false;
 };
 
@@ -102,7 +102,7 @@ void set_counts(PipelineState& state) {
   state.full.set_arrivals(total_arrivals(state, true));
   state.empty.set_arrivals(total_arrivals(state, false) * (state.multicast ? cluster_size() : 1));
   for (ir::ArriveOp release : state.releases) release.setAllPeers(state.multicast);
-  for (ir::CommitOp commit : state.commits) {
+  for (ir::TmemCommitOp commit : state.commits) {
     // A pair's products read the stages of both its blocks.
     const bool paired = ir::uses_pairs(commit->getParentOfType<ir::LaunchOp>());
     if (paired && (state.multicast || cluster_size() != 2))
@@ -189,7 +189,7 @@ void Stage::release_after_products(Location where) const {
   if (state_->tally.produces) refuse_at(where, "release is for a stage from `consume`");
   arrive_after_products(state_->pipeline->empty[state_->slot], {}, where);
   state_->pipeline->commits.push_back(
-      llvm::cast<ir::CommitOp>(tracing().builder.getBlock()->back()));
+      llvm::cast<ir::TmemCommitOp>(tracing().builder.getBlock()->back()));
   state_->tally.arrivals = 1;
 }
 

@@ -30,7 +30,7 @@ ir::ThreadsAttr layout_for(const TensorMemory& matrix) {
   const auto [rows, columns] = std::pair(matrix.shape[0], matrix.shape[1]);
   const int size = size_of(matrix.dtype);
   const DType like = size == 1 ? e4m3 : size == 2 ? f16 : tf32;
-  // As a product's result if the columns allow it, and else as its first factor.
+  // As a product's result if the columns allow it, and else as its first operand.
   const auto result = ir::tensor_memory_product(target(), like, warps, rows, columns, 32);
   const ir::Digits digits =
       size == cell_bytes && result
@@ -50,12 +50,12 @@ Formats formats_of(BlockFormat format) {
   return {elements[static_cast<int>(format)], nvidia ? "ue4m3" : "ue8m0", nvidia ? 16 : 32};
 }
 
-void check_scales(const BlockScales& scales, const Shape& a, const TensorMemory& sums) {
+void check_scales(const BlockScales& scales, const Shape& a, const TensorMemory& acc) {
   const Formats formats = formats_of(scales.format);
   const int64_t count = a[1] * (formats.element == "e2m1" ? 2 : 1) / formats.group;
-  if (a[0] % 128 != 0 || sums.shape[1] % 128 != 0 || count % 4 != 0)
+  if (a[0] % 128 != 0 || acc.shape[1] % 128 != 0 || count % 4 != 0)
     reject("start_mma: with scales, M and N are multiples of 128, and K of {}", 4 * formats.group);
-  for (const auto& [matrix, rows] : {std::pair(scales.a, a[0]), std::pair(scales.b, sums.shape[1])})
+  for (const auto& [matrix, rows] : {std::pair(scales.a, a[0]), std::pair(scales.b, acc.shape[1])})
     if (matrix.shape != Shape{128, rows * count / 128} || matrix.dtype != u32)
       reject("start_mma: the scales of {} rows take a u32[128,{}]", rows, rows * count / 128);
   const Value &first = scales.a.first_column, &second = scales.b.first_column;
@@ -65,40 +65,40 @@ void check_scales(const BlockScales& scales, const Shape& a, const TensorMemory&
 }
 
 void start(mlir::Value a, mlir::Value a_column, const Shape& left, DType type, const Tensor& b,
-           const TensorMemory& sums, const ProductOptions& options) {
+           const TensorMemory& acc, const ProductOptions& options) {
   Trace& trace = tracing();
   const Shape right = tile_shape(b, "start_mma");
   if (left.size() != 2 || right.size() != 2 || left[1] != right[0] ||
-      sums.shape != Shape{left[0], right[1] * (sums.pair ? 2 : 1)})
+      acc.shape != Shape{left[0], right[1] * (acc.pair ? 2 : 1)})
     reject("start_mma: [{}] by [{}] does not give {}[{}]", fmt::join(left, ","),
-           fmt::join(right, ","), sums.pair ? "a pair's " : "", fmt::join(sums.shape, ","));
+           fmt::join(right, ","), acc.pair ? "a pair's " : "", fmt::join(acc.shape, ","));
   const bool integers = is_integer(type) && !options.scales;
   if (integers)
     require_feature(&Target::tensor_memory_integers, "integer products in tensor memory");
-  if (b.dtype() != type || sums.dtype != (integers ? i32 : f32) ||
+  if (b.dtype() != type || acc.dtype != (integers ? i32 : f32) ||
       (options.scales ? type != u8 : !tensor_memory_atom(target(), type, 128, 16, 4)))
     reject("start_mma: tensor cores do not sum {} by {} in {}", name_of(type), name_of(b.dtype()),
-           name_of(sums.dtype));
-  if (left[1] * size_of(type) % 32 != 0 || right[1] % 8 != 0 || (sums.pair && right[1] > 128))
+           name_of(acc.dtype));
+  if (left[1] * size_of(type) % 32 != 0 || right[1] % 8 != 0 || (acc.pair && right[1] > 128))
     reject("start_mma: K must be a multiple of 32 bytes and N of 8, and a pair's N at most 256");
-  if (integers && sums.pair && sums.shape[1] % 32 != 0)
-    reject("start_mma: with integers, a pair's N must be a multiple of 32, not {}", sums.shape[1]);
+  if (integers && acc.pair && acc.shape[1] % 32 != 0)
+    reject("start_mma: with integers, a pair's N must be a multiple of 32, not {}", acc.shape[1]);
   llvm::SmallVector<mlir::Value> scales;
   Formats formats{name_of(type)};
   if (options.scales) {
-    check_scales(*options.scales, left, sums);
+    check_scales(*options.scales, left, acc);
     formats = formats_of(options.scales->format);
-    scales = trace.get(Values{options.scales->a.cells, options.scales->b.cells});
+    scales = trace.get(Values{options.scales->a.allocation, options.scales->b.allocation});
   }
-  const mlir::Value window = select(b, "start_mma").window, column = first_cell(sums);
-  trace.emit<ir::CellsMmaOp>(a, window, trace.get(sums.cells), column, a_column,
-                             trace.get(as_condition(options.keep, "keep")), scales, formats.element,
-                             formats.element, formats.scale, formats.group);
+  const mlir::Value window = select(b, "start_mma").window, column = first_cell(acc);
+  trace.emit<ir::TmemMmaOp>(a, window, trace.get(acc.allocation), column, a_column,
+                            trace.get(as_condition(options.keep, "keep")), scales, formats.element,
+                            formats.element, formats.scale, formats.group);
 }
 
-void require_shared(const Tensor& factor) {
-  if (factor.state().is_global() || factor.state().is_indexed() || factor.state().peer.defined())
-    reject("start_mma: a factor must be in this block's shared memory");
+void require_shared(const Tensor& operand) {
+  if (operand.state().is_global() || operand.state().is_indexed() || operand.state().peer.defined())
+    reject("start_mma: an operand must be in this block's shared memory");
 }
 
 }  // namespace
@@ -110,7 +110,7 @@ TensorMemory TensorMemory::columns(const Operand& begin, int64_t count) const {
       known.value_or(0) + count > shape[1])
     reject("columns: {} of them, a multiple of 16 bytes, must lie within the {}", count, shape[1]);
   const Value step = as_index(begin, "columns");
-  return {cells,
+  return {allocation,
           constant_of(first_column) == 0 ? step : first_column + step,
           {shape[0], count},
           dtype,
@@ -130,9 +130,9 @@ TensorMemory tensor_memory(const Shape& shape, DType type, TensorMemoryOptions o
         name_of(type), fmt::join(shape, ","), options.pair ? 128 : 64);
   if (options.pair && cluster_size() % 2 != 0)
     reject("tensor_memory: a pair needs a cluster of an even size");
-  auto op = trace.emit<ir::CellsOp>(trace.builder.getType<ir::CellsType>(), options.name, shape[0],
-                                    shape[1] * size_of(type) / cell_bytes, options.pair, false,
-                                    mlir::IntegerAttr());
+  auto op = trace.emit<ir::TmemAllocOp>(trace.builder.getType<ir::TmemType>(), options.name,
+                                        shape[0], shape[1] * size_of(type) / cell_bytes,
+                                        options.pair, false, mlir::IntegerAttr());
   return {trace.wrap(op, boolean), cast(0, i32), shape, type, options.pair};
 }
 
@@ -140,8 +140,8 @@ Value load(const TensorMemory& source, Location where) {
   Trace& trace = Trace::in_launch(where, "load");
   const ir::ThreadsAttr layout = layout_for(source);
   const mlir::Value column = first_cell(source);
-  return trace.wrap(trace.emit<ir::CellsLoadOp>(trace.type_of(source.dtype, source.shape),
-                                                trace.get(source.cells), column, layout),
+  return trace.wrap(trace.emit<ir::TmemLoadOp>(trace.type_of(source.dtype, source.shape),
+                                               trace.get(source.allocation), column, layout),
                     source.dtype);
 }
 
@@ -151,7 +151,7 @@ void store(const TensorMemory& destination, const Operand& value) {
   const mlir::Value tile = trace.get(
       broadcast_to(converted_safely(value, destination.dtype, "store"), destination.shape));
   const mlir::Value column = first_cell(destination);
-  trace.emit<ir::CellsStoreOp>(tile, trace.get(destination.cells), column, layout);
+  trace.emit<ir::TmemStoreOp>(tile, trace.get(destination.allocation), column, layout);
 }
 
 void store_scales(const TensorMemory& destination, const Tensor& scales, Location where) {
@@ -172,7 +172,7 @@ void store_scales(const TensorMemory& destination, const Tensor& scales, Locatio
   store(destination, cells);
 }
 
-void start_mma(const Tensor& a, const Tensor& b, const TensorMemory& sums,
+void start_mma(const Tensor& a, const Tensor& b, const TensorMemory& acc,
                const ProductOptions& options, Location where) {
   Trace& trace = Trace::in_launch(where, "start_mma");
   require_shared(a);
@@ -181,15 +181,15 @@ void start_mma(const Tensor& a, const Tensor& b, const TensorMemory& sums,
   // A has no column in shared memory, so that operand gives the scales' instead.
   const mlir::Value column =
       options.scales ? first_cell(options.scales->a) : trace.get(cast(0, i32));
-  start(window, column, tile_shape(a, "start_mma"), a.dtype(), b, sums, options);
+  start(window, column, tile_shape(a, "start_mma"), a.dtype(), b, acc, options);
 }
 
-void start_mma(const TensorMemory& a, const Tensor& b, const TensorMemory& sums,
+void start_mma(const TensorMemory& a, const Tensor& b, const TensorMemory& acc,
                const ProductOptions& options, Location where) {
   Trace& trace = Trace::in_launch(where, "start_mma");
   require_shared(b);
-  if (options.scales) reject("start_mma: block-scaled factors must be in shared memory");
-  start(trace.get(a.cells), first_cell(a), a.shape, a.dtype, b, sums, options);
+  if (options.scales) reject("start_mma: block-scaled operands must be in shared memory");
+  start(trace.get(a.allocation), first_cell(a), a.shape, a.dtype, b, acc, options);
 }
 
 void arrive_after_products(const Barrier& barrier, const Value& blocks, Location where) {
@@ -198,7 +198,7 @@ void arrive_after_products(const Barrier& barrier, const Value& blocks, Location
   const mlir::Value index = trace.get(cast(as_index(barrier.index(), "a barrier's index"), i32));
   const mlir::Value mask =
       blocks.defined() ? trace.get(cast(as_index(blocks, "blocks"), i32)) : nullptr;
-  trace.emit<ir::CommitOp>(trace.get(barrier.group()), index, mask);
+  trace.emit<ir::TmemCommitOp>(trace.get(barrier.group()), index, mask);
 }
 
 }  // namespace kiln

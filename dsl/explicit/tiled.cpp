@@ -152,7 +152,7 @@ ThreadValueLayout TiledMma::a(const Shape& tile, Location where) const {
 ThreadValueLayout TiledMma::b(const Shape& tile, Location where) const {
   const ir::Product product = product_of(*this, tile, -1, 1, 0, where);
   const MmaAtom& one = product.atom;
-  if (one.asynchronous) reject("{} reads its second factor from shared memory", one.name);
+  if (one.asynchronous) reject("{} reads its second operand from shared memory", one.name);
   ir::Digits values = *ir::digits_of(one.b.mode(1), {one.n, one.k});
   for (ir::Digit& digit : values)
     if (digit.axis != ir::Digit::nowhere) digit.axis = 1 - digit.axis;

@@ -62,8 +62,8 @@ void send(const Tensor& own, const Tensor& row, int64_t count, const Value& barr
 
 Values gather_over_cluster(const Values& tiles) {
   Trace& trace = tracing();
-  // In a loop a block can be one trip ahead of another, so trips use two sets of everything in
-  // turn.
+  // In a loop a block can be one iteration ahead of another, so iterations use two sets of
+  // everything in turn.
   const int sets = trace.scopes.is_in_loop() ? 2 : 1, blocks = cluster_size();
   const Barriers full(sets, blocks, "exchange within the cluster");
   const Value first = trace.wrap(
@@ -71,7 +71,7 @@ Values gather_over_cluster(const Values& tiles) {
           .getResult(0),
       i32);
   const Tensor counter = sets > 1 ? new_counter() : Tensor();
-  const Value trip = sets > 1 ? load(counter) : cast(0, i32), set = trip & 1;
+  const Value iteration = sets > 1 ? load(counter) : cast(0, i32), set = iteration & 1;
   const Value barrier = first + 8 * set;
 
   std::vector<Tensor> sent, received;
@@ -84,8 +84,8 @@ Values gather_over_cluster(const Values& tiles) {
     bytes += words.dim(0) * size_of(words.dtype());
   }
   sync_threads();
-  if (sets > 1) store(counter, trip + 1);
-  // The arrival also says that this block has read the last trip's parts.
+  if (sets > 1) store(counter, iteration + 1);
+  // The arrival also says that this block has read the last iteration's parts.
   const Value index = inline_ptx("mov.u32 $0, %tid.x;", {i32}, {})[0];
   for (auto _ : when(index < blocks))
     inline_ptx(fmt::format(".reg .b32 arrival;\nmapa.shared::cluster.u32 arrival, $0, $1;\n"
@@ -94,7 +94,7 @@ Values gather_over_cluster(const Values& tiles) {
                {}, {barrier, index});
   for (auto [tile, own, table] : llvm::zip(tiles, sent, received))
     send(own, table[cluster_rank()], ir::product(tile.shape()), barrier, index);
-  full[set].wait(trip >> 1);
+  full[set].wait(iteration >> 1);
 
   Values all;
   for (auto [tile, table] : llvm::zip(tiles, received)) {

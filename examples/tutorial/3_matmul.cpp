@@ -8,10 +8,10 @@ Tensor matmul(Tensor a, Tensor b) {
   launch({.grid = {cdiv(c.dim(0), 128), cdiv(c.dim(1), 128)}}, [&] {
     const Value i = block(0), j = block(1);
     // `range` is a loop on the GPU, and a `Var` is what such a loop may assign.
-    Var sums = zeros({128, 128}, f32);
+    Var acc = zeros({128, 128}, f32);
     for (const Value k : range(cdiv(a.dim(1), 64)))
-      sums = mma(load(a.tile({128, 64}, {i, k})), load(b.tile({64, 128}, {k, j})), sums);
-    store(c.tile({128, 128}, {i, j}), cast(sums, c.dtype()));
+      acc = mma(load(a.tile({128, 64}, {i, k})), load(b.tile({64, 128}, {k, j})), acc);
+    store(c.tile({128, 128}, {i, j}), cast(acc, c.dtype()));
   });
   return c;
 }

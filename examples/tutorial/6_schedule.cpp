@@ -13,13 +13,13 @@ Tensor matmul(Tensor a, Tensor b) {
         pipeline(4, {shared({128, 64}, a.dtype()), shared({64, 128}, b.dtype())});
     role({.warps = 8, .name = "consumer"}, [&] {
       for (const auto [i, j] : my_tiles(rows, columns)) {
-        Var sums = zeros({128, 128}, f32);
+        Var acc = zeros({128, 128}, f32);
         for ([[maybe_unused]] const Value k : range(steps)) {
           const Stage stage = operands.consume();
-          sums = mma_async(stage[0], stage[1], sums);
-          stage.release_after(sums);
+          acc = mma_async(stage[0], stage[1], acc);
+          stage.release_after(acc);
         }
-        store(c.tile({128, 128}, {i, j}), cast(wait(sums), c.dtype()));
+        store(c.tile({128, 128}, {i, j}), cast(wait(acc), c.dtype()));
       }
     });
     role({.warps = 4, .name = "producer"}, [&] {

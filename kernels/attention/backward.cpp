@@ -24,11 +24,11 @@ Backward::Backward(const Problem& problem, const Tensor& given, bool determinist
   tiles = p.tile_count(p.q, rows);
   statistics = workspace({p.q.dim(0), p.q.dim(1), tiles, 3, rows}, f32);
   refined = workspace({}, i32, {.zeroed = true});
-  if (adds) sums = workspace({p.q.dim(0), p.q.dim(1), tiles * sum_lines(), 128}, f32);
+  if (adds) dq_acc = workspace({p.q.dim(0), p.q.dim(1), tiles * dq_lines(), 128}, f32);
 }
 
-Value Backward::as_lines(const Value& sums) {
-  return reshape(permute(reshape(sums, {4, 2, 8, -1, 4, 2}), {3, 0, 2, 4, 1, 5}), {-1, 128});
+Value Backward::as_lines(const Value& acc) {
+  return reshape(permute(reshape(acc, {4, 2, 8, -1, 4, 2}), {3, 0, 2, 4, 1, 5}), {-1, 128});
 }
 
 Value Backward::from_lines(const Value& lines) const {
@@ -40,8 +40,8 @@ Value Backward::first_tile(const Sequence& sequence) const {
   return p.is_packed() ? sequence.first_query / rows + sequence.index : 0;
 }
 
-Tensor Backward::own_sums() const {
-  return sums.tile({sum_lines(), 128}, {block(2), block(1), block(), 0});
+Tensor Backward::own_dq() const {
+  return dq_acc.tile({dq_lines(), 128}, {block(2), block(1), block(), 0});
 }
 
 Value Backward::below_tops(const Value& logits, const Value& is_refined,
@@ -55,8 +55,8 @@ Value Backward::weights(const Value& logits, const Value& level) const {
   return exp2(logits * log2_scale(p.options) - level, math_for(type));
 }
 
-Value Backward::gains(const Scoring& scoring, const Value& products, const Value& query,
-                      const Value& key, const Value& weights) const {
+Value Backward::derivatives(const Scoring& scoring, const Value& products, const Value& query,
+                            const Value& key, const Value& weights) const {
   if (!p.options.score) return weights;
   const Value scores = multiply(products, *p.options.scale, {});
   const ScorePlace place = scoring.place(query, key);
@@ -90,10 +90,10 @@ TileRange QueryTile::key_tiles(int64_t width) const {
 
 namespace {
 
-void convert_sums(const Backward& pass, const Tensor& dq) {
+void convert_dq(const Backward& pass, const Tensor& dq) {
   const Problem& p = pass.p;
   launch({.grid = {pass.tiles, p.q.dim(1), p.q.dim(0)}, .warps = 8}, [&] {
-    const Value lines = cast(load(pass.own_sums()) * *p.options.scale, pass.type);
+    const Value lines = cast(load(pass.own_dq()) * *p.options.scale, pass.type);
     store(QueryTile(p, block(2), block(1), block(), pass.rows).of(dq, p.key_size),
           pass.from_lines(lines));
   });
@@ -116,7 +116,7 @@ void find_query_gradients(const Backward& pass, const Tensor& dq) {
     };
     const Value level = statistic(0), mean = statistic(1), top = statistic(2);
     const Value q = load(rows.of(p.q, p.key_size)), grad = load(rows.of(pass.grad, p.value_size));
-    Var sums = zeros({m, p.key_size}, f32);
+    Var acc = zeros({m, p.key_size}, f32);
     const auto [first, end] = rows.key_tiles(n);
     for (Value j : range(first, end)) {
       const Value query = rows.first + iota({m, n}, 0), key = j * n + iota({m, n}, 1);
@@ -125,11 +125,11 @@ void find_query_gradients(const Backward& pass, const Tensor& dq) {
                                                 [&] { return top; });
       const Value weights = pass.weights(
           scoring.masked(logits, query, key, scoring.misses_any(rows.first, m, j * n, n)), level);
-      const Value gains = pass.gains(scoring, products, query, key, weights);
-      const Value slopes = mma(grad, transpose(rows.fetch(p.v, j, {n, p.value_size})));
-      sums = mma(cast(gains * (slopes - mean), pass.type), k, sums);
+      const Value derivatives = pass.derivatives(scoring, products, query, key, weights);
+      const Value weight_grads = mma(grad, transpose(rows.fetch(p.v, j, {n, p.value_size})));
+      acc = mma(cast(derivatives * (weight_grads - mean), pass.type), k, acc);
     }
-    store(rows.of(dq, p.key_size), cast(sums * *p.options.scale, pass.type));
+    store(rows.of(dq, p.key_size), cast(acc * *p.options.scale, pass.type));
   });
 }
 
@@ -169,7 +169,7 @@ void attention_backward(const Tensor& grad, const Tensor& q, const Tensor& k, co
   prepare_statistics(pass, p.unpacked(out), p.unpacked(lse));
   find_key_gradients(pass, p.unpacked(dk), p.unpacked(dv));
   if (pass.adds) {
-    convert_sums(pass, p.unpacked(dq));
+    convert_dq(pass, p.unpacked(dq));
   } else {
     find_query_gradients(pass, p.unpacked(dq));
   }

@@ -103,7 +103,7 @@ void attend_by_warpgroups(const Problem& p, const Attended& result) {
       OnlineSoftmax softmax(rows, {log2_scale(p.options), type, 4});
       Var out = zeros({rows, e}, f32), weights = zeros({rows, s.keys}, type);
       Var old_index = none, old_head = 0, old_query = 0;
-      std::optional<ChunkedSums> chunked;
+      std::optional<ChunkedAccumulator> chunked;
       if (type == e4m3) chunked.emplace(rows, e);
       const auto old_rows = [&](const Tensor& x, int64_t width) {
         return p.queries_of(x, p.sequence(old_index), old_head, old_query, {rows, width});
@@ -142,7 +142,8 @@ void attend_by_warpgroups(const Problem& p, const Attended& result) {
         const Stage q = qs.consume();
         qs.skip(s.groups - 1);
         const TiledMma atom{type == e4m3 ? "wgmma.m64n8k32.e4m3" : "wgmma.m64n8k16.bf16"};
-        const Factor queries = s.holds_q ? Factor(arrange(load(q[0]), atom.a({rows, d}))) : q[0];
+        const MmaOperand queries =
+            s.holds_q ? MmaOperand(arrange(load(q[0]), atom.a({rows, d}))) : q[0];
         if (s.holds_q) q.release();
 
         const auto step = [&](const Value& j, bool is_first) {
@@ -156,7 +157,7 @@ void attend_by_warpgroups(const Problem& p, const Attended& result) {
           if (!s.overlaps && !is_first) out = wait(earlier);
           if (!s.staggers) turns.take();
           const Value pending_products = mma_async(queries, k[0].transpose(), 0);
-          const Value pending_sums = s.overlaps ? add_values() : Value();
+          const Value pending_acc = s.overlaps ? add_values() : Value();
           if (!s.staggers) turns.pass();
           if (waits_ahead && !is_first) leading.wait_ahead();
           if (s.staggers) turns.take();
@@ -168,7 +169,7 @@ void attend_by_warpgroups(const Problem& p, const Attended& result) {
           // A mask and a tile's end together need more registers than some schedules have.
           const bool ends_early =
               s.overlaps && is_first && (s.groups >= 3 || (s.holds_q && d > 64));
-          if (ends_early) out = finish(pending_sums, normaliser);
+          if (ends_early) out = finish(pending_acc, normaliser);
           const Value misses = scoring.misses_any(query, rows, j * s.keys, s.keys);
           const Value row = query + iota({rows, 1}, 0), key = j * s.keys + iota({1, s.keys}, 1);
           const Value logits = scoring.masked(scoring.logits(products, row, key), row, key,
@@ -179,9 +180,10 @@ void attend_by_warpgroups(const Problem& p, const Attended& result) {
           const Value factor = !is_first && in_flight ? softmax.make_room_quickly(logits) : Value();
           if (s.staggers) turns.pass();
           const Value exact = softmax.weigh(logits);
-          if (in_flight) out = finish(pending_sums, normaliser);
+          if (in_flight) out = finish(pending_acc, normaliser);
           if (factor.defined()) out = rescaled(out, factor);
-          weights = type == e4m3 ? cast(in_factor_order(exact), type, saturate) : cast(exact, type);
+          weights =
+              type == e4m3 ? cast(in_operand_order(exact), type, saturate) : cast(exact, type);
         };
         step(last, true);
         old_index = job[0], old_head = job[1], old_query = query;

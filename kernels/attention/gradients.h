@@ -13,11 +13,11 @@ struct Backward {
 
   /// The number of a sequence's first tile of queries.
   Value first_tile(const Sequence& sequence) const;
-  /// A tile's sums lie in the order that tensor cores hold them in, as lines of 128.
-  int64_t sum_lines() const { return rows * p.key_size / 128; }
+  /// A tile's accumulator lies in the order that tensor cores hold it in, as lines of 128.
+  int64_t dq_lines() const { return rows * p.key_size / 128; }
   /// Those of the block's tile, in a grid of tiles, heads and batch entries.
-  Tensor own_sums() const;
-  static Value as_lines(const Value& sums);
+  Tensor own_dq() const;
+  static Value as_lines(const Value& acc);
   Value from_lines(const Value& lines) const;
 
   /// Whether logits count from their row's top; attention_statistics.cpp says why.
@@ -27,8 +27,8 @@ struct Backward {
   /// The softmax again, from masked logits and each row's log-sum-exp in base 2.
   Value weights(const Value& logits, const Value& level) const;
   /// What a weight's centred gradient is multiplied by, to give that of its scaled product.
-  Value gains(const Scoring& scoring, const Value& products, const Value& query, const Value& key,
-              const Value& weights) const;
+  Value derivatives(const Scoring& scoring, const Value& products, const Value& query,
+                    const Value& key, const Value& weights) const;
 
   const Problem& p;
   Tensor grad;
@@ -38,7 +38,7 @@ struct Backward {
   Value tiles;                 ///< Of queries.
   Tensor statistics;           ///< For each tile, its rows' levels, means and tops.
   Tensor refined;              ///< Not 0 if some row's `lse` is too coarse to use.
-  Tensor sums;                 ///< The gradient of q, if `adds`.
+  Tensor dq_acc;               ///< The accumulator of the gradient of q, if `adds`.
 };
 
 /// The queries of one tile.
@@ -57,7 +57,7 @@ struct QueryTile {
   int64_t count;
 };
 
-/// Launches what fills `statistics` and clears `sums`.
+/// Launches what fills `statistics` and clears `dq_acc`.
 void prepare_statistics(const Backward& pass, const Tensor& out, const Tensor& lse);
 void find_key_gradients(const Backward& pass, const Tensor& dk, const Tensor& dv);
 

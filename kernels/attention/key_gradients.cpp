@@ -1,4 +1,4 @@
-// Scores are computed transposed, so that weights and their gradients are left factors, in
+// Scores are computed transposed, so that weights and their gradients are left operands, in
 // registers. Three schedules share the keys and the work out among a block's warps.
 
 #include "kernels/attention/gradients.h"
@@ -67,7 +67,7 @@ class KeyBlock {
     });
   }
 
-  /// The weights and their gains, for the block's keys from `offset` on.
+  /// The weights and their derivatives, for the block's keys from `offset` on.
   std::pair<Value, Value> weigh(const Step& step, const Value& products,
                                 const Value& offset = 0) const {
     const Shape shape = products.shape();
@@ -78,19 +78,19 @@ class KeyBlock {
     const Value logits = Backward::below_tops(step.scoring.logits(products, query, key),
                                               is_refined_, [&] { return step.top(); });
     const Value weights = pass_.weights(step.scoring.masked(logits, query, key, at_edge), level);
-    return {weights, pass_.gains(step.scoring, products, query, key, weights)};
+    return {weights, pass_.derivatives(step.scoring, products, query, key, weights)};
   }
 
-  /// Half of the sums of a tile of queries.
-  Tensor sums_of(const Value& head, const Value& tile, const Value& half) const {
-    return pass_.sums.tile({pass_.sum_lines() / 2, 128},
-                           {at_.batch, head, 2 * (first_tile_ + tile) + half, 0});
+  /// Half of the gradient of a tile of queries.
+  Tensor dq_of(const Value& head, const Value& tile, const Value& half) const {
+    return pass_.dq_acc.tile({pass_.dq_lines() / 2, 128},
+                             {at_.batch, head, 2 * (first_tile_ + tile) + half, 0});
   }
 
-  void store_gradient(const Tensor& to, const Value& sums, const Tensor& staging,
+  void store_gradient(const Tensor& to, const Value& acc, const Tensor& staging,
                       const Value& offset = 0) const {
-    store(staging, cast(sums, pass_.type));
-    copy(staging, p_.keys_of(to, at_, block(1), first_key_ + offset, sums.shape()));
+    store(staging, cast(acc, pass_.type));
+    copy(staging, p_.keys_of(to, at_, block(1), first_key_ + offset, acc.shape()));
   }
 
   const Tensor k, v;
@@ -118,24 +118,24 @@ void all_together(const Backward& pass, const Tensor& dk, const Tensor& dv) {
   const KeyBlock own(pass, pass.type == f32 ? 1 : 2);
   own.add_producer();
   role({.name = "consumer"}, [&] {
-    Var key_sums = zeros({pass.keys, pass.p.key_size}, f32);
-    Var value_sums = zeros({pass.keys, pass.p.value_size}, f32);
-    // Where warps share a row, a factor has to go through shared memory.
-    const auto factor = [&](const Value& x) -> Factor {
+    Var key_acc = zeros({pass.keys, pass.p.key_size}, f32);
+    Var value_acc = zeros({pass.keys, pass.p.value_size}, f32);
+    // Where warps share a row, an operand has to go through shared memory.
+    const auto operand = [&](const Value& x) -> MmaOperand {
       if (pass.keys == 64 && pass.type != f32) return cast(x, pass.type);
-      const Tensor held = shared(x.shape(), pass.type, "factor");
+      const Tensor held = shared(x.shape(), pass.type, "operand");
       store(held, cast(x, pass.type));
       return held;
     };
     own.for_each_step([&](const Step& step) {
-      const auto [weights, gains] = own.weigh(step, mma(own.k, step.q().transpose()));
-      const Value slopes = mma(own.v, step.grad().transpose());
-      const Factor gradients = factor(gains * (slopes - step.mean()));
-      value_sums = mma(factor(weights), step.grad(), value_sums);
-      key_sums = mma(gradients, step.q(), key_sums);
+      const auto [weights, derivatives] = own.weigh(step, mma(own.k, step.q().transpose()));
+      const Value weight_grads = mma(own.v, step.grad().transpose());
+      const MmaOperand gradients = operand(derivatives * (weight_grads - step.mean()));
+      value_acc = mma(operand(weights), step.grad(), value_acc);
+      key_acc = mma(gradients, step.q(), key_acc);
     });
-    own.store_gradient(dv, value_sums, own.v);
-    own.store_gradient(dk, key_sums * *pass.p.options.scale, own.k);
+    own.store_gradient(dv, value_acc, own.v);
+    own.store_gradient(dk, key_acc * *pass.p.options.scale, own.k);
   });
 }
 
@@ -154,15 +154,15 @@ void split_by_keys(const Backward& pass, const Tensor& dk, const Tensor& dv) {
   role({.registers = 240, .copies = 2, .name = "consumer"}, [&] {
     const Value me = role_copy();
     const Tensor k = own.k.tile({64, d}, {me, 0}), v = own.v.tile({64, e}, {me, 0});
-    const Tensor staged = pass.adds ? shared({pass.sum_lines() / 2, 128}, f32, "sums") : Tensor();
-    Var key_sums = zeros({64, d}, f32), value_sums = zeros({64, e}, f32);
+    const Tensor staged = pass.adds ? shared({pass.dq_lines() / 2, 128}, f32, "dq") : Tensor();
+    Var key_acc = zeros({64, d}, f32), value_acc = zeros({64, e}, f32);
     Var adding = nothing_pending(), old_head = pass.p.q.dim(1), old_tile = 0;
     const auto hand_over = [&](const Value& gradients) {
       const Stage slot = handed->produce();
       store(slot[0].tile({64, rows}, {me, 0}), gradients);
       slot.commit();
     };
-    const auto start_query_sums = [&] {
+    const auto start_query_acc = [&] {
       const Stage slot = handed->consume();
       const Value pending =
           rows == 128 ? mma_async(slot[0].tile({128, 64}, {0, me}).transpose(), own.k, 0)
@@ -170,74 +170,74 @@ void split_by_keys(const Backward& pass, const Tensor& dk, const Tensor& dv) {
       slot.release_after(pending);
       return pending;
     };
-    const auto add_query_sums = [&](const Value& pending) {
+    const auto add_query_acc = [&](const Value& pending) {
       const Value lines = Backward::as_lines(wait(pending));
       wait(adding);
       store(staged, lines);
-      adding = copy(staged, own.sums_of(old_head, old_tile, me), {.add = true});
+      adding = copy(staged, own.dq_of(old_head, old_tile, me), {.add = true});
     };
     if (pass.adds) hand_over(zeros({64, rows}, pass.type));
     own.for_each_step([&](const Step& step) {
       const Value pending_products = mma_async(k, step.q().transpose(), 0);
       const Value pending_slopes = mma_async(v, step.grad().transpose(), 0);
-      const auto [exact, gains] = own.weigh(step, wait(pending_products), me * 64);
-      const Value slopes = wait(pending_slopes);
-      const Value gradients = cast(gains * (slopes - step.mean()), pass.type);
+      const auto [exact, derivatives] = own.weigh(step, wait(pending_products), me * 64);
+      const Value weight_grads = wait(pending_slopes);
+      const Value gradients = cast(derivatives * (weight_grads - step.mean()), pass.type);
       const Value weights = cast(exact, pass.type);
       // Handing over beside the products is faster, where there are registers for it.
       if (pass.adds && is_cramped) hand_over(gradients);
-      const Value query_sums = pass.adds ? start_query_sums() : Value();
-      value_sums = mma_async(weights, step.grad(), value_sums);
-      key_sums = mma_async(gradients, step.q(), key_sums);
+      const Value query_acc = pass.adds ? start_query_acc() : Value();
+      value_acc = mma_async(weights, step.grad(), value_acc);
+      key_acc = mma_async(gradients, step.q(), key_acc);
       if (pass.adds && !is_cramped) hand_over(gradients);
-      if (pass.adds) add_query_sums(query_sums);
+      if (pass.adds) add_query_acc(query_acc);
       old_head = step.scoring.head, old_tile = step.index;
-      key_sums = wait(key_sums);
-      value_sums = wait(value_sums);
+      key_acc = wait(key_acc);
+      value_acc = wait(value_acc);
     });
-    const Value last = pass.adds ? start_query_sums() : Value();
-    own.store_gradient(dv, value_sums, v, me * 64);
-    if (pass.adds) add_query_sums(last);
+    const Value last = pass.adds ? start_query_acc() : Value();
+    own.store_gradient(dv, value_acc, v, me * 64);
+    if (pass.adds) add_query_acc(last);
     done[0].arrive();
     done[0].wait(0);
-    own.store_gradient(dk, key_sums * *pass.p.options.scale, k, me * 64);
+    own.store_gradient(dk, key_acc * *pass.p.options.scale, k, me * 64);
   });
 }
 
 /// With wide heads, one gradient of 64 keys fills a warpgroup's registers. So one warpgroup finds
-/// the weights and the gradient of v, and hands the gains to another, which finds that of k.
+/// the weights and the gradient of v, and hands the derivatives to another, which finds that of k.
 void split_by_gradient(const Backward& pass, const Tensor& dk, const Tensor& dv) {
   const int64_t d = pass.p.key_size;
   const KeyBlock own(pass, 2);
-  const Pipeline handed = pipeline(1, {shared({32, 128}, f32, "gains")});
+  const Pipeline handed = pipeline(1, {shared({32, 128}, f32, "derivatives")});
   const Barriers done(1, 8, "done with k");
   own.add_producer();
   role({.registers = 240, .name = "values"}, [&] {
-    Var sums = zeros({64, pass.p.value_size}, f32);
+    Var acc = zeros({64, pass.p.value_size}, f32);
     own.for_each_step([&](const Step& step) {
-      const auto [weights, gains] = own.weigh(step, mma(own.k, step.q().transpose()));
+      const auto [weights, derivatives] = own.weigh(step, mma(own.k, step.q().transpose()));
       const Stage slot = handed.produce();
-      store(slot[0], Backward::as_lines(gains));
+      store(slot[0], Backward::as_lines(derivatives));
       slot.commit();
-      sums = mma(cast(weights, pass.type), step.grad(), sums);
+      acc = mma(cast(weights, pass.type), step.grad(), acc);
     });
     done[0].arrive();
     done[0].wait(0);
-    own.store_gradient(dv, sums, own.v);
+    own.store_gradient(dv, acc, own.v);
   });
   role({.registers = 240, .name = "keys"}, [&] {
-    Var sums = zeros({64, d}, f32);
+    Var acc = zeros({64, d}, f32);
     own.for_each_step([&](const Step& step) {
-      const Value slopes = mma(own.v, step.grad().transpose());
+      const Value weight_grads = mma(own.v, step.grad().transpose());
       const Stage slot = handed.consume();
-      const Value gains = pass.from_lines(load(slot[0]));
+      const Value derivatives = pass.from_lines(load(slot[0]));
       slot.release();
-      const Value gradients = cast(gains * (slopes - step.mean()), pass.type);
-      sums = mma(gradients, step.q(), sums);
+      const Value gradients = cast(derivatives * (weight_grads - step.mean()), pass.type);
+      acc = mma(gradients, step.q(), acc);
     });
     done[0].arrive();
     done[0].wait(0);
-    own.store_gradient(dk, sums * *pass.p.options.scale, own.k);
+    own.store_gradient(dk, acc * *pass.p.options.scale, own.k);
   });
 }
 

@@ -26,7 +26,7 @@ void store_statistics(const Backward& pass, const Values& tile, const Values& co
 /// Of each row: its greatest logit, and relative to that, the sum of its weights and that of their
 /// gradients times them.
 struct RowSums {
-  Value top, total, slopes;
+  Value top, total, weight_grads;
 };
 
 RowSums sum_over_keys(const Backward& pass, const QueryTile& rows) {
@@ -34,7 +34,7 @@ RowSums sum_over_keys(const Backward& pass, const QueryTile& rows) {
   const int64_t m = rows.count, n = 16;
   const double scale = log2_scale(p.options);
   Var top = full({m, 1}, std::numeric_limits<float>::lowest(), f32);
-  Var total = zeros({m, 1}, f32), slopes = zeros({m, 1}, f32);
+  Var total = zeros({m, 1}, f32), weight_grads = zeros({m, 1}, f32);
   const auto [first, end] = rows.key_tiles(n);
   for (Value j : range(first, end)) {
     const auto times = [&](const Tensor& own, const Tensor& others, int64_t width) {
@@ -56,9 +56,10 @@ RowSums sum_over_keys(const Backward& pass, const QueryTile& rows) {
     const Value weights = exp2(subtract(logits, higher, {}) * scale);
     top = higher;
     total = total * factor + sum(weights, 1, keep_dims);
-    slopes = slopes * factor + sum(weights * times(pass.grad, p.v, p.value_size), 1, keep_dims);
+    weight_grads =
+        weight_grads * factor + sum(weights * times(pass.grad, p.v, p.value_size), 1, keep_dims);
   }
-  return {top, total, slopes};
+  return {top, total, weight_grads};
 }
 
 void refine_statistics(const Backward& pass) {
@@ -68,7 +69,7 @@ void refine_statistics(const Backward& pass) {
     for (Value i : range(block(), where(pass.is_refined(), count, 0), block_count())) {
       const Values tile{i / pass.tiles / heads, i / pass.tiles % heads, i % pass.tiles};
       const QueryTile rows(p, tile[0], tile[1], tile[2], pass.rows);
-      const auto [top, total, slopes] = sum_over_keys(pass, rows);
+      const auto [top, total, weight_grads] = sum_over_keys(pass, rows);
       const Value given_level = load(statistic(pass, tile, 0));
       // An `lse` that is greater by more than its rounding counts more than these keys: a sink, or
       // keys of another call.
@@ -77,7 +78,7 @@ void refine_statistics(const Backward& pass) {
       const Value is_empty = given_level == infinity || total == 0;
       const Value level = where(is_empty, infinity, where(is_whole, log2(total), relative));
       const Value mean =
-          where(is_whole && !is_empty, slopes / total, load(statistic(pass, tile, 1)));
+          where(is_whole && !is_empty, weight_grads / total, load(statistic(pass, tile, 1)));
       store_statistics(pass, tile, {level, mean, top});
     }
   });
@@ -104,7 +105,7 @@ void prepare_statistics(const Backward& pass, const Tensor& out, const Tensor& l
     store_statistics(pass, {block(2), block(1), block()}, {level, mean, 0});
     atomic_or(pass.refined.broadcast_to({pass.rows, 1}), 1,
               {.mask = abs(level) > coarse_level && level != infinity, .order = Order::relaxed});
-    if (pass.adds) store(pass.own_sums(), 0);
+    if (pass.adds) store(pass.own_dq(), 0);
   });
   refine_statistics(pass);
 }

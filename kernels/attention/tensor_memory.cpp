@@ -1,7 +1,7 @@
-// Scores, weights and sums all live in tensor memory, and one thread starts every product. A block
-// has two tiles of 128 queries if they fit, each with a warpgroup for its softmax. Another
-// warpgroup corrects the sums when a row's level rises, and stores them, so that the softmax never
-// touches them.
+// Scores, weights and accumulators all live in tensor memory, and one thread starts every product.
+// A block has two tiles of 128 queries if they fit, each with a warpgroup for its softmax. Another
+// warpgroup corrects the accumulators when a row's level rises, and stores them, so that the
+// softmax never touches them.
 
 #include "dsl/tensor_memory.h"
 
@@ -22,7 +22,7 @@ void attend_in_tensor_memory(const Problem& p, const Attended& result) {
     const Pipeline vs = pipeline(stages, {shared({keys, e}, type, "v")});
     const TensorMemory scores = tensor_memory({rows, tiles * keys}, f32, {.name = "scores"});
     const TensorMemory weights = tensor_memory({rows, tiles * keys}, type, {.name = "weights"});
-    const TensorMemory sums = tensor_memory({rows, tiles * e}, f32, {.name = "sums"});
+    const TensorMemory acc = tensor_memory({rows, tiles * e}, f32, {.name = "accumulator"});
     // A step's factors, in turn in two slots for each tile. Those after the last step normalise.
     const Tensor factors = shared({2 * tiles, rows, 1}, f32, "factors");
     const Barriers q_full(1, tiles, "q"), scored(tiles, 1, "scored"), read(tiles, 4, "read"),
@@ -71,13 +71,13 @@ void attend_in_tensor_memory(const Problem& p, const Attended& result) {
         return load(factors[2 * tile + (step & 1)]);
       };
       for (int64_t column = 0; column < tiles * e; column += band)
-        store(sums.columns(column, band), 0.0);
+        store(acc.columns(column, band), 0.0);
       for (Value step : range(steps)) {
         for (Value tile : range(tiles)) {
           const Value factor = receive(step, tile);
           for (auto _ : when(min(factor) != 1)) {
             for (Value column : range(tile * e, (tile + 1) * e, band))
-              store(sums.columns(column, band), load(sums.columns(column, band)) * factor);
+              store(acc.columns(column, band), load(acc.columns(column, band)) * factor);
           }
           ready[tile].arrive();
         }
@@ -86,7 +86,7 @@ void attend_in_tensor_memory(const Problem& p, const Attended& result) {
         const Value normaliser = receive(steps, tile);
         for (int64_t column = 0; column < e; column += band)
           store(rows_of(result.out, tile, e).window({rows, band}, {0, column}),
-                cast(load(sums.columns(tile * e + column, band)) * normaliser, type));
+                cast(load(acc.columns(tile * e + column, band)) * normaliser, type));
       }
     });
 
@@ -107,7 +107,7 @@ void attend_in_tensor_memory(const Problem& p, const Attended& result) {
           const Stage v = vs.consume();
           for (int tile = 0; tile < tiles; ++tile) {
             ready[tile].wait(~step & 1);
-            start_mma(weights.columns(tile * keys, keys), v[0], sums.columns(tile * e, e));
+            start_mma(weights.columns(tile * keys, keys), v[0], acc.columns(tile * e, e));
             arrive_after_products(summed[tile]);
           }
           v.release_after_products();

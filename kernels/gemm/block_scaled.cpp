@@ -19,9 +19,9 @@ BlockFormat format_of(DType elements, DType scales, int fp6_exponent_bits) {
   return scales == u8 ? mxfp4 : nvfp4;
 }
 
-/// A factor's bytes, copied unless asynchronous copies can read them along K.
-Tensor readable_bytes(const Tensor& factor) {
-  Tensor bytes = factor.view(u8);
+/// An operand's bytes, copied unless asynchronous copies can read them along K.
+Tensor readable_bytes(const Tensor& operand) {
+  Tensor bytes = operand.view(u8);
   if (bytes.is_contiguous(1) && suits_async_copies(bytes)) return bytes;
   const Tensor copied = aligned_workspace(bytes.shape(), u8);
   map_elements({bytes}, {copied}, [](const Values& same) { return same; });
@@ -38,8 +38,8 @@ Tensor matmul_mx(Tensor a, Tensor a_scales, Tensor b, Tensor b_scales, DType to,
   const BlockFormat format = format_of(a.dtype(), a_scales.dtype(), fp6_exponent_bits);
   constexpr int64_t side = 128;
   const int group_bytes = 16 * scale_group(format) / elements_in_16_bytes(format);
-  for (const auto& [factor, scales] : {std::tie(a, a_scales), std::tie(b, b_scales)})
-    require(scales.dim(0) == factor.dim(0) && scales.dim(1) == cdiv(factor.dim(1), group_bytes),
+  for (const auto& [operand, scales] : {std::tie(a, a_scales), std::tie(b, b_scales)})
+    require(scales.dim(0) == operand.dim(0) && scales.dim(1) == cdiv(operand.dim(1), group_bytes),
             "each row needs a scale for each 32 elements, or for each 16 with e4m3 scales");
   const Tensor c = output({a.dim(0), b.dim(0)}, to);
   work(cast(c.numel(), i64) * a.dim(1) * (elements_in_16_bytes(format) / 8), 0);
@@ -48,10 +48,10 @@ Tensor matmul_mx(Tensor a, Tensor a_scales, Tensor b, Tensor b_scales, DType to,
   if (suits_paired_products(e4m3, c.dim(0))) {
     paired_gemm(
         a.expand_dims(0), b.transpose().expand_dims(0),
-        [&](const Value& sums, const ProductTile& tile) {
-          store(tile.of(c.expand_dims(0)), cast(sums, to));
+        [&](const Value& acc, const ProductTile& tile) {
+          store(tile.of(c.expand_dims(0)), cast(acc, to));
         },
-        FactorScales{format, a_scales.view(u8), b_scales.view(u8)});
+        OperandScales{format, a_scales.view(u8), b_scales.view(u8)});
     return c;
   }
   const Value rows = cdiv(c.dim(0), side), columns = cdiv(c.dim(1), side),

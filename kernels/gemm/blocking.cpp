@@ -63,26 +63,26 @@ void launch_blocks(const Blocking& blocking, const Value& rows, const Value& col
          body, where);
 }
 
-void launch_product(const Blocking& t, const Tensor& c, const Value& depth, const TileSums& sums_of,
-                    Location where) {
+void launch_product(const Blocking& t, const Tensor& c, const Value& depth,
+                    const TileProduct& product_of, Location where) {
   if (!t.split) {
     const Value rows = cdiv(c.dim(0), t.m), columns = cdiv(c.dim(1), t.n);
     const auto body = [&] {
       for (auto [i, j] : my_tiles(rows, columns))
-        store(c.tile({t.m, t.n}, {i, j}), cast(sums_of(i, j, 0, cdiv(depth, t.k)), c.dtype()));
+        store(c.tile({t.m, t.n}, {i, j}), cast(product_of(i, j, 0, cdiv(depth, t.k)), c.dtype()));
     };
     return launch_blocks(t, rows, columns, body, where);
   }
   const TileScheduler tiles({.m = t.m, .n = t.n, .k = t.k, .cluster = t.cluster, .split = true}, 1,
                             c.dim(0), c.dim(1), depth, f32,
-                            [&](const Value& sums, const ProductTile& tile) {
-                              store(tile.of(c.expand_dims(0)), cast(sums, c.dtype()));
+                            [&](const Value& acc, const ProductTile& tile) {
+                              store(tile.of(c.expand_dims(0)), cast(acc, c.dtype()));
                             });
   const auto body = [&] {
     // Started early, the blocks that add the parts up would crowd onto the first idle SMs.
     wait_for_previous_launch();
     for (const TileWork& w : tiles.my_work())
-      tiles.deliver(w, sums_of(w.row, w.column, w.first_step, w.end_step));
+      tiles.deliver(w, product_of(w.row, w.column, w.first_step, w.end_step));
   };
   launch({.grid = tiles.grid(), .warps = t.warps, .cluster = t.cluster, .dependent = true}, body,
          where);

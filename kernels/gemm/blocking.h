@@ -19,7 +19,7 @@ struct Blocking {
 /// What decides how long a blocking takes.
 struct Workload {
   Value m, n, k;
-  /// So much of K takes the tensor cores a cycle for each 32 sums.
+  /// So much of K takes the tensor cores a cycle for each 32 elements of the result.
   int64_t unit = 64;
   /// Tenths of a cycle to fetch that much of K, for each row of a tile and for each column.
   int row_cost = 20, column_cost = 20;
@@ -34,12 +34,12 @@ Blocking choose_blocking(const std::vector<Blocking>& choices, const Workload& l
 void launch_blocks(const Blocking& blocking, const Value& rows, const Value& columns,
                    const std::function<void()>& body, Location where = Location::current());
 
-/// The f32 sums of tile (i, j) over some steps along K.
-using TileSums = std::function<Value(const Value& i, const Value& j, const Value& first_step,
-                                     const Value& end_step)>;
+/// The f32 accumulator of tile (i, j) over some steps along K.
+using TileProduct = std::function<Value(const Value& i, const Value& j, const Value& first_step,
+                                        const Value& end_step)>;
 /// Fills the matrix `c` with a product whose inner extent is `depth`.
 void launch_product(const Blocking& blocking, const Tensor& c, const Value& depth,
-                    const TileSums& sums_of, Location where = Location::current());
+                    const TileProduct& product_of, Location where = Location::current());
 
 /// Like `aligned`, but the last axis must be the contiguous one.
 Tensor in_aligned_rows(const Tensor& tensor);

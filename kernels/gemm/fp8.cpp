@@ -10,18 +10,18 @@ constexpr int64_t block_side = 128;
 
 void require_fp8(DType type) { require(type == e4m3 || type == e5m2, "fp8 is e4m3 or e5m2"); }
 
-/// The scales of a factor that is seen as [lines, K].
+/// The scales of an operand that is seen as [lines, K].
 class Scales {
  public:
-  Scales(const Tensor& scales, const Tensor& factor) : scales_(scales) {
+  Scales(const Tensor& scales, const Tensor& operand) : scales_(scales) {
     require(scales.dtype() == f32, "scales must be f32");
     const Value lines = scales.dim(0), steps = scales.dim(1);
-    require((lines == 1 || lines == factor.dim(0) || lines == cdiv(factor.dim(0), block_side)) &&
-                (steps == 1 || steps == cdiv(factor.dim(1), block_side)),
-            "each axis of a scale has extent 1, or one for each 128 of the factor's, or (on M and "
-            "N) the factor's");
+    require((lines == 1 || lines == operand.dim(0) || lines == cdiv(operand.dim(0), block_side)) &&
+                (steps == 1 || steps == cdiv(operand.dim(1), block_side)),
+            "each axis of a scale has extent 1, or one for each 128 of the operand's, or (on M and "
+            "N) the operand's");
     varies_along_k_ = choose(steps != 1);
-    lines_for_each_ = choose(lines == 1) ? 0 : choose(lines == factor.dim(0)) ? 1 : block_side;
+    lines_for_each_ = choose(lines == 1) ? 0 : choose(lines == operand.dim(0)) ? 1 : block_side;
   }
 
   bool varies_along_k() const { return varies_along_k_; }
@@ -66,7 +66,7 @@ std::vector<Blocking> scaled_blockings(const Value& rows, const Scales& right, b
   return list;
 }
 
-/// Hopper's fp8 accumulator keeps about 14 bits, so each step's sums are added to an f32 tile.
+/// Hopper's fp8 accumulator keeps about 14 bits, so each step's product is added to an f32 tile.
 /// That takes registers for both, so a wide tile goes in parts.
 Tensor scaled_matmul(Tensor a, Tensor b, Tensor a_scale, Tensor b_scale, DType dtype,
                      bool fast_accumulation) {
@@ -90,8 +90,8 @@ Tensor scaled_matmul(Tensor a, Tensor b, Tensor a_scale, Tensor b_scale, DType d
     // Scales that take few registers are loaded early, and applied together.
     Value early = left.varies_along_k() ? 1 : left.at(i * t.m, t.m, 0);
     if (right.is_single()) early = early * right.at(0, t.n, 0);
-    std::vector<Var> sums;
-    for (int64_t p = 0; p < parts; ++p) sums.emplace_back(zeros({t.m, width}, f32));
+    std::vector<Var> acc;
+    for (int64_t p = 0; p < parts; ++p) acc.emplace_back(zeros({t.m, width}, f32));
     for (Value k : range(first_step, end_step)) {
       const Value x = load(a.tile({t.m, t.k}, {i, k}));
       const Values y = split(load(b.tile({t.k, t.n}, {k, j}), {.cache = once}), 1, parts);
@@ -99,9 +99,9 @@ Tensor scaled_matmul(Tensor a, Tensor b, Tensor a_scale, Tensor b_scale, DType d
       for (int64_t p = 0; p < parts && right.varies_along_k(); ++p)
         scales[p] = scales[p] * as_row(right.at(j * t.n + p * width, width, k));
       for (int64_t p = 0; p < parts; ++p)
-        sums[p] = promotes ? sums[p] + mma(x, y[p]) * scales[p] : mma(x, y[p], sums[p]);
+        acc[p] = promotes ? acc[p] + mma(x, y[p]) * scales[p] : mma(x, y[p], acc[p]);
     }
-    Value result = concatenate(Values(sums.begin(), sums.end()), 1) * early;
+    Value result = concatenate(Values(acc.begin(), acc.end()), 1) * early;
     if (!right.varies_along_k() && !right.is_single())
       result = result * as_row(right.at(j * t.n, t.n, 0));
     return result;

@@ -23,7 +23,7 @@ bool should_split(int64_t rows, const Value& tiles, const Value& depth) {
   return tunable("split", {0, 1}, choose(uneven > tiles * tile / typical_sms + second_launch)) == 1;
 }
 
-/// Tiles of the transposed result: the weights are the first factor, which may be in registers.
+/// Tiles of the transposed result: the weights are the first operand, which may be in registers.
 Tiling int4_tiling(const Value& tokens, const Value& outputs, const Value& depth, int group_size) {
   // Warps that sit side by side each unpack a whole group, which must fit in their registers.
   const int64_t widest = target().wgmma ? 128 : group_size > 128 ? 32 : 64;
@@ -43,7 +43,7 @@ Tiling int4_tiling(const Value& tokens, const Value& outputs, const Value& depth
 }
 
 /// x[M,K] times the transpose of the weight [N,K] that `quantize_int4` packed. The integers are
-/// exact as 16-bit floats, so a group's scale is applied to its sums and not to each weight.
+/// exact as 16-bit floats, so a group's scale is applied to its accumulator and not to each weight.
 Tensor int4_matmul(Tensor x, Tensor packed, Tensor scales, std::optional<Tensor> zeros_given,
                    int group_size) {
   require(x.rank() == 2 && is_half(x.dtype()), "x must be a matrix of f16 or bf16");
@@ -64,8 +64,8 @@ Tensor int4_matmul(Tensor x, Tensor packed, Tensor scales, std::optional<Tensor>
   const int64_t parts = t.k / group_size;
   const AccessOptions weights{.cache = t.n <= 32 ? Cache::streaming : Cache::standard};
   const TileScheduler tiles(t, 1, y.dim(0), y.dim(1), x.dim(1), f32,
-                            [&](const Value& sums, const ProductTile& tile) {
-                              store(tile.of(y.expand_dims(0)), cast(sums, y.dtype()));
+                            [&](const Value& acc, const ProductTile& tile) {
+                              store(tile.of(y.expand_dims(0)), cast(acc, y.dtype()));
                             });
   const auto step = [&](const Value& i, const Value& j, const Value& k, Var& acc) {
     const auto by_group = [&](const Tensor& table) {

@@ -36,14 +36,14 @@ void declare_work(const Tensor& a, const Tensor& b, const Tensor& c) {
 
 DType input_type(const Tensor& a, const Tensor& b, bool allow_tf32) {
   const DType type = a.dtype();
-  require(b.dtype() == type, "the factors must have one type");
-  require(type != boolean && type != e4m3 && type != e5m2, "the factors cannot be bool or fp8");
+  require(b.dtype() == type, "the operands must have one type");
+  require(type != boolean && type != e4m3 && type != e5m2, "the operands cannot be bool or fp8");
   return allow_tf32 && type == f32 ? tf32 : type;
 }
 
 /// As PyTorch's: vectors, matrices, or batches of them that broadcast. 8-bit integers give i32.
 Tensor matmul(Tensor a, Tensor b, bool allow_tf32) {
-  require(a.rank() > 0 && b.rank() > 0, "the factors need at least one axis");
+  require(a.rank() > 0 && b.rank() > 0, "the operands need at least one axis");
   const DType input = input_type(a, b, allow_tf32);
   const Tensor left = a.rank() > 1 ? a : a.expand_dims(0),
                right = b.rank() > 1 ? b : b.expand_dims(1);
@@ -63,8 +63,8 @@ Tensor matmul(Tensor a, Tensor b, bool allow_tf32) {
   };
   Tensor result = b.rank() > 1 ? c : c.expand_dims(-1);
   result = (a.rank() > 1 ? result : result.expand_dims(-2)).merge_axes(0, batch_axes);
-  gemm(batched(left), batched(right), input, [&](const Value& sums, const ProductTile& tile) {
-    store(tile.of(result), cast(sums, c.dtype()));
+  gemm(batched(left), batched(right), input, [&](const Value& acc, const ProductTile& tile) {
+    store(tile.of(result), cast(acc, c.dtype()));
   });
   return c;
 }

@@ -14,7 +14,7 @@ constexpr int stages = 6;
 struct RowTile {
   Value a_batch, b_batch;
   Value first, end;
-  Value has_products = true;  ///< If not, the sums are zeros.
+  Value has_products = true;  ///< If not, the result is zeros.
 };
 
 struct Task {
@@ -25,10 +25,10 @@ struct Task {
 
 struct Problem {
   Tensor a, b;
-  std::optional<FactorScales> scales;
+  std::optional<OperandScales> scales;
   Value batches, row_tiles;
   std::function<RowTile(const Value& batch, const Value& row_tile)> locate;
-  std::function<void(const Value& sums, const ProductTile&, const RowTile&)> finish;
+  std::function<void(const Value& acc, const ProductTile&, const RowTile&)> finish;
 };
 
 /// A place in a ring of barriers.
@@ -52,8 +52,8 @@ void launch_pairs(const Problem& p) {
   launch({.grid = 2 * p.batches * per_batch, .cluster = 2}, [&] {
     const Pipeline ab = pipeline(
         stages, {shared({block_rows, depth}, input, "a"), shared({depth, n / 2}, input, "b")});
-    const TensorMemory sums =
-        tensor_memory({block_rows, 2 * n}, sum_type, {.pair = true, .name = "sums"});
+    const TensorMemory acc =
+        tensor_memory({block_rows, 2 * n}, sum_type, {.pair = true, .name = "accumulator"});
     const Barriers both_full(stages, 2, "both full"), summed(2, 1, "summed"), read(2, 8, "read");
     const BlockQueue queue(p.scales ? 10 : 6);
     const auto for_each_task = [&](const std::function<void(const Task&)>& body) {
@@ -84,7 +84,7 @@ void launch_pairs(const Problem& p) {
       for_each_task([&](const Task& task) {
         summed[buffer.slot].wait(buffer.parity);
         for (Value first : range(0, n, slice_columns)) {
-          const Value slice = load(sums.columns(buffer.slot * n + first, slice_columns));
+          const Value slice = load(acc.columns(buffer.slot * n + first, slice_columns));
           p.finish(where(task.steps > 0, slice, 0),
                    {slice.shape(), task.rows.a_batch, task.row, task.column + first}, task.rows);
         }
@@ -114,7 +114,7 @@ void launch_pairs(const Problem& p) {
           both_full[stage.slot].arrive_in(0);
           for (auto _ : when(leads)) {
             both_full[stage.slot].wait(stage.parity);
-            start_mma(s[0], s[1], sums.columns(buffer.slot * n, n),
+            start_mma(s[0], s[1], acc.columns(buffer.slot * n, n),
                       {.keep = k > 0, .scales = scales_in(stage.slot)});
             s.release_after_products();
           }
@@ -175,13 +175,13 @@ bool suits_paired_products(DType input, const Value& rows, const Value& columns,
 }
 
 void paired_gemm(const Tensor& a, const Tensor& b, const Epilogue& epilogue,
-                 const std::optional<FactorScales>& scales) {
+                 const std::optional<OperandScales>& scales) {
   launch_pairs(
       {a, b, scales, a.dim(0), cdiv(a.dim(1), pair_rows),
        [&](const Value& batch, const Value& tile) {
          return RowTile{batch, batch, tile * pair_rows, a.dim(1)};
        },
-       [&](const Value& sums, const ProductTile& tile, const RowTile&) { epilogue(sums, tile); }});
+       [&](const Value& acc, const ProductTile& tile, const RowTile&) { epilogue(acc, tile); }});
 }
 
 void paired_grouped_gemm(const Tensor& a, const Tensor& b, const Tensor& ends, const Tensor& c) {
@@ -193,8 +193,8 @@ void paired_grouped_gemm(const Tensor& a, const Tensor& b, const Tensor& ends, c
                   return RowTile{0, group, load(list[1][tile]), load(list[2][tile]),
                                  group < b.dim(0)};
                 },
-                [&](const Value& sums, const ProductTile& tile, const RowTile& rows) {
-                  store(tile.of(c.slice(0, 0, rows.end).expand_dims(0)), cast(sums, c.dtype()));
+                [&](const Value& acc, const ProductTile& tile, const RowTile& rows) {
+                  store(tile.of(c.slice(0, 0, rows.end).expand_dims(0)), cast(acc, c.dtype()));
                 }});
 }
 

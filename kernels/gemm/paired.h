@@ -7,7 +7,7 @@
 namespace kiln::kernels {
 
 /// Bytes with a row for each row of A, and for each column of B.
-struct FactorScales {
+struct OperandScales {
   BlockFormat format;
   Tensor a, b;
 };
@@ -20,7 +20,7 @@ bool suits_paired_products(DType input, const Value& rows, const Value& columns 
 /// a[batches, M, K] by b[batches, K, N]. Unless their elements have 16 bits, K has stride 1. With
 /// `scales` they are bytes, and there is one batch.
 void paired_gemm(const Tensor& a, const Tensor& b, const Epilogue& epilogue,
-                 const std::optional<FactorScales>& scales = {});
+                 const std::optional<OperandScales>& scales = {});
 
 /// c[M,N] gets rows `ends[g - 1]` to `ends[g]` of a[M,K] times b[g], and zeros after those.
 void paired_grouped_gemm(const Tensor& a, const Tensor& b, const Tensor& ends, const Tensor& c);

@@ -28,9 +28,9 @@ TEST_CASE("ranges step up or down, by constants or by run-time values") {
 
 TEST_CASE("ranges take bounds of any integer types, up to their extremes") {
   const auto count = [](const Value& begin, const Value& end, const Value& step) {
-    Var trips = cast(0, i32);
-    for (auto _ : range(begin, end, step)) trips += 1;
-    return Value(trips);
+    Var iterations = cast(0, i32);
+    for (auto _ : range(begin, end, step)) iterations += 1;
+    return Value(iterations);
   };
   for (const DType type : {u8, u16, u32, u64, i64})
     check_tiles({list(type, {9}), list(type, {3}), list(i32, {-3})}, [](const Values& v) -> Claims {

@@ -150,7 +150,7 @@ TEST_CASE("a load stays after a store that it may alias, in a loop with stages")
               Numbers(v.values.size(), 0), {.stages = 2});
 }
 
-TEST_CASE("a pipelined loop makes any number of trips") {
+TEST_CASE("a pipelined loop makes any number of iterations") {
   for (const int stages : {1, 3}) {
     const Kernel kernel = kernel_of(3, [&](const Tensors& t) {
       launch({.stages = stages}, [&] {
@@ -162,11 +162,11 @@ TEST_CASE("a pipelined loop makes any number of trips") {
     });
     const HostTile a = HostTile::make(bf16, {64, 320}, [](auto& i) { return 1 + i[1] / 64; });
     for (Device* device : devices()) {
-      for (int64_t trips = 0; trips <= 5; ++trips) {
-        const Array c = upload(*device, filled(f32, {64 + trips, 64}, -1));
+      for (int64_t iterations = 0; iterations <= 5; ++iterations) {
+        const Array c = upload(*device, filled(f32, {64 + iterations, 64}, -1));
         launch_on(*device, kernel,
                   {upload(*device, a), upload(*device, filled(bf16, {320, 64}, 1)), c});
-        CHECK(std::ranges::count(c.floats(), 32 * trips * (trips + 1)) == 64 * 64);
+        CHECK(std::ranges::count(c.floats(), 32 * iterations * (iterations + 1)) == 64 * 64);
       }
     }
   }

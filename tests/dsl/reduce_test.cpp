@@ -130,7 +130,7 @@ TEST_CASE("a reduction spans the cluster, in any type, and in a loop") {
   const auto body = [&](const Values& v) -> Claims {
     const Value x = v[0] * (cluster_rank() + 1);
     Var total = 0;
-    for (Value trip : range(5)) total += sum(x + trip, {}, {.cluster = true});
+    for (Value iteration : range(5)) total += sum(x + iteration, {}, {.cluster = true});
     const HostTile rows = HostTile::make(
         i64, {40}, [&](const Index& i) { return 10 * total_of(h.line({i[0], 0}, 1)); });
     return {

@@ -95,7 +95,7 @@ TEST_CASE("matmul broadcasts batches and takes vectors") {
   check({"matmul", {normal(f32, {9}), normal(f32, {9})}});
 }
 
-TEST_CASE("products take batch axes that do not merge, also where a factor needs a copy") {
+TEST_CASE("products take batch axes that do not merge, also where an operand needs a copy") {
   check({"matmul", {normal(bf16, {2, 1, 20, 33}), normal(bf16, {3, 33, 21})}});
   for (const Storage storage : {odd, transposed, reversed})
     check({"matmul",
@@ -119,7 +119,7 @@ TEST_CASE("empty products are empty or zero") {
   }
 }
 
-TEST_CASE("matmul names what is wrong with its factors") {
+TEST_CASE("matmul names what is wrong with its operands") {
   check_refused({"matmul", {normal(f16, {4, 5}), normal(f16, {6, 4})}}, "the inner extents differ");
   check_refused({"matmul", {normal(f16, {4, 5}), normal(f32, {5, 4})}}, "one type");
   check_refused({"matmul", {normal(f16, {2, 4, 5}), normal(f16, {3, 5, 4})}}, "do not broadcast");

@@ -25,7 +25,7 @@ fastest_for: dict[tuple[Any, ...], int] = {}
 
 
 @dataclass
-class Factor:
+class Operand:
     """A row-major [lines, K] matrix, and in fp8 its scales, each for a block with these sides."""
 
     matrix: Any
@@ -62,16 +62,16 @@ def handle_and_workspace() -> tuple[c_void_p, Any]:
     return create(""), torch.empty(WORKSPACE_BYTES, dtype=torch.uint8, device="cuda")
 
 
-def candidates(a: Factor, b: Factor, fast: bool, result: Any) -> list[Run]:
+def candidates(a: Operand, b: Operand, fast: bool, result: Any) -> list[Run]:
     """cuBLAS is column-major, so it is asked for the transpose: b times the transpose of a."""
     handle, workspace = handle_and_workspace()
     operation = create("MatmulDesc", COMPUTE_32F, TYPES[torch.float32])
     describe = functools.partial(set_attribute, "MatmulDesc", operation)
     describe(TRANSPOSE_FIRST, c_int32(1))
-    for factor, pointer, mode in zip((b, a), SCALE_POINTERS, SCALE_MODES, strict=True):
-        if factor.scales is not None:
-            describe(pointer, address(factor.scales))
-            describe(mode, c_int32(MODE_FOR_SIDES[factor.sides]))
+    for operand, pointer, mode in zip((b, a), SCALE_POINTERS, SCALE_MODES, strict=True):
+        if operand.scales is not None:
+            describe(pointer, address(operand.scales))
+            describe(mode, c_int32(MODE_FOR_SIDES[operand.sides]))
             describe(FAST_ACCUMULATION, c_int8(fast))
     matrices = (b.matrix, a.matrix, result, result)
     layouts = [
@@ -95,7 +95,7 @@ def candidates(a: Factor, b: Factor, fast: bool, result: Any) -> list[Run]:
     return [functools.partial(run, index) for index in range(count.value)]
 
 
-def product(a: Factor, b: Factor, fast: bool = False, dtype: Any = torch.bfloat16) -> Run:
+def product(a: Operand, b: Operand, fast: bool = False, dtype: Any = torch.bfloat16) -> Run:
     """a times the transpose of b. The first call for a shape times the candidates."""
 
     @functools.cache

@@ -58,9 +58,9 @@ def fp8(
         return left @ (b.double() * spread(b_scale, b, b_sides)).T
 
     settings = {"fast_accumulation": bool(fast), "dtype": dtype}
-    factors = cublaslt.Factor(a, a_scale, a_sides), cublaslt.Factor(b, b_scale, b_sides)
+    operands = cublaslt.Operand(a, a_scale, a_sides), cublaslt.Operand(b, b_scale, b_sides)
     peers = {
-        "cuBLASLt": cublaslt.product(*factors, bool(fast), dtype),
+        "cuBLASLt": cublaslt.product(*operands, bool(fast), dtype),
         "torch._scaled_mm": lambda: torch._scaled_mm(
             *inputs, out_dtype=dtype, use_fast_accum=bool(fast)
         ),
@@ -129,7 +129,7 @@ def int4(m: int, n: int, k: int) -> Setup:
         {"zeros": zeros},
         2 * m * n * k,
         {
-            "bf16 cuBLASLt": cublaslt.product(cublaslt.Factor(x), cublaslt.Factor(w)),
+            "bf16 cuBLASLt": cublaslt.product(cublaslt.Operand(x), cublaslt.Operand(w)),
             "bf16 PyTorch": lambda: F.linear(x, w),
         },
         torch.Tensor.double,

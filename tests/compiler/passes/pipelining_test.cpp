@@ -34,7 +34,7 @@ Numbers random_numbers(int64_t count) {
 }
 
 /// The sum over k < depth of term(i, j, k), for each i and j below `side`.
-Numbers sums(int64_t depth, const std::function<double(int64_t, int64_t, int64_t)>& term) {
+Numbers acc(int64_t depth, const std::function<double(int64_t, int64_t, int64_t)>& term) {
   Numbers result(side * side);
   for (int64_t index = 0; index < side * side; ++index)
     for (int64_t k = 0; k < depth; ++k) result[index] += term(index / side, index % side, k);
@@ -82,19 +82,20 @@ struct Operands {
   Array a{device, f16, {side, depth}, xs}, b{device, f16, {depth, side}, ys};
 };
 
-TEST_CASE("each count of trips is right, from none to past the stages") {
+TEST_CASE("each count of iterations is right, from none to past the stages") {
   const std::string target = GENERATE("sm_80", "sm_90a");
   for (const int stages : {1, 2, 3}) {
     const Kernel kernel = loop_of(plain, stages);
     for (const int64_t depth : {0, 64, 128, 192, 200, 456}) {
       const Operands in(target, depth);
       CHECK(in.run_with(kernel) ==
-            sums(depth, [&](auto i, auto j, auto k) { return in.x(i, k) * in.y(k, j); }));
+            acc(depth, [&](auto i, auto j, auto k) { return in.x(i, k) * in.y(k, j); }));
     }
   }
 }
 
-TEST_CASE("a product of a computed factor runs on into the next trip, for odd and even counts") {
+TEST_CASE(
+    "a product of a computed operand runs on into the next iteration, for odd and even counts") {
   const Kernel kernel = loop_of(
       [](const Tensor& a, const Tensor& b, const Value& k, const Value& acc) {
         return mma(load(left(a, k)) + cast(k, f16), right(b, k), acc);
@@ -102,9 +103,9 @@ TEST_CASE("a product of a computed factor runs on into the next trip, for odd an
       2);
   for (const int64_t depth : {0, 64, 128, 192, 256, 320}) {
     const Operands in("sm_90a", depth);
-    CHECK(in.run_with(kernel) == sums(depth, [&](auto i, auto j, auto k) {
-            const int64_t trip = k / side;
-            return (in.x(i, k) + trip) * in.y(k, j);
+    CHECK(in.run_with(kernel) == acc(depth, [&](auto i, auto j, auto k) {
+            const int64_t iteration = k / side;
+            return (in.x(i, k) + iteration) * in.y(k, j);
           }));
     const auto variant = kernel.variant("sm_90a", call_with(in.a, in.b));
     CHECK_THAT(variant->ptx, ContainsSubstring("wgmma.wait_group.sync.aligned 1"));
@@ -117,7 +118,7 @@ TEST_CASE("loops of other forms are pipelined too") {
   const auto check = [&](const Step& step,
                          const std::function<double(int64_t, int64_t, int64_t)>& term) {
     const Kernel kernel = loop_of(step, 3);
-    CHECK(in.run_with(kernel) == sums(in.depth, term));
+    CHECK(in.run_with(kernel) == acc(in.depth, term));
     CHECK_THAT(in.decisions(kernel),
                ContainsSubstring("pipelined in 3 stages") && !ContainsSubstring("not pipelined"));
   };
@@ -170,15 +171,15 @@ TEST_CASE("a loop that stores what it later loads stays in order, and says why")
         return plain(a, b, k, acc);
       });
   CHECK(in.run_with(kernel) ==
-        sums(in.depth, [&](auto i, auto j, auto k) { return in.x(i, k) * in.y(k % side, j); }));
+        acc(in.depth, [&](auto i, auto j, auto k) { return in.x(i, k) * in.y(k % side, j); }));
   CHECK_THAT(in.decisions(kernel),
              ContainsSubstring("pipelining_test.cpp:") &&
                  ContainsSubstring("not pipelined: the launch also writes to this tensor"));
 }
 
-/// Six trips in a nest, of 0, 1, 2, 2, 3 and 4 steps. Each stores the sums of its first row, in the
-/// row that a `Var` counts, after `meddle` has seen them.
-Kernel uneven_trips(const std::function<Value(const Value& sums, Var& carried)>& meddle) {
+/// Six iterations in a nest, of 0, 1, 2, 2, 3 and 4 steps. Each stores the sums of its first row,
+/// in the row that a `Var` counts, after `meddle` has seen them.
+Kernel uneven_iterations(const std::function<Value(const Value& acc, Var& carried)>& meddle) {
   return jit([=](Tensor a, Tensor b) {
     Tensor c = output({6, side}, f32);
     launch({.stages = 3}, [&] {
@@ -196,22 +197,22 @@ Kernel uneven_trips(const std::function<Value(const Value& sums, Var& carried)>&
   });
 }
 
-TEST_CASE("two consumers take independent trips in turn, unless one needs another's result") {
+TEST_CASE("two consumers take independent iterations in turn, unless one needs another's result") {
   const Operands in("sm_90a", 256);
   Numbers each, running;
   for (const int64_t steps : {0, 1, 2, 2, 3, 4}) {
     const Numbers all =
-        sums(steps * side, [&](auto i, auto j, auto k) { return in.x(i, k) * in.y(k, j); });
+        acc(steps * side, [&](auto i, auto j, auto k) { return in.x(i, k) * in.y(k, j); });
     each.insert(each.end(), all.begin(), all.begin() + side);
   }
   for (int64_t i = 0; i < std::ssize(each); ++i)
     running.push_back(each[i] + (i < side ? 0 : running[i - side]));
 
-  const Kernel apart = uneven_trips([](const Value& sums, Var&) { return sums; });
+  const Kernel apart = uneven_iterations([](const Value& acc, Var&) { return acc; });
   CHECK(in.run_with(apart) == each);
-  CHECK_THAT(in.decisions(apart), ContainsSubstring("two consumers take the trips in turn"));
-  const Kernel chained = uneven_trips([](const Value& sums, Var& carried) {
-    carried += sums;
+  CHECK_THAT(in.decisions(apart), ContainsSubstring("two consumers take the iterations in turn"));
+  const Kernel chained = uneven_iterations([](const Value& acc, Var& carried) {
+    carried += acc;
     return Value(carried);
   });
   CHECK(in.run_with(chained) == running);
@@ -231,7 +232,7 @@ TEST_CASE("consumers that take turns each count their threads from 0") {
     });
   });
   CHECK(in.run_with(kernel) == Numbers{10, 11, 12, 13});
-  CHECK_THAT(in.decisions(kernel), ContainsSubstring("two consumers take the trips in turn"));
+  CHECK_THAT(in.decisions(kernel), ContainsSubstring("two consumers take the iterations in turn"));
 }
 
 TEST_CASE("operands are not read before a flag from outside the launch says that they are ready") {
@@ -264,7 +265,7 @@ TEST_CASE("a result whose rows end within 16 bytes leaves what follows them alon
       return x.strided({side, columns}, {side, 1});
     };
     kernel.launch(in.device, call_with(in.a, first_columns(in.b), first_columns(whole)));
-    CHECK(whole.doubles() == sums(side, [&](auto i, auto j, auto k) {
+    CHECK(whole.doubles() == acc(side, [&](auto i, auto j, auto k) {
             return j < columns ? in.x(i, k) * in.y(k, j) : k == 0 ? 999 : 0;
           }));
   }

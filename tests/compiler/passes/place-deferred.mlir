@@ -1,6 +1,6 @@
-// RUN: kiln-opt --place-afters %s | FileCheck %s
+// RUN: kiln-opt --place-deferred %s | FileCheck %s
 
-// Each trip releases the one before it, and the last is released after the loop.
+// Each iteration releases the one before it, and the last is released after the loop.
 // CHECK: scf.for
 // CHECK: kiln.mma
 // CHECK: scf.if

@@ -11,9 +11,10 @@
 namespace kiln {
 namespace {
 
-constexpr int64_t side = 64, steps = 5, trips = 5;
+constexpr int64_t side = 64, steps = 5, iterations = 5;
 
-/// Each node gets a small number, from which it takes its count of trips, its branch or its step.
+/// Each node gets a small number, from which it takes its count of iterations, its branch or its
+/// step.
 struct Node {
   enum Kind : uint8_t { plain, scaled, gathered, promoted, loop, branch, sequence } kind;
   std::vector<Node> children;
@@ -85,22 +86,22 @@ TEST_CASE("random nests of loops and branches give the host's sums") {
                                 .cluster = cluster,
                                 .stages = std::array{0, 2, 3}[engine() % 3]};
     const Kernel kernel = jit([&](Tensor a, Tensor b) {
-      const Tensor c = output({cluster, trips, side, side}, f32);
+      const Tensor c = output({cluster, iterations, side, side}, f32);
       launch(options, [&] {
-        for (Value trip : range(trips)) {
+        for (Value iteration : range(iterations)) {
           if (independent) independent_trips();
           Var acc = zeros({side, side}, f32);
-          trace(root, trip, a, b, acc);
-          store(c.tile({side, side}, {block(), trip, 0, 0}), acc);
+          trace(root, iteration, a, b, acc);
+          store(c.tile({side, side}, {block(), iteration, 0, 0}), acc);
         }
       });
     });
 
-    Numbers a(steps * side * side), b(a.size()), expected(cluster * trips * side * side);
+    Numbers a(steps * side * side), b(a.size()), expected(cluster * iterations * side * side);
     for (Numbers* numbers : {&a, &b})
       for (double& number : *numbers) number = static_cast<int>(engine() % 5) - 2;
-    for (int64_t tile = 0; tile < cluster * trips; ++tile)
-      evaluate(root, tile % trips, a, b, &expected[tile * side * side]);
+    for (int64_t tile = 0; tile < cluster * iterations; ++tile)
+      evaluate(root, tile % iterations, a, b, &expected[tile * side * side]);
     std::vector<Device*> devices{seed % 5 == 4 ? ampere.get() : &simulator()};
     if (has_gpu() && (cluster == 1 || target_named(gpu().target()).max_cluster > 1))
       devices.push_back(&gpu());

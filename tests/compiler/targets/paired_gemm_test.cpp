@@ -32,7 +32,7 @@ TEST_CASE("pairs of blocks take over each other's tiles of a dense product") {
   check_on("sm_100a", {"matmul", {small(bf16, {200, 0}), small(bf16, {0, 72})}});
 }
 
-TEST_CASE("paired products take either order of each factor, and each type") {
+TEST_CASE("paired products take either order of each operand, and each type") {
   const auto flipped = [](const Data& data) { return data.stored(Storage::transposed); };
   check_on("sm_100a",
            {"matmul", {flipped(small(bf16, {136, 72})), flipped(small(bf16, {72, 200}))}});

@@ -48,7 +48,7 @@ void tiled_product(Tensor a, Tensor b, Shape tile, int warps, int stages) {
          });
 }
 
-TEST_CASE("a tile-level product sums in tensor memory, whatever its tile and warps") {
+TEST_CASE("a tile-level product accumulates in tensor memory, whatever its tile and warps") {
   const auto [m, n, warps] = GENERATE(Catch::Generators::table<int, int, int>(
       {{64, 64, 4}, {64, 96, 8}, {128, 256, 8}, {192, 48, 12}, {256, 64, 4}, {128, 128, 16}}));
   INFO(m << "x" << n << " on " << warps << " warps");
@@ -65,7 +65,7 @@ TEST_CASE("each type has its kind of product, pipelined or not") {
   check_product(plain, i8, 130, 80, 96, "kind::i8");
 }
 
-TEST_CASE("a computed factor goes to tensor memory, and an accumulator may be needed twice") {
+TEST_CASE("a computed operand goes to tensor memory, and an accumulator may be needed twice") {
   const int warps = GENERATE(4, 8, 16);
   const Kernel kernel = jit([&](Tensor a, Tensor b) {
     const Tensor c = output({128, 64}, f32);
@@ -94,9 +94,9 @@ void three_roles(Tensor a, Tensor b, bool waits_for_epilogue) {
     role({.warps = 4, .name = "epilogue"}, [&] {
       tiles.for_each([&](const Value& tile) {
         summed[turn % 2].wait(turn / 2 % 2);
-        const Value sums = load(both.columns(turn % 2 * 128, 128));
+        const Value acc = load(both.columns(turn % 2 * 128, 128));
         stored[turn % 2].arrive();
-        store(c.tile({128, 128}, {tile / columns, tile % columns}), sums);
+        store(c.tile({128, 128}, {tile / columns, tile % columns}), acc);
         turn += 1;
       });
     });
@@ -136,7 +136,7 @@ void paired_product(Tensor a, Tensor b) {
   const Tensor c = output({a.dim(0), 256}, f32);
   launch({.grid = 2 * cdiv(c.dim(0), 256), .cluster = 2}, [&] {
     const Tensor left = shared({128, 64}, bf16), right = shared({64, 128}, bf16);
-    const TensorMemory sums = tensor_memory({128, 256}, f32, {.pair = true});
+    const TensorMemory acc = tensor_memory({128, 256}, f32, {.pair = true});
     const Barriers loaded(1, 2), both_loaded(1, 16), summed(1, 1);
     const BlockQueue tiles(8);
     role({.warps = 8}, [&] {
@@ -149,13 +149,13 @@ void paired_product(Tensor a, Tensor b) {
           both_loaded[0].arrive_in(0);
           for (auto _ : when(cluster_rank() == 0)) {
             both_loaded[0].wait(parity);
-            start_mma(left, right, sums, {.keep = k > 0});
+            start_mma(left, right, acc, {.keep = k > 0});
             arrive_after_products(summed[0], 0b11);
           }
           summed[0].wait(parity);
           parity ^= 1;
         }
-        store(c.tile({128, 256}, {tile, 0}), load(sums));
+        store(c.tile({128, 256}, {tile, 0}), load(acc));
       });
     });
     tiles.add_role();
@@ -166,20 +166,20 @@ TEST_CASE("a pair of blocks shares a product") {
   check_product(jit(paired_product), bf16, 700, 256, 136, "tcgen05.mma.cta_group::2");
 }
 
-TEST_CASE("the author can put a factor in tensor memory") {
+TEST_CASE("the author can put an operand in tensor memory") {
   const Kernel kernel = jit([](Tensor a, Tensor b) {
     const Tensor c = output({64, 32}, f32);
     launch({.warps = 4}, [&] {
-      const TensorMemory left = tensor_memory({64, 64}, f16), sums = tensor_memory({64, 32}, f32);
+      const TensorMemory left = tensor_memory({64, 64}, f16), acc = tensor_memory({64, 32}, f32);
       const Tensor right = shared({32, 32}, f16);
       const Barriers done(1, 1);
       store(left.columns(32, 32), load(a.tile({64, 32}, {0, 0})));
       store(right, load(b.tile({32, 32}, {0, 0})));
       sync_threads();
-      start_mma(left.columns(32, 32), right, sums, {.keep = false});
+      start_mma(left.columns(32, 32), right, acc, {.keep = false});
       arrive_after_products(done[0]);
       done[0].wait(0);
-      store(c.tile({64, 32}, {0, 0}), load(sums));
+      store(c.tile({64, 32}, {0, 0}), load(acc));
     });
   });
   check_product(kernel, f16, 64, 32, 32, "tcgen05.st");
@@ -250,7 +250,8 @@ TEST_CASE("mistakes with tensor memory are errors at the author's line") {
   for (const int64_t n : {16, 48, 80})
     CHECK_THAT(paired_integers(n, true), at_a_line && ContainsSubstring("a multiple of 32"));
   CHECK(paired_integers(96, true) == "no error");
-  CHECK_THAT(paired_integers(32, false), at_a_line && ContainsSubstring("all sums must be paired"));
+  CHECK_THAT(paired_integers(32, false),
+             at_a_line && ContainsSubstring("all accumulators must be paired"));
 }
 
 }  // namespace
