@@ -28,13 +28,14 @@ target_include_directories(kiln SYSTEM PRIVATE ${MLIR_INCLUDE_DIRS} ${LLVM_INCLU
 target_compile_options(kiln PRIVATE -O1 -Wno-deprecated-declarations -ffunction-sections -fdata-sections)
 kiln_precompile(kiln <fmt/format.h> <fmt/ranges.h> <map> <numeric>
   <llvm/ADT/TypeSwitch.h> <mlir/Dialect/Arith/IR/Arith.h> <mlir/Dialect/LLVMIR/LLVMDialect.h>
-  <mlir/Dialect/SCF/IR/SCF.h> <mlir/IR/IRMapping.h> <mlir/IR/Matchers.h>
+  <mlir/Dialect/Math/IR/Math.h> <mlir/Dialect/SCF/IR/SCF.h> <mlir/IR/IRMapping.h> <mlir/IR/Matchers.h>
   <mlir/Transforms/RegionUtils.h>)
 set_source_files_properties(codegen/libdevice.cpp PROPERTIES
                             COMPILE_DEFINITIONS KILN_LIBDEVICE="${KILN_LIBDEVICE}")
 target_link_libraries(kiln PUBLIC kiln-runtime PRIVATE
   $<BUILD_INTERFACE:kiln-layout> $<BUILD_INTERFACE:fmt::fmt-header-only>
   MLIRAnalysis MLIRParser MLIRTransforms MLIRSCFToControlFlow MLIRArithToLLVM MLIRControlFlowToLLVM
+  MLIRMathToLLVM MLIRNVVMToLLVMIRTranslation
   MLIRBuiltinToLLVMIRTranslation MLIRLLVMToLLVMIRTranslation MLIRLLVMIRTransforms
   LLVMNVPTXCodeGen LLVMPasses LLVMLinker ${KILN_ASSEMBLER} Threads::Threads)
 target_link_options(kiln PRIVATE

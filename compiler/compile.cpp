@@ -9,6 +9,8 @@
 #include "compiler/codegen/ptx.h"
 #include "compiler/inspect.h"
 #include "compiler/ir/facts.h"
+#include "compiler/ir/math.h"
+#include "compiler/lowering/emitter.h"
 #include "compiler/passes/passes.h"
 #include "mlir/Dialect/LLVMIR/LLVMDialect.h"
 #include "mlir/IR/Verifier.h"
@@ -82,6 +84,34 @@ void run(const NamedPass& pass, ModuleOp module) {
   for (LaunchOp launch : collect<LaunchOp>(module)) pass.run(launch);
 }
 
+/// Asks for fewer blocks on an SM for each entry that spills, or else warns of the spill. Says
+/// whether it asked, and then forgets what the assembler reported.
+bool lower_occupancy(ModuleOp module, kiln::detail::Variant& variant) {
+  bool lowered = false;
+  for (const kiln::detail::Resources& used : variant.resources) {
+    Operation* entry = module.lookupSymbol(used.entry);
+    const auto asked = entry ? entry->getAttrOfType<IntegerAttr>(occupancy_attribute) : nullptr;
+    const int blocks = asked ? static_cast<int>(asked.getInt()) : 0;
+    // One spilled register costs less than one block of a few.
+    if (used.spilled_bytes <= (blocks >= 2 && blocks <= 4 ? 4 : 0)) continue;
+    if (!entry || entry->hasAttr(registers_attribute) || blocks == 1) {
+      variant.warnings.push_back(
+          fmt::format("{} spills {} bytes a thread; use smaller tiles or more warps", used.entry,
+                      used.spilled_bytes));
+      continue;
+    }
+    // Left to itself, the assembler spills a little to fit one more block.
+    const int fewer = std::max(1, blocks - std::max(1, blocks / 6));
+    entry->setAttr(occupancy_attribute, Builder(entry).getI32IntegerAttr(fewer));
+    lowered = true;
+  }
+  if (lowered) {
+    variant.resources.clear();
+    variant.warnings.clear();
+  }
+  return lowered;
+}
+
 OwningOpRef<ModuleOp> parse(const std::string& text, const std::string& name, MLIRContext& context,
                             const Diagnostics& diagnostics) {
   OwningOpRef<ModuleOp> module = parseSourceString<ModuleOp>(text, &context, name);
@@ -100,7 +130,8 @@ std::string print(ModuleOp module, bool locations) {
 
 std::unique_ptr<MLIRContext> make_context() {
   auto context = std::make_unique<MLIRContext>(MLIRContext::Threading::DISABLED);
-  context->loadDialect<KilnDialect, LLVM::LLVMDialect>();
+  context->loadDialect<KilnDialect, math::MathDialect, LLVM::LLVMDialect>();
+  register_nvvm(*context);
   context->printOpOnDiagnostic(false);
   return context;
 }
@@ -125,9 +156,11 @@ kiln::detail::Variant compile(ModuleOp module, bool checked) {
 
   convert_to_llvm(module);
   dump.stage("llvm", module);
-  variant.ptx = emit_ptx(module, target_named(variant.target));
-  dump.stage("kernel", "ptx", [&] { return variant.ptx; });
-  kiln::detail::assemble(variant);
+  do {
+    variant.ptx = emit_ptx(module, target_named(variant.target));
+    dump.stage("kernel", "ptx", [&] { return variant.ptx; });
+    kiln::detail::assemble(variant);
+  } while (lower_occupancy(module, variant));
   dump.stage("kernel", "cubin",
              [&] { return std::string(variant.cubin.begin(), variant.cubin.end()); });
   return variant;

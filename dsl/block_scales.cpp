@@ -100,8 +100,8 @@ Value add_by_warps(const Value& acc, const Tensor& a, const Tensor& a_scales, co
   };
   const Values a_words = packed(fragment(load(bytes_of(a, m)), left));
   const Values b_words = packed(fragment(load(bytes_of(b, n).transpose()), right));
-  const Values a_words = fragment(scale_words(a_scales, step, count), left);
-  const Values b_words = fragment(transpose(scale_words(b_scales, step, count)), right);
+  const Values a_factors = fragment(scale_words(a_scales, step, count), left);
+  const Values b_factors = fragment(transpose(scale_words(b_scales, step, count)), right);
   constexpr std::string_view elements[] = {"e4m3", "e5m2", "e2m3", "e3m2", "e2m1", "e2m1"};
   const std::string text = fmt::format(
       "mma.sync.aligned.m16n8k{0}.row.col.kind::{1}.block_scale.scale_vec::{2}X.f32.{3}.{3}.f32.{4}"
@@ -120,8 +120,8 @@ Value add_by_warps(const Value& acc, const Tensor& a, const Tensor& a_scales, co
       operands.insert(operands.end(), &b_words[2 * j], &b_words[2 * j] + 2);
       operands.insert(operands.end(), &before[after.size()], &before[after.size()] + 4);
       // Of four lanes, the first gives the scales of its upper row and the second of its lower.
-      operands.push_back(where(lane() % 2 == 0, a_words[16 * i], a_words[16 * i + 4]));
-      operands.push_back(b_words[8 * j]);
+      operands.push_back(where(lane() % 2 == 0, a_factors[16 * i], a_factors[16 * i + 4]));
+      operands.push_back(b_factors[8 * j]);
       for (const Value& sum : inline_ptx(text, {f32, f32, f32, f32}, operands))
         after.push_back(sum);
     }

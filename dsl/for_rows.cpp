@@ -140,7 +140,8 @@ class Launches {
     // Two registers for each element of a chunk, or four with column sums.
     const int64_t per_thread = std::max<int64_t>(32, cdiv(t.rows * t.columns, 32 * t.warps));
     const int warps_an_sm = static_cast<int>((sums_.empty() ? 1024 : 512) / per_thread);
-    launch({count, t.warps, t.cluster, std::max(warps_an_sm / t.warps, 1)}, each);
+    // Rows prefetch into L2 for themselves, which leaves shared memory to more blocks.
+    launch({count, t.warps, t.cluster, std::max(warps_an_sm / t.warps, 1), /*stages=*/1}, each);
   }
 
   /// How many tiles ahead to prefetch.
@@ -210,7 +211,11 @@ class Launches {
         totals.push_back(new_totals(partial.dtype()));
         store(totals.back(), zeros(chunk, partial.dtype()));
       }
-      for (Value tile : range(first, tiles(), teams)) {
+      // These limits are never reached. They show that the counter cannot overflow, which spares
+      // the loop a register.
+      constexpr int most_teams = 1 << 24;
+      const Value end = minimum(tiles(), highest(index_type()) - most_teams);
+      for (Value tile : range(first, end, clamp(teams, 1, most_teams))) {
         State state = state_of(tile, place, tile + teams);
         state.totals = totals;
         run_body(std::move(state));

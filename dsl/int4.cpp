@@ -4,6 +4,7 @@
 #include "dsl/core/math.h"
 #include "dsl/core/reduce.h"
 #include "dsl/core/shape.h"
+#include "dsl/threads.h"
 #include "dsl/trace/operands.h"
 
 namespace kiln {
@@ -38,10 +39,10 @@ Value unpack_int4(const Operand& words, const Operand& zero, DType type) {
   const Value offset = ((cast(zero, u32) & 127) + cast(base | sign, u32)) * both;
   const Value pairs = reshape(shifted, {rows, -1});
   const std::string text = fmt::format(
-      "{{\n.reg .b32 set, one;\nlop3.b32 set, $1, {}, {}, 0xea;\nmov.b32 one, {};\n"
-      "fma.rn.{}x2 $0, set, one, $2;\n}}",
+      ".reg .b32 set, one;\nlop3.b32 set, $1, {}, {}, 0xea;\nmov.b32 one, {};\n"
+      "fma.rn.{}x2 $0, set, one, $2;",
       15 * both, base * both, one * both, name_of(type));
-  return bitcast(map_elements(text, u32, {pairs, broadcast_to(offset, pairs.shape())}), type);
+  return bitcast(inline_ptx(text, {u32}, {pairs, offset}, {.pure = true})[0], type);
 }
 
 }  // namespace kiln

@@ -59,6 +59,10 @@ Value LogitScale::factor_at(const Operand& level) const {
   return where(abs(level) < huge_, cast(scale_, f32), exact_scale_);
 }
 
+Value LogitScale::factor_for(const Operand& logit) const {
+  return where(abs(logit) < huge_ / scale_, cast(scale_, f32), exact_scale_);
+}
+
 Value LogitScale::to_level(const Operand& scaled) const {
   return where(abs(scaled) < huge_, scaled, scaled * (exact_scale_ / scale_));
 }

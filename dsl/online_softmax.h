@@ -27,6 +27,8 @@ class KILN_API LogitScale {
   /// The greatest weight comes out near 2 to the power of `headroom`.
   Value level_of(const Operand& logit, double headroom = 0) const;
   Value factor_at(const Operand& level) const;
+  /// The same, from the greatest logit itself. Their product, rounded, is the level.
+  Value factor_for(const Operand& logit) const;
   /// Between a level and a logit times `log2_scale`, which differ only where they are huge.
   Value to_level(const Operand& scaled) const;
   Value from_level(const Operand& level) const;

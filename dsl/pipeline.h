@@ -1,26 +1,22 @@
 #pragma once
 
-#include <memory>
-
 #include "core/math.h"
 #include "schedule.h"
 
 namespace kiln {
 
-namespace detail {
-struct PipelineState;
-struct StageState;
-}  // namespace detail
+class Pipeline;
 
 /// One slot of a pipeline, held by its producer or its consumer.
 class KILN_API Stage {
  public:
-  explicit Stage(std::shared_ptr<detail::StageState> state) : state_(std::move(state)) {}
-
   /// This slot of the pipeline's buffer number `buffer`.
   Tensor operator[](int buffer) const;
   /// The producer says that its stores to the stage are done. Copies need no commit.
   void commit(Location where = Location::current()) const;
+  /// Commits the stage once the role's `start_mma`s so far are done. In a pair of blocks, block 0
+  /// commits for both, and its `produce` waits for both blocks' releases.
+  void commit_after_products(Location where = Location::current()) const;
   /// The consumer gives the stage back.
   void release(Location where = Location::current()) const;
   /// Releases the stage once the product `pending`, which reads it, is done.
@@ -28,8 +24,18 @@ class KILN_API Stage {
   /// Releases the stage once the role's `start_mma`s so far are done.
   void release_after_products(Location where = Location::current()) const;
 
+  /// The slot's number, and the parity of how often the ring has gone round. With them, tensor
+  /// memory and barriers can keep in step with the pipeline.
+  const Value& index() const { return index_; }
+  const Value& parity() const { return parity_; }
+
  private:
-  std::shared_ptr<detail::StageState> state_;
+  friend class Pipeline;
+  Stage(const Pipeline& pipeline, bool produces, Location where);
+
+  Value pipeline_, index_, parity_;
+  std::vector<Tensor> buffers_;
+  bool produces_;
 };
 
 struct PipelineOptions {
@@ -43,12 +49,12 @@ struct PipelineOptions {
 /// the code that uses it, and keeps its position from loop to loop.
 class KILN_API Pipeline {
  public:
-  explicit Pipeline(std::shared_ptr<detail::PipelineState> state) : state_(std::move(state)) {}
+  Pipeline(int stages, const std::vector<Tensor>& buffers, PipelineOptions options, Location where);
 
   /// Waits for the next free stage.
-  Stage produce(Location where = Location::current()) const;
+  Stage produce(Location where = Location::current()) const { return {*this, true, where}; }
   /// Waits for the next full stage.
-  Stage consume(Location where = Location::current()) const;
+  Stage consume(Location where = Location::current()) const { return {*this, false, where}; }
   /// Waits for the next full stage now, such as while a product runs, so that `consume` need not.
   /// A loop that does this for its next iteration gains most if it is also done before the loop.
   void wait_ahead(Location where = Location::current()) const;
@@ -56,25 +62,30 @@ class KILN_API Pipeline {
   void skip(const Operand& stages) const;
 
  private:
-  std::shared_ptr<detail::PipelineState> state_;
+  friend class Stage;
+
+  Value ring_;
+  std::vector<Tensor> buffers_;
+  PipelineOptions options_;
 };
 
 /// A pipeline of `stages` slots, each with one buffer like each of the shared `buffers`.
-KILN_API Pipeline pipeline(int stages, const std::vector<Tensor>& buffers,
-                           PipelineOptions options = {}, Location where = Location::current());
+inline Pipeline pipeline(int stages, const std::vector<Tensor>& buffers,
+                         PipelineOptions options = {}, Location where = Location::current()) {
+  return {stages, buffers, options, where};
+}
 
 /// Lets the copies of a role take turns, in order, from copy 0. Declare it before the roles.
 class KILN_API Turns {
  public:
   explicit Turns(int copies, Location where = Location::current());
 
-  void take(Location where = Location::current());
-  void pass(Location where = Location::current());
+  void take(Location where = Location::current()) const;
+  void pass(Location where = Location::current()) const;
 
  private:
   int copies_;
-  Barriers barriers_;
-  Var parity_;
+  Value ring_;
 };
 
 /// Promises that no two iterations of the innermost `range` store to one place, so that the

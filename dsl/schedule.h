@@ -46,8 +46,6 @@ class KILN_API Barrier {
   void arrive(Location where = Location::current()) const;
   /// Arrives on this barrier in block `rank` of the cluster. It publishes no writes to that block.
   void arrive_in(const Operand& rank) const;
-  /// Likewise in every block of the cluster.
-  void arrive_in_all(Location where = Location::current()) const;
   /// Waits for the end of a phase of this parity. A new barrier is in phase 0, and passes parity 1.
   void wait(const Operand& parity) const;
 
@@ -66,8 +64,6 @@ class KILN_API Barriers {
            Location where = Location::current());
 
   Barrier operator[](const Operand& index) const { return {group_, index}; }
-  /// Changes `arrivals` for the whole kernel, for library code that learns it by tracing.
-  void set_arrivals(int arrivals) const;
 
  private:
   Value group_;

@@ -77,13 +77,12 @@ std::vector<Tiling> candidates(DType input, const TilingOptions& options) {
     const bool halved = !target().register_budgets && (t.m + t.n) / t.warps >= 64;
     if (halved) t.k /= 2;
     const int64_t stage = (t.m + t.n) * t.k * size_of(input);
-    const int64_t epilogue =
-        std::min<int64_t>(t.m * t.n * 4, target().wgmma ? 32768 : 16384) + 2048;
-    // Without a producer, a second block on the SM hides more than a fourth stage would.
-    t.stages = static_cast<int>(
-        target().register_budgets
-            ? std::clamp<int64_t>((target().shared_bytes - epilogue) / stage, 2, 10)
-            : std::clamp<int64_t>(target().shared_bytes / stage, 2, halved ? 4 : 3));
+    // Without a producer, a result leaves through the stages' memory, and a second block on the SM
+    // hides more than a fourth stage would.
+    const int64_t room = shared_room(target(), 1);
+    t.stages = target().register_budgets
+                   ? std::clamp(stages_that_fit(room - 1024, stage, t.m * t.n * 4), 2, 10)
+                   : std::clamp(stages_that_fit(room, stage, 0), 2, halved ? 4 : 3);
     list.push_back(t);
   }
   return list;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "../compiler/targets/budget.h"
 #include "core/tensor.h"
 
 namespace kiln {

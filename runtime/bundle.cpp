@@ -65,8 +65,6 @@ void insert(Variants& variants, const std::shared_ptr<const detail::Variant>& va
 
 }  // namespace
 
-bool detail::looks_like_bundle(std::string_view bytes) { return bytes.starts_with(bundle_magic); }
-
 Module read_bundle(const std::string& path) {
   return parse(detail::read_whole_file(path), "the bundle " + path);
 }

@@ -23,8 +23,6 @@ struct BundledKernel {
   std::vector<std::shared_ptr<const Variant>> variants;
 };
 
-KILN_API bool looks_like_bundle(std::string_view bytes);
-
 }  // namespace detail
 
 /// Collects variants for a bundle. It needs no GPU.

@@ -24,7 +24,7 @@ using Function = const void*;
 struct TensorMapSpec {
   DType dtype = f32;
   int rank = 0;
-  void* address = nullptr;
+  void* address = nullptr;                 ///< Null for a map whose every copy is out of bounds.
   std::array<uint64_t, 5> extents{};       ///< Dimension 0 is innermost.
   std::array<uint64_t, 4> byte_strides{};  ///< Of dimensions 1 and up.
   std::array<uint32_t, 5> box{};

@@ -55,14 +55,16 @@ bool is_never_multiple(Value origin, int64_t run) {
          });
 }
 
-/// Whether the tile lies forward of its slice's start. Then it crosses the edge only if that start
-/// is negative, which is rare enough for a store to be slow in.
+/// Whether the tile's place counts from its slice's start. Then it crosses that edge only if the
+/// start or the count is negative, which is rare enough for a store to be slow in.
 bool counts_from_start(Value origin, Value begin) {
   auto clamped = begin.getDefiningOp<arith::MaxSIOp>();
   if (!clamped) return false;
-  const Linear distance = Linearizer().of(origin) - Linearizer().of(clamped.getLhs());
-  return distance.constant >= 0 &&
-         llvm::all_of(distance.terms, [](const auto& term) { return term.second > 0; });
+  const Linear start = Linearizer().of(clamped.getLhs()),
+               distance = Linearizer().of(origin) - start;
+  return distance.constant >= 0 && llvm::none_of(start.terms, [&](const auto& term) {
+           return distance.terms.contains(term.first);
+         });
 }
 
 }  // namespace
@@ -99,6 +101,17 @@ TmaFit::TmaFit(const Access& access, bool stores) {
   // It stores whole 16 bytes.
   if (possible() && stores && access.edge_multiple(inner) % run != 0)
     why_not = "it would write past the end of a row that is no multiple of 16 bytes";
+}
+
+bool suits_cp_async(const Access& global) {
+  const int inner = global.contiguous_axis(), run = 16 / global.bytes;
+  if (inner < 0 || global.shape[inner] % run != 0 || !global.is_regular_along(inner) ||
+      global.run_alignment(inner) != 16)
+    return false;
+  const int axis = global.axes[inner];
+  return global.edge_multiple(inner) % run == 0 ||
+         (!global.index_on(axis) && is_multiple_of(global.origin[axis], run) &&
+          is_multiple_of(WindowOp(global.window).getBegin()[axis], run));
 }
 
 SmallVector<int> tma_order(const Access& access) {

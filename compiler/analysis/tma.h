@@ -21,6 +21,9 @@ struct TmaFit {
   SmallVector<int> begins_to_test, ends_to_test;
 };
 
+/// Whether a global window comes in aligned runs of 16 bytes, of which an edge cuts off only ends.
+bool suits_cp_async(const Access& global);
+
 /// The tensor's axes in the order of its map, from the innermost.
 SmallVector<int> tma_order(const Access& global);
 

@@ -145,6 +145,23 @@ SmallVector<SharedStep> shared_steps(const Distribution& tile, int axis, bool sc
   return steps;
 }
 
+bool crosses_threads(Operation* op) {
+  if (!isa<ConvertOp, ReshapeOp, ExtractOp, ConcatOp>(op)) return false;
+  const Value from = op->getOperand(0), to = op->getResult(0);
+  if (isa<ConvertOp>(op)) return from.getType() != to.getType();
+  if (isa<ReshapeOp>(op))
+    return reshaped(layout_of(from), shape_of(from), shape_of(to)) != layout_of(to);
+  if (auto part = dyn_cast<ExtractOp>(op))
+    return !holds_part(from.getType(), to.getType(), part.getAxis(), part.getBegin());
+  const int axis = cast<ConcatOp>(op).getAxis();
+  int64_t begin = 0;
+  return llvm::any_of(op->getOperands(), [&](Value source) {
+    begin += shape_of(source)[axis];
+    return Distribution(source.getType()).is_padded(axis) ||
+           !holds_part(to.getType(), source.getType(), axis, begin - shape_of(source)[axis]);
+  });
+}
+
 bool holds_part(Type source, Type part, int axis, int64_t begin) {
   if (cast<RankedTensorType>(source).getEncoding() != cast<RankedTensorType>(part).getEncoding())
     return false;

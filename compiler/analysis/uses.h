@@ -47,6 +47,8 @@ struct SharedStep {
 /// One step for each digit on `axis` that shuffles cannot reach.
 SmallVector<SharedStep> shared_steps(const Distribution& tile, int axis, bool scan);
 
+/// Whether an operation that rearranges tiles has to move elements from thread to thread.
+bool crosses_threads(Operation* op);
 /// Whether each thread holds the elements of `source` that its share of `part` is, where `part`
 /// starts at `begin` on `axis`.
 bool holds_part(Type source, Type part, int axis, int64_t begin);

@@ -92,43 +92,16 @@ void read_report(Variant& variant, StringRef log) {
     } else if (variant.resources.empty()) {
       continue;
     } else if (line.contains("spill stores")) {
-      Resources& entry = variant.resources.back();
-      entry.spilled_bytes = number_after(line, "stack frame,");
-      if (entry.spilled_bytes > 0)
-        variant.warnings.push_back(
-            fmt::format("{} spills {} bytes a thread; use smaller tiles or more warps", entry.entry,
-                        entry.spilled_bytes));
+      variant.resources.back().spilled_bytes = number_after(line, "stack frame,");
     } else if (line.contains(" registers")) {
       variant.resources.back().registers = number_after(line, "Used");
     }
   }
 }
 
-/// Asks for fewer blocks on an SM for each entry that spills. Returns whether there was any.
-bool lower_occupancy(Variant& variant) {
-  const std::string directive = ".minnctapersm ";
-  bool lowered = false;
-  for (const Resources& used : variant.resources) {
-    const size_t entry = variant.ptx.find(".entry " + used.entry + "(");
-    const size_t body = variant.ptx.find('{', entry), place = variant.ptx.find(directive, entry);
-    if (used.spilled_bytes == 0 || body == std::string::npos ||
-        variant.ptx.find(".maxnreg", entry) < body)
-      continue;
-    if (place > body) {
-      // Left to itself, the assembler spills a little to fit one more block.
-      variant.ptx.insert(body, directive + "1\n");
-      lowered = true;
-    } else if (const int blocks = number_after(StringRef(variant.ptx).substr(place), directive);
-               blocks > 1) {
-      variant.ptx.replace(place + directive.size(), std::to_string(blocks).size(),
-                          std::to_string(blocks - std::max(1, blocks / 6)));
-      lowered = true;
-    }
-  }
-  return lowered;
-}
+}  // namespace
 
-void assemble_once(Variant& variant) {
+void assemble(Variant& variant) {
   nvPTXCompilerHandle handle = nullptr;
   if (nvPTXCompilerCreate(&handle, variant.ptx.size(), variant.ptx.c_str()) != NVPTXCOMPILE_SUCCESS)
     throw Error("the assembler could not start", Error::Kind::failure);
@@ -148,7 +121,7 @@ void assemble_once(Variant& variant) {
   if (nvPTXCompilerCompile(handle, options.size(), options.data()) != NVPTXCOMPILE_SUCCESS) {
     const std::string errors = text(nvPTXCompilerGetErrorLogSize, nvPTXCompilerGetErrorLog);
     if (!raise_version(variant, errors)) report_failure(variant, errors);
-    return assemble_once(variant);
+    return assemble(variant);
   }
   size_t size = 0;
   nvPTXCompilerGetCompiledProgramSize(handle, &size);
@@ -156,24 +129,6 @@ void assemble_once(Variant& variant) {
   nvPTXCompilerGetCompiledProgram(handle, variant.cubin.data());
   // Lost speed is reported as mere information.
   read_report(variant, text(nvPTXCompilerGetInfoLogSize, nvPTXCompilerGetInfoLog));
-}
-
-}  // namespace
-
-void assemble(Variant& variant) {
-  const std::vector<std::string> warnings = variant.warnings;
-  assemble_once(variant);
-  while (lower_occupancy(variant)) {
-    variant.resources.clear();
-    variant.warnings = warnings;
-    assemble_once(variant);
-  }
-}
-
-std::string assembler_version() {
-  unsigned major = 0, minor = 0;
-  nvPTXCompilerGetVersion(&major, &minor);
-  return fmt::format("{}.{}", major, minor);
 }
 
 }  // namespace kiln::detail

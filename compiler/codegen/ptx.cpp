@@ -97,13 +97,12 @@ void optimise(llvm::Module& module, llvm::TargetMachine& machine, bool has_libra
 std::string emit_ptx(ModuleOp module, const Target& target) {
   registerBuiltinDialectTranslation(*module.getContext());
   registerLLVMDialectTranslation(*module.getContext());
+  module.getContext()->getOrLoadDialect("nvvm");  // It translates the launch bounds.
   std::string preamble = ".extern .shared .align 1024 .b8 shared_memory[];\n";
   module.walk([&](LLVM::LLVMFuncOp function) {
-    if (auto notes = llvm::cast_or_null<StringAttr>(function->removeAttr(notes_attribute)))
-      preamble += notes.str();
+    if (auto notes = function->getAttrOfType<StringAttr>(notes_attribute)) preamble += notes.str();
   });
-  if (auto foreign =
-          llvm::cast_or_null<StringAttr>(module->removeAttr(kiln::detail::foreign_ptx_attribute)))
+  if (auto foreign = module->getAttrOfType<StringAttr>(kiln::detail::foreign_ptx_attribute))
     preamble += foreign.str();
 
   llvm::LLVMContext context;
@@ -116,6 +115,7 @@ std::string emit_ptx(ModuleOp module, const Target& target) {
   code->setModuleInlineAsm(preamble);
   annotate(*code);
   optimise(*code, *machine, link_libdevice(*code));
+  limit_time_on_long_code(*code);
 
   SmallString<0> text;
   llvm::raw_svector_ostream stream(text);

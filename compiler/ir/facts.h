@@ -19,15 +19,22 @@ inline constexpr llvm::StringLiteral check_facts_attribute = "check_facts";
 inline constexpr llvm::StringLiteral timers_attribute = "timers";
 /// On a loop whose author has promised `independent_trips`.
 inline constexpr llvm::StringLiteral independent_attribute = "kiln.independent";
-/// On a lowered launch and its function: comments for the PTX, and each thread's first registers.
+/// On a lowered launch and its function: comments for the PTX, each thread's first registers, and
+/// the blocks that must fit on an SM.
 inline constexpr llvm::StringLiteral notes_attribute = "kiln.notes";
-inline constexpr llvm::StringLiteral registers_attribute = "kiln.registers";
+inline constexpr llvm::StringLiteral registers_attribute = "nvvm.maxnreg";
+inline constexpr llvm::StringLiteral occupancy_attribute = "nvvm.minctasm";
 
 inline bool is_tile(Value value) { return isa<RankedTensorType>(value.getType()); }
 /// Of a tile or a window; empty for a scalar.
 ArrayRef<int64_t> shape_of(Value value);
 ThreadsAttr layout_of(Value tile);
 inline int bytes_of(Type element) { return (element.getIntOrFloatBitWidth() + 7) / 8; }
+/// The 32-bit words of a whole tile; 0 for a window or null.
+inline int64_t words_in(Value tile) {
+  return tile && is_tile(tile) ? product(shape_of(tile)) * bytes_of(getElementTypeOrSelf(tile)) / 4
+                               : 0;
+}
 
 std::optional<int64_t> constant_of(Value value);
 /// Whether a launch plan can evaluate `op`, given its operands.
@@ -36,6 +43,10 @@ bool is_host_operation(Operation* op);
 bool is_host_value(Value value);
 
 const Target& target_of(Operation* op);
+/// Only data-centre cards multicast in hardware.
+inline bool can_multicast(LaunchOp launch) {
+  return launch.getCluster() > 1 && (target_of(launch).wgmma || target_of(launch).tensor_memory);
+}
 /// The program's name as a PTX identifier, numbered from the second launch on.
 std::string entry_name(LaunchOp launch);
 
@@ -64,6 +75,13 @@ SmallVector<Op> collect(Operation* root) {
   SmallVector<Op> found;
   root->walk<WalkOrder::PreOrder>([&](Op op) { found.push_back(op); });
   return found;
+}
+
+/// Whether `op` is, or has within it, an operation of one of these kinds.
+template <class... Ops>
+bool holds(Operation& op) {
+  return op.walk([](Operation* inner) { return WalkResult(failure(isa<Ops...>(inner))); })
+      .wasInterrupted();
 }
 
 }  // namespace kiln::ir

@@ -231,6 +231,13 @@ def MapOp : Kiln_Op<"map", [Pure, Elementwise]> {
   let assemblyFormat = "$text $inputs attr-dict `:` functional-type($inputs, $outputs)";
 }
 
+def Tf32Op : Kiln_Op<"tf32", [Pure, Elementwise, AllTypesMatch<["source", "result"]>]> {
+  let summary = "Rounds f32 to the ten bits of fraction that tf32 has";
+  let arguments = (ins TileOrNumber:$source);
+  let results = (outs TileOrNumber:$result);
+  let assemblyFormat = "$source attr-dict `:` type($source)";
+}
+
 def FragmentOp : Kiln_Op<"fragment", [Pure]> {
   let summary = "This thread's elements, at the row-major `offsets` from its first";
   let arguments = (ins Tile:$source, ThreadsAttr:$layout, DenseI64ArrayAttr:$offsets);
@@ -269,9 +276,12 @@ def ScanOp : CombiningOp<"scan", (ins UnitAttr:$reverse)> { let summary = "An in
 
 def GlobalOp : Kiln_Op<"global", [Pure, AttrSizedOperandSegments]> {
   let summary = "A strided tensor in global memory. Tensors of different `resource` are disjoint";
-  let description = [{ A `constant` one stays the same while the launch runs. }];
+  let description = [{
+    A `constant` one stays the same while the launch runs. Of a `part`, that is known only for the
+    elements that its accesses name.
+  }];
   let arguments = (ins I64:$address, Variadic<Integer>:$extents, Variadic<Integer>:$strides,
-                       I32Attr:$resource, UnitAttr:$constant);
+                       I32Attr:$resource, UnitAttr:$constant, UnitAttr:$part);
   let results = (outs MemoryType:$result);
   let assemblyFormat = [{
     $address (`[` $extents^ `:` type($extents) `]` `[` $strides `:` type($strides) `]`)? attr-dict
@@ -456,6 +466,45 @@ def AwaitOp : Kiln_Op<"await"> {
   let assemblyFormat = "$barriers `[` $index `]` `,` $parity attr-dict";
 }
 
+def PipelineOp : Kiln_Op<"pipeline"> {
+  let summary = "A ring of stages, which a producer fills and consumers release";
+  let description = [{
+    As barriers it stands for those of its full stages, so a copy `on` it fills a stage. The copies
+    of a consumer may `all` take each stage, or be `alternating`. With `ping_pong` there is no
+    producer: each copy has one stage, which the copy before it releases. In a role, each copy of the
+    role has a ring of its own.
+  }];
+  let arguments = (ins I32Attr:$stages, SharingAttr:$sharing);
+  let results = (outs Res<BarriersType, "", [MemAlloc]>:$result);
+  let assemblyFormat = "$stages $sharing attr-dict";
+}
+
+def AcquireOp : Kiln_Op<"acquire"> {
+  let summary = "Waits for a side's next stage. With `ahead`, the next `acquire` gets the same one";
+  let arguments = (ins BarriersType:$pipeline, SideAttr:$side, UnitAttr:$ahead);
+  let results = (outs I32:$slot, I32:$parity);
+  let assemblyFormat = "$side $pipeline attr-dict";
+  let builders = [OpBuilder<(ins "mlir::Value":$pipeline, "Side":$side), [{
+    build($_builder, $_state, $_builder.getI32Type(), $_builder.getI32Type(), pipeline, side);
+  }]>];
+}
+
+def SkipOp : Kiln_Op<"skip"> {
+  let summary = "Moves a consumer past stages that another takes";
+  let arguments = (ins BarriersType:$pipeline, I32:$count);
+  let assemblyFormat = "$pipeline `,` $count attr-dict";
+}
+
+class StageOp<string word> : Kiln_Op<word> {
+  let description = [{ It counts for each of the role's `warps`, `once`, or when its `mma`s end. }];
+  let arguments = (ins BarriersType:$pipeline, Optional<I32>:$slot, SignalAttr:$signal,
+                       UnitAttr:$per_thread);
+  let assemblyFormat = "$pipeline (`[` $slot^ `]`)? $signal attr-dict";
+}
+
+def CommitOp : StageOp<"commit"> { let summary = "The producer has filled a stage"; }
+def ReleaseOp : StageOp<"release"> { let summary = "A consumer gives a stage back"; }
+
 def SyncOp : Kiln_Op<"sync"> {
   let summary = "A barrier among the role's threads, or with `cluster` among all of the cluster's";
   let arguments = (ins UnitAttr:$cluster);
@@ -500,7 +549,7 @@ def TmemStoreOp : Kiln_Op<"tmem_store"> {
 }
 
 def TmemMmaOp : Kiln_Op<"tmem_mma"> {
-  let summary = "Starts adding a b to the accumulator at `column`, which counts as zero unless `keep`";
+  let summary = "Starts adding a b to the accumulator at `column`, or to zero unless `keep`";
   let description = [{
     Operands of fewer than 8 bits are given as bytes. With `scales`, those of A and of B, each `group`
     elements along K have a scale of `scale_type`.

@@ -11,8 +11,8 @@ def Kiln_Dialect : Dialect {
   let summary = "Host programs and GPU kernels, at the level of tiles and of threads";
   let description = [{
     A tile is a builtin `tensor`, whose encoding is its `#kiln.threads` layout once that is decided.
-    Elementwise arithmetic is `arith`'s and control flow is `scf`'s. Addresses are `i64`. fp8 values
-    are `i8`, and tf32 values `f32`.
+    Elementwise arithmetic is `arith`'s and `math`'s, and control flow is `scf`'s. Addresses are
+    `i64`, and tf32 values `f32`.
   }];
   let dependentDialects = ["::mlir::arith::ArithDialect", "::mlir::scf::SCFDialect"];
   let useDefaultAttributePrinterParser = 1;
@@ -72,6 +72,9 @@ def UpdateAttr : Kiln_Enum<"Update", ["load", "store", "add", "max", "min", "uma
 def EngineAttr : Kiln_Enum<"Engine", ["any", "no_tma", "tma", "cp_async"]>;
 // What inline PTX depends on beyond its own thread: its index, or others in its block or cluster.
 def PtxEffectAttr : Kiln_Enum<"PtxEffect", ["thread", "index", "block", "cluster"]>;
+def SharingAttr : Kiln_Enum<"Sharing", ["all", "alternating", "ping_pong"]>;
+def SideAttr : Kiln_Enum<"Side", ["producer", "consumer"]>;
+def SignalAttr : Kiln_Enum<"Signal", ["warps", "once", "mma"]>;
 def QueueAttr : Kiln_Enum<"Queue", ["mma", "cp_async", "bulk", "bulk_read"]>;
 
 #endif

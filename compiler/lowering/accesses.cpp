@@ -76,7 +76,8 @@ class Transfer {
     // Reading around a run needs edges to keep it in the tensor, and nobody writing next to it.
     // Wider elements are cheaper to load one by one.
     const bool realign = alignment < 16 && access_.bytes < 4 && run * access_.bytes == 16 &&
-                         modifiers_.starts_with(".nc") && !access_.window.getEnd().empty();
+                         modifiers_.starts_with(".nc") && !access_.global.getPart() &&
+                         !access_.window.getEnd().empty();
     if (!realign) run = std::min(run, alignment / access_.bytes);
     const bool cut = realign || (run > 1 && access_.edge_multiple(axis) % run != 0);
     if (!cut || realign || access_.mask || !access_.indices.empty() ||

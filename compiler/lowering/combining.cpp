@@ -36,10 +36,11 @@ class Combiner {
           line[i / 2] = i + 1 < count ? combine(line[i], line[i + 1]) : line[i];
       totals.push_back(line.front());
     }
-    for (const PlacedDigit& digit : tile_.digits_on(axis_))
-      for (int64_t distance = 1; digit.within_warp() && distance < digit.extent; distance *= 2)
-        for (Tuple& total : totals)
-          total = combine(total, shuffle("bfly", total, at_.i32(distance * digit.place)));
+    if (!reduce_whole_warps(totals))
+      for (const PlacedDigit& digit : tile_.digits_on(axis_))
+        for (int64_t distance = 1; digit.within_warp() && distance < digit.extent; distance *= 2)
+          for (Tuple& total : totals)
+            total = combine(total, shuffle("bfly", total, at_.i32(distance * digit.place)));
     for (const SharedStep& step : steps_) {
       for (auto [total, parts] : llvm::zip(totals, exchange(step, totals))) {
         total = parts.front();
@@ -70,6 +71,23 @@ class Combiner {
   }
 
  private:
+  /// One instruction stands for five rounds of shuffles, if there is one for the combiner.
+  bool reduce_whole_warps(Tuples& totals) {
+    int64_t lanes = 1;
+    for (const PlacedDigit& digit : tile_.digits_on(axis_))
+      if (digit.within_warp()) lanes *= digit.extent;
+    Block& body = *op_.getBody();
+    Operation* combiner = body.getTerminator()->getOperand(0).getDefiningOp();
+    if (lanes != 32 || identity_.size() != 1 || !combiner ||
+        !llvm::equal(combiner->getOperands(), body.getArguments()))
+      return false;
+    return llvm::all_of(totals, [&](Tuple& total) {
+      const Value reduced = at_.reduce_in_warp(combiner, total.front());
+      if (reduced) total.front() = reduced;
+      return static_cast<bool>(reduced);
+    });
+  }
+
   int64_t register_of(int64_t line, int64_t position) const {
     const int64_t stride = tile_.register_stride(axis_);
     return (line / stride * std::ssize(tile_.offsets(axis_)) + position) * stride + line % stride;

@@ -291,7 +291,7 @@ void store_by_tma(Lowering& at, CopyOp op, const Access& global, const Access& s
   issue_tma(at, op, global, shared, false);
   if (const Value straddles = straddles_start(at, global))
     at.when(straddles, [&] { store_in_chunks(at, op, global, shared); });
-  at.ptx("cp.async.bulk.commit_group;");
+  at.commit_group(Queue::bulk);
 }
 
 void lower_cp_async(Lowering& at, CopyOp op, const Access& global, const Access& shared) {
@@ -318,10 +318,7 @@ void lower_cp_async(Lowering& at, CopyOp op, const Access& global, const Access&
            {}, {destination.base, source.base, size},
            {at.both(owner, at.in_tile(tile, first, offset))});
   });
-  if (!op.getBarriers()) {
-    at.ptx("cp.async.commit_group;");
-    return;
-  }
+  if (!op.getBarriers()) return at.commit_group(Queue::cp_async);
   // Each thread holds the phase open until its copies land; then the role's one arrival can count.
   const Value barrier = at.barrier_address(op.getBarriers(), op.getIndex());
   at.ptx("cp.async.mbarrier.arrive.shared.b64 [$0];", {}, barrier);

@@ -140,12 +140,6 @@ Registers Emitter::ptx(const std::string& text, TypeRange results, ValueRange op
   return values;
 }
 
-Value Emitter::special_register(StringRef name) {
-  return LLVM::CallIntrinsicOp::create(*this, where, getI32Type(),
-                                       getStringAttr("llvm.nvvm.read.ptx.sreg." + name), {})
-      .getResults();
-}
-
 Value Emitter::call(StringRef name, Type result, ValueRange operands) {
   auto module = getBlock()->getParentOp()->getParentOfType<ModuleOp>();
   auto function = module.lookupSymbol<LLVM::LLVMFuncOp>(name);
@@ -160,12 +154,7 @@ Value Emitter::call(StringRef name, Type result, ValueRange operands) {
 
 Value Emitter::shuffle(StringRef mode, Value value, Value lane) {
   const Type type = value.getType(), bits = getIntegerType(type.getIntOrFloatBitWidth());
-  auto move = [&](Value word) {
-    return ptx(fmt::format("shfl.sync.{}.b32 $0, $1, $2, {}, -1;", mode.str(),
-                           mode == "up" ? 0 : 31),
-               word.getType(), {word, lane})
-        .front();
-  };
+  const auto move = [&](Value word) { return shuffle_word(mode, word, lane); };
   if (bytes_of(type) == 4) return move(value);
   if (bytes_of(type) < 4)
     return bitcast(resize(move(resize(bitcast(value, bits), getI32Type())), bits), type);

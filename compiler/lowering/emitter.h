@@ -57,11 +57,30 @@ class Emitter : public OpBuilder {
   Registers ptx(const std::string& text, TypeRange results = {}, ValueRange operands = {}) {
     return ptx(text, results, operands, {});
   }
-  Value special_register(StringRef name);
   /// Calls a function that is declared in the module if it is not yet.
   Value call(StringRef name, Type result, ValueRange operands);
   /// `mode` is "bfly", "up", "down" or "idx". Any scalar type.
   Value shuffle(StringRef mode, Value value, Value lane);
+
+  // These are NVVM's operations; see nvvm.cpp.
+  /// Any but `warp`.
+  Value special_register(Id id);
+  Value shuffle_word(StringRef mode, Value word, Value lane);
+  /// What `combiner` makes of all lanes' words; null if no instruction does that.
+  Value reduce_in_warp(Operation* combiner, Value word);
+  /// True in one lane of the warp.
+  Value elect();
+  void sync_warp();
+  void sync_block();
+  void sync_threads(Value barrier, int threads);
+  void arrive_in_cluster(bool relaxed);
+  void wait_for_cluster();
+  void fence_barrier_setup();
+  void fence_async_proxy(bool global);
+  void control_grids(bool waits);
+  void change_registers(int from, int to);
+  void commit_group(Queue queue);
+  void wait_group(Queue queue, uint32_t pending);
 
   /// Elements that are neighbours in memory, as the registers of a load or store, and back.
   Registers pack(ValueRange elements);
@@ -69,6 +88,8 @@ class Emitter : public OpBuilder {
 
   Location where;
 };
+
+void register_nvvm(MLIRContext& context);
 
 /// "$first, $first+1, ...", in braces.
 std::string operand_list(size_t first, size_t count);

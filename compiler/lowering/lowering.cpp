@@ -1,3 +1,8 @@
+// Rewrites a launch as the code of one thread, in which a tile is a list of registers:
+//
+//   %x = kiln.load <a> : tensor<512xf32>   =>   %x0, %x1, %x2, %x3 = "ld.global.v4.b32 ..."
+//   %y = arith.addf %x, %x                      %y0 = arith.addf %x0, %x0; %y1 = ...
+
 #include "compiler/lowering/lowering.h"
 
 #include "compiler/analysis/storage.h"
@@ -48,7 +53,7 @@ Value Lowering::at_entry(Value& cached, function_ref<Value()> make_value) {
 }
 
 Value Lowering::block_thread() {
-  return at_entry(thread_, [&] { return special_register("tid.x"); });
+  return at_entry(thread_, [&] { return special_register(Id::thread); });
 }
 
 Value Lowering::block_warp() {
@@ -57,7 +62,7 @@ Value Lowering::block_warp() {
 
 Value Lowering::cluster_rank() {
   if (launch.getCluster() == 1) return i32(0);
-  return at_entry(rank_, [&] { return special_register("cluster.ctarank"); });
+  return at_entry(rank_, [&] { return special_register(Id::cluster_rank); });
 }
 
 Value Lowering::thread() {
@@ -102,14 +107,14 @@ void Lowering::in_leader(bool per_thread, function_ref<void()> body) {
   if (single_threaded || per_thread) return body();
   if (!target.tma) return when(equal(thread(), 0), body);
   when(equal(rem(add(block_warp(), -team.first_warp), team.warps), 0),
-       [&] { when(ptx("elect.sync _|$0, -1;", getI1Type()).front(), body); });
+       [&] { when(elect(), body); });
 }
 
 void Lowering::sync_team() {
   if (team.warps == 1) {
-    ptx("bar.warp.sync -1;");
+    sync_warp();
   } else if (!team.role) {
-    ptx("bar.sync 0;");
+    sync_block();
   } else {
     // Barriers 1 to 7 are the author's.
     int id = 8;
@@ -118,7 +123,7 @@ void Lowering::sync_team() {
       if (auto earlier = cast<RoleOp>(op); earlier.getWarps() > 1) id += earlier.getCopies();
     if (id + team.copies > 16)
       fail(team.role, "roles need more than the 8 barriers that there are for them");
-    ptx(fmt::format("bar.sync $0, {};", team.threads()), {}, add(role_copy(), id));
+    sync_threads(add(role_copy(), id), team.threads());
   }
 }
 

@@ -87,7 +87,7 @@ void lower(Lowering& at, AtomicOp op);
 // products.cpp
 void lower(Lowering& at, MmaOp op);
 void lower(Lowering& at, WaitOp op);
-// cells.cpp
+// tensor_memory.cpp
 void lower_tensor_memory(Lowering& at, Operation* op);
 /// Allocates the launch's tensor memory, and frees it. Both are for all of the block's threads.
 void open_tensor_memory(Lowering& at);

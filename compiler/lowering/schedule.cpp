@@ -1,34 +1,25 @@
 #include "compiler/analysis/uses.h"
 #include "compiler/lowering/lowering.h"
+#include "compiler/targets/budget.h"
 
 namespace kiln::ir {
 
 namespace {
 
-constexpr int register_file = 64 * 1024;
-
 Value value_of(Lowering& at, Id id) {
   switch (id) {
     case Id::thread: return at.block_thread();
     case Id::warp: return at.block_warp();
-    case Id::block_x: return at.special_register("ctaid.x");
-    case Id::block_y: return at.special_register("ctaid.y");
-    case Id::block_z: return at.special_register("ctaid.z");
-    default: return at.cluster_rank();
+    case Id::cluster_rank: return at.cluster_rank();
+    default: return at.special_register(id);
   }
 }
 
 void wait_group(Lowering& at, Queue queue, int pending, bool per_thread) {
-  if (queue == Queue::mma) {
-    if (at.target.wgmma) at.ptx(fmt::format("wgmma.wait_group.sync.aligned {};", pending));
-  } else if (queue == Queue::cp_async) {
-    at.ptx(fmt::format("cp.async.wait_group {};", pending));
-  } else {
-    at.in_leader(per_thread, [&] {
-      at.ptx(fmt::format("cp.async.bulk.wait_group{} {};", queue == Queue::bulk ? "" : ".read",
-                         pending));
-    });
-  }
+  if (queue >= Queue::bulk)
+    at.in_leader(per_thread, [&] { at.wait_group(queue, pending); });
+  else if (queue == Queue::cp_async || at.target.wgmma)
+    at.wait_group(queue, pending);
 }
 
 /// Whether the author put arithmetic on tiles between the last product and this wait.
@@ -69,7 +60,7 @@ void arrive(Lowering& at, ArriveOp op) {
           arrive_in(op.getAllPeers() ? at.i32(rank) : op.getPeer(), {});
     });
   }
-  at.ptx("bar.warp.sync -1;");
+  at.sync_warp();
   if (op.getAllPeers()) return arrive_in(at.rem(at.lane(), blocks), at.below(at.lane(), blocks));
   arrive_in(op.getPeer(), at.equal(at.lane(), 0));
 }
@@ -82,9 +73,7 @@ void lower_role(Lowering& at, RoleOp role, Operation* before) {
   const int registers = static_cast<int>(role.getRegisters());
   at.where = role.getLoc();
   at.setInsertionPoint(before);
-  if (entry && registers && registers != entry)
-    at.ptx(fmt::format("setmaxnreg.{}.sync.aligned.u32 {};", registers > entry ? "inc" : "dec",
-                       registers));
+  if (entry && registers && registers != entry) at.change_registers(entry, registers);
   if (role.getBody()->empty()) return;
 
   const Team outside = std::exchange(at.team, Team(&role.getBody()->front()));
@@ -133,15 +122,14 @@ void lower_schedule(Lowering& at, Operation* op) {
                at.target.tma ? "try" : "test"),
            {}, {at.barrier_address(await.getBarriers(), await.getIndex()), await.getParity()});
   } else if (auto fence = dyn_cast<FenceOp>(op)) {
-    if (at.target.tma)
-      at.ptx(fence.getGlobal() ? "fence.proxy.async;" : "fence.proxy.async.shared::cta;");
+    if (at.target.tma) at.fence_async_proxy(fence.getGlobal());
   } else if (auto control = dyn_cast<GridControlOp>(op)) {
-    at.ptx(control.getWaits() ? "griddepcontrol.wait;" : "griddepcontrol.launch_dependents;");
+    at.control_grids(control.getWaits());
   } else if (isa<ClusterStartedOp>(op)) {
-    at.ptx("barrier.cluster.wait;");
+    at.wait_for_cluster();
   } else if (cast<SyncOp>(op).getCluster() && at.launch.getCluster() > 1) {
-    at.ptx("barrier.cluster.arrive;");
-    at.ptx("barrier.cluster.wait;");
+    at.arrive_in_cluster(false);
+    at.wait_for_cluster();
   } else {
     at.sync_team();
   }
@@ -191,11 +179,11 @@ void emit_prologue(Lowering& at, bool has_cluster_barrier) {
                              group.getArrivals()),
                  {}, at.shared_address(group));
       }
-      if (!groups.empty() && has_cluster_barrier) at.ptx("fence.mbarrier_init.release.cluster;");
+      if (!groups.empty() && has_cluster_barrier) at.fence_barrier_setup();
     });
   }
   at.where = at.launch.getLoc();
-  if (has_cluster_barrier) at.ptx("barrier.cluster.arrive.relaxed;");
+  if (has_cluster_barrier) at.arrive_in_cluster(true);
   if (!groups.empty()) at.sync_team();
 }
 
@@ -205,8 +193,7 @@ int entry_registers(LaunchOp launch) {
       llvm::none_of(roles, [](RoleOp role) { return role.getRegisters() > 0; }))
     return 0;
   const int threads = static_cast<int>(launch.getWarps()) * 32;
-  const int entry =
-      std::min(248, register_file / std::max<int>(1, launch.getOccupancy()) / threads / 8 * 8);
+  const int entry = registers_at_start(threads / 32, static_cast<int>(launch.getOccupancy()));
   int total = 0;
   for (RoleOp role : roles)
     total += static_cast<int>(role.getWarps() * role.getCopies() * 32 *

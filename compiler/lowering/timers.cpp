@@ -51,7 +51,7 @@ void start_timers(Lowering& at) {
       WorkspaceOp::create(host, at.launch.getLoc(), host.getI64Type(), bytes, true);
 
   Value others = at.lane();
-  for (const char* axis : {"ctaid.x", "ctaid.y", "ctaid.z"})
+  for (const Id axis : {Id::block_x, Id::block_y, Id::block_z})
     others = at.make<arith::OrIOp>(others, at.special_register(axis));
   constexpr int64_t share = sizeof(TimerRecord) * kiln::detail::timer_records_a_warp;
   const Value first = at.add(buffer, at.mul(at.div(at.block_thread(), 32), share));

@@ -1,8 +1,7 @@
 // Gives each matrix in tensor memory its columns, and the launch a word of shared memory in which
 // the hardware says where they start.
 //
-//   kiln.tmem_alloc "accumulator" {columns = 64}     =>     kiln.tmem_alloc "accumulator" {columns
-//   = 64, offset = 0}
+//   kiln.tmem_alloc "acc" {columns = 64}   =>   kiln.tmem_alloc "acc" {columns = 64, offset = 0}
 
 #include "compiler/ir/tensor_memory.h"
 #include "compiler/passes/first_fit.h"

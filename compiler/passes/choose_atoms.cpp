@@ -1,8 +1,8 @@
 // Gives each `mma` an atom and a grid of them, and puts its operands where that atom reads them:
 //
-//   kiln.mma %a, %b, %c     =>     kiln.store %b, %shared
-//                                  %p = kiln.mma async %a, %shared, %c {atom =
-//                                  "wgmma.m64n64k16.bf16"} kiln.wait %p
+//   kiln.mma %a, %b, %c   =>   kiln.store %b, %shared
+//                              %p = kiln.mma async %a, %shared, %c {atom = "wgmma.m64n64k16.bf16"}
+//                              kiln.wait %p
 
 #include "compiler/analysis/uses.h"
 #include "compiler/ir/tensor_memory.h"

@@ -14,22 +14,14 @@ namespace kiln::ir {
 namespace {
 
 /// Whether the shared side can be laid out so that the copy's runs are contiguous and aligned.
-bool runs_line_up(const Access& global, const Access& shared, int64_t bytes) {
+bool runs_line_up(const Access& global, const Access& shared) {
+  constexpr int bytes = 16;
   const int inner = global.contiguous_axis();
   AllocOp alloc = shared.alloc;
   return inner >= 0 && fixed_inner_axis(alloc) == shared.axes[inner] &&
          global.shape[inner] * global.bytes % bytes == 0 &&
          alloc.getShape()[shared.axes[inner]] * global.bytes % bytes == 0 &&
          known_multiple(shared.origin[shared.axes[inner]]) * global.bytes % bytes == 0;
-}
-
-/// Whether an edge can cut off only the end of a run of 16 bytes, which `cp.async` fills with
-/// zeros.
-bool runs_start_inside(Access global) {
-  const int inner = global.contiguous_axis(), axis = global.axes[inner], run = 16 / global.bytes;
-  return global.edge_multiple(inner) % run == 0 ||
-         (!global.index_on(axis) && is_multiple_of(global.origin[axis], run) &&
-          is_multiple_of(global.window.getBegin()[axis], run));
 }
 
 /// The first element of a tile of indices, as a scalar.
@@ -75,10 +67,8 @@ void through_registers(CopyOp copy) {
 /// Gives `copy` the best way but TMA.
 void choose_without_tma(CopyOp copy, const std::string& why_not) {
   const Access source = Access::source_of(copy), destination(copy.getDestination());
-  const int inner = source.global ? source.contiguous_axis() : -1;
   copy.setMulticast(false);
-  if (source.global && runs_line_up(source, destination, 16) && source.is_regular_along(inner) &&
-      source.run_alignment(inner) == 16 && runs_start_inside(source)) {
+  if (source.global && suits_cp_async(source) && runs_line_up(source, destination)) {
     copy.setEngine(Engine::cp_async);
     explain(copy, "copy by cp.async" + why_not);
   } else {
@@ -132,11 +122,11 @@ CopyOp split_by_test(CopyOp copy, const TmaFit& fit) {
 
 /// Why TMA cannot make the copy, even after a test; empty if it can.
 std::string obstacle_to_tma(CopyOp copy, const TmaFit& fit, const Access& global, Access shared) {
-  const bool loads = copy.getSource() == global.window;
+  const bool loads = copy.getSource().getDefiningOp<WindowOp>() == global.window;
   if (copy.getEngine() == Engine::no_tma) return "the author said so";
   if (loads && !copy.getBarriers()) return "it has no barrier";
   if (!fit.possible()) return fit.why_not;
-  if (!runs_line_up(global, shared, 16)) return "the shared tensor's rows do not line up with it";
+  if (!runs_line_up(global, shared)) return "the shared tensor's rows do not line up with it";
   // TMA can reach any whole stage that the compiler lays out, but not every window of an author's.
   const bool is_whole = !shared.alloc.getStorage() &&
                         llvm::all_of(llvm::zip(shared.axes, shared.shape), [&](auto side) {
@@ -169,10 +159,7 @@ void choose_copies(LaunchOp launch) {
                          fit.tests_alignment ? " instead, when its rows turn out to be unaligned"
                                              : " instead, when it crosses the edge of a slice");
     copy.setEngine(Engine::tma);
-    // Only data-centre cards multicast in hardware.
-    const bool can_multicast = target_of(launch).wgmma || target_of(launch).tensor_memory;
-    copy.setMulticast(copy.getMulticast() && can_multicast && launch.getCluster() > 1 &&
-                      source.indices.empty());
+    copy.setMulticast(copy.getMulticast() && can_multicast(launch) && source.indices.empty());
     OpBuilder builder(copy);
     for (OpOperand& index : copy.getIndicesMutable())
       index.set(first_element(builder, index.get()));

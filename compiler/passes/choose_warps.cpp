@@ -4,6 +4,7 @@
 
 #include "compiler/ir/facts.h"
 #include "compiler/passes/passes.h"
+#include "compiler/targets/budget.h"
 
 namespace kiln::ir {
 
@@ -13,10 +14,8 @@ void choose_warps(LaunchOp launch) {
   int64_t threads = 128;
   launch.walk([&](Operation* op) {
     if (auto product_op = dyn_cast<MmaOp>(op)) {
-      const Value result = product_op.getResult();
-      const bool tensor_cores = product_op.getDtype() != "f32";
-      const int64_t words = product(shape_of(result)) * bytes_of(getElementTypeOrSelf(result)) / 4;
-      threads = std::max(threads, words / (tensor_cores ? 128 : 64));
+      const int share = product_op.getDtype() == "f32" ? 2 : 1;  // Its operands take as many.
+      threads = std::max(threads, share * words_in(product_op) / accumulator_registers);
     } else if (isa<LoadOp, StoreOp, ReduceOp, ScanOp>(op)) {
       for (Value value : llvm::concat<Value>(op->getOperands(), op->getResults()))
         if (is_tile(value)) threads = std::max(threads, product(shape_of(value)) / 128);

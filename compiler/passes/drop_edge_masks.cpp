@@ -1,8 +1,8 @@
 // Drops each part of a mask that only restates an edge. Accesses keep to their edges anyway, and a
 // mask rules out TMA and wide accesses.
 //
-//   load(x.tile({64}, {k}), {.mask = k * 64 + arange(64) < x.dim(0)})   =>   load(x.tile({64},
-//   {k}))
+//   load(x.tile({64}, {k}), {.mask = k * 64 + arange(64) < x.dim(0)})
+//   =>   load(x.tile({64}, {k}))
 
 #include "compiler/analysis/access.h"
 #include "compiler/analysis/linear.h"

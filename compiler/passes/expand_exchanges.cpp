@@ -88,7 +88,7 @@ class Exchange {
 };
 
 void expand(ConvertOp op) {
-  if (op.getSource().getType() == op.getType()) {
+  if (!crosses_threads(op)) {
     op.replaceAllUsesWith(op.getSource());
     return op.erase();
   }
@@ -99,31 +99,24 @@ void expand(ConvertOp op) {
 }
 
 void expand(ReshapeOp op) {
-  const Value source = op.getSource();
-  if (reshaped(layout_of(source), shape_of(source), shape_of(op)) == layout_of(op)) return;
+  if (!crosses_threads(op)) return;
   explain(op, "a reshape through shared memory");
   Exchange(op, product(shape_of(op))).pass_flat();
 }
 
 void expand(ExtractOp op) {
   const Value source = op.getSource();
-  if (holds_part(source.getType(), op.getType(), op.getAxis(), op.getBegin())) return;
+  if (!crosses_threads(op)) return;
   Exchange exchange(op, shape_of(source));
   exchange.store(exchange.whole(), source);
   exchange.load_result(exchange.part(op.getAxis(), op.getBegin(), op));
 }
 
 void expand(ConcatOp op) {
+  if (!crosses_threads(op)) return;
   const int axis = op.getAxis();
-  int64_t begin = 0;
-  const bool in_registers = llvm::all_of(op.getSources(), [&](Value source) {
-    begin += shape_of(source)[axis];
-    return !Distribution(source.getType()).is_padded(axis) &&
-           holds_part(op.getType(), source.getType(), axis, begin - shape_of(source)[axis]);
-  });
-  if (in_registers) return;
   Exchange exchange(op, shape_of(op));
-  begin = 0;
+  int64_t begin = 0;
   for (Value source : op.getSources()) {
     exchange.store(exchange.part(axis, begin, source), source);
     begin += shape_of(source)[axis];

@@ -2,14 +2,6 @@
 
 namespace kiln::ir {
 
-ProgramOrder::ProgramOrder(LaunchOp launch) {
-  int next = 0;
-  launch->walk([&](Operation* op, const WalkStage& stage) {
-    if (stage.isBeforeAllRegions()) spans_[op].first = next++;
-    if (stage.isAfterAllRegions()) spans_[op].second = next - 1;
-  });
-}
-
 int64_t place_first_fit(MutableArrayRef<Allocation> allocations, bool overlay) {
   llvm::stable_sort(allocations, [](const Allocation& a, const Allocation& b) {
     return std::pair(a.alignment, a.size) > std::pair(b.alignment, b.size);

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "compiler/ir/facts.h"
+#include "compiler/analysis/liveness.h"
 
 namespace kiln::ir {
 
@@ -11,23 +11,6 @@ struct Allocation {
   int first = 0, last = std::numeric_limits<int>::max();  ///< Its lifetime, in program order.
   RoleOp owner;
   int64_t offset = 0;
-};
-
-/// Numbers a launch's operations in program order.
-class ProgramOrder {
- public:
-  explicit ProgramOrder(LaunchOp launch);
-
-  /// Where the operation of `block` that holds `op` starts, and where it ends.
-  int start_of(Operation* op, Block* block) const {
-    return spans_.at(block->findAncestorOpInBlock(*op)).first;
-  }
-  int end_of(Operation* op, Block* block) const {
-    return spans_.at(block->findAncestorOpInBlock(*op)).second;
-  }
-
- private:
-  DenseMap<Operation*, std::pair<int, int>> spans_;
 };
 
 /// Gives each its lowest free offset, the largest first, and returns the size of them all. With

@@ -3,15 +3,18 @@
 // operations that only rearrange a tile. Tiles that come from indices and scalars alone belong to
 // no class: they are made again in each layout that they are wanted in.
 //
-//   %c = kiln.mma ... : tensor<64x64xf32>     =>     %c = kiln.mma ... : tensor<64x64xf32, #atom>
-//   kiln.store %c, <y>                               %r = kiln.convert %c to tensor<64x64xf32,
-//   #rows>
-//                                                    kiln.store %r, <y>
+// Where two choices meet in one class, the first stands and the other is a wish. The weightiest
+// wishes are then tried on a copy of the launch, and granted if that makes it cheaper.
+//
+//   %c = kiln.mma ...        =>     %c = kiln.mma ... : tensor<64x64xf32, #atom>
+//   kiln.store %c, <y>              %r = kiln.convert %c to tensor<64x64xf32, #rows>
+//                                   kiln.store %r, <y>
 
 #include <fmt/ranges.h>
 
 #include <deque>
 
+#include "compiler/analysis/cost.h"
 #include "compiler/analysis/flow.h"
 #include "compiler/analysis/uses.h"
 #include "compiler/ir/products.h"
@@ -56,20 +59,38 @@ std::optional<ThreadsAttr> backward(Operation* op, Value source, ThreadsAttr lay
   return restricted(layout, shape_of(source));
 }
 
+/// A layout for a tile, which is named by its number so that it is the same in a copy of the
+/// launch.
+using Wish = std::pair<size_t, ThreadsAttr>;
+
 class Inference {
  public:
   explicit Inference(LaunchOp launch) {
     launch.getBody()->walk<WalkOrder::PreOrder>([&](Operation* op) { ops_.push_back(op); });
   }
 
-  void run() {
+  /// Changes nothing yet. Gives the wishes that it did not grant, the weightiest first.
+  SmallVector<Wish> solve(ArrayRef<Wish> granted) {
     for (Operation* op : ops_) find_free(op);
     for (Operation* op : ops_) form_classes(op);
     for (Operation* op : ops_) anchor_results(op);
+    fixed_.insert_range(decided_);
+    for (auto [number, layout] : granted) offer(tiles_[number], layout);
     spread();
     for (Operation* op : ops_) anchor_operands(op);
     spread();
     choose_the_rest();
+    for (Operation* op : ops_) {
+      if (isa<BroadcastOp, ConcatOp>(op) && is_held(op->getOperand(0))) offer_forward(op);
+      if (isa<LoadOp, StoreOp>(op) && is_held(data_of(op)))
+        offer(data_of(op), access_layout(op, layout_for(data_of(op))));
+    }
+    auto weighed = wishes_.takeVector();
+    llvm::stable_sort(weighed, [](const auto& a, const auto& b) { return a.second > b.second; });
+    return llvm::to_vector(llvm::make_first_range(weighed));
+  }
+
+  void apply() {
     for (Value tile : tiles_) tile.setType(with_layout(tile.getType(), layout_for(tile)));
     for (Operation* op : ops_)
       if (!is_free(op)) reconcile(op);
@@ -92,6 +113,7 @@ class Inference {
     auto note = [&](ValueRange values) {
       for (Value value : values) {
         if (!is_tile(value)) continue;
+        numbers_[value] = tiles_.size();
         tiles_.push_back(value);
         classes_.insert(value);
       }
@@ -130,7 +152,21 @@ class Inference {
   void offer(Value tile, std::optional<ThreadsAttr> layout) {
     if (!layout || !is_held(tile)) return;
     const Value leader = classes_.getLeaderValue(tile);
-    if (layouts_.try_emplace(leader, *layout).second) decided_.push_back(leader);
+    const auto [known, is_new] = layouts_.try_emplace(leader, *layout);
+    if (is_new) decided_.push_back(leader);
+    if (known->second != *layout && !fixed_.contains(leader))
+      wishes_[{numbers_.at(leader), *layout}] +=
+          frequency_of(owner_of(tile)) * product(shape_of(tile));
+  }
+
+  /// A result that is small enough can stay with the threads that hold its source.
+  void offer_forward(Operation* op) {
+    constexpr int64_t most_registers = 16;
+    const ThreadsAttr layout = layout_for(op->getOperand(0));
+    const Value result = op->getResult(0);
+    if (restricted(layout_for(result), shape_of(op->getOperand(0))) != layout &&
+        Distribution(layout.getDigits(), shape_of(result)).register_count() <= most_registers)
+      offer(result, layout);
   }
 
   /// The layout that an atom or the author gives an operation's result.
@@ -340,13 +376,45 @@ class Inference {
   llvm::EquivalenceClasses<Value> classes_;
   DenseMap<Value, ThreadsAttr> layouts_;
   std::deque<Value> decided_;
+  DenseSet<Value> fixed_;
+  DenseMap<Value, size_t> numbers_;
+  llvm::MapVector<Wish, int64_t> wishes_;
   DenseMap<std::pair<Value, ThreadsAttr>, Value> made_;
 };
+
+LayoutCost cost_with(LaunchOp launch, ArrayRef<Wish> granted) {
+  const OwningOpRef<LaunchOp> copy = cast<LaunchOp>(OpBuilder(launch).clone(*launch));
+  Inference inference(*copy);
+  inference.solve(granted);
+  inference.apply();
+  return LayoutCost(*copy);
+}
+
+SmallVector<Wish> grant_wishes(LaunchOp launch) {
+  constexpr size_t most_tries = 6;
+  const SmallVector<Wish> wishes = Inference(launch).solve({});
+  SmallVector<Wish> granted;
+  if (wishes.empty()) return granted;
+  LayoutCost best = cost_with(launch, {});
+  // The model is rough, so a wish must save a twentieth to be believed.
+  for (const Wish& wish : ArrayRef(wishes).take_front(most_tries)) {
+    if (best.exchanges * 20 < best.total) break;
+    granted.push_back(wish);
+    if (const LayoutCost cost = cost_with(launch, granted); cost.total * 20 < best.total * 19)
+      best = cost;
+    else
+      granted.pop_back();
+  }
+  return granted;
+}
 
 }  // namespace
 
 void infer_layouts(LaunchOp launch) {
-  Inference(launch).run();
+  const SmallVector<Wish> granted = grant_wishes(launch);
+  Inference inference(launch);
+  inference.solve(granted);
+  inference.apply();
   launch.walk([](ArrangeOp arrange) {
     arrange.replaceAllUsesWith(arrange.getSource());
     arrange.erase();

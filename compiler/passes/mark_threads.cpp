@@ -15,7 +15,7 @@ void mark_threads(LaunchOp launch) {
     const bool some_threads = uniformity.of_reaching(op) == Varies::by_thread;
     if (!some_threads && uniformity.of(op->getOperands()) != Varies::by_thread) return;
     if (isa<LoadOp, StoreOp, AtomicOp, CopyOp, PrintOp>(op) ||
-        (some_threads && isa<ArriveOp, WaitOp>(op)))
+        (some_threads && isa<ArriveOp, CommitOp, ReleaseOp, WaitOp>(op)))
       op->setAttr("per_thread", UnitAttr::get(op->getContext()));
     if (isa<scf::SCFDialect>(op->getDialect()) || isa<AssembleOp>(op)) return;
     if (llvm::none_of(op->getOperands(), is_tile) && llvm::none_of(op->getResults(), is_tile))

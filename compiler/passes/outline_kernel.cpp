@@ -25,21 +25,6 @@ void gather(Value value, llvm::SetVector<Value>& parameters,
   repeated.insert(op);
 }
 
-ArrayAttr launch_bounds(LaunchOp launch) {
-  Builder builder(launch);
-  SmallVector<Attribute> bounds;
-  auto add = [&](StringRef name, int64_t value) {
-    bounds.push_back(builder.getStrArrayAttr({name, std::to_string(value)}));
-  };
-  add("nvvm.reqntid", int64_t{launch.getWarps()} * 32);
-  if (auto registers = launch->getAttrOfType<IntegerAttr>(registers_attribute)) {
-    add("nvvm.maxnreg", registers.getInt());
-  } else if (launch.getOccupancy() > 0) {
-    add("nvvm.minctasm", launch.getOccupancy());
-  }
-  return builder.getArrayAttr(bounds);
-}
-
 }  // namespace
 
 void outline_kernel(LaunchOp launch) {
@@ -59,7 +44,11 @@ void outline_kernel(LaunchOp launch) {
       builder, where, name,
       LLVM::LLVMFunctionType::get(builder.getType<LLVM::LLVMVoidType>(), types),
       LLVM::Linkage::External, false, LLVM::CConv::PTX_Kernel);
-  function.setPassthroughAttr(launch_bounds(launch));
+  function->setAttr("nvvm.reqntid", builder.getDenseI32ArrayAttr(Team(launch).threads()));
+  if (const Attribute registers = launch->getAttr(registers_attribute))
+    function->setAttr(registers_attribute, registers);
+  else if (launch.getOccupancy() > 0)
+    function->setAttr(occupancy_attribute, launch.getOccupancyAttr());
   if (const Attribute notes = launch->getAttr(notes_attribute))
     function->setAttr(notes_attribute, notes);
 

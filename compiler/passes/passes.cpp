@@ -32,6 +32,7 @@ ArrayRef<NamedPass> all_passes() {
       {"clean", clean},
       {"choose-warps", choose_warps},
       {"pipeline-loops", pipeline_loops},  // After warps: it adds the producer's to them.
+      {"lower-pipelines", lower_pipelines},
       {"order-launches", order_launches},  // After pipelining, which makes launches dependent.
       {"clean", clean},
       {"choose-atoms", choose_atoms},
@@ -47,6 +48,7 @@ ArrayRef<NamedPass> all_passes() {
       {"allocate-shared", allocate_shared},
       {"allocate-tensor-memory", allocate_tensor_memory},
       {"place-barriers", place_barriers},  // After allocation: reused bytes are hazards too.
+      {"lower-math", lower_math},
       {"lower-tiles", lower_tiles},
       {"prepare-divisors", prepare_divisors},
       {"outline-kernel", outline_kernel},

@@ -3,7 +3,7 @@
 #include "compiler/ir/dialect.h"
 
 // Each pass makes one decision, and fills in only what the author left open. A pass reports an
-// author's mistake by throwing. pipeline.cpp gives their order.
+// author's mistake by throwing. passes.cpp gives their order.
 namespace kiln::ir {
 
 /// Marks the scalar accesses that differ from thread to thread, and refuses such tile operations.
@@ -20,8 +20,10 @@ void state_facts(LaunchOp launch);
 void choose_warps(LaunchOp launch);
 /// Gives each `mma` an atom, and puts its operands where that atom reads them.
 void choose_atoms(LaunchOp launch);
-/// Turns loops that feed products from global memory into pipelines.
+/// Lets loops load from global memory ahead of time.
 void pipeline_loops(LaunchOp launch);
+/// Turns pipelines into barriers, and into slots and parities that loops carry.
+void lower_pipelines(LaunchOp launch);
 /// Keeps a dependent launch from releasing the next one, or ending, before it has waited itself.
 void order_launches(LaunchOp launch);
 /// Gives each `copy` to TMA or `cp.async`, or turns it into a load and a store.
@@ -46,6 +48,8 @@ void allocate_shared(LaunchOp launch);
 void allocate_tensor_memory(LaunchOp launch);
 /// Orders the accesses that belong to a role, with barriers and proxy fences.
 void place_barriers(LaunchOp launch);
+/// Picks the instructions and library functions for math that LLVM has no exact form of.
+void lower_math(LaunchOp launch);
 /// Rewrites the launch as the scalar code of one thread.
 void lower_tiles(LaunchOp launch);
 /// Turns each division by one of the host's values into a product with its reciprocal.

@@ -6,76 +6,60 @@
 //   %c = kiln.wait %p                           kiln.await ...; %c = kiln.tmem_load %tmem
 
 #include "compiler/analysis/flow.h"
+#include "compiler/analysis/liveness.h"
 #include "compiler/ir/tensor_memory.h"
 #include "compiler/passes/passes.h"
 #include "compiler/schedule/carried.h"
 #include "llvm/ADT/EquivalenceClasses.h"
-#include "mlir/Dialect/LLVMIR/LLVMDialect.h"
 
 namespace kiln::ir {
 
 namespace {
 
-/// Makes a team's products into groups that end in order, as wgmma's do: group g signals barrier
-/// g % 8 of a ring, and every thread waits for each in turn.
+/// Makes a team's products into groups that end in order, as wgmma's do. Each is a stage of a
+/// pipeline, which the product fills and every thread then takes.
 class Groups {
  public:
   static constexpr int ring = 8;
 
-  Groups(LaunchOp launch, const Team& team) : team_(team) {
-    OpBuilder builder = OpBuilder::atBlockBegin(launch.getBody());
-    const Location where = launch.getLoc();
-    barriers_ = BarriersOp::create(builder, where, builder.getType<BarriersType>(), "products",
-                                   ring * team.copies, 1, IntegerAttr());
-    for (Value* counter : {&started_, &seen_}) {
-      *counter = LLVM::AllocaOp::create(builder, where, builder.getType<LLVM::LLVMPointerType>(),
-                                        builder.getI32Type(), integer(builder, where, 1));
-      LLVM::StoreOp::create(builder, where, integer(builder, where, 0), *counter);
-    }
+  explicit Groups(Block& body) : body_(body) {
+    OpBuilder builder = OpBuilder::atBlockBegin(&body);
+    pipeline_ = PipelineOp::create(builder, body.getParentOp()->getLoc(),
+                                   builder.getType<BarriersType>(), ring, Sharing::all);
   }
 
-  void commit(OpBuilder& builder, Location where) const {
-    const Value group = read(builder, where, started_);
-    TmemCommitOp::create(builder, where, barriers_, slot_of(builder, where, group), Value());
-    LLVM::StoreOp::create(builder, where,
-                          arith::AddIOp::create(builder, where, group, integer(builder, where, 1)),
-                          started_);
+  void commit(OpBuilder& builder, Location where) {
+    const Value slot = AcquireOp::create(builder, where, pipeline_, Side::producer).getSlot();
+    CommitOp::create(builder, where, pipeline_, slot, Signal::mma);
+    const Value count = running(builder, where);
+    const Value more = arith::AddIOp::create(builder, where, count, integer(builder, where, 1));
+    running_.write(builder, where, more);
   }
 
-  void wait(OpBuilder& builder, Location where, int pending) const {
-    const Value seen = read(builder, where, seen_);
-    const Value end = arith::SubIOp::create(builder, where, read(builder, where, started_),
-                                            integer(builder, where, pending));
-    auto loop = scf::ForOp::create(builder, where, seen, end, integer(builder, where, 1));
+  void wait(OpBuilder& builder, Location where, int pending) {
+    const Value count = running(builder, where), left = integer(builder, where, pending);
+    auto loop = scf::ForOp::create(builder, where, left, count, integer(builder, where, 1));
     OpBuilder inside = OpBuilder::atBlockBegin(loop.getBody());
-    const Value lap =
-        arith::DivUIOp::create(inside, where, loop.getInductionVar(), integer(inside, where, ring));
-    const Value slot = slot_of(inside, where, loop.getInductionVar());
-    AwaitOp::create(inside, where, barriers_, slot,
-                    arith::AndIOp::create(inside, where, lap, integer(inside, where, 1)));
-    LLVM::StoreOp::create(builder, where, arith::MaxSIOp::create(builder, where, seen, end), seen_);
+    const Value slot = AcquireOp::create(inside, where, pipeline_, Side::consumer).getSlot();
+    ReleaseOp::create(inside, where, pipeline_, slot, Signal::warps);
+    running_.write(builder, where, arith::MinSIOp::create(builder, where, count, left).getResult());
+  }
+
+  void finish() {
+    OpBuilder builder = OpBuilder::atBlockEnd(&body_);
+    wait(builder, pipeline_.getLoc(), 0);
+    builder.setInsertionPointToStart(&body_);
+    running_.resolve(body_, integer(builder, pipeline_.getLoc(), 0));
   }
 
  private:
-  static Value read(OpBuilder& builder, Location where, Value counter) {
-    return LLVM::LoadOp::create(builder, where, builder.getI32Type(), counter);
+  Value running(OpBuilder& builder, Location where) {
+    return running_.read(builder, where, builder.getI32Type()).front();
   }
 
-  Value slot_of(OpBuilder& builder, Location where, Value group) const {
-    const Value slot = arith::RemUIOp::create(builder, where, group, integer(builder, where, ring));
-    if (team_.copies == 1) return slot;
-    const Value warp = IdOp::create(builder, where, builder.getI32Type(), Id::warp, true);
-    const Value own =
-        arith::SubIOp::create(builder, where, warp, integer(builder, where, team_.first_warp));
-    const Value copy =
-        arith::DivUIOp::create(builder, where, own, integer(builder, where, team_.warps));
-    return arith::AddIOp::create(
-        builder, where, slot,
-        arith::MulIOp::create(builder, where, copy, integer(builder, where, ring)));
-  }
-
-  Team team_;
-  Value barriers_, started_, seen_;
+  Block& body_;
+  Value pipeline_;
+  Carried running_;  // How many groups no wait has passed yet.
 };
 
 /// The values that an operand of a loop, of a terminator or of a product becomes.
@@ -83,24 +67,6 @@ SmallVector<Value> next_in_chain(OpOperand& use) {
   auto product = dyn_cast<MmaOp>(use.getOwner());
   return product && &use == &product.getAccumulatorMutable() ? SmallVector<Value>{product}
                                                              : successors_of(use);
-}
-
-/// Whether `value` exists before `point` and is used after it.
-bool outlives(Value value, Operation* point) {
-  Operation* start = value.getParentBlock()->findAncestorOpInBlock(*point);
-  if (!start || (value.getDefiningOp() && !value.getDefiningOp()->isBeforeInBlock(start)))
-    return false;
-  return llvm::any_of(value.getUsers(), [&](Operation* user) {
-    for (Block* block = value.getParentBlock();;) {
-      Operation *at = block->findAncestorOpInBlock(*point),
-                *use = block->findAncestorOpInBlock(*user);
-      if (!at || !use) return false;  // They are in different branches.
-      if (at != use) return at->isBeforeInBlock(use);
-      if (at == point) return user != point;
-      if (isa<LoopLikeOpInterface>(at)) return true;
-      block = &at->getRegion(!at->getRegion(0).isAncestor(point->getParentRegion())).front();
-    }
-  });
 }
 
 struct Chain {
@@ -153,7 +119,7 @@ class Placer {
   Placer(LaunchOp launch, ArrayRef<MmaOp> products)
       : team_(products.front()),
         body_(team_.role ? *team_.role.getBody() : *launch.getBody()),
-        groups_(launch, team_),
+        groups_(body_),
         products_(products) {}
 
   void run() {
@@ -165,8 +131,7 @@ class Placer {
       if (wait.getQueue() == Queue::mma && Team(wait).role == team_.role)
         groups_.wait(builder, wait.getLoc(), static_cast<int>(wait.getPending()));
     }
-    OpBuilder builder = OpBuilder::atBlockEnd(&body_);
-    groups_.wait(builder, body_.getParentOp()->getLoc(), 0);
+    groups_.finish();
   }
 
  private:
@@ -200,7 +165,7 @@ class Placer {
                                false, true, IntegerAttr());
   }
 
-  void store(Operation* before, Value tile, Value tmem) const {
+  void store(Operation* before, Value tile, Value tmem) {
     OpBuilder builder(before);
     const Location where = before->getLoc();
     // A product, or another warp that shares these lanes, may still be reading what was here.
@@ -274,6 +239,7 @@ void place_accumulators(LaunchOp launch) {
     if (product.getAsync() && accumulates_in_tmem(Product(product).atom))
       by_role[Team(product).role].push_back(product);
   for (const auto& [role, products] : by_role) Placer(launch, products).run();
+  lower_pipelines(launch);
 }
 
 }  // namespace kiln::ir

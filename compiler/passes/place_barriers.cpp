@@ -79,24 +79,30 @@ bool are_alike(Value a, Value b) {
   return first && second && first != second && a.getType() == b.getType();
 }
 
+/// The tile that an access moves, with the threads that move it. Null if no thread does.
+Type moved_tile(const Touch& touch) {
+  if (auto store = dyn_cast<StoreOp>(touch.op)) return store.getValue().getType();
+  if (isa<LoadOp, AtomicOp>(touch.op)) return touch.op->getResult(0).getType();
+  auto copy = dyn_cast<CopyOp>(touch.op);
+  if (!copy || copy.getEngine() != Engine::cp_async || copy.getBarriers() || !touch.writes)
+    return {};
+  return copy.getSource().getType().getTile().cloneWithEncoding(cp_async_layout(copy));
+}
+
 /// Whether any element that both touch is touched by one and the same thread.
 bool stay_in_one_thread(const Touch& a, const Touch& b) {
-  if (!a.window || !b.window || !Access::of(a.op) || !Access::of(b.op) ||
-      !are_alike(a.root, b.root))
-    return false;
-  auto data = [](Operation* op) {
-    auto store = dyn_cast<StoreOp>(op);
-    return (store ? store.getValue() : op->getResult(0)).getType();
-  };
+  if (!a.window || !b.window || !are_alike(a.root, b.root)) return false;
+  const Type tile = moved_tile(a);
   const Access x = access_of(a), y = access_of(b);
-  if (data(a.op) != data(b.op) || x.axes != y.axes || !x.indices.empty() || !y.indices.empty())
+  if (!tile || tile != moved_tile(b) || x.axes != y.axes || !x.indices.empty() ||
+      !y.indices.empty())
     return false;
-  const bool replicated = x.shape.empty() || Distribution(data(a.op)).has_replicas();
+  const bool replicated = x.shape.empty() || Distribution(tile).has_replicas();
   if (replicated && !(a.writes && b.writes)) return false;
   // ldmatrix and stmatrix have lanes reach for each other's elements.
   if (!x.global && !x.shape.empty())
     for (const Access& access : {x, y})
-      if (plan_shared_access(access, Distribution(data(a.op)), Storage(access.alloc), true).kind !=
+      if (plan_shared_access(access, Distribution(tile), Storage(access.alloc), true).kind !=
           SharedPlan::Kind::vector)
         return false;
   return llvm::all_of(llvm::zip(x.axes, x.shape), [&](auto entry) {

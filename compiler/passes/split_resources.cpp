@@ -51,6 +51,7 @@ void split(ArrayRef<Touch> touches, const Linearizer& forms, uint32_t& next_reso
       if (!a.is_apart_from(b)) parts.join(i, j);
   parts.compress();
   for (auto [i, touch] : llvm::enumerate(touches)) {
+    if (parts.getNumClasses() > 1) touch.root.getDefiningOp<GlobalOp>().setPart(true);
     if (parts[i] == 0) continue;
     OpBuilder builder(touch.op);
     IRMapping own;

@@ -1,21 +1,19 @@
 // Sends a large store that needs a change of layout through shared memory in slices, and from there
 // by TMA if it can:
 //
-//   %rows = kiln.convert %acc         =>   kiln.store <slice of %acc>, %staged
-//   kiln.store %rows, <c>                  kiln.copy %staged, <slice of c> {engine = tma}   // each
-//   slice
+//   %rows = kiln.convert %acc   =>   for each slice:
+//   kiln.store %rows, <c>              kiln.store <slice of %acc>, %staged
+//                                      kiln.copy %staged, <slice of c> {engine = tma}
 
 #include "compiler/analysis/tma.h"
 #include "compiler/analysis/uses.h"
 #include "compiler/passes/coalescing.h"
 #include "compiler/passes/passes.h"
+#include "compiler/targets/budget.h"
 
 namespace kiln::ir {
 
 namespace {
-
-/// Two slices of this size keep TMA busy, and leave the most to the pipelines.
-constexpr int64_t slice_bytes = int64_t{16} * 1024;
 
 Type sliced_type(Type tile, int axis, int64_t width) {
   const auto whole = cast<RankedTensorType>(tile);
@@ -27,7 +25,7 @@ Type sliced_type(Type tile, int axis, int64_t width) {
 /// The widest slices of `axis` that all threads have a part of, and of which two fit in `room` if
 /// any do. Rows of whole cache lines come before that, as long as one slice fits.
 int64_t slice_width(Value tile, int axis, int64_t room) {
-  const int64_t budget = std::min(slice_bytes, room / 2);
+  const int64_t budget = std::min(epilogue_bytes, room) / 2;
   const int64_t extent = shape_of(tile)[axis], bytes = bytes_of(getElementTypeOrSelf(tile));
   const Distribution threads(tile.getType());
   for (int64_t line : {128, 16}) {
@@ -52,7 +50,8 @@ class Slicer {
  public:
   Slicer(Value tile, int axis, int64_t width) : axis_(axis), width_(width) {
     Operation* last = tile.getDefiningOp();
-    if (!last || !tile.hasOneUse() || Distribution(tile.getType()).register_count() <= 128 ||
+    if (!last || !tile.hasOneUse() ||
+        Distribution(tile.getType()).register_count() <= accumulator_registers ||
         last->getBlock() != tile.user_begin()->getBlock())
       return;
     const auto is_repeated = [&](Operation* op) { return repeated_.contains(op); };
@@ -101,18 +100,22 @@ class Slicer {
   DenseMap<std::pair<Value, int64_t>, Value> slices_;
 };
 
-/// Without products, the threads have nothing to get on with while TMA stores.
-void stage(StoreOp store, Value tile, LaunchOp launch, bool has_products) {
-  Access access = *Access::of(store);
-  const Team team(store);
-  std::string why_not = store.getNoTma() ? "the author said so" : TmaFit(access, true).why_not;
-  // TMA's writes stay unordered for long, so no other access may depend on them.
-  if (has_products && why_not.empty() && touches_on(access.global, launch).size() > 1)
-    why_not = "the launch has other accesses to this tensor";
-  const bool by_tma = has_products && why_not.empty();
-  if (has_products && !by_tma) explain(store, "store not by TMA: " + why_not);
-  const int64_t room = (target_of(store).shared_bytes / std::max<int>(1, launch.getOccupancy()) -
-                        shared_bytes_so_far(launch) - 1024) /
+/// How a tile leaves: in slices of `width` along `axis`, which take turns in the buffers.
+struct Staging {
+  int axis;
+  int64_t width;
+  SmallVector<Value> buffers;
+};
+
+/// By a role, a type of tile and its contiguous axis. Such stores share their buffers.
+using Stagings = DenseMap<std::tuple<Operation*, Type, int>, Staging>;
+
+/// With no buffers if the store is better off whole.
+Staging plan(StoreOp store, Value tile, LaunchOp launch, bool by_tma) {
+  const Access access = *Access::of(store);
+  Team team(store);
+  const int64_t room = (shared_room(target_of(store), static_cast<int>(launch.getOccupancy())) -
+                        shared_bytes_so_far(launch)) /
                        team.copies;
   const auto slice_bytes_along = [&](int axis) {
     return product(access.shape) / access.shape[axis] * slice_width(tile, axis, room) *
@@ -123,24 +126,43 @@ void stage(StoreOp store, Value tile, LaunchOp launch, bool has_products) {
   if (by_tma && access.rank() == 2 && slice_bytes_along(axis) > room &&
       slice_bytes_along(1 - axis) <= room)
     axis = 1 - axis;
-  const int64_t extent = access.shape[axis];
-  const int64_t width = slice_width(tile, axis, room);
-  if (!by_tma && width == extent) return;
+  Staging staging{axis, slice_width(tile, axis, room)};
+  const int64_t slices = access.shape[axis] / staging.width;
+  if (!by_tma && slices == 1) return staging;
+
+  // With a buffer for each slice the threads never wait for TMA, but other exchanges come first.
+  const int64_t useful = !by_tma ? 1 : collect<ConvertOp>(launch).size() == 1 ? 8 : 2;
+  const int64_t count = std::clamp<int64_t>(room / round_up(slice_bytes_along(axis), 1024), 1,
+                                            std::min(slices, useful));
+  OpBuilder builder(store);
+  if (by_tma) builder.setInsertionPointToStart(team.role ? team.role.getBody() : launch.getBody());
+  Point shape(access.shape);
+  shape[axis] = staging.width;
+  for (int i = 0; i < count; ++i)
+    staging.buffers.push_back(new_shared(builder, store.getLoc(), "staged", shape, access.element));
+  return staging;
+}
+
+/// Without products, the threads have nothing to get on with while TMA stores.
+void stage(StoreOp store, Value tile, LaunchOp launch, bool has_products, Stagings& stagings) {
+  Access access = *Access::of(store);
+  const Team team(store);
+  std::string why_not = store.getNoTma() ? "the author said so" : TmaFit(access, true).why_not;
+  // TMA's writes stay unordered for long, so no other access may depend on them.
+  if (has_products && why_not.empty() && touches_on(access.global, launch).size() > 1)
+    why_not = "the launch has other accesses to this tensor";
+  const bool by_tma = has_products && why_not.empty();
+  if (has_products && !by_tma) explain(store, "store not by TMA: " + why_not);
+  Staging own;
+  Staging& staging = by_tma ? stagings[{team.role, tile.getType(), access.contiguous_axis()}] : own;
+  if (staging.buffers.empty()) staging = plan(store, tile, launch, by_tma);
+  const auto& [axis, width, buffers] = staging;
+  if (buffers.empty()) return;
 
   OpBuilder builder(store);
   const Location where = store.getLoc();
-  const Type type = sliced_type(tile.getType(), axis, width);
-  const ArrayRef<int64_t> shape = cast<RankedTensorType>(type).getShape();
-  SmallVector<Value> buffers;
-  // With a buffer for each slice the threads never wait for TMA, but other exchanges come first.
-  const int64_t useful = collect<ConvertOp>(launch).size() == 1
-                             ? extent / width
-                             : std::min<int64_t>(extent / width, 2);
-  const int count = static_cast<int>(std::clamp<int64_t>(
-      room / round_up(product(shape) * access.bytes, 1024), 1, std::min<int64_t>(useful, 8)));
-  for (int i = 0; i < (by_tma ? count : 1); ++i)
-    buffers.push_back(new_shared(builder, where, "staged", shape, access.element));
-
+  const ArrayRef<int64_t> shape = shape_of(buffers.front());
+  const int64_t extent = access.shape[axis], count = std::ssize(buffers);
   Slicer slicer(tile, axis, width);
   for (int64_t index = 0; index < extent / width; ++index) {
     Point offset(access.rank(), 0);
@@ -174,13 +196,14 @@ void stage(StoreOp store, Value tile, LaunchOp launch, bool has_products) {
 
 void stage_stores(LaunchOp launch) {
   const bool has_products = !collect<MmaOp>(launch).empty() || !collect<TmemMmaOp>(launch).empty();
+  Stagings stagings;
   for (StoreOp store : collect<StoreOp>(launch)) {
     const Access access = *Access::of(store);
     auto convert = store.getValue().getDefiningOp<ConvertOp>();
     if (!convert || !access.global || !access.indices.empty() || access.mask ||
         access.contiguous_axis() < 0)
       continue;
-    stage(store, convert.getSource(), launch, has_products);
+    stage(store, convert.getSource(), launch, has_products, stagings);
     if (convert->use_empty()) convert.erase();
   }
 }

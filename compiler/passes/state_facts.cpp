@@ -28,7 +28,8 @@ void check_facts(OpBuilder& builder, Location where, Value value) {
     holds = arith::AndIOp::create(builder, where, holds, more);
   CheckOp::create(builder, where, holds,
                   fmt::format("the compiler took this for a multiple of {}, from {} to {}",
-                              facts.multiple, facts.low, facts.high));
+                              facts.multiple, facts.low, facts.high),
+                  ValueRange());
 }
 
 }  // namespace

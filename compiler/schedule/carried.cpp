@@ -3,8 +3,9 @@
 namespace kiln::ir {
 
 SmallVector<Value> Carried::read(OpBuilder& builder, Location where, TypeRange types) {
-  placeholders_.insert(UnrealizedConversionCastOp::create(builder, where, types, ValueRange()));
-  return placeholders_.back()->getResults();
+  auto placeholder = UnrealizedConversionCastOp::create(builder, where, types, ValueRange());
+  placeholders_.insert(placeholder);
+  return placeholder.getResults();
 }
 
 void Carried::write(OpBuilder& builder, Location where, ValueRange values) {
@@ -12,10 +13,12 @@ void Carried::write(OpBuilder& builder, Location where, ValueRange values) {
   placeholders_.insert(builder.create(state));
 }
 
-SmallVector<Value> Carried::resolve(Block& block, ValueRange initial) {
-  SmallVector<Value> last = carry(block, initial);
-  for (Operation* placeholder : placeholders_.takeVector()) placeholder->erase();
-  return last;
+void Carried::resolve(Block& block, ValueRange initial) {
+  for (Operation* placeholder : placeholders_)
+    for (Operation* op = placeholder->getParentOp(); op; op = op->getParentOp())
+      holders_[op] |= placeholder->getNumResults() == 0;
+  carry(block, initial);
+  for (Operation* placeholder : placeholders_) placeholder->erase();
 }
 
 SmallVector<Value> Carried::carry(Block& block, SmallVector<Value> values) {
@@ -24,9 +27,11 @@ SmallVector<Value> Carried::carry(Block& block, SmallVector<Value> values) {
       op->replaceAllUsesWith(values);
     else if (placeholders_.contains(op))
       values = op->getOperands();
-    else if (op->getNumRegions() > 0 &&
-             llvm::any_of(placeholders_, [&](Operation* inner) { return op->isAncestor(inner); }))
+    else if (holders_.lookup(op) && isa<RegionBranchOpInterface>(op))
       values = carry_through(op, values);
+    else if (holders_.contains(op))
+      for (Region& region : op->getRegions())
+        for (Block& inner : region) carry(inner, values);
   }
   return values;
 }
@@ -55,31 +60,6 @@ SmallVector<Value> Carried::carry_through(Operation* op, ValueRange initial) {
   op->replaceAllUsesWith(results.drop_back(initial.size()));
   op->erase();
   return results.take_back(initial.size());
-}
-
-Position advanced(OpBuilder& builder, Location where, const Position& position, int slots) {
-  const Value next =
-      arith::AddIOp::create(builder, where, position.slot, integer(builder, where, 1));
-  const Value wraps = arith::CmpIOp::create(builder, where, arith::CmpIPredicate::eq, next,
-                                            integer(builder, where, slots));
-  const Value flip = arith::ExtUIOp::create(builder, where, next.getType(), wraps);
-  return {arith::SelectOp::create(builder, where, wraps, integer(builder, where, 0), next),
-          arith::XOrIOp::create(builder, where, position.parity, flip)};
-}
-
-Position RingWalk::step(OpBuilder& builder, Location where, int slots) {
-  const SmallVector<Value> now =
-      position_.read(builder, where, {builder.getI32Type(), builder.getI32Type()});
-  const Position next = advanced(builder, where, {now[0], now[1]}, slots);
-  position_.write(builder, where, {next.slot, next.parity});
-  return {now[0], now[1]};
-}
-
-Position RingWalk::resolve(Block& body) {
-  OpBuilder builder = OpBuilder::atBlockBegin(&body);
-  const Value zero = integer(builder, body.getParentOp()->getLoc(), 0);
-  const SmallVector<Value> last = position_.resolve(body, {zero, zero});
-  return {last[0], last[1]};
 }
 
 }  // namespace kiln::ir

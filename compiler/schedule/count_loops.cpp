@@ -1,6 +1,6 @@
-// Rewrites a loop of products in the one form that later passes work ahead in: a `for` whose
-// offsets follow from its counter. A loop with a `leave_if` first runs only its test, to count its
-// iterations.
+// Rewrites a loop of products, or a stream of loads, in the one form that later passes work ahead
+// in: a `for` whose offsets follow from its counter. A loop with a `leave_if` first runs only its
+// test, to count its iterations.
 //
 //   Var k = 0;                                   Value n = <the same loop, with no product>;
 //   for (auto _ : loop()) {                      for (Value i : range(n))
@@ -9,6 +9,7 @@
 //     k += 64;
 //   }
 
+#include "compiler/analysis/access.h"
 #include "compiler/passes/passes.h"
 #include "compiler/schedule/carried.h"
 #include "compiler/schedule/slice.h"
@@ -21,6 +22,15 @@ bool has_own_product(Operation* loop) {
   return llvm::any_of(collect<MmaOp>(loop), [&](MmaOp op) {
     return !op.getAsync() && op->getParentOfType<LoopLikeOpInterface>() == loop;
   });
+}
+
+bool is_stream(Operation* loop) {
+  return loop->getParentOfType<LaunchOp>().getStages() != 1 &&
+         collect<LoopLikeOpInterface>(loop).size() == 1 && !holds<MmaOp, CopyOp>(*loop) &&
+         llvm::any_of(collect<LoadOp>(loop), [](LoadOp load) {
+           return is_tile(load) && Access::of(load)->global &&
+                  Access::of(load)->global.getConstant();
+         });
 }
 
 /// If the iteration that leaves does nothing else, the branch that holds the other iterations'
@@ -51,6 +61,10 @@ void count_iterations(scf::WhileOp loop) {
   if (!llvm::equal(loop.getConditionOp().getArgs(), loop.getBeforeArguments().drop_back())) return;
   Slice test(loop);
   if (test.add(loop, {}) || !test.draws().empty()) return;
+  // A test that waits for memory would take about as long as the stream itself.
+  if (is_stream(loop) &&
+      llvm::any_of(collect<LoadOp>(loop), [&](Operation* load) { return test.contains(load); }))
+    return;
 
   IRRewriter builder(loop);
   const Location where = loop.getLoc();
@@ -114,10 +128,11 @@ void derive_from_counter(scf::ForOp loop) {
 
 void count_loops(LaunchOp launch) {
   // From the inside, since counting replaces a loop.
-  for (scf::WhileOp loop : llvm::reverse(collect<scf::WhileOp>(launch)))
-    if (has_own_product(loop)) count_iterations(loop);
+  const SmallVector<scf::WhileOp> loops = collect<scf::WhileOp>(launch);
+  for (scf::WhileOp loop : llvm::reverse(loops))
+    if (has_own_product(loop) || is_stream(loop)) count_iterations(loop);
   for (scf::ForOp loop : collect<scf::ForOp>(launch))
-    if (has_own_product(loop)) derive_from_counter(loop);
+    if (has_own_product(loop) || is_stream(loop)) derive_from_counter(loop);
 }
 
 }  // namespace kiln::ir

@@ -2,6 +2,7 @@
 
 #include "compiler/analysis/tma.h"
 #include "compiler/passes/passes.h"
+#include "compiler/schedule/padding.h"
 
 namespace kiln::ir {
 
@@ -21,12 +22,9 @@ void find_products(Value tile, llvm::SmallSetVector<Operation*, 8>& seen) {
 }
 
 std::optional<std::string> obstacle_to(LoadOp load, ArrayRef<MmaOp> products) {
-  if (!Access::of(load)->global.getConstant())
-    return "the launch also writes to this tensor, or waits for a flag from outside";
+  if (!Access::of(load)->global.getConstant()) return std::string(written_tensor);
   if (load->getParentOfType<AfterOp>()) return "it is in the body of an `after`";
-  if (load.getPadding() && !matchPattern(load.getPadding(), m_PosZeroFloat()) &&
-      !matchPattern(load.getPadding(), m_Zero()))
-    return "its padding is not zero";
+  if (has_padding(load) && !load.getIndices().empty()) return "it has both indices and padding";
   if (llvm::any_of(products, [](MmaOp op) { return op.getAsync(); }))
     return "the author schedules its product";
   return std::nullopt;

@@ -6,6 +6,9 @@
 // Finding the loads that could be made ahead of time.
 namespace kiln::ir {
 
+inline constexpr std::string_view written_tensor =
+    "the launch also writes to this tensor, or waits for a flag from outside";
+
 /// Loads in one block that share a stage and its barriers: a load joins the stage that its first
 /// product reads already.
 struct Feed {

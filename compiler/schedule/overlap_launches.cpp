@@ -1,3 +1,8 @@
+// Lets a launch start before the one before it has ended, and keeps such launches in order:
+//
+//   kiln.grid_control             =>   kiln.grid_control {waits}
+//   kiln.grid_control {waits}          kiln.grid_control
+
 #include "compiler/schedule/overlap_launches.h"
 
 #include "compiler/analysis/uses.h"

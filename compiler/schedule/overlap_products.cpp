@@ -1,6 +1,7 @@
 #include "compiler/schedule/overlap_products.h"
 
 #include "compiler/analysis/flow.h"
+#include "compiler/targets/budget.h"
 
 namespace kiln::ir {
 
@@ -10,17 +11,16 @@ constexpr llvm::StringLiteral paired_attribute = "kiln.paired";
 
 /// Whether a product can have the next iteration's operands in registers beside this one's.
 bool has_room_for_two(MmaOp product) {
-  const auto words = [&](Value tile) {
-    return tile && is_tile(tile)
-               ? ir::product(shape_of(tile)) * bytes_of(getElementTypeOrSelf(tile)) / 4
-               : 0;
-  };
   const int64_t needed =
-      words(product) + 2 * (words(product.getA()) + words(product.getPositions()));
-  const Team team(product);
+      words_in(product) + 2 * (words_in(product.getA()) + words_in(product.getPositions()));
+  Team team(product);
+  auto launch = product->getParentOfType<LaunchOp>();
+  const int registers =
+      team.role && team.role.getRegisters() > 0
+          ? static_cast<int>(team.role.getRegisters())
+          : registers_at_start(Team(launch).warps, static_cast<int>(launch.getOccupancy()));
   return target_of(product).wgmma && shape_of(product)[1] > 16 &&
-         needed <= team.threads() * (team.warps * team.copies > 8 ? 128 : 208) /
-                       std::max<int>(1, product->getParentOfType<LaunchOp>().getOccupancy());
+         needed / team.threads() <= registers - scalar_registers;
 }
 
 /// Makes one iteration of `loop` at the builder's place, and gives what it yields.

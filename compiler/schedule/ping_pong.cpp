@@ -32,12 +32,6 @@ std::optional<std::string> obstacle_to(scf::ForOp loop, LaunchOp launch, Block::
   return std::nullopt;
 }
 
-template <class... Ops>
-bool holds(Operation& op) {
-  return op.walk([](Operation* inner) { return WalkResult(failure(isa<Ops...>(inner))); })
-      .wasInterrupted();
-}
-
 }  // namespace
 
 std::optional<PingPong> PingPong::find(LaunchOp launch, Block::iterator start, ArrayRef<Feed> feeds,
@@ -67,12 +61,13 @@ void PingPong::split_iterations(RoleOp consumer, Slice::Visitor skip) {
 
   Operation* first = &body.front();
   builder.setInsertionPoint(first);
-  turn_ = walk_.step(builder, where, copies);
+  const Value turn = whose_turn_.read(builder, where, builder.getI32Type()).front();
+  const Value next = arith::XOrIOp::create(builder, where, turn, integer(builder, where, 1));
+  whose_turn_.write(builder, where, next);
   const Value copy = arith::DivUIOp::create(
       builder, where, IdOp::create(builder, where, builder.getI32Type(), Id::warp, true),
       integer(builder, where, consumer.getWarps()));
-  const Value mine =
-      arith::CmpIOp::create(builder, where, arith::CmpIPredicate::eq, turn_.slot, copy);
+  const Value mine = arith::CmpIOp::create(builder, where, arith::CmpIPredicate::eq, turn, copy);
   auto branch = scf::IfOp::create(builder, where, yield->getOperandTypes(), mine, false, false);
   iteration_ = &branch.getThenRegion().emplaceBlock();
   iteration_->getOperations().splice(iteration_->end(), body.getOperations(), first->getIterator(),
@@ -95,20 +90,16 @@ void PingPong::split_iterations(RoleOp consumer, Slice::Visitor skip) {
 void PingPong::order_products(RoleOp consumer) {
   const Location where = loop_.getLoc();
   OpBuilder builder(consumer);
-  const Value barriers = BarriersOp::create(builder, where, builder.getType<BarriersType>(),
-                                            "turns", copies, consumer.getWarps(), IntegerAttr());
+  const Value turns = PipelineOp::create(builder, where, builder.getType<BarriersType>(), copies,
+                                         Sharing::ping_pong);
   // Without the order, a copy could also mistake an earlier phase of a stage for its own.
   builder.setInsertionPointAfter(
-      &*llvm::find_if(llvm::reverse(*iteration_), holds<AwaitOp, MmaOp>));
-  const Value other = arith::XOrIOp::create(builder, where, turn_.slot, integer(builder, where, 1));
-  ArriveOp::create(builder, where, barriers, other, Value());
-  // A new barrier passes parity 1, which lets copy 0 begin.
-  builder.setInsertionPoint(&*llvm::find_if(*iteration_, holds<AwaitOp>));
-  const Value is_first =
-      arith::XOrIOp::create(builder, where, turn_.slot, integer(builder, where, 1));
-  AwaitOp::create(builder, where, barriers, turn_.slot,
-                  arith::XOrIOp::create(builder, where, turn_.parity, is_first));
-  walk_.resolve(*consumer.getBody());
+      &*llvm::find_if(llvm::reverse(*iteration_), holds<AcquireOp, MmaOp>));
+  ReleaseOp::create(builder, where, turns, Value(), Signal::warps);
+  builder.setInsertionPoint(&*llvm::find_if(*iteration_, holds<AcquireOp>));
+  AcquireOp::create(builder, where, turns, Side::consumer);
+  builder.setInsertionPointToStart(consumer.getBody());
+  whose_turn_.resolve(*consumer.getBody(), integer(builder, where, 0));
 }
 
 }  // namespace kiln::ir

@@ -27,8 +27,7 @@ class PingPong {
 
   scf::ForOp loop_;
   Slice slice_;
-  RingWalk walk_;
-  Position turn_;
+  Carried whose_turn_;
   Block* iteration_ = nullptr;
 };
 

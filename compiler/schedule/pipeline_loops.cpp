@@ -3,12 +3,12 @@
 // shared buffers, as `pipeline` would.
 //
 //   scf.for %k {                     role "consumer" { scf.for %k {
-//     %a = kiln.load ...               kiln.await %full[%slot]
+//     %a = kiln.load ...               %slot = kiln.acquire consumer %p
 //     %b = kiln.load ...        =>     %acc = kiln.mma async <stage of a>, <stage of b>, %acc
-//     %acc = kiln.mma %a, %b, %acc     kiln.after %acc { kiln.arrive %empty[%slot] } } }
+//     %acc = kiln.mma %a, %b, %acc     kiln.after %acc { kiln.release %p[%slot] } } }
 //   }                                role "producer" { scf.for %k {
-//                                      kiln.await %empty[%slot]
-//                                      kiln.copy ... on %full[%slot] } }
+//                                      %slot = kiln.acquire producer %p
+//                                      kiln.copy ... on %p[%slot] } }
 //
 // Where there can be no producer, the loop fetches ahead for itself; see prefetch_loops.cpp.
 
@@ -19,6 +19,7 @@
 #include "compiler/schedule/prefetch_loops.h"
 #include "compiler/schedule/rings.h"
 #include "compiler/schedule/stages.h"
+#include "compiler/targets/budget.h"
 
 namespace kiln::ir {
 
@@ -60,11 +61,11 @@ std::string obstacle_to_producer(Operation* scope, LaunchOp launch) {
     if (op->getBlock() == launch.getBody() && op->isBeforeInBlock(&*start)) continue;
     const bool own = scope->isAncestor(op), of_block = !op->getParentOfType<RoleOp>();
     // Code outside the roles would run on the producer's threads too.
-    const bool counts_threads =
-        isa<ArriveOp, PtxOp>(op) || (isa<IdOp>(op) && cast<IdOp>(op).getId() <= Id::warp);
+    const bool counts_threads = isa<ArriveOp, AcquireOp, PtxOp>(op) ||
+                                (isa<IdOp>(op) && cast<IdOp>(op).getId() <= Id::warp);
     if (role
             ? (of_block && counts_threads) || ((own || isa<SyncOp>(op)) && involves_whole_block(op))
-            : involves_whole_block(op) || isa<BarriersOp, TmemAllocOp>(op))
+            : involves_whole_block(op) || isa<BarriersOp, PipelineOp, TmemAllocOp>(op))
       return "the author synchronises by hand at " + describe(op->getLoc());
     if (auto other = dyn_cast<RoleOp>(op); other && other.getRegisters() > 0)
       return "the author has shared out the registers";
@@ -92,7 +93,7 @@ class Pipeliner {
     const auto fitting = [&] {
       return count_stages(launch_, loads, per_stage, once, most_stages, copies());
     };
-    if (ping_pong_ && (fitting() < 3 || (has_large_accumulator() && !all_by_tma()))) {
+    if (ping_pong_ && (fitting() < 3 || (accumulator_size() >= 192 && !all_by_tma()))) {
       explain(launch_, "consumers do not take turns: there is no room for a second");
       ping_pong_.reset();
     }
@@ -110,7 +111,8 @@ class Pipeliner {
     while (isa_and_nonnull<RoleOp>(first_role->getPrevNode()))
       first_role = first_role->getPrevNode();
     OpBuilder builder(first_role);
-    for (Ring& ring : rings_) ring.declare(builder);
+    for (Ring& ring : rings_)
+      ring.declare(builder, ping_pong_ ? Sharing::alternating : Sharing::all);
     SmallVector<Relay> relays;
     for (AtomicOp draw : slice_.draws()) relays.emplace_back(builder, draw);
 
@@ -126,15 +128,14 @@ class Pipeliner {
     if (ping_pong_)
       ping_pong_->split_iterations(consumer, [&](OpBuilder& here, Operation* op, IRMapping&) {
         for (Ring& ring : rings_)
-          if (ring.feed_ending_in(op)) ring.skip(here, op->getLoc());
+          if (ring.feed_ending_in(op)) ring.skip(here);
       });
     for (Ring& ring : rings_) ring.consume();
     for (Ring& ring : rings_) ring.release();
     if (ping_pong_) ping_pong_->order_products(consumer);
     // Other copies would lose their read-only loads.
     if (all_tma && scope_ == launch_) overlap_launches(launch_, consumer, producer);
-    for (Relay& relay : relays) relay.receive(consumer, producer);
-    for (Ring& ring : rings_) ring.finish(consumer, producer);
+    for (Relay& relay : relays) relay.receive();
   }
 
  private:
@@ -142,11 +143,11 @@ class Pipeliner {
 
   bool all_by_tma() const { return llvm::all_of(rings_, std::mem_fn(&Ring::is_all_tma)); }
 
-  /// Whether an accumulator leaves its threads so few registers that the producer must go without.
-  bool has_large_accumulator() {
-    const int64_t threads = int64_t{32} * launch_.getWarps();
-    return llvm::any_of(collect<MmaOp>(launch_),
-                        [&](MmaOp op) { return product(shape_of(op)) >= 192 * threads; });
+  /// The registers that each thread needs for the largest accumulator.
+  int64_t accumulator_size() {
+    int64_t most = 0;
+    for (MmaOp op : collect<MmaOp>(launch_)) most = std::max(most, words_in(op));
+    return most / (int64_t{32} * launch_.getWarps());
   }
 
   static RoleOp new_role(OpBuilder& builder, Location where, StringRef name, int first_warp,
@@ -158,24 +159,18 @@ class Pipeliner {
 
   std::pair<RoleOp, RoleOp> make_roles() {
     const bool all_tma = all_by_tma();
-    const int warps = static_cast<int>(launch_.getWarps()) * copies(),
-              blocks = std::max<int>(1, launch_.getOccupancy());
-    const bool budgets =
-        target_of(launch_).register_budgets && warps % 4 == 0 && (warps + 4) * blocks > 8;
-    const int helpers = all_tma && !budgets ? 1 : 4;
-    // What each of the block's threads starts with is shared out again.
-    const int pool = 2048 / blocks / (warps + helpers) / 8 * 8 * (warps + helpers);
-    const int for_tma = has_large_accumulator() ? 24 : warps > 8 ? 32 : 40;
-    const int few = std::min(pool / (warps + helpers), all_tma ? for_tma : 88);
-    const int many = std::min(240, (pool - few * helpers) / warps / 8 * 8);
+    const int warps = static_cast<int>(launch_.getWarps()) * copies();
+    const RoleRegisters budget = share_registers(target_of(launch_), warps, accumulator_size(),
+                                                 all_tma, static_cast<int>(launch_.getOccupancy()));
+    const int helpers = all_tma && budget.producer == 0 ? 1 : 4;
 
     Block& body = *launch_.getBody();
     const Block::iterator start = start_of_consumer(launch_);
     OpBuilder builder = OpBuilder::atBlockEnd(&body);
     const Location where = launch_.getLoc();
     RoleOp consumer =
-        new_role(builder, where, "consumer", 0, warps / copies(), copies(), budgets ? many : 0);
-    RoleOp producer = new_role(builder, where, "producer", warps, helpers, 1, budgets ? few : 0);
+        new_role(builder, where, "consumer", 0, warps / copies(), copies(), budget.consumer);
+    RoleOp producer = new_role(builder, where, "producer", warps, helpers, 1, budget.producer);
     consumer.getBody()->getOperations().splice(consumer.getBody()->end(), body.getOperations(),
                                                start, consumer->getIterator());
     launch_.setWarps(warps + helpers);
@@ -238,6 +233,7 @@ void pipeline_loops(LaunchOp launch) {
   const SmallVector<RoleOp> roles = collect<RoleOp>(launch);
   if (roles.empty()) pipeline(launch, launch);
   for (RoleOp role : roles) pipeline(role, launch);
+  prefetch_streams(launch);
 }
 
 }  // namespace kiln::ir

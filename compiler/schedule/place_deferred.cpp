@@ -71,7 +71,7 @@ void delay(AfterOp after, scf::ForOp loop, size_t position) {
 void place(AfterOp after) {
   OpBuilder builder(after);
   IRMapping same;
-  const Value pending = after.getPending();
+  Value pending = after.getPending();
   auto product = pending.getDefiningOp<MmaOp>();
   if (product && !product.getAsync()) return emit(builder, after, Value(), Value(), same);
 

@@ -1,12 +1,20 @@
-// A target without register budgets cannot spare registers for a producer's warps. So each
-// iteration of a loop ends by refilling the stage that it has read, with the tiles of a later
-// iteration.
+// Lets a loop fetch ahead for itself, where it has no producer: each iteration ends by refilling
+// the stage that it has read, with the tiles of a later iteration.
+//
+//   scf.for %k {                  kiln.copy <x[0]>, <stage 0>; kiln.copy <x[1]>, <stage 1>
+//     %x = kiln.load <x[%k]>  =>  scf.for %k {
+//     ...                           %x = kiln.load <stage %slot>
+//   }                               ...
+//                                   kiln.copy <x[%k + 2]>, <stage %slot> }
 
 #include "compiler/schedule/prefetch_loops.h"
 
+#include "compiler/analysis/tma.h"
 #include "compiler/analysis/uses.h"
 #include "compiler/passes/passes.h"
+#include "compiler/schedule/padding.h"
 #include "compiler/schedule/stages.h"
+#include "compiler/targets/budget.h"
 
 namespace kiln::ir {
 
@@ -135,6 +143,7 @@ void rewrite(Prefetch& ring, int stages) {
   yield->setOperands(yield->getNumOperands() - state.size(), state.size(), state);
 
   for (auto [load, buffer] : llvm::zip(ring.loads, ring.buffers)) {
+    restore_padding(load);
     builder.setInsertionPoint(load);
     read_from_stage(builder, load, buffer, slot);
   }
@@ -158,7 +167,67 @@ SmallVector<Prefetch> find_rings(ArrayRef<Feed> feeds) {
   return rings;
 }
 
+/// Why a load of a loop with no product cannot be fetched ahead; empty if it can.
+std::string obstacle_to_streaming(LoadOp load, scf::ForOp loop, Operations& sources) {
+  Access access = *Access::of(load);
+  if (!access.global.getConstant()) return std::string(written_tensor);
+  if (!loop) return "the loop's iterations cannot be counted before it starts";
+  if (load->getParentOp() != loop) return "it is under a condition";
+  if (!suits_cp_async(access)) return "its rows are not known to be aligned to 16 bytes";
+  if (has_padding(load) && !access.indices.empty()) return "it has both indices and padding";
+  for (const Value operand : load->getOperands())
+    if (!add_sources(operand, loop, sources)) return "its place depends on an earlier iteration";
+  if (llvm::any_of(sources, [](Operation* op) {
+        auto source = dyn_cast<LoadOp>(op);
+        return source ? !Access::of(op)->global || !Access::of(op)->global.getConstant()
+                      : !isMemoryEffectFree(op);
+      }))
+    return "its place depends on memory that changes";
+  return "";
+}
+
+void prefetch_stream(LaunchOp launch, Operation* op) {
+  // Enough bytes in flight for each thread to hide the latency of memory.
+  constexpr int64_t wanted_bytes = 128;
+  Prefetch ring{dyn_cast<scf::ForOp>(op)};
+  for (LoadOp load : collect<LoadOp>(op)) {
+    if (words_in(load) < Team(op).threads() || !Access::of(load)->global) continue;
+    // An iteration that waits for one load gains nothing from having the others early.
+    if (const std::string why = obstacle_to_streaming(load, ring.loop, ring.sources); !why.empty())
+      return explain(load, "load not pipelined: " + why);
+    ring.loads.push_back(load);
+  }
+  llvm::erase_if(ring.loads, [&](LoadOp load) { return ring.sources.contains(load); });
+  if (ring.loads.empty()) return;
+  ring.bytes = Feed{{ring.loads.begin(), ring.loads.end()}}.bytes();
+  const int64_t enough = wanted_bytes * Team(op).threads();
+  const std::optional<APInt> iterations = ring.loop.getStaticTripCount();
+  const int asked = static_cast<int>(launch.getStages());
+  const int64_t room = shared_room(target_of(op), static_cast<int>(launch.getOccupancy())) -
+                       shared_bytes_so_far(launch);
+  const int stages =
+      std::min(asked ? asked : std::clamp(static_cast<int>(enough / ring.bytes), 2, most_stages),
+               stages_that_fit(room / Team(op).copies, ring.bytes));
+  const char* why = nullptr;
+  if (stages < 2) why = "two stages do not fit in shared memory";
+  if (!asked && iterations && iterations->ule(most_stages)) why = "it is too short";
+  if (!asked && ring.bytes >= enough) why = "one iteration's loads keep the memory busy";
+  if (asked == 1) why = "the author asked for one stage";
+  if (why) return explain(ring.loads.back(), std::string("loop not pipelined: ") + why);
+  rewrite(ring, stages);
+}
+
 }  // namespace
+
+void prefetch_streams(LaunchOp launch) {
+  // Products need the shared memory more, and an author's own copies show who schedules.
+  if (holds<MmaOp, TmemMmaOp, CopyOp>(*launch)) return;
+  for (Operation* loop : collect<LoopLikeOpInterface>(launch))
+    if (collect<LoopLikeOpInterface>(loop).size() == 1 && !holds<GridControlOp>(*loop) &&
+        llvm::none_of(collect<PtxOp>(loop),
+                      [](PtxOp ptx) { return ptx.getEffect() >= PtxEffect::block; }))
+      prefetch_stream(launch, loop);
+}
 
 bool prefetch_loops(LaunchOp launch, ArrayRef<Feed> feeds) {
   SmallVector<Prefetch> rings = find_rings(feeds);

@@ -4,7 +4,9 @@
 #include "compiler/analysis/uniformity.h"
 #include "compiler/analysis/uses.h"
 #include "compiler/passes/passes.h"
+#include "compiler/schedule/carried.h"
 #include "compiler/schedule/overlap_products.h"
+#include "compiler/schedule/padding.h"
 #include "compiler/schedule/stages.h"
 
 namespace kiln::ir {
@@ -13,17 +15,12 @@ namespace {
 
 constexpr int relay_slots = 2;
 
-Value new_barriers(OpBuilder& builder, Location where, StringRef name, int count, int arrivals) {
-  return BarriersOp::create(builder, where, builder.getType<BarriersType>(), name, count, arrivals,
-                            IntegerAttr());
+Value new_pipeline(OpBuilder& builder, Location where, int stages, Sharing sharing) {
+  return PipelineOp::create(builder, where, builder.getType<BarriersType>(), stages, sharing);
 }
 
-/// A new barrier passes parity 1, so the first time round nothing waits.
-void await_empty(OpBuilder& builder, Value empty, const Position& position) {
-  const Location where = empty.getLoc();
-  AwaitOp::create(
-      builder, where, empty, position.slot,
-      arith::XOrIOp::create(builder, where, position.parity, integer(builder, where, 1)));
+Value acquire(OpBuilder& builder, Value pipeline, Side side) {
+  return AcquireOp::create(builder, pipeline.getLoc(), pipeline, side).getSlot();
 }
 
 TmaFit fit_of(LoadOp load) { return {*Access::of(load), false}; }
@@ -60,7 +57,7 @@ bool Ring::can_take(const Feed& feed, ArrayRef<bool> multicast) const {
 std::vector<Ring> form_rings(ArrayRef<Feed> feeds, LaunchOp launch) {
   const Uniformity uniformity(launch);
   const auto may_multicast = [&](LoadOp load) {
-    return launch.getCluster() > 1 && !load.getNoTma() && fit_of(load).possible() &&
+    return can_multicast(launch) && !load.getNoTma() && fit_of(load).possible() &&
            load.getIndices().empty() && uniformity.of(load.getWindow()) == Varies::by_cluster &&
            uniformity.of_reaching(load) == Varies::by_cluster;
   };
@@ -91,35 +88,32 @@ const Feed* Ring::feed_ending_in(Operation* op) const {
   return found == feeds.end() ? nullptr : found;
 }
 
-void Ring::declare(OpBuilder& builder) {
+void Ring::declare(OpBuilder& builder, Sharing sharing) {
   const Feed& first = feeds.front();
   for (LoadOp load : first.loads) buffers_.push_back(new_stages(builder, load, stages));
   for (const Feed& feed : feeds)
     for (auto [load, multicast] : llvm::zip(feed.loads, multicast_))
       explain(load, fmt::format("load pipelined in {} stages{}", stages,
                                 multicast ? ", multicast to the cluster" : ""));
-  LoadOp load = first.loads.front();
-  const int blocks =
-      is_multicast() ? static_cast<int>(load->getParentOfType<LaunchOp>().getCluster()) : 1;
-  full_ = new_barriers(builder, load.getLoc(), "full", stages, first.loads.size());
-  empty_ = new_barriers(builder, load.getLoc(), "empty", stages, Team(load).warps * blocks);
-  for (const Value barriers : {full_, empty_})
-    if (is_multicast()) barriers.getDefiningOp()->setAttr(drained_attribute, builder.getUnitAttr());
+  pipeline_ = new_pipeline(builder, first.loads.front()->getLoc(), stages, sharing);
 }
 
 void Ring::produce(OpBuilder& builder, const Feed& feed, const IRMapping& values) {
-  const Position position = filling_.step(builder, empty_.getLoc(), stages);
-  await_empty(builder, empty_, position);
+  const Value slot = acquire(builder, pipeline_, Side::producer);
   const auto repeated = [&](Value v) { return v ? values.lookupOrDefault(v) : v; };
   for (auto [original, buffer, multicast] : llvm::zip(feed.loads, buffers_, multicast_)) {
     LoadOp load = original;
     const Location where = load.getLoc();
     CopyOp::create(builder, where, builder.getType<TokenType>(), repeated(load.getWindow()),
-                   stage_of(builder, where, buffer, position.slot), full_, position.slot,
+                   stage_of(builder, where, buffer, slot), pipeline_, slot,
                    load.getNoTma() ? Engine::no_tma : Engine::any, load.getCaching(), multicast,
                    false, false, llvm::map_to_vector(load.getIndices(), repeated),
                    repeated(load.getMask()), load.getIndexAxes());
   }
+}
+
+void Ring::skip(OpBuilder& builder) const {
+  SkipOp::create(builder, pipeline_.getLoc(), pipeline_, integer(builder, pipeline_.getLoc(), 1));
 }
 
 void Ring::consume() {
@@ -127,6 +121,7 @@ void Ring::consume() {
     // The wait goes where the stage is first needed.
     Operation* first = nullptr;
     for (LoadOp load : feed.loads) {
+      restore_padding(load);
       for (Operation* user : load->getUsers()) {
         Operation* here = feed.block()->findAncestorOpInBlock(*user);
         if (!first || here->isBeforeInBlock(first)) first = here;
@@ -134,18 +129,16 @@ void Ring::consume() {
     }
     OpBuilder builder(first);
     const Location where = feed.loads.front()->getLoc();
-    const Position position = reading_.step(builder, where, stages);
-    AwaitOp::create(builder, where, full_, position.slot, position.parity);
+    slots_.push_back(AcquireOp::create(builder, where, pipeline_, Side::consumer).getSlot());
     // An operation that is about to go must not be the builder's place.
     builder.setInsertionPoint(integer(builder, where, 0).getDefiningOp());
     for (auto [load, buffer] : llvm::zip(feed.loads, buffers_))
-      read_from_stage(builder, load, buffer, position.slot);
-    slots_.push_back(position.slot);
+      read_from_stage(builder, load, buffer, slots_.back());
   }
 }
 
 void Ring::release() {
-  for (const Value slot : slots_) {
+  for (Value slot : slots_) {
     Block* block = slot.getParentBlock();
     Operation* last = nullptr;
     Value pending;
@@ -171,18 +164,7 @@ void Ring::release() {
           &AfterOp::create(builder, last->getLoc(), pending, false, true)
                .getRegion()
                .emplaceBlock());
-    ArriveOp::create(builder, last->getLoc(), empty_, slot, Value(), is_multicast());
-  }
-}
-
-void Ring::finish(RoleOp consumer, RoleOp producer) {
-  reading_.resolve(*consumer.getBody());
-  Position position = filling_.resolve(*producer.getBody());
-  // A block must outlive its peers' releases.
-  OpBuilder builder = OpBuilder::atBlockEnd(producer.getBody());
-  for (int i = 0; is_multicast() && i < stages; ++i) {
-    await_empty(builder, empty_, position);
-    position = advanced(builder, empty_.getLoc(), position, stages);
+    ReleaseOp::create(builder, last->getLoc(), pipeline_, slot, Signal::warps);
   }
 }
 
@@ -190,35 +172,28 @@ Relay::Relay(OpBuilder& builder, AtomicOp draw) : draw_(draw) {
   const Location where = draw.getLoc();
   values_ = AllocOp::create(builder, where, builder.getType<MemoryType>(draw.getType(), 1),
                             "tickets", relay_slots, StorageAttr(), IntegerAttr());
-  full_ = new_barriers(builder, where, "ticket drawn", relay_slots, 1);
-  empty_ = new_barriers(builder, where, "ticket read", relay_slots, Team(draw).warps);
+  pipeline_ = new_pipeline(builder, where, relay_slots, Sharing::all);
   explain(draw, "the producer runs this atomic, and passes its result on");
 }
 
 void Relay::send_after(OpBuilder& builder, Operation* op, const IRMapping& values) {
   if (op != draw_) return;
   const Location where = op->getLoc();
-  const Position position = sending_.step(builder, where, relay_slots);
-  await_empty(builder, empty_, position);
-  store_window(builder, where, stage_of(builder, where, values_, position.slot),
+  const Value slot = acquire(builder, pipeline_, Side::producer);
+  store_window(builder, where, stage_of(builder, where, values_, slot),
                values.lookup(draw_.getResult()));
-  ArriveOp::create(builder, where, full_, position.slot, Value(), false, true);
+  CommitOp::create(builder, where, pipeline_, slot, Signal::once);
 }
 
-void Relay::receive(RoleOp consumer, RoleOp producer) {
+void Relay::receive() {
   OpBuilder builder(draw_);
   const Location where = draw_.getLoc();
-  RingWalk receiving;
-  const Position position = receiving.step(builder, where, relay_slots);
-  AwaitOp::create(builder, where, full_, position.slot, position.parity);
-  draw_.replaceAllUsesWith(LoadOp::create(builder, where, draw_.getType(),
-                                          stage_of(builder, where, values_, position.slot),
-                                          ValueRange(), Value(), Value())
-                               .getResult());
-  ArriveOp::create(builder, where, empty_, position.slot, Value());
+  const Value slot = acquire(builder, pipeline_, Side::consumer);
+  const Value window = stage_of(builder, where, values_, slot);
+  draw_->replaceAllUsesWith(
+      LoadOp::create(builder, where, draw_.getType(), window, ValueRange(), Value(), Value()));
+  ReleaseOp::create(builder, where, pipeline_, slot, Signal::warps);
   draw_.erase();
-  receiving.resolve(*consumer.getBody());
-  sending_.resolve(*producer.getBody());
 }
 
 }  // namespace kiln::ir

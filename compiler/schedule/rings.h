@@ -1,10 +1,8 @@
 #pragma once
 
-#include "compiler/schedule/carried.h"
 #include "compiler/schedule/feeds.h"
 
-// The rings between a producer and a consumer that the compiler makes. Each has a `full` and an
-// `empty` barrier for each slot.
+// The pipelines between a producer and a consumer that the compiler makes.
 namespace kiln::ir {
 
 /// Shared buffers for the operands of products. Feeds that load the same tiles of the same tensors
@@ -20,26 +18,22 @@ class Ring {
   const Feed* feed_ending_in(Operation* op) const;
 
   // The steps of the rewrite, in order.
-  void declare(OpBuilder& builder);
+  void declare(OpBuilder& builder, Sharing sharing);
   void produce(OpBuilder& builder, const Feed& feed, const IRMapping& values);
   /// Moves the consumer past a stage that its other copy takes.
-  void skip(OpBuilder& builder, Location where) { reading_.step(builder, where, stages); }
+  void skip(OpBuilder& builder) const;
   /// Replaces the loads.
   void consume();
   void release();
-  void finish(RoleOp consumer, RoleOp producer);
 
   SmallVector<Feed, 1> feeds;
   bool is_innermost = false;
   int stages = 1;
 
  private:
-  bool is_multicast() const { return llvm::is_contained(multicast_, true); }
-
   SmallVector<bool, 2> multicast_;  // For each load of a feed.
   SmallVector<Value, 2> buffers_, slots_;
-  Value full_, empty_;
-  RingWalk filling_, reading_;
+  Value pipeline_;
 };
 
 std::vector<Ring> form_rings(ArrayRef<Feed> feeds, LaunchOp launch);
@@ -51,12 +45,11 @@ class Relay {
 
   /// Does nothing unless `op` is the atomic, which the producer has just repeated.
   void send_after(OpBuilder& builder, Operation* op, const IRMapping& values);
-  void receive(RoleOp consumer, RoleOp producer);
+  void receive();
 
  private:
   AtomicOp draw_;
-  Value values_, full_, empty_;
-  RingWalk sending_;
+  Value values_, pipeline_;
 };
 
 }  // namespace kiln::ir

@@ -1,12 +1,12 @@
 #include "compiler/schedule/stages.h"
 
 #include "compiler/analysis/uses.h"
+#include "compiler/schedule/padding.h"
+#include "compiler/targets/budget.h"
 
 namespace kiln::ir {
 
 namespace {
-
-constexpr int64_t epilogue_bytes = int64_t{32} * 1024;
 
 /// Whether products can read this part of a stage where it lies.
 bool is_coarse(ExtractOp part) {
@@ -31,7 +31,7 @@ int64_t other_needs(LaunchOp launch, ArrayRef<LoadOp> staged) {
         operand = view->getOperand(0);
       }
       auto load = operand.getDefiningOp<LoadOp>();
-      const bool fed = load && llvm::is_contained(staged, load);
+      const bool fed = load && llvm::is_contained(staged, load) && !has_padding(load);
       const bool restaged =
           fed && side == 1 && (target_of(op).wgmma || target_of(op).tensor_memory) &&
           bytes_of(getElementTypeOrSelf(operand)) != 2 && op.getDtype() != "f32" &&
@@ -93,13 +93,9 @@ void read_in_place(OpBuilder& builder, Value tile, Value buffer, Value slot, Arr
 int count_stages(LaunchOp launch, ArrayRef<LoadOp> staged, int64_t per_stage, int64_t once,
                  int most, int copies) {
   if (launch.getStages() > 0) return static_cast<int>(launch.getStages());
-  const int64_t room = target_of(launch).shared_bytes / std::max<int>(1, launch.getOccupancy()) -
-                       copies * (shared_bytes_so_far(launch) + other_needs(launch, staged)) - once -
-                       1024;
-  int64_t stages = std::min<int64_t>(most, (room - epilogue_bytes) / per_stage);
-  if (stages < 3) stages = std::min<int64_t>(3, (room - epilogue_bytes / 2) / per_stage);
-  if (stages < 3) stages = std::min<int64_t>(3, (room - epilogue_bytes / 4) / per_stage);
-  return static_cast<int>(stages);
+  const int64_t room = shared_room(target_of(launch), static_cast<int>(launch.getOccupancy())) -
+                       copies * (shared_bytes_so_far(launch) + other_needs(launch, staged)) - once;
+  return std::min(most, stages_that_fit(room, per_stage));
 }
 
 Value new_stages(OpBuilder& builder, LoadOp load, int stages) {

@@ -7,16 +7,45 @@
 
 namespace kiln {
 
+namespace {
+
+constexpr Target since_hopper(Target target) {
+  target.fp8 = target.tma = target.register_budgets = true;
+  return target;
+}
+
+}  // namespace
+
 std::span<const Target> targets() {
   constexpr int kib = 1024;
   static constexpr std::array all{
       Target{"sm_80", 80, 163 * kib},
       Target{"sm_86", 80, 99 * kib},
-      Target{"sm_89", 80, 99 * kib, 1, true},
-      Target{"sm_90a", 80, 227 * kib, 16, true, true, true, true},
-      Target{"sm_100a", 86, 227 * kib, 16, true, true, true, false, true, true, true},
-      Target{"sm_103a", 88, 227 * kib, 16, true, true, true, false, true, true},
-      Target{"sm_120a", 87, 99 * kib, 8, true, true, true, false, true, false, false, true},
+      Target{.name = "sm_89", .ptx_version = 80, .shared_bytes = 99 * kib, .fp8 = true},
+      since_hopper({.name = "sm_90a",
+                    .ptx_version = 80,
+                    .shared_bytes = 227 * kib,
+                    .max_cluster = 16,
+                    .wgmma = true}),
+      since_hopper({.name = "sm_100a",
+                    .ptx_version = 86,
+                    .shared_bytes = 227 * kib,
+                    .max_cluster = 16,
+                    .launch_control = true,
+                    .tensor_memory = true,
+                    .tensor_memory_integers = true}),
+      since_hopper({.name = "sm_103a",
+                    .ptx_version = 88,
+                    .shared_bytes = 227 * kib,
+                    .max_cluster = 16,
+                    .launch_control = true,
+                    .tensor_memory = true}),
+      since_hopper({.name = "sm_120a",
+                    .ptx_version = 87,
+                    .shared_bytes = 99 * kib,
+                    .max_cluster = 8,
+                    .launch_control = true,
+                    .warp_block_scales = true}),
   };
   return all;
 }

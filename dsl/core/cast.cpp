@@ -4,7 +4,7 @@
 #include "dsl/core/math.h"
 #include "dsl/core/reduce.h"
 #include "dsl/core/shape.h"
-#include "dsl/trace/operands.h"
+#include "dsl/trace/elementwise.h"
 
 namespace kiln {
 
@@ -20,24 +20,15 @@ Value convert(const Value& x, DType type) {
 
 Value renamed(const Value& x, DType type) { return tracing().wrap(tracing().get(x), type); }
 
-std::string ptx_name(DType type) {
-  return is_signed(type) ? fmt::format("s{}", 8 * size_of(type)) : std::string(name_of(type));
-}
-
-const char* mode_of(Rounding rounding) {
-  return rounding == Rounding::zero   ? "rz"
-         : rounding == Rounding::down ? "rm"
-         : rounding == Rounding::up   ? "rp"
-                                      : "rn";
-}
-
 bool is_directed(Rounding rounding) {
   return rounding >= Rounding::zero && rounding <= Rounding::up;
 }
 
-Value by_instruction(const Value& x, DType type, const std::string& mode) {
-  return map_elements(
-      fmt::format("cvt.{}.{}.{} $0, $1;", mode, ptx_name(type), ptx_name(x.dtype())), type, {x});
+/// To a float, from an integer or a wider float.
+Value rounded_to(const Value& x, DType type, Rounding rounding) {
+  return is_float(x.dtype())    ? elementwise<arith::TruncFOp>(type, {x}, rounding)
+         : is_signed(x.dtype()) ? elementwise<arith::SIToFPOp>(type, {x}, rounding)
+                                : elementwise<arith::UIToFPOp>(type, {x}, rounding);
 }
 
 Value constant_from(const Literal& number, DType type) {
@@ -75,33 +66,23 @@ Value to_f32(const Value& x) {
   return cast(cast(x, f16), f32);
 }
 
-Value fp8_to_f16(const Value& x) {
+Value to_fp8(const Value& x, DType type, bool saturates) {
   require_feature(&Target::fp8, "fp8");
-  return map_elements(
-      fmt::format("{{\n.reg .b16 pair;\n.reg .b32 wide;\nmad.lo.u16 pair, $3, 256, $2;\n"
-                  "cvt.rn.f16x2.{}x2 wide, pair;\nmov.b32 {{$0, $1}}, wide;\n}}",
-                  name_of(x.dtype())),
-      f16, {x}, true);
-}
-
-Value saturated_fp8(const Value& x, DType type) {
-  require_feature(&Target::fp8, "fp8");
-  return map_elements(fmt::format("cvt.rn.satfinite.{}x2.f32 $0, $2, $1;", name_of(type)), type,
-                      {x}, true);
+  const Value result = elementwise<arith::TruncFOp>(type, {x});
+  Trace& trace = tracing();
+  if (saturates)
+    trace.peek(result).getDefiningOp()->setAttr(ir::saturate_attribute,
+                                                trace.builder.getUnitAttr());
+  return result;
 }
 
 Value from_f32(const Value& x, DType type, Rounding rounding) {
   if (type == f64) return convert<arith::ExtFOp>(x, f64);
   if (is_directed(rounding) && (is_fp8(type) || type == tf32))
     reject("cast: {} can only be rounded to the nearest", name_of(type));
-  if (type == tf32) return by_instruction(x, tf32, "rna");
-  if (!is_fp8(type))
-    return is_directed(rounding) ? by_instruction(x, type, mode_of(rounding))
-                                 : convert<arith::TruncFOp>(x, type);
-  // The hardware only saturates. The code after the largest number is infinity in e5m2 and NaN in
-  // e4m3, and a tie between the two goes to the even one.
-  const Value overflows = type == e5m2 ? abs(x) >= 61440 : abs(x) > 464;
-  return bitcast(bitcast(saturated_fp8(x, type), u8) + cast(overflows, u8), type);
+  if (type == tf32) return elementwise<ir::Tf32Op>(tf32, {x});
+  if (is_fp8(type)) return to_fp8(x, type, false);
+  return is_directed(rounding) ? rounded_to(x, type, rounding) : convert<arith::TruncFOp>(x, type);
 }
 
 /// The greatest finite value of a floating type.
@@ -128,16 +109,17 @@ Value saturated_integer(const Value& x, DType type) {
 }
 
 Value float_to_integer(const Value& x, DType type, Rounding rounding) {
-  const bool truncates = rounding == Rounding::standard || rounding == Rounding::approximate;
-  const Value whole =
-      by_instruction(x, type, std::string(truncates ? "rz" : mode_of(rounding)) + "i");
+  if (rounding == Rounding::standard || rounding == Rounding::approximate)
+    rounding = Rounding::zero;
+  const Value whole = is_signed(type) ? elementwise<arith::FPToSIOp>(type, {x}, rounding)
+                                      : elementwise<arith::FPToUIOp>(type, {x}, rounding);
   // With 64 bits on either side, the hardware turns NaN into the sign bit.
   return size_of(type) == 8 || x.dtype() == f64 ? where(isnan(x), 0, whole) : whole;
 }
 
 /// The f32 that rounds to any narrower float as `x` itself does: `x`, or its odd neighbour.
 Value rounded_to_odd(const Value& x) {
-  const Value cut = by_instruction(x, f32, "rz");
+  const Value cut = rounded_to(x, f32, Rounding::zero);
   return bitcast(bitcast(cut, u32) | cast(cast(cut, x.dtype()) != x, u32), f32);
 }
 
@@ -169,19 +151,20 @@ Value cast(const Operand& x, DType type, Rounding rounding) {
     if (size_of(from) < 4) return cast(cast(cast(x, i32), working_type(type)), type, rounding);
     const DType working = working_type(type);
     if (working != type && !is_directed(rounding)) return cast(rounded_to_odd(x), type);
-    return cast(is_directed(rounding) ? by_instruction(x, working, mode_of(rounding))
+    return cast(is_directed(rounding) ? rounded_to(x, working, rounding)
                 : is_signed(from)     ? convert<arith::SIToFPOp>(x, working)
                                       : convert<arith::UIToFPOp>(x, working),
                 type, rounding);
   }
-  if (is_fp8(from) && type == f16) return fp8_to_f16(x);
+  if (is_fp8(from)) require_feature(&Target::fp8, "fp8");
+  if (is_fp8(from) && type == f16) return elementwise<arith::ExtFOp>(f16, {x});
   if (working_type(from) != from) return cast(to_f32(x), type, rounding);
   if (!is_float(type)) return float_to_integer(x, type, rounding);
   if (from == f32) return from_f32(x, type, rounding);
   if (type != f32 && !is_directed(rounding)) return cast(rounded_to_odd(x), type);
-  return cast(is_directed(rounding) ? by_instruction(x, f32, mode_of(rounding))
-                                    : convert<arith::TruncFOp>(x, f32),
-              type, rounding);
+  return cast(
+      is_directed(rounding) ? rounded_to(x, f32, rounding) : convert<arith::TruncFOp>(x, f32), type,
+      rounding);
 }
 
 Value cast(const Operand& x, DType type, Saturate) {
@@ -194,7 +177,7 @@ Value cast(const Operand& x, DType type, Saturate) {
   if (working_type(type) == type) return clamp(cast(x, type), -largest, largest);
   const bool fits_f32 = is_float(from) ? from != f64 : size_of(from) < 4;
   const Value wide = fits_f32 ? cast(x, f32) : rounded_to_odd(x);
-  return is_fp8(type) ? saturated_fp8(wide, type) : cast(clamp(wide, -largest, largest), type);
+  return is_fp8(type) ? to_fp8(wide, type, true) : cast(clamp(wide, -largest, largest), type);
 }
 
 Value bitcast(const Operand& value, DType type) {

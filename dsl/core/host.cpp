@@ -139,7 +139,6 @@ void launch(const LaunchOptions& options, const std::function<void()>& body, Loc
   const int scope = trace.scopes.open_plain(ScopeKind::launch, op.getRegion().emplaceBlock());
   body();
   Trace::at(where);
-  for (const std::function<void()>& finish : trace.launch->at_end) finish();
   trace.scopes.close(scope);
   trace.launch.reset();
   ++trace.launch_count;

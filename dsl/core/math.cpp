@@ -3,7 +3,7 @@
 #include <numbers>
 
 #include "dsl/core/debug.h"
-#include "dsl/trace/operands.h"
+#include "dsl/trace/elementwise.h"
 
 namespace kiln {
 
@@ -26,46 +26,37 @@ struct Reals {
     return options.rounding == Rounding::approximate && working == f32;
   }
 
-  Value instruction(std::string_view name, MathOptions options) const {
-    std::string text =
-        fmt::format("{}{}.{} $0", name, options.flush_to_zero && working == f32 ? ".ftz" : "",
-                    name_of(working));
-    for (size_t i = 1; i <= values.size(); ++i) text += fmt::format(", ${}", i);
-    return map_elements(text + ";", working, values);
+  /// An operation that has all four roundings, and maybe an approximate form.
+  template <class Op>
+  Value rounded(MathOptions options, bool has_fast_form = false) const {
+    const Rounding exact =
+        options.rounding == Rounding::approximate ? Rounding::standard : options.rounding;
+    return cast(elementwise<Op>(working, values,
+                                has_fast_form && is_fast(options) ? Rounding::approximate : exact,
+                                options.flush_to_zero && working == f32),
+                result, exact);
   }
 
-  /// An instruction that has all four roundings, and maybe an approximate form.
-  Value rounded(std::string_view name, MathOptions options, bool has_fast_form = false) const {
-    const char* mode = has_fast_form && is_fast(options)    ? "approx"
-                       : options.rounding == Rounding::zero ? "rz"
-                       : options.rounding == Rounding::down ? "rm"
-                       : options.rounding == Rounding::up   ? "rp"
-                                                            : "rn";
-    const bool directed = options.rounding != Rounding::approximate;
-    return cast(instruction(fmt::format("{}.{}", name, mode), options), result,
-                directed ? options.rounding : Rounding::standard);
-  }
-
-  Value library(std::string_view name, MathOptions options = {}) const {
+  template <class Op>
+  Value exactly(MathOptions options = {}) const {
     if (options.rounding >= Rounding::zero && options.rounding <= Rounding::up)
-      reject("{} has no directed rounding", name);
+      reject("{} has no directed rounding", Op::getOperationName().split('.').second.str());
     const auto flushed = [&](const Value& x) {
       return options.flush_to_zero && working == f32
-                 ? map_elements("add.rn.ftz.f32 $0, $1, 0f80000000;", f32, {x})
+                 ? elementwise<arith::AddFOp>(f32, {x, -0.0}, Rounding::standard, true)
                  : x;
     };
     Values inputs;
     for (const Value& value : values) inputs.push_back(flushed(value));
-    return round(flushed(
-        map_elements(fmt::format("__nv_{}{}", name, working == f32 ? "f" : ""), working, inputs)));
+    return round(flushed(elementwise<Op>(working, inputs)));
   }
 
-  /// `after * fast_name(before * x)` where that is allowed, and else the library's function.
-  Value either(std::string_view name, std::string_view fast_name, MathOptions options,
-               double before = 1, double after = 1) {
-    if (!is_fast(options)) return library(name, options);
-    if (before != 1) values[0] = values[0] * before;
-    const Value raw = instruction(fmt::format("{}.approx", fast_name), options);
+  /// `after * Fast(before * x)`, approximately, where that is allowed.
+  template <class Op, class Fast = Op>
+  Value either(MathOptions options, double before = 1, double after = 1) const {
+    if (!is_fast(options)) return exactly<Op>(options);
+    const Value raw = elementwise<Fast>(f32, {before != 1 ? values[0] * before : values[0]},
+                                        Rounding::approximate, options.flush_to_zero);
     return round(after != 1 ? raw * after : raw);
   }
 
@@ -73,10 +64,9 @@ struct Reals {
   DType result = f32, working = f32;
 };
 
-Value to_whole(const Operand& x, std::string_view mode) {
-  if (!is_float(x.dtype())) return x;
-  const Reals reals(x.where, {x});
-  return reals.round(reals.instruction(fmt::format("cvt.{}.{}", mode, name_of(reals.working)), {}));
+template <class Op>
+Value to_whole(const Operand& x) {
+  return is_float(x.dtype()) ? Reals(x.where, {x}).exactly<Op>() : Value(x);
 }
 
 /// Whether the division that left `rest` rounded up, as it does when it truncates below zero.
@@ -85,8 +75,7 @@ Value is_past_floor(const Value& rest, const Value& divisor) {
 }
 
 Value with_sign_of(const Value& sign, const Value& x) {
-  return map_elements(fmt::format("copysign.{} $0, $1, $2;", name_of(x.dtype())), x.dtype(),
-                      {sign, x});
+  return elementwise<math::CopySignOp>(x.dtype(), {x, sign});
 }
 
 /// As Python's `//`. It starts from the remainder, since `a / b` may round up to a whole number.
@@ -96,33 +85,34 @@ Value floor_quotient(const Value& a, const Value& b) {
   return where(b == 0, plain, with_sign_of(plain, whole));
 }
 
-Value count_bits(const Operand& x, const char* name, const char* instruction) {
+template <class Op>
+Value count_bits(const Operand& x, const char* name) {
   Trace::at(x.where);
   if (!is_integer(x.dtype())) reject("{} needs integers, not {}", name, to_string(x));
   const int bytes = std::max(4, size_of(x.dtype()));
   const Value bits =
       cast(bitcast(x, unsigned_of_size(size_of(x.dtype()))), unsigned_of_size(bytes));
-  return map_elements(fmt::format("{}.b{} $0, $1;", instruction, 8 * bytes), i32, {bits});
+  return cast(elementwise<Op>(bits.dtype(), {bits}), i32);
 }
 
 }  // namespace
 
 Value add(const Operand& a, const Operand& b, MathOptions options) {
-  return Reals(a.where, {a, b}).rounded("add", options);
+  return Reals(a.where, {a, b}).rounded<arith::AddFOp>(options);
 }
 Value subtract(const Operand& a, const Operand& b, MathOptions options) {
-  return Reals(a.where, {a, b}).rounded("sub", options);
+  return Reals(a.where, {a, b}).rounded<arith::SubFOp>(options);
 }
 Value multiply(const Operand& a, const Operand& b, MathOptions options) {
-  return Reals(a.where, {a, b}).rounded("mul", options);
+  return Reals(a.where, {a, b}).rounded<arith::MulFOp>(options);
 }
 Value divide(const Operand& a, const Operand& b, MathOptions options) {
-  return Reals(a.where, {a, b}).rounded("div", options, true);
+  return Reals(a.where, {a, b}).rounded<arith::DivFOp>(options, true);
 }
 
 Value fma(const Operand& a, const Operand& b, const Operand& c, MathOptions options) {
   if (!is_float(common_type({a, b, c}))) return a * b + c;
-  return Reals(a.where, {a, b, c}).rounded("fma", options);
+  return Reals(a.where, {a, b, c}).rounded<math::FmaOp>(options);
 }
 
 Value cdiv(const Operand& a, const Operand& b) {
@@ -159,15 +149,16 @@ Value multiply_high(const Operand& a, const Operand& b) {
     reject("multiply_high needs integers, not {} and {}", to_string(a), to_string(b));
   if (size_of(type) < 4)
     return cast(cast(cast(a, type), i64) * cast(b, type) >> 8 * size_of(type), type);
-  return map_elements(
-      fmt::format("mul.hi.{}{} $0, $1, $2;", is_signed(type) ? 's' : 'u', 8 * size_of(type)), type,
-      {cast(a, type), cast(b, type)});
+  const Values operands{cast(a, type), cast(b, type)};
+  return is_signed(type) ? elementwise<arith::MulSIExtendedOp>(type, operands)
+                         : elementwise<arith::MulUIExtendedOp>(type, operands);
 }
 
-Value popcount(const Operand& x) { return count_bits(x, "popcount", "popc"); }
+Value popcount(const Operand& x) { return count_bits<math::CtPopOp>(x, "popcount"); }
 
 Value leading_zeros(const Operand& x) {
-  return count_bits(x, "leading_zeros", "clz") - std::max(0, 32 - 8 * size_of(x.dtype()));
+  return count_bits<math::CountLeadingZerosOp>(x, "leading_zeros") -
+         std::max(0, 32 - 8 * size_of(x.dtype()));
 }
 
 Value clamp(const Operand& x, const Operand& low, const Operand& high) {
@@ -176,8 +167,7 @@ Value clamp(const Operand& x, const Operand& low, const Operand& high) {
 
 Value abs(const Operand& x) {
   if (!is_float(x.dtype())) return is_signed(x.dtype()) ? maximum(x, -x) : Value(x);
-  const Reals reals(x.where, {x});
-  return reals.round(reals.instruction("abs", {}));
+  return Reals(x.where, {x}).exactly<math::AbsFOp>();
 }
 
 Value isnan(const Operand& x) { return x != x; }  // NOLINT(misc-redundant-expression)
@@ -185,55 +175,57 @@ Value isnan(const Operand& x) { return x != x; }  // NOLINT(misc-redundant-expre
 Value isinf(const Operand& x) { return abs(Reals(x.where, {x}).values[0]) == infinity; }
 
 Value sqrt(const Operand& x, MathOptions options) {
-  return Reals(x.where, {x}).rounded("sqrt", options, true);
+  return Reals(x.where, {x}).rounded<math::SqrtOp>(options, true);
 }
 Value rsqrt(const Operand& x, MathOptions options) {
-  return Reals(x.where, {x}).either("rsqrt", "rsqrt", options);
+  return Reals(x.where, {x}).either<math::RsqrtOp>(options);
 }
 Value exp(const Operand& x, MathOptions options) {
-  return Reals(x.where, {x}).either("exp", "ex2", options, std::numbers::log2e);
+  return Reals(x.where, {x}).either<math::ExpOp, math::Exp2Op>(options, std::numbers::log2e);
 }
 Value exp2(const Operand& x, MathOptions options) {
-  return Reals(x.where, {x}).either("exp2", "ex2", options);
+  return Reals(x.where, {x}).either<math::Exp2Op>(options);
 }
 Value log(const Operand& x, MathOptions options) {
-  return Reals(x.where, {x}).either("log", "lg2", options, 1, std::numbers::ln2);
+  return Reals(x.where, {x}).either<math::LogOp, math::Log2Op>(options, 1, std::numbers::ln2);
 }
 Value log2(const Operand& x, MathOptions options) {
-  return Reals(x.where, {x}).either("log2", "lg2", options);
+  return Reals(x.where, {x}).either<math::Log2Op>(options);
 }
 Value sin(const Operand& x, MathOptions options) {
-  return Reals(x.where, {x}).either("sin", "sin", options);
+  return Reals(x.where, {x}).either<math::SinOp>(options);
 }
 Value cos(const Operand& x, MathOptions options) {
-  return Reals(x.where, {x}).either("cos", "cos", options);
+  return Reals(x.where, {x}).either<math::CosOp>(options);
 }
 
 Value tanh(const Operand& x, MathOptions options) {
-  Reals reals(x.where, {x});
+  const Reals reals(x.where, {x});
   options.flush_to_zero &= !reals.is_fast(options);  // The instruction has no such form.
-  return reals.either("tanh", "tanh", options);
+  return reals.either<math::TanhOp>(options);
 }
 
 Value sigmoid(const Operand& x, MathOptions options) {
   Reals reals(x.where, {x});
-  reals.values[0] = 1 + exp(-reals.values[0], options);
-  return reals.rounded("rcp", options, true);
+  reals.values = {cast(1, reals.working), 1 + exp(-reals.values[0], options)};
+  return reals.rounded<arith::DivFOp>(options, true);
 }
 
-Value tan(const Operand& x) { return Reals(x.where, {x}).library("tan"); }
-Value sinh(const Operand& x) { return Reals(x.where, {x}).library("sinh"); }
-Value cosh(const Operand& x) { return Reals(x.where, {x}).library("cosh"); }
-Value erf(const Operand& x) { return Reals(x.where, {x}).library("erf"); }
-Value expm1(const Operand& x) { return Reals(x.where, {x}).library("expm1"); }
-Value log1p(const Operand& x) { return Reals(x.where, {x}).library("log1p"); }
-Value floor(const Operand& x) { return to_whole(x, "rmi"); }
-Value ceil(const Operand& x) { return to_whole(x, "rpi"); }
-Value round(const Operand& x) { return to_whole(x, "rni"); }
+Value tan(const Operand& x) { return Reals(x.where, {x}).exactly<math::TanOp>(); }
+Value sinh(const Operand& x) { return Reals(x.where, {x}).exactly<math::SinhOp>(); }
+Value cosh(const Operand& x) { return Reals(x.where, {x}).exactly<math::CoshOp>(); }
+Value erf(const Operand& x) { return Reals(x.where, {x}).exactly<math::ErfOp>(); }
+Value expm1(const Operand& x) { return Reals(x.where, {x}).exactly<math::ExpM1Op>(); }
+Value log1p(const Operand& x) { return Reals(x.where, {x}).exactly<math::Log1pOp>(); }
+Value floor(const Operand& x) { return to_whole<math::FloorOp>(x); }
+Value ceil(const Operand& x) { return to_whole<math::CeilOp>(x); }
+Value round(const Operand& x) { return to_whole<math::RoundEvenOp>(x); }
 Value pow(const Operand& base, const Operand& exponent) {
-  return Reals(base.where, {base, exponent}).library("pow");
+  return Reals(base.where, {base, exponent}).exactly<math::PowFOp>();
 }
-Value atan2(const Operand& y, const Operand& x) { return Reals(y.where, {y, x}).library("atan2"); }
+Value atan2(const Operand& y, const Operand& x) {
+  return Reals(y.where, {y, x}).exactly<math::Atan2Op>();
+}
 
 Value assume_multiple(const Operand& x, int64_t divisor) {
   Trace& trace = Trace::at(x.where);

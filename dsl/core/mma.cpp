@@ -25,13 +25,26 @@ DType accumulator_for(DType input) {
   return is_float(input) ? working_type(input) : size_of(input) == 8 ? i64 : i32;
 }
 
+/// Tensor cores take bytes as they are, so a product can read loaded bytes that a bitcast calls
+/// fp8.
+mlir::Value as_loaded(mlir::Value tile) {
+  if (auto bits = tile.getDefiningOp<arith::BitcastOp>())
+    return mlir::getElementTypeOrSelf(bits.getIn()).isInteger(8) ? bits.getIn() : tile;
+  auto permute = tile.getDefiningOp<ir::PermuteOp>();
+  const mlir::Value source = permute ? as_loaded(permute.getSource()) : nullptr;
+  if (!source || source == permute.getSource()) return tile;
+  return tracing().emit<ir::PermuteOp>(permute.getType().clone(mlir::getElementTypeOrSelf(source)),
+                                       source, permute.getOrder());
+}
+
 mlir::Value operand_of(const MmaOperand& operand) {
   const bool in_place =
       operand.tensor && !operand.tensor->state().is_global() &&
       !operand.tensor->state().is_indexed() && !operand.tensor->state().peer.defined() &&
       llvm::none_of(operand.tensor->state().axes,
                     [](const Dimension& d) { return d.axis == Dimension::repeats; });
-  return in_place ? select(*operand.tensor, "mma").window : tracing().get(tile_of(operand));
+  return in_place ? select(*operand.tensor, "mma").window
+                  : as_loaded(tracing().get(tile_of(operand)));
 }
 
 MmaOperand batch_of(const MmaOperand& operand, int64_t index) {

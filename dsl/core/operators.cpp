@@ -3,7 +3,7 @@
 #include "dsl/core/debug.h"
 #include "dsl/core/math.h"
 #include "dsl/core/shape.h"
-#include "dsl/trace/operands.h"
+#include "dsl/trace/elementwise.h"
 
 namespace kiln {
 
@@ -193,9 +193,7 @@ Value operator%(const Operand& a, const Operand& b) {
   if (!is_float(type))
     return arithmetic<None, arith::RemSIOp, arith::RemUIOp>(
         "%", a, may_divide_by_zero(a, b) ? one_for_zero(b) : b, std::modulus());
-  return cast(map_elements(type == f64 ? "__nv_fmod" : "__nv_fmodf", working,
-                           {cast(a, working), cast(b, working)}),
-              type);
+  return cast(elementwise<arith::RemFOp>(working, {cast(a, working), cast(b, working)}), type);
 }
 
 Value operator&(const Operand& a, const Operand& b) {

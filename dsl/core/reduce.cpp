@@ -109,30 +109,28 @@ Value extreme(const Operand& x, const Axes& axes, ReduceOptions options, bool gr
   return cast(fold(x, axes, options, type, identity, pick), x.dtype());
 }
 
-/// Of two (value, index) pairs, the one that comes first: by value, and then by index.
-Values keep_first(const Values& a, const Values& b, bool greatest, Nan nan) {
-  Value better = greatest ? a[0] > b[0] : a[0] < b[0], tied = a[0] == b[0];
-  if (is_float(a[0].dtype())) {
-    const Value nan_a = isnan(a[0]), nan_b = isnan(b[0]);
-    better = better || (nan == Nan::skip ? nan_b && !nan_a : nan_a && !nan_b);
-    tied = tied || (nan_a && nan_b);
-  }
-  const Value first = better || (tied && a[1] < b[1]);
-  return {where(first, a[0], b[0]), where(first, a[1], b[1])};
+/// The least float that is greater than `x`; NaN after infinity.
+Value next_up(const Value& x) {
+  const Value bits = bitcast(x, signed_of_size(size_of(x.dtype())));
+  return bitcast(where(x == 0, 1, where(x > 0, bits + 1, bits - 1)), x.dtype());
+}
+
+/// Where `x` is its own extreme, `best`. It takes one comparison for each element, even with NaNs.
+Value is_extreme(const Value& x, const Value& best, bool greatest, Nan nan) {
+  if (!is_float(x.dtype()) || nan == Nan::skip) return x == best;
+  const Value bound = where(isnan(best), -infinity, next_up(greatest ? -best : best));
+  return greatest ? !(x <= -bound) : !(x >= bound);
 }
 
 Value index_of_extreme(const Operand& x, int axis, ReduceOptions options, bool greatest) {
-  const DType type = working_type(x.dtype());
   Value index = iota(x.shape(), axis, x.where);
   if (options.cluster) index = index + cluster_rank() * x.dim(axis);
-  const Value worst = is_float(type) && options.nan == Nan::skip
-                          ? Value(std::numeric_limits<double>::quiet_NaN())
-                      : greatest ? lowest(type)
-                                 : highest(type);
-  const auto pick = [=](const Values& a, const Values& b) {
-    return keep_first(a, b, greatest, options.nan);
-  };
-  return reduce({cast(x, type), index}, axis, {worst, highest(index.dtype())}, pick, options)[1];
+  const Value wide = cast(x, working_type(x.dtype())), nowhere = highest(index.dtype());
+  const Value best = extreme(wide, axis, {true, options.cluster, options.nan}, greatest);
+  const Value first =
+      min(where(is_extreme(wide, best, greatest, options.nan), index, nowhere), axis, options);
+  // Where all are NaN, and so skipped, nothing matches.
+  return options.nan == Nan::skip ? where(first == nowhere, 0, first) : first;
 }
 
 }  // namespace
@@ -188,7 +186,14 @@ Value argmin(const Operand& x, int axis, ReduceOptions options) {
   return index_of_extreme(x, axis, options, false);
 }
 Values keep_greater(const Values& a, const Values& b) {
-  return keep_first(a, b, true, Nan::propagate);
+  Value better = a[0] > b[0], tied = a[0] == b[0];
+  if (is_float(a[0].dtype())) {
+    const Value nan_a = isnan(a[0]), nan_b = isnan(b[0]);
+    better = better || (nan_a && !nan_b);
+    tied = tied || (nan_a && nan_b);
+  }
+  const Value first = better || (tied && a[1] < b[1]);
+  return {where(first, a[0], b[0]), where(first, a[1], b[1])};
 }
 Value cumsum(const Operand& x, int axis, bool reverse) {
   return running(x, axis, reverse, 0, std::plus());

@@ -44,7 +44,7 @@ KILN_API Value all(const Operand& x, const Axes& axes = {}, ReduceOptions option
 /// The first of equal elements wins, and the first NaN wins over all numbers.
 KILN_API Value argmax(const Operand& x, int axis, ReduceOptions options = {});
 KILN_API Value argmin(const Operand& x, int axis, ReduceOptions options = {});
-/// The combiner of `argmax`, on (value, index) pairs.
+/// Of two (value, index) pairs, the one that `argmax` would choose.
 KILN_API Values keep_greater(const Values& a, const Values& b);
 KILN_API Value cumsum(const Operand& x, int axis, bool reverse = false);
 KILN_API Value cumprod(const Operand& x, int axis, bool reverse = false);

@@ -1,6 +1,7 @@
 #include <bit>
 
 #include "dsl/core/debug.h"
+#include "dsl/core/math.h"
 #include "dsl/core/memory.h"
 #include "dsl/core/reduce.h"
 #include "dsl/core/shape.h"
@@ -59,6 +60,33 @@ Sorted first_of(const Operand& x, const Value& order, int64_t count) {
   return {take_along_axis(x, indices, -1), indices};
 }
 
+/// Takes the greatest element out, k times. No tile changes its layout, and no element is gathered.
+Sorted pick_greatest(const Value& x, int64_t k) {
+  const DType type = x.dtype(), working = working_type(type);
+  const Value place = iota(x.shape(), -1), nowhere = highest(i32);
+  Value keys = sort_keys(x);
+  // Both zeros have one key, so a float's sign travels with its index.
+  const Value is_negative =
+      is_float(type) ? bitcast(cast(x, working), keys.dtype()) < 0 : Value(false);
+  Value tags = broadcast_to(cast(place, i32) * 2 + is_negative, x.shape());
+  Value top_keys = keys, top_tags = tags;
+  for (int64_t rank = 0; rank < k; ++rank) {
+    const Value key = max(keys, -1, keep_dims);
+    const Value tag = min(where(keys == key, tags, nowhere), -1, keep_dims);
+    top_keys = where(place == rank, key, top_keys);
+    top_tags = where(place == rank, tag, top_tags);
+    keys = where(tags == tag, lowest(keys.dtype()), keys);
+    // No float has the lowest key, but an integer may.
+    if (!is_float(type)) tags = where(tags == tag, nowhere, tags);
+  }
+  const Value key = slice(top_keys, -1, 0, k), tag = slice(top_tags, -1, 0, k);
+  const Value sign = lowest(key.dtype());
+  const Value values = is_float(type) ? bitcast(abs(key) | where((tag & 1) != 0, sign, 0), working)
+                       : type == u32 || type == u64 ? key ^ sign
+                                                    : key;
+  return {cast(values, type), cast(tag >> 1, place.dtype())};
+}
+
 }  // namespace
 
 Sorted sort(const Operand& x, bool descending) {
@@ -67,9 +95,13 @@ Sorted sort(const Operand& x, bool descending) {
 }
 
 Sorted top_k(const Operand& x, int64_t k) {
-  const Value order = sorting_order(x, true);
-  if (k < 1 || k > x.dim(-1)) reject("top_k: {} has no {} greatest elements", to_string(x), k);
-  return first_of(x, order, k);
+  Trace::at(x.where);
+  if (x.rank() == 0 || k < 1 || k > x.dim(-1))
+    reject("top_k: {} has no {} greatest elements", to_string(x), k);
+  // A pick costs about as much as one of the network's steps.
+  const int64_t bits = std::bit_width<uint64_t>(x.dim(-1) - 1);
+  return k <= std::min<int64_t>(bits * (bits + 1) / 2, 16) ? pick_greatest(x, k)
+                                                           : first_of(x, sorting_order(x, true), k);
 }
 
 Value histogram(const Operand& x, int64_t bins) {

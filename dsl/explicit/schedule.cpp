@@ -19,7 +19,9 @@ int join_earlier_roles(mlir::Block& body) {
   llvm::SmallVector<mlir::Operation*> between;
   auto op = body.rbegin();
   for (; op != body.rend() && !llvm::isa<ir::RoleOp>(*op); ++op) {
-    if (!mlir::isMemoryEffectFree(&*op) && !llvm::isa<ir::AllocOp, ir::BarriersOp>(*op)) return 0;
+    if (!mlir::isMemoryEffectFree(&*op) &&
+        !llvm::isa<ir::AllocOp, ir::BarriersOp, ir::PipelineOp>(*op))
+      return 0;
     between.push_back(&*op);
   }
   if (op == body.rend()) return 0;
@@ -46,27 +48,23 @@ void check_role(const RoleOptions& options, int first_warp, const LaunchState& l
         first_warp, first_warp + options.warps * options.copies - 1);
 }
 
-void check_arrivals(int arrivals) {
-  if (arrivals < 1 || arrivals > max_arrivals)
-    reject("a barrier counts 1 to {} arrivals, not {}", max_arrivals, arrivals);
-}
-
 mlir::Value index_of(const Barrier& barrier) {
   Trace& trace = tracing();
   auto group = trace.get(barrier.group()).getDefiningOp<ir::BarriersOp>();
   const Value index = as_index(barrier.index(), "a barrier's index");
-  if (const int64_t known = constant_of(index).value_or(0); known < 0 || known >= group.getCount())
+  if (const int64_t known = constant_of(index).value_or(0);
+      group && (known < 0 || known >= group.getCount()))
     reject("'{}' has {} barriers, and none of index {}", group.getName().str(), group.getCount(),
            known);
   return trace.get(cast(index, i32));
 }
 
-void arrive(const Barrier& barrier, Location where, const Value& peer, bool all_peers) {
+void arrive(const Barrier& barrier, Location where, const Value& peer) {
   Trace& trace = Trace::in_launch(where, "arrive");
   const mlir::Value index = index_of(barrier),
                     rank = peer.defined() ? trace.get(cast(as_index(peer, "arrive_in"), i32))
                                           : nullptr;
-  trace.emit<ir::ArriveOp>(trace.get(barrier.group()), index, rank, all_peers);
+  trace.emit<ir::ArriveOp>(trace.get(barrier.group()), index, rank);
 }
 
 Value start_copy(const Tensor& source, const Tensor& destination, const Barrier* barrier,
@@ -105,7 +103,10 @@ Value start_copy(const Tensor& source, const Tensor& destination, const Barrier*
     atomic_add(destination, tile, {.order = Order::relaxed});
   else
     store(destination, tile);
-  if (barrier) trace.emit<ir::ArriveOp>(group, index, mlir::Value(), false, true);
+  if (barrier && group.getDefiningOp<ir::PipelineOp>())
+    trace.emit<ir::CommitOp>(group, index, ir::Signal::once);
+  else if (barrier)
+    trace.emit<ir::ArriveOp>(group, index, mlir::Value(), false, true);
   return nothing_pending();
 }
 
@@ -125,7 +126,6 @@ void role(const RoleOptions& options, const std::function<void()>& body, Locatio
   const int scope = trace.scopes.open_plain(ScopeKind::role, op.getRegion().emplaceBlock());
   body();
   Trace::at(where);
-  for (const std::function<void()>& finish : trace.launch->at_end) finish();
   trace.scopes.close(scope);
 }
 
@@ -192,9 +192,8 @@ void start_next_launch(Location where) {
   if (trace.options.target->tma) trace.emit<ir::GridControlOp>(false);
 }
 
-void Barrier::arrive(Location where) const { kiln::arrive(*this, where, {}, false); }
-void Barrier::arrive_in(const Operand& rank) const { kiln::arrive(*this, rank.where, rank, false); }
-void Barrier::arrive_in_all(Location where) const { kiln::arrive(*this, where, {}, true); }
+void Barrier::arrive(Location where) const { kiln::arrive(*this, where, {}); }
+void Barrier::arrive_in(const Operand& rank) const { kiln::arrive(*this, rank.where, rank); }
 
 void Barrier::wait(const Operand& parity) const {
   Trace& trace = Trace::in_launch(parity.where, "wait");
@@ -207,23 +206,18 @@ void Barrier::wait(const Operand& parity) const {
 Barriers::Barriers(int count, int arrivals, std::string_view name, Location where) {
   Trace& trace = Trace::in_launch(where, "a barrier");
   if (count < 1 || count > 1024) reject("an array has 1 to 1024 barriers, not {}", count);
-  check_arrivals(arrivals);
+  if (arrivals < 1 || arrivals > max_arrivals)
+    reject("a barrier counts 1 to {} arrivals, not {}", max_arrivals, arrivals);
   group_ = trace.wrap(trace.emit<ir::BarriersOp>(trace.builder.getType<ir::BarriersType>(), name,
                                                  count, arrivals, mlir::IntegerAttr()),
                       boolean);
 }
 
-void Barriers::set_arrivals(int arrivals) const {
-  check_arrivals(arrivals);
-  tracing().get(group_).getDefiningOp<ir::BarriersOp>().setArrivals(arrivals);
-}
-
 Value copy(const Tensor& source, const Tensor& destination, CopyOptions options, Location where) {
   Trace::in_launch(where, "copy");
-  if (!destination.state().barrier_for_copy)
-    return start_copy(source, destination, nullptr, options);
-  const Barrier barrier = destination.state().barrier_for_copy(options.multicast);
-  start_copy(source, destination, &barrier, options);
+  const std::optional<Barrier>& stage = destination.state().stage;
+  if (!stage) return start_copy(source, destination, nullptr, options);
+  start_copy(source, destination, &*stage, options);
   return nothing_pending();
 }
 

@@ -27,9 +27,10 @@ Values counting_loop(const Value& begin, const Value& end, const Value& step) {
   const Value zero = cast(0, type), one = cast(1, type);
 
   // The counter's last step takes it past the end, by up to one step less one.
-  const int64_t known_step = constant_of(by).value_or(0), most = *constant_of(highest(type));
-  if (known_step > 0 && begin.dtype() != u64 && end.dtype() != u64 &&
-      ir::facts_of(trace.get(to)).high <= most - (known_step - 1))
+  const ir::IntegerFacts steps = ir::facts_of(trace.get(by));
+  const int64_t most = *constant_of(highest(type));
+  if (steps.low > 0 && begin.dtype() != u64 && end.dtype() != u64 &&
+      ir::facts_of(trace.get(to)).high <= most - (steps.high - 1))
     return {from, to, by, zero, one};
 
   // The distance between two signed numbers needs all of the bits.

@@ -138,14 +138,4 @@ void require_feature(bool Target::* feature, std::string_view what) {
   reject("{} has no {}; these do: {}", target().name, what, fmt::join(names, ", "));
 }
 
-Value map_elements(const std::string& text, DType result, const Values& operands, bool paired) {
-  Trace& trace = tracing();
-  const Shape shape = common_shape(operands, "an elementwise operation");
-  const auto inputs = llvm::map_to_vector(
-      operands, [&](const Value& v) { return trace.get(broadcast_to(v, shape)); });
-  return trace.wrap(
-      trace.emit<ir::MapOp>(trace.type_of(result, shape), text, inputs, paired).getResult(0),
-      result);
-}
-
 }  // namespace kiln::detail

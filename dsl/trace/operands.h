@@ -48,8 +48,4 @@ void require_feature(bool Target::* feature, std::string_view what);
 
 /// The active trace, for code that has been given the author's line already.
 inline Trace& tracing() { return Trace::at(Location::current()); }
-/// `text` applied to each element; see `kiln.map`.
-Value map_elements(const std::string& text, DType result, const Values& operands,
-                   bool paired = false);
-
 }  // namespace kiln::detail

@@ -141,6 +141,8 @@ Value Trace::wrap(mlir::Value value, DType dtype) {
 
 mlir::Type Trace::type_of(DType dtype, const Shape& shape) {
   mlir::Type element = builder.getIntegerType(dtype == boolean ? 1 : 8 * size_of(dtype));
+  if (dtype == e4m3) element = builder.getType<mlir::Float8E4M3FNType>();
+  if (dtype == e5m2) element = builder.getType<mlir::Float8E5M2Type>();
   if (dtype == f16) element = builder.getF16Type();
   if (dtype == bf16) element = builder.getBF16Type();
   if (dtype == f32 || dtype == tf32) element = builder.getF32Type();
@@ -171,6 +173,10 @@ mlir::OpBuilder Trace::host_builder() {
 }
 
 mlir::Value Trace::folded(mlir::Operation* op) {
+  // MLIR would cancel (a * b) / b, but in a launch the product may have wrapped.
+  if (launch && llvm::isa<arith::DivSIOp>(op) && op->getOperand(0).getDefiningOp<arith::MulIOp>() &&
+      op->getResult(0).getType().isInteger(64))
+    return {};
   llvm::SmallVector<mlir::OpFoldResult> results;
   // A fold in place, such as moving a constant to the right, may allow another.
   while (results.empty())

@@ -37,7 +37,6 @@ struct LaunchState {
   bool authors_warps = false;
   bool has_thread_values = false;
   std::optional<Tensor> grid_barrier;
-  std::vector<std::function<void()>> at_end;
 };
 
 /// The program that one run of a kernel's function builds. Each thread has at most one at a time.

@@ -43,8 +43,7 @@ struct TensorState {
   Value allocation, peer;  ///< In shared memory.
   std::vector<Dimension> axes, fixed;
   bool aligned = false;
-  /// Of a pipeline's stage: counts a copy into it, and gives the barrier that the copy ends on.
-  std::function<Barrier(bool multicast)> barrier_for_copy;
+  std::optional<Barrier> stage;  ///< Of a producer's stage: the pipeline and slot that copies fill.
 
   bool is_global() const { return address.defined(); }
   bool is_indexed() const;

@@ -98,12 +98,16 @@ void Paged::run(Tiles tiles, const std::function<void(const Share&)>& body) {
            body(own_share());
          });
   const Value sequences = q_.dim(0);
-  launch({.grid = sequences + batch * q_.dim(1) * q_.dim(2), .warps = 2, .dependent = true}, [&] {
-    start_next_launch();
-    wait_for_previous_launch();
-    for (auto _ : when(block() < sequences)) check_sequence(block());
-    for (auto _ : otherwise()) join_shares(block() - sequences);
-  });
+  launch({.grid = sequences + batch * q_.dim(1) * q_.dim(2),
+          .warps = 2,
+          .stages = 1,
+          .dependent = true},
+         [&] {
+           start_next_launch();
+           wait_for_previous_launch();
+           for (auto _ : when(block() < sequences)) check_sequence(block());
+           for (auto _ : otherwise()) join_shares(block() - sequences);
+         });
 }
 
 void Paged::check_sequence(const Value& batch) const {

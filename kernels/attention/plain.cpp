@@ -27,18 +27,21 @@ Tensor attend(Tensor q, Tensor k, Tensor v, bool causal) {
     const Value end = causal ? minimum(k.dim(2), (i + 1) * m) : k.dim(2);
     // The four lanes that share a row of a product each keep their own part of its total.
     Var top = full({m, 1}, -infinity, f32), total = zeros({m, 4}, f32), acc = zeros({m, e}, f32);
-    for (Value j : range(cdiv(end, n))) {
-      Var s = mma(queries, transpose(load(keys.tile({n, d}, {j, 0}))));
-      for (auto _ : when((j + 1) * n > (causal ? minimum(end, i * m) : end)))
+    const auto step = [&](const Value& j, bool masks) {
+      Value s = mma(queries, transpose(load(keys.tile({n, d}, {j, 0}))));
+      if (masks)
         s = where(j * n + iota({m, n}, 1) < (causal ? minimum(end, row + 1) : end), s, -infinity);
-      const Value higher = maximum(top, scale.level_of(max(s, 1, keep_dims)));
-      const Value p = exp2(s * scale.factor_at(higher) - higher, fast);
-      const Value factor = exp2(top - higher, fast);
+      const Value higher = maximum(top, max(s, 1, keep_dims)), by = scale.factor_for(higher);
+      const Value level = multiply(higher, by, {}), p = exp2(s * by - level, fast);
+      const Value factor = exp2(multiply(top, by, {}) - level, fast);
       top = higher;
       total = total * factor + sum(reshape(p, {m, -1, 4, 2}), {1, 3});
       acc =
           detail::add_product(cast(p, v.dtype()), load(values.tile({n, e}, {j, 0})), acc * factor);
-    }
+    };
+    const Value whole = (causal ? minimum(end, i * m) : end) / n;
+    for (Value j : range(whole)) step(j, false);
+    for (Value j : range(whole, cdiv(end, n))) step(j, true);
     const Value result = acc * where(end > 0, divide(1, sum(total, 1, keep_dims), fast), 0);
     store(out.tile({m, e}, {b, h, i, 0}), cast(result, q.dtype()));
   });

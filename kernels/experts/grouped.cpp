@@ -176,7 +176,8 @@ Tensor moe(Tensor x, Tensor gate, Tensor up, Tensor down, Tensor experts, Tensor
 
   constexpr int64_t width = 2048;
   const Value parts = cdiv(y.dim(1), width);
-  launch({.grid = y.dim(0) * parts, .warps = 4}, [&] {
+  // A token has too few choices for fetching ahead to pay.
+  launch({.grid = y.dim(0) * parts, .warps = 4, .stages = 1}, [&] {
     const Value token = block() / parts, part = block() % parts;
     Var total = zeros({width}, f32);
     for (Value choice : range(experts.dim(1))) {

@@ -37,10 +37,8 @@ void multiply_without_roles(const Tensor& a, const Tensor& b, const Tiling& t,
 
 void multiply(const Tensor& a, const Tensor& b, const Tiling& t, const TileScheduler& tiles) {
   const DType input = a.dtype();
-  // Beside two or three warpgroups, the producer makes do with what they can spare.
-  const int warps = t.warps * t.copies;
-  const int spare = warps < 8 ? 0 : t.m * t.n / t.warps > 128 * 32 ? 24 : warps > 8 ? 32 : 40;
-  const int registers = spare ? (2048 - 4 * spare) / warps / 8 * 8 : 0;
+  const RoleRegisters budget =
+      share_registers(target(), t.warps * t.copies, t.m * t.n / (int64_t{32} * t.warps));
   // Small tiles are for products that read `b` about once, which should not push `a` out of L2.
   const Cache once = t.m == 64 || t.n <= 64 ? Cache::streaming : Cache::standard;
   launch({.grid = tiles.grid(), .cluster = t.cluster, .dependent = true}, [&] {
@@ -51,7 +49,7 @@ void multiply(const Tensor& a, const Tensor& b, const Tiling& t, const TileSched
     // The blocks that add parts up would all crowd onto the first idle SMs.
     if (!t.split) start_next_launch();
     wait_for_previous_launch();
-    role({t.warps, registers, t.copies, "consumer"}, [&] {
+    role({t.warps, budget.consumer, t.copies, "consumer"}, [&] {
       for (const TileWork& w : tiles.my_work()) {
         Var acc = zeros({t.m, t.n}, sum_type(input));
         ab.skip(w.skipped_steps);
@@ -65,7 +63,7 @@ void multiply(const Tensor& a, const Tensor& b, const Tiling& t, const TileSched
         tiles.deliver(w, wait(acc));
       }
     });
-    role({spare ? 4 : 1, spare, 1, "producer"}, [&] {
+    role({budget.producer ? 4 : 1, budget.producer, 1, "producer"}, [&] {
       for (const TileWork& w : tiles.my_work()) {
         for (Value k : range(w.first_step, w.end_step)) {
           const Stage s = ab.produce();

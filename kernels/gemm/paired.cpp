@@ -19,7 +19,7 @@ struct RowTile {
 
 struct Task {
   RowTile rows;
-  Value row, column;  ///< Of this block's first sum.
+  Value row, column;  ///< Of this block's first element.
   Value steps;
 };
 
@@ -29,17 +29,6 @@ struct Problem {
   Value batches, row_tiles;
   std::function<RowTile(const Value& batch, const Value& row_tile)> locate;
   std::function<void(const Value& acc, const ProductTile&, const RowTile&)> finish;
-};
-
-/// A place in a ring of barriers.
-struct Ring {
-  int size;
-  Var slot = 0, parity = 0;
-
-  void advance() {
-    parity ^= cast(slot == size - 1, parity.dtype());
-    slot = where(slot == size - 1, 0, slot + 1);
-  }
 };
 
 void launch_pairs(const Problem& p) {
@@ -54,7 +43,8 @@ void launch_pairs(const Problem& p) {
         stages, {shared({block_rows, depth}, input, "a"), shared({depth, n / 2}, input, "b")});
     const TensorMemory acc =
         tensor_memory({block_rows, 2 * n}, sum_type, {.pair = true, .name = "accumulator"});
-    const Barriers both_full(stages, 2, "both full"), summed(2, 1, "summed"), read(2, 8, "read");
+    const Pipeline results = pipeline(2, {});  // Its stages are the halves of `acc`.
+    const Barriers both_full(stages, 2, "both full");
     const BlockQueue queue(p.scales ? 10 : 6);
     const auto for_each_task = [&](const std::function<void(const Task&)>& body) {
       queue.for_each([&](const Value& block) {
@@ -79,17 +69,15 @@ void launch_pairs(const Problem& p) {
                          ring_of_scales->b.columns(first, count)};
     };
 
-    Ring stage{stages}, buffer{2};
     role({.warps = 4, .name = "epilogue"}, [&] {
       for_each_task([&](const Task& task) {
-        summed[buffer.slot].wait(buffer.parity);
+        const Stage half = results.consume();
         for (Value first : range(0, n, slice_columns)) {
-          const Value slice = load(acc.columns(buffer.slot * n + first, slice_columns));
+          const Value slice = load(acc.columns(half.index() * n + first, slice_columns));
           p.finish(where(task.steps > 0, slice, 0),
                    {slice.shape(), task.rows.a_batch, task.row, task.column + first}, task.rows);
         }
-        read[buffer.slot].arrive_in(0);
-        buffer.advance();
+        half.release();
       });
     });
     if (p.scales)
@@ -97,31 +85,28 @@ void launch_pairs(const Problem& p) {
         for_each_task([&](const Task& task) {
           for (Value k : range(task.steps)) {
             const Stage s = ab.produce();
-            const BlockScales slot = *scales_in(stage.slot);
+            const BlockScales slot = *scales_in(s.index());
             store_scales(slot.a, p.scales->a.window({block_rows, count}, {task.row, k * count}));
             store_scales(slot.b, p.scales->b.window({n, count}, {task.column, k * count}));
             s.commit();
-            stage.advance();
           }
         });
       });
     role({.warps = 1, .name = "products"}, [&] {
       const Value leads = cluster_rank() == 0;
       for_each_task([&](const Task& task) {
-        for (auto _ : when(leads)) read[buffer.slot].wait(buffer.parity ^ 1);
+        const Stage half = results.produce();
         for (Value k : range(task.steps)) {
           const Stage s = ab.consume();
-          both_full[stage.slot].arrive_in(0);
+          both_full[s.index()].arrive_in(0);
           for (auto _ : when(leads)) {
-            both_full[stage.slot].wait(stage.parity);
-            start_mma(s[0], s[1], acc.columns(buffer.slot * n, n),
-                      {.keep = k > 0, .scales = scales_in(stage.slot)});
+            both_full[s.index()].wait(s.parity());
+            start_mma(s[0], s[1], acc.columns(half.index() * n, n),
+                      {.keep = k > 0, .scales = scales_in(s.index())});
             s.release_after_products();
           }
-          stage.advance();
         }
-        for (auto _ : when(leads)) arrive_after_products(summed[buffer.slot], 0b11);
-        buffer.advance();
+        for (auto _ : when(leads)) half.commit_after_products();
       });
     });
     role({.warps = 1, .name = "producer"}, [&] {

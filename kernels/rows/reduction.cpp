@@ -38,7 +38,7 @@ std::vector<Tensor> reduce_to_parts(const std::vector<Tensor>& inputs, const Red
   const Value outer = inputs[0].dim(0), length = inputs[0].dim(1), inner = inputs[0].dim(2);
   const int64_t width = std::bit_ceil<uint64_t>(choose_extent(inner, 256));
   // Wide elements get smaller tiles, so that four blocks still fit on an SM.
-  const Shape tile = {(size_of(inputs[0].dtype()) == 8 ? 2048 : 8192) / width, width};
+  const Shape tile = {(size_of(inputs[0].dtype()) == 8 ? 1024 : 8192) / width, width};
   const Value across = cdiv(inner, width), steps = cdiv(length, tile[0]);
   const Value count = minimum(cdiv(2 * enough_blocks, maximum(outer * across, 2)), steps);
   std::vector<Tensor> parts;

@@ -252,7 +252,16 @@ class Gpu final : public Device {
   }
 
   void encode_tensor_map(const detail::TensorMapSpec& spec, void* map) override {
-    shared_->maps.encode(spec, map);
+    if (spec.address != nullptr) return shared_->maps.encode(spec, map);
+    // TMA faults unless the map's address is mapped, even in a copy that is all out of bounds.
+    std::call_once(has_placeholder_, [&] {
+      const ContextScope api(ordinal_, context_);
+      const OutsideCapture relaxed(*api);
+      placeholder_ = allocate(256);
+    });
+    detail::TensorMapSpec placed = spec;
+    placed.address = placeholder_;
+    shared_->maps.encode(placed, map);
   }
 
   bool move_tensor_map(void* map, void* address) override {
@@ -355,6 +364,8 @@ class Gpu final : public Device {
   std::string_view target_;
   Handle context_ = nullptr;  // Of a partition.
   std::shared_ptr<Shared> shared_;
+  std::once_flag has_placeholder_;
+  void* placeholder_ = nullptr;  // Never freed, since a captured graph may use it.
 };
 
 int gpu_count() {

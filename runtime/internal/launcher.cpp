@@ -118,8 +118,7 @@ class Scratch {
 /// A map cannot be empty, so an empty tensor gets the smallest one, on no memory. The kernel then
 /// aims its copies past the one element.
 void make_unreachable(TensorMapSpec& spec) {
-  constexpr uintptr_t nowhere = 256;
-  spec.address = reinterpret_cast<void*>(nowhere);
+  spec.address = nullptr;
   spec.extents.fill(1);
   spec.byte_strides.fill(16);
   for (int axis = 0; spec.im2col && axis < spec.rank - 2; ++axis)

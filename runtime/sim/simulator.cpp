@@ -173,7 +173,11 @@ class Simulator final : public Device {
 
   void encode_tensor_map(const detail::TensorMapSpec& spec, void* map) override {
     if (card_.sm < 90) throw Error(cat(card_.target, " has no tensor maps"));
-    sim::encode_tensor_map(spec, map);
+    // No region holds this address, so a copy that reached it would be found.
+    alignas(16) static char nowhere = 0;
+    detail::TensorMapSpec placed = spec;
+    if (placed.address == nullptr) placed.address = &nowhere;
+    sim::encode_tensor_map(placed, map);
   }
 
   void launch(detail::Function function, const LaunchConfig& requested, void** arguments,

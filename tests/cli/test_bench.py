@@ -27,10 +27,10 @@ def test_a_failing_case_does_not_lose_the_others(library):
 
 
 def test_a_case_that_takes_too_long_is_stopped(library):
-    cases = "add f32[9] f32[9]\nmatmul f32[4096,4096] f32[4096,4096]\nadd f32[9] f32[9]\n"
-    words = ["bench", "-", "--json", "--device", "sim", "--timeout", "3"]
+    cases = "matmul f32[4096,4096] f32[4096,4096]\n" * 2  # Each would take hours.
+    words = ["bench", "-", "--json", "--device", "sim", "--timeout", "1"]
     rows = json.loads(library(*words, stdin=cases, status=1).stdout)
-    assert [row.get("error", "")[:7] for row in rows] == ["", "stopped", ""]
+    assert [row.get("error", "")[:7] for row in rows] == ["stopped", "stopped"]
 
 
 def test_standard_cases_take_settings_and_need_a_gpu(library):

@@ -59,7 +59,8 @@ std::string fault_of(const RandomProgram& program, Device& device) try {
   }
   return "";
 } catch (const Error& error) {
-  return error.what();
+  // A divisor such as x - x is zero while tracing, and is refused as an author's mistake.
+  return std::string_view(error.what()).ends_with("integer division by zero") ? "" : error.what();
 }
 
 }  // namespace
@@ -67,7 +68,9 @@ std::string fault_of(const RandomProgram& program, Device& device) try {
 // KILN_FIRST_SEED and KILN_PROGRAMS choose other programs, or more.
 TEST_CASE("random tile programs agree with the host") {
   const uint64_t first = setting("KILN_FIRST_SEED", 0), count = setting("KILN_PROGRAMS", 200);
-  for (uint64_t seed = first; seed < first + count; ++seed) {
+  std::vector<uint64_t> seeds{2794, 25384, 26384, 31396};  // Each found a fault of its own.
+  for (uint64_t seed = first; seed < first + count; ++seed) seeds.push_back(seed);
+  for (const uint64_t seed : seeds) {
     const RandomProgram program(seed);
     // Every other program also checks what the compiler has proved of its windows.
     setenv("KILN_CHECK_FACTS", seed % 2 == 1 ? "1" : "", 1);

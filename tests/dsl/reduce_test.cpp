@@ -144,6 +144,23 @@ TEST_CASE("a reduction spans the cluster, in any type, and in a loop") {
   check_tiles({h}, body, {.grid = 4, .warps = 2, .cluster = 4});
 }
 
+TEST_CASE("argmax, argmin and top_k tell apart neighbouring numbers, zeros and infinities") {
+  constexpr Number tiny = 0x1p-149, huge = std::numeric_limits<float>::max();
+  const HostTile h{f32, {5, 4}, {tiny,  -0.0, 0,   -tiny, 0,   -0.0, tiny, tiny, huge, inf,
+                                 -huge, -inf, inf, inf,   inf, inf,  -inf, 1,    nan,  nan}};
+  check_tiles({h}, [&](const Values& v) -> Claims {
+    const Sorted best = top_k(v[0], 3);
+    return {{argmax(v[0], 1), {0, 2, 1, 0, 2}},
+            {argmin(v[0], 1), {3, 0, 3, 0, 2}},
+            {argmin(cast(v[0], f64), 1), {3, 0, 3, 0, 2}},
+            {best.indices, {0, 1, 2, 2, 3, 0, 1, 0, 2, 0, 1, 2, 2, 3, 1}},
+            {best.values,
+             {tiny, -0.0, 0, tiny, tiny, 0, inf, huge, -huge, inf, inf, inf, nan, nan, 1}}};
+  });
+  check_tiles({list(i32, {INT32_MIN, 7, INT32_MIN, INT32_MIN})},
+              [](const Values& v) -> Claims { return {{top_k(v[0], 3).indices, {1, 0, 2}}}; });
+}
+
 TEST_CASE("sort is stable, and top_k and histogram agree with it") {
   for (const DType type : {f32, i8, u64}) {
     const HostTile h = random_tile(type, {3, 21}, -4, 4);

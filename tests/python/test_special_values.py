@@ -97,8 +97,8 @@ def test_functions_of_floats(functions, kernel, dtype, device):
             by_numpy = IN_NUMPY.get(name) or getattr(np, name)
             want = torch.from_numpy(by_numpy(*(v.numpy() for v in operands)))
         found += faults(name, got, want, operands, slack)
-        if name in ("fmod", "remainder", "floor_divide", "erf"):
-            continue  # PyTorch's vectorised forms overflow, or lose subnormals.
+        if name in ("fmod", "remainder", "floor_divide", "erf", "sqrt"):
+            continue  # PyTorch's vectorised forms overflow, lose subnormals or round twice.
         more = [torch.tensor(2, dtype=wide)] * (name == "clamp")
         found += faults(name, got, getattr(torch, name)(*operands, *more), operands, slack)
     assert not found

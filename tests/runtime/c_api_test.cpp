@@ -95,6 +95,15 @@ TEST_CASE_METHOD(CFixture, "each mistake in C is a status and a message") {
   CHECK(launch({x, y}) == KILN_OK);
 }
 
+TEST_CASE("a DLTensor becomes a tensor of C") {
+  std::array<float, 6> numbers{};
+  std::array<int64_t, 2> shape{2, 3};
+  const DLTensor source{numbers.data(), {kDLCPU, 0}, 2, {kDLFloat, 32, 1}, shape.data()};
+  kiln_tensor tensor{};
+  REQUIRE(kiln_from_dltensor(&source, &tensor) == KILN_OK);
+  CHECK((tensor.data == numbers.data() && tensor.dtype == KILN_F32 && tensor.strides[0] == 3));
+}
+
 TEST_CASE_METHOD(CFixture, "no exception of any type leaves a C function") {
   struct Throwing : IdleDevice {
     void synchronize(void*) override { throw 1; }

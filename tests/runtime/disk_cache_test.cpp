@@ -128,11 +128,9 @@ TEST_CASE_METHOD(Fixture, "32 processes fill one cache, and half are killed whil
     }
     _exit(right && warnings.empty() ? 0 : 1);
   }
-  for (int child = 1; child < 32; child += 2) {
-    usleep(2000);
-    kill(children[child], SIGKILL);
-  }
   for (int child = 0; child < 32; ++child) {
+    // The even ones end by themselves, while the odd ones are still writing.
+    if (child % 2 == 1) kill(children[child], SIGKILL);
     int status = -1;
     waitpid(children[child], &status, 0);
     CHECK(status == (child % 2 == 0 ? 0 : SIGKILL));

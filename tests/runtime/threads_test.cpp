@@ -1,5 +1,5 @@
 #include <barrier>
-#include <chrono>
+#include <latch>
 #include <thread>
 
 #include "runtime/internal/disk_cache.h"
@@ -7,8 +7,6 @@
 
 namespace kiln::test {
 namespace {
-
-using namespace std::chrono_literals;
 
 void on_threads(int count, const std::function<void(int)>& body) {
   std::barrier start(count);
@@ -22,15 +20,16 @@ void on_threads(int count, const std::function<void(int)>& body) {
 }
 
 TEST_CASE("threads that share a kernel compile each variant once") {
-  std::atomic<int> compilations = 0;
+  std::atomic<int> compilations = 0, started = 0;
   const Kernel kernel = like_input(
-      [](Builder& b) {
+      [&](Builder& b) {
         b.choose(b.op(Op::less, b.op(Op::extent, 0, 0), b.constant(100)));
-        std::this_thread::sleep_for(5ms);
+        while (started < 8) std::this_thread::yield();  // So that others want this variant too.
       },
       &compilations);
   std::array<IdleDevice, 2> devices;
   on_threads(8, [&](int thread) {
+    ++started;
     for (int round = 0; round < 600; ++round) {
       const DType type = std::array{f16, f32, i32}[(round + thread) % 3];
       const int64_t n = (round / 3 + thread) % 2 == 0 ? 64 : 128;
@@ -61,11 +60,11 @@ TEST_CASE("a long plan's remembered values belong to the call's own sizes and ad
 }
 
 TEST_CASE("different variants compile at the same time") {
-  std::atomic<int> inside = 0, met = 0;
+  std::latch inside(2);
+  std::atomic<int> met = 0;
   const Kernel kernel = like_input([&](Builder&) {
-    ++inside;
-    for (int waited = 0; inside < 2 && waited < 5000; ++waited) std::this_thread::sleep_for(1ms);
-    met += inside == 2;
+    inside.arrive_and_wait();
+    ++met;
   });
   on_threads(2, [&](int thread) {
     kernel.outputs("sm_80", call_with(view_at(0, thread == 0 ? f16 : f32, {8})));
@@ -85,12 +84,13 @@ TEST_CASE("each thread that waits for a failing compilation gets the error") {
 TEST_CASE("threads that share a disk cache make each entry once") {
   const TemporaryDirectory root;
   detail::DiskCache cache({root.path});
-  std::atomic<int> made = 0, right = 0;
+  std::atomic<int> made = 0, right = 0, started = 0;
   on_threads(8, [&](int thread) {
     const std::string key = std::to_string(thread % 2);
+    ++started;
     right += key == cache.get_or_make(key, "", [&] {
       ++made;
-      std::this_thread::sleep_for(5ms);
+      while (started < 8) std::this_thread::yield();
       return std::string(key);
     });
   });

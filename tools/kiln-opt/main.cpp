@@ -13,8 +13,9 @@ namespace {
 using kiln::Error;
 
 void print_usage() {
-  std::cout << "usage: kiln-opt [--PASS]... [--all] [--locations] [FILE]\n"
+  std::cout << "usage: kiln-opt [--PASS]... [--all] [--locations] [--split-input-file] [FILE]\n"
                "Parses FILE (or standard input), runs the passes in order, verifies and prints.\n"
+               "--split-input-file takes each part between lines of `// -----` by itself.\n"
                "--all stands for the whole pipeline:\n";
   for (const std::string& name : kiln::detail::pass_names()) std::cout << "  --" << name << '\n';
 }
@@ -25,16 +26,22 @@ std::string read(const std::string& path) {
   return {std::istreambuf_iterator<char>(path == "-" ? std::cin : file), {}};
 }
 
-void run(const std::vector<std::string>& words) {
+/// Says whether there was no error.
+bool run(const std::vector<std::string>& words) {
   std::vector<std::string> passes;
   std::string path = "-";
-  bool locations = false;
+  bool locations = false, split = false;
   for (const std::string& word : words) {
-    if (word == "--help") return print_usage();
+    if (word == "--help") {
+      print_usage();
+      return true;
+    }
     if (word == "--all")
       std::ranges::copy(kiln::detail::pass_names(), std::back_inserter(passes));
     else if (word == "--locations")
       locations = true;
+    else if (word == "--split-input-file")
+      split = true;
     else if (word.starts_with("--"))
       passes.push_back(word.substr(2));
     else if (path == "-")
@@ -42,14 +49,28 @@ void run(const std::vector<std::string>& words) {
     else
       throw Error("kiln-opt takes one file");
   }
-  std::cout << kiln::detail::run_passes(read(path), path, passes, locations);
+  const std::string text = read(path);
+  bool succeeded = true;
+  for (size_t begin = 0, end = 0; end != std::string::npos; begin = end) {
+    end = split ? text.find("\n// -----", begin + 1) : std::string::npos;
+    // Blank lines stand in for the earlier parts, so that errors name the file's own lines.
+    const std::string blanks(std::ranges::count(std::string_view(text).substr(0, begin), '\n'),
+                             '\n');
+    try {
+      std::cout << kiln::detail::run_passes(blanks + text.substr(begin, end - begin), path, passes,
+                                            locations);
+    } catch (const Error& error) {
+      std::cerr << "error: " << error.what() << '\n';
+      succeeded = false;
+    }
+  }
+  return succeeded;
 }
 
 }  // namespace
 
 int main(int count, char** words) try {
-  run({words + 1, words + count});
-  return 0;
+  return run({words + 1, words + count}) ? 0 : 2;
 } catch (const std::exception& error) {
   std::cerr << "error: " << error.what() << '\n';
   return 2;

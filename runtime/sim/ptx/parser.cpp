@@ -292,7 +292,7 @@ class Parser : TermParser {
     std::vector<std::string_view> names;
     if (!accept("(") || accept(")")) return names;
     do {
-      accept(".hidden");  // cuTile's tensor maps, which its launcher passes like any parameter.
+      accept(".hidden");  // cuTile's tensor maps. Here they are given like any parameter.
       const Variable variable = parse_declarator(parse_variable_type());
       if (variable.space != Space::param && (function.is_entry || variable.space != Space::generic))
         refuse_ptx(variable.line, "a parameter must be declared with .param");

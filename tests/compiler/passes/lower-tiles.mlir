@@ -1,4 +1,4 @@
-// RUN: kiln-opt --infer-layouts --lower-tiles %s | FileCheck %s
+// RUN: kiln-opt --split-resources --infer-layouts --lower-tiles %s | FileCheck %s
 
 // CHECK-NOT: tensor<
 // CHECK: ld.global.nc.v4.b32

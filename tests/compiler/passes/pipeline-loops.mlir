@@ -1,16 +1,15 @@
 // RUN: kiln-opt --split-resources --pipeline-loops %s | FileCheck %s
 // RUN: kiln-opt --all %s | FileCheck %s --check-prefix=ALL
 
-// CHECK: kiln.barriers "full" {arrivals = 2 : i32, count = 4 : i32}
-// CHECK: kiln.barriers "empty" {arrivals = 4 : i32, count = 4 : i32}
+// CHECK: %[[RING:.*]] = kiln.pipeline 4 all
 // CHECK: kiln.role "consumer"
-// CHECK: kiln.await
+// CHECK: kiln.acquire consumer %[[RING]]
 // CHECK: kiln.mma {{.*}}async
 // CHECK: kiln.after
-// CHECK-NEXT: kiln.arrive
+// CHECK-NEXT: kiln.release %[[RING]]
 // CHECK: kiln.wait
 // CHECK: kiln.role "producer"
-// CHECK: kiln.await
+// CHECK: kiln.acquire producer %[[RING]]
 // CHECK-COUNT-2: kiln.copy
 // ALL: wgmma.mma_async
 // ALL: cp.async.bulk.tensor.2d

@@ -5,6 +5,7 @@
 #include <catch2/generators/catch_generators.hpp>
 #include <catch2/matchers/catch_matchers_string.hpp>
 #include <random>
+#include <regex>
 
 #include "compiler/inspect.h"
 #include "dsl/kiln.h"
@@ -34,7 +35,7 @@ Numbers random_numbers(int64_t count) {
 }
 
 /// The sum over k < depth of term(i, j, k), for each i and j below `side`.
-Numbers acc(int64_t depth, const std::function<double(int64_t, int64_t, int64_t)>& term) {
+Numbers product_of(int64_t depth, const std::function<double(int64_t, int64_t, int64_t)>& term) {
   Numbers result(side * side);
   for (int64_t index = 0; index < side * side; ++index)
     for (int64_t k = 0; k < depth; ++k) result[index] += term(index / side, index % side, k);
@@ -89,7 +90,7 @@ TEST_CASE("each count of iterations is right, from none to past the stages") {
     for (const int64_t depth : {0, 64, 128, 192, 200, 456}) {
       const Operands in(target, depth);
       CHECK(in.run_with(kernel) ==
-            acc(depth, [&](auto i, auto j, auto k) { return in.x(i, k) * in.y(k, j); }));
+            product_of(depth, [&](auto i, auto j, auto k) { return in.x(i, k) * in.y(k, j); }));
     }
   }
 }
@@ -103,12 +104,12 @@ TEST_CASE(
       2);
   for (const int64_t depth : {0, 64, 128, 192, 256, 320}) {
     const Operands in("sm_90a", depth);
-    CHECK(in.run_with(kernel) == acc(depth, [&](auto i, auto j, auto k) {
+    CHECK(in.run_with(kernel) == product_of(depth, [&](auto i, auto j, auto k) {
             const int64_t iteration = k / side;
             return (in.x(i, k) + iteration) * in.y(k, j);
           }));
     const auto variant = kernel.variant("sm_90a", call_with(in.a, in.b));
-    CHECK_THAT(variant->ptx, ContainsSubstring("wgmma.wait_group.sync.aligned 1"));
+    CHECK(std::regex_search(variant->ptx, std::regex(R"(wgmma.wait_group\S*\s+1)")));
     CHECK(variant->warnings.empty());
   }
 }
@@ -118,7 +119,7 @@ TEST_CASE("loops of other forms are pipelined too") {
   const auto check = [&](const Step& step,
                          const std::function<double(int64_t, int64_t, int64_t)>& term) {
     const Kernel kernel = loop_of(step, 3);
-    CHECK(in.run_with(kernel) == acc(in.depth, term));
+    CHECK(in.run_with(kernel) == product_of(in.depth, term));
     CHECK_THAT(in.decisions(kernel),
                ContainsSubstring("pipelined in 3 stages") && !ContainsSubstring("not pipelined"));
   };
@@ -135,6 +136,18 @@ TEST_CASE("loops of other forms are pipelined too") {
     check([](const Tensor& a, const Tensor& b, const Value& k,
              const Value& acc) { return mma(load(left(a, k)) * 2, load(right(b, k)) + 1, acc); },
           [&](auto i, auto j, auto k) { return in.x(i, k) * 2 * (in.y(k, j) + 1); });
+  }
+  SECTION("a padding that is not zero") {
+    const Kernel kernel = loop_of(
+        [](const Tensor& a, const Tensor& b, const Value& k, const Value& acc) {
+          return mma(load(left(a, k), {.padding = 2}), load(right(b, k), {.padding = 3}), acc);
+        },
+        3);
+    const Operands cut(std::string(in.device.target()), 5 * side - 8);
+    CHECK(cut.run_with(kernel) == product_of(5 * side, [&](auto i, auto j, auto k) {
+            return k < cut.depth ? cut.x(i, k) * cut.y(k, j) : 6;
+          }));
+    CHECK_THAT(in.decisions(kernel), !ContainsSubstring("not pipelined"));
   }
   SECTION("an edge within a run, beside a tile that no asynchronous copy can fetch") {
     check(
@@ -170,8 +183,9 @@ TEST_CASE("a loop that stores what it later loads stays in order, and says why")
         store(right(b, k + 1), load(right(b, k)));
         return plain(a, b, k, acc);
       });
-  CHECK(in.run_with(kernel) ==
-        acc(in.depth, [&](auto i, auto j, auto k) { return in.x(i, k) * in.y(k % side, j); }));
+  CHECK(in.run_with(kernel) == product_of(in.depth, [&](auto i, auto j, auto k) {
+          return in.x(i, k) * in.y(k % side, j);
+        }));
   CHECK_THAT(in.decisions(kernel),
              ContainsSubstring("pipelining_test.cpp:") &&
                  ContainsSubstring("not pipelined: the launch also writes to this tensor"));
@@ -202,7 +216,7 @@ TEST_CASE("two consumers take independent iterations in turn, unless one needs a
   Numbers each, running;
   for (const int64_t steps : {0, 1, 2, 2, 3, 4}) {
     const Numbers all =
-        acc(steps * side, [&](auto i, auto j, auto k) { return in.x(i, k) * in.y(k, j); });
+        product_of(steps * side, [&](auto i, auto j, auto k) { return in.x(i, k) * in.y(k, j); });
     each.insert(each.end(), all.begin(), all.begin() + side);
   }
   for (int64_t i = 0; i < std::ssize(each); ++i)
@@ -265,7 +279,7 @@ TEST_CASE("a result whose rows end within 16 bytes leaves what follows them alon
       return x.strided({side, columns}, {side, 1});
     };
     kernel.launch(in.device, call_with(in.a, first_columns(in.b), first_columns(whole)));
-    CHECK(whole.doubles() == acc(side, [&](auto i, auto j, auto k) {
+    CHECK(whole.doubles() == product_of(side, [&](auto i, auto j, auto k) {
             return j < columns ? in.x(i, k) * in.y(k, j) : k == 0 ? 999 : 0;
           }));
   }

@@ -4,10 +4,11 @@
 #include <map>
 #include <numbers>
 
-#include "dsl/kiln.h"
-#include "dsl/tile_queue.h"
+// By relative paths, since a benchmark loads this file as users load theirs.
+#include "../../../dsl/kiln.h"
+#include "../../../dsl/tile_queue.h"
 
-// A matmul and an attention, each in many spellings that mean the same.
+// A matmul, an attention and a loop over a row, each in many spellings that mean the same.
 namespace kiln::test {
 
 enum class Offset : uint8_t { multiplied, shifted, carried, divided, loaded };
@@ -101,6 +102,23 @@ inline std::map<std::string, MatmulSpelling> matmul_spellings() {
       {"left_range", {.loop = Loop::left_range}},     {"masked", {.masked = true}},
       {"writes_input", {.writes_input = true}},       {"has_ptx", {.has_ptx = true}},
       {"conditional", {.conditional = true}},         {"sliced", {.sliced = true}}};
+}
+
+inline Tensor spelled_row_maximum(Tensor x, Loop form, Offset offset, int stages) {
+  constexpr int64_t width = 1024;
+  Tensor y = output({x.dim(0)}, f32);
+  launch({.grid = x.dim(0), .warps = 4, .stages = stages}, [&] {
+    Var top = full({width}, -infinity, f32), carried = 0;
+    repeat(form, cdiv(x.dim(1), width), [&](const Value& k) {
+      const Value at = offset == Offset::multiplied ? k * width
+                       : offset == Offset::shifted  ? k << 10
+                                                    : Value(carried);
+      carried += width;
+      top = maximum(top, load(x.window({width}, {block(), at}), {.padding = -infinity}));
+    });
+    store(y[block()], max(top));
+  });
+  return y;
 }
 
 struct AttentionSpelling {

@@ -45,7 +45,7 @@ Matcher touches_next_products(const Statement& fence) {
 }  // namespace
 
 Listing::Listing(const std::string& ptx) {
-  static const std::regex instruction(R"((@!?%?\w+\s+)?([a-z][\w.:]*)(\s[^;]*)?;)");
+  static const std::regex instruction(R"((@!?%?\w+\s+)?([a-z][\w.:]*)\s*([^;]*);)");
   static const std::regex lead(R"([\s{}]*(\w+:\s+)?)");
   std::istringstream lines(ptx);
   bool has_begun = true;
@@ -167,8 +167,8 @@ std::vector<Hazard> hazards_without(const Statement& mutant) {
 
   const std::string queue = name.substr(0, std::min(name.find("commit"), name.find("wait")));
   const Matcher commits = is(queue + "commit"), waits = is(queue + "wait");
-  const Matcher drains = [waits](const Statement& s) { return waits(s) && s.operands == " 0"; };
-  const Matcher counts = [waits](const Statement& s) { return waits(s) && s.operands != " 0"; };
+  const Matcher drains = [waits](const Statement& s) { return waits(s) && s.operands == "0"; };
+  const Matcher counts = [waits](const Statement& s) { return waits(s) && s.operands != "0"; };
   if (waits(mutant)) return {{commits, drains, is(any_use)}};
   // The next commit takes the operations over, but a wait that counts groups is then misled.
   const Matcher starts = is(asynchronous + R"(|cp\.async\.c[ag])");

@@ -12,7 +12,7 @@ size_t threads_used(const std::function<void(const Tensor& flag)>& body) {
   std::set<std::thread::id> threads;
   const auto note_thread = [&](std::string_view) {
     threads.insert(std::this_thread::get_id());
-    std::this_thread::sleep_for(std::chrono::milliseconds(5));
+    std::this_thread::yield();
   };
   const auto device =
       make_simulator({.sms = 1, .step_limit = 100'000, .threads = 4, .print = note_thread});
@@ -32,7 +32,10 @@ size_t threads_used(const std::function<void(const Tensor& flag)>& body) {
 }
 
 TEST_CASE("independent blocks use more host threads than the card has room for") {
-  CHECK(threads_used([](const Tensor&) {}) > 1);
+  // One thread may happen to take all the blocks before another starts.
+  size_t most = 0;
+  for (int tries = 0; tries < 1000 && most < 2; ++tries) most = threads_used([](const Tensor&) {});
+  CHECK(most > 1);
 }
 
 TEST_CASE(

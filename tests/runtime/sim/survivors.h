@@ -36,13 +36,15 @@ inline const Survivors listed_survivors[] = {
     // Since its last barrier the role has read only its own scratch, which the arrival is not
     // about.
     {{"attention for sm_100a"}, "bar.warp.sync", 1},
-    {paired_products, "bar.warp.sync", 1},
     // What was read since the last fence is the next stage, not the one that is released.
     {{"sparse_matmul for sm_90a"}, "fence.proxy.async.shared::cta", 2},
     {{"sparse_matmul for sm_90a"}, "bar.warp.sync", 2},
 
     // The first wait takes this group and the next together.
     {{"attention for sm_80", "matmul for sm_80"}, "cp.async.commit_group", 1},
+    // The loop has one iteration in this call, so what it fetches ahead is never read.
+    {{"quantize_fp8 for sm_90a"}, "cp.async.commit_group", 1},
+    {{"quantize_fp8 for sm_90a"}, "cp.async.wait_group", 1},
     // Only products of one shape use these sums before the next wait for all groups.
     {{"mla_decode for sm_90a"}, "wgmma.commit_group.sync.aligned", 1},
     {{"mla_decode for sm_90a"}, "wgmma.wait_group.sync.aligned", 1},

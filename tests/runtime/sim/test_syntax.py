@@ -158,9 +158,10 @@ def test_a_rare_form(run, name):
     assert run(ptx, "k", np.zeros(1, np.int32), block=1)[0] == expected
 
 
-def test_a_hidden_parameter_is_passed_like_any_other(run):
+def test_a_hidden_parameter_is_passed_like_any_other(simulate):
+    """Not so on a GPU, where the driver leaves it out of a launch's parameters."""
     ptx = kernel("ld.param.u32 r0, [more];", parameters=", .hidden .param .u32 more")
-    assert run(ptx, "k", np.zeros(1, np.int32), 7, block=1)[0] == 7
+    assert simulate(ptx, "k", np.zeros(1, np.int32), 7, block=1)[0] == 7
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,25 @@
+// RUN: kiln-opt --drop-edge-masks %s | FileCheck %s
+
+// The first mask is the tensor's own edge, and the second is not.
+// CHECK: kiln.load %{{[0-9]+}} of
+// CHECK: kiln.load %{{[0-9]+}} if
+
+kiln.program "test" for "sm_90a" {
+  %c0 = arith.constant 0 : i32
+  %c1 = arith.constant 1 : i32
+  %c64 = arith.constant 64 : i32
+  %p = kiln.argument address 0 {multiple = 16 : i64} : i64
+  %n = kiln.argument extent 0 {multiple = 8 : i64} : i32
+  kiln.launch[%c1, %c1, %c1 : i32, i32, i32] attributes {warps = 4 : i32} {
+    %x = kiln.global %p[%n : i32] [%c1 : i32] {resource = 0 : i32} : !kiln.memory<f32, 1>
+    %w = kiln.window %x[%c0 : i32] from %c0 : i32 to %n : i32
+        {axes = array<i32: 0>} of !kiln.memory<f32, 1> as !kiln.window<tensor<64xf32>>
+    %i = kiln.iota 0 : tensor<64xi32>
+    %end = kiln.splat %n : i32 to tensor<64xi32>
+    %one = kiln.splat %c1 : i32 to tensor<64xi32>
+    %inside = arith.cmpi slt, %i, %end : tensor<64xi32>
+    %first = arith.cmpi slt, %i, %one : tensor<64xi32>
+    %a = kiln.load %w if %inside : tensor<64xi1> of !kiln.window<tensor<64xf32>> to tensor<64xf32>
+    %b = kiln.load %w if %first : tensor<64xi1> of !kiln.window<tensor<64xf32>> to tensor<64xf32>
+  }
+}
