@@ -120,6 +120,19 @@ def edits(root: Path, repeats: int) -> None:
     show("from saving a file to its result", medians[0], medians[1], "s ")
 
 
+def growth(root: Path, _: int) -> None:
+    """Ten times as long a kernel should take about ten times as long to compile. Needs no GPU."""
+    source = HERE.parent / "peers/authors.cpp"
+    command = [BUILD / "bin/kiln", "compile", "unrolled", "f16[16384,128]", "--load", source]
+    for title, products, short in (("loads and stores", "false", 100), ("products", "true", 20)):
+        times = []
+        for count in (1, short, 10 * short):  # The first builds the source.
+            start = time.perf_counter()
+            run(root, *command, f"count={count}", f"products={products}", "--target", "sm_90a")
+            times.append(time.perf_counter() - start)
+        show(f"{10 * short} unrolled {title}", times[2], times[1], "s ", f"{short}:")
+
+
 def cutlass(root: Path, _: int) -> None:
     """From a GEMM's source to its cubin, with nothing cached."""
     if "CUTLASS_PATH" not in os.environ:
@@ -141,7 +154,9 @@ def cutlass(root: Path, _: int) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (launches, compilation, stages, edits, cutlass)}
+    parts = {
+        part.__name__: part for part in (launches, compilation, stages, edits, growth, cutlass)
+    }
     parser = argparse.ArgumentParser(prog="tools/latency", description=__doc__)
     parser.add_argument("--only", choices=parts, action="append")
     parser.add_argument("--repeats", type=int, default=3)

@@ -40,14 +40,15 @@ class Setup:
     rotation: int = 1
 
 
+def library(name: str) -> Any:
+    return importlib.import_module("kiln").library[name]
+
+
 @dataclass
 class Suite:
     kinds: dict[str, Callable[..., Setup]]
     standard_cases: Callable[[str], list[str]]
-
-
-def library(name: str) -> Any:
-    return importlib.import_module("kiln").library[name]
+    find_kernel: Callable[[str], Any] = library
 
 
 def numbers(words: list[str]) -> dict[str, int]:
@@ -74,7 +75,7 @@ def prepare(line: str, suite: Suite) -> Callable[[int], dict[str, Any]]:
         if who not in ("copy", *setup.scales):
             errors[who] = float((setup.sample(result) - truth).norm() / truth.norm())
 
-    kernel = library(setup.kernel)
+    kernel = suite.find_kernel(setup.kernel)
     kernels = {"kiln": kernel} | {" ".join(c): kernel.configured(**numbers(c)) for c in choices}
     for name, each in kernels.items():
         enter(name, [functools.partial(each, *s.inputs, **s.settings) for s in setups])
