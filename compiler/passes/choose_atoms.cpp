@@ -20,13 +20,18 @@ bool comes_from_memory(Value operand) {
 std::optional<Product> warpgroup_product(MmaOp op, DType input) {
   const Team team(op);
   const int64_t m = shape_of(op.getA())[0], k = shape_of(op.getB())[0], n = shape_of(op.getB())[1];
-  if (team.warps % 4 != 0 || team.first_warp % 4 != 0 || m % 64 != 0) return std::nullopt;
+  const int groups = team.warps / 4;
+  if (team.warps % 4 != 0 || team.first_warp % 4 != 0 || m % 64 != 0 ||
+      m / 64 * (n / 8) % groups != 0) {
+    if (target_of(op).wgmma || target_of(op).tensor_memory)
+      explain(op, "no mma by warpgroups: each needs four warps, and an equal share of 64 rows");
+    return std::nullopt;
+  }
   if (target_of(op).tensor_memory && !op.getPositions())
     return tensor_memory_product(target_of(op), input, team.warps, m, n, k);
   // However narrow, a wgmma takes as long as one of 64 columns: twice as long as warps would here.
   if (n <= 16 && !comes_from_memory(op.getA()) && !op.getAsync()) return std::nullopt;
-  const int along_m = static_cast<int>(std::gcd(team.warps / 4, m / 64));
-  const int along_n = team.warps / 4 / along_m;
+  const int along_m = static_cast<int>(std::gcd(groups, m / 64)), along_n = groups / along_m;
   for (int width = 256; width >= 8; width -= 8) {
     if (n % (width * along_n) != 0) continue;
     std::optional<MmaAtom> atom = warpgroup_atom(target_of(op), input, width);

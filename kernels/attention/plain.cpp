@@ -27,9 +27,9 @@ Tensor attend(Tensor q, Tensor k, Tensor v, bool causal) {
     const Value end = causal ? minimum(k.dim(2), (i + 1) * m) : k.dim(2);
     // The four lanes that share a row of a product each keep their own part of its total.
     Var top = full({m, 1}, -infinity, f32), total = zeros({m, 4}, f32), acc = zeros({m, e}, f32);
-    const auto step = [&](const Value& j, bool masks) {
-      Value s = mma(queries, transpose(load(keys.tile({n, d}, {j, 0}))));
-      if (masks)
+    const auto step = [&](const Value& j, const Value& masks) {
+      Var s = mma(queries, transpose(load(keys.tile({n, d}, {j, 0}))));
+      for (auto _ : when(masks))
         s = where(j * n + iota({m, n}, 1) < (causal ? minimum(end, row + 1) : end), s, -infinity);
       const Value higher = maximum(top, max(s, 1, keep_dims)), by = scale.factor_for(higher);
       const Value level = multiply(higher, by, {}), p = exp2(s * by - level, fast);
@@ -40,8 +40,10 @@ Tensor attend(Tensor q, Tensor k, Tensor v, bool causal) {
           detail::add_product(cast(p, v.dtype()), load(values.tile({n, e}, {j, 0})), acc * factor);
     };
     const Value whole = (causal ? minimum(end, i * m) : end) / n;
-    for (Value j : range(whole)) step(j, false);
-    for (Value j : range(whole, cdiv(end, n))) step(j, true);
+    // A loop of its own spares the whole tiles a branch, where there are registers for two loops.
+    if (roomy)
+      for (Value j : range(whole)) step(j, false);
+    for (Value j : range(roomy ? whole : 0, cdiv(end, n))) step(j, roomy ? true : j >= whole);
     const Value result = acc * where(end > 0, divide(1, sum(total, 1, keep_dims), fast), 0);
     store(out.tile({m, e}, {b, h, i, 0}), cast(result, q.dtype()));
   });

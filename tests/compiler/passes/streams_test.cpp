@@ -1,4 +1,4 @@
-// Loops with no product fetch their loads ahead, and layouts follow the loop that costs most.
+// Kernels with no product: their loops fetch ahead, and their layouts follow what costs most.
 
 #include <catch2/catch_test_macros.hpp>
 #include <catch2/generators/catch_generators.hpp>
@@ -55,6 +55,27 @@ TEST_CASE("a stream that is not prefetched says why") {
   };
   CHECK_THAT(decisions_of(with_stages(0), odd), ContainsSubstring("not known to be aligned"));
   CHECK_THAT(decisions_of(with_stages(1), even), ContainsSubstring("asked for one stage"));
+}
+
+TEST_CASE("a very long kernel is cut into basic blocks, and its values live across them") {
+  constexpr int64_t count = 300, width = 1024;
+  const Kernel kernel = jit([](Tensor x) {
+    const Tensor y = output({width}, f32);
+    launch({.warps = 4}, [&] {
+      Value top = full({width}, -infinity, f32);
+      for (int64_t i = 0; i < count; ++i) top = maximum(top, load(x.tile({width}, {i})) + i);
+      store(y.tile({width}, {0}), top);
+    });
+    return y;
+  });
+  const Numbers xs = negative_numbers(count * width);
+  Numbers expected(width, -infinity);
+  for (int64_t i = 0; i < count; ++i)
+    for (int64_t j = 0; j < width; ++j)
+      expected[j] = std::max(expected[j], xs[i * width + j] + static_cast<double>(i));
+  const Array x(device(), f32, {count * width}, xs);
+  CHECK(run(kernel, device(), x)[0].doubles() == expected);
+  CHECK_THAT(kernel.variant("sm_90a", call_with(x))->ptx, ContainsSubstring("%nctaid.x"));
 }
 
 TEST_CASE("a tile that meets two layouts takes the one of its loop") {

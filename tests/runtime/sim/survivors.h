@@ -50,12 +50,11 @@ inline const Survivors listed_survivors[] = {
     {{"mla_decode for sm_90a"}, "wgmma.wait_group.sync.aligned", 1},
 
     // A ring's first wait for a free stage passes at once, and nobody waits for its last release.
-    {{"attention_backward for sm_90a", "attention_plain for sm_90a"},
-     "mbarrier.try_wait.parity.shared.b64",
-     1},
-    {{"attention_backward for sm_90a", "attention_plain for sm_90a", "mla_decode for sm_90a"},
-     "mbarrier.arrive.shared.b64",
-     1},
+    {{"attention_backward for sm_90a"}, "mbarrier.try_wait.parity.shared.b64", 1},
+    {{"attention_backward for sm_90a", "mla_decode for sm_90a"}, "mbarrier.arrive.shared.b64", 1},
+    // Likewise for q, and in this call for k and v in the first loop and in the second.
+    {{"attention_plain for sm_90a"}, "mbarrier.try_wait.parity.shared.b64", 3},
+    {{"attention_plain for sm_90a"}, "mbarrier.arrive.shared.b64", 3},
     {{"mla_decode for sm_90a"}, "bar.warp.sync", 1},
 
     // The compiler orders a role's own accesses to what it hands over; the mbarriers do that too.
