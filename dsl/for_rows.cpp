@@ -211,11 +211,12 @@ class Launches {
         totals.push_back(new_totals(partial.dtype()));
         store(totals.back(), zeros(chunk, partial.dtype()));
       }
-      // These limits are never reached. They show that the counter cannot overflow, which spares
-      // the loop a register.
+      // These limits are never reached. They show that the counter cannot overflow, which spares a
+      // register where the loop also reduces its rows.
       constexpr int most_teams = 1 << 24;
       const Value end = minimum(tiles(), highest(index_type()) - most_teams);
-      for (Value tile : range(first, end, clamp(teams, 1, most_teams))) {
+      for (Value tile : base_.saved ? range(first, tiles(), teams)
+                                    : range(first, end, clamp(teams, 1, most_teams))) {
         State state = state_of(tile, place, tile + teams);
         state.totals = totals;
         run_body(std::move(state));

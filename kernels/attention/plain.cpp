@@ -36,8 +36,8 @@ Tensor attend(Tensor q, Tensor k, Tensor v, bool causal) {
       const Value factor = exp2(multiply(top, by, {}) - level, fast);
       top = higher;
       total = total * factor + sum(reshape(p, {m, -1, 4, 2}), {1, 3});
-      acc =
-          detail::add_product(cast(p, v.dtype()), load(values.tile({n, e}, {j, 0})), acc * factor);
+      acc *= factor;
+      acc = detail::add_product(cast(p, v.dtype()), load(values.tile({n, e}, {j, 0})), acc);
     };
     const Value whole = (causal ? minimum(end, i * m) : end) / n;
     // A loop of its own spares the whole tiles a branch, where there are registers for two loops.
