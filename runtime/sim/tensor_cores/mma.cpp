@@ -65,43 +65,38 @@ Step multiply_accumulate(Warp& warp, const Instruction& in, Lanes) {
   return Step::next;
 }
 
-Step multiply_doubles(Warp& warp, const Instruction& in, Lanes) {
+/// A product that takes whole registers of A and B, `depth` of them along K, in order.
+template <typename MultiplyAdd>
+Step multiply_registers(Warp& warp, const Instruction& in, int depth, MultiplyAdd multiply_add) {
   meet_for_mma(warp);
   const int first_b = in.outputs + in.count, first_c = first_b + in.flags, halves = in.outputs / 2;
   std::array<std::array<Word, warp_size>, 4> results;
   for (int i = 0; i < in.outputs; ++i)
     for (int lane = 0; lane < warp_size; ++lane) {
       const int row = lane / 4, column = 2 * (lane % 4) + i % 2;
-      double sum = as_double(warp.row(in, first_c + i)[lane]);
-      for (int k = 0; k < static_cast<int>(in.target); ++k)
-        sum = fused_doubles(
-            as_double(warp.row(in, in.outputs + k / 4 * halves + i / 2)[4 * row + k % 4]),
-            as_double(warp.row(in, first_b + k / 4)[4 * column + k % 4]), sum, in.round);
-      results[i][lane] = std::bit_cast<Word>(sum);
+      Word sum = warp.row(in, first_c + i)[lane];
+      for (int k = 0; k < depth; ++k)
+        sum = multiply_add(warp.row(in, in.outputs + k / 4 * halves + i / 2)[4 * row + k % 4],
+                           warp.row(in, first_b + k / 4)[4 * column + k % 4], sum);
+      results[i][lane] = sum;
     }
   for (int i = 0; i < in.outputs; ++i)
     std::copy(results[i].begin(), results[i].end(), warp.row(in, i));
   return Step::next;
 }
 
+Step multiply_doubles(Warp& warp, const Instruction& in, Lanes) {
+  return multiply_registers(warp, in, static_cast<int>(in.target), [&](Word a, Word b, Word sum) {
+    return std::bit_cast<Word>(fused_doubles(as_double(a), as_double(b), as_double(sum), in.round));
+  });
+}
+
 // `mode` is 1 for and, and 0 for xor.
 Step count_common_bits(Warp& warp, const Instruction& in, Lanes) {
-  meet_for_mma(warp);
-  const int first_b = in.outputs + in.count, first_c = first_b + in.flags, halves = in.outputs / 2;
-  std::array<std::array<Word, warp_size>, 4> results;
-  for (int i = 0; i < in.outputs; ++i)
-    for (int lane = 0; lane < warp_size; ++lane) {
-      const int row = lane / 4, column = 2 * (lane % 4) + i % 2;
-      results[i][lane] = warp.row(in, first_c + i)[lane];
-      for (int word = 0; word < static_cast<int>(in.target) / 32; ++word) {
-        const uint32_t a = warp.row(in, in.outputs + word / 4 * halves + i / 2)[4 * row + word % 4];
-        const uint32_t b = warp.row(in, first_b + word / 4)[4 * column + word % 4];
-        results[i][lane] += std::popcount(in.mode != 0 ? a & b : a ^ b);
-      }
-    }
-  for (int i = 0; i < in.outputs; ++i)
-    std::copy(results[i].begin(), results[i].end(), warp.row(in, i));
-  return Step::next;
+  const int depth = static_cast<int>(in.target) / 32;
+  return multiply_registers(warp, in, depth, [&](uint32_t a, uint32_t b, Word sum) {
+    return sum + std::popcount(in.mode != 0 ? a & b : a ^ b);
+  });
 }
 
 /// Takes the modifiers of a block-scaled form, and adds its operands from `first` on.
