@@ -23,6 +23,12 @@ inline double at(const Data& matrix, int64_t row, int64_t column) {
   return matrix.values[row * matrix.shape.back() + column];
 }
 
+/// The number at (row, k) of a packed weight, from the documented order.
+inline int int4_at(const Data& packed, int64_t row, int64_t k) {
+  const auto word = static_cast<int64_t>(at(packed, row, k / 32 * 4 + k % 8 / 2));
+  return static_cast<int>(word >> 4 * (k % 32 / 8 + 4 * (k % 2)) & 15);
+}
+
 /// Each element is within a rounding of its own size, and `noise` times the typical size. NaN must
 /// match NaN.
 inline void check_close(const Data& result, const std::vector<double>& expected,

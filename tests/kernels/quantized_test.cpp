@@ -42,12 +42,6 @@ void check_scaled(const Scaled& c) {
                   }));
 }
 
-/// The number at (row, k) of a packed weight, from the documented order.
-int number_at(const Data& packed, int64_t row, int64_t k) {
-  const auto word = static_cast<int64_t>(at(packed, row, k / 32 * 4 + k % 8 / 2));
-  return static_cast<int>(word >> 4 * (k % 32 / 8 + 4 * (k % 2)) & 15);
-}
-
 void check_int4(int64_t m, int64_t n, int64_t depth, int group, bool has_zeros, DType type = bf16,
                 const std::string& target = "sm_90a") {
   const std::vector<int64_t> groups{blocks_of(depth, group), n};
@@ -57,7 +51,7 @@ void check_int4(int64_t m, int64_t n, int64_t depth, int group, bool has_zeros, 
   Trial trial{"int4_matmul", {x, packed, scales}, {{"group_size", group}}, Storage::dense, target};
   if (has_zeros) trial.named_inputs = {{"zeros", zeros}};
   check_against(trial, sums_of(m, n, depth, [&](int64_t i, int64_t j, int64_t k) {
-                  return at(x, i, k) * (number_at(packed, j, k) - at(zeros, k / group, j)) *
+                  return at(x, i, k) * (int4_at(packed, j, k) - at(zeros, k / group, j)) *
                          at(scales, k / group, j);
                 }));
 }
@@ -143,7 +137,7 @@ TEST_CASE("quantize_int4 is within half a step") {
         for (int64_t i = 0; i < n; ++i) {
           for (int64_t k = 0; k < depth; ++k) {
             const double scale = at(out[1], k / group, i);
-            const double value = (number_at(out[0], i, k) - at(out[2], k / group, i)) * scale;
+            const double value = (int4_at(out[0], i, k) - at(out[2], k / group, i)) * scale;
             wrong += std::abs(value - at(w, i, k)) <= 0.5001 * scale && scale < 0.6 ? 0 : 1;
           }
         }

@@ -1,12 +1,12 @@
 // Runs every library kernel on every target.
 
 #include <algorithm>
-#include <cmath>
 #include <map>
 
 #include "compiler/targets/target.h"
 #include "kernels/library.h"
 #include "runtime/plan.h"
+#include "tests/compiler/targets/references.h"
 #include "tests/compiler/targets/trials.h"
 #include "tools/kiln/bench/reference.h"
 
@@ -21,44 +21,12 @@ bool has_reference(const Trial& trial) {
   return static_cast<bool>(bench::reference_for(trial.kernel, problem));
 }
 
-/// Allows two roundings to bf16, of the element or of a typical one.
-void check_same(const Data& found, const Data& expected) {
-  REQUIRE(found.shape == expected.shape);
-  if (is_integer(found.dtype)) {
-    CHECK(found.values == expected.values);
-    return;
-  }
-  double squares = 0;
-  for (const double value : expected.values) squares += value * value;
-  const double typical = std::sqrt(squares / static_cast<double>(expected.values.size()));
-  int wrong = 0;
-  for (size_t i = 0; i < found.values.size(); ++i)
-    wrong += !(std::abs(found.values[i] - expected.values[i]) <=
-               (std::abs(expected.values[i]) + typical) / 64);
-  CHECK(wrong == 0);
-}
-
-/// The outputs on Hopper, which the kernel's own tests hold to a reference.
-const std::vector<Data>& expected_for(Trial trial) {
-  static std::map<std::string, std::vector<Data>> known;
-  trial.target = "sm_90a";
-  trial.max_cluster = 16;
-  std::vector<Data>& outputs = known[trial.kernel];
-  if (outputs.empty()) outputs = results(trial);
-  return outputs;
-}
-
 void check_on(const Target& target, Trial trial) {
   trial.target = target.name;
-  if (has_reference(trial)) {
+  if (has_reference(trial))
     check(trial);
-  } else if (target.name == "sm_90a" && trial.max_cluster == 16) {
-    expected_for(trial);  // A finding would throw.
-  } else {
-    for_each_result(trial, [&](const std::vector<Data>& found) {
-      for (size_t i = 0; i < found.size(); ++i) check_same(found[i], expected_for(trial).at(i));
-    });
-  }
+  else
+    for_each_result(trial, [&](const std::vector<Data>& found) { check_on_host(trial, found); });
   for (const auto& variant : library_kernel(trial.kernel).known_variants())
     for (const detail::Resources& used : variant->resources)
       if (variant->target == target.name) CHECK(used.spilled_bytes == 0);
