@@ -1,6 +1,8 @@
 #pragma once
 
-#include "core/tensor.h"
+#include <optional>
+
+#include "schedule.h"
 
 namespace kiln {
 
@@ -26,7 +28,8 @@ class KILN_API BlockQueue {
  private:
   void repeat(const std::function<void(const Value& block, const Value& parity)>& body) const;
 
-  Value answer_;  // Its shared address. A barrier for it follows, and one for being ready.
+  Value answer_;  // The shared address at which the hardware names the next block.
+  std::optional<Barrier> answered_, ready_;
 };
 
 }  // namespace kiln

@@ -15,17 +15,18 @@ Access::Access(Value value) : window(value.getDefiningOp<WindowOp>()) {
 }
 
 std::optional<Access> Access::of(Operation* op) {
-  auto describe = [](auto access_op) {
+  auto describe = [](auto access_op, Value data) {
     Access access(access_op.getWindow());
     access.indices = access_op.getIndices();
     access.index_axes = access_op.getIndexAxes();
     access.mask = access_op.getMask();
+    access.data = data;
     access.per_thread = access_op.getPerThread();
     return access;
   };
-  if (auto load = dyn_cast<LoadOp>(op)) return describe(load);
-  if (auto store = dyn_cast<StoreOp>(op)) return describe(store);
-  if (auto atomic = dyn_cast<AtomicOp>(op)) return describe(atomic);
+  if (auto load = dyn_cast<LoadOp>(op)) return describe(load, load);
+  if (auto store = dyn_cast<StoreOp>(op)) return describe(store, store.getValue());
+  if (auto atomic = dyn_cast<AtomicOp>(op)) return describe(atomic, atomic);
   return std::nullopt;
 }
 
@@ -48,6 +49,10 @@ SmallVector<Sweep> Access::sweeps() const {
 int Access::axis_along(int root_axis) const {
   const auto* found = llvm::find(axes, root_axis);
   return found == axes.end() ? -1 : static_cast<int>(found - axes.begin());
+}
+
+int64_t Access::extent_along(int root_axis) const {
+  return axis_along(root_axis) < 0 ? 1 : shape[axis_along(root_axis)];
 }
 
 Value Access::index_on(int root_axis) const {
@@ -75,8 +80,8 @@ int64_t Access::run_alignment(int axis) const {
   if (view.getAligned()) return 16;
   int64_t alignment = std::gcd<int64_t>(16, known_multiple(tensor.getAddress()));
   for (int root_axis = 0; root_axis < root_rank(); ++root_axis) {
-    const int along = axis_along(root_axis);
-    const bool varies = index_on(root_axis) || (along >= 0 && along != axis && shape[along] > 1);
+    const bool varies =
+        index_on(root_axis) || (axis_along(root_axis) != axis && extent_along(root_axis) > 1);
     const int64_t coordinate = varies ? 1 : known_multiple(origin[root_axis]);
     alignment =
         std::gcd(alignment, coordinate * known_multiple(tensor.getStrides()[root_axis]) * bytes);
@@ -93,39 +98,40 @@ int64_t Access::edge_multiple(int axis) const {
                            known_multiple(view.getEnd()[root_axis])));
 }
 
-Value new_shared(OpBuilder& builder, Location where, StringRef name, ArrayRef<int64_t> shape,
-                 Type element) {
-  const int rank = static_cast<int>(shape.size());
-  const Value root = AllocOp::create(builder, where, builder.getType<MemoryType>(element, rank),
-                                     name, shape, StorageAttr(), IntegerAttr());
-  const SmallVector<Value> origin(rank, arith::ConstantIntOp::create(builder, where, 0, 32));
-  return WindowOp::create(
-      builder, where, builder.getType<WindowType>(RankedTensorType::get(shape, element)), root,
-      origin, ValueRange(), ValueRange(), Value(), llvm::to_vector(llvm::seq<int>(rank)));
+Value new_alloc(IrBuilder& at, StringRef name, ArrayRef<int64_t> shape, Type element) {
+  return at.emit<AllocOp>(at.getType<MemoryType>(element, shape.size()), name, shape, StorageAttr(),
+                          IntegerAttr());
 }
 
-Value sub_window(OpBuilder& builder, Location where, Value window, ArrayRef<int64_t> offset,
+Value new_shared(IrBuilder& at, StringRef name, ArrayRef<int64_t> shape, Type element) {
+  const Value root = new_alloc(at, name, shape, element);
+  return new_window(at, root, Registers(shape.size(), at.i32(0)),
+                    llvm::to_vector(llvm::seq<int>(std::ssize(shape))), shape);
+}
+
+Value new_window(IrBuilder& at, Value root, ValueRange origin, ArrayRef<int> axes,
                  ArrayRef<int64_t> shape) {
+  const auto tile = RankedTensorType::get(shape, cast<MemoryType>(root.getType()).getElement());
+  return at.emit<WindowOp>(at.getType<WindowType>(tile), root, origin, ValueRange(), ValueRange(),
+                           Value(), axes);
+}
+
+Value sub_window(IrBuilder& at, Value window, ArrayRef<int64_t> offset, ArrayRef<int64_t> shape) {
   Access whole(window);
-  for (auto [root_axis, distance] : llvm::zip_equal(whole.axes, offset)) {
-    if (root_axis < 0 || distance == 0) continue;
-    Value& origin = whole.origin[root_axis];
-    const Value step = arith::ConstantIntOp::create(builder, where, origin.getType(), distance);
-    origin = builder.createOrFold<arith::AddIOp>(where, origin, step);
-  }
-  return WindowOp::create(builder, where,
-                          builder.getType<WindowType>(RankedTensorType::get(shape, whole.element)),
-                          whole.window.getRoot(), whole.origin, whole.window.getBegin(),
-                          whole.window.getEnd(), whole.window.getPeer(), whole.axes);
+  for (auto [axis, distance] : llvm::zip_equal(whole.axes, offset))
+    if (axis >= 0 && distance != 0) whole.origin[axis] = at.add(whole.origin[axis], distance);
+  return at.emit<WindowOp>(at.getType<WindowType>(RankedTensorType::get(shape, whole.element)),
+                           whole.window.getRoot(), whole.origin, whole.window.getBegin(),
+                           whole.window.getEnd(), whole.window.getPeer(), whole.axes);
 }
 
-Value load_window(OpBuilder& builder, Location where, Value window, Attribute layout) {
-  const Type tile = cast<WindowType>(window.getType()).getTile().cloneWithEncoding(layout);
-  return LoadOp::create(builder, where, tile, window, ValueRange(), Value(), Value());
+LoadOp load_window(IrBuilder& at, Value window, Attribute layout) {
+  RankedTensorType tile = cast<WindowType>(window.getType()).getTile();
+  return at.emit<LoadOp>(tile.cloneWithEncoding(layout), window, ValueRange(), Value(), Value());
 }
 
-StoreOp store_window(OpBuilder& builder, Location where, Value window, Value value) {
-  return StoreOp::create(builder, where, window, ValueRange(), Value(), value);
+StoreOp store_window(IrBuilder& at, Value window, Value value) {
+  return at.emit<StoreOp>(window, ValueRange(), Value(), value);
 }
 
 }  // namespace kiln::ir

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "compiler/analysis/integers.h"
+#include "compiler/ir/builder.h"
 
 namespace kiln::ir {
 
@@ -22,6 +23,8 @@ struct Access {
   int root_rank() const { return static_cast<int>(origin.size()); }
   /// The tile's axis that runs along `root_axis`, or -1.
   int axis_along(int root_axis) const;
+  /// How many coordinates on `root_axis` the tile covers.
+  int64_t extent_along(int root_axis) const;
   /// The index tile that is added on `root_axis`, or null.
   Value index_on(int root_axis) const;
   /// The window's, from the fastest.
@@ -46,16 +49,19 @@ struct Access {
   SmallVector<Value> indices;
   ArrayRef<int> index_axes;
   Value mask;
+  Value data;  ///< What a load, store or atomic moves.
   bool per_thread = false;
 };
 
-/// A window on all of a new shared tensor, or on its part at `origin`.
-Value new_shared(OpBuilder& builder, Location where, StringRef name, ArrayRef<int64_t> shape,
-                 Type element);
-/// The part of `window` that has this shape and starts `offset` from its origin.
-Value sub_window(OpBuilder& builder, Location where, Value window, ArrayRef<int64_t> offset,
+Value new_alloc(IrBuilder& at, StringRef name, ArrayRef<int64_t> shape, Type element);
+/// A window on all of a new shared tensor.
+Value new_shared(IrBuilder& at, StringRef name, ArrayRef<int64_t> shape, Type element);
+/// A window with no edges.
+Value new_window(IrBuilder& at, Value root, ValueRange origin, ArrayRef<int> axes,
                  ArrayRef<int64_t> shape);
-Value load_window(OpBuilder& builder, Location where, Value window, Attribute layout = {});
-StoreOp store_window(OpBuilder& builder, Location where, Value window, Value value);
+/// The part of `window` that has this shape and starts `offset` from its origin.
+Value sub_window(IrBuilder& at, Value window, ArrayRef<int64_t> offset, ArrayRef<int64_t> shape);
+LoadOp load_window(IrBuilder& at, Value window, Attribute layout = {});
+StoreOp store_window(IrBuilder& at, Value window, Value value);
 
 }  // namespace kiln::ir

@@ -1,6 +1,22 @@
 #include "compiler/analysis/aliasing.h"
 
+#include "compiler/analysis/data_flow.h"
+#include "compiler/analysis/linear.h"
+
 namespace kiln::ir {
+
+/// Bounds on an integer as it would be if nothing wrapped around, in terms of the host's values.
+struct Interval {
+  bool known = false;
+  Linear low, high;
+
+  bool is_within(int64_t least, int64_t most) const {
+    return known && low.bounds().first >= least && high.bounds().second <= most;
+  }
+  bool operator==(const Interval&) const = default;
+};
+
+static Interval joined(const Interval& a, const Interval& b) { return a == b ? a : Interval{}; }
 
 namespace {
 
@@ -36,42 +52,89 @@ Value undo_slices(Value address, int bytes, const Linearizer& forms,
   return argument;
 }
 
-/// The least or greatest value of `form` anywhere in the launch, in terms of the host's values.
-std::optional<Linear> extreme_of(Linear form, bool greatest, const Linearizer& forms) {
-  const auto is_devices = [](const auto& term) { return !is_host_value(term.first); };
-  for (auto* term = llvm::find_if(form.terms, is_devices); term != form.terms.end();
-       term = llvm::find_if(form.terms, is_devices)) {
-    const auto [value, factor] = *term;
-    const bool upper = greatest == (factor > 0);
-    const IntegerFacts facts = facts_of(value);
-    Linear bound{upper ? facts.high : facts.low};
-    auto loop = dyn_cast<scf::ForOp>(Value(value).getParentBlock()->getParentOp());
-    auto id = value.getDefiningOp<IdOp>();
-    Value end;
-    if (loop && value == loop.getInductionVar()) end = loop.getUpperBound();
-    if (id && id.getId() >= Id::block_x && id.getId() <= Id::block_z)
-      end = id->getParentOfType<LaunchOp>()
-                .getGrid()[static_cast<int>(id.getId()) - static_cast<int>(Id::block_x)];
-    if (upper && end && is_host_value(end) && host_facts_of(end).fits(end.getType())) {
-      const Linear limit = forms.of(end);
-      if (const auto [low, high] = limit.bounds(); low >= INT32_MIN && high <= INT32_MAX)
-        bound = limit - Linear{1};
-    }
-    if (!llvm::isInt<32>(bound.constant) || !llvm::isInt<24>(factor)) return std::nullopt;
-    form.terms.erase(value);
-    form.add(bound, factor);
-  }
-  return form;
+Interval between(const Linear& low, const Linear& high) {
+  return {low.is_modest() && high.is_modest(), low, high};
 }
 
-}  // namespace
+class Intervals {
+ public:
+  explicit Intervals(ProgramOp program)
+      : forms(program), solved_(program, std::bind_front(&Intervals::derive, this)) {}
 
-Footprint::Footprint(const Access& access, const Linearizer& forms) {
+  Interval of(Value value) const { return completed(value, solved_.of(value)); }
+
+  Linearizer forms;
+
+ private:
+  /// The host's values stand for themselves. Others have at least numbers for bounds.
+  Interval completed(Value value, const Interval& found) const {
+    if (is_host_value(value)) return between(forms.of(value), forms.of(value));
+    if (found.known) return found;
+    const IntegerFacts facts = facts_of(value);
+    return between({facts.low}, {facts.high});
+  }
+
+  Interval derive(Value value, DataFlow<Interval>::Lookup lookup) const {
+    Operation* op = owner_of(value);
+    if (!value.getType().isInteger() || bytes_of(value.getType()) < 4 ||
+        isa<ProgramOp>(op->getParentOp()))
+      return {};
+    const auto operand = [&](int i) {
+      return completed(op->getOperand(i), lookup(op->getOperand(i)));
+    };
+    const auto counter = [](const Interval& begin, const Interval& end) {
+      return begin.is_within(INT32_MIN, INT32_MAX) && end.is_within(INT32_MIN, INT32_MAX)
+                 ? between(begin.low, end.high - Linear{1})
+                 : Interval{};
+    };
+    if (scf::getForInductionVarOwner(value)) return counter(operand(0), operand(1));
+    if (auto id = dyn_cast<IdOp>(op);
+        id && id.getId() >= Id::block_x && id.getId() <= Id::block_z) {
+      const int axis = static_cast<int>(id.getId()) - static_cast<int>(Id::block_x);
+      return counter(between({}, {}),
+                     completed(op->getParentOfType<LaunchOp>().getGrid()[axis], {}));
+    }
+    const std::optional<int64_t> by = constant_factor(op);
+    if (!by && !isa<AssumeOp, arith::ExtSIOp, arith::AddIOp, arith::SubIOp>(op)) return {};
+    Interval a = operand(0);
+    if (op->getNumOperands() == 1)
+      return bytes_of(op->getOperand(0).getType()) >= 4 && a.is_within(INT32_MIN, INT32_MAX)
+                 ? a
+                 : Interval{};
+    const Interval b = operand(1);
+    if (!a.known || !b.known) return {};
+    if (isa<arith::AddIOp>(op)) return between(a.low.add(b.low), a.high.add(b.high));
+    if (isa<arith::SubIOp>(op)) return between(a.low - b.high, a.high - b.low);
+    if (*by < 0) std::swap(a.low, a.high);
+    return between(Linear().add(a.low, *by), Linear().add(a.high, *by));
+  }
+
+  DataFlow<Interval> solved_;
+};
+
+/// The part of an argument that a window can reach.
+class Footprint {
+ public:
+  Footprint(const Access& access, const Intervals& ranges);
+
+  bool is_apart_from(const Footprint& other) const;
+
+ private:
+  struct Axis {
+    Value stride;
+    SmallVector<Linear, 2> begins, ends;  ///< Each is a bound by itself.
+  };
+
+  Value argument_;  // Its address; null if nothing is known.
+  std::vector<Axis> axes_;
+};
+
+Footprint::Footprint(const Access& access, const Intervals& ranges) {
   GlobalOp tensor = access.global;
   WindowOp window = access.window;
   if (window.getEnd().empty() || !is_host_value(tensor.getAddress())) return;
   DenseMap<Value, Linear> shifts;
-  const Value argument = undo_slices(tensor.getAddress(), access.bytes, forms, shifts);
+  const Value argument = undo_slices(tensor.getAddress(), access.bytes, ranges.forms, shifts);
   for (auto [axis, stride] : llvm::enumerate(tensor.getStrides())) {
     // Other strides come from reshaping or broadcasting, where two places may be one element.
     const bool is_unit = constant_of(stride) == 1;
@@ -82,25 +145,20 @@ Footprint::Footprint(const Access& access, const Linearizer& forms) {
     Axis& own = axes_.emplace_back(Axis{key});
     const Linear shift = shifts.lookup(key);
     shifts.erase(key);
-    const auto add = [&](Value value, int64_t past, bool is_end) {
-      Linear form = forms.of(value);
-      // A coordinate that wraps to a negative number is outside the tensor, and so does no harm.
-      const auto [low, high] = form.bounds();
-      if (low < INT32_MIN || high + past > (past > 0 ? UINT32_MAX : INT32_MAX)) return;
-      if (std::optional<Linear> bound = extreme_of(form.add({is_end ? past : 0}), is_end, forms))
-        (is_end ? own.ends : own.begins).push_back(bound->add(shift));
-    };
     own.begins.push_back(shift);
-    if (is_host_value(tensor.getExtents()[axis])) add(tensor.getExtents()[axis], 0, true);
-    if (access.index_on(axis)) continue;
-    const int along = access.axis_along(axis);
-    for (const bool is_end : {false, true})
-      add(access.origin[axis], along < 0 ? 1 : access.shape[along], is_end);
+    const Value extent = tensor.getExtents()[axis];
+    if (Interval size = ranges.of(extent);
+        is_host_value(extent) && size.is_within(INT32_MIN, INT32_MAX))
+      own.ends.push_back(size.high.add(shift));
+    // A coordinate that wraps to a negative number is outside the tensor, and so does no harm.
+    Interval origin = ranges.of(access.origin[axis]);
+    const int64_t past = access.extent_along(axis);
+    if (access.index_on(axis) || !origin.is_within(INT32_MIN, UINT32_MAX - past)) continue;
+    own.begins.push_back(origin.low.add(shift));
+    own.ends.push_back(origin.high.add(shift).add({past}));
   }
   // A shift along an axis that the view has dropped would be mistaken for one along another.
-  if (llvm::all_of(shifts, [](const auto& left) {
-        return left.second.terms.empty() && left.second.constant == 0;
-      }))
+  if (llvm::all_of(shifts, [](const auto& left) { return left.second == Linear(); }))
     argument_ = argument;
 }
 
@@ -118,6 +176,21 @@ bool Footprint::is_apart_from(const Footprint& other) const {
     const auto& [a, b] = pair;
     return precedes(a, b) || precedes(b, a);
   });
+}
+
+}  // namespace
+
+llvm::IntEqClasses part_by_range(LaunchOp launch, ArrayRef<Access> accesses) {
+  const Intervals ranges(launch->getParentOfType<ProgramOp>());
+  llvm::IntEqClasses parts(accesses.size());
+  std::vector<Footprint> footprints;
+  for (auto [i, access] : llvm::enumerate(accesses)) {
+    footprints.emplace_back(access, ranges);
+    for (size_t j = 0; j < i; ++j)
+      if (!footprints[i].is_apart_from(footprints[j])) parts.join(i, j);
+  }
+  parts.compress();
+  return parts;
 }
 
 }  // namespace kiln::ir

@@ -22,16 +22,10 @@ SmallVector<OpOperand*> predecessors_of(Value value) {
 }
 
 SmallVector<Value> conditions_of(Operation* op) {
-  SmallVector<Value> conditions;
-  if (!isa<RegionBranchOpInterface>(op)) return conditions;
-  const auto add_unpassed = [&](Operation* point) {
-    for (OpOperand& operand : point->getOpOperands())
-      if (successors_of(operand).empty()) conditions.push_back(operand.get());
-  };
-  add_unpassed(op);
-  for (Region& region : op->getRegions())
-    if (!region.empty()) add_unpassed(region.front().getTerminator());
-  return conditions;
+  if (auto loop = dyn_cast<scf::ForOp>(op))
+    return op->getOperands().take_front(loop.getNumControlOperands());
+  if (auto loop = dyn_cast<scf::WhileOp>(op)) return {loop.getConditionOp().getCondition()};
+  return isa<scf::IfOp>(op) ? op->getOperands() : SmallVector<Value>();
 }
 
 }  // namespace kiln::ir

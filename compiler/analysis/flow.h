@@ -2,7 +2,7 @@
 
 #include "compiler/ir/facts.h"
 
-// How values and control move through loops and branches. All of it comes from MLIR's
+// How values and control move through loops and branches. It comes from MLIR's
 // `RegionBranchOpInterface`, so that no pass needs a case for each kind of loop.
 namespace kiln::ir {
 

@@ -1,8 +1,7 @@
 #include "compiler/analysis/integers.h"
 
+#include "compiler/analysis/data_flow.h"
 #include "llvm/ADT/TypeSwitch.h"
-#include "mlir/Analysis/DataFlow/SparseAnalysis.h"
-#include "mlir/Analysis/DataFlow/Utils.h"
 
 namespace kiln::ir {
 
@@ -128,44 +127,32 @@ Facts transfer(Operation* op, const Facts& a, const Facts& b, const Facts& c) {
       .Default([](Operation*) { return Facts{}; });
 }
 
-/// Of an operation's only result, given those of its operands.
-Facts derive(Operation* op, function_ref<Facts(unsigned)> operand_facts) {
-  const Type type = op->getResult(0).getType();
-  if (const std::optional<int64_t> number = constant_of(op->getResult(0))) return exactly(*number);
+/// Of a value, given those of the values that it is made from.
+Facts derive(Value value, function_ref<Facts(Value)> of) {
+  if (scf::ForOp loop = scf::getForInductionVarOwner(value))
+    return of_counter(value, of(loop.getLowerBound()), of(loop.getUpperBound()),
+                      of(loop.getStep()));
+  Operation* op = value.getDefiningOp();
+  const Type type = value.getType();
+  if (!op || op->getNumResults() != 1 || op->getNumRegions() > 0 || !type.isInteger()) return {};
+  if (const std::optional<int64_t> number = constant_of(value)) return exactly(*number);
   if (type.isInteger(1)) return Facts{}.in(type);
   const bool on_host = isa_and_nonnull<ProgramOp>(op->getParentOp());
   std::array<Facts, 3> x;
   if (isa<arith::ArithDialect>(op->getDialect()) || isa<AssumeOp, WrapOp>(op))
     for (auto [index, operand] : llvm::enumerate(op->getOperands()))
       if (operand.getType().isInteger())
-        x[index] = on_host ? operand_facts(index) : operand_facts(index).in(operand.getType());
+        x[index] = on_host ? of(operand) : of(operand).in(operand.getType());
   const Facts exact = transfer(op, x[0], x[1], x[2]);
   auto overflow = dyn_cast<arith::ArithIntegerOverflowFlagsInterface>(op);
   const bool wraps = !on_host || isa<WrapOp>(op) || (overflow && !overflow.hasNoSignedWrap());
   return wraps ? exact.in(type) : exact;
 }
 
-bool is_derived(Operation* op) {
-  return op && op->getNumResults() == 1 && op->getNumRegions() == 0 &&
-         op->getResult(0).getType().isInteger();
-}
-
-scf::ForOp loop_counting(Value value) {
-  auto loop = dyn_cast_or_null<scf::ForOp>(value.getParentBlock()->getParentOp());
-  return loop && loop.getInductionVar() == value ? loop : nullptr;
-}
-
 Facts search(Value value, int depth, llvm::SmallDenseMap<Value, Facts, 16>& found) {
   if (const auto known = found.find(value); known != found.end()) return known->second;
   if (depth == 0) return {};
-  const auto of = [&](Value operand) { return search(operand, depth - 1, found); };
-  Operation* op = value.getDefiningOp();
-  Facts facts;
-  if (is_derived(op))
-    facts = derive(op, [&](unsigned index) { return of(op->getOperand(index)); });
-  else if (scf::ForOp loop = loop_counting(value))
-    facts =
-        of_counter(value, of(loop.getLowerBound()), of(loop.getUpperBound()), of(loop.getStep()));
+  const Facts facts = derive(value, [&](Value input) { return search(input, depth - 1, found); });
   return found[value] = facts;
 }
 
@@ -180,61 +167,15 @@ bool divides_within(int64_t divisor, Value value, int depth) {
          llvm::all_of(op->getOperands(), divides);
 }
 
-/// Empty until the solver has reached the value.
-struct State : std::optional<Facts> {
-  /// A range that grows jumps to 0 or to no bound at all, so that loops need few rounds.
-  static State join(const State& old, const State& more) {
-    if (!old || !more) return old ? old : more;
-    Facts both = either(*old, *more);
-    if (both.low < old->low) both.low = both.low >= 0 ? 0 : INT64_MIN;
-    if (both.high > old->high) both.high = INT64_MAX;
-    return {both};
-  }
-  bool operator==(const State& other) const {
-    return has_value() == other.has_value() && (!*this || **this == *other);
-  }
-  void print(raw_ostream& out) const { out << value_or(Facts{}).multiple; }
-};
-using Lattice = dataflow::Lattice<State>;
-
-class Analysis : public dataflow::SparseForwardDataFlowAnalysis<Lattice> {
- public:
-  MLIR_DEFINE_EXPLICIT_INTERNAL_INLINE_TYPE_ID(Analysis)
-  using SparseForwardDataFlowAnalysis::SparseForwardDataFlowAnalysis;
-
-  LogicalResult visitOperation(Operation* op, ArrayRef<const Lattice*> operands,
-                               ArrayRef<Lattice*> results) override {
-    if (!is_derived(op))
-      setAllToEntryStates(results);
-    else if (llvm::all_of(operands, [](const Lattice* x) { return x->getValue().has_value(); }))
-      learn(results[0], derive(op, [&](unsigned index) { return *operands[index]->getValue(); }));
-    return success();
-  }
-
-  void visitNonControlFlowArguments(Operation* op, const RegionSuccessor& successor,
-                                    ArrayRef<Lattice*> arguments, unsigned first) override {
-    auto loop = dyn_cast<scf::ForOp>(op);
-    if (!loop || successor.isParent())
-      return SparseForwardDataFlowAnalysis::visitNonControlFlowArguments(op, successor, arguments,
-                                                                         first);
-    const auto of = [&](Value bound) {
-      return getLatticeElementFor(getProgramPointBefore(loop.getBody()), bound)->getValue();
-    };
-    const State begin = of(loop.getLowerBound()), end = of(loop.getUpperBound()),
-                step = of(loop.getStep());
-    if (begin && end && step)
-      learn(getLatticeElement(loop.getInductionVar()),
-            of_counter(loop.getInductionVar(), *begin, *end, *step));
-  }
-
- private:
-  void setToEntryState(Lattice* lattice) override { learn(lattice, {}); }
-  void learn(Lattice* lattice, const Facts& facts) {
-    propagateIfChanged(lattice, lattice->join(State{facts}));
-  }
-};
-
 }  // namespace
+
+/// A range that grows jumps to 0 or to no bound at all, so that loops need few rounds.
+static Facts joined(const Facts& old, const Facts& more) {
+  Facts both = either(old, more);
+  if (both.low < old.low) both.low = both.low >= 0 ? 0 : INT64_MIN;
+  if (both.high > old.high) both.high = INT64_MAX;
+  return both;
+}
 
 bool IntegerFacts::fits(Type type) const {
   const unsigned bits = type.getIntOrFloatBitWidth();
@@ -255,14 +196,8 @@ IntegerFacts host_facts_of(Value value) {
 bool is_multiple_of(Value value, int64_t divisor) { return divides_within(divisor, value, 8); }
 
 SmallVector<IntegerFacts> solve_integers(ProgramOp program, ArrayRef<Value> values) {
-  DataFlowSolver solver(DataFlowConfig().setInterprocedural(false));
-  dataflow::loadBaselineAnalyses(solver);
-  solver.load<Analysis>();
-  const bool solved = succeeded(solver.initializeAndRun(program));
-  return llvm::map_to_vector(values, [&](Value value) {
-    const Lattice* lattice = solved ? solver.lookupState<Lattice>(value) : nullptr;
-    return (lattice ? lattice->getValue().value_or(Facts{}) : Facts{}).in(value.getType());
-  });
+  const DataFlow<Facts> solved(program, derive);
+  return llvm::map_to_vector(values, [&](Value x) { return solved.of(x).in(x.getType()); });
 }
 
 }  // namespace kiln::ir

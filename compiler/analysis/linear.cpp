@@ -7,11 +7,6 @@ namespace {
 /// Keeps every factor far from overflow, however the operations nest.
 constexpr int64_t greatest_factor = int64_t{1} << 31;
 
-bool is_modest(const Linear& form) {
-  const auto is_small = [](int64_t n) { return n >= -greatest_factor && n <= greatest_factor; };
-  return is_small(form.constant) && llvm::all_of(llvm::make_second_range(form.terms), is_small);
-}
-
 /// Whether widening `value` gives its form's exact sum.
 bool never_wraps(Value value, const Linear& form) {
   const auto [low, high] = form.bounds();
@@ -21,11 +16,24 @@ bool never_wraps(Value value, const Linear& form) {
 
 }  // namespace
 
+std::optional<int64_t> constant_factor(Operation* op) {
+  if (!isa<arith::MulIOp, arith::ShLIOp>(op)) return std::nullopt;
+  const std::optional<int64_t> by = constant_of(op->getOperand(1));
+  if (!by || !llvm::isInt<32>(*by)) return std::nullopt;
+  if (isa<arith::MulIOp>(op)) return by;
+  return *by >= 0 && *by < 31 ? std::optional(int64_t{1} << *by) : std::nullopt;
+}
+
 Linear& Linear::add(const Linear& other, int64_t factor) {
   constant += other.constant * factor;
   for (auto [value, own] : other.terms)
     if ((terms[value] += own * factor) == 0) terms.erase(value);
   return *this;
+}
+
+bool Linear::is_modest() const {
+  const auto is_small = [](int64_t n) { return n >= -greatest_factor && n <= greatest_factor; };
+  return is_small(constant) && llvm::all_of(llvm::make_second_range(terms), is_small);
 }
 
 std::pair<__int128, __int128> Linear::bounds() const {
@@ -60,10 +68,9 @@ Linear Linearizer::of(Value value, int depth) const {
   whole.terms[equal_.contains(value) ? equal_.getLeaderValue(value) : value] = 1;
   Linear form{constant_of(value).value_or(0)};
   Operation* op = value.getDefiningOp();
-  if (constant_of(value)) return is_modest(form) ? form : whole;
+  if (constant_of(value)) return form.is_modest() ? form : whole;
   if (!op || depth == 0) return whole;
   const auto operand = [&](int index) { return of(op->getOperand(index), depth - 1); };
-  const int64_t by = op->getNumOperands() == 2 ? constant_of(op->getOperand(1)).value_or(-1) : -1;
   if (isa<AssumeOp>(op)) return of(op->getOperand(0), depth);
   if (isa<arith::ExtSIOp>(op)) {
     form = operand(0);
@@ -71,13 +78,11 @@ Linear Linearizer::of(Value value, int depth) const {
   }
   if (isa<arith::AddIOp, arith::SubIOp>(op))
     form = operand(0).add(operand(1), isa<arith::AddIOp>(op) ? 1 : -1);
-  else if (isa<arith::MulIOp>(op) && by >= 0 && by < greatest_factor)
-    form.add(operand(0), by);
-  else if (isa<arith::ShLIOp>(op) && by >= 0 && by < 31)
-    form.add(operand(0), int64_t{1} << by);
+  else if (const std::optional<int64_t> by = constant_factor(op))
+    form.add(operand(0), *by);
   else
     return whole;
-  return is_modest(form) ? form : whole;
+  return form.is_modest() ? form : whole;
 }
 
 }  // namespace kiln::ir

@@ -15,9 +15,17 @@ struct Linear {
   /// Adds `other` times `factor`.
   Linear& add(const Linear& other, int64_t factor = 1);
   Linear operator-(const Linear& other) const { return Linear(*this).add(other, -1); }
+  bool operator==(const Linear& other) const {
+    return constant == other.constant && (*this - other).terms.empty();
+  }
+  /// Whether its numbers are far from overflow, so that one more sum or product is safe.
+  bool is_modest() const;
   /// The least and the greatest value that the terms' own ranges allow.
   std::pair<__int128, __int128> bounds() const;
 };
+
+/// What `op` multiplies its first operand by, if that is all it does and the number is modest.
+std::optional<int64_t> constant_factor(Operation* op);
 
 class Linearizer {
  public:

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "compiler/ir/facts.h"
+#include "mlir/Analysis/Liveness.h"
 
 // How long values and buffers live.
 namespace kiln::ir {
@@ -22,7 +23,11 @@ class ProgramOrder {
   DenseMap<Operation*, std::pair<int, int>> spans_;
 };
 
-/// Whether `value` exists before `point` and is used after it.
-bool outlives(Value value, Operation* point);
+/// Whether `value` exists before `point`, and is used after it or inside it.
+bool outlives(const Liveness& liveness, Value value, Operation* point);
+
+/// The most words of tiles that a launch's threads hold at once, all together. It leaves out tiles
+/// that are cheap to make again, and those that products can read from memory.
+int64_t most_live_words(LaunchOp launch);
 
 }  // namespace kiln::ir

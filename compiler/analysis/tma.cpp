@@ -80,7 +80,7 @@ TmaFit::TmaFit(const Access& access, bool stores) {
   for (auto [axis, end] : llvm::enumerate(window.getEnd())) {
     const Value origin = access.origin[axis], begin = window.getBegin()[axis];
     const int along = access.axis_along(axis);
-    const bool is_rows = along >= 0 && along != inner && access.shape[along] > 1;
+    const bool is_rows = along != inner && access.extent_along(axis) > 1;
     const bool ends_early = end != GlobalOp(access.global).getExtents()[axis];
     // A map with two more axes can cut a tile's rows off at any end, but not at a beginning too.
     const bool cuts_rows = is_rows && access.root_rank() <= 3 && access.indices.empty();

@@ -1,7 +1,6 @@
 #include "compiler/analysis/uniformity.h"
 
 #include "compiler/analysis/access.h"
-#include "compiler/analysis/flow.h"
 
 namespace kiln::ir {
 
@@ -24,26 +23,27 @@ bool names_cluster(Operation* op, int64_t cluster) {
   return by && isa<arith::DivSIOp, arith::DivUIOp>(op) && *by % cluster == 0;
 }
 
-}  // namespace
+using Lookup = DataFlow<Varies>::Lookup;
 
-Uniformity::Uniformity(LaunchOp launch) : launch_(launch) {
-  while (std::exchange(changed_, false))
-    launch.getBody()->walk<WalkOrder::PreOrder>([&](Operation* op) { visit(op); });
-}
-
-Varies Uniformity::of(ValueRange values) const {
+Varies most_of(ValueRange values, Lookup of) {
   Varies most = Varies::by_cluster;
-  for (const Value value : values) most = std::max(most, values_.lookup(value));
+  for (const Value value : values) most = std::max(most, of(value));
   return most;
 }
 
-void Uniformity::raise(Varies& known, Varies found) {
-  changed_ |= found > known;
-  known = std::max(known, found);
+Varies reaching(Operation* op, Lookup of) {
+  Varies most = Varies::by_cluster;
+  while ((op = op->getParentOp())) most = std::max(most, most_of(conditions_of(op), of));
+  return most;
 }
 
-Varies Uniformity::of_results(Operation* op) const {
-  const Varies operands = of(op->getOperands());
+Varies derive(Value value, Lookup of) {
+  if (scf::ForOp loop = scf::getForInductionVarOwner(value))
+    return most_of({loop.getLowerBound(), loop.getStep()}, of);
+  Operation* op = value.getDefiningOp();
+  auto launch = op ? op->getParentOfType<LaunchOp>() : nullptr;
+  if (!launch || names_cluster(op, launch.getCluster())) return Varies::by_cluster;
+  if (isa<RegionBranchOpInterface>(op)) return most_of(conditions_of(op), of);
   if (auto id = dyn_cast<IdOp>(op))
     return id.getId() <= Id::warp && !id.getUniform()               ? Varies::by_thread
            : id.getId() == Id::block_y || id.getId() == Id::block_z ? Varies::by_cluster
@@ -51,29 +51,25 @@ Varies Uniformity::of_results(Operation* op) const {
   if (isa<AssembleOp>(op)) return Varies::by_block;
   if (isa<FragmentOp>(op) || (isa<PtxOp>(op) && !cast<PtxOp>(op).getUniform()))
     return Varies::by_thread;
-  if (names_cluster(op, LaunchOp(launch_).getCluster())) return Varies::by_cluster;
+  const Varies operands = most_of(op->getOperands(), of);
   if (isMemoryEffectFree(op) && op->getNumRegions() == 0) return operands;
   // Under a condition that differs, each thread makes an access of its own.
-  if (isa<LoadOp, AtomicOp>(op) && of_reaching(op) == Varies::by_thread) return Varies::by_thread;
+  if (isa<LoadOp, AtomicOp>(op) && reaching(op, of) == Varies::by_thread) return Varies::by_thread;
   GlobalOp tensor = isa<LoadOp>(op) ? Access::of(op)->global : nullptr;
   return tensor && tensor.getConstant() ? operands : std::max(operands, Varies::by_block);
 }
 
-void Uniformity::visit(Operation* op) {
-  for (OpOperand& operand : op->getOpOperands())
-    for (const Value successor : successors_of(operand)) {
-      const Varies passed = of(operand.get());
-      raise(values_[successor], passed);
-    }
-  const Varies control = of(conditions_of(op)), reached = of_reaching(op);
-  if (op->getNumRegions() > 0) raise(regions_[op], std::max(control, reached));
-  if (auto loop = dyn_cast<scf::ForOp>(op)) {
-    const Varies counter = of({loop.getLowerBound(), loop.getStep()});
-    raise(values_[loop.getInductionVar()], counter);
-  }
-  if (op->getNumResults() == 0) return;
-  const Varies results = isa<RegionBranchOpInterface>(op) ? control : of_results(op);
-  for (const Value result : op->getResults()) raise(values_[result], results);
+}  // namespace
+
+Uniformity::Uniformity(LaunchOp launch)
+    : values_(launch->getParentOfType<ProgramOp>(), derive, true) {}
+
+Varies Uniformity::of(ValueRange values) const {
+  return most_of(values, [&](Value value) { return values_.of(value); });
+}
+
+Varies Uniformity::of_reaching(Operation* op) const {
+  return reaching(op, [&](Value value) { return values_.of(value); });
 }
 
 }  // namespace kiln::ir

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "compiler/ir/facts.h"
+#include "compiler/analysis/data_flow.h"
 
 namespace kiln::ir {
 
@@ -11,23 +11,18 @@ enum class Varies : uint8_t {
   by_thread,   ///< As with `thread()`.
 };
 
+inline Varies joined(Varies a, Varies b) { return std::max(a, b); }
+
 class Uniformity {
  public:
   explicit Uniformity(LaunchOp launch);
 
   Varies of(ValueRange values) const;
   /// Of how often `op` is reached.
-  Varies of_reaching(Operation* op) const { return regions_.lookup(op->getParentOp()); }
+  Varies of_reaching(Operation* op) const;
 
  private:
-  void visit(Operation* op);
-  Varies of_results(Operation* op) const;
-  void raise(Varies& known, Varies found);
-
-  LaunchOp launch_;
-  DenseMap<Value, Varies> values_;
-  DenseMap<Operation*, Varies> regions_;
-  bool changed_ = true;
+  DataFlow<Varies> values_;
 };
 
 }  // namespace kiln::ir

@@ -81,6 +81,18 @@ int64_t shared_bytes_so_far(LaunchOp launch) {
   return bytes;
 }
 
+bool comes_from_memory(Value operand) {
+  while (auto permute = operand.getDefiningOp<PermuteOp>()) operand = permute.getSource();
+  return !is_tile(operand) || operand.getDefiningOp<LoadOp>();
+}
+
+std::optional<Queue> queue_of(Operation* op) {
+  if (auto product = dyn_cast<MmaOp>(op); product && product.getAsync()) return Queue::mma;
+  auto copy = dyn_cast<CopyOp>(op);
+  if (!copy || copy.getBarriers()) return std::nullopt;
+  return copy.getEngine() == Engine::tma ? Queue::bulk : Queue::cp_async;
+}
+
 ThreadsAttr cp_async_layout(CopyOp copy) {
   const Access global(copy.getSource());
   const int inner = global.contiguous_axis();

@@ -27,6 +27,10 @@ std::optional<int> fixed_inner_axis(AllocOp alloc);
 /// The bytes that the launch's shared tensors take so far, before any are overlaid.
 int64_t shared_bytes_so_far(LaunchOp launch);
 
+/// Whether a product's operand is a window, or a load that it could read in place of the tile.
+bool comes_from_memory(Value operand);
+/// The queue whose groups count an asynchronous product or copy; none if a barrier does.
+std::optional<Queue> queue_of(Operation* op);
 /// Which thread copies which 16 bytes, by `cp.async`.
 ThreadsAttr cp_async_layout(CopyOp copy);
 

@@ -3,6 +3,7 @@
 
 include "types.td"
 include "mlir/IR/OpAsmInterface.td"
+include "mlir/Interfaces/InferTypeOpInterface.td"
 include "mlir/Interfaces/SideEffectInterfaces.td"
 
 class Kiln_Op<string word, list<Trait> traits = []> : Op<Kiln_Dialect, word, traits>;
@@ -184,26 +185,39 @@ def CheckOp : Kiln_Op<"check"> {
 
 //===--- Tiles ---===//
 
-class UnaryTileOp<string word, dag extra = (ins), Type from = Tile, Type to = Tile>
-    : Kiln_Op<word, [Pure]> {
+// Each keeps the element type. One with no `rule` for its shapes has a verifier.
+class UnaryTileOp<string word, list<Trait> rule = [], dag extra = (ins), Type from = Tile,
+                  Type to = Tile>
+    : Kiln_Op<word, [Pure, AllElementTypesMatch<["source", "result"]>] # rule> {
   let arguments = !con((ins from:$source), extra);
   let results = (outs to:$result);
   let assemblyFormat = "$source attr-dict `:` type($source) `to` type($result)";
-  let hasVerifier = 1;
+  let hasVerifier = !empty(rule);
 }
+defvar SameShape = AllShapesMatch<["source", "result"]>;
+defvar OneElement = AllMatch<[ElementCount<"source">.result, "1"], "the tile has one element">;
 
-def SplatOp : UnaryTileOp<"splat", (ins), Number> { let summary = "A scalar in every element"; }
-def ItemOp : UnaryTileOp<"item", (ins), Tile, Number> { let summary = "A tile's only element"; }
+def SplatOp : UnaryTileOp<"splat", [], (ins), Number> {
+  let summary = "A scalar in every element";
+  let hasVerifier = 0;
+}
+def ItemOp : UnaryTileOp<"item", [OneElement], (ins), Tile, Number> {
+  let summary = "A tile's only element";
+}
 def BroadcastOp : UnaryTileOp<"broadcast"> { let summary = "Stretches axes of extent 1"; }
-def ReshapeOp : UnaryTileOp<"reshape"> { let summary = "The same elements in row-major order"; }
-def ConvertOp : UnaryTileOp<"convert"> { let summary = "The same tile, held by other threads"; }
-def PermuteOp : UnaryTileOp<"permute", (ins DenseI32ArrayAttr:$order)> {
+def ReshapeOp : UnaryTileOp<"reshape", [AllElementCountsMatch<["source", "result"]>]> {
+  let summary = "The same elements in row-major order";
+}
+def ConvertOp : UnaryTileOp<"convert", [SameShape]> {
+  let summary = "The same tile, held by other threads";
+}
+def PermuteOp : UnaryTileOp<"permute", [], (ins DenseI32ArrayAttr:$order)> {
   let summary = "Axis i of the result is axis `order[i]` of the source";
 }
-def ExtractOp : UnaryTileOp<"extract", (ins I32Attr:$axis, I64Attr:$begin)> {
+def ExtractOp : UnaryTileOp<"extract", [], (ins I32Attr:$axis, I64Attr:$begin)> {
   let summary = "Part of one axis";
 }
-def ArrangeOp : UnaryTileOp<"arrange", (ins ThreadsAttr:$layout)> {
+def ArrangeOp : UnaryTileOp<"arrange", [SameShape], (ins ThreadsAttr:$layout)> {
   let summary = "The same tile, in the author's layout";
 }
 
@@ -484,9 +498,6 @@ def AcquireOp : Kiln_Op<"acquire"> {
   let arguments = (ins BarriersType:$pipeline, SideAttr:$side, UnitAttr:$ahead);
   let results = (outs I32:$slot, I32:$parity);
   let assemblyFormat = "$side $pipeline attr-dict";
-  let builders = [OpBuilder<(ins "mlir::Value":$pipeline, "Side":$side), [{
-    build($_builder, $_state, $_builder.getI32Type(), $_builder.getI32Type(), pipeline, side);
-  }]>];
 }
 
 def SkipOp : Kiln_Op<"skip"> {
@@ -520,6 +531,22 @@ def FenceOp : Kiln_Op<"fence"> {
   let summary = "Orders earlier accesses to shared memory, or to all, before the async proxy's";
   let arguments = (ins UnitAttr:$global);
   let assemblyFormat = "attr-dict";
+}
+
+def TryCancelOp : Kiln_Op<"try_cancel"> {
+  let summary = "Asks, in each block of the cluster, for the work of one that has not started";
+  let description = [{
+    The answer is 16 bytes at the shared address `answer`. It counts as one arrival on the barrier.
+  }];
+  let arguments = (ins I32:$answer, BarriersType:$barriers);
+  let assemblyFormat = "$answer `on` $barriers attr-dict";
+}
+
+def CancelledOp : Kiln_Op<"cancelled"> {
+  let summary = "The first block of the cluster that such an answer names, or -1 for none";
+  let arguments = (ins I32:$answer);
+  let results = (outs I32:$first);
+  let assemblyFormat = "$answer attr-dict";
 }
 
 //===--- Tensor memory; see tensor_memory.h ---===//

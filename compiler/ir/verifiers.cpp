@@ -23,13 +23,6 @@ bool differs_on(ArrayRef<int64_t> shape, ArrayRef<int64_t> base, size_t axis, in
 }
 
 template <class Op>
-LogicalResult verify_unary(Op op, bool shapes_agree, const char* message) {
-  if (getElementTypeOrSelf(op.getSource()) != getElementTypeOrSelf(op.getResult()))
-    return op.emitOpError("cannot change the element type");
-  return expect(op, shapes_agree, message);
-}
-
-template <class Op>
 LogicalResult verify_combining(Op op, bool keeps_axis) {
   const size_t count = op.getSources().size();
   if (count == 0 || op.getIdentities().size() != count || op.getOutputs().size() != count ||
@@ -66,30 +59,9 @@ LogicalResult LaunchOp::verify() {
   return expect(*this, getWarps() <= 32, "has more than 32 warps");
 }
 
-LogicalResult SplatOp::verify() { return verify_unary(*this, true, ""); }
-
-LogicalResult ItemOp::verify() {
-  return verify_unary(*this, product(shape_of(getSource())) == 1, "needs a tile of one element");
-}
-
 LogicalResult BroadcastOp::verify() {
-  return verify_unary(*this, broadcasts(shape_of(getSource()), shape_of(getResult())),
-                      "can only stretch axes of extent 1");
-}
-
-LogicalResult ReshapeOp::verify() {
-  return verify_unary(*this, product(shape_of(getSource())) == product(shape_of(getResult())),
-                      "cannot change the number of elements");
-}
-
-LogicalResult ConvertOp::verify() {
-  return verify_unary(*this, shape_of(getSource()) == shape_of(getResult()),
-                      "cannot change the shape");
-}
-
-LogicalResult ArrangeOp::verify() {
-  return verify_unary(*this, shape_of(getSource()) == shape_of(getResult()),
-                      "cannot change the shape");
+  return expect(*this, broadcasts(shape_of(getSource()), shape_of(getResult())),
+                "can only stretch axes of extent 1");
 }
 
 LogicalResult PermuteOp::verify() {
@@ -98,16 +70,16 @@ LogicalResult PermuteOp::verify() {
   if (!std::is_permutation(getOrder().begin(), getOrder().end(), axes.begin(), axes.end()))
     return emitOpError("needs each axis once");
   const Point expected = llvm::map_to_vector<4>(getOrder(), [&](int a) { return source[a]; });
-  return verify_unary(*this, ArrayRef(expected) == shape_of(getResult()), "has the wrong shape");
+  return expect(*this, ArrayRef(expected) == shape_of(getResult()), "has the wrong shape");
 }
 
 LogicalResult ExtractOp::verify() {
   const ArrayRef<int64_t> source = shape_of(getSource()), result = shape_of(getResult());
-  return verify_unary(*this,
-                      getAxis() < result.size() &&
-                          differs_on(result, source, getAxis(), result[getAxis()]) &&
-                          static_cast<int64_t>(getBegin()) + result[getAxis()] <= source[getAxis()],
-                      "reaches outside its source");
+  return expect(*this,
+                getAxis() < result.size() &&
+                    differs_on(result, source, getAxis(), result[getAxis()]) &&
+                    static_cast<int64_t>(getBegin()) + result[getAxis()] <= source[getAxis()],
+                "reaches outside its source");
 }
 
 LogicalResult IotaOp::verify() {

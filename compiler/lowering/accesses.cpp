@@ -91,8 +91,7 @@ class Transfer {
     for (int64_t& coordinate : last) --coordinate;
     const Value interior = at_.both(whole.inside(Point(access_.rank(), 0)), whole.inside(last));
     const Registers before = values_, none = stores_ ? Registers() : packed_runs(axis, run);
-    auto branch =
-        scf::IfOp::create(at_, at_.where, ValueRange(none).getTypes(), interior, true, true);
+    auto branch = at_.emit<scf::IfOp>(ValueRange(none).getTypes(), interior, true, true);
     for (Block* block : {branch.thenBlock(), branch.elseBlock()}) {
       const OpBuilder::InsertionGuard guard(at_);
       at_.setInsertionPointToStart(block);
@@ -105,7 +104,7 @@ class Transfer {
           move(addresses, offset, registers, at_.both(owner_, at_.in_tile(tile_, first_, offset)));
         });
       }
-      scf::YieldOp::create(at_, at_.where, stores_ ? none : packed_runs(axis, run));
+      at_.emit<scf::YieldOp>(stores_ ? none : packed_runs(axis, run));
     }
     if (!stores_) assign_runs(axis, run, branch.getResults());
   }

@@ -1,4 +1,5 @@
 #include "compiler/lowering/addresses.h"
+#include "mlir/Dialect/Utils/IndexingUtils.h"
 
 namespace kiln::ir {
 
@@ -74,9 +75,7 @@ void share(Lowering& at, AtomicOp op, const Distribution& tile, Registers& resul
   auto for_each_slot = [&](function_ref<void(Value&, Place, Value)> visit) {
     for (auto [reg, result] : llvm::enumerate(results)) {
       const Point offset = tile.offset_of(reg);
-      int64_t index = 0;
-      for (auto [coordinate, extent] : llvm::zip(offset, tile.shape()))
-        index = index * extent + coordinate;
+      const int64_t index = linearize(offset, computeStrides(tile.shape()));
       visit(result, {start, index * bytes}, at.in_tile(tile, first, offset));
     }
   };

@@ -13,8 +13,8 @@ Value text_address(Lowering& at, const std::string& text) {
       true, LLVM::Linkage::Internal,
       fmt::format("text_{}", module.getBody()->getOperations().size()),
       builder.getStringAttr(text + '\0'), 1, 1);
-  return LLVM::AddrSpaceCastOp::create(at, at.where, at.getType<LLVM::LLVMPointerType>(),
-                                       LLVM::AddressOfOp::create(at, at.where, global));
+  return at.emit<LLVM::AddrSpaceCastOp>(at.getType<LLVM::LLVMPointerType>(),
+                                        at.emit<LLVM::AddressOfOp>(global));
 }
 
 /// Calls `visit` with each register's offset and whether this thread speaks for it.
@@ -32,8 +32,7 @@ void for_each_element(Lowering& at, const Distribution& tile, bool per_thread,
 Value local_array(Lowering& at, Type element, int64_t count) {
   const OpBuilder::InsertionGuard guard(at);
   at.setInsertionPointToStart(at.launch.getBody());
-  return LLVM::AllocaOp::create(at, at.where, at.getType<LLVM::LLVMPointerType>(), element,
-                                at.i32(count), 8);
+  return at.emit<LLVM::AllocaOp>(at.getType<LLVM::LLVMPointerType>(), element, at.i32(count), 8);
 }
 
 /// A string that a thread writes from its end, as the digits of a number come last first.
@@ -57,29 +56,26 @@ class BackwardText {
       start_ = state[1];
       put(at_.resize(at_.add(at_.rem(state[0], 10), '0'), at_.getI8Type()));
       const Value rest = at_.div(state[0], 10);
-      scf::ConditionOp::create(at_, at_.where, at_.negate(at_.equal(rest, 0)),
-                               ValueRange{rest, start_});
+      at_.emit<scf::ConditionOp>(at_.negate(at_.equal(rest, 0)), ValueRange{rest, start_});
     };
     const auto repeat = [](OpBuilder& builder, Location where, ValueRange state) {
       scf::YieldOp::create(builder, where, state);
     };
     const Value digits =
-        scf::WhileOp::create(at_, at_.where, ValueRange(first).getTypes(), first, put_digit, repeat)
-            .getResult(1);
+        at_.emit<scf::WhileOp>(ValueRange(first).getTypes(), first, put_digit, repeat).getResult(1);
     start_ = digits;
     prepend("-");
     start_ = at_.select(negative, start_, digits);
   }
 
   Value address() const {
-    return LLVM::GEPOp::create(at_, at_.where, memory_.getType(), at_.getI8Type(), memory_,
-                               ValueRange(start_));
+    return at_.emit<LLVM::GEPOp>(memory_.getType(), at_.getI8Type(), memory_, ValueRange(start_));
   }
 
  private:
   void put(Value byte) {
     start_ = at_.add(start_, -1);
-    LLVM::StoreOp::create(at_, at_.where, byte, address());
+    at_.emit<LLVM::StoreOp>(byte, address());
   }
 
   Lowering& at_;
@@ -131,9 +127,8 @@ void lower(Lowering& at, PrintOp op) {
             values.push_back(at.wide(at.add(start, steps)));
           for (Value value : op.getValues()) values.push_back(at.register_at(value, offset));
           for (auto [slot, value] : llvm::enumerate(values))
-            LLVM::StoreOp::create(at, at.where, value,
-                                  LLVM::GEPOp::create(at, at.where, pointer, at.getI64Type(),
-                                                      arguments, ValueRange(at.i32(slot))));
+            at.emit<LLVM::StoreOp>(value, at.emit<LLVM::GEPOp>(pointer, at.getI64Type(), arguments,
+                                                               ValueRange(at.i32(slot))));
           at.call("vprintf", at.getI32Type(), {format, arguments});
         });
       });
@@ -144,8 +139,8 @@ void lower(Lowering& at, CheckOp op) {
   SmallVector<std::pair<Point, Value>> elements;
   for_each_element(at, at.distribution_of(op.getCondition()), true,
                    [&](const Point& offset, ArrayRef<Value>, Value real) {
-                     const Value own = at.select(real, at.register_at(op.getCondition(), offset),
-                                                 at.constant(at.getI1Type(), 1));
+                     const Value own =
+                         at.select(real, at.register_at(op.getCondition(), offset), at.flag(true));
                      elements.emplace_back(offset, own);
                      holds = at.both(holds, own);
                    });

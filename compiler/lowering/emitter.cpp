@@ -1,32 +1,10 @@
 #include "compiler/lowering/emitter.h"
 
+#include "mlir/Dialect/LLVMIR/FunctionCallUtils.h"
+
 namespace kiln::ir {
 
-Value Emitter::constant(Type type, int64_t value) {
-  const APInt bits(type.getIntOrFloatBitWidth(), value, true, /*implicitTrunc=*/true);
-  return arith::ConstantOp::create(*this, where, getIntegerAttr(type, bits));
-}
-
-Value Emitter::zero(Type type) {
-  return arith::ConstantOp::create(*this, where, getZeroAttr(type));
-}
-
-Value Emitter::resize(Value integer, Type type) {
-  const unsigned from = integer.getType().getIntOrFloatBitWidth(),
-                 to = type.getIntOrFloatBitWidth();
-  if (from == to) return integer;
-  return from < to ? make<arith::ExtSIOp>(type, integer) : make<arith::TruncIOp>(type, integer);
-}
-
-Value Emitter::bitcast(Value value, Type type) {
-  return value.getType() == type ? value : make<LLVM::BitcastOp>(type, value);
-}
-
 namespace {
-
-Type wider(Value a, Value b) {
-  return (bytes_of(a.getType()) < bytes_of(b.getType()) ? b : a).getType();
-}
 
 /// The 16-bit register that two bytes were unpacked from, in this order, or null.
 Value common_pair(Value low, Value high) {
@@ -48,55 +26,8 @@ char constraint_for(Type type) {
 
 }  // namespace
 
-Value Emitter::add(Value a, Value b) {
-  const Type type = wider(a, b);
-  return make<arith::AddIOp>(resize(a, type), resize(b, type));
-}
-
-Value Emitter::sub(Value a, Value b) {
-  const Type type = wider(a, b);
-  return make<arith::SubIOp>(resize(a, type), resize(b, type));
-}
-
-Value Emitter::below(Value a, Value b) {
-  const Type type = wider(a, b);
-  return make<arith::CmpIOp>(arith::CmpIPredicate::ult, resize(a, type), resize(b, type));
-}
-
-Value Emitter::equal(Value a, int64_t b) {
-  return make<arith::CmpIOp>(arith::CmpIPredicate::eq, a, constant(a.getType(), b));
-}
-
-Value Emitter::both(Value a, Value b) {
-  if (!a || constant_of(a) == 1) return b;
-  return !b || constant_of(b) == 1 ? a : make<arith::AndIOp>(a, b);
-}
-
-Value Emitter::negate(Value condition) {
-  return condition ? make<arith::XOrIOp>(condition, constant(getI1Type(), 1)) : zero(getI1Type());
-}
-
-Value Emitter::select(Value condition, Value a, Value b) {
-  return condition ? make<arith::SelectOp>(condition, a, b) : a;
-}
-
-void Emitter::when(Value condition, function_ref<void()> body) {
-  if (!condition || constant_of(condition) == 1) return body();
-  auto branch = scf::IfOp::create(*this, where, condition);
-  const InsertionGuard guard(*this);
-  setInsertionPointToStart(branch.thenBlock());
-  body();
-}
-
-Registers Emitter::when(Value condition, ValueRange otherwise, function_ref<Registers()> body) {
-  if (!condition) return body();
-  auto branch = scf::IfOp::create(*this, where, otherwise.getTypes(), condition, true);
-  const InsertionGuard guard(*this);
-  setInsertionPointToStart(branch.elseBlock());
-  scf::YieldOp::create(*this, where, otherwise);
-  setInsertionPointToStart(branch.thenBlock());
-  scf::YieldOp::create(*this, where, body());
-  return branch.getResults();
+Value Emitter::bitcast(Value value, Type type) {
+  return value.getType() == type ? value : make<LLVM::BitcastOp>(type, value);
 }
 
 Registers Emitter::ptx(const std::string& text, TypeRange results, ValueRange operands,
@@ -128,13 +59,13 @@ Registers Emitter::ptx(const std::string& text, TypeRange results, ValueRange op
                       : results.size() == 1
                           ? result_types.front()
                           : LLVM::LLVMStructType::getLiteral(context, result_types);
-  auto call = LLVM::InlineAsmOp::create(*this, where, packed, inputs, guarded,
-                                        llvm::join(constraints, ","), !options.pure, false,
-                                        LLVM::tailcallkind::TailCallKind::None, nullptr, nullptr);
+  auto call =
+      emit<LLVM::InlineAsmOp>(packed, inputs, guarded, llvm::join(constraints, ","), !options.pure,
+                              false, LLVM::tailcallkind::TailCallKind::None, nullptr, nullptr);
   Registers values;
   for (auto [index, type] : llvm::enumerate(results)) {
     Value value = call.getRes();
-    if (results.size() > 1) value = LLVM::ExtractValueOp::create(*this, where, value, index);
+    if (results.size() > 1) value = emit<LLVM::ExtractValueOp>(value, index);
     values.push_back(type.isInteger(8) ? make<arith::TruncIOp>(type, value) : bitcast(value, type));
   }
   return values;
@@ -142,14 +73,9 @@ Registers Emitter::ptx(const std::string& text, TypeRange results, ValueRange op
 
 Value Emitter::call(StringRef name, Type result, ValueRange operands) {
   auto module = getBlock()->getParentOp()->getParentOfType<ModuleOp>();
-  auto function = module.lookupSymbol<LLVM::LLVMFuncOp>(name);
-  if (!function) {
-    OpBuilder builder = OpBuilder::atBlockBegin(module.getBody());
-    function = LLVM::LLVMFuncOp::create(
-        builder, builder.getUnknownLoc(), name,
-        LLVM::LLVMFunctionType::get(result, llvm::to_vector(operands.getTypes())));
-  }
-  return LLVM::CallOp::create(*this, where, function, operands).getResult();
+  const auto function =
+      *LLVM::lookupOrCreateFn(*this, module, name, llvm::to_vector(operands.getTypes()), result);
+  return emit<LLVM::CallOp>(function, operands).getResult();
 }
 
 Value Emitter::shuffle(StringRef mode, Value value, Value lane) {
@@ -179,9 +105,9 @@ Registers Emitter::pack(ValueRange elements) {
       words.push_back(ptx("mov.b32 $0, {$1, $2};", word, {low, high}, {.pure = true}).front());
       continue;
     }
-    Value vector = LLVM::PoisonOp::create(*this, where, VectorType::get(per_word, element));
+    Value vector = emit<LLVM::PoisonOp>(VectorType::get(per_word, element));
     for (int64_t i = 0; i < per_word; ++i)
-      vector = LLVM::InsertElementOp::create(*this, where, vector, elements[i], i32(i));
+      vector = emit<LLVM::InsertElementOp>(vector, elements[i], i32(i));
     words.push_back(bitcast(vector, word));
   }
   return words;
@@ -195,10 +121,9 @@ Registers Emitter::unpack(ValueRange words, Type element, int64_t count) {
       elements.push_back(bitcast(word, element));
       continue;
     }
-    const Value vector =
-        LLVM::BitcastOp::create(*this, where, VectorType::get(per_word, element), word);
+    const Value vector = emit<LLVM::BitcastOp>(VectorType::get(per_word, element), word);
     for (int64_t i = 0; i < per_word; ++i)
-      elements.push_back(LLVM::ExtractElementOp::create(*this, where, vector, i32(i)));
+      elements.push_back(emit<LLVM::ExtractElementOp>(vector, i32(i)));
   }
   return elements;
 }

@@ -6,7 +6,6 @@
 #include "compiler/lowering/lowering.h"
 
 #include "compiler/analysis/storage.h"
-#include "compiler/lowering/timers.h"
 #include "compiler/passes/passes.h"
 #include "llvm/ADT/TypeSwitch.h"
 
@@ -188,6 +187,7 @@ void Lowering::lower_operation(Operation* op) {
           [&](auto) { with_timer(*this, op, [&] { lower_schedule(*this, op); }); })
       .Case<TmemLoadOp, TmemStoreOp, TmemMmaOp, TmemCommitOp>(
           [&](auto) { lower_tensor_memory(*this, op); })
+      .Case<TryCancelOp, CancelledOp>([&](auto) { lower_launch_control(*this, op); })
       // Their users look through them, so they last until the end.
       .Case<AssumeOp, GlobalOp, AllocOp, WindowOp, BarriersOp, TmemAllocOp, NoTokenOp>([](auto) {})
       .Default([&](Operation*) {
@@ -225,6 +225,8 @@ void Lowering::lower_launch() {
 }
 
 void lower_tiles(LaunchOp launch) {
+  // Loaded only now, since a call that finds its kernel in the cache would pay for it too.
+  launch.getContext()->getOrLoadDialect("nvvm");
   Builder builder(launch);
   launch->setAttr(notes_attribute,
                   builder.getStringAttr(describe_for_simulator(launch, entry_name(launch))));

@@ -104,6 +104,14 @@ int entry_registers(LaunchOp launch);
 /// Before threads exit, the copies that read their shared memory must be over.
 void drain_bulk_copies(Lowering& at, Block& body);
 void finish_earlier_accumulator(Lowering& at, MmaOp op);
+// nvvm.cpp
+void lower_launch_control(Lowering& at, Operation* op);
+// timers.cpp, for `timeline`. They emit nothing unless the program asks for them.
+/// These two come first and last in a launch.
+void start_timers(Lowering& at);
+void finish_timers(Lowering& at);
+/// Runs `lower`, between two readings of the clock if `op` waits.
+void with_timer(Lowering& at, Operation* op, function_ref<void()> lower);
 // debugging.cpp
 void lower(Lowering& at, PrintOp op);
 void lower(Lowering& at, CheckOp op);

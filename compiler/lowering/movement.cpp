@@ -1,34 +1,19 @@
 // Operations that only pick registers: expand-exchanges has left none that needs another thread's.
 
 #include "compiler/lowering/lowering.h"
+#include "mlir/Dialect/Utils/IndexingUtils.h"
 
 namespace kiln::ir {
 
 namespace {
 
-int64_t linear(ArrayRef<int64_t> point, ArrayRef<int64_t> shape) {
-  int64_t index = 0;
-  for (auto [coordinate, extent] : llvm::zip_equal(point, shape))
-    index = index * extent + coordinate;
-  return index;
-}
-
-Point delinear(int64_t index, ArrayRef<int64_t> shape) {
-  Point point(shape.size());
-  for (int axis = static_cast<int>(shape.size()) - 1; axis >= 0; --axis) {
-    point[axis] = index % shape[axis];
-    index /= shape[axis];
-  }
-  return point;
-}
-
 Value element_at(Lowering& at, Operation* op, Point offset) {
-  const ArrayRef<int64_t> shape = shape_of(op->getResult(0));
+  const auto flat = [&] { return linearize(offset, computeStrides(shape_of(op->getResult(0)))); };
   if (auto permute = dyn_cast<PermuteOp>(op)) {
     const Point own = offset;
     for (auto [to, from] : llvm::enumerate(permute.getOrder())) offset[from] = own[to];
   } else if (isa<ReshapeOp>(op)) {
-    offset = delinear(linear(offset, shape), shape_of(op->getOperand(0)));
+    offset = delinearize(flat(), computeStrides(shape_of(op->getOperand(0))));
   } else if (auto extract = dyn_cast<ExtractOp>(op)) {
     offset[extract.getAxis()] += extract.getBegin();
   } else if (auto concat = dyn_cast<ConcatOp>(op)) {
@@ -39,7 +24,7 @@ Value element_at(Lowering& at, Operation* op, Point offset) {
     }
   } else if (auto assemble = dyn_cast<AssembleOp>(op)) {
     const ArrayRef<int64_t> offsets = assemble.getOffsets();
-    const auto* found = llvm::find(offsets, linear(offset, shape));
+    const auto* found = llvm::find(offsets, flat());
     if (found == offsets.end())
       fail(op, "from_fragment: the layout leaves elements of the tile out");
     return assemble.getElements()[found - offsets.begin()];
@@ -54,7 +39,7 @@ void lower_movement(Lowering& at, Operation* op) {
   if (auto fragment = dyn_cast<FragmentOp>(op)) {
     const Value tile = fragment.getSource();
     for (auto [element, offset] : llvm::zip(fragment.getElements(), fragment.getOffsets()))
-      at.set(element, {at.register_at(tile, delinear(offset, shape_of(tile)))});
+      at.set(element, {at.register_at(tile, delinearize(offset, computeStrides(shape_of(tile))))});
     return;
   }
   const Distribution tile(op->getResult(0).getType());

@@ -1,6 +1,7 @@
 #include "compiler/analysis/uses.h"
 #include "compiler/lowering/lowering.h"
 #include "compiler/targets/budget.h"
+#include "mlir/Dialect/LLVMIR/NVVMDialect.h"
 
 namespace kiln::ir {
 
@@ -15,11 +16,12 @@ Value value_of(Lowering& at, Id id) {
   }
 }
 
-void wait_group(Lowering& at, Queue queue, int pending, bool per_thread) {
-  if (queue >= Queue::bulk)
-    at.in_leader(per_thread, [&] { at.wait_group(queue, pending); });
-  else if (queue == Queue::cp_async || at.target.wgmma)
-    at.wait_group(queue, pending);
+void wait_group(Lowering& at, Queue queue, uint32_t pending, bool per_thread) {
+  if (queue == Queue::mma && at.target.wgmma) at.emit<NVVM::WgmmaWaitGroupSyncOp>(pending);
+  if (queue == Queue::cp_async) at.emit<NVVM::CpAsyncWaitGroupOp>(pending);
+  if (queue < Queue::bulk) return;
+  const UnitAttr only_reads = queue == Queue::bulk_read ? at.getUnitAttr() : nullptr;
+  at.in_leader(per_thread, [&] { at.emit<NVVM::CpAsyncBulkWaitGroupOp>(pending, only_reads); });
 }
 
 /// Whether the author put arithmetic on tiles between the last product and this wait.
@@ -66,14 +68,13 @@ void arrive(Lowering& at, ArriveOp op) {
 }
 
 void lower_role(Lowering& at, RoleOp role, Operation* before) {
-  const int entry =
-      at.launch->hasAttr(registers_attribute)
-          ? static_cast<int>(at.launch->getAttrOfType<IntegerAttr>(registers_attribute).getInt())
-          : 0;
-  const int registers = static_cast<int>(role.getRegisters());
+  using enum NVVM::SetMaxRegisterAction;
+  const auto entry = at.launch->getAttrOfType<IntegerAttr>(registers_attribute);
+  const uint32_t registers = role.getRegisters();
   at.where = role.getLoc();
   at.setInsertionPoint(before);
-  if (entry && registers && registers != entry) at.change_registers(entry, registers);
+  if (entry && registers && registers != entry.getInt())
+    at.emit<NVVM::SetMaxRegisterOp>(registers, registers > entry.getInt() ? increase : decrease);
   if (role.getBody()->empty()) return;
 
   const Team outside = std::exchange(at.team, Team(&role.getBody()->front()));
@@ -122,14 +123,19 @@ void lower_schedule(Lowering& at, Operation* op) {
                at.target.tma ? "try" : "test"),
            {}, {at.barrier_address(await.getBarriers(), await.getIndex()), await.getParity()});
   } else if (auto fence = dyn_cast<FenceOp>(op)) {
-    if (at.target.tma) at.fence_async_proxy(fence.getGlobal());
+    const auto shared = at.getAttr<NVVM::SharedSpaceAttr>(NVVM::SharedSpace::shared_cta);
+    if (at.target.tma)
+      at.emit<NVVM::FenceProxyOp>(
+          fence.getGlobal() ? NVVM::ProxyKind::async : NVVM::ProxyKind::async_shared,
+          fence.getGlobal() ? nullptr : shared);
   } else if (auto control = dyn_cast<GridControlOp>(op)) {
-    at.control_grids(control.getWaits());
+    using Action = NVVM::GridDepActionKind;
+    at.emit<NVVM::GriddepcontrolOp>(control.getWaits() ? Action::wait : Action::launch_dependents);
   } else if (isa<ClusterStartedOp>(op)) {
-    at.wait_for_cluster();
+    at.emit<NVVM::ClusterWaitOp>(UnitAttr());
   } else if (cast<SyncOp>(op).getCluster() && at.launch.getCluster() > 1) {
-    at.arrive_in_cluster(false);
-    at.wait_for_cluster();
+    at.emit<NVVM::ClusterArriveOp>(UnitAttr());
+    at.emit<NVVM::ClusterWaitOp>(UnitAttr());
   } else {
     at.sync_team();
   }
@@ -179,11 +185,11 @@ void emit_prologue(Lowering& at, bool has_cluster_barrier) {
                              group.getArrivals()),
                  {}, at.shared_address(group));
       }
-      if (!groups.empty() && has_cluster_barrier) at.fence_barrier_setup();
+      if (!groups.empty() && has_cluster_barrier) at.emit<NVVM::FenceMbarrierInitOp>();
     });
   }
   at.where = at.launch.getLoc();
-  if (has_cluster_barrier) at.arrive_in_cluster(true);
+  if (has_cluster_barrier) at.emit<NVVM::ClusterArriveRelaxedOp>(UnitAttr());
   if (!groups.empty()) at.sync_team();
 }
 

@@ -1,5 +1,4 @@
-#include "compiler/lowering/timers.h"
-
+#include "compiler/lowering/lowering.h"
 #include "runtime/internal/timer_records.h"
 
 // The timers' state is in registers that the PTX names, so it needs no place among a loop's values.

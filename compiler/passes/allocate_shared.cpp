@@ -41,9 +41,7 @@ void shorten_life(Allocation& buffer, AllocOp alloc, const ProgramOrder& order) 
   buffer.last = last;
 }
 
-}  // namespace
-
-void allocate_shared(LaunchOp launch) {
+SmallVector<Allocation> find_buffers(LaunchOp launch) {
   const ProgramOrder order(launch);
   SmallVector<Allocation> buffers;
   launch.walk([&](AllocOp alloc) {
@@ -56,6 +54,21 @@ void allocate_shared(LaunchOp launch) {
     if (team.copies == 1) shorten_life(buffer, alloc, order);
     buffers.push_back(buffer);
   });
+  return buffers;
+}
+
+}  // namespace
+
+int64_t least_shared_bytes(LaunchOp launch, bool with_slices) {
+  SmallVector<Allocation> buffers = find_buffers(launch);
+  for (Allocation& buffer : buffers)
+    if (const auto thinnest = buffer.op->getAttrOfType<IntegerAttr>(slice_attribute))
+      buffer.size = with_slices ? thinnest.getInt() * Team(buffer.op).copies : 0;
+  return place_first_fit(buffers, true);
+}
+
+void allocate_shared(LaunchOp launch) {
+  SmallVector<Allocation> buffers = find_buffers(launch);
   launch.walk([&](BarriersOp barriers) { buffers.push_back({barriers, 8 * barriers.getCount()}); });
 
   int64_t total = place_first_fit(buffers, false);

@@ -17,6 +17,7 @@ constexpr int64_t reserved_shared_bytes = 1024;
 
 SmallVector<Allocation> find_matrices(LaunchOp launch) {
   const ProgramOrder order(launch);
+  const Liveness liveness(launch);
   SmallVector<Allocation> matrices;
   for (TmemAllocOp tmem : collect<TmemAllocOp>(launch)) {
     const Team team(tmem);
@@ -27,9 +28,9 @@ SmallVector<Allocation> find_matrices(LaunchOp launch) {
       fail(tmem, "mma: a launch with paired tensor memory can have no other kind of product");
     // Nothing orders a role's last use of its columns before the block's next.
     if (tmem.getTransient() && team.copies == 1 && (team.role || collect<RoleOp>(launch).empty())) {
-      matrix.first = matrix.last = order.start_of(tmem, tmem->getBlock());
-      for (Operation* user : tmem->getUsers())
-        matrix.last = std::max(matrix.last, order.end_of(user, tmem->getBlock()));
+      Block* block = tmem->getBlock();
+      matrix.first = order.start_of(tmem, block);
+      matrix.last = order.end_of(liveness.getLiveness(block)->getEndOperation(tmem, tmem), block);
     }
     matrices.push_back(matrix);
   }

@@ -12,23 +12,18 @@ namespace kiln::ir {
 
 namespace {
 
-bool comes_from_memory(Value operand) {
-  while (auto permute = operand.getDefiningOp<PermuteOp>()) operand = permute.getSource();
-  return !is_tile(operand) || operand.getDefiningOp<LoadOp>();
+/// Whether each warpgroup can have an equal share of the product, in whole atoms.
+bool divides_among_warpgroups(MmaOp op, int warps) {
+  const int64_t m = shape_of(op.getA())[0], n = shape_of(op.getB())[1];
+  return warps % 4 == 0 && m % 64 == 0 && m / 64 * (n / 8) % (warps / 4) == 0;
 }
 
-std::optional<Product> warpgroup_product(MmaOp op, DType input) {
-  const Team team(op);
+std::optional<Product> warpgroup_product(MmaOp op, DType input, int warps) {
   const int64_t m = shape_of(op.getA())[0], k = shape_of(op.getB())[0], n = shape_of(op.getB())[1];
-  const int groups = team.warps / 4;
-  if (team.warps % 4 != 0 || team.first_warp % 4 != 0 || m % 64 != 0 ||
-      m / 64 * (n / 8) % groups != 0) {
-    if (target_of(op).wgmma || target_of(op).tensor_memory)
-      explain(op, "no mma by warpgroups: each needs four warps, and an equal share of 64 rows");
-    return std::nullopt;
-  }
+  const int groups = warps / 4;
+  if (!divides_among_warpgroups(op, warps)) return std::nullopt;
   if (target_of(op).tensor_memory && !op.getPositions())
-    return tensor_memory_product(target_of(op), input, team.warps, m, n, k);
+    return tensor_memory_product(target_of(op), input, warps, m, n, k);
   // However narrow, a wgmma takes as long as one of 64 columns: twice as long as warps would here.
   if (n <= 16 && !comes_from_memory(op.getA()) && !op.getAsync()) return std::nullopt;
   const int along_m = static_cast<int>(std::gcd(groups, m / 64)), along_n = groups / along_m;
@@ -85,11 +80,10 @@ Product checked_choice(MmaOp op) {
 /// Stores a tile to shared memory where it is made, so that an operand that a loop does not change
 /// is stored once.
 Value in_shared(Value tile, MmaOp user) {
-  OpBuilder builder(user);
-  builder.setInsertionPointAfterValue(tile);
-  const Value window =
-      new_shared(builder, user.getLoc(), "operand", shape_of(tile), getElementTypeOrSelf(tile));
-  store_window(builder, user.getLoc(), window, tile);
+  IrBuilder at(user);
+  at.setInsertionPointAfterValue(tile);
+  const Value window = new_shared(at, "operand", shape_of(tile), getElementTypeOrSelf(tile));
+  store_window(at, window, tile);
   return window;
 }
 
@@ -100,7 +94,7 @@ bool is_zero(Value tile) {
 }
 
 void prepare_warpgroup(MmaOp op, const Product& product) {
-  OpBuilder builder(op);
+  IrBuilder at(op);
   // The author cannot know when a buffer or registers that are added here fall free.
   bool must_finish = !op.getAsync();
   for (int side : {0, 1}) {
@@ -115,7 +109,7 @@ void prepare_warpgroup(MmaOp op, const Product& product) {
       if (size_of(product.atom.input) == 2 ||
           fixed_inner_axis(access.alloc).value_or(depth) == depth)
         continue;
-      operand = load_window(builder, op.getLoc(), operand);
+      operand = load_window(at, operand);
       to_shared = needs_shared;
       must_finish = true;
     }
@@ -123,12 +117,10 @@ void prepare_warpgroup(MmaOp op, const Product& product) {
                    !op->getParentOfType<LoopLikeOpInterface>().isDefinedOutsideOfLoop(operand);
     op->setOperand(side, to_shared ? in_shared(operand, op) : operand);
   }
-  if (is_zero(op.getAccumulator()))
-    op.getKeepMutable().assign(arith::ConstantIntOp::create(builder, op.getLoc(), 0, 1));
+  if (is_zero(op.getAccumulator())) op.getKeepMutable().assign(at.flag(false));
   if (!must_finish) return;
   op.setAsync(true);
-  builder.setInsertionPointAfter(op);
-  auto wait = WaitOp::create(builder, op.getLoc(), op.getType(), op.getResult());
+  auto wait = IrBuilder::after(op).emit<WaitOp>(op.getResult());
   op.getResult().replaceAllUsesExcept(wait, wait);
 }
 
@@ -141,7 +133,7 @@ void prepare_warp(MmaOp op, const Product& product, bool authors) {
         (side == 1 || product.is_scalar() || comes_from_memory(operand)))
       op->setOperand(side, in_shared(operand, op));
   }
-  OpBuilder builder(op);
+  IrBuilder at(op);
   Value accumulator = op.getAccumulator();
   const int64_t step = product.is_scalar() ? 4 : product.atom.sparse ? 64 : product.atom.k;
   for (int64_t begin = 0; begin < product.k; begin += step) {
@@ -150,17 +142,14 @@ void prepare_warp(MmaOp op, const Product& product, bool authors) {
       const int64_t packing = product.k / shape[axis];
       shape[axis] = std::min(step, product.k - begin) / packing;
       offset[axis] = begin / packing;
-      if (!is_tile(operand))
-        return load_window(builder, op.getLoc(),
-                           sub_window(builder, op.getLoc(), operand, offset, shape));
-      return ExtractOp::create(builder, op.getLoc(),
-                               RankedTensorType::get(shape, getElementTypeOrSelf(operand)), operand,
-                               axis, offset[axis]);
+      if (!is_tile(operand)) return load_window(at, sub_window(at, operand, offset, shape));
+      return at.emit<ExtractOp>(RankedTensorType::get(shape, getElementTypeOrSelf(operand)),
+                                operand, axis, offset[axis]);
     };
     const Value a = part(op.getA(), 1), b = part(op.getB(), 0);
     SmallVector<Value> operands{a, b, accumulator};
     if (product.atom.sparse) operands.push_back(part(op.getPositions(), 1));
-    Operation* piece = builder.clone(*op);
+    Operation* piece = at.clone(*op);
     piece->setOperands(0, operands.size(), operands);
     accumulator = piece->getResult(0);
   }
@@ -169,6 +158,11 @@ void prepare_warp(MmaOp op, const Product& product, bool authors) {
 }
 
 }  // namespace
+
+bool suits_warpgroups(MmaOp op, int warps) {
+  const std::optional<DType> input = dtype_named(op.getDtype());
+  return input && warpgroup_product(op, *input, warps);
+}
 
 void choose_atoms(LaunchOp launch) {
   const SmallVector<MmaOp> products = collect<MmaOp>(launch);
@@ -179,7 +173,14 @@ void choose_atoms(LaunchOp launch) {
     const bool authors = op.getAtom().has_value();
     const std::optional<DType> input = dtype_named(op.getDtype());
     if (!input) fail(op, "mma: unknown type '{}'", op.getDtype().str());
-    std::optional<Product> product = authors ? checked_choice(op) : warpgroup_product(op, *input);
+    const Team team(op);
+    std::optional<Product> product;
+    if (authors)
+      product = checked_choice(op);
+    else if (team.first_warp % 4 == 0 && divides_among_warpgroups(op, team.warps))
+      product = warpgroup_product(op, *input, team.warps);
+    else if (target_of(op).wgmma || target_of(op).tensor_memory)
+      explain(op, "no mma by warpgroups: each needs four warps, and an equal share of 64 rows");
     if (!product) product = warp_product(op, *input, chained);
     op.setAtom(product->atom.name);
     op.setAlongM(product->along_m);

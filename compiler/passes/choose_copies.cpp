@@ -45,22 +45,21 @@ Value first_element(OpBuilder& builder, Value tile) {
 }
 
 void through_registers(CopyOp copy) {
-  OpBuilder builder(copy);
-  const Location where = copy.getLoc();
-  const Value tile = load_window(builder, where, copy.getSource());
-  auto load = tile.getDefiningOp<LoadOp>();
+  IrBuilder at(copy);
+  LoadOp load = load_window(at, copy.getSource());
+  const Value tile = load;
   load.getIndicesMutable().assign(copy.getIndices());
   load.setIndexAxes(copy.getIndexAxes());
   if (copy.getMask()) load.getMaskMutable().assign(copy.getMask());
   if (copy.getAdd()) {
-    AtomicOp::create(builder, where, tile.getType(), copy.getDestination(), ValueRange(), Value(),
-                     tile, Value(), Update::add, Ordering::relaxed, Reach::gpu);
+    at.emit<AtomicOp>(tile.getType(), copy.getDestination(), ValueRange(), Value(), tile, Value(),
+                      Update::add, Ordering::relaxed, Reach::gpu);
   } else {
-    store_window(builder, where, copy.getDestination(), tile);
+    store_window(at, copy.getDestination(), tile);
   }
   if (copy.getBarriers())
-    ArriveOp::create(builder, where, copy.getBarriers(), copy.getIndex(), Value(), false, true);
-  copy.getToken().replaceAllUsesWith(NoTokenOp::create(builder, where, copy.getType()));
+    at.emit<ArriveOp>(copy.getBarriers(), copy.getIndex(), Value(), false, true);
+  copy.getToken().replaceAllUsesWith(at.emit<NoTokenOp>());
   copy.erase();
 }
 
@@ -82,33 +81,25 @@ void choose_without_tma(CopyOp copy, const std::string& why_not) {
 CopyOp split_by_test(CopyOp copy, const TmaFit& fit) {
   Access source(copy.getSource());
   WindowOp window = source.window;
-  ImplicitLocOpBuilder at(copy.getLoc(), copy);
-  const auto number = [&](int64_t n) -> Value { return arith::ConstantIntOp::create(at, n, 64); };
-  const auto wide = [&](Value x) -> Value {
-    return x.getType().isInteger(64) ? x : arith::ExtSIOp::create(at, at.getI64Type(), x);
-  };
+  using enum arith::CmpIPredicate;
+  IrBuilder at(copy);
   Value fits;
-  const auto require_at_most = [&](Value a, Value b) {
-    const Value holds = arith::CmpIOp::create(at, arith::CmpIPredicate::sle, wide(a), wide(b));
-    fits = fits ? arith::AndIOp::create(at, fits, holds) : holds;
-  };
   SmallVector<Value> begins = window.getBegin(), ends = window.getEnd();
-  for (const int axis : fit.begins_to_test)
-    require_at_most(std::exchange(begins[axis], number(0)), source.origin[axis]);
+  for (const int axis : fit.begins_to_test) {
+    const Value begin = std::exchange(begins[axis], at.zero(at.getI64Type()));
+    fits = at.both(fits, at.compare(sle, at.wide(begin), source.origin[axis]));
+  }
   for (const int axis : fit.ends_to_test) {
-    const int along = source.axis_along(axis);
-    const Value end = std::exchange(ends[axis], source.global.getExtents()[axis]);
-    require_at_most(
-        source.origin[axis],
-        arith::SubIOp::create(at, wide(end), number(along < 0 ? 1 : source.shape[along])));
+    const Value end = at.wide(std::exchange(ends[axis], source.global.getExtents()[axis]));
+    fits = at.both(fits,
+                   at.compare(sle, source.origin[axis], at.add(end, -source.extent_along(axis))));
   }
   if (fit.tests_alignment) {
-    const Value first = wide(source.origin[source.axes[source.contiguous_axis()]]);
-    const Value past = arith::AndIOp::create(at, first, number(16 / source.bytes - 1));
-    require_at_most(past, number(0));
+    const Value first = source.origin[source.axes[source.contiguous_axis()]];
+    fits = at.both(fits, at.equal(at.bit_and(first, 16 / source.bytes - 1), 0));
   }
 
-  auto branch = scf::IfOp::create(at, fits, true);
+  auto branch = at.emit<scf::IfOp>(fits, true);
   at.setInsertionPointToStart(branch.elseBlock());
   auto twin = cast<CopyOp>(at.clone(*copy));
   copy->moveBefore(branch.thenYield());

@@ -155,14 +155,13 @@ class Chooser {
   int64_t cost_of(const Storage& storage) const {
     int64_t cost = 0;
     for (const Touch& touch : touches_) {
-      auto store = dyn_cast<StoreOp>(touch.op);
-      if (!store && !isa<LoadOp>(touch.op)) continue;
-      const Value data = store ? store.getValue() : touch.op->getResult(0);
-      if (!is_tile(data)) continue;
+      if (!isa<LoadOp, StoreOp>(touch.op)) continue;
       const Access access = *Access::of(touch.op);
-      const Distribution tile(data.getType());
-      cost += bank_cost(access, tile, storage,
-                        plan_shared_access(access, tile, storage, !store || target_of(store).tma));
+      if (!is_tile(access.data)) continue;
+      const Distribution tile(access.data.getType());
+      cost += bank_cost(
+          access, tile, storage,
+          plan_shared_access(access, tile, storage, !touch.writes || target_of(alloc_).tma));
     }
     return cost;
   }

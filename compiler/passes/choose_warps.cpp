@@ -1,15 +1,19 @@
-// Gives a launch whose author left that open enough warps for its largest tile.
+// Gives a launch whose author left that open enough warps for its largest tile. A count with which
+// products could not use warpgroups is rounded to one with which they can, unless the kernel could
+// tell.
 //
 //   kiln.launch {warps = 0} { ... kiln.mma ... tensor<128x256xf32> }     =>     {warps = 8}
+//   kiln.launch {warps = 6} { ... kiln.mma ... tensor<128x128xf32> }     =>     {warps = 8}
 
-#include "compiler/ir/facts.h"
+#include "compiler/analysis/liveness.h"
 #include "compiler/passes/passes.h"
 #include "compiler/targets/budget.h"
 
 namespace kiln::ir {
 
-void choose_warps(LaunchOp launch) {
-  if (launch.getWarps() > 0) return;
+namespace {
+
+int enough_warps(LaunchOp launch) {
   // An accumulator may take half of a thread's registers; other tiles come several at a time.
   int64_t threads = 128;
   launch.walk([&](Operation* op) {
@@ -21,8 +25,41 @@ void choose_warps(LaunchOp launch) {
         if (is_tile(value)) threads = std::max(threads, product(shape_of(value)) / 128);
     }
   });
-  launch.setWarps(std::min<uint64_t>(32, llvm::PowerOf2Ceil(threads) / 32));
-  explain(launch, fmt::format("{} warps", launch.getWarps()));
+  return static_cast<int>(std::min<uint64_t>(32, llvm::PowerOf2Ceil(threads) / 32));
+}
+
+bool depends_on_thread_count(Operation* op) {
+  if (auto id = dyn_cast<IdOp>(op)) return id.getId() <= Id::warp;
+  if (auto product = dyn_cast<MmaOp>(op)) return product.getAtom().has_value();
+  return isa<RoleOp, PtxOp, BarriersOp, TmemAllocOp, ArrangeOp, FragmentOp, AssembleOp>(op);
+}
+
+/// The next multiple of four, or else the most below it whose registers still hold the tiles.
+int in_warpgroups(LaunchOp launch, int asked) {
+  SmallVector<MmaOp> products = collect<MmaOp>(launch);
+  llvm::erase_if(products, [](MmaOp op) { return !suits_warpgroups(op, 4); });
+  if (products.empty() || llvm::any_of(collect<Operation*>(launch), depends_on_thread_count))
+    return asked;
+  int warps = static_cast<int>(round_up(asked, 4));
+  while (!llvm::all_of(products, [&](MmaOp op) { return suits_warpgroups(op, warps); })) warps -= 4;
+  const int registers = registers_at_start(warps, static_cast<int>(launch.getOccupancy()));
+  return warps >= asked || most_live_words(launch) / 32 / warps + scalar_registers <= registers
+             ? warps
+             : asked;
+}
+
+}  // namespace
+
+void choose_warps(LaunchOp launch) {
+  const int asked = static_cast<int>(launch.getWarps());
+  const int warps = in_warpgroups(launch, asked > 0 ? asked : enough_warps(launch));
+  launch.setWarps(warps);
+  if (asked == 0)
+    explain(launch, fmt::format("{} warps", warps));
+  else if (warps != asked)
+    explain(launch,
+            fmt::format("{} warps in place of {}, so that warpgroups can share the products", warps,
+                        asked));
 }
 
 }  // namespace kiln::ir

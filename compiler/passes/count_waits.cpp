@@ -41,13 +41,6 @@ struct Ages : DenseMap<Value, int> {
   }
 };
 
-std::optional<Queue> queue_of(Operation* op) {
-  if (auto product = dyn_cast<MmaOp>(op); product && product.getAsync()) return Queue::mma;
-  auto copy = dyn_cast<CopyOp>(op);
-  if (!copy || copy.getBarriers()) return std::nullopt;
-  return copy.getEngine() == Engine::tma ? Queue::bulk : Queue::cp_async;
-}
-
 class Counter {
  public:
   explicit Counter(Queue queue) : queue_(queue) {}
@@ -106,19 +99,15 @@ bool bulk_writes_matter(LaunchOp launch) {
 }  // namespace
 
 void count_waits(LaunchOp launch) {
-  if (collect<WaitOp>(launch).empty() && collect<AfterOp>(launch).empty() &&
-      collect<MmaOp>(launch).empty())
-    return;
+  if (!holds<WaitOp, AfterOp, MmaOp>(*launch)) return;
   for (Queue queue : {Queue::mma, Queue::cp_async, Queue::bulk}) {
     Counter counter(queue);
     Ages ages;
     counter.visit(*launch.getBody(), ages);
     if (queue == Queue::bulk && !bulk_writes_matter(launch)) queue = Queue::bulk_read;
-    for (auto [op, count] : counter.counts) {
-      OpBuilder builder(op);
+    for (auto [op, count] : counter.counts)
       if (!op->hasAttr("counted"))
-        WaitGroupOp::create(builder, op->getLoc(), queue, count, op->hasAttr("per_thread"));
-    }
+        IrBuilder(op).emit<WaitGroupOp>(queue, count, op->hasAttr("per_thread"));
   }
   launch.walk([](AfterOp after) { after.erase(); });
   launch.walk([](WaitOp wait) { wait.setCounted(true); });

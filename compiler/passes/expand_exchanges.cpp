@@ -14,10 +14,10 @@ namespace {
 /// Moves tiles between threads through one shared tensor.
 class Exchange {
  public:
-  Exchange(Operation* op, ArrayRef<int64_t> shape) : builder_(op), op_(op), where_(op->getLoc()) {
+  Exchange(Operation* op, ArrayRef<int64_t> shape) : at_(op), op_(op) {
     element_ = getElementTypeOrSelf(op->getResult(0));
-    if (element_.isInteger(1)) element_ = builder_.getI8Type();
-    whole_ = new_shared(builder_, where_, "exchange", shape, element_);
+    if (element_.isInteger(1)) element_ = at_.getI8Type();
+    whole_ = new_shared(at_, "exchange", shape, element_);
   }
 
   Value whole() const { return whole_; }
@@ -25,22 +25,20 @@ class Exchange {
   Value part(int axis, int64_t begin, Value like) {
     Point offset(shape_of(like).size(), 0);
     offset[axis] = begin;
-    return sub_window(builder_, where_, whole_, offset, shape_of(like));
+    return sub_window(at_, whole_, offset, shape_of(like));
   }
 
-  void store(Value window, Value tile) { store_window(builder_, where_, window, widened(tile)); }
+  void store(Value window, Value tile) { store_window(at_, window, widened(tile)); }
 
-  void load_result(Value window) {
-    finish(load_window(builder_, where_, window, layout_of(op_->getResult(0))));
-  }
+  void load_result(Value window) { finish(load_window(at_, window, layout_of(op_->getResult(0)))); }
 
   /// Stores the operand and loads the result, each by its elements' row-major indices.
   void pass_flat() {
     const Value source = op_->getOperand(0), result = op_->getResult(0);
-    StoreOp::create(builder_, where_, flat_window(source), flat_indices(source), Value(),
-                    widened(source), false, Caching::standard, {0});
-    finish(LoadOp::create(builder_, where_, typed_like(result, element_), flat_window(result),
-                          flat_indices(result), Value(), Value(), false, Caching::standard, {0}));
+    at_.emit<StoreOp>(flat_window(source), flat_indices(source), Value(), widened(source), false,
+                      Caching::standard, ArrayRef{0});
+    finish(at_.emit<LoadOp>(typed_like(result, element_), flat_window(result), flat_indices(result),
+                            Value(), Value(), false, Caching::standard, ArrayRef{0}));
   }
 
  private:
@@ -50,39 +48,34 @@ class Exchange {
 
   Value widened(Value tile) {
     const Type type = typed_like(tile, element_);
-    return type == tile.getType() ? tile : arith::ExtUIOp::create(builder_, where_, type, tile);
+    return type == tile.getType() ? tile : at_.emit<arith::ExtUIOp>(type, tile);
   }
 
   void finish(Value loaded) {
     const Type type = op_->getResult(0).getType();
-    if (type != loaded.getType()) loaded = arith::TruncIOp::create(builder_, where_, type, loaded);
+    if (type != loaded.getType()) loaded = at_.emit<arith::TruncIOp>(type, loaded);
     op_->getResult(0).replaceAllUsesWith(loaded);
     op_->erase();
   }
 
   Value flat_window(Value like) {
     auto flat = whole_.getDefiningOp<WindowOp>();
-    const auto type = builder_.getType<WindowType>(RankedTensorType::get(shape_of(like), element_));
-    return WindowOp::create(builder_, where_, type, flat.getRoot(), flat.getOrigin(), ValueRange(),
-                            ValueRange(), Value(), SmallVector<int>(shape_of(like).size(), -1));
+    return new_window(at_, flat.getRoot(), flat.getOrigin(),
+                      SmallVector<int>(shape_of(like).size(), -1), shape_of(like));
   }
 
   Value flat_indices(Value like) {
-    const Type type = typed_like(like, builder_.getI32Type());
-    Value index = IotaOp::create(builder_, where_, type, 0);
+    const Type type = typed_like(like, at_.getI32Type());
+    Value index = at_.emit<IotaOp>(type, 0);
     for (auto [axis, extent] : llvm::drop_begin(llvm::enumerate(shape_of(like)))) {
-      const Value scale = SplatOp::create(
-          builder_, where_, type, arith::ConstantIntOp::create(builder_, where_, extent, 32));
-      const Value scaled = arith::MulIOp::create(builder_, where_, index, scale);
-      index = arith::AddIOp::create(builder_, where_, scaled,
-                                    IotaOp::create(builder_, where_, type, axis));
+      const Value scaled = at_.make<arith::MulIOp>(index, at_.emit<SplatOp>(type, at_.i32(extent)));
+      index = at_.make<arith::AddIOp>(scaled, at_.emit<IotaOp>(type, axis));
     }
     return index;
   }
 
-  OpBuilder builder_;
+  IrBuilder at_;
   Operation* op_;
-  Location where_;
   Type element_;
   Value whole_;
 };
@@ -127,10 +120,8 @@ void expand(ConcatOp op) {
 template <class Op>
 void give_scratch(Op op, int64_t bytes) {
   if (bytes == 0 || op.getScratch()) return;
-  OpBuilder builder(op);
-  op.getScratchMutable().assign(
-      AllocOp::create(builder, op.getLoc(), builder.getType<MemoryType>(builder.getI8Type(), 1),
-                      "partial results", bytes, StorageAttr(), IntegerAttr()));
+  IrBuilder at(op);
+  op.getScratchMutable().assign(new_alloc(at, "partial results", bytes, at.getI8Type()));
 }
 
 template <class Op>

@@ -28,16 +28,8 @@ namespace {
 
 bool is_elementwise(Operation* op) { return op->hasTrait<OpTrait::Elementwise>(); }
 
-Team team_of(Value value) {
-  Operation* op = value.getDefiningOp();
-  return Team(op ? op : value.getParentBlock()->getParentOp());
-}
-
 /// The tile that a load, store or atomic moves.
-Value data_of(Operation* op) {
-  auto store = dyn_cast<StoreOp>(op);
-  return store ? store.getValue() : op->getResult(0);
-}
+Value data_of(Operation* op) { return Access::of(op)->data; }
 
 Type with_layout(Type tile, ThreadsAttr layout) {
   return cast<RankedTensorType>(tile).cloneWithEncoding(layout);
@@ -290,7 +282,7 @@ class Inference {
       if (layout_for(tile)) continue;
       const SmallVector<Operation*> own = accesses.lookup(classes_.getLeaderValue(tile));
       ThreadsAttr layout =
-          preferred_layout(tile.getContext(), shape_of(tile), team_of(tile).threads(), own);
+          preferred_layout(tile.getContext(), shape_of(tile), Team(owner_of(tile)).threads(), own);
       if (!own.empty() && priority(own.front()) == 2 && is_stored_across(tile, layout))
         layout = for_transposing(layout, own.front());
       offer(tile, layout);

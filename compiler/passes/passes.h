@@ -16,7 +16,7 @@ void count_loops(LaunchOp launch);
 void drop_edge_masks(LaunchOp launch);
 /// Adds an `assume` for what only data flow shows of a window's place.
 void state_facts(LaunchOp launch);
-/// Gives the launch enough warps for its largest tile.
+/// Gives the launch enough warps for its largest tile, in whole warpgroups for its products.
 void choose_warps(LaunchOp launch);
 /// Gives each `mma` an atom, and puts its operands where that atom reads them.
 void choose_atoms(LaunchOp launch);
@@ -56,6 +56,14 @@ void lower_tiles(LaunchOp launch);
 void prepare_divisors(LaunchOp launch);
 /// Makes the launch's body a function, whose parameters are the host values that it uses.
 void outline_kernel(LaunchOp launch);
+
+/// Whether `choose_atoms` would give a product to the warpgroups of so many warps.
+bool suits_warpgroups(MmaOp op, int warps);
+/// On the buffer for a slice of a store, which grows into the room that other tensors leave: the
+/// fewest bytes that it could do with.
+inline constexpr llvm::StringLiteral slice_attribute = "kiln.thinnest";
+/// What `allocate_shared` would give the launch's tensors, with the thinnest slices or with none.
+int64_t least_shared_bytes(LaunchOp launch, bool with_slices);
 
 /// Notes a decision for `kiln compile --explain`.
 void explain(Operation* op, const std::string& decision);

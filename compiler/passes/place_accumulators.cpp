@@ -23,40 +23,30 @@ class Groups {
   static constexpr int ring = 8;
 
   explicit Groups(Block& body) : body_(body) {
-    OpBuilder builder = OpBuilder::atBlockBegin(&body);
-    pipeline_ = PipelineOp::create(builder, body.getParentOp()->getLoc(),
-                                   builder.getType<BarriersType>(), ring, Sharing::all);
+    IrBuilder at(OpBuilder::atBlockBegin(&body), body.getParentOp()->getLoc());
+    pipeline_ = at.emit<PipelineOp>(ring, Sharing::all);
   }
 
-  void commit(OpBuilder& builder, Location where) {
-    const Value slot = AcquireOp::create(builder, where, pipeline_, Side::producer).getSlot();
-    CommitOp::create(builder, where, pipeline_, slot, Signal::mma);
-    const Value count = running(builder, where);
-    const Value more = arith::AddIOp::create(builder, where, count, integer(builder, where, 1));
-    running_.write(builder, where, more);
+  void commit(IrBuilder& at) {
+    const Value slot = at.emit<AcquireOp>(pipeline_, Side::producer).getSlot();
+    at.emit<CommitOp>(pipeline_, slot, Signal::mma);
+    running_.write(at, at.add(running_.read(at, at.getI32Type()).front(), 1));
   }
 
-  void wait(OpBuilder& builder, Location where, int pending) {
-    const Value count = running(builder, where), left = integer(builder, where, pending);
-    auto loop = scf::ForOp::create(builder, where, left, count, integer(builder, where, 1));
-    OpBuilder inside = OpBuilder::atBlockBegin(loop.getBody());
-    const Value slot = AcquireOp::create(inside, where, pipeline_, Side::consumer).getSlot();
-    ReleaseOp::create(inside, where, pipeline_, slot, Signal::warps);
-    running_.write(builder, where, arith::MinSIOp::create(builder, where, count, left).getResult());
+  void wait(IrBuilder at, int pending) {
+    const Value count = running_.read(at, at.getI32Type()).front(), left = at.i32(pending);
+    IrBuilder inside(at.emit<scf::ForOp>(left, count, at.i32(1)).getBody()->getTerminator());
+    const Value slot = inside.emit<AcquireOp>(pipeline_, Side::consumer).getSlot();
+    inside.emit<ReleaseOp>(pipeline_, slot, Signal::warps);
+    running_.write(at, at.make<arith::MinSIOp>(count, left));
   }
 
   void finish() {
-    OpBuilder builder = OpBuilder::atBlockEnd(&body_);
-    wait(builder, pipeline_.getLoc(), 0);
-    builder.setInsertionPointToStart(&body_);
-    running_.resolve(body_, integer(builder, pipeline_.getLoc(), 0));
+    wait({OpBuilder::atBlockEnd(&body_), pipeline_.getLoc()}, 0);
+    running_.resolve(body_, IrBuilder(OpBuilder::atBlockBegin(&body_), pipeline_.getLoc()).i32(0));
   }
 
  private:
-  Value running(OpBuilder& builder, Location where) {
-    return running_.read(builder, where, builder.getI32Type()).front();
-  }
-
   Block& body_;
   Value pipeline_;
   Carried running_;  // How many groups no wait has passed yet.
@@ -75,14 +65,15 @@ struct Chain {
   SmallVector<OpOperand*> entries;
 
   /// Whether it never has two values at once, as one matrix needs.
-  bool is_single() const {
+  bool is_single(const Liveness& liveness) const {
     SmallVector<Operation*> writers(products.begin(), products.end());
     for (OpOperand* entry : entries)
       if (!isa<MmaOp>(entry->getOwner())) writers.push_back(entry->getOwner());
     llvm::sort(writers);
     return std::ranges::adjacent_find(writers) == writers.end() &&
            llvm::none_of(writers, [&](Operation* writer) {
-             return llvm::any_of(values, [&](Value value) { return outlives(value, writer); });
+             return llvm::any_of(values,
+                                 [&](Value value) { return outlives(liveness, value, writer); });
            });
   }
 };
@@ -123,14 +114,14 @@ class Placer {
         products_(products) {}
 
   void run() {
-    for (const Chain& chain : find_chains(body_, products_))
-      if (!chain.is_single()) keep_in_registers(chain);
+    const Liveness liveness(body_.getParentOp());
+    SmallVector<Chain> forked = find_chains(body_, products_);
+    llvm::erase_if(forked, [&](const Chain& chain) { return chain.is_single(liveness); });
+    for (const Chain& chain : forked) keep_in_registers(chain);
     for (const Chain& chain : find_chains(body_, products_)) place(chain);
-    for (WaitGroupOp wait : collect<WaitGroupOp>(body_.getParentOp())) {
-      OpBuilder builder(wait);
+    for (WaitGroupOp wait : collect<WaitGroupOp>(body_.getParentOp()))
       if (wait.getQueue() == Queue::mma && Team(wait).role == team_.role)
-        groups_.wait(builder, wait.getLoc(), static_cast<int>(wait.getPending()));
-    }
+        groups_.wait(IrBuilder(wait), static_cast<int>(wait.getPending()));
     groups_.finish();
   }
 
@@ -139,9 +130,9 @@ class Placer {
   static void keep_in_registers(const Chain& chain) {
     for (MmaOp product : chain.products) {
       explain(product, "waited for at once: another value of its accumulator is still needed");
-      OpBuilder builder(product->getNextNode());
-      WaitGroupOp::create(builder, product.getLoc(), Queue::mma, 0);
-      auto wait = WaitOp::create(builder, product.getLoc(), product.getType(), product, true);
+      IrBuilder at = IrBuilder::after(product);
+      at.emit<WaitGroupOp>(Queue::mma, 0);
+      auto wait = at.emit<WaitOp>(product.getResult(), true);
       product.getResult().replaceAllUsesExcept(wait, wait);
     }
   }
@@ -158,20 +149,17 @@ class Placer {
           here->isBeforeInBlock(first))
         first = here;
     }
-    OpBuilder builder(first);
+    IrBuilder at(OpBuilder(first), chain.products.front()->getLoc());
     const ArrayRef<int64_t> shape = shape_of(chain.values.front());
-    return TmemAllocOp::create(builder, chain.products.front()->getLoc(),
-                               builder.getType<TmemType>(), "accumulator", shape[0], shape[1],
-                               false, true, IntegerAttr());
+    return at.emit<TmemAllocOp>("accumulator", shape[0], shape[1], false, true, IntegerAttr());
   }
 
   void store(Operation* before, Value tile, Value tmem) {
-    OpBuilder builder(before);
-    const Location where = before->getLoc();
+    IrBuilder at(before);
     // A product, or another warp that shares these lanes, may still be reading what was here.
-    groups_.wait(builder, where, 0);
-    if (team_.warps > 4) SyncOp::create(builder, where);
-    TmemStoreOp::create(builder, where, tile, tmem, integer(builder, where, 0), layout_of(tile));
+    groups_.wait(at, 0);
+    if (team_.warps > 4) at.emit<SyncOp>();
+    at.emit<TmemStoreOp>(tile, tmem, at.i32(0), layout_of(tile));
   }
 
   /// First operands that are in registers take turns in one place for each shape.
@@ -180,10 +168,8 @@ class Placer {
     const int64_t rows = shape_of(a)[0],
                   columns = shape_of(a)[1] * bytes_of(getElementTypeOrSelf(a)) / 4;
     Value& tmem = operands_[{rows, columns}];
-    OpBuilder builder = OpBuilder::atBlockBegin(&body_);
-    if (!tmem)
-      tmem = TmemAllocOp::create(builder, product.getLoc(), builder.getType<TmemType>(), "operand",
-                                 rows, columns, false, false, IntegerAttr());
+    IrBuilder at(OpBuilder::atBlockBegin(&body_), product.getLoc());
+    if (!tmem) tmem = at.emit<TmemAllocOp>("operand", rows, columns, false, false, IntegerAttr());
     store(product, a, tmem);
     return tmem;
   }
@@ -198,27 +184,22 @@ class Placer {
     for (const Value value : chain.values) {
       for (Operation* user : llvm::make_early_inc_range(value.getUsers())) {
         if (!isa<WaitOp>(user)) continue;
-        OpBuilder builder(user);
-        user->replaceAllUsesWith(TmemLoadOp::create(builder, user->getLoc(), value.getType(), tmem,
-                                                    integer(builder, user->getLoc(), 0),
-                                                    layout_of(value)));
+        IrBuilder at(user);
+        user->replaceAllUsesWith(
+            at.emit<TmemLoadOp>(value.getType(), tmem, at.i32(0), layout_of(value)));
         user->erase();
       }
     }
     for (MmaOp product : chain.products) {
       const Value a = is_tile(product.getA()) ? operand_matrix(product) : product.getA();
-      OpBuilder builder(product);
-      const Location where = product.getLoc();
-      const Value zero = integer(builder, where, 0);
-      const Value keep = product.getKeep() ? Value(product.getKeep())
-                                           : arith::ConstantIntOp::create(builder, where, 1, 1);
-      // One thread starts it, once all are done with its accumulator and with its barrier's last
-      // phase.
-      groups_.wait(builder, where, Groups::ring - 1);
-      SyncOp::create(builder, where);
-      TmemMmaOp::create(builder, where, a, product.getB(), tmem, zero, zero, keep, ValueRange(),
-                        product.getDtype(), product.getDtype());
-      groups_.commit(builder, where);
+      IrBuilder at(product);
+      const Value zero = at.i32(0), keep = product.getKeep() ? product.getKeep() : at.flag(true);
+      // One thread starts it, once all are done with its accumulator and its barrier's last phase.
+      groups_.wait(at, Groups::ring - 1);
+      at.emit<SyncOp>();
+      at.emit<TmemMmaOp>(a, product.getB(), tmem, zero, zero, keep, ValueRange(),
+                         product.getDtype(), product.getDtype());
+      groups_.commit(at);
       product.getResult().replaceAllUsesWith(product.getAccumulator());
       product.erase();
     }

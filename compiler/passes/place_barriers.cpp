@@ -47,11 +47,8 @@ bool are_apart(const Access& a, const Access& b) {
   for (int axis = 0; axis < a.root_rank(); ++axis) {
     const std::optional<int64_t> from_a = constant_of(a.origin[axis]),
                                  from_b = constant_of(b.origin[axis]);
-    auto extent = [&](const Access& x) {
-      return x.axis_along(axis) < 0 ? 1 : x.shape[x.axis_along(axis)];
-    };
     if (from_a && from_b && !a.index_on(axis) && !b.index_on(axis) &&
-        (*from_a + extent(a) <= *from_b || *from_b + extent(b) <= *from_a))
+        (*from_a + a.extent_along(axis) <= *from_b || *from_b + b.extent_along(axis) <= *from_a))
       return true;
   }
   return false;
@@ -81,11 +78,9 @@ bool are_alike(Value a, Value b) {
 
 /// The tile that an access moves, with the threads that move it. Null if no thread does.
 Type moved_tile(const Touch& touch) {
-  if (auto store = dyn_cast<StoreOp>(touch.op)) return store.getValue().getType();
-  if (isa<LoadOp, AtomicOp>(touch.op)) return touch.op->getResult(0).getType();
+  if (const std::optional<Access> access = Access::of(touch.op)) return access->data.getType();
   auto copy = dyn_cast<CopyOp>(touch.op);
-  if (!copy || copy.getEngine() != Engine::cp_async || copy.getBarriers() || !touch.writes)
-    return {};
+  if (queue_of(touch.op) != Queue::cp_async || !touch.writes) return {};
   return copy.getSource().getType().getTile().cloneWithEncoding(cp_async_layout(copy));
 }
 
@@ -224,20 +219,14 @@ class Placer {
     state.unsynced.insert(op);
     state.unfenced.insert(op);
     if ((ordering == Ordering::acquire || ordering == Ordering::acq_rel) && !has_scratch &&
-        !isa_and_nonnull<SyncOp>(op->getNextNode())) {
-      OpBuilder builder(op);
-      builder.setInsertionPointAfter(op);
-      SyncOp::create(builder, op->getLoc());
-    }
+        !isa_and_nonnull<SyncOp>(op->getNextNode()))
+      IrBuilder::after(op).emit<SyncOp>();
   }
 
   /// A wait tells only the waiting threads that an access is over.
   static void finish(WaitGroupOp wait, State& state) {
     state.running.remove_if([&](Operation* op) {
-      auto copy = dyn_cast<CopyOp>(op);
-      const Queue queue = !copy                             ? Queue::mma
-                          : copy.getEngine() == Engine::tma ? Queue::bulk
-                                                            : Queue::cp_async;
+      const Queue queue = queue_of(op).value_or(Queue::mma);
       if (queue != std::min(wait.getQueue(), Queue::bulk)) return false;
       // A lone warpgroup's wait covers the whole of its product.
       if (queue != Queue::mma || Team(op).warps > 4) state.unsynced.insert(op);
@@ -276,8 +265,7 @@ class Placer {
   }
 
   void sync_before(Operation* op, State& state) const {
-    OpBuilder builder(op);
-    if (!single_threaded_) SyncOp::create(builder, op->getLoc());
+    if (!single_threaded_) IrBuilder(op).emit<SyncOp>();
     state.sync();
   }
 

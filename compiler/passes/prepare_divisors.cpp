@@ -4,7 +4,7 @@
 //   kiln.launch { divsi %i, %n }     =>     %r = divsi 0xffffffff, |%n|
 //                                           kiln.launch { mului_extended %i, %r; a correction }
 
-#include "compiler/ir/facts.h"
+#include "compiler/ir/builder.h"
 #include "compiler/passes/passes.h"
 
 namespace kiln::ir {
@@ -16,43 +16,34 @@ struct Divisor {
 };
 
 Divisor prepare(Value divisor, bool is_signed, LaunchOp launch) {
-  ImplicitLocOpBuilder host(launch.getLoc(), launch);
-  const auto number = [&](int64_t n) { return arith::ConstantIntOp::create(host, n, 64); };
-  const Value wide = arith::ExtSIOp::create(host, host.getI64Type(),
-                                            WrapOp::create(host, divisor.getType(), divisor));
-  const Value magnitude =
-      is_signed
-          ? Value(arith::MaxSIOp::create(host, wide, arith::SubIOp::create(host, number(0), wide)))
-          : arith::AndIOp::create(host, wide, number(0xffffffff));
-  const Value reciprocal = arith::DivSIOp::create(host, number(0xffffffff), magnitude);
-  return {arith::TruncIOp::create(host, divisor.getType(), magnitude),
-          arith::TruncIOp::create(host, divisor.getType(), reciprocal)};
+  IrBuilder host(launch);
+  const Value wide = host.wide(host.emit<WrapOp>(divisor)),
+              all_ones = host.constant(wide.getType(), 0xffffffff);
+  const Value magnitude = is_signed ? host.make<arith::MaxSIOp>(wide, host.sub(host.i32(0), wide))
+                                    : host.make<arith::AndIOp>(wide, all_ones);
+  return {host.emit<arith::TruncIOp>(divisor.getType(), magnitude),
+          host.resize(host.make<arith::DivSIOp>(all_ones, magnitude), divisor.getType())};
 }
 
 bool is_signed(Operation* op) { return isa<arith::DivSIOp, arith::RemSIOp>(op); }
 
 /// The first estimate of the quotient is right or one too small.
 Value divided(Operation* op, const Divisor& divisor) {
-  ImplicitLocOpBuilder at(op->getLoc(), op);
-  const Type type = at.getI32Type();
-  const Value dividend = op->getOperand(0), zero = arith::ConstantIntOp::create(at, 0, 32);
-  const auto with_sign_of = [&](Value sign, Value x) -> Value {
+  IrBuilder at(op);
+  const Value dividend = op->getOperand(0), zero = at.i32(0);
+  const auto with_sign_of = [&](Value sign, Value x) {
     if (!is_signed(op)) return x;
-    const Value negative = arith::CmpIOp::create(at, arith::CmpIPredicate::slt, sign, zero);
-    return arith::SelectOp::create(at, negative, arith::SubIOp::create(at, zero, x), x);
+    const Value negative = at.compare(arith::CmpIPredicate::slt, sign, zero);
+    return at.select(negative, at.sub(zero, x), x);
   };
   const Value magnitude = with_sign_of(dividend, dividend);
-  const Value estimate =
-      arith::MulUIExtendedOp::create(at, magnitude, divisor.reciprocal).getHigh();
-  const Value rest =
-      arith::SubIOp::create(at, magnitude, arith::MulIOp::create(at, estimate, divisor.magnitude));
-  const Value over = arith::CmpIOp::create(at, arith::CmpIPredicate::uge, rest, divisor.magnitude);
+  const Value estimate = at.emit<arith::MulUIExtendedOp>(magnitude, divisor.reciprocal).getHigh();
+  const Value rest = at.sub(magnitude, at.make<arith::MulIOp>(estimate, divisor.magnitude));
+  const Value over = at.compare(arith::CmpIPredicate::uge, rest, divisor.magnitude);
   if (isa<arith::RemSIOp, arith::RemUIOp>(op))
-    return with_sign_of(dividend,
-                        arith::SelectOp::create(
-                            at, over, arith::SubIOp::create(at, rest, divisor.magnitude), rest));
-  return with_sign_of(arith::XOrIOp::create(at, dividend, op->getOperand(1)),
-                      arith::AddIOp::create(at, estimate, arith::ExtUIOp::create(at, type, over)));
+    return with_sign_of(dividend, at.select(over, at.sub(rest, divisor.magnitude), rest));
+  return with_sign_of(at.make<arith::XOrIOp>(dividend, op->getOperand(1)),
+                      at.add(estimate, at.make<arith::ExtUIOp>(zero.getType(), over)));
 }
 
 }  // namespace

@@ -7,7 +7,6 @@
 #include "compiler/analysis/aliasing.h"
 #include "compiler/analysis/uses.h"
 #include "compiler/passes/passes.h"
-#include "llvm/ADT/IntEqClasses.h"
 
 namespace kiln::ir {
 
@@ -38,18 +37,11 @@ bool is_written(ArrayRef<Touch> touches) {
                       [](const Touch& touch) { return touch.writes && !is_ordered_load(touch); });
 }
 
-void split(ArrayRef<Touch> touches, const Linearizer& forms, uint32_t& next_resource) {
-  SmallVector<Footprint> footprints;
-  for (const Touch& touch : touches) {
-    const std::optional<Access> access = Access::of(touch.op);
-    if (!access) return;
-    footprints.emplace_back(*access, forms);
-  }
-  llvm::IntEqClasses parts(touches.size());
-  for (auto [i, a] : llvm::enumerate(footprints))
-    for (auto [j, b] : llvm::enumerate(ArrayRef(footprints).take_front(i)))
-      if (!a.is_apart_from(b)) parts.join(i, j);
-  parts.compress();
+void split(LaunchOp launch, ArrayRef<Touch> touches, uint32_t& next_resource) {
+  if (!llvm::all_of(touches, [](const Touch& touch) { return Access::of(touch.op); })) return;
+  const llvm::IntEqClasses parts = part_by_range(
+      launch,
+      llvm::map_to_vector<1>(touches, [](const Touch& touch) { return *Access::of(touch.op); }));
   for (auto [i, touch] : llvm::enumerate(touches)) {
     if (parts.getNumClasses() > 1) touch.root.getDefiningOp<GlobalOp>().setPart(true);
     if (parts[i] == 0) continue;
@@ -68,11 +60,10 @@ void split(ArrayRef<Touch> touches, const Linearizer& forms, uint32_t& next_reso
 void split_resources(LaunchOp launch) {
   Resources resources = touches_by_resource(launch);
   if (resources.empty()) return;
-  const Linearizer forms(launch->getParentOfType<ProgramOp>());
   uint32_t next_resource = *llvm::max_element(resources.keys()) + 1;
   for (const auto& [resource, touches] : resources)
     if (touches.size() > 1 && touches.size() <= most_accesses && is_written(touches))
-      split(touches, forms, next_resource);
+      split(launch, touches, next_resource);
 
   resources = touches_by_resource(launch);
   // A flag that the launch only watches is set from outside, perhaps to say that an input is ready.

@@ -61,24 +61,21 @@ class Slicer {
         repeated_.insert(op);
   }
 
-  Value slice(OpBuilder& builder, Value tile, int64_t begin) {
+  Value slice(IrBuilder& at, Value tile, int64_t begin) {
     if (!is_tile(tile) || shape_of(tile)[axis_] <= width_) return tile;
     if (const Value known = slices_.lookup({tile, begin})) return known;
     const auto type = cast<RankedTensorType>(sliced_type(tile.getType(), axis_, width_));
     Operation* op = tile.getDefiningOp();
     if (!repeated_.contains(op))
-      return slices_[{tile, begin}] =
-                 ExtractOp::create(builder, tile.getLoc(), type, tile, axis_, begin);
+      return slices_[{tile, begin}] = at.emit<ExtractOp>(type, tile, axis_, begin);
     IRMapping parts;
-    for (const Value operand : op->getOperands())
-      parts.map(operand, slice(builder, operand, begin));
+    for (const Value operand : op->getOperands()) parts.map(operand, slice(at, operand, begin));
     if (auto load = dyn_cast<LoadOp>(op)) {
       Point offset(type.getRank(), 0);
       offset[axis_] = begin;
-      parts.map(load.getWindow(),
-                sub_window(builder, op->getLoc(), load.getWindow(), offset, type.getShape()));
+      parts.map(load.getWindow(), sub_window(at, load.getWindow(), offset, type.getShape()));
     }
-    Value part = builder.clone(*op, parts)->getResult(0);
+    Value part = at.clone(*op, parts)->getResult(0);
     part.setType(type);
     return slices_[{tile, begin}] = part;
   }
@@ -117,29 +114,33 @@ Staging plan(StoreOp store, Value tile, LaunchOp launch, bool by_tma) {
   const int64_t room = (shared_room(target_of(store), static_cast<int>(launch.getOccupancy())) -
                         shared_bytes_so_far(launch)) /
                        team.copies;
-  const auto slice_bytes_along = [&](int axis) {
-    return product(access.shape) / access.shape[axis] * slice_width(tile, axis, room) *
+  const auto slice_bytes_along = [&](int axis, int64_t within) {
+    return product(access.shape) / access.shape[axis] * slice_width(tile, axis, within) *
            access.bytes;
   };
   int axis = access.contiguous_axis();
   // Where the warps lie along the rows, as in a transposed product, thin slices go across them.
-  if (by_tma && access.rank() == 2 && slice_bytes_along(axis) > room &&
-      slice_bytes_along(1 - axis) <= room)
-    axis = 1 - axis;
+  const int across = by_tma && access.rank() == 2 ? 1 - axis : axis;
+  if (slice_bytes_along(axis, room) > room && slice_bytes_along(across, room) <= room)
+    axis = across;
   Staging staging{axis, slice_width(tile, axis, room)};
   const int64_t slices = access.shape[axis] / staging.width;
   if (!by_tma && slices == 1) return staging;
 
   // With a buffer for each slice the threads never wait for TMA, but other exchanges come first.
   const int64_t useful = !by_tma ? 1 : collect<ConvertOp>(launch).size() == 1 ? 8 : 2;
-  const int64_t count = std::clamp<int64_t>(room / round_up(slice_bytes_along(axis), 1024), 1,
+  const int64_t count = std::clamp<int64_t>(room / round_up(slice_bytes_along(axis, room), 1024), 1,
                                             std::min(slices, useful));
-  OpBuilder builder(store);
-  if (by_tma) builder.setInsertionPointToStart(team.role ? team.role.getBody() : launch.getBody());
+  IrBuilder at(store);
+  if (by_tma) at.setInsertionPointToStart(team.role ? team.role.getBody() : launch.getBody());
   Point shape(access.shape);
   shape[axis] = staging.width;
-  for (int i = 0; i < count; ++i)
-    staging.buffers.push_back(new_shared(builder, store.getLoc(), "staged", shape, access.element));
+  const int64_t thinnest = std::min(slice_bytes_along(axis, 0), slice_bytes_along(across, 0));
+  for (int i = 0; i < count; ++i) {
+    staging.buffers.push_back(new_shared(at, "staged", shape, access.element));
+    Access(staging.buffers.back())
+        .alloc->setAttr(slice_attribute, at.getI64IntegerAttr(i == 0 ? thinnest : 0));
+  }
   return staging;
 }
 
@@ -159,33 +160,32 @@ void stage(StoreOp store, Value tile, LaunchOp launch, bool has_products, Stagin
   const auto& [axis, width, buffers] = staging;
   if (buffers.empty()) return;
 
-  OpBuilder builder(store);
-  const Location where = store.getLoc();
+  IrBuilder at(store);
   const ArrayRef<int64_t> shape = shape_of(buffers.front());
   const int64_t extent = access.shape[axis], count = std::ssize(buffers);
   Slicer slicer(tile, axis, width);
   for (int64_t index = 0; index < extent / width; ++index) {
     Point offset(access.rank(), 0);
     offset[axis] = index * width;
-    const Value window = sub_window(builder, where, access.window, offset, shape);
-    const Value part = slicer.slice(builder, tile, offset[axis]);
+    const Value window = sub_window(at, access.window, offset, shape);
+    const Value part = slicer.slice(at, tile, offset[axis]);
     if (!by_tma) {
-      StoreOp piece = store_window(builder, where, window, part);
+      StoreOp piece = store_window(at, window, part);
       piece.setCaching(store.getCaching());
-      builder.setInsertionPoint(piece);
+      at.setInsertionPoint(piece);
       const ThreadsAttr layout =
           preferred_layout(store.getContext(), shape, team.threads(), {piece});
-      store_window(builder, where, buffers.front(), part);
-      piece.getValueMutable().assign(load_window(builder, where, buffers.front(), layout));
-      builder.setInsertionPoint(store);
+      store_window(at, buffers.front(), part);
+      piece.getValueMutable().assign(load_window(at, buffers.front(), layout));
+      at.setInsertionPoint(store);
       continue;
     }
     // An earlier iteration may have stored to the same place, so its writes must have landed.
-    if (index == 0) WaitGroupOp::create(builder, where, Queue::bulk, 0);
-    if (index >= count) WaitGroupOp::create(builder, where, Queue::bulk_read, count - 1);
-    store_window(builder, where, buffers[index % count], part);
-    CopyOp::create(builder, where, builder.getType<TokenType>(), buffers[index % count], window,
-                   Value(), Value(), Engine::tma, store.getCaching());
+    if (index == 0) at.emit<WaitGroupOp>(Queue::bulk, 0);
+    if (index >= count) at.emit<WaitGroupOp>(Queue::bulk_read, count - 1);
+    store_window(at, buffers[index % count], part);
+    at.emit<CopyOp>(at.getType<TokenType>(), buffers[index % count], window, Value(), Value(),
+                    Engine::tma, store.getCaching());
   }
   explain(store, fmt::format("store through shared memory, in {} slices{}", extent / width,
                              by_tma ? ", by TMA" : ""));
@@ -195,7 +195,7 @@ void stage(StoreOp store, Value tile, LaunchOp launch, bool has_products, Stagin
 }  // namespace
 
 void stage_stores(LaunchOp launch) {
-  const bool has_products = !collect<MmaOp>(launch).empty() || !collect<TmemMmaOp>(launch).empty();
+  const bool has_products = holds<MmaOp, TmemMmaOp>(*launch);
   Stagings stagings;
   for (StoreOp store : collect<StoreOp>(launch)) {
     const Access access = *Access::of(store);

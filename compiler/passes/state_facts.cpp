@@ -6,6 +6,7 @@
 //     scf.yield %at_plus_64_or_128                   kiln.window %x[%known]
 
 #include "compiler/analysis/integers.h"
+#include "compiler/ir/builder.h"
 #include "compiler/passes/passes.h"
 
 namespace kiln::ir {
@@ -13,23 +14,16 @@ namespace kiln::ir {
 namespace {
 
 /// Stops the kernel unless all that is known of `value` holds.
-void check_facts(OpBuilder& builder, Location where, Value value) {
-  const IntegerFacts facts = facts_of(value);
-  const auto number = [&](int64_t n) -> Value {
-    return arith::ConstantOp::create(builder, where, builder.getIntegerAttr(value.getType(), n));
-  };
-  const auto compare = [&](arith::CmpIPredicate predicate, Value a, int64_t b) -> Value {
-    return arith::CmpIOp::create(builder, where, predicate, a, number(b));
-  };
+void check_facts(IrBuilder& at, Value value) {
   using enum arith::CmpIPredicate;
-  Value holds =
-      compare(eq, arith::AndIOp::create(builder, where, value, number(facts.multiple - 1)), 0);
-  for (const Value more : {compare(sge, value, facts.low), compare(sle, value, facts.high)})
-    holds = arith::AndIOp::create(builder, where, holds, more);
-  CheckOp::create(builder, where, holds,
-                  fmt::format("the compiler took this for a multiple of {}, from {} to {}",
-                              facts.multiple, facts.low, facts.high),
-                  ValueRange());
+  const IntegerFacts facts = facts_of(value);
+  Value holds = at.equal(at.bit_and(value, facts.multiple - 1), 0);
+  for (auto [side, bound] : {std::pair(sge, facts.low), {sle, facts.high}})
+    holds = at.both(holds, at.compare(side, value, at.constant(value.getType(), bound)));
+  at.emit<CheckOp>(holds,
+                   fmt::format("the compiler took this for a multiple of {}, from {} to {}",
+                               facts.multiple, facts.low, facts.high),
+                   ValueRange());
 }
 
 }  // namespace
@@ -51,14 +45,12 @@ void state_facts(LaunchOp launch) {
   DenseMap<Value, Value> stated;
   for (auto [place, value, solved] : llvm::zip(places, values, solve_integers(program, values))) {
     auto [entry, is_new] = stated.try_emplace(value, value);
-    OpBuilder builder(launch.getContext());
-    builder.setInsertionPointAfterValue(value);
+    IrBuilder at(place->getOwner());
+    at.setInsertionPointAfterValue(value);
     const IntegerFacts near = facts_of(value);
     if (is_new && (solved.multiple > near.multiple || (solved.low >= 0 && near.low < 0)))
-      entry->second = AssumeOp::create(builder, value.getLoc(), value.getType(), value,
-                                       solved.multiple, solved.low >= 0);
-    if (is_new && program->hasAttr(check_facts_attribute))
-      check_facts(builder, place->getOwner()->getLoc(), entry->second);
+      entry->second = at.emit<AssumeOp>(value, solved.multiple, solved.low >= 0);
+    if (is_new && program->hasAttr(check_facts_attribute)) check_facts(at, entry->second);
     place->set(entry->second);
   }
 }

@@ -2,15 +2,14 @@
 
 namespace kiln::ir {
 
-SmallVector<Value> Carried::read(OpBuilder& builder, Location where, TypeRange types) {
-  auto placeholder = UnrealizedConversionCastOp::create(builder, where, types, ValueRange());
+SmallVector<Value> Carried::read(IrBuilder& at, TypeRange types) {
+  auto placeholder = at.emit<UnrealizedConversionCastOp>(types, ValueRange());
   placeholders_.insert(placeholder);
   return placeholder.getResults();
 }
 
-void Carried::write(OpBuilder& builder, Location where, ValueRange values) {
-  OperationState state(where, UnrealizedConversionCastOp::getOperationName(), values, TypeRange());
-  placeholders_.insert(builder.create(state));
+void Carried::write(IrBuilder& at, ValueRange values) {
+  placeholders_.insert(at.emit<UnrealizedConversionCastOp>(TypeRange(), values));
 }
 
 void Carried::resolve(Block& block, ValueRange initial) {
@@ -44,10 +43,8 @@ SmallVector<Value> Carried::carry_through(Operation* op, ValueRange initial) {
   if (is_loop) state.addOperands(initial);
   state.addTypes(initial.getTypes());
   for (Region& region : op->getRegions()) {
-    if (region.empty()) {
-      OpBuilder builder = OpBuilder::atBlockEnd(&region.emplaceBlock());
-      scf::YieldOp::create(builder, op->getLoc());
-    }
+    if (region.empty())
+      IrBuilder(OpBuilder::atBlockEnd(&region.emplaceBlock()), op->getLoc()).emit<scf::YieldOp>();
     Block& block = region.front();
     SmallVector<Value> own = initial;
     if (is_loop)

@@ -66,24 +66,23 @@ void count_iterations(scf::WhileOp loop) {
       llvm::any_of(collect<LoadOp>(loop), [&](Operation* load) { return test.contains(load); }))
     return;
 
-  IRRewriter builder(loop);
-  const Location where = loop.getLoc();
-  const Value zero = integer(builder, where, 0), one = integer(builder, where, 1);
+  IrBuilder at(loop);
+  const Value zero = at.i32(0), one = at.i32(1);
   scf::YieldOp yield = loop.getYieldOp();
   scf::IfOp rest = branch_after_leaving(loop);
   Carried count;
   IRMapping values;
-  test.repeat(builder, loop, values, [&](OpBuilder& inside, Operation* op, IRMapping&) {
+  test.repeat(at, loop, values, [&](IrBuilder& inside, Operation* op, IRMapping&) {
     if (op != yield) return;
-    const Value more = rest ? arith::ExtUIOp::create(inside, where, one.getType(),
-                                                     values.lookupOrDefault(rest.getCondition()))
+    const Value more = rest ? inside.make<arith::ExtUIOp>(
+                                  one.getType(), values.lookupOrDefault(rest.getCondition()))
                             : one;
-    const Value so_far = count.read(inside, where, one.getType()).front();
-    count.write(inside, where, arith::AddIOp::create(inside, where, so_far, more).getResult());
+    count.write(inside, inside.add(count.read(inside, one.getType()).front(), more));
   });
-  auto counted = scf::ForOp::create(
-      builder, where, zero, count.read(builder, where, one.getType()).front(), one,
-      loop.getInits().drop_back(), [](OpBuilder&, Location, Value, ValueRange) {});
+  auto counted = at.emit<scf::ForOp>(zero, count.read(at, one.getType()).front(), one,
+                                     loop.getInits().drop_back(),
+                                     [](OpBuilder&, Location, Value, ValueRange) {});
+  IRRewriter builder(at);
   yield->eraseOperand(yield->getNumOperands() - 1);
   builder.mergeBlocks(loop.getAfterBody(), counted.getBody(), counted.getRegionIterArgs());
   if (rest) {
@@ -111,16 +110,13 @@ void derive_from_counter(scf::ForOp loop) {
     if (update->getOperand(swapped ? 1 : 0) != current || !loop.isDefinedOutsideOfLoop(step))
       continue;
 
-    auto at = ImplicitLocOpBuilder::atBlockBegin(update->getLoc(), loop.getBody());
-    Value done = at.createOrFold<arith::DivUIOp>(
-        at.createOrFold<arith::SubIOp>(loop.getInductionVar(), loop.getLowerBound()),
-        loop.getStep());
+    IrBuilder at(OpBuilder::atBlockBegin(loop.getBody()), update->getLoc());
+    Value done = at.make<arith::DivUIOp>(at.sub(loop.getInductionVar(), loop.getLowerBound()),
+                                         loop.getStep());
     if (bytes_of(done.getType()) < bytes_of(step.getType()))
-      done = arith::ExtUIOp::create(at, step.getType(), done);
-    if (done.getType() != step.getType()) done = arith::TruncIOp::create(at, step.getType(), done);
-    const Value moved = at.createOrFold<arith::MulIOp>(done, step);
-    current.replaceAllUsesWith(adds ? at.createOrFold<arith::AddIOp>(first, moved)
-                                    : at.createOrFold<arith::SubIOp>(first, moved));
+      done = at.make<arith::ExtUIOp>(step.getType(), done);
+    const Value moved = at.make<arith::MulIOp>(at.resize(done, step.getType()), step);
+    current.replaceAllUsesWith(adds ? at.add(first, moved) : at.sub(first, moved));
   }
 }
 

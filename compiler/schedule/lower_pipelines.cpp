@@ -44,7 +44,7 @@ class Ring {
   Ring(LaunchOp launch, PipelineOp pipeline)
       : launch_(launch),
         pipeline_(pipeline),
-        at_(pipeline.getLoc(), pipeline),
+        at_(pipeline),
         stages_(static_cast<int>(pipeline.getStages())),
         blocks_(static_cast<int>(launch.getCluster())),
         takes_turns_(pipeline.getSharing() == Sharing::ping_pong),
@@ -68,44 +68,34 @@ class Ring {
     for (Operation* op : users_) lower(op);
     Block& block = *pipeline_->getBlock();
     at_.setInsertionPointToStart(&block);
-    const Value zero = number(0);
-    if (waits_ahead_) is_due_.resolve(block, flag(true));
+    const Value zero = at_.i32(0);
+    if (waits_ahead_) is_due_.resolve(block, at_.flag(true));
     for (Carried* position : {&filling_, &reading_}) position->resolve(block, {zero, zero});
     pipeline_.erase();
   }
 
  private:
-  Value number(int64_t value) { return integer(at_, at_.getLoc(), value); }
-  Value flag(bool value) { return arith::ConstantIntOp::create(at_, value, 1); }
-  Value equal(Value a, int64_t b) {
-    return arith::CmpIOp::create(at_, arith::CmpIPredicate::eq, a, number(b));
-  }
   Value flipped(Value parity, Value condition) {
-    return arith::XOrIOp::create(at_, parity,
-                                 arith::ExtUIOp::create(at_, parity.getType(), condition));
+    return at_.make<arith::XOrIOp>(parity, at_.make<arith::ExtUIOp>(parity.getType(), condition));
   }
   Value next_slot(Value slot) {
-    const Value next = arith::AddIOp::create(at_, slot, number(1)), first = number(0);
-    return arith::SelectOp::create(at_, equal(slot, stages_ - 1), first, next);
+    const Value next = at_.add(slot, 1);
+    return at_.select(at_.equal(slot, stages_ - 1), at_.i32(0), next);
   }
   Carried& position_of(Side side) { return side == Side::producer ? filling_ : reading_; }
   Position read(Side side) {
-    Position now = position_of(side).read(at_, at_.getLoc(), {at_.getI32Type(), at_.getI32Type()});
-    if (stages_ == 1) now[0] = number(0);
+    Position now = position_of(side).read(at_, {at_.getI32Type(), at_.getI32Type()});
+    if (stages_ == 1) now[0] = at_.i32(0);
     return now;
   }
 
   Value copy_of_role(Operation* op) {
     const Team team(op);
-    const Value warp = IdOp::create(at_, at_.getI32Type(), Id::warp, true);
-    const Value own = arith::SubIOp::create(at_, warp, number(team.first_warp));
-    return arith::DivUIOp::create(at_, own, number(team.warps));
+    return at_.div(at_.add(at_.emit<IdOp>(Id::warp, true), -team.first_warp), team.warps);
   }
 
   Value barrier_of(Operation* op, Value slot) {
-    if (rings_ == 1) return slot;
-    const Value copy = copy_of_role(op);
-    return arith::AddIOp::create(at_, slot, arith::MulIOp::create(at_, copy, number(stages_)));
+    return rings_ == 1 ? slot : at_.add(slot, at_.mul(copy_of_role(op), stages_));
   }
 
   /// Only the threads of a role know how far it got.
@@ -151,9 +141,7 @@ class Ring {
   void declare_barriers() {
     if (Team(pipeline_).role) at_.setInsertionPointToStart(launch_.getBody());
     const auto declare = [&](StringRef name, int arrivals) {
-      auto barriers = BarriersOp::create(at_, pipeline_.getType(), name, stages_ * rings_, arrivals,
-                                         IntegerAttr());
-      return barriers.getResult();
+      return at_.emit<BarriersOp>(name, stages_ * rings_, arrivals, IntegerAttr()).getResult();
     };
     if (takes_turns_) {
       full_ = empty_ = declare("turns", count_arrivals(Side::consumer));
@@ -174,7 +162,7 @@ class Ring {
     for (RoleOp role : producers) {
       at_.setInsertionPointToEnd(role.getBody());
       for (int i = 0; i < stages_; ++i)
-        users_.push_back(AcquireOp::create(at_, pipeline_.getResult(), Side::producer));
+        users_.push_back(at_.emit<AcquireOp>(pipeline_.getResult(), Side::producer));
       for (const Value barriers : {full_, empty_})
         barriers.getDefiningOp()->setAttr(drained_attribute, at_.getUnitAttr());
     }
@@ -182,7 +170,7 @@ class Ring {
 
   void lower(Operation* op) {
     at_.setInsertionPoint(op);
-    at_.setLoc(op->getLoc());
+    at_.where = op->getLoc();
     if (auto copy = dyn_cast<CopyOp>(op)) {
       copy.getIndexMutable().assign(barrier_of(op, copy.getIndex()));
       return copy.getBarriersMutable().assign(full_);
@@ -204,8 +192,8 @@ class Ring {
   /// A new barrier passes parity 1, which lets copy 0 begin.
   Position take_turn(Operation* op) {
     const Position now{copy_of_role(op), read(Side::consumer)[1]};
-    AwaitOp::create(at_, full_, now[0], flipped(now[1], equal(now[0], 0)));
-    reading_.write(at_, at_.getLoc(), {number(0), flipped(now[1], flag(true))});
+    at_.emit<AwaitOp>(full_, now[0], flipped(now[1], at_.equal(now[0], 0)));
+    reading_.write(at_, {at_.i32(0), flipped(now[1], at_.flag(true))});
     return now;
   }
 
@@ -213,22 +201,18 @@ class Ring {
     const Position now = read(op.getSide());
     const Value index = barrier_of(op, now[0]);
     const auto await = [&](Value barriers, Value parity, Value condition) {
-      OpBuilder inside =
-          condition ? scf::IfOp::create(at_, condition).getThenBodyBuilder() : OpBuilder(op);
-      AwaitOp::create(inside, op.getLoc(), barriers, index, parity);
+      at_.when(condition, [&] { at_.emit<AwaitOp>(barriers, index, parity); });
     };
     if (op.getSide() == Side::producer) {
       // A new barrier passes parity 1, so the first time round nothing waits.
-      const Value parity = flipped(now[1], flag(true));
-      await(empty_, parity,
-            paired_ ? equal(IdOp::create(at_, at_.getI32Type(), Id::cluster_rank), 0) : Value());
+      const Value parity = flipped(now[1], at_.flag(true));
+      await(empty_, parity, paired_ ? at_.equal(at_.emit<IdOp>(Id::cluster_rank), 0) : Value());
     } else {
       await(full_, now[1],
-            waits_ahead_ && !op.getAhead() ? is_due_.read(at_, op.getLoc(), at_.getI1Type()).front()
-                                           : Value());
+            waits_ahead_ && !op.getAhead() ? is_due_.read(at_, at_.getI1Type()).front() : Value());
     }
     if (op.getAhead())
-      is_due_.write(at_, op.getLoc(), flag(false));
+      is_due_.write(at_, at_.flag(false));
     else
       advance(op.getSide(), now, {});
     return now;
@@ -238,15 +222,13 @@ class Ring {
   void advance(Side side, const Position& now, Value count) {
     Position next;
     if (!count || constant_of(count) == 1) {
-      next = {next_slot(now[0]), flipped(now[1], equal(now[0], stages_ - 1))};
+      next = {next_slot(now[0]), flipped(now[1], at_.equal(now[0], stages_ - 1))};
     } else {
-      const Value ahead = arith::AddIOp::create(at_, now[0], count), size = number(stages_);
-      const Value laps = arith::DivUIOp::create(at_, ahead, size);
-      next = {arith::RemUIOp::create(at_, ahead, size),
-              arith::XOrIOp::create(at_, now[1], arith::AndIOp::create(at_, laps, number(1)))};
+      const Value ahead = at_.add(now[0], count), laps = at_.div(ahead, stages_);
+      next = {at_.rem(ahead, stages_), at_.make<arith::XOrIOp>(now[1], at_.bit_and(laps, 1))};
     }
-    position_of(side).write(at_, at_.getLoc(), next);
-    if (waits_ahead_ && side == Side::consumer) is_due_.write(at_, at_.getLoc(), flag(true));
+    position_of(side).write(at_, next);
+    if (waits_ahead_ && side == Side::consumer) is_due_.write(at_, at_.flag(true));
   }
 
   template <class Op>
@@ -255,8 +237,8 @@ class Ring {
     const bool all_peers = releases && multicast_;
     const Value index = barrier_of(op, slot);
     if (op.getSignal() != Signal::mma) {
-      ArriveOp::create(at_, barriers, index, releases && paired_ ? number(0) : Value(), all_peers,
-                       op.getSignal() == Signal::once, op.getPerThread());
+      at_.emit<ArriveOp>(barriers, index, releases && paired_ ? at_.i32(0) : Value(), all_peers,
+                         op.getSignal() == Signal::once, op.getPerThread());
       return;
     }
     // A pair's products read and write the stages of both its blocks, and one block starts them.
@@ -265,13 +247,13 @@ class Ring {
       fail(op,
            "paired products release stages only in a cluster of 2 with no multicast\n  use "
            "barriers and arrive_after_products");
-    TmemCommitOp::create(at_, barriers, index,
-                         all_peers || paired ? number((1 << blocks_) - 1) : Value());
+    at_.emit<TmemCommitOp>(barriers, index,
+                           all_peers || paired ? at_.i32((1 << blocks_) - 1) : Value());
   }
 
   LaunchOp launch_;
   PipelineOp pipeline_;
-  ImplicitLocOpBuilder at_;
+  IrBuilder at_;
   int stages_, blocks_;
   bool takes_turns_;
   int rings_;

@@ -13,10 +13,6 @@ namespace kiln::ir {
 
 namespace {
 
-void control_grids(OpBuilder builder, Location where, bool waits) {
-  GridControlOp::create(builder, where, waits);
-}
-
 bool touches_global_memory(Operation* op) {
   return llvm::any_of(collect<Operation*>(op), [](Operation* inner) {
     return llvm::any_of(touches_of(inner),
@@ -29,7 +25,7 @@ void wait_before_global_memory(Block& block, Location where) {
   for (Operation& op : block) {
     if (!touches_global_memory(&op)) continue;
     if (collect<LoopLikeOpInterface>(&op).size() <= (isa<LoopLikeOpInterface>(op) ? 1 : 0))
-      return control_grids(OpBuilder(&op), where, true);
+      return static_cast<void>(IrBuilder(OpBuilder(&op), where).emit<GridControlOp>(true));
     for (Region& region : op.getRegions())
       if (!region.empty()) wait_before_global_memory(region.front(), where);
   }
@@ -41,10 +37,10 @@ void overlap_launches(LaunchOp launch, RoleOp consumer, RoleOp producer) {
   if (launch.getDependent() || launch.getCooperative() || launch.getBesidePrevious()) return;
   const Location where = launch.getLoc();
   launch.setDependent(true);
-  control_grids(OpBuilder(consumer), where, false);
+  IrBuilder(consumer).emit<GridControlOp>(false);
   for (RoleOp role : {consumer, producer}) wait_before_global_memory(*role.getBody(), where);
   // Even with no work it must not end first, since the next launch waits only for this one.
-  control_grids(OpBuilder::atBlockEnd(producer.getBody()), where, true);
+  IrBuilder(OpBuilder::atBlockEnd(producer.getBody()), where).emit<GridControlOp>(true);
   explain(launch, "the launch starts before the previous one ends, and waits to touch memory");
 }
 
@@ -66,9 +62,7 @@ void order_launches(LaunchOp launch) {
                         [&](Operation* op) { return dominance.properlyDominates(op, release); });
   });
   if (early.empty()) return;
-  for (GridControlOp wait : waits)
-    control_grids(OpBuilder(wait->getBlock(), ++wait->getIterator()), early.front().getLoc(),
-                  false);
+  for (GridControlOp wait : waits) IrBuilder::after(wait).emit<GridControlOp>(false);
   for (GridControlOp release : early) release.erase();
 }
 

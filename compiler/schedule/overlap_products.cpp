@@ -1,6 +1,7 @@
 #include "compiler/schedule/overlap_products.h"
 
 #include "compiler/analysis/flow.h"
+#include "compiler/ir/builder.h"
 #include "compiler/targets/budget.h"
 
 namespace kiln::ir {
@@ -24,27 +25,25 @@ bool has_room_for_two(MmaOp product) {
 }
 
 /// Makes one iteration of `loop` at the builder's place, and gives what it yields.
-SmallVector<Value> make_iteration(OpBuilder& builder, scf::ForOp loop, Value index,
-                                  ValueRange carried) {
+Registers make_iteration(OpBuilder& builder, scf::ForOp loop, Value index, ValueRange carried) {
   IRMapping values;
   values.map(loop.getInductionVar(), index);
   values.map(loop.getRegionIterArgs(), carried);
   for (Operation& op : loop.getBody()->without_terminator()) builder.clone(op, values);
-  return llvm::map_to_vector(loop.getYieldedValues(),
-                             [&](Value value) { return values.lookupOrDefault(value); });
+  return llvm::map_to_vector<8>(loop.getYieldedValues(),
+                                [&](Value value) { return values.lookupOrDefault(value); });
 }
 
 // MLIR's unroller leaves the odd iteration in a loop, which ptxas would take for a hazard.
 void unroll_by_two(scf::ForOp loop) {
-  ImplicitLocOpBuilder at(loop.getLoc(), loop);
-  const Value step = loop.getStep(), end = loop.getUpperBound();
-  const Value two_steps = arith::AddIOp::create(at, step, step);
+  IrBuilder at(loop);
+  const Value step = loop.getStep(), end = loop.getUpperBound(), two_steps = at.add(step, step);
   SmallVector<Value> initial = loop.getInitArgs();
   initial.push_back(loop.getLowerBound());
-  auto pairs = scf::ForOp::create(
-      at, loop.getLowerBound(), arith::SubIOp::create(at, end, step), two_steps, initial,
+  auto pairs = at.emit<scf::ForOp>(
+      loop.getLowerBound(), at.sub(end, step), two_steps, initial,
       [&](OpBuilder& inside, Location where, Value index, ValueRange carried) {
-        SmallVector<Value> next = make_iteration(inside, loop, index, carried.drop_back());
+        Registers next = make_iteration(inside, loop, index, carried.drop_back());
         next =
             make_iteration(inside, loop, arith::AddIOp::create(inside, where, index, step), next);
         next.push_back(arith::AddIOp::create(inside, where, index, two_steps));
@@ -52,13 +51,8 @@ void unroll_by_two(scf::ForOp loop) {
       });
   const Value index = pairs.getResults().back();
   const ValueRange carried = pairs.getResults().drop_back();
-  auto odd = scf::IfOp::create(
-      at, arith::CmpIOp::create(at, arith::CmpIPredicate::slt, index, end),
-      [&](OpBuilder& inside, Location where) {
-        scf::YieldOp::create(inside, where, make_iteration(inside, loop, index, carried));
-      },
-      [&](OpBuilder& inside, Location where) { scf::YieldOp::create(inside, where, carried); });
-  loop.replaceAllUsesWith(odd.getResults());
+  loop.replaceAllUsesWith(at.when(at.compare(arith::CmpIPredicate::slt, index, end), carried,
+                                  [&] { return make_iteration(at, loop, index, carried); }));
   loop.erase();
 }
 
@@ -94,10 +88,9 @@ bool overlap_iterations(MmaOp product) {
     return false;
   product.setAsync(true);
   if (reads_registers) loop->setAttr(paired_attribute, UnitAttr::get(loop.getContext()));
-  OpBuilder builder(loop);
-  builder.setInsertionPointAfter(loop);
+
   result = loop.getResult(use.getOperandNumber());
-  auto wait = WaitOp::create(builder, product.getLoc(), result.getType(), result);
+  auto wait = IrBuilder(IrBuilder::after(loop), product.getLoc()).emit<WaitOp>(result);
   result.replaceAllUsesExcept(wait, wait);
   return true;
 }

@@ -13,53 +13,40 @@ void restore_padding(LoadOp load) {
   using enum arith::CmpIPredicate;
   if (!has_padding(load)) return;
   Access access = *Access::of(load);
-  ImplicitLocOpBuilder at(load.getLoc(), load->getNextNode());
-  const auto number = [&](int64_t n, int bits) -> Value {
-    return arith::ConstantIntOp::create(at, n, bits);
-  };
-  const auto wide = [&](Value x) -> Value {
-    return x.getType().isInteger(64) ? x : arith::ExtSIOp::create(at, at.getI64Type(), x);
-  };
+  IrBuilder at = IrBuilder::after(load);
   // Each edge counts from the origin, and is clamped to the tile so that it fits in 32 bits.
   SmallVector<std::tuple<int, arith::CmpIPredicate, Value>> edges;
-  Value is_cut = number(access.mask ? 1 : 0, 1);
+  Value is_cut = at.flag(static_cast<bool>(access.mask));
   for (auto [axis, end] : llvm::enumerate(access.window.getEnd())) {
-    const int along = access.axis_along(static_cast<int>(axis));
-    const int64_t extent = along < 0 ? 1 : access.shape[along];
+    const int64_t extent = access.extent_along(axis);
     for (auto [inside, edge] : {std::pair(sge, access.window.getBegin()[axis]), {slt, end}}) {
-      Value steps = arith::SubIOp::create(at, wide(edge), wide(access.origin[axis]));
-      steps = arith::MaxSIOp::create(at, steps, number(0, 64));
-      steps = arith::MinSIOp::create(at, steps, number(extent, 64));
-      steps = arith::TruncIOp::create(at, at.getI32Type(), steps);
-      edges.emplace_back(along, inside, steps);
-      const Value cuts =
-          arith::CmpIOp::create(at, ne, steps, number(inside == sge ? 0 : extent, 32));
-      is_cut = arith::OrIOp::create(at, is_cut, cuts);
+      Value steps = at.sub(at.wide(edge), at.wide(access.origin[axis]));
+      steps = at.make<arith::MaxSIOp>(steps, at.wide(at.i32(0)));
+      steps = at.resize(at.make<arith::MinSIOp>(steps, at.wide(at.i32(extent))), at.getI32Type());
+      edges.emplace_back(access.axis_along(axis), inside, steps);
+      is_cut =
+          at.make<arith::OrIOp>(is_cut, at.compare(ne, steps, at.i32(inside == sge ? 0 : extent)));
     }
   }
 
-  // Most tiles cross no edge, and are spared the work on each element.
-  auto branch = scf::IfOp::create(at, load.getType(), is_cut, true);
-  load.getResult().replaceAllUsesWith(branch.getResult(0));
-  at.setInsertionPointToStart(branch.elseBlock());
-  scf::YieldOp::create(at, load.getResult());
-  at.setInsertionPointToStart(branch.thenBlock());
   const auto whole = [&](Value value) -> Value {
     const Type type = RankedTensorType::get(access.shape, getElementTypeOrSelf(value));
     if (value.getType() == type) return value;
-    if (is_tile(value)) return BroadcastOp::create(at, type, value);
-    return SplatOp::create(at, type, value);
+    if (is_tile(value)) return at.emit<BroadcastOp>(type, value);
+    return at.emit<SplatOp>(type, value);
   };
-  Value kept = whole(access.mask ? access.mask : number(1, 1));
-  for (auto [along, inside, steps] : edges) {
-    const Value edge = whole(steps);
-    const Value place =
-        along < 0 ? whole(number(0, 32)) : IotaOp::create(at, edge.getType(), along);
-    kept = arith::AndIOp::create(at, kept, arith::CmpIOp::create(at, inside, place, edge));
-  }
-  const Value padded =
-      arith::SelectOp::create(at, kept, load.getResult(), whole(load.getPadding()));
-  scf::YieldOp::create(at, padded);
+  // Most tiles cross no edge, and are spared the work on each element.
+  const SmallVector<OpOperand*> uses(llvm::make_pointer_range(load->getUses()));
+  const Registers padded = at.when(is_cut, access.data, [&] {
+    Value kept = whole(access.mask ? access.mask : at.flag(true));
+    for (auto [along, inside, steps] : edges) {
+      const Value edge = whole(steps);
+      const Value place = along < 0 ? whole(at.i32(0)) : at.emit<IotaOp>(edge.getType(), along);
+      kept = at.make<arith::AndIOp>(kept, at.make<arith::CmpIOp>(inside, place, edge));
+    }
+    return Registers{at.select(kept, load, whole(load.getPadding()))};
+  });
+  for (OpOperand* use : uses) use->set(padded.front());
 }
 
 }  // namespace kiln::ir

@@ -39,8 +39,8 @@ std::optional<PingPong> PingPong::find(LaunchOp launch, Block::iterator start, A
   scf::ForOp loop = independent_loop_around(feeds);
   if (!loop || !target_of(launch).wgmma) return std::nullopt;
   std::optional<std::string> obstacle = obstacle_to(loop, launch, start);
-  if (launch.getWarps() != 4 || launch.getOccupancy() > 1)
-    obstacle = "only a lone block of 4 warps leaves registers for a second";
+  if (launch.getWarps() % 4 != 0) obstacle = "each would need whole warpgroups";
+  if (launch.getOccupancy() > 1) obstacle = "another block shares the SM";
   if (!obstacle && (slice.add(loop.getBody()->getTerminator()) || !slice.draws().empty()))
     obstacle = "a Var carries a result from one iteration to the next";
   if (!obstacle) return PingPong(loop, std::move(slice));
@@ -51,55 +51,46 @@ std::optional<PingPong> PingPong::find(LaunchOp launch, Block::iterator start, A
 void PingPong::split_iterations(RoleOp consumer, Slice::Visitor skip) {
   Block& body = *loop_.getBody();
   Operation* yield = body.getTerminator();
-  const Location where = loop_.getLoc();
-  OpBuilder builder(loop_.getContext());
+  IrBuilder at(loop_);
   auto skipped = std::make_unique<Block>();
   IRMapping values;
-  builder.setInsertionPointToStart(skipped.get());
-  slice_.repeat(builder, body, values, skip);
-  builder.clone(*yield, values);
+  at.setInsertionPointToStart(skipped.get());
+  slice_.repeat(at, body, values, skip);
+  at.clone(*yield, values);
 
   Operation* first = &body.front();
-  builder.setInsertionPoint(first);
-  const Value turn = whose_turn_.read(builder, where, builder.getI32Type()).front();
-  const Value next = arith::XOrIOp::create(builder, where, turn, integer(builder, where, 1));
-  whose_turn_.write(builder, where, next);
-  const Value copy = arith::DivUIOp::create(
-      builder, where, IdOp::create(builder, where, builder.getI32Type(), Id::warp, true),
-      integer(builder, where, consumer.getWarps()));
-  const Value mine = arith::CmpIOp::create(builder, where, arith::CmpIPredicate::eq, turn, copy);
-  auto branch = scf::IfOp::create(builder, where, yield->getOperandTypes(), mine, false, false);
+  at.setInsertionPoint(first);
+  const Value turn = whose_turn_.read(at, at.getI32Type()).front();
+  whose_turn_.write(at, at.make<arith::XOrIOp>(turn, at.i32(1)));
+  const Value copy = at.div(at.emit<IdOp>(Id::warp, true), consumer.getWarps());
+  const Value mine = at.compare(arith::CmpIPredicate::eq, turn, copy);
+  auto branch = at.emit<scf::IfOp>(yield->getOperandTypes(), mine, false, false);
   iteration_ = &branch.getThenRegion().emplaceBlock();
   iteration_->getOperations().splice(iteration_->end(), body.getOperations(), first->getIterator(),
                                      body.end());
   branch.getElseRegion().push_back(skipped.release());
-  builder.setInsertionPointToEnd(&body);
-  scf::YieldOp::create(builder, where, branch.getResults());
+  at.setInsertionPointToEnd(&body);
+  at.emit<scf::YieldOp>(branch.getResults());
   // The author wrote for one block of this size, so each copy counts its threads from 0.
   for (IdOp id : collect<IdOp>(consumer)) {
     if (id.getId() > Id::warp || id.getUniform()) continue;
-    OpBuilder builder(id->getNextNode());
     const int64_t count = consumer.getWarps() * (id.getId() == Id::thread ? 32 : 1);
-    auto own =
-        arith::RemUIOp::create(builder, id.getLoc(), id, integer(builder, id.getLoc(), count));
-    id.getResult().replaceAllUsesExcept(own, own);
+    const Value own = IrBuilder::after(id).rem(id, count);
+    id.getResult().replaceAllUsesExcept(own, own.getDefiningOp());
   }
   explain(loop_, "two consumers take the iterations in turn");
 }
 
 void PingPong::order_products(RoleOp consumer) {
-  const Location where = loop_.getLoc();
-  OpBuilder builder(consumer);
-  const Value turns = PipelineOp::create(builder, where, builder.getType<BarriersType>(), copies,
-                                         Sharing::ping_pong);
+  IrBuilder at(OpBuilder(consumer), loop_.getLoc());
+  const Value turns = at.emit<PipelineOp>(copies, Sharing::ping_pong);
   // Without the order, a copy could also mistake an earlier phase of a stage for its own.
-  builder.setInsertionPointAfter(
-      &*llvm::find_if(llvm::reverse(*iteration_), holds<AcquireOp, MmaOp>));
-  ReleaseOp::create(builder, where, turns, Value(), Signal::warps);
-  builder.setInsertionPoint(&*llvm::find_if(*iteration_, holds<AcquireOp>));
-  AcquireOp::create(builder, where, turns, Side::consumer);
-  builder.setInsertionPointToStart(consumer.getBody());
-  whose_turn_.resolve(*consumer.getBody(), integer(builder, where, 0));
+  at.setInsertionPointAfter(&*llvm::find_if(llvm::reverse(*iteration_), holds<AcquireOp, MmaOp>));
+  at.emit<ReleaseOp>(turns, Value(), Signal::warps);
+  at.setInsertionPoint(&*llvm::find_if(*iteration_, holds<AcquireOp>));
+  at.emit<AcquireOp>(turns, Side::consumer);
+  at.setInsertionPointToStart(consumer.getBody());
+  whose_turn_.resolve(*consumer.getBody(), at.i32(0));
 }
 
 }  // namespace kiln::ir

@@ -12,6 +12,7 @@
 //
 // Where there can be no producer, the loop fetches ahead for itself; see prefetch_loops.cpp.
 
+#include "compiler/analysis/liveness.h"
 #include "compiler/analysis/uses.h"
 #include "compiler/passes/passes.h"
 #include "compiler/schedule/overlap_launches.h"
@@ -26,6 +27,8 @@ namespace kiln::ir {
 namespace {
 
 constexpr int most_stages = 8;
+/// A block has 32, and a producer needs up to four.
+constexpr int most_consumer_warps = 28;
 
 RoleOp last_role_beside(RoleOp role) {
   while (auto next = dyn_cast_or_null<RoleOp>(role->getNextNode())) role = next;
@@ -54,7 +57,7 @@ bool involves_whole_block(Operation* op) {
 std::string obstacle_to_producer(Operation* scope, LaunchOp launch) {
   auto role = dyn_cast<RoleOp>(scope);
   const int taken = role ? end_of(last_role_beside(role)) : static_cast<int>(launch.getWarps());
-  if (taken > 28) return "there is no room for a producer's warps";
+  if (taken > most_consumer_warps) return "there is no room for a producer's warps";
   if (role && role.getCopies() > 1) return "the role has several copies";
   const Block::iterator start = start_of_consumer(launch);
   for (Operation* op : collect<Operation*>(launch)) {
@@ -85,21 +88,17 @@ class Pipeliner {
   /// False if not even two stages fit.
   bool choose_stages() {
     int64_t per_stage = 0, once = 0;
-    SmallVector<LoadOp> loads;
-    for (const Ring& ring : rings_) {
+    for (const Ring& ring : rings_)
       (ring.is_innermost ? per_stage : once) += ring.feeds.front().bytes();
-      for (const Feed& feed : ring.feeds) loads.append(feed.loads);
-    }
-    const auto fitting = [&] {
-      return count_stages(launch_, loads, per_stage, once, most_stages, copies());
-    };
-    if (ping_pong_ && (fitting() < 3 || (accumulator_size() >= 192 && !all_by_tma()))) {
+    const StageRoom room(launch_, per_stage, once);
+    if (ping_pong_ && (room.stages(most_stages, copies()) < 3 || !has_registers_for_two())) {
       explain(launch_, "consumers do not take turns: there is no room for a second");
       ping_pong_.reset();
     }
-    const int stages = fitting();
+    const int stages = room.stages(most_stages, copies());
     if (stages < 2)
-      explain(loads.back(), "loop not pipelined: two stages do not fit in shared memory");
+      explain(rings_.back().feeds.back().loads.back(),
+              "loop not pipelined: two stages do not fit in shared memory");
     for (Ring& ring : rings_) ring.stages = ring.is_innermost ? stages : 1;
     return stages >= 2;
   }
@@ -110,7 +109,7 @@ class Pipeliner {
     Operation* first_role = consumer;
     while (isa_and_nonnull<RoleOp>(first_role->getPrevNode()))
       first_role = first_role->getPrevNode();
-    OpBuilder builder(first_role);
+    IrBuilder builder(first_role);
     for (Ring& ring : rings_)
       ring.declare(builder, ping_pong_ ? Sharing::alternating : Sharing::all);
     SmallVector<Relay> relays;
@@ -119,14 +118,14 @@ class Pipeliner {
     IRMapping values;
     builder.setInsertionPointToStart(producer.getBody());
     slice_.repeat(builder, *consumer.getBody(), values,
-                  [&](OpBuilder& here, Operation* op, IRMapping& repeated) {
+                  [&](IrBuilder& here, Operation* op, IRMapping& repeated) {
                     for (Ring& ring : rings_)
                       if (const Feed* feed = ring.feed_ending_in(op))
                         ring.produce(here, *feed, repeated);
                     for (Relay& relay : relays) relay.send_after(here, op, repeated);
                   });
     if (ping_pong_)
-      ping_pong_->split_iterations(consumer, [&](OpBuilder& here, Operation* op, IRMapping&) {
+      ping_pong_->split_iterations(consumer, [&](IrBuilder& here, Operation* op, IRMapping&) {
         for (Ring& ring : rings_)
           if (ring.feed_ending_in(op)) ring.skip(here);
       });
@@ -150,9 +149,21 @@ class Pipeliner {
     return most / (int64_t{32} * launch_.getWarps());
   }
 
-  static RoleOp new_role(OpBuilder& builder, Location where, StringRef name, int first_warp,
-                         int warps, int copies, int registers) {
-    auto role = RoleOp::create(builder, where, name, first_warp, warps, copies, registers);
+  /// Two warpgroups have nearly all the registers that one would. More must hold all their tiles,
+  /// and have none to spare for the operands of other products than warpgroups'.
+  bool has_registers_for_two() {
+    const int warps = static_cast<int>(launch_.getWarps());
+    const auto by_warpgroups = [&](MmaOp op) { return suits_warpgroups(op, warps); };
+    if (warps > 4 && !llvm::all_of(collect<MmaOp>(launch_), by_warpgroups)) return false;
+    const int64_t needed = warps == 4 ? accumulator_size() : most_live_words(launch_) / 32 / warps;
+    return warps * copies() <= most_consumer_warps &&
+           needed + scalar_registers <=
+               share_registers(target_of(launch_), warps * copies(), needed, all_by_tma()).consumer;
+  }
+
+  static RoleOp new_role(IrBuilder& at, StringRef name, int first_warp, int warps, int copies,
+                         int registers) {
+    auto role = at.emit<RoleOp>(name, first_warp, warps, copies, registers);
     role.getRegion().emplaceBlock();
     return role;
   }
@@ -166,11 +177,9 @@ class Pipeliner {
 
     Block& body = *launch_.getBody();
     const Block::iterator start = start_of_consumer(launch_);
-    OpBuilder builder = OpBuilder::atBlockEnd(&body);
-    const Location where = launch_.getLoc();
-    RoleOp consumer =
-        new_role(builder, where, "consumer", 0, warps / copies(), copies(), budget.consumer);
-    RoleOp producer = new_role(builder, where, "producer", warps, helpers, 1, budget.producer);
+    IrBuilder at(OpBuilder::atBlockEnd(&body), launch_.getLoc());
+    RoleOp consumer = new_role(at, "consumer", 0, warps / copies(), copies(), budget.consumer);
+    RoleOp producer = new_role(at, "producer", warps, helpers, 1, budget.producer);
     consumer.getBody()->getOperations().splice(consumer.getBody()->end(), body.getOperations(),
                                                start, consumer->getIterator());
     launch_.setWarps(warps + helpers);
@@ -185,13 +194,11 @@ class Pipeliner {
     auto consumer = cast<RoleOp>(scope_);
     RoleOp last = last_role_beside(consumer);
     const int helpers = all_by_tma() ? 1 : 4;
-    OpBuilder builder(launch_.getContext());
-    builder.setInsertionPointAfter(last);
+    IrBuilder at(IrBuilder::after(last), consumer.getLoc());
     launch_.setWarps(std::max<int>(launch_.getWarps(), end_of(last) + helpers));
     explain(consumer, fmt::format("roles: a consumer of {} warps and a producer of {}",
                                   consumer.getWarps(), helpers));
-    return {consumer,
-            new_role(builder, consumer.getLoc(), "producer", end_of(last), helpers, 1, 0)};
+    return {consumer, new_role(at, "producer", end_of(last), helpers, 1, 0)};
   }
 
   Operation* scope_;

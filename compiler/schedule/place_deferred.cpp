@@ -6,7 +6,6 @@
 //     kiln.after %new { arrive %slot }           kiln.after %old {placed}
 //                                                scf.if %any { arrive %old_slot }
 
-#include "compiler/ir/facts.h"
 #include "compiler/passes/passes.h"
 #include "compiler/schedule/carried.h"
 #include "compiler/schedule/overlap_products.h"
@@ -17,68 +16,59 @@ namespace kiln::ir {
 namespace {
 
 /// Waits for `pending` without reading it, then runs a copy of `after`'s body if `condition` holds.
-void emit(OpBuilder& builder, AfterOp after, Value pending, Value condition, IRMapping& values) {
-  const Location where = after.getLoc();
-  if (pending) AfterOp::create(builder, where, pending, true).getRegion().emplaceBlock();
-  const OpBuilder::InsertionGuard guard(builder);
-  if (condition)
-    builder.setInsertionPointToStart(scf::IfOp::create(builder, where, condition).thenBlock());
-  for (Operation& op : *after.getBody()) builder.clone(op, values);
+void emit(IrBuilder& at, AfterOp after, Value pending, Value condition = {},
+          IRMapping values = {}) {
+  if (pending) at.emit<AfterOp>(pending, true).getRegion().emplaceBlock();
+  at.when(condition, [&] {
+    for (Operation& op : *after.getBody()) at.clone(op, values);
+  });
 }
 
 /// Runs the body of each iteration in the next that reaches it, and the last one's after the loop.
 /// The loop carries what the body needs, and whether there is a body to run.
 void delay(AfterOp after, scf::ForOp loop, size_t position) {
-  OpBuilder builder(loop);
-  const Location where = after.getLoc();
+  IrBuilder at(OpBuilder(loop), after.getLoc());
   llvm::SetVector<Value> used;
   getUsedValuesDefinedAbove(after.getRegion(), used);
-  SmallVector<Value> current{arith::ConstantIntOp::create(builder, where, 1, 1)};
-  SmallVector<Value> initial{arith::ConstantIntOp::create(builder, where, 0, 1)};
+  SmallVector<Value> current{at.flag(true)}, initial{at.flag(false)};
   for (Value value : used) {
     if (loop.isDefinedOutsideOfLoop(value)) continue;
     if (!value.getType().isIntOrFloat())
       fail(after, "after: the body may use only scalars from its loop");
     current.push_back(value);
-    initial.push_back(
-        arith::ConstantOp::create(builder, where, builder.getZeroAttr(value.getType())));
+    initial.push_back(at.zero(value.getType()));
   }
   Carried previous;
   const auto emit_previous = [&](Value pending) {
-    const SmallVector<Value> earlier =
-        previous.read(builder, where, ValueRange(current).getTypes());
+    const SmallVector<Value> earlier = previous.read(at, ValueRange(current).getTypes());
     IRMapping values;
     values.map(llvm::drop_begin(current), llvm::drop_begin(earlier));
-    emit(builder, after, pending, earlier.front(), values);
+    emit(at, after, pending, earlier.front(), values);
   };
-  builder.setInsertionPoint(after);
+  at.setInsertionPoint(after);
   emit_previous(loop.getRegionIterArgs()[position]);
-  previous.write(builder, where, current);
+  previous.write(at, current);
   // What cannot block, such as passing a turn on, need not wait for the last product.
   Operation* next = loop->getNextNode();
   while (next && next->getNextNode() && next->getNumRegions() == 0 &&
          (isa<ArriveOp>(next) ||
           (isMemoryEffectFree(next) && llvm::none_of(next->getOperands(), is_tile))))
     next = next->getNextNode();
-  if (next)
-    builder.setInsertionPoint(next);
-  else
-    builder.setInsertionPointAfter(loop);
+  at.setInsertionPointAfter(next ? next->getPrevNode() : loop);
   emit_previous(loop.getResult(position));
   previous.resolve(*loop->getBlock(), initial);
 }
 
 void place(AfterOp after) {
-  OpBuilder builder(after);
-  IRMapping same;
+  IrBuilder at(after);
   Value pending = after.getPending();
   auto product = pending.getDefiningOp<MmaOp>();
-  if (product && !product.getAsync()) return emit(builder, after, Value(), Value(), same);
+  if (product && !product.getAsync()) return emit(at, after, Value());
 
   for (Operation* next = after->getNextNode(); next; next = next->getNextNode()) {
     if (auto wait = dyn_cast<WaitOp>(next); wait && wait.getPending() == pending) {
-      builder.setInsertionPointAfter(wait);
-      return emit(builder, after, Value(), Value(), same);
+      at.setInsertionPointAfter(wait);
+      return emit(at, after, Value());
     }
   }
   Operation* around = after->getParentOp();
@@ -90,7 +80,7 @@ void place(AfterOp after) {
         llvm::find(yielded, same_block ? passed_out_to(loop.getBody(), pending) : Value());
     if (found != yielded.end()) return delay(after, loop, found - yielded.begin());
   }
-  emit(builder, after, pending, Value(), same);
+  emit(at, after, pending);
 }
 
 }  // namespace

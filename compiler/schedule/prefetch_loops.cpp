@@ -46,106 +46,82 @@ struct Prefetch {
   SmallVector<Value> buffers;
 };
 
-/// Starts the copies of iteration `index` if that is `wanted`, and gives their tokens.
-SmallVector<Value> fetch(OpBuilder& builder, Prefetch& ring, Value index, Value wanted,
-                         Value slot) {
+/// Starts the copies of the iteration that is `distance` after the one at `index`, if there is one,
+/// and gives their tokens.
+SmallVector<Value> fetch_ahead(IrBuilder& at, Prefetch& ring, Value index, int distance,
+                               Value slot) {
+  const Value ahead = at.mul(ring.loop.getStep(), distance);
+  const Value wanted =
+      at.compare(arith::CmpIPredicate::slt, ahead, at.sub(ring.loop.getUpperBound(), index));
   // What an iteration past the last computes might not be safe to compute.
   IRMapping values;
   values.map(ring.loop.getInductionVar(),
-             arith::SelectOp::create(builder, ring.loop.getLoc(), wanted, index,
-                                     ring.loop.getLowerBound()));
-  for (Operation* op : ring.sources) builder.clone(*op, values);
-  const auto repeated = [&](Value v) { return values.lookupOrDefault(v); };
+             at.select(wanted, at.add(index, ahead), ring.loop.getLowerBound()));
+  for (Operation* op : ring.sources) at.clone(*op, values);
   SmallVector<Value> tokens;
   for (auto [load, buffer] : llvm::zip(ring.loads, ring.buffers)) {
-    const Location where = load.getLoc();
-    Value mask = wanted;
-    if (const Value own = load.getMask()) {
-      if (is_tile(own)) mask = SplatOp::create(builder, where, own.getType(), mask);
-      mask = arith::AndIOp::create(builder, where, mask, repeated(own));
-    }
-    tokens.push_back(CopyOp::create(
-        builder, where, builder.getType<TokenType>(), repeated(load.getWindow()),
-        stage_of(builder, where, buffer, slot), Value(), Value(), Engine::any, load.getCaching(),
-        false, false, false, llvm::map_to_vector(load.getIndices(), repeated), mask,
-        load.getIndexAxes()));
+    CopyOp copy = copy_to_stage(at, load, values, buffer, slot);
+    IrBuilder before(copy);
+    const Value own = copy.getMask();
+    const Value all = own && is_tile(own) ? before.emit<SplatOp>(own.getType(), wanted) : wanted;
+    copy.getMaskMutable().assign(own ? before.make<arith::AndIOp>(all, own) : all);
+    tokens.push_back(copy);
   }
   return tokens;
 }
 
-/// Fetches the iteration that is `distance` after the one at `index`.
-SmallVector<Value> fetch_ahead(OpBuilder& builder, Prefetch& ring, Value index, int distance,
-                               Value slot) {
-  const Location where = ring.loop.getLoc();
-  const Value ahead = builder.createOrFold<arith::MulIOp>(
-      where, ring.loop.getStep(),
-      arith::ConstantIntOp::create(builder, where, index.getType(), distance));
-  const Value left = arith::SubIOp::create(builder, where, ring.loop.getUpperBound(), index);
-  return fetch(builder, ring, arith::AddIOp::create(builder, where, index, ahead),
-               arith::CmpIOp::create(builder, where, arith::CmpIPredicate::slt, ahead, left), slot);
-}
-
 /// Moves the loop under the condition that it has an iteration.
 void guard(scf::ForOp loop) {
-  OpBuilder builder(loop);
-  const Location where = loop.getLoc();
-  auto branch = scf::IfOp::create(builder, where, loop.getResultTypes(),
-                                  arith::CmpIOp::create(builder, where, arith::CmpIPredicate::slt,
-                                                        loop.getLowerBound(), loop.getUpperBound()),
-                                  true, true);
-  loop->replaceAllUsesWith(branch);
-  builder.setInsertionPointToStart(branch.elseBlock());
-  scf::YieldOp::create(builder, where, loop.getInitArgs());
-  builder.setInsertionPointToStart(branch.thenBlock());
-  loop->moveBefore(scf::YieldOp::create(builder, where, loop.getResults()));
+  IrBuilder at(loop);
+  const SmallVector<OpOperand*> uses(llvm::make_pointer_range(loop->getUses()));
+  const Value runs =
+      at.compare(arith::CmpIPredicate::slt, loop.getLowerBound(), loop.getUpperBound());
+  const Registers results = at.when(runs, loop.getInitArgs(), [&] {
+    loop->moveBefore(at.getInsertionBlock(), at.getInsertionPoint());
+    return Registers(loop.getResults());
+  });
+  for (OpOperand* use : uses) use->set(results[cast<OpResult>(use->get()).getResultNumber()]);
 }
 
 void rewrite(Prefetch& ring, int stages) {
-  const Location where = ring.loads.front().getLoc();
-  IRRewriter builder(where.getContext());
-  const auto integer = [&](int value) -> Value {
-    return arith::ConstantIntOp::create(builder, where, value, 32);
-  };
-  const auto wait = [&](ValueRange tokens) {
-    for (const Value token : llvm::reverse(tokens))
-      WaitOp::create(builder, where, token.getType(), token);
-  };
   guard(ring.loop);
-  builder.setInsertionPoint(ring.loop);
+  IrBuilder at(OpBuilder(ring.loop), ring.loads.front().getLoc());
+  const auto wait = [&](ValueRange tokens) {
+    for (const Value token : llvm::reverse(tokens)) at.emit<WaitOp>(token);
+  };
   for (LoadOp load : ring.loads) {
-    ring.buffers.push_back(new_stages(builder, load, stages));
+    ring.buffers.push_back(new_stages(at, load, stages));
     explain(load, fmt::format("load pipelined in {} stages, with no producer", stages));
   }
   const auto count = std::ssize(ring.loads);
   const Value start = ring.loop.getLowerBound();
-  const SmallVector<Value> first = fetch_ahead(builder, ring, start, 0, integer(0));
-  SmallVector<Value> state{
-      integer(0)};  // The iteration's slot, and the tokens of the iterations after it.
-  for (int i = 1; i < stages; ++i) state.append(fetch_ahead(builder, ring, start, i, integer(i)));
+  const SmallVector<Value> first = fetch_ahead(at, ring, start, 0, at.i32(0));
+  // The iteration's slot, and the tokens of the iterations after it.
+  SmallVector<Value> state{at.i32(0)};
+  for (int i = 1; i < stages; ++i) state.append(fetch_ahead(at, ring, start, i, at.i32(i)));
   wait(first);
-  ring.loop = cast<scf::ForOp>(*ring.loop.replaceWithAdditionalIterOperands(builder, state, false));
-  builder.setInsertionPointAfter(ring.loop);
+  IRRewriter rewriter(at);
+  ring.loop =
+      cast<scf::ForOp>(*ring.loop.replaceWithAdditionalIterOperands(rewriter, state, false));
+  at.setInsertionPointAfter(ring.loop);
   wait(ring.loop.getResults().take_back(count));
 
   Operation* yield = ring.loop.getBody()->getTerminator();
   state = llvm::to_vector_of<Value>(ring.loop.getRegionIterArgs().take_back(state.size()));
   const Value slot = state.front();
-  builder.setInsertionPoint(yield);
+  at.setInsertionPoint(yield);
   // One barrier then shows the next stage to all threads, and frees this one.
   wait(ArrayRef(state).slice(1, count));
   state.erase(state.begin() + 1, state.begin() + 1 + count);
-  state.append(fetch_ahead(builder, ring, ring.loop.getInductionVar(), stages, slot));
-  const Value next = arith::AddIOp::create(builder, where, slot, integer(1));
-  state.front() = arith::SelectOp::create(
-      builder, where,
-      arith::CmpIOp::create(builder, where, arith::CmpIPredicate::eq, next, integer(stages)),
-      integer(0), next);
+  state.append(fetch_ahead(at, ring, ring.loop.getInductionVar(), stages, slot));
+  const Value next = at.add(slot, 1);
+  state.front() = at.select(at.equal(next, stages), at.i32(0), next);
   yield->setOperands(yield->getNumOperands() - state.size(), state.size(), state);
 
   for (auto [load, buffer] : llvm::zip(ring.loads, ring.buffers)) {
     restore_padding(load);
-    builder.setInsertionPoint(load);
-    read_from_stage(builder, load, buffer, slot);
+    at.setInsertionPoint(load);
+    read_from_stage(at, load, buffer, slot);
   }
 }
 
@@ -232,15 +208,12 @@ void prefetch_streams(LaunchOp launch) {
 bool prefetch_loops(LaunchOp launch, ArrayRef<Feed> feeds) {
   SmallVector<Prefetch> rings = find_rings(feeds);
   if (rings.empty()) return false;
-  SmallVector<LoadOp> loads;
   // The loops run one after another, so their buffers share memory, except in a role's copies.
   const int copies = Team(rings.front().loop).copies;
   int64_t bytes = 0;
-  for (const Prefetch& ring : rings) {
-    loads.append(ring.loads);
+  for (const Prefetch& ring : rings)
     bytes = copies == 1 ? std::max(bytes, ring.bytes) : bytes + copies * ring.bytes;
-  }
-  const int stages = count_stages(launch, loads, bytes, 0, most_stages);
+  const int stages = StageRoom(launch, bytes, 0).stages(most_stages);
   if (stages < 2) return false;
   for (Prefetch& ring : rings) rewrite(ring, stages);
   return true;

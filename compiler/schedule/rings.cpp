@@ -4,7 +4,6 @@
 #include "compiler/analysis/uniformity.h"
 #include "compiler/analysis/uses.h"
 #include "compiler/passes/passes.h"
-#include "compiler/schedule/carried.h"
 #include "compiler/schedule/overlap_products.h"
 #include "compiler/schedule/padding.h"
 #include "compiler/schedule/stages.h"
@@ -15,12 +14,9 @@ namespace {
 
 constexpr int relay_slots = 2;
 
-Value new_pipeline(OpBuilder& builder, Location where, int stages, Sharing sharing) {
-  return PipelineOp::create(builder, where, builder.getType<BarriersType>(), stages, sharing);
-}
-
-Value acquire(OpBuilder& builder, Value pipeline, Side side) {
-  return AcquireOp::create(builder, pipeline.getLoc(), pipeline, side).getSlot();
+Value acquire(IrBuilder& at, Value pipeline, Side side) {
+  at.where = pipeline.getLoc();
+  return at.emit<AcquireOp>(pipeline, side).getSlot();
 }
 
 TmaFit fit_of(LoadOp load) { return {*Access::of(load), false}; }
@@ -88,33 +84,28 @@ const Feed* Ring::feed_ending_in(Operation* op) const {
   return found == feeds.end() ? nullptr : found;
 }
 
-void Ring::declare(OpBuilder& builder, Sharing sharing) {
+void Ring::declare(IrBuilder at, Sharing sharing) {
   const Feed& first = feeds.front();
-  for (LoadOp load : first.loads) buffers_.push_back(new_stages(builder, load, stages));
+  for (LoadOp load : first.loads) buffers_.push_back(new_stages(at, load, stages));
   for (const Feed& feed : feeds)
     for (auto [load, multicast] : llvm::zip(feed.loads, multicast_))
       explain(load, fmt::format("load pipelined in {} stages{}", stages,
                                 multicast ? ", multicast to the cluster" : ""));
-  pipeline_ = new_pipeline(builder, first.loads.front()->getLoc(), stages, sharing);
+  at.where = first.loads.front()->getLoc();
+  pipeline_ = at.emit<PipelineOp>(stages, sharing);
 }
 
-void Ring::produce(OpBuilder& builder, const Feed& feed, const IRMapping& values) {
-  const Value slot = acquire(builder, pipeline_, Side::producer);
-  const auto repeated = [&](Value v) { return v ? values.lookupOrDefault(v) : v; };
-  for (auto [original, buffer, multicast] : llvm::zip(feed.loads, buffers_, multicast_)) {
-    LoadOp load = original;
-    const Location where = load.getLoc();
-    CopyOp::create(builder, where, builder.getType<TokenType>(), repeated(load.getWindow()),
-                   stage_of(builder, where, buffer, slot), pipeline_, slot,
-                   load.getNoTma() ? Engine::no_tma : Engine::any, load.getCaching(), multicast,
-                   false, false, llvm::map_to_vector(load.getIndices(), repeated),
-                   repeated(load.getMask()), load.getIndexAxes());
+void Ring::produce(IrBuilder at, const Feed& feed, const IRMapping& values) {
+  const Value slot = acquire(at, pipeline_, Side::producer);
+  for (auto [load, buffer, multicast] : llvm::zip(feed.loads, buffers_, multicast_)) {
+    CopyOp copy = copy_to_stage(at, load, values, buffer, slot);
+    copy.getBarriersMutable().assign(pipeline_);
+    copy.getIndexMutable().assign(slot);
+    copy.setMulticast(multicast);
   }
 }
 
-void Ring::skip(OpBuilder& builder) const {
-  SkipOp::create(builder, pipeline_.getLoc(), pipeline_, integer(builder, pipeline_.getLoc(), 1));
-}
+void Ring::skip(IrBuilder at) const { at.emit<SkipOp>(pipeline_, at.i32(1)); }
 
 void Ring::consume() {
   for (const Feed& feed : feeds) {
@@ -127,13 +118,12 @@ void Ring::consume() {
         if (!first || here->isBeforeInBlock(first)) first = here;
       }
     }
-    OpBuilder builder(first);
-    const Location where = feed.loads.front()->getLoc();
-    slots_.push_back(AcquireOp::create(builder, where, pipeline_, Side::consumer).getSlot());
+    IrBuilder at(OpBuilder(first), feed.loads.front()->getLoc());
+    slots_.push_back(at.emit<AcquireOp>(pipeline_, Side::consumer).getSlot());
     // An operation that is about to go must not be the builder's place.
-    builder.setInsertionPoint(integer(builder, where, 0).getDefiningOp());
+    at.setInsertionPoint(at.i32(0).getDefiningOp());
     for (auto [load, buffer] : llvm::zip(feed.loads, buffers_))
-      read_from_stage(builder, load, buffer, slots_.back());
+      read_from_stage(at, load, buffer, slots_.back());
   }
 }
 
@@ -156,43 +146,37 @@ void Ring::release() {
       if (!last || last->isBeforeInBlock(here)) last = here;
     }
     while (isa_and_nonnull<WaitOp>(last->getNextNode())) last = last->getNextNode();
-    OpBuilder builder(last);
-    builder.setInsertionPointAfter(last);
+    IrBuilder at = IrBuilder::after(last);
     // Nothing else in this loop takes stages of this ring, so one may be held for long.
     if (pending)
-      builder.setInsertionPointToStart(
-          &AfterOp::create(builder, last->getLoc(), pending, false, true)
-               .getRegion()
-               .emplaceBlock());
-    ReleaseOp::create(builder, last->getLoc(), pipeline_, slot, Signal::warps);
+      at.setInsertionPointToStart(
+          &at.emit<AfterOp>(pending, false, true).getRegion().emplaceBlock());
+    at.emit<ReleaseOp>(pipeline_, slot, Signal::warps);
   }
 }
 
-Relay::Relay(OpBuilder& builder, AtomicOp draw) : draw_(draw) {
-  const Location where = draw.getLoc();
-  values_ = AllocOp::create(builder, where, builder.getType<MemoryType>(draw.getType(), 1),
-                            "tickets", relay_slots, StorageAttr(), IntegerAttr());
-  pipeline_ = new_pipeline(builder, where, relay_slots, Sharing::all);
+Relay::Relay(IrBuilder at, AtomicOp draw) : draw_(draw) {
+  at.where = draw.getLoc();
+  values_ = new_alloc(at, "tickets", relay_slots, draw.getType());
+  pipeline_ = at.emit<PipelineOp>(relay_slots, Sharing::all);
   explain(draw, "the producer runs this atomic, and passes its result on");
 }
 
-void Relay::send_after(OpBuilder& builder, Operation* op, const IRMapping& values) {
+void Relay::send_after(IrBuilder at, Operation* op, const IRMapping& values) {
   if (op != draw_) return;
-  const Location where = op->getLoc();
-  const Value slot = acquire(builder, pipeline_, Side::producer);
-  store_window(builder, where, stage_of(builder, where, values_, slot),
-               values.lookup(draw_.getResult()));
-  CommitOp::create(builder, where, pipeline_, slot, Signal::once);
+
+  const Value slot = acquire(at, pipeline_, Side::producer);
+  store_window(at, stage_of(at, values_, slot), values.lookup(draw_.getResult()));
+  at.emit<CommitOp>(pipeline_, slot, Signal::once);
 }
 
 void Relay::receive() {
-  OpBuilder builder(draw_);
-  const Location where = draw_.getLoc();
-  const Value slot = acquire(builder, pipeline_, Side::consumer);
-  const Value window = stage_of(builder, where, values_, slot);
+  IrBuilder at(draw_);
+  const Value slot = acquire(at, pipeline_, Side::consumer);
+  const Value window = stage_of(at, values_, slot);
   draw_->replaceAllUsesWith(
-      LoadOp::create(builder, where, draw_.getType(), window, ValueRange(), Value(), Value()));
-  ReleaseOp::create(builder, where, pipeline_, slot, Signal::warps);
+      at.emit<LoadOp>(draw_.getType(), window, ValueRange(), Value(), Value()));
+  at.emit<ReleaseOp>(pipeline_, slot, Signal::warps);
   draw_.erase();
 }
 

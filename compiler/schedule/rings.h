@@ -18,10 +18,10 @@ class Ring {
   const Feed* feed_ending_in(Operation* op) const;
 
   // The steps of the rewrite, in order.
-  void declare(OpBuilder& builder, Sharing sharing);
-  void produce(OpBuilder& builder, const Feed& feed, const IRMapping& values);
+  void declare(IrBuilder at, Sharing sharing);
+  void produce(IrBuilder at, const Feed& feed, const IRMapping& values);
   /// Moves the consumer past a stage that its other copy takes.
-  void skip(OpBuilder& builder) const;
+  void skip(IrBuilder at) const;
   /// Replaces the loads.
   void consume();
   void release();
@@ -41,10 +41,10 @@ std::vector<Ring> form_rings(ArrayRef<Feed> feeds, LaunchOp launch);
 /// Passes the result of an atomic, which only the producer runs, on to the consumer.
 class Relay {
  public:
-  Relay(OpBuilder& builder, AtomicOp draw);
+  Relay(IrBuilder at, AtomicOp draw);
 
   /// Does nothing unless `op` is the atomic, which the producer has just repeated.
-  void send_after(OpBuilder& builder, Operation* op, const IRMapping& values);
+  void send_after(IrBuilder at, Operation* op, const IRMapping& values);
   void receive();
 
  private:

@@ -63,7 +63,7 @@ SmallVector<AtomicOp> Slice::draws() const {
   return atomics;
 }
 
-void Slice::repeat(OpBuilder& builder, Block& block, IRMapping& values, Visitor visit) const {
+void Slice::repeat(IrBuilder& builder, Block& block, IRMapping& values, Visitor visit) const {
   for (Operation& op : block) {
     if (contains(&op))
       op.getNumRegions() > 0 ? repeat(builder, &op, values, visit) : builder.clone(op, values);
@@ -71,7 +71,7 @@ void Slice::repeat(OpBuilder& builder, Block& block, IRMapping& values, Visitor 
   }
 }
 
-Operation* Slice::repeat(OpBuilder& builder, Operation* op, IRMapping& values,
+Operation* Slice::repeat(IrBuilder& builder, Operation* op, IRMapping& values,
                          Visitor visit) const {
   // A counter and a condition are passed by no operand, and every copy has them.
   const auto is_kept = [&](Value value) {
@@ -95,7 +95,7 @@ Operation* Slice::repeat(OpBuilder& builder, Operation* op, IRMapping& values,
     Block& block = to.emplaceBlock();
     for (const Value argument : llvm::make_filter_range(from.getArguments(), is_kept))
       values.map(argument, block.addArgument(argument.getType(), argument.getLoc()));
-    OpBuilder inside = OpBuilder::atBlockEnd(&block);
+    IrBuilder inside(OpBuilder::atBlockEnd(&block), builder.where);
     repeat(inside, from.front(), values, visit);
     copy_without_regions(inside, from.front().getTerminator());
   }

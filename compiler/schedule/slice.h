@@ -1,6 +1,6 @@
 #pragma once
 
-#include "compiler/ir/facts.h"
+#include "compiler/ir/builder.h"
 
 namespace kiln::ir {
 
@@ -8,7 +8,7 @@ namespace kiln::ir {
 /// around it: what another role must repeat to have those values too.
 class Slice {
  public:
-  using Visitor = function_ref<void(OpBuilder&, Operation*, IRMapping&)>;
+  using Visitor = function_ref<void(IrBuilder&, Operation*, IRMapping&)>;
 
   /// What is defined outside `scope` is there for all, and needs no repeating.
   explicit Slice(Operation* scope) : scope_(scope) {}
@@ -20,9 +20,9 @@ class Slice {
   /// Likewise for `values`, inside the loop or branch `parent`.
   std::optional<std::string> add(Operation* parent, ValueRange values);
   /// Copies the slice's part of `block`. `visit` sees each original operation that the copy passes.
-  void repeat(OpBuilder& builder, Block& block, IRMapping& values, Visitor visit) const;
+  void repeat(IrBuilder& builder, Block& block, IRMapping& values, Visitor visit) const;
   /// Copies the slice's part of a loop or a branch.
-  Operation* repeat(OpBuilder& builder, Operation* op, IRMapping& values, Visitor visit) const;
+  Operation* repeat(IrBuilder& builder, Operation* op, IRMapping& values, Visitor visit) const;
 
   bool contains(Operation* op) const { return ops_.contains(op); }
   /// Atomics, such as those that draw a ticket from a queue. Only one role may run them.

@@ -1,19 +1,31 @@
 #pragma once
 
-#include "compiler/ir/dialect.h"
+#include "compiler/ir/builder.h"
 
 // Rings of shared buffers that stand in for loads, however they are filled.
 namespace kiln::ir {
 
-/// The author's count of stages, or else as many of `per_stage` bytes as fit, up to `most`, beside
-/// `once` bytes and what else the launch will need if the loads `staged` get stages. Each
-/// of `copies` consumers has those needs.
-int count_stages(LaunchOp launch, ArrayRef<LoadOp> staged, int64_t per_stage, int64_t once,
-                 int most, int copies = 1);
+/// How deep the rings can be that take `per_stage` bytes for each stage, beside those that take
+/// `once`. To know what else needs shared memory, it compiles a copy of the launch with two stages.
+class StageRoom {
+ public:
+  StageRoom(LaunchOp launch, int64_t per_stage, int64_t once);
+
+  /// The author's count, or else as many as fit beside `copies` of the consumer, up to `most`.
+  int stages(int most, int copies = 1) const;
+
+ private:
+  int asked_;
+  int64_t per_stage_, room_;
+  int64_t others_ = 0, with_slices_ = 0;  // What each consumer needs beside the rings.
+};
+
 /// A shared tensor with room for that many of the load's tiles.
-Value new_stages(OpBuilder& builder, LoadOp load, int stages);
-Value stage_of(OpBuilder& builder, Location where, Value buffer, Value slot);
+Value new_stages(IrBuilder at, LoadOp load, int stages);
+Value stage_of(IrBuilder& at, Value buffer, Value slot);
+/// Copies to a stage what `load` would load, had it the operands that `values` gives.
+CopyOp copy_to_stage(IrBuilder at, LoadOp load, const IRMapping& values, Value buffer, Value slot);
 /// Erases `load`. Its products read the stage where it lies, and other users a load from it.
-void read_from_stage(OpBuilder& builder, LoadOp load, Value buffer, Value slot);
+void read_from_stage(IrBuilder at, LoadOp load, Value buffer, Value slot);
 
 }  // namespace kiln::ir

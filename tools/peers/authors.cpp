@@ -70,6 +70,9 @@ std::vector<Kernel> define_all() {
     spelling.warps = 8;
     all.push_back(define("matmul_" + name, spelled_matmul, {"a", "b", "offsets"}, spelling));
   }
+  for (const int warps : {2, 4, 6, 12, 16})
+    all.push_back(define("matmul_warps" + std::to_string(warps), spelled_matmul,
+                         {"a", "b", "offsets"}, MatmulSpelling{.warps = warps, .m = 128}));
   for (auto [name, spelling] : attention_spellings()) {
     spelling.m = spelling.n = 128;
     all.push_back(define("attention_" + name, spelled_attention, {"q", "k", "v"}, spelling));

@@ -191,6 +191,64 @@ TEST_CASE("a loop that stores what it later loads stays in order, and says why")
                  ContainsSubstring("not pipelined: the launch also writes to this tensor"));
 }
 
+/// A number of tiles that follows from the count `n` and from the loop's counter `k`.
+struct Place {
+  int64_t of_n, of_k, constant;
+
+  auto operator()(const auto& n, const auto& k) const { return n * of_n + k * of_k + constant; }
+};
+
+/// Runs `n` iterations from `first`. Each multiplies by one tile of a tensor, and then overwrites
+/// another. Gives whether the loads were pipelined.
+bool check_in_place(const Place& first, const Place& read, const Place& written) {
+  constexpr int64_t n = 3, tiles = 4 * n;
+  const Operands in("sm_90a", tiles * side);
+  const Kernel kernel = jit([=](Tensor a, Tensor b) {
+    const Tensor c = output({side, side}, f32);
+    const Value count = a.dim(1) / (4 * side);
+    launch({.stages = 3}, [&] {
+      Var acc = zeros({side, side}, f32);
+      for (Value k : range(first(count, 0), first(count, 0) + count)) {
+        acc = mma(left(a, 0), right(b, read(count, k)), acc);
+        store(right(b, written(count, k)), 4);
+      }
+      store(c.tile({side, side}, {0, 0}), acc);
+    });
+  });
+  Numbers memory = in.ys, expected(side * side);
+  for (int64_t k = first(n, 0); k < first(n, 0) + n; ++k) {
+    const int64_t from = read(n, k), to = written(n, k);
+    if (from >= 0 && from < tiles)
+      std::ranges::transform(expected,
+                             product_of(side,
+                                        [&](auto i, auto j, auto d) {
+                                          return in.x(i, d) * memory[(from * side + d) * side + j];
+                                        }),
+                             expected.begin(), std::plus());
+    if (to >= 0 && to < tiles) std::fill_n(memory.begin() + to * side * side, side * side, 4);
+  }
+  CHECK(in.run_with(kernel) == expected);
+  CHECK(in.b.doubles() == memory);
+  return in.decisions(kernel).find("the launch also writes") == std::string::npos;
+}
+
+TEST_CASE("loads move only where the ranges of a tensor that are read and written are apart") {
+  CHECK(check_in_place({}, {0, 1, 0}, {1, 1, 0}));
+  CHECK(check_in_place({1, 0, 0}, {0, 1, 0}, {-1, 1, 0}));
+  CHECK(check_in_place({}, {1, -1, -1}, {1, 2, 0}));
+  CHECK_FALSE(check_in_place({}, {1, 1, -1}, {0, 1, 0}));
+  CHECK_FALSE(check_in_place({1, 0, 0}, {0, 1, 0}, {0, 1, 1}));
+  std::mt19937 engine(1);
+  const auto pick = [&](int least, int most) {
+    return least + static_cast<int>(engine() % (most - least + 1));
+  };
+  for (int trial = 0; trial < 16; ++trial) {
+    INFO("trial " << trial);
+    const Place first{pick(0, 1), 0, pick(-1, 1)}, read{pick(0, 1), 1, pick(-1, 1)};
+    check_in_place(first, read, {pick(0, 2), pick(-1, 2), pick(-1, 1)});
+  }
+}
+
 /// Six iterations in a nest, of 0, 1, 2, 2, 3 and 4 steps. Each stores the sums of its first row,
 /// in the row that a `Var` counts, after `meddle` has seen them.
 Kernel uneven_iterations(const std::function<Value(const Value& acc, Var& carried)>& meddle) {
@@ -283,6 +341,26 @@ TEST_CASE("a result whose rows end within 16 bytes leaves what follows them alon
             return j < columns ? in.x(i, k) * in.y(k, j) : k == 0 ? 999 : 0;
           }));
   }
+}
+
+TEST_CASE("the stages leave room for shared memory that only later passes ask for") {
+  const Operands in("sm_90a", 320);
+  constexpr int64_t wide = 128;
+  // Adding a tile to its transpose takes it through 64 KiB of shared memory.
+  const Kernel kernel = jit([](Tensor a, Tensor b) {
+    const Tensor c = output({side, side}, f32);
+    launch({.warps = 8}, [&] {
+      Var acc = zeros({wide, wide}, f32);
+      for (Value k : range(cdiv(a.dim(1), side)))
+        acc = mma(a.tile({wide, side}, {0, k}), b.tile({side, wide}, {k, 0}), acc);
+
+      store(c.tile({wide, wide}, {0, 0}), acc + transpose(acc));
+    });
+  });
+  CHECK(in.run_with(kernel) == product_of(in.depth, [&](auto i, auto j, auto k) {
+          return in.x(i, k) * in.y(k, j) + in.x(j, k) * in.y(k, i);
+        }));
+  CHECK_THAT(in.decisions(kernel), ContainsSubstring("load pipelined"));
 }
 
 TEST_CASE("stages that do not fit are refused with their sizes") {

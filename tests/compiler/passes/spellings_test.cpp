@@ -112,16 +112,44 @@ TEST_CASE("random mixtures of spellings get the plain matmul's schedule, on ever
   }
 }
 
-TEST_CASE("a plain loop is pipelined in a role, in a queue, and with any count of warps") {
+TEST_CASE("a plain loop is pipelined in a role and in a queue") {
   const Product product("sm_90a");
-  for (const MatmulSpelling spelling : std::vector<MatmulSpelling>{{.tiles = Tiles::in_role},
-                                                                   {.tiles = Tiles::queued},
-                                                                   {.tiles = Tiles::drawn},
-                                                                   {.warps = 6},
-                                                                   {.warps = 16}})
+  for (const MatmulSpelling spelling : std::vector<MatmulSpelling>{
+           {.tiles = Tiles::in_role}, {.tiles = Tiles::queued}, {.tiles = Tiles::drawn}})
     CHECK_THAT(joined(product.check(spelling)),
                ContainsSubstring("roles: a consumer") && ContainsSubstring("copy by TMA") &&
                    !ContainsSubstring("not pipelined") && !ContainsSubstring("not TMA"));
+}
+
+TEST_CASE("any count of warps keeps TMA, the pipeline, the roles and the best product") {
+  const auto [target, instruction] =
+      GENERATE(std::pair("sm_90a", "mma by wgmma"), std::pair("sm_100a", "mma by tcgen05"));
+  const Product product(target);
+  for (const int warps : {1, 2, 6, 8, 12, 16, 21}) {
+    INFO(warps << " warps for " << target);
+    CHECK_THAT(joined(product.check({.warps = warps, .m = 128})),
+               ContainsSubstring("roles: ") && ContainsSubstring("copy by TMA") &&
+                   ContainsSubstring(instruction) && !ContainsSubstring("not pipelined") &&
+                   !ContainsSubstring("not TMA"));
+  }
+}
+
+TEST_CASE("consumers take turns wherever the registers of two hold their tiles") {
+  const Product product("sm_90a");
+  CHECK_THAT(joined(product.check({.warps = 8, .m = 128})),
+             ContainsSubstring("two consumers of 8 warps"));
+  CHECK_THAT(joined(product.check({.warps = 12, .m = 192, .n = 32})),
+             ContainsSubstring("two consumers of 12 warps"));
+  CHECK_THAT(joined(product.check({.warps = 8, .m = 128, .n = 256})),
+             ContainsSubstring("no room for a second"));
+}
+
+TEST_CASE(
+    "a kernel that could count its threads keeps its warps, and a full block has no producer") {
+  const Product product("sm_90a");
+  CHECK_THAT(
+      joined(product.check({.has_ptx = true, .warps = 6})),
+      ContainsSubstring("a consumer of 6 warps") && ContainsSubstring("no mma by warpgroups"));
   CHECK_THAT(
       joined(product.check({.warps = 32})),
       ContainsSubstring("load pipelined") && ContainsSubstring("no producer: there is no room"));

@@ -10,12 +10,12 @@ kiln.launch[%i : i32] {^bb0:}
 kiln.launch[%i, %i, %i : i32, i32, i32] attributes {warps = 33 : i32} {^bb0:}
 
 // -----
-// CHECK: cannot change the element type
+// CHECK: have same element type
 %i = builtin.unrealized_conversion_cast to i32
 %r = kiln.splat %i : i32 to tensor<4xf32>
 
 // -----
-// CHECK: needs a tile of one element
+// CHECK: the tile has one element
 %t = builtin.unrealized_conversion_cast to tensor<4xf32>
 %r = kiln.item %t : tensor<4xf32> to f32
 
@@ -25,12 +25,12 @@ kiln.launch[%i, %i, %i : i32, i32, i32] attributes {warps = 33 : i32} {^bb0:}
 %r = kiln.broadcast %t : tensor<4xf32> to tensor<8xf32>
 
 // -----
-// CHECK: cannot change the number of elements
+// CHECK: have same element count
 %t = builtin.unrealized_conversion_cast to tensor<4xf32>
 %r = kiln.reshape %t : tensor<4xf32> to tensor<2x4xf32>
 
 // -----
-// CHECK: cannot change the shape
+// CHECK: have same shape
 %t = builtin.unrealized_conversion_cast to tensor<4xf32>
 %r = kiln.convert %t : tensor<4xf32> to tensor<2x2xf32>
 
