@@ -72,15 +72,6 @@ std::optional<int> fixed_inner_axis(AllocOp alloc) {
   return std::nullopt;
 }
 
-int64_t shared_bytes_so_far(LaunchOp launch) {
-  int64_t bytes = 0;
-  launch.walk([&](AllocOp alloc) {
-    bytes += round_up(product(alloc.getShape()) * bytes_of(alloc.getType().getElement()), 1024) *
-             Team(alloc).copies;
-  });
-  return bytes;
-}
-
 bool comes_from_memory(Value operand) {
   while (auto permute = operand.getDefiningOp<PermuteOp>()) operand = permute.getSource();
   return !is_tile(operand) || operand.getDefiningOp<LoadOp>();

@@ -24,8 +24,6 @@ SmallVector<Touch> touches_on(GlobalOp tensor, LaunchOp launch);
 
 /// The axis of a shared tensor that has, or that its copies need to have, stride 1.
 std::optional<int> fixed_inner_axis(AllocOp alloc);
-/// The bytes that the launch's shared tensors take so far, before any are overlaid.
-int64_t shared_bytes_so_far(LaunchOp launch);
 
 /// Whether a product's operand is a window, or a load that it could read in place of the tile.
 bool comes_from_memory(Value operand);

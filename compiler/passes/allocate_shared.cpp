@@ -9,6 +9,8 @@
 #include "compiler/analysis/uses.h"
 #include "compiler/passes/first_fit.h"
 #include "compiler/passes/passes.h"
+#include "compiler/passes/shared_room.h"
+#include "compiler/targets/budget.h"
 
 namespace kiln::ir {
 
@@ -59,12 +61,23 @@ SmallVector<Allocation> find_buffers(LaunchOp launch) {
 
 }  // namespace
 
-int64_t least_shared_bytes(LaunchOp launch, bool with_slices) {
-  SmallVector<Allocation> buffers = find_buffers(launch);
-  for (Allocation& buffer : buffers)
-    if (const auto thinnest = buffer.op->getAttrOfType<IntegerAttr>(slice_attribute))
-      buffer.size = with_slices ? thinnest.getInt() * Team(buffer.op).copies : 0;
-  return place_first_fit(buffers, true);
+SharedRoom measure_room(LaunchOp launch, void (*first)(LaunchOp),
+                        function_ref<void(LaunchOp)> prepare) {
+  const OwningOpRef<LaunchOp> trial = cast<LaunchOp>(OpBuilder(launch).clone(*launch));
+  if (prepare) prepare(*trial);
+  const ScopedDiagnosticHandler unexplained(launch.getContext(), [](Diagnostic&) {});
+  const auto* pass = llvm::find_if(all_passes(), [&](NamedPass p) { return p.run == first; });
+  for (; pass->run != allocate_shared; ++pass) pass->run(*trial);
+
+  const auto room = [&](bool with_slices) {
+    SmallVector<Allocation> buffers = find_buffers(*trial);
+    for (Allocation& buffer : buffers)
+      if (const auto thinnest = buffer.op->getAttrOfType<IntegerAttr>(slice_attribute))
+        buffer.size = with_slices ? thinnest.getInt() * Team(buffer.op).copies : 0;
+    return shared_room(target_of(launch), static_cast<int>(launch.getOccupancy())) -
+           place_first_fit(buffers, true);
+  };
+  return {room(false), room(true)};
 }
 
 void allocate_shared(LaunchOp launch) {

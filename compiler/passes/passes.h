@@ -59,11 +59,6 @@ void outline_kernel(LaunchOp launch);
 
 /// Whether `choose_atoms` would give a product to the warpgroups of so many warps.
 bool suits_warpgroups(MmaOp op, int warps);
-/// On the buffer for a slice of a store, which grows into the room that other tensors leave: the
-/// fewest bytes that it could do with.
-inline constexpr llvm::StringLiteral slice_attribute = "kiln.thinnest";
-/// What `allocate_shared` would give the launch's tensors, with the thinnest slices or with none.
-int64_t least_shared_bytes(LaunchOp launch, bool with_slices);
 
 /// Notes a decision for `kiln compile --explain`.
 void explain(Operation* op, const std::string& decision);

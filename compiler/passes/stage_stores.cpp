@@ -9,6 +9,7 @@
 #include "compiler/analysis/uses.h"
 #include "compiler/passes/coalescing.h"
 #include "compiler/passes/passes.h"
+#include "compiler/passes/shared_room.h"
 #include "compiler/targets/budget.h"
 
 namespace kiln::ir {
@@ -107,13 +108,11 @@ struct Staging {
 /// By a role, a type of tile and its contiguous axis. Such stores share their buffers.
 using Stagings = DenseMap<std::tuple<Operation*, Type, int>, Staging>;
 
-/// With no buffers if the store is better off whole.
-Staging plan(StoreOp store, Value tile, LaunchOp launch, bool by_tma) {
+/// With no buffers if the store is better off whole. It takes their bytes from `left`.
+Staging plan(StoreOp store, Value tile, LaunchOp launch, bool by_tma, int64_t& left) {
   const Access access = *Access::of(store);
   Team team(store);
-  const int64_t room = (shared_room(target_of(store), static_cast<int>(launch.getOccupancy())) -
-                        shared_bytes_so_far(launch)) /
-                       team.copies;
+  const int64_t room = left / team.copies;
   const auto slice_bytes_along = [&](int axis, int64_t within) {
     return product(access.shape) / access.shape[axis] * slice_width(tile, axis, within) *
            access.bytes;
@@ -127,10 +126,11 @@ Staging plan(StoreOp store, Value tile, LaunchOp launch, bool by_tma) {
   const int64_t slices = access.shape[axis] / staging.width;
   if (!by_tma && slices == 1) return staging;
 
-  // With a buffer for each slice the threads never wait for TMA, but other exchanges come first.
+  // With a buffer for each slice the threads never wait for TMA, but other stores need theirs too.
   const int64_t useful = !by_tma ? 1 : collect<ConvertOp>(launch).size() == 1 ? 8 : 2;
-  const int64_t count = std::clamp<int64_t>(room / round_up(slice_bytes_along(axis, room), 1024), 1,
-                                            std::min(slices, useful));
+  const int64_t bytes = round_up(slice_bytes_along(axis, room), 1024);
+  const int64_t count = std::clamp<int64_t>(room / bytes, 1, std::min(slices, useful));
+  left -= count * bytes * team.copies;
   IrBuilder at(store);
   if (by_tma) at.setInsertionPointToStart(team.role ? team.role.getBody() : launch.getBody());
   Point shape(access.shape);
@@ -145,7 +145,8 @@ Staging plan(StoreOp store, Value tile, LaunchOp launch, bool by_tma) {
 }
 
 /// Without products, the threads have nothing to get on with while TMA stores.
-void stage(StoreOp store, Value tile, LaunchOp launch, bool has_products, Stagings& stagings) {
+void stage(StoreOp store, Value tile, LaunchOp launch, bool has_products, Stagings& stagings,
+           int64_t& room) {
   Access access = *Access::of(store);
   const Team team(store);
   std::string why_not = store.getNoTma() ? "the author said so" : TmaFit(access, true).why_not;
@@ -156,7 +157,7 @@ void stage(StoreOp store, Value tile, LaunchOp launch, bool has_products, Stagin
   if (has_products && !by_tma) explain(store, "store not by TMA: " + why_not);
   Staging own;
   Staging& staging = by_tma ? stagings[{team.role, tile.getType(), access.contiguous_axis()}] : own;
-  if (staging.buffers.empty()) staging = plan(store, tile, launch, by_tma);
+  if (staging.buffers.empty()) staging = plan(store, tile, launch, by_tma, room);
   const auto& [axis, width, buffers] = staging;
   if (buffers.empty()) return;
 
@@ -192,20 +193,33 @@ void stage(StoreOp store, Value tile, LaunchOp launch, bool has_products, Stagin
   store.erase();
 }
 
-}  // namespace
-
-void stage_stores(LaunchOp launch) {
-  const bool has_products = holds<MmaOp, TmemMmaOp>(*launch);
-  Stagings stagings;
+/// Calls `replace` with each store that changes layout and could go in slices, and its tile before.
+void for_each_converted(LaunchOp launch, function_ref<void(StoreOp, Value)> replace) {
   for (StoreOp store : collect<StoreOp>(launch)) {
     const Access access = *Access::of(store);
     auto convert = store.getValue().getDefiningOp<ConvertOp>();
     if (!convert || !access.global || !access.indices.empty() || access.mask ||
         access.contiguous_axis() < 0)
       continue;
-    stage(store, convert.getSource(), launch, has_products, stagings);
+    replace(store, convert.getSource());
     if (convert->use_empty()) convert.erase();
   }
+}
+
+}  // namespace
+
+void stage_stores(LaunchOp launch) {
+  const bool has_products = holds<MmaOp, TmemMmaOp>(*launch);
+  const auto store_directly = [](LaunchOp trial) {
+    for_each_converted(trial,
+                       [](StoreOp store, Value tile) { store.getValueMutable().assign(tile); });
+  };
+  std::optional<int64_t> room;
+  Stagings stagings;
+  for_each_converted(launch, [&](StoreOp store, Value tile) {
+    if (!room) room = measure_room(launch, expand_exchanges, store_directly).without_slices;
+    stage(store, tile, launch, has_products, stagings, *room);
+  });
 }
 
 }  // namespace kiln::ir

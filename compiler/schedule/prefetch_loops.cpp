@@ -162,7 +162,8 @@ std::string obstacle_to_streaming(LoadOp load, scf::ForOp loop, Operations& sour
   return "";
 }
 
-void prefetch_stream(LaunchOp launch, Operation* op) {
+/// `room` is measured when a loop first needs it, and shrinks by each ring.
+void prefetch_stream(LaunchOp launch, Operation* op, std::optional<int64_t>& room) {
   // Enough bytes in flight for each thread to hide the latency of memory.
   constexpr int64_t wanted_bytes = 128;
   Prefetch ring{dyn_cast<scf::ForOp>(op)};
@@ -179,17 +180,17 @@ void prefetch_stream(LaunchOp launch, Operation* op) {
   const int64_t enough = wanted_bytes * Team(op).threads();
   const std::optional<APInt> iterations = ring.loop.getStaticTripCount();
   const int asked = static_cast<int>(launch.getStages());
-  const int64_t room = shared_room(target_of(op), static_cast<int>(launch.getOccupancy())) -
-                       shared_bytes_so_far(launch);
-  const int stages =
-      std::min(asked ? asked : std::clamp(static_cast<int>(enough / ring.bytes), 2, most_stages),
-               stages_that_fit(room / Team(op).copies, ring.bytes));
   const char* why = nullptr;
-  if (stages < 2) why = "two stages do not fit in shared memory";
   if (!asked && iterations && iterations->ule(most_stages)) why = "it is too short";
   if (!asked && ring.bytes >= enough) why = "one iteration's loads keep the memory busy";
   if (asked == 1) why = "the author asked for one stage";
+  if (!why && !room) room = measure_room(launch, lower_pipelines).without_slices;
+  const int stages =
+      std::min(asked ? asked : std::clamp(static_cast<int>(enough / ring.bytes), 2, most_stages),
+               stages_that_fit(room.value_or(0) / Team(op).copies, ring.bytes));
+  if (!why && stages < 2) why = "two stages do not fit in shared memory";
   if (why) return explain(ring.loads.back(), std::string("loop not pipelined: ") + why);
+  *room -= stages * ring.bytes * Team(op).copies;
   rewrite(ring, stages);
 }
 
@@ -198,11 +199,12 @@ void prefetch_stream(LaunchOp launch, Operation* op) {
 void prefetch_streams(LaunchOp launch) {
   // Products need the shared memory more, and an author's own copies show who schedules.
   if (holds<MmaOp, TmemMmaOp, CopyOp>(*launch)) return;
+  std::optional<int64_t> room;
   for (Operation* loop : collect<LoopLikeOpInterface>(launch))
     if (collect<LoopLikeOpInterface>(loop).size() == 1 && !holds<GridControlOp>(*loop) &&
         llvm::none_of(collect<PtxOp>(loop),
                       [](PtxOp ptx) { return ptx.getEffect() >= PtxEffect::block; }))
-      prefetch_stream(launch, loop);
+      prefetch_stream(launch, loop, room);
 }
 
 bool prefetch_loops(LaunchOp launch, ArrayRef<Feed> feeds) {

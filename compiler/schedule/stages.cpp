@@ -56,25 +56,18 @@ void read_in_place(IrBuilder& at, Value tile, Value buffer, Value slot, ArrayRef
 StageRoom::StageRoom(LaunchOp launch, int64_t per_stage, int64_t once)
     : asked_(static_cast<int>(launch.getStages())),
       per_stage_(per_stage),
-      room_(shared_room(target_of(launch), static_cast<int>(launch.getOccupancy())) - once) {
-  if (asked_ > 0) return;
-  const OwningOpRef<LaunchOp> trial = cast<LaunchOp>(OpBuilder(launch).clone(*launch));
-  trial.get().setStages(2);
-  const ScopedDiagnosticHandler unexplained(launch.getContext(), [](Diagnostic&) {});
-  const auto* pass =
-      llvm::find_if(all_passes(), [](NamedPass p) { return p.run == pipeline_loops; });
-  for (; pass->run != allocate_shared; ++pass) pass->run(*trial);
-  const auto beside_rings = [&](bool with_slices) {
-    return std::max<int64_t>(0, least_shared_bytes(*trial, with_slices) - 2 * per_stage - once);
-  };
-  others_ = beside_rings(false);
-  with_slices_ = beside_rings(true);
+      all_(shared_room(target_of(launch), static_cast<int>(launch.getOccupancy())) - once) {
+  if (asked_ == 0)
+    room_ = measure_room(launch, pipeline_loops, [](LaunchOp trial) { trial.setStages(2); });
 }
 
 int StageRoom::stages(int most, int copies) const {
   if (asked_ > 0) return asked_;
-  return std::min({most, stages_that_fit(room_ - copies * others_, per_stage_),
-                   static_cast<int>((room_ - copies * with_slices_) / per_stage_)});
+  const auto beside_consumers = [&](int64_t left) {
+    return all_ - copies * std::max<int64_t>(0, all_ - left - 2 * per_stage_);
+  };
+  return std::min({most, stages_that_fit(beside_consumers(room_.without_slices), per_stage_),
+                   static_cast<int>(beside_consumers(room_.with_thinnest_slices) / per_stage_)});
 }
 
 Value new_stages(IrBuilder at, LoadOp load, int stages) {

@@ -1,12 +1,13 @@
 #pragma once
 
 #include "compiler/ir/builder.h"
+#include "compiler/passes/shared_room.h"
 
 // Rings of shared buffers that stand in for loads, however they are filled.
 namespace kiln::ir {
 
 /// How deep the rings can be that take `per_stage` bytes for each stage, beside those that take
-/// `once`. To know what else needs shared memory, it compiles a copy of the launch with two stages.
+/// `once`. What else needs shared memory is measured with two stages.
 class StageRoom {
  public:
   StageRoom(LaunchOp launch, int64_t per_stage, int64_t once);
@@ -16,8 +17,8 @@ class StageRoom {
 
  private:
   int asked_;
-  int64_t per_stage_, room_;
-  int64_t others_ = 0, with_slices_ = 0;  // What each consumer needs beside the rings.
+  int64_t per_stage_, all_;
+  SharedRoom room_;  // With two stages and one consumer.
 };
 
 /// A shared tensor with room for that many of the load's tiles.

@@ -343,18 +343,21 @@ TEST_CASE("a result whose rows end within 16 bytes leaves what follows them alon
   }
 }
 
-TEST_CASE("the stages leave room for shared memory that only later passes ask for") {
+TEST_CASE(
+    "stages and the slices of a store leave room for shared memory that only later passes ask "
+    "for") {
   const Operands in("sm_90a", 320);
   constexpr int64_t wide = 128;
+  const int64_t step = GENERATE(64, 96);
   // Adding a tile to its transpose takes it through 64 KiB of shared memory.
-  const Kernel kernel = jit([](Tensor a, Tensor b) {
-    const Tensor c = output({side, side}, f32);
+  const Kernel kernel = jit([=](Tensor a, Tensor b) {
+    const Tensor c = output({side, b.dim(1)}, f16);
     launch({.warps = 8}, [&] {
       Var acc = zeros({wide, wide}, f32);
-      for (Value k : range(cdiv(a.dim(1), side)))
-        acc = mma(a.tile({wide, side}, {0, k}), b.tile({side, wide}, {k, 0}), acc);
+      for (Value k : range(cdiv(a.dim(1), step)))
+        acc = mma(a.tile({wide, step}, {0, k}), b.tile({step, wide}, {k, 0}), acc);
 
-      store(c.tile({wide, wide}, {0, 0}), acc + transpose(acc));
+      store(c.tile({wide, wide}, {0, 0}), cast(acc + transpose(acc), f16));
     });
   });
   CHECK(in.run_with(kernel) == product_of(in.depth, [&](auto i, auto j, auto k) {
