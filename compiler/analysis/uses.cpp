@@ -93,6 +93,13 @@ ThreadsAttr cp_async_layout(CopyOp copy) {
   return blocked(copy.getContext(), global.shape, order, 16 / global.bytes, Team(copy).threads());
 }
 
+SmallVector<RoleOp> roles_beside(RoleOp role) {
+  while (auto before = dyn_cast_or_null<RoleOp>(role->getPrevNode())) role = before;
+  SmallVector<RoleOp> roles;
+  for (; role; role = dyn_cast_or_null<RoleOp>(role->getNextNode())) roles.push_back(role);
+  return roles;
+}
+
 bool is_single_threaded(RoleOp role) {
   const WalkResult result = role.getBody()->walk([](Operation* op) {
     if (auto id = dyn_cast<IdOp>(op); id && !id.getUniform() && id.getId() <= Id::warp)

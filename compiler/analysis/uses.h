@@ -32,6 +32,11 @@ std::optional<Queue> queue_of(Operation* op);
 /// Which thread copies which 16 bytes, by `cp.async`.
 ThreadsAttr cp_async_layout(CopyOp copy);
 
+/// The adjacent roles that `role` is one of, in order. They run side by side.
+SmallVector<RoleOp> roles_beside(RoleOp role);
+inline int warp_after(RoleOp role) {
+  return static_cast<int>(role.getFirstWarp() + role.getWarps() * role.getCopies());
+}
 /// Whether a role only waits on barriers and issues TMA copies, so that one thread can play it.
 bool is_single_threaded(RoleOp role);
 bool reaches_other_blocks(Operation* op);

@@ -142,13 +142,11 @@ void lower_schedule(Lowering& at, Operation* op) {
 }
 
 Operation* lower_roles(Lowering& at, RoleOp first) {
-  SmallVector<RoleOp> roles;
-  for (RoleOp role = first; role; role = dyn_cast_or_null<RoleOp>(role->getNextNode()))
-    roles.push_back(role);
+  const SmallVector<RoleOp> roles = roles_beside(first);
   // One chain of branches, as ptxas needs to give each its own registers.
   for (RoleOp role : roles) {
     at.where = role.getLoc();
-    const int end = static_cast<int>(role.getFirstWarp() + role.getWarps() * role.getCopies());
+    const int end = warp_after(role);
     Operation* rest = nullptr;
     if (role == first || end < static_cast<int>(at.launch.getWarps())) {
       auto branch = scf::IfOp::create(at, at.where, at.below(at.block_warp(), end), true);

@@ -176,16 +176,14 @@ class Placer {
   Operation* visit_roles(RoleOp first, State& state) {
     fence_before(first, async_touches_, state);
     if (!state.unsynced.empty()) sync_before(first, state);
-    Operation* last = first;
-    for (RoleOp role = first; role; role = dyn_cast_or_null<RoleOp>(role->getNextNode())) {
+    for (RoleOp role : roles_beside(first)) {
       State own;
       single_threaded_ = is_single_threaded(role);
       visit(*role.getBody(), own);
       single_threaded_ = false;
       state.merge(own);
-      last = role;
     }
-    return last;
+    return roles_beside(first).back();
   }
 
   void visit_access(Operation* op, State& state) {
@@ -294,8 +292,7 @@ void place_barriers(LaunchOp launch) {
       first = body.findAncestorOpInBlock(*op);
   });
   if (!first) return;
-  while (isa<RoleOp>(first) && isa_and_nonnull<RoleOp>(first->getPrevNode()))
-    first = first->getPrevNode();
+  if (auto role = dyn_cast<RoleOp>(first)) first = roles_beside(role).front();
   builder.setInsertionPoint(first);
   ClusterStartedOp::create(builder, launch.getLoc());
 }

@@ -30,15 +30,6 @@ constexpr int most_stages = 8;
 /// A block has 32, and a producer needs up to four.
 constexpr int most_consumer_warps = 28;
 
-RoleOp last_role_beside(RoleOp role) {
-  while (auto next = dyn_cast_or_null<RoleOp>(role->getNextNode())) role = next;
-  return role;
-}
-
-int end_of(RoleOp role) {
-  return static_cast<int>(role.getFirstWarp() + role.getWarps() * role.getCopies());
-}
-
 /// Instructions at the very start, such as a wait for the previous launch, are for both roles.
 Block::iterator start_of_consumer(LaunchOp launch) {
   return llvm::find_if(*launch.getBody(), [](Operation& op) {
@@ -56,7 +47,8 @@ bool involves_whole_block(Operation* op) {
 /// Why `scope` can get no producer; empty if it can.
 std::string obstacle_to_producer(Operation* scope, LaunchOp launch) {
   auto role = dyn_cast<RoleOp>(scope);
-  const int taken = role ? end_of(last_role_beside(role)) : static_cast<int>(launch.getWarps());
+  const int taken =
+      role ? warp_after(roles_beside(role).back()) : static_cast<int>(launch.getWarps());
   if (taken > most_consumer_warps) return "there is no room for a producer's warps";
   if (role && role.getCopies() > 1) return "the role has several copies";
   const Block::iterator start = start_of_consumer(launch);
@@ -106,10 +98,7 @@ class Pipeliner {
   void rewrite() {
     const bool all_tma = all_by_tma();
     auto [consumer, producer] = scope_ == launch_ ? make_roles() : add_producer();
-    Operation* first_role = consumer;
-    while (isa_and_nonnull<RoleOp>(first_role->getPrevNode()))
-      first_role = first_role->getPrevNode();
-    IrBuilder builder(first_role);
+    IrBuilder builder(roles_beside(consumer).front());
     for (Ring& ring : rings_)
       ring.declare(builder, ping_pong_ ? Sharing::alternating : Sharing::all);
     SmallVector<Relay> relays;
@@ -192,13 +181,13 @@ class Pipeliner {
   /// For a role of the author's.
   std::pair<RoleOp, RoleOp> add_producer() {
     auto consumer = cast<RoleOp>(scope_);
-    RoleOp last = last_role_beside(consumer);
+    RoleOp last = roles_beside(consumer).back();
     const int helpers = all_by_tma() ? 1 : 4;
     IrBuilder at(IrBuilder::after(last), consumer.getLoc());
-    launch_.setWarps(std::max<int>(launch_.getWarps(), end_of(last) + helpers));
+    launch_.setWarps(std::max<int>(launch_.getWarps(), warp_after(last) + helpers));
     explain(consumer, fmt::format("roles: a consumer of {} warps and a producer of {}",
                                   consumer.getWarps(), helpers));
-    return {consumer, new_role(at, "producer", end_of(last), helpers, 1, 0)};
+    return {consumer, new_role(at, "producer", warp_after(last), helpers, 1, 0)};
   }
 
   Operation* scope_;
