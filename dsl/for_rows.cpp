@@ -23,18 +23,24 @@ constexpr int64_t most_staged_bytes = 32 << 10;
 /// Runs of rows are shortened until each SM gets so many blocks, or the last wave would cost more.
 constexpr int64_t longest_run = 8, blocks_an_sm = 16;
 
-/// outs[k][j] = the sum over i of partials[k][i, j]
-void sum_partials(const std::vector<Tensor>& partials, const std::vector<Tensor>& outs) {
-  const Value length = outs[0].dim(0);
-  const int64_t width = choose(length <= 4096) ? 8 : choose(length <= 32768) ? 64 : 512;
+/// outs[k][r, j] = the sum over i of partials[k][r, i, j]
+void sum_partials(const std::vector<Tensor>& partials, const std::vector<Tensor>& outs,
+                  bool are_many) {
+  if (outs.empty()) return;
+  const Value length = outs[0].dim(1);
+  const int64_t width = are_many                  ? 512
+                        : choose(length <= 4096)  ? 8
+                        : choose(length <= 32768) ? 64
+                                                  : 512;
   const int64_t depth = 8192 / width;
-  launch({.grid = {cdiv(length, width), std::ssize(outs)}, .warps = 8}, [&] {
+  launch({.grid = {cdiv(length, width), std::ssize(outs), outs[0].dim(0)}, .warps = 8}, [&] {
     for (size_t k = 0; k < outs.size(); ++k) {
       for (auto _ : when(block(1) == static_cast<int>(k))) {
+        const Value run = are_many ? block(2) : Value(0);
         Var total = zeros({depth, width}, partials[k].dtype());
-        for (Value i : range(cdiv(partials[k].dim(0), depth)))
-          total += load(partials[k].tile({depth, width}, {i, block()}));
-        store(outs[k].tile({width}, {block()}), cast(sum(total, 0), outs[k].dtype()));
+        for (Value i : range(cdiv(partials[k].dim(1), depth)))
+          total += load(partials[k].tile({depth, width}, {run, i, block()}));
+        store(outs[k].tile({width}, {run, block()}), cast(sum(total, 0), outs[k].dtype()));
       }
     }
   });
@@ -67,6 +73,12 @@ class Launches {
         body_(body),
         sums_(options.column_sums),
         vectors_(options.per_column) {
+    if (const Tensor* matrix = sums_by_run(options)) {
+      runs_ = matrix->dim(0);
+      Value fits = axis == x.rank() - 1 && view_.dim(1) == view_.dim(1) / *runs_ * *runs_;
+      for (const Tensor& sums : sums_) fits = fits && (sums.rank() == 1 || sums.dim(0) == *runs_);
+      require(fits, "column sums that are matrices must part the rows of the last axis evenly");
+    }
     std::erase_if(vectors_, [](const Tensor& tensor) { return tensor.rank() != 1; });
     // Unaligned loads take more instructions than a row has time for.
     if (!base_.tiling.shifted || base_.tiling.warps == 1) return;
@@ -94,17 +106,19 @@ class Launches {
   Value tiles_a_group() const { return cdiv(view_.dim(1), base_.tiling.rows); }
   Value tiles() const { return view_.dim(0) * tiles_a_group(); }
 
-  State state_of(const Value& tile, const Value& place, const Value& next_tile) const {
+  State state_of(const Value& tile, const Value& place, const Value& next_tile,
+                 const Value& skipped_rows = 0) const {
     const bool one_group = base_.axis == base_.x.rank() - 1;
     State state = base_;
     state.group = one_group ? Value(0) : tile / tiles_a_group();
-    state.first_row = (one_group ? tile : tile % tiles_a_group()) * state.tiling.rows;
-    state.shift = state.tiling.shifted ? view_[0][tile].misalignment() : Value(0);
+    state.first_row =
+        (one_group ? tile : tile % tiles_a_group()) * state.tiling.rows + skipped_rows;
+    state.shift = state.tiling.shifted ? view_[0][state.first_row].misalignment() : Value(0);
     state.place = place;
     // Blocks that wait for each other, or are few on an SM, would leave memory idle.
     const RowTiling& t = state.tiling;
     if (one_group && t.held && t.rows == 1 && (t.cluster > 1 || t.warps >= 8 || !sums_.empty()))
-      state.next_row = next_tile;
+      state.next_row = next_tile + skipped_rows;
     return state;
   }
 
@@ -137,9 +151,11 @@ class Launches {
 
   void launch_blocks(const Value& count, const std::function<void()>& each) const {
     const RowTiling& t = base_.tiling;
-    // Two registers for each element of a chunk, or four with column sums.
-    const int64_t per_thread = std::max<int64_t>(32, cdiv(t.rows * t.columns, 32 * t.warps));
-    const int warps_an_sm = static_cast<int>((sums_.empty() ? 1024 : 512) / per_thread);
+    // Two registers for each element of a chunk, or four with column sums, where a light chunk is
+    // held to 96 so that one more block fits.
+    const int64_t elements = cdiv(t.rows * t.columns, 32 * t.warps);
+    const int64_t budget = sums_.empty() ? 1024 : elements <= 16 ? 640 : 512;
+    const int warps_an_sm = static_cast<int>(budget / std::max<int64_t>(32, elements));
     // Rows prefetch into L2 for themselves, which leaves shared memory to more blocks.
     launch({count, t.warps, t.cluster, std::max(warps_an_sm / t.warps, 1), /*stages=*/1}, each);
   }
@@ -191,20 +207,24 @@ class Launches {
     return shared(Layout({rows, columns}, strides), 0, type, "column sums");
   }
 
-  /// Teams of `blocks` go round the tiles, and leave a row of partial sums each.
+  /// Teams of `blocks` go round the tiles of a run of rows, and leave a row of partial sums each.
   void launch_with_sums(const Value& blocks) const {
     const RowTiling& tiling = base_.tiling;
     // Shifts repeat every `period` rows; rounding to that wastes less of two waves than of one.
     const int period = tiling.shifted ? run_of(view_) : 1;
     const int waves = tiling.shifted || base_.saved ? 2 : 1;
+    const Value runs = runs_.value_or(1), run_rows = view_.dim(1) / runs;
+    const Value count = runs_ ? cdiv(run_rows, tiling.rows) : tiles();
     const Value teams =
-        minimum(tiles(), maximum(waves * resident_blocks() / blocks / period, 1) * period);
+        minimum(count, maximum(waves * resident_blocks() / blocks / period / runs, 1) * period);
     const Value pitch = cdiv(view_.dim(2), 4) * 4;
     std::vector<Tensor> partials;
     for (const Tensor& sums : sums_)
-      partials.push_back(workspace({teams, pitch}, column_sum_type(sums)));
-    launch_blocks(teams * blocks, [&] {
-      const Value first = block() / blocks, place = block() % blocks;
+      partials.push_back(workspace({runs * teams, pitch}, column_sum_type(sums)));
+    launch_blocks(runs * teams * blocks, [&] {
+      const Value team = block() / blocks, place = block() % blocks;
+      const Value first = runs_ ? team % teams : team;
+      const Value skipped = runs_ ? team / teams * run_rows : Value(0);
       const Shape chunk = {tiling.rows, tiling.columns};
       std::vector<Tensor> totals;
       for (const Tensor& partial : partials) {
@@ -214,24 +234,34 @@ class Launches {
       // These limits are never reached. They show that the counter cannot overflow, which spares a
       // register where the loop also reduces its rows.
       constexpr int most_teams = 1 << 24;
-      const Value end = minimum(tiles(), highest(index_type()) - most_teams);
-      for (Value tile : base_.saved ? range(first, tiles(), teams)
+      const Value end = minimum(count, highest(index_type()) - most_teams);
+      for (Value tile : base_.saved ? range(first, count, teams)
                                     : range(first, end, clamp(teams, 1, most_teams))) {
-        State state = state_of(tile, place, tile + teams);
+        State state = state_of(tile, place, tile + teams, skipped);
         state.totals = totals;
+        if (runs_ && tiling.rows > 1) state.end_row = skipped + run_rows;
         run_body(std::move(state));
       }
+      const Value origin = state_of(first, place, first, skipped).origin_of(0);
       for (auto [partial, total] : llvm::zip(partials, totals))
-        store(partial.window({tiling.columns}, {first, state_of(first, place, first).origin_of(0)}),
-              sum(load(total), 0));
+        store(partial.window({tiling.columns}, {team, origin}), sum(load(total), 0));
     });
-    sum_partials(partials, sums_);
+    for (const bool by_run : {false, true}) {
+      std::vector<Tensor> parts, outs;
+      for (auto [partial, sums] : llvm::zip(partials, sums_)) {
+        if ((sums.rank() == 2) != by_run) continue;
+        parts.push_back(by_run ? partial.unflatten(0, {runs, teams}) : partial.expand_dims(0));
+        outs.push_back(by_run ? sums : sums.expand_dims(0));
+      }
+      sum_partials(parts, outs, by_run);
+    }
   }
 
   State base_;
   Tensor view_;
   const std::function<void(Rows&)>& body_;
   std::vector<Tensor> sums_, vectors_;
+  std::optional<Value> runs_;  ///< How many runs of rows have column sums of their own.
 };
 
 }  // namespace

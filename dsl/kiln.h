@@ -4,6 +4,7 @@
 
 #include "../runtime/error.h"
 #include "aligned.h"
+#include "backward.h"
 #include "block_scales.h"
 #include "core/control.h"
 #include "core/debug.h"
@@ -16,6 +17,7 @@
 #include "core/reduce.h"
 #include "core/shape.h"
 #include "core/tunable.h"
+#include "gradient.h"
 #include "int4.h"
 #include "launch_control.h"
 #include "mma.h"

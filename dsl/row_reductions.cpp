@@ -130,13 +130,25 @@ Value Rows::max(const Chunk& chunk, Location where) {
 }
 
 Normalizer Rows::normalizer(const Chunk& chunk, MathOptions math, Location where) {
+  return normalizer_and_sums(chunk, math, [] { return Values(); }, where).first;
+}
+
+std::pair<Normalizer, Values> Rows::normalizer_and_sums(const Chunk& chunk, MathOptions math,
+                                                        const std::function<Values()>& terms,
+                                                        Location where) {
+  Values zeros;  // Their number is known only once the first chunk is traced.
   const auto of_chunk = [&] {
     const Value x = chunk();
     // A NaN still reaches the total. A chunk that is all -infinity must count for nothing, but
     // -infinity - -infinity is NaN.
     const Value greatest = kiln::max(x, 1, {.keep_dims = true, .nan = Nan::skip});
     const Value top = kiln::where(greatest == -infinity, 0, greatest);
-    return Values{top, kiln::sum(exp(x - top, math), 1, keep_dims)};
+    Values all = terms();
+    all.insert(all.begin(), exp(x - top, math));
+    Values parts{top};
+    llvm::append_range(parts, sum_rows(all));
+    while (zeros.size() < parts.size()) zeros.emplace_back(0);
+    return parts;
   };
   const auto merge = [&](const Values& a, const Values& b) {
     const Value top =
@@ -144,10 +156,12 @@ Normalizer Rows::normalizer(const Chunk& chunk, MathOptions math, Location where
     const auto rescaled = [&](const Values& part) {
       return kiln::where(part[1] == 0, 0, part[1] * exp(part[0] - top, math));
     };
-    return Values{top, rescaled(a) + rescaled(b)};
+    Values merged{top, rescaled(a) + rescaled(b)};
+    for (size_t i = 2; i < a.size(); ++i) merged.push_back(a[i] + b[i]);
+    return merged;
   };
-  const Values row = reduce(of_chunk, {0, 0}, merge, where);
-  return {row[0], row[1]};
+  const Values row = reduce(of_chunk, zeros, merge, where);
+  return {{row[0], row[1]}, {row.begin() + 2, row.end()}};
 }
 
 // Each chunk is centred on its own mean, and chunks merge by the formula of Chan, Golub and

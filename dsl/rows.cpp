@@ -132,12 +132,17 @@ void Rows::State::visit(const Value& round, const std::function<void()>& body, L
   loaded = std::move(kept);
 }
 
+Tensor Rows::State::own_rows(const Tensor& rows) const {
+  return end_row ? rows.slice(1, 0, *end_row) : rows;
+}
+
 Tensor Rows::State::window(const Tensor& tensor, const Value& row, const Value& origin) const {
   if (tensor.rank() <= 1 && (tensor.rank() == 0 || x.rank() > 1))
     return tensor.flatten().expand_dims(0).window({1, tiling.columns}, {0, origin});
   if (tensor.rank() != x.rank())
     reject("a tensor of {} axes has no chunk in rows of one with {}", tensor.rank(), x.rank());
-  return as_rows(tensor, axis).window({tiling.rows, tiling.columns}, {group, row, origin});
+  return own_rows(as_rows(tensor, axis))
+      .window({tiling.rows, tiling.columns}, {group, row, origin});
 }
 
 std::optional<Tensor> Rows::State::shifted_window(const Tensor& vector, const Value& origin) const {
@@ -157,8 +162,7 @@ Tensor Rows::chunk(const Tensor& tensor, Location where) const {
 Tensor Rows::each(const Tensor& tensor, Location where) const {
   const State& s = state_;
   const Tensor rows = as_rows(s.x, s.axis);
-  return tensor.flatten(0, -1, where)
-      .unflatten(0, {rows.dim(0), rows.dim(1), 1})
+  return s.own_rows(tensor.flatten(0, -1, where).unflatten(0, {rows.dim(0), rows.dim(1), 1}))
       .window({s.tiling.rows, 1}, {s.group, s.first_row, 0});
 }
 
@@ -235,12 +239,19 @@ void Rows::for_chunks(const std::function<void()>& body, Location where) {
 }
 
 void Rows::store(const Tensor& tensor, const Chunk& chunk, Location where) {
-  for_chunks(
-      [&] {
-        const Value values = chunk();
-        store_chunk(state_, tensor, this->chunk(tensor, where), values);
-      },
-      where);
+  store(std::vector{tensor}, [&] { return Values{chunk()}; }, where);
+}
+
+void Rows::store(const std::vector<Tensor>& tensors, const std::function<Values()>& chunks,
+                 Location where) {
+  const auto body = [&] {
+    const Values values = chunks();
+    if (values.size() != tensors.size())
+      refuse_at(where, "store needs a chunk for each of {} tensors", tensors.size());
+    for (auto [tensor, value] : llvm::zip(tensors, values))
+      store_chunk(state_, tensor, chunk(tensor, where), value);
+  };
+  for_chunks(body, where);
 }
 
 void Rows::store_each(const Tensor& tensor, const Operand& value) {
@@ -285,9 +296,8 @@ void Rows::add_to_columns(int which, const Operand& value) {
     reject("the options' column_sums has no number {}, or this pass reduces", which);
   const Tensor& totals = s.totals[which];
   Value terms = cast(value, totals.dtype());
-  if (s.tiling.rows > 1)
-    terms =
-        where(s.first_row + iota({s.tiling.rows, 1}, 0) < as_rows(s.x, s.axis).dim(1), terms, 0);
+  const Value end = s.end_row.value_or(as_rows(s.x, s.axis).dim(1));
+  if (s.tiling.rows > 1) terms = where(s.first_row + iota({s.tiling.rows, 1}, 0) < end, terms, 0);
   kiln::store(totals, kiln::load(totals) + terms);
 }
 

@@ -52,6 +52,9 @@ class KILN_API Rows {
   Value load_repeated(const Tensor& tensor, int64_t times, Location where = Location::current());
   /// A pass over the row that stores chunks, cast to the tensor's type.
   void store(const Tensor& tensor, const Chunk& chunk, Location where = Location::current());
+  /// One pass that stores a chunk of each tensor.
+  void store(const std::vector<Tensor>& tensors, const std::function<Values()>& chunks,
+             Location where = Location::current());
   /// Stores one value for each row, cast to the tensor's type.
   void store_each(const Tensor& tensor, const Operand& value);
   /// A pass that stores the row's running sums, added up in `accumulator`.
@@ -74,6 +77,10 @@ class KILN_API Rows {
   /// In one pass. Pad the chunks with -infinity.
   Normalizer normalizer(const Chunk& chunk, MathOptions math = {},
                         Location where = Location::current());
+  /// That and `sums`, in one pass.
+  std::pair<Normalizer, Values> normalizer_and_sums(const Chunk& chunk, MathOptions math,
+                                                    const std::function<Values()>& terms,
+                                                    Location where = Location::current());
   /// In one pass, which a mean far from zero does not upset. Pad the chunks with 0.
   Moments moments(const Chunk& chunk, const Chunk& other = {},
                   Location where = Location::current());
@@ -91,7 +98,8 @@ struct RowsOptions {
   Passes passes = Passes::several;
   /// Tensors as long as a row that the body loads. Naming them speeds up unaligned rows.
   std::vector<Tensor> per_column;
-  /// Tensors as long as a row that receive a sum over all rows, as a weight's gradient is.
+  /// Tensors as long as a row that receive a sum over all rows, as a weight's gradient is. A
+  /// matrix receives a sum for each of as many equal runs of rows, along the last axis, as it has.
   /// Streamed rows then run the body in two launches, so it must write through `Rows` alone.
   std::vector<Tensor> column_sums;
 };

@@ -30,7 +30,7 @@ struct AttentionOptions {
   std::optional<Tensor> sinks;
   /// Changes a tile of scaled f32 scores; minus infinity masks.
   std::function<Value(const Value& scores, const ScorePlace&)> score;
-  /// The derivative of `score`, which the backward pass needs unless that only adds and masks.
+  /// The derivative of `score`, in place of the one that the backward pass derives.
   std::function<Value(const Value& scores, const ScorePlace&)> score_slope;
   /// The keys that a query sees; tiles of other keys are skipped. Neither side may fall as the
   /// query rises.
@@ -38,6 +38,8 @@ struct AttentionOptions {
   /// Where each packed sequence starts, and then where the last one ends. Tokens outside all
   /// sequences get zeros.
   std::optional<Tensor> query_starts, key_starts;
+  /// Inputs that `score` loads from, and whose gradients the backward pass gives too, in f32.
+  std::vector<Tensor> learned;
 };
 
 struct Attended {
@@ -50,7 +52,7 @@ struct Attended {
 KILN_API Attended attention(const Tensor& q, const Tensor& k, const Tensor& v,
                             const AttentionOptions& options = {}, bool lse = false);
 
-/// Declares the gradients of q, k and v as outputs, and launches.
+/// Declares the gradients of q, k, v and the `learned` tensors as outputs, and launches.
 KILN_API void attention_backward(const Tensor& grad, const Tensor& q, const Tensor& k,
                                  const Tensor& v, const Tensor& out, const Tensor& lse,
                                  const AttentionOptions& options = {}, bool deterministic = false);

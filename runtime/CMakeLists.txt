@@ -38,6 +38,7 @@ add_library(kiln-runtime SHARED
   internal/wire.cpp
   kernel.cpp
   module.cpp
+  pairing.cpp
   plan.cpp
   profile.cpp
   tensor_view.cpp

@@ -113,22 +113,31 @@ struct ParameterOf<Scalar<type>> {
   static Scalar<type> get(int index) { return {scalar_parameter(index)}; }
 };
 
+/// The parameters that a call passes, and what traces `function` on its arguments.
 template <class Result, class... Parameters, class... Bound>
-Kernel bind(std::string name, std::function<Result(Parameters...)> function,
-            const std::vector<ParameterName>& names, Bound... bound) {
+std::pair<std::vector<Parameter>, std::function<void()>> bound_call(
+    std::function<Result(Parameters...)> function, Bound... bound) {
   using Types = std::tuple<std::remove_cvref_t<Parameters>...>;
   return [&]<size_t... i>(std::index_sequence<i...>) {
-    return make_kernel(std::move(name),
-                       {ParameterOf<std::tuple_element_t<i, Types>>::describe()...}, names, [=] {
-                         // Braces fix the order of evaluation.
-                         std::tuple<std::tuple_element_t<i, Types>...> passed{
-                             ParameterOf<std::tuple_element_t<i, Types>>::get(i)...};
-                         if constexpr (std::is_void_v<Result>)
-                           function(std::get<i>(passed)..., bound...);
-                         else
-                           check_returned(tensors_in(function(std::get<i>(passed)..., bound...)));
-                       });
+    const std::function<void()> body = [=] {
+      // Braces fix the order of evaluation.
+      std::tuple<std::tuple_element_t<i, Types>...> passed{
+          ParameterOf<std::tuple_element_t<i, Types>>::get(i)...};
+      if constexpr (std::is_void_v<Result>)
+        function(std::get<i>(passed)..., bound...);
+      else
+        check_returned(tensors_in(function(std::get<i>(passed)..., bound...)));
+    };
+    return std::pair(
+        std::vector<Parameter>{ParameterOf<std::tuple_element_t<i, Types>>::describe()...}, body);
   }(std::make_index_sequence<sizeof...(Parameters) - sizeof...(Bound)>());
+}
+
+template <class Function, class... Bound>
+Kernel bind(std::string name, Function function, const std::vector<ParameterName>& names,
+            Bound... bound) {
+  auto [parameters, body] = bound_call(function, bound...);
+  return make_kernel(std::move(name), std::move(parameters), names, std::move(body));
 }
 
 }  // namespace detail

@@ -3,6 +3,7 @@
 #include <numbers>
 
 #include "dsl/core/debug.h"
+#include "dsl/trace/derivatives.h"
 #include "dsl/trace/elementwise.h"
 
 namespace kiln {
@@ -162,7 +163,10 @@ Value leading_zeros(const Operand& x) {
 }
 
 Value clamp(const Operand& x, const Operand& low, const Operand& high) {
-  return minimum(maximum(x, low), high);
+  if (!Trace::active() || tracing().open_tapes == 0) return minimum(maximum(x, low), high);
+  // At a bound x takes all of the gradient, which a maximum would share.
+  const Value raised = where(x < low || isnan(low), low, x);
+  return where(raised > high || isnan(high), high, raised);
 }
 
 Value abs(const Operand& x) {
@@ -181,7 +185,12 @@ Value rsqrt(const Operand& x, MathOptions options) {
   return Reals(x.where, {x}).either<math::RsqrtOp>(options);
 }
 Value exp(const Operand& x, MathOptions options) {
-  return Reals(x.where, {x}).either<math::ExpOp, math::Exp2Op>(options, std::numbers::log2e);
+  const auto function = [&](const Value& v) {
+    return Reals(x.where, {v}).either<math::ExpOp, math::Exp2Op>(options, std::numbers::log2e);
+  };
+  // The fast form scales its operand, which a derived gradient would do and undo.
+  return with_slope(function, x,
+                    [](const Value& g, const Value&, const Value& y) { return g * y; });
 }
 Value exp2(const Operand& x, MathOptions options) {
   return Reals(x.where, {x}).either<math::Exp2Op>(options);
@@ -206,9 +215,14 @@ Value tanh(const Operand& x, MathOptions options) {
 }
 
 Value sigmoid(const Operand& x, MathOptions options) {
-  Reals reals(x.where, {x});
-  reals.values = {cast(1, reals.working), 1 + exp(-reals.values[0], options)};
-  return reals.rounded<arith::DivFOp>(options, true);
+  const auto function = [&](const Value& v) {
+    Reals reals(x.where, {v});
+    reals.values = {cast(1, reals.working), 1 + exp(-reals.values[0], options)};
+    return reals.rounded<arith::DivFOp>(options, true);
+  };
+  // Derived, the gradient would be NaN where the exponential overflows.
+  return with_slope(function, x,
+                    [](const Value& g, const Value&, const Value& y) { return g * y * (1 - y); });
 }
 
 Value tan(const Operand& x) { return Reals(x.where, {x}).exactly<math::TanOp>(); }

@@ -78,6 +78,12 @@ Tensor as_rows(const Tensor& tensor, int axis) {
   return tensor.flatten(axis + 1, -1).merge_axes(0, axis).transpose();
 }
 
+const Tensor* sums_by_run(const RowsOptions& options) {
+  const auto found =
+      llvm::find_if(options.column_sums, [](const Tensor& t) { return t.rank() == 2; });
+  return found == options.column_sums.end() ? nullptr : &*found;
+}
+
 bool is_evenly_spaced(const Tensor& x) {
   Value even = true;
   for (int i = 0; i + 2 < x.rank(); ++i)
@@ -108,7 +114,7 @@ RowTiling choose_row_tiling(const Tensor& x, int axis, const RowsOptions& option
   };
 
   const bool contiguous_last = axis == x.rank() - 1 && x.is_contiguous(axis);
-  if (contiguous_last && choose(x.dim(axis) <= longest_packed) &&
+  if (contiguous_last && !sums_by_run(options) && choose(x.dim(axis) <= longest_packed) &&
       choose(x.dim(axis) % run_of(x) != 0) && is_dense(x))
     return packed_tiling(x, per_thread);
   if (contiguous_last)

@@ -21,6 +21,8 @@ bool is_dense(const Tensor& tensor);
 bool is_evenly_spaced(const Tensor& x);
 /// Whether each row of `other` is as far from a 16-byte boundary as that row of `x`.
 bool shifts_like(const Tensor& other, const Tensor& x);
+/// Among the options' column sums, one that is a matrix.
+const Tensor* sums_by_run(const RowsOptions& options);
 inline DType column_sum_type(const Tensor& sums) { return sums.dtype() == f64 ? f64 : f32; }
 
 struct RowTiling {
@@ -63,6 +65,8 @@ struct kiln::Rows::State {
   /// Of the current chunk.
   const Value& origin(Location where) const;
   void visit(const Value& round, const std::function<void()>& body, Location where);
+  /// [groups, rows, ...], without the rows that are another block's.
+  Tensor own_rows(const Tensor& rows) const;
   /// The chunk at `origin` of the rows from `row` on.
   Tensor window(const Tensor& tensor, const Value& row, const Value& origin) const;
   /// The chunk at `origin` of a vector's shifted copy, if it has one.
@@ -72,7 +76,8 @@ struct kiln::Rows::State {
   int axis = 0;
   detail::RowTiling tiling;
   Value group, first_row, shift;
-  Value place;                    ///< Among the blocks that share the rows.
+  std::optional<Value> end_row;  ///< Of the run that has column sums of its own, if chunks pass it.
+  Value place;                   ///< Among the blocks that share the rows.
   std::optional<Value> next_row;  ///< The first of those to prefetch, if any.
   mlir::Operation* lone_prefetch =
       nullptr;  ///< The condition around a small block's only prefetch.

@@ -240,6 +240,12 @@ void Trace::mark_failed(Location where, const std::string& message) {
 
 mlir::OwningOpRef<mlir::ModuleOp> Trace::finish() {
   if (!failure_.empty()) throw Error(failure_);
+  if (!marks.empty())
+    program.walk([](mlir::UnrealizedConversionCastOp op) {
+      if (!op->hasAttr(Mark::attribute)) return;
+      op->replaceAllUsesWith(op.getOperands());
+      op.erase();
+    });
   return std::move(module_);
 }
 

@@ -6,6 +6,7 @@
 
 #include "compiler/analysis/integers.h"
 #include "dsl/core/control.h"
+#include "dsl/gradient.h"
 #include "dsl/tiled.h"
 #include "dsl/trace/call.h"
 #include "dsl/trace/scopes.h"
@@ -104,6 +105,17 @@ class Trace {
   const uint64_t serial;
   Scopes scopes;
   TracedCall call;
+
+  /// How a gradient passes through a mark; see gradient.cpp. With no inputs, none does.
+  struct Mark {
+    static constexpr llvm::StringLiteral attribute = "kiln.mark";
+
+    Values inputs;
+    GradientRule rule;
+    bool is_custom = false;
+  };
+  llvm::DenseMap<mlir::Operation*, Mark> marks;
+  int open_tapes = 0;  ///< How many calls of `vjp` are tracing their function.
 
  private:
   struct Record {

@@ -1,11 +1,26 @@
-#include "dsl/slope.h"
 #include "kernels/attention/gradients.h"
 #include "kernels/common.h"
 #include "kernels/families.h"
+#include "kernels/map.h"
 
 namespace kiln::kernels {
 
 using namespace detail;
+
+namespace {
+
+/// Whether the derivative of `score` differs from score to score.
+bool has_varying_slope(const AttentionOptions& options) {
+  if (options.score_slope || !options.score) return static_cast<bool>(options.score_slope);
+  const Shape shape{8, 8};
+  const auto score = [&](const Value& scores) {
+    return options.score(scores,
+                         {block(), block(), block() + iota(shape, 0), block() + iota(shape, 1)});
+  };
+  return is_nonlinear(score, shape);
+}
+
+}  // namespace
 
 Backward::Backward(const Problem& problem, const Tensor& given, bool deterministic)
     : p(problem), grad(given), type(given.dtype()) {
@@ -14,7 +29,7 @@ Backward::Backward(const Problem& problem, const Tensor& given, bool determinist
   if (warpgroups) {
     rows = size <= 64 && !p.options.score ? 128 : 64;
     // A slope takes as many registers as the weights.
-    keys = size <= (p.options.score_slope ? 64 : 128) ? 128 : 64;
+    keys = size <= (has_varying_slope(p.options) ? 64 : 128) ? 128 : 64;
   } else {
     rows = bytes <= 256 ? 32 : 16;
     keys = bytes <= 256 ? 64 : bytes <= 512 ? 32 : 16;
@@ -61,9 +76,8 @@ Value Backward::derivatives(const Scoring& scoring, const Value& products, const
   const Value scores = multiply(products, *p.options.scale, {});
   const ScorePlace place = scoring.place(query, key);
   if (p.options.score_slope) return weights * p.options.score_slope(scores, place);
-  require(has_unit_slope(p.options.score(scores, place), scores),
-          "a score that does more than add biases and mask needs a score_slope, its derivative");
-  return weights;
+  const auto score = [&](const Values& s) { return Values{p.options.score(s[0], place)}; };
+  return vjp(score, {scores}).pullback({weights})[0];
 }
 
 QueryTile::QueryTile(const Problem& p, const Value& batch, const Value& head, const Value& tile,
@@ -99,11 +113,14 @@ void convert_dq(const Backward& pass, const Tensor& dq) {
   });
 }
 
-void find_query_gradients(const Backward& pass, const Tensor& dq) {
+/// It sees each score once, so it also adds to the gradients of what `score` loads.
+void find_query_gradients(const Backward& pass, const Tensor& dq,
+                          const std::vector<LoadedGradient>& learned) {
   const Problem& p = pass.p;
   const int64_t size = std::max(p.key_size, p.value_size);
-  const int64_t m = pass.warpgroups ? 128 : pass.keys;
-  const int64_t n = pass.warpgroups ? (size <= 128 ? 64 : 32) : 16;
+  // Each atomic has an address in registers.
+  const int64_t m = pass.warpgroups ? 128 : learned.empty() ? pass.keys : 16;
+  const int64_t n = pass.warpgroups ? (size <= 128 && learned.empty() ? 64 : 32) : 16;
   const Grid grid{p.tile_count(p.q, m), p.q.dim(1), p.q.dim(0)};
   launch({.grid = grid, .warps = pass.warpgroups ? 8 : 4}, [&] {
     const QueryTile rows(p, block(2), block(1), block_count() - 1 - block(), m);
@@ -128,6 +145,12 @@ void find_query_gradients(const Backward& pass, const Tensor& dq) {
       const Value derivatives = pass.derivatives(scoring, products, query, key, weights);
       const Value weight_grads = mma(grad, transpose(rows.fetch(p.v, j, {n, p.value_size})));
       acc = mma(cast(derivatives * (weight_grads - mean), pass.type), k, acc);
+      if (learned.empty()) continue;
+      const auto score = [&](const Values&) {
+        return Values{scoring.logits(products, query, key)};
+      };
+      const Value counts = weights != 0 && query < scoring.sequence.queries;
+      vjp(score, {}, learned).pullback({where(counts, weights * (weight_grads - mean), 0)});
     }
     store(rows.of(dq, p.key_size), cast(acc * *p.options.scale, pass.type));
   });
@@ -164,14 +187,20 @@ void attention_backward(const Tensor& grad, const Tensor& q, const Tensor& k, co
   const Tensor dk = output(k.shape(), q.dtype());
   const Tensor dv = output(v.shape(), q.dtype());
   p.declare_work(5, 2);
-  const Backward pass(p, p.unpacked(grad), deterministic);
+  std::vector<LoadedGradient> learned;
+  for (const Tensor& input : options.learned) {
+    require(!deterministic, "the gradients of learned tensors are added in no fixed order");
+    learned.push_back({input, output(input.shape(), f32)});
+    map_elements({}, {learned.back().gradient}, [](const Values&) { return Values{0}; });
+  }
+  const Backward pass(p, p.unpacked(grad), deterministic || !learned.empty());
   p.check_starts_and_fill({{p.unpacked(dq)}}, {{p.unpacked(dk)}, {p.unpacked(dv)}});
   prepare_statistics(pass, p.unpacked(out), p.unpacked(lse));
   find_key_gradients(pass, p.unpacked(dk), p.unpacked(dv));
   if (pass.adds) {
     convert_dq(pass, p.unpacked(dq));
   } else {
-    find_query_gradients(pass, p.unpacked(dq));
+    find_query_gradients(pass, p.unpacked(dq), learned);
   }
 }
 

@@ -271,11 +271,6 @@ AttentionOptions with_biases(AttentionOptions options, const Tensor& q,
     if (!alibi) return capped;
     return capped - cast(gather(*alibi, {at.head}), f32) * abs(cast(at.query - at.key, f32));
   };
-  if (!softcap) return options;
-  options.score_slope = [=](const Value& scores, const ScorePlace&) {
-    const Value bent = tanh(scores * (1 / *softcap), math);
-    return 1 - bent * bent;
-  };
   return options;
 }
 

@@ -372,23 +372,49 @@ TEST_CASE("an author's functions change scores and choose keys") {
       [&](const std::vector<Data>& outputs) { check_rows(outputs[0], truth.out, bf16); });
 }
 
-TEST_CASE("the backward pass needs the slope of a score that does more than add and mask") {
-  using Score = std::function<Value(const Value&, const kernels::ScorePlace&)>;
-  const Data x = normal(f32, {1, 1, 8, 32}), lse = normal(f32, {1, 1, 8});
-  const auto run = [&](const Score& score) {
-    const Kernel kernel = jit([&](const Tensor& q, const Tensor& log_sums) {
-      kernels::attention_backward(q, q, q, q, q, log_sums, {.score = score});
-    });
-    results({.inputs = {x, lse}, .own = &kernel});
+TEST_CASE("the backward pass derives a score's slope, and the gradient of a bias that it loads") {
+  const DType type = GENERATE(f32, bf16);
+  const auto options = [](const Tensor& bias) {
+    const auto score = [=](const Value& scores, const kernels::ScorePlace& at) {
+      return scores * (1 + 0.25 * scores) + cast(gather(bias, {abs(at.query - at.key) / 8}), f32);
+    };
+    return kernels::AttentionOptions{.causal = true, .score = score, .learned = {bias}};
   };
-  CHECK_NOTHROW(run([](const Value& s, const auto& at) {
-    return where(at.key > at.query, -infinity, cast(at.key, f32) + s - 1);
-  }));
-  for (const Score& score : std::initializer_list<Score>{
-           [](const Value& s, const auto&) { return s * 2; },
-           [](const Value& s, const auto&) { return s + tanh(s); },
-           [](const Value& s, const auto& at) { return where(at.key > at.query, 0, s); }})
-    CHECK_THROWS_WITH(run(score), Catch::Matchers::ContainsSubstring("needs a score_slope"));
+  const Kernel backward =
+      jit([&](Tensor grad, Tensor q, Tensor k, Tensor v, Tensor out, Tensor lse, Tensor bias) {
+        kernels::attention_backward(grad, q, k, v, out, lse, options(bias));
+      });
+  const Inputs in(type, {1, 2, 1, 37, 37, 64});
+  const Data grad = normal(type, in.q.shape), bias = normal(type, {5});
+  const auto truth_of = [&](const Data& q, const Data& table) {
+    const auto score = [&](double s, int64_t query, int64_t key) {
+      return s * (1 + 0.25 * s) + table.values[std::abs(query - key) / 8];
+    };
+    return attend(in.heads, q, in.k, in.v, 64, {.causal = true, .score = score});
+  };
+  // By central differences, of the sum of `grad` times the result.
+  const auto slopes = [&](Data x, size_t count, const std::function<Truth(const Data&)>& function) {
+    constexpr double step = 1e-5;
+    Data found{type, {static_cast<int64_t>(count)}};
+    for (size_t i = x.values.size() - count; i < x.values.size(); ++i) {
+      const Data above = function(x.with(x.values[i] + step, {static_cast<int64_t>(i)})).out;
+      const Data below = function(x.with(x.values[i] - step, {static_cast<int64_t>(i)})).out;
+      double& slope = found.values.emplace_back();
+      for (size_t j = 0; j < grad.values.size(); ++j)
+        slope += grad.values[j] * (above.values[j] - below.values[j]) / (2 * step);
+    }
+    return found;
+  };
+  const Truth truth = truth_of(in.q, bias);
+  const Data of_query = slopes(in.q, 64, [&](const Data& q) { return truth_of(q, bias); });
+  const Data of_bias = slopes(bias, 5, [&](const Data& table) { return truth_of(in.q, table); });
+  for_each_result(
+      {.inputs = {grad, in.q, in.k, in.v, truth.out, truth.lse, bias}, .own = &backward},
+      [&](const std::vector<Data>& outputs) {
+        const std::vector<double>& dq = outputs[0].values;
+        check_rows({type, {64}, {dq.end() - 64, dq.end()}}, of_query, type, 5);
+        check_rows(outputs[3], of_bias, type, 5);
+      });
 }
 
 TEST_CASE("the plain attention agrees") {

@@ -9,6 +9,7 @@ add_executable(kiln-command
   bench_command.cpp
   cache_command.cpp
   compile_command.cpp description.cpp embedding.cpp
+  gradcheck_command.cpp backward.cpp
   layout_command.cpp
   list_command.cpp
   profile_command.cpp

@@ -7,6 +7,7 @@ namespace kiln::cli {
 
 Command list_command();
 Command run_command();
+Command gradcheck_command();
 Command compile_command();
 Command bench_command();
 Command tune_command();

@@ -4,6 +4,7 @@
 #include "runtime/bundle.h"
 #include "runtime/error.h"
 #include "runtime/plan.h"
+#include "tools/kiln/backward.h"
 #include "tools/kiln/commands.h"
 #include "tools/kiln/description.h"
 #include "tools/kiln/embedding.h"
@@ -51,9 +52,17 @@ int export_bundle(const CommandLine& line) {
     const auto end = std::find(first, words.end(), "+");
     if (first == end) throw Error("a + must stand between two examples");
     const Kernel kernel = configured(kernels.find(*first), line);
-    const OwnedCall call(parse_inputs(kernel, {first + 1, end}, chosen_dtype(line)));
-    for (const std::string& target : chosen_targets(line))
+    const std::vector<Input> inputs = parse_inputs(kernel, {first + 1, end}, chosen_dtype(line));
+    const OwnedCall call(inputs);
+    for (const std::string& target : chosen_targets(line)) {
       writer.add(kernel, target, call, branches);
+      if (!line.has("--backward")) continue;
+      const Kernel& backward = backward_of(kernels, *first);
+      const std::vector<TensorView> outputs = kernel.outputs(target, call);
+      const std::vector<Named> named =
+          backward_arguments(kernel, backward, inputs, outputs, outputs);
+      writer.add(backward, target, {.named = named}, branches);
+    }
     if (end == words.end()) break;
     first = end + 1;
   }
@@ -76,7 +85,7 @@ int compile(const CommandLine& line) {
   if (form != "ir" && form != "ptx" && form != "cubin" && form != "bundle")
     throw Error("--emit takes ir, ptx, cubin or bundle, not '" + form + "'");
   if (form != "ir" && form != "ptx" && !line.has("-o")) throw Error("--emit " + form + " needs -o");
-  for (const std::string option : {"--embed", "--only-examples"})
+  for (const std::string option : {"--embed", "--only-examples", "--backward"})
     if (line.has(option) && form != "bundle") throw Error(option + " needs --emit bundle");
   if (line.has("--description") && form != "ptx" && form != "cubin")
     throw Error("--description needs --emit cubin or ptx");
@@ -129,6 +138,7 @@ Command compile_command() {
       "  --description F  write JSON that says how to launch the cubin or PTX\n"
       "A bundle takes several examples, parted by +, and a list such as --target sm_80,sm_90a.\n"
       "  --only-examples  compile the variant that each example takes, not those of all sizes\n"
+      "  --backward       add each example's backward kernel\n"
       "  --embed PATH     also write PATH.h, with typed functions, and PATH.cpp, with the bundle",
       with_common_options({{"--emit"},
                            {"--config"},
@@ -136,6 +146,7 @@ Command compile_command() {
                            {"--description"},
                            {"--embed"},
                            {"--only-examples", Option::Takes::nothing},
+                           {"--backward", Option::Takes::nothing},
                            {"--explain", Option::Takes::nothing},
                            {"--resources", Option::Takes::nothing}}),
       compile};

@@ -11,7 +11,7 @@ namespace {
 void print_overview(std::span<const Command> commands, std::ostream& out) {
   out << "usage: kiln COMMAND [ARGUMENT...]\n\n";
   for (const Command& command : commands)
-    out << "  " << std::left << std::setw(10) << command.name
+    out << "  " << std::left << std::setw(11) << command.name
         << command.help.substr(0, command.help.find('\n')) << '\n';
   out << "\n`kiln COMMAND --help` says more. The exit status is 2 for bad input, 3 for a finding\n"
          "of the simulator, and 1 for any other failure.\n";
@@ -21,8 +21,8 @@ bool asks_for_help(const std::string& word) { return word == "--help" || word ==
 
 int dispatch(std::span<const std::string> arguments) {
   const std::vector<Command> commands = {
-      list_command(),    run_command(),    compile_command(), bench_command(), tune_command(),
-      profile_command(), layout_command(), sim_command(),     cache_command(),
+      list_command(), run_command(),     gradcheck_command(), compile_command(), bench_command(),
+      tune_command(), profile_command(), layout_command(),    sim_command(),     cache_command(),
   };
   if (arguments.empty()) {
     print_overview(commands, std::cerr);
