@@ -9,6 +9,20 @@ namespace kiln::kernels {
 inline DType arithmetic_type(DType type) { return is_float(type) && type != f64 ? f32 : type; }
 inline Value widen(const Operand& x) { return cast(x, arithmetic_type(x.dtype())); }
 
+/// PyTorch's rule: floats over integers over bools, then the type that holds both. A tensor with
+/// no axes counts only if it is of a higher kind.
+inline DType result_type(const Tensor& x, const Tensor& y) {
+  const DType a = x.dtype(), b = y.dtype();
+  const auto kind = [](DType type) { return is_float(type) ? 2 : is_integer(type); };
+  if (kind(a) != kind(b)) return kind(a) > kind(b) ? a : b;
+  if ((x.rank() == 0) != (y.rank() == 0)) return x.rank() == 0 ? b : a;
+  if (a == b) return a;
+  const DType wider = size_of(a) > size_of(b) ? a : b;
+  if (is_float(a)) return size_of(a) == size_of(b) ? f32 : wider;
+  if (is_signed(a) == is_signed(b) || (is_signed(wider) && size_of(a) != size_of(b))) return wider;
+  return size_of(wider) == 1 ? i16 : size_of(wider) == 2 ? i32 : i64;
+}
+
 /// Approximate math where rounding the result to `type` hides the difference.
 inline MathOptions math_for(DType type) { return size_of(type) < 4 ? fast : MathOptions{}; }
 

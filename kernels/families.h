@@ -2,16 +2,24 @@
 
 #include <vector>
 
-#include "../runtime/kernel.h"
+#include "fused.h"
 
 // Each file of kernels adds its own to the library.
 namespace kiln::kernels {
 
+inline void add_pair(std::vector<Kernel>& library, const FusedKernel& pair) {
+  library.insert(library.end(), {pair, pair.backward});
+}
+
+void add_activation_kernels(std::vector<Kernel>& library);
 void add_attention_kernels(std::vector<Kernel>& library);
 void add_attention_backward_kernels(std::vector<Kernel>& library);
 void add_attention_plain_kernels(std::vector<Kernel>& library);
 void add_block_scaled_kernels(std::vector<Kernel>& library);
 void add_decode_kernels(std::vector<Kernel>& library);
+void add_divergence_kernels(std::vector<Kernel>& library);
+void add_group_norm_kernels(std::vector<Kernel>& library);
+void add_rope_kernels(std::vector<Kernel>& library);
 void add_mla_kernels(std::vector<Kernel>& library);
 void add_elementwise_kernels(std::vector<Kernel>& library);
 void add_conv_kernels(std::vector<Kernel>& library);

@@ -15,6 +15,10 @@ std::span<const Kernel> library() {
     kernels::add_attention_backward_kernels(list);
     kernels::add_block_scaled_kernels(list);
     kernels::add_decode_kernels(list);
+    kernels::add_activation_kernels(list);
+    kernels::add_divergence_kernels(list);
+    kernels::add_group_norm_kernels(list);
+    kernels::add_rope_kernels(list);
     kernels::add_mla_kernels(list);
     kernels::add_elementwise_kernels(list);
     kernels::add_conv_kernels(list);

@@ -1,5 +1,4 @@
 #include <algorithm>
-#include <numbers>
 #include <numeric>
 
 #include "kernels/common.h"
@@ -9,33 +8,9 @@
 namespace kiln::kernels {
 namespace {
 
-/// PyTorch's rule: floats over integers over bools, then the type that holds both. A tensor with
-/// no axes counts only if it is of a higher kind.
-DType result_type(const Tensor& x, const Tensor& y) {
-  const DType a = x.dtype(), b = y.dtype();
-  const auto kind = [](DType type) { return is_float(type) ? 2 : is_integer(type); };
-  if (kind(a) != kind(b)) return kind(a) > kind(b) ? a : b;
-  if ((x.rank() == 0) != (y.rank() == 0)) return x.rank() == 0 ? b : a;
-  if (a == b) return a;
-  const DType wider = size_of(a) > size_of(b) ? a : b;
-  if (is_float(a)) return size_of(a) == size_of(b) ? f32 : wider;
-  if (is_signed(a) == is_signed(b) || (is_signed(wider) && size_of(a) != size_of(b))) return wider;
-  return size_of(wider) == 1 ? i16 : size_of(wider) == 2 ? i32 : i64;
-}
-
 Tensor unary(const Tensor& x, DType type, const std::function<Value(const Value&)>& function) {
   Tensor y = output(x.shape(), type, {.in_place = true});
   map_elements({x}, {y}, [&](const Values& v) { return Values{function(v[0])}; });
-  return y;
-}
-
-Tensor binary(const Tensor& a, const Tensor& b,
-              Value (*function)(const Value&, const Value&, DType)) {
-  const DType type = result_type(a, b);
-  Tensor y = output(broadcast_shapes(a.shape(), b.shape()), type, {.in_place = true});
-  map_elements({a, b}, {y}, [&](const Values& v) {
-    return Values{function(widen(cast(v[0], type)), widen(cast(v[1], type)), type)};
-  });
   return y;
 }
 
@@ -48,51 +23,27 @@ Tensor cast_kernel(Tensor x, DType type, bool saturating) {
 }
 
 Tensor add_kernel(Tensor x, Tensor y) {
-  return binary(x, y, [](const Value& a, const Value& b, DType type) {
-    return type == boolean ? a || b : a + b;
+  const DType type = result_type(x, y);
+  Tensor total = output(broadcast_shapes(x.shape(), y.shape()), type, {.in_place = true});
+  map_elements({x, y}, {total}, [&](const Values& v) {
+    const Value a = widen(cast(v[0], type)), b = widen(cast(v[1], type));
+    return Values{type == boolean ? a || b : a + b};
   });
+  return total;
 }
 
-/// The gradients of SwiGLU's two inputs.
-void swiglu_backward(Tensor grad, Tensor gate, Tensor up) {
-  require_float(gate);
-  for (const Tensor& other : {grad, up})
-    require_shape(other, gate.shape(), "grad, gate and up must have one shape");
-  const Tensor of_gate = output(gate.shape(), gate.dtype()), of_up = output(up.shape(), up.dtype());
-  map_elements({grad, gate, up}, {of_gate, of_up}, [&](const Values& v) {
-    const Value g = widen(v[1]), s = sigmoid(g, math_for(gate.dtype())), scaled = widen(v[0]) * s;
-    return Values{scaled * widen(v[2]) * (1 + g * (1 - s)), scaled * g};
-  });
-}
-
-Tensor swiglu(Tensor gate, Tensor up) {
-  require_float(gate);
-  return binary(gate, up, [](const Value& g, const Value& u, DType type) {
-    return g * sigmoid(g, math_for(type)) * u;
-  });
-}
-
-/// The normal distribution's CDF to within 1e-7, in half of `erf`'s instructions, by formula
-/// 26.2.17 of Abramowitz and Stegun.
-Value quick_normal_cdf(const Value& x) {
-  const Value t = divide(1.0, 1 + 0.2316419 * abs(x), fast);
-  Value series = 0;
-  for (const double b : {1.330274429, -1.821255978, 1.781477937, -0.356563782, 0.319381530})
-    series = (series + b * std::numbers::inv_sqrtpi / std::numbers::sqrt2) * t;
-  const Value tail = series * exp2(x * x * (-0.5 * std::numbers::log2e), fast);
-  return where(x < 0, tail, 1 - tail);
-}
-
-Tensor gelu(Tensor x, bool approximate) {
+/// x *= factor. A gradient that was found ahead of time is mostly scaled by 1, which costs nothing.
+void rescale(Tensor x, Tensor factor) {
   require_float(x);
-  return unary(x, x.dtype(), [&](const Value& element) {
-    const Value v = widen(element);
-    // (1 + tanh(u)) / 2 is sigmoid(2u), which does not cancel for negative u.
-    constexpr double scale = 2 * std::numbers::sqrt2 * std::numbers::inv_sqrtpi;
-    if (approximate)
-      return v * sigmoid(v * (scale + scale * 0.044715 * (v * v)), math_for(x.dtype()));
-    if (size_of(x.dtype()) < 4) return v * quick_normal_cdf(v);
-    return 0.5 * v * (1 + erf(v * (1 / std::numbers::sqrt2)));
+  require_shape(factor, {}, "factor must have no axes");
+  constexpr int64_t tile = 2048;
+  const Value tiles = cdiv(x.numel(), tile);
+  launch({.grid = minimum(tiles, resident_blocks()), .warps = 4}, [&] {
+    const Value scale = widen(load(factor));
+    for (Value i : range(block(), where(scale == 1, 0, tiles), block_count())) {
+      const Tensor own = x.flatten().tile({tile}, {i});
+      store(own, cast(widen(load(own)) * scale, x.dtype()));
+    }
   });
 }
 
@@ -125,29 +76,6 @@ Tensor transpose_kernel(Tensor x, int axis0, int axis1) {
   return y;
 }
 
-/// Rotates pairs of the last axis: element i with i + half, or with `interleaved` its neighbour.
-Tensor rope(Tensor x, Tensor cos, Tensor sin, bool interleaved) {
-  require_float(x);
-  require(x.rank() > 0, "x needs an axis to rotate");
-  require(x.dim(-1) % 2 == 0, "x's last extent must be even");
-  const Value half =
-      choose(x.dim(-1) % 16 == 0) ? assume_multiple(x.dim(-1) / 2, 8) : x.dim(-1) / 2;
-  const auto part = [&](const Tensor& tensor, int which) {
-    return interleaved ? tensor.unflatten(-1, {half, 2}).select(-1, which)
-                       : tensor.unflatten(-1, {2, half}).select(-2, which);
-  };
-  const Tensor first = part(x, 0);
-  for (const Tensor& table : {cos, sin})
-    require_shape(first, broadcast_shapes(first.shape(), table.shape()),
-                  "cos and sin must broadcast to x's shape with its last extent halved");
-  Tensor y = output(x.shape(), x.dtype(), {.in_place = true});
-  map_elements({first, part(x, 1), cos, sin}, {part(y, 0), part(y, 1)}, [](const Values& v) {
-    const Value a = widen(v[0]), b = widen(v[1]), c = widen(v[2]), s = widen(v[3]);
-    return Values{a * c - b * s, b * c + a * s};
-  });
-  return y;
-}
-
 }  // namespace
 
 void add_elementwise_kernels(std::vector<Kernel>& library) {
@@ -155,10 +83,7 @@ void add_elementwise_kernels(std::vector<Kernel>& library) {
   library.push_back(define("cast", cast_kernel, {"x", {"to", f32}, {"saturate", false}}));
   library.push_back(define("copy", copy_kernel, {"x"}));
   library.push_back(define("dropout", dropout, {"x", {"p", 0.5}, "seed"}));
-  library.push_back(define("gelu", gelu, {"x", {"approximate", false}}));
-  library.push_back(define("rope", rope, {"x", "cos", "sin", {"interleaved", false}}));
-  library.push_back(define("swiglu", swiglu, {"gate", "up"}));
-  library.push_back(define("swiglu_backward", swiglu_backward, {"grad", "gate", "up"}));
+  library.push_back(define("rescale", rescale, {"x", "factor"}));
   library.push_back(define("transpose", transpose_kernel, {"x", {"axis0", -2}, {"axis1", -1}}));
 }
 

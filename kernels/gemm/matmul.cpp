@@ -1,5 +1,7 @@
-#include <numbers>
+#include <bit>
+#include <numeric>
 
+#include "kernels/activations.h"
 #include "kernels/common.h"
 #include "kernels/families.h"
 #include "kernels/gemm.h"
@@ -69,43 +71,111 @@ Tensor matmul(Tensor a, Tensor b, bool allow_tf32) {
   return c;
 }
 
-/// activation(x weight' + bias) + residual, where the activation is none, ReLU or GELU (by tanh).
-/// With `gated`, the rows of `weight` alternate between SwiGLU's gate and its other factor.
+/// activation(x weight' + bias), where the activation is none, ReLU or GELU (by tanh). With
+/// `gated`, the rows of `weight` alternate between SwiGLU's gate and its other factor.
+struct Linear {
+  Tensor x, weight;
+  std::optional<Tensor> bias;
+  bool relu, gelu, gated;
+
+  int shrink() const { return gated ? 2 : 1; }
+
+  /// Checks the arguments, and gives the result's shape.
+  Values shape() const {
+    require_float(x);
+    require(x.rank() > 0 && weight.rank() == 2, "x needs an axis, and weight two");
+    require(x.dim(-1) == weight.dim(1), "x and weight differ in their last extent");
+    require(int{relu} + int{gelu} + int{gated} <= 1, "choose at most one of relu, gelu and swiglu");
+    require(weight.dim(0) % shrink() == 0, "swiglu needs pairs of rows in weight");
+    if (bias) require_shape(*bias, {weight.dim(0)}, "bias needs an element for each row of weight");
+    Values result = x.shape();
+    result.back() = weight.dim(0) / shrink();
+    return result;
+  }
+
+  Value activated(const Value& v) const {
+    const MathOptions math = math_for(x.dtype());
+    if (!gated) return relu ? relu_of(v) : gelu ? tanh_gelu_of(v, math) : v;
+    const Values pair = split(reshape(v, {v.dim(0), -1, 2}), 2, 2);
+    return squeeze(silu_of(pair[0], math) * pair[1], 2);
+  }
+
+  /// Gives `epilogue` the product plus the bias.
+  void multiply(const Tensor& written, const Epilogue& epilogue) const {
+    work(2 * cast(x.numel(), i64) * weight.dim(0),
+         (cast(x.numel(), i64) + weight.numel() + written.numel()) * size_of(x.dtype()));
+    const auto biased = [&](const Value& v, const ProductTile& tile) {
+      epilogue(bias ? v + widen(load(tile.columns_of(*bias))) : v, tile);
+    };
+    gemm(as_rows(x), weight.transpose().expand_dims(0), input_type(x, weight, false), biased,
+         gated);
+  }
+
+  static Tensor as_rows(const Tensor& t) { return t.merge_axes(0, t.rank() - 1).expand_dims(0); }
+};
+
 Tensor linear(Tensor x, Tensor weight, std::optional<Tensor> bias, std::optional<Tensor> residual,
               bool relu, bool gelu, bool gated) {
-  require_float(x);
-  require(x.rank() > 0 && weight.rank() == 2, "x needs an axis, and weight two");
-  require(x.dim(-1) == weight.dim(1), "x and weight differ in their last extent");
-  require(int{relu} + int{gelu} + int{gated} <= 1, "choose at most one of relu, gelu and swiglu");
-  const int shrink = gated ? 2 : 1;
-  require(weight.dim(0) % shrink == 0, "swiglu needs pairs of rows in weight");
-  Values shape = x.shape();
-  shape.back() = weight.dim(0) / shrink;
-  if (bias) require_shape(*bias, {weight.dim(0)}, "bias needs an element for each row of weight");
+  const Linear layer{x, weight, bias, relu, gelu, gated};
+  const Values shape = layer.shape();
   if (residual) require_shape(*residual, shape, "residual must have the result's shape");
   Tensor y = output(shape, x.dtype());
-  work(2 * cast(x.numel(), i64) * weight.dim(0),
-       (cast(x.numel(), i64) + weight.numel() + y.numel()) * size_of(x.dtype()));
-
-  const auto as_rows = [](const Tensor& t) { return t.merge_axes(0, t.rank() - 1).expand_dims(0); };
-  // (1 + tanh(u)) / 2 is sigmoid(2u), which does not cancel for negative u.
-  constexpr double gelu_scale = 2 * std::numbers::sqrt2 * std::numbers::inv_sqrtpi;
-  const MathOptions math = math_for(x.dtype());
-  gemm(
-      as_rows(x), weight.transpose().expand_dims(0), input_type(x, weight, false),
-      [&](Value v, const ProductTile& tile) {
-        if (bias) v = v + widen(load(tile.columns_of(*bias)));
-        if (relu) v = maximum(v, 0);
-        if (gelu) v = v * sigmoid(v * (gelu_scale + gelu_scale * 0.044715 * (v * v)), math);
-        if (gated) {
-          const Values pair = split(reshape(v, {v.dim(0), -1, 2}), 2, 2);
-          v = squeeze(pair[0] * sigmoid(pair[0], math) * pair[1], 2);
-        }
-        if (residual) v = v + widen(load(tile.of(as_rows(*residual), shrink)));
-        store(tile.of(as_rows(y), shrink), cast(v, y.dtype()));
-      },
-      gated);
+  layer.multiply(y, [&](const Value& product, const ProductTile& tile) {
+    Value v = layer.activated(product);
+    if (residual) v = v + widen(load(tile.of(Linear::as_rows(*residual), layer.shrink())));
+    store(tile.of(Linear::as_rows(y), layer.shrink()), cast(v, y.dtype()));
+  });
   return y;
+}
+
+/// The gradient of x weight' + bias, which is computed again, from that of its activation.
+Tensor linear_activation_gradient(Tensor grad, Tensor x, Tensor weight, std::optional<Tensor> bias,
+                                  bool relu, bool gelu, bool gated) {
+  const Linear layer{x, weight, bias, relu, gelu, gated};
+  Values shape = layer.shape();
+  require_float(grad);
+  require_shape(grad, shape, "grad must have the shape of linear's result");
+  shape.back() = weight.dim(0);
+  Tensor gradient = output(shape, x.dtype());
+  layer.multiply(gradient, [&](const Value& product, const ProductTile& tile) {
+    const Vjp derived =
+        vjp([&](const Values& v) { return Values{layer.activated(v[0])}; }, {product});
+    const Value given = load(tile.of(Linear::as_rows(grad), layer.shrink()));
+    store(tile.of(Linear::as_rows(gradient)), cast(derived.pullback({given})[0], x.dtype()));
+  });
+  return gradient;
+}
+
+/// total += a b
+void add_matmul(Tensor total, Tensor a, Tensor b) {
+  require(a.rank() == 2 && b.rank() == 2, "the operands must be matrices");
+  require(a.dim(1) == b.dim(0), "the inner extents differ");
+  require_float(a);
+  require_float(total);
+  require_shape(total, {a.dim(0), b.dim(1)}, "total must have the product's shape");
+  declare_work(a, b, total);
+  const DType type = total.dtype();
+  // TMA adds while the next tile is multiplied, if the card has shared memory to spare for that.
+  // Each element has one term, so results repeat.
+  const bool by_tma = target().tma && target().shared_bytes > 128 << 10 && type != f64 &&
+                      total.is_contiguous(1) && suits_async_copies(total);
+  const auto add = [&](const Value& acc, const ProductTile& tile) {
+    const Tensor own = tile.of(total.expand_dims(0));
+    if (!by_tma) return store(own, cast(acc + widen(load(own)), type));
+    constexpr int64_t slice_bytes = 16 << 10;
+    const int64_t rows = tile.shape[0];
+    const int64_t width = std::gcd(
+        tile.shape[1],
+        static_cast<int64_t>(std::bit_floor<uint64_t>(slice_bytes / size_of(type) / rows)));
+    const Tensor staged = shared({rows, width}, type, "terms");
+    for (int64_t first = 0; first < tile.shape[1]; first += width) {
+      store(staged, cast(slice(acc, 1, first, width), type));
+      wait(copy(staged, total.window({rows, width}, {tile.row, tile.column + first}),
+                {.add = true}));
+    }
+  };
+  // A transposed tile could not leave in slices of columns.
+  gemm(a.expand_dims(0), b.expand_dims(0), input_type(a, b, false), add, /*mixes_columns=*/true);
 }
 
 }  // namespace
@@ -114,6 +184,10 @@ void add_matmul_kernels(std::vector<Kernel>& library) {
   library.push_back(define(
       "linear", linear,
       {"x", "weight", "bias", "residual", {"relu", false}, {"gelu", false}, {"swiglu", false}}));
+  library.push_back(
+      define("linear_activation_gradient", linear_activation_gradient,
+             {"grad", "x", "weight", "bias", {"relu", false}, {"gelu", false}, {"swiglu", false}}));
+  library.push_back(define("add_matmul", add_matmul, {"total", "a", "b"}));
   library.push_back(define("matmul", matmul, {"a", "b", {"tf32", false}}));
   library.push_back(define("matmul_plain", matmul_plain, {"a", "b"}));
 }

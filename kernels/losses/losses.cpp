@@ -1,107 +1,113 @@
+// Losses of logits, given the right class of each row.
+
+#include "kernels/common.h"
 #include "kernels/families.h"
-#include "kernels/reduction.h"
 
 namespace kiln::kernels {
 namespace {
 
-/// Checks the arguments, and gives the axis of the classes: as in PyTorch, 1 unless it is the only.
-int class_axis(const Tensor& logits, const Tensor& target) {
-  require_float(logits);
-  require(logits.rank() > 0, "logits needs an axis of classes");
-  require(is_integer(target.dtype()), "target must hold integers");
-  const int axis = logits.rank() > 1 ? 1 : 0;
-  Values shape = logits.shape();
-  shape.erase(shape.begin() + axis);
-  require_shape(target, shape, "target must have the shape of logits without its axis of classes");
-  return axis;
-}
+using Optional = std::optional<Tensor>;
 
-Normalizer normalizer_of(Rows& rows, const Tensor& logits) {
-  return rows.normalizer([&] { return widen(rows.load(logits, -infinity)); },
-                         math_for(logits.dtype()));
-}
-
-/// Stops at a label that `exists`, names no class and is not ignored.
-void check_labels(const Value& label, const Value& exists, const Value& classes,
-                  const Value& ignored) {
-  check((label >= 0 && label < classes) || label == ignored || !exists,
+/// Stops at a label that names no class, unless it is `excused`.
+void check_label(const Value& label, const Value& classes, const Value& excused) {
+  check((label >= 0 && label < classes) || excused,
         "target {} is out of range: logits has {} classes", {label, classes});
 }
 
-/// 1 for each label that counts toward the mean. It checks them too, which in the launch over rows
-/// would take registers.
-Value counted(const Tensor& target, const Value& label, const Value& index, const Value& classes,
-              const Value& ignored) {
-  check_labels(label, index >= 0 && index < target.numel(), classes, ignored);
-  return cast(label != ignored, index_type());
+auto cross_entropy(Tensor logits, Tensor target, Scalar<i64> ignore_index, bool reduce, bool upcast,
+                   double smoothing, std::optional<double> softcap, double z_loss) {
+  require_float(logits);
+  require(logits.rank() > 0, "logits needs an axis of classes");
+  require(is_integer(target.dtype()), "target must hold integers");
+  require(smoothing >= 0 && smoothing <= 1, "label_smoothing must be from 0 to 1");
+  require(softcap.value_or(1) > 0, "softcap must be positive; for none, leave it out");
+  const int axis = logits.rank() > 1 ? 1 : 0;  // As in PyTorch.
+  require_shape(target, logits.select(axis, 0).shape(),
+                "target must have the shape of logits without its axis of classes");
+  const Value classes = logits.dim(axis);
+  const MathOptions math = math_for(logits.dtype());
+
+  const auto function = [=](Value x, Value label) {
+    if (!reduce) check_label(label, classes, label == ignore_index);
+    if (softcap) x = *softcap * tanh(x * (1 / *softcap), math);
+    const Normalizer row = normalizer(x, math);
+    const Value log_total = log(row.total), lse = row.top + log_total;
+    Value loss = row.top - pick(x, label);
+    if (smoothing > 0) loss = (1 - smoothing) * loss + smoothing * (row.top - mean(x));
+    loss = loss + log_total;
+    if (z_loss != 0) loss = loss + z_loss * lse * lse;
+    return where(label == ignore_index, 0, loss);
+  };
+  // Counting checks the labels too, which in the launch over rows would take registers.
+  const RowMean mean{target, [=](const Value& label, const Value& exists) {
+                       check_label(label, classes, label == ignore_index || !exists);
+                       return label != ignore_index;
+                     }};
+  return row_map({logits, per_row(target)}, function,
+                 {.axis = axis,
+                  .types = {upcast ? arithmetic_type(logits.dtype()) : logits.dtype()},
+                  .mean = reduce ? std::optional(mean) : std::nullopt});
 }
 
-Tensor cross_entropy(Tensor logits, Tensor target, Scalar<i64> ignore_index, bool reduce,
-                     bool upcast) {
-  const int axis = class_axis(logits, target);
-  const DType type = arithmetic_type(logits.dtype());
-  Tensor loss = output(reduce ? Values{} : target.shape(), upcast ? type : logits.dtype());
-  const Tensor each = reduce ? workspace({target.numel()}, type) : loss;
-  const auto row_losses = [&](Rows& rows) {
-    const Value label = load(rows.each(target));
-    const Normalizer row = normalizer_of(rows, logits);
-    // Any earlier, and the row's loads would wait behind the label's.
-    const Value picked = widen(rows.pick(logits, label));
-    rows.store_each(each, where(label == ignore_index, 0, row.top - picked + log(row.total)));
-    if (!reduce) check_labels(label, valid(rows.each(target)), logits.dim(axis), ignore_index);
-  };
-  for_rows(logits, axis, row_losses, {.passes = Passes::one_reduction});
-  if (!reduce) return loss;
+/// Each token's loss in group relative policy optimisation: PPO's clipped objective, plus `beta`
+/// times an estimate of the KL divergence from a reference policy. With the two other outputs, its
+/// log-probability and its row's log-sum-exp, the backward kernel has no reduction.
+auto grpo_loss(Tensor logits, Tensor tokens, Tensor advantages, Optional old_logp,
+               Optional ref_logp, Optional mask, double temperature, double beta, double eps_low,
+               double eps_high) {
+  require_float(logits);
+  require(logits.rank() == 3, "logits must be [sequences, tokens, vocabulary]");
+  require(is_integer(tokens.dtype()), "tokens must hold integers");
+  require(temperature > 0, "the temperature must be positive");
+  require(beta == 0 || ref_logp.has_value(), "ref_logp is needed unless beta is 0");
+  require_shape(advantages, {logits.dim(0)}, "advantages must have one element for each sequence");
+  for (const Optional& each : {Optional(tokens), old_logp, ref_logp, mask})
+    if (each)
+      require_shape(*each, {logits.dim(0), logits.dim(1)},
+                    "tokens, old_logp, ref_logp and mask must be [sequences, tokens]");
+  const MathOptions math = math_for(logits.dtype());
 
-  const auto loss_and_count = [&](const Values& v, const Value& index) {
-    return Values{v[1], counted(target, v[0], index, logits.dim(axis), ignore_index)};
+  const auto function = [=](Value x, Value token, Value advantage, std::optional<Value> old,
+                            std::optional<Value> reference, std::optional<Value> given) {
+    const Value counts = given ? cast(*given, boolean) : Value(true);
+    check_label(token, row_length(x), !counts);
+    if (temperature != 1) x = x * (1 / temperature);
+    const Value lse = logsumexp(x, math), logp = pick(x, token) - lse;
+    const Value ratio = exp(logp - old.value_or(stop_gradient(logp)));
+    Value loss = -minimum(ratio * advantage, clamp(ratio, 1 - eps_low, 1 + eps_high) * advantage);
+    if (beta != 0) loss = loss + beta * (expm1(*reference - logp) - (*reference - logp));
+    return std::array{given ? where(counts, loss, 0) : loss, logp, lse};
   };
-  const auto mean = [](const Values& totals) { return totals[0] / totals[1]; };
-  reduce_axis({target.flatten(), each}, 0,
-              {loss_and_count, {cast(0, type), cast(0, index_type())}, add_each, mean}, loss);
-  return loss;
-}
-
-/// The gradient of the logits. `grad` is that of the mean loss, or else of each row's.
-Tensor cross_entropy_backward(Tensor grad, Tensor logits, Tensor target, Scalar<i64> ignore_index,
-                              bool reduce) {
-  const int axis = class_axis(logits, target);
-  const DType type = arithmetic_type(logits.dtype());
-  require_float(grad);
-  require_shape(grad, reduce ? Values{} : target.shape(), "grad must have the loss's shape");
-  Tensor dx = output(logits.shape(), logits.dtype(), {.in_place = true});
-  const Tensor weights = reduce ? workspace({1}, type) : grad;
-  if (reduce) {
-    const auto count_of = [&](const Values& v, const Value& index) {
-      return Values{counted(target, v[0], index, logits.dim(axis), ignore_index)};
-    };
-    const auto share = [&](const Values& count) { return cast(load(grad), type) / count[0]; };
-    reduce_axis({target.flatten()}, 0, {count_of, {cast(0, index_type())}, add_each, share},
-                weights);
-  }
-  for_rows(logits, axis, [&](Rows& rows) {
-    const Value label = load(rows.each(target));
-    const Value given = cast(load(reduce ? weights[0] : rows.each(weights)), type);
-    const Value weight = where(label == ignore_index, 0, given);
-    const Normalizer row = normalizer_of(rows, logits);
-    if (!reduce) check_labels(label, valid(rows.each(target)), logits.dim(axis), ignore_index);
-    const Value scale = weight / row.total, column = cast(label, index_type());
-    rows.store(dx, [&] {
-      const Value e = exp(widen(rows.load(logits, -infinity)) - row.top, math_for(dx.dtype()));
-      return e * scale - where(rows.columns() == column, weight, 0);
-    });
-  });
-  return dx;
+  return row_map({logits, per_row(tokens), per_row(advantages.expand_dims(1)), per_row(old_logp),
+                  per_row(ref_logp), per_row(mask)},
+                 function);
 }
 
 }  // namespace
 
 void add_loss_kernels(std::vector<Kernel>& library) {
-  library.push_back(
-      define("cross_entropy", cross_entropy,
-             {"logits", "target", {"ignore_index", -100}, {"reduce", true}, {"upcast", false}}));
-  library.push_back(define("cross_entropy_backward", cross_entropy_backward,
-                           {"grad", "logits", "target", {"ignore_index", -100}, {"reduce", true}}));
+  add_pair(library, define_fused("cross_entropy", cross_entropy,
+                                 {"logits",
+                                  "target",
+                                  {"ignore_index", -100},
+                                  {"reduce", true},
+                                  {"upcast", false},
+                                  {"label_smoothing", 0.0},
+                                  "softcap",
+                                  {"z_loss", 0.0}},
+                                 {"logits"}));
+  add_pair(library, define_fused("grpo_loss", grpo_loss,
+                                 {"logits",
+                                  "tokens",
+                                  "advantages",
+                                  "old_logp",
+                                  "ref_logp",
+                                  "mask",
+                                  {"temperature", 0.9},
+                                  {"beta", 0.04},
+                                  {"eps_low", 0.2},
+                                  {"eps_high", 0.4}},
+                                 {"logits"}));
 }
 
 }  // namespace kiln::kernels

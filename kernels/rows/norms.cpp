@@ -1,141 +1,142 @@
+#include "kernels/activations.h"
 #include "kernels/common.h"
 #include "kernels/families.h"
 
 namespace kiln::kernels {
 namespace {
 
-void check_norm(const Tensor& x, std::initializer_list<Tensor> parameters, int axis) {
+using Optional = std::optional<Tensor>;
+
+void check_norm(const Tensor& x, std::initializer_list<Optional> parameters) {
   require_float(x);
-  require(x.rank() > (axis < 0 ? 0 : axis), "x has too few axes");
-  for (const Tensor& parameter : parameters) {
-    require_float(parameter);
-    require_shape(parameter, {x.dim(axis)},
-                  axis < 0 ? "weight and bias must be as long as x's last axis"
-                           : "weight and bias need one element for each channel");
+  require(x.rank() > 0, "x has too few axes");
+  for (const Optional& parameter : parameters) {
+    if (!parameter) continue;
+    require_float(*parameter);
+    require_shape(*parameter, {x.dim(-1)}, "weight and bias must be as long as x's last axis");
   }
 }
 
-Value inverse_root(const Value& variance, const Value& eps) {
-  return rsqrt(variance + cast(eps, variance.dtype()));
+Value inverse_rms(const Value& x, const Value& eps) {
+  return rsqrt(mean(x * x) + cast(eps, x.dtype()));
 }
 
-Value mean_of(const Value& total, const Tensor& x) {
-  return total * (1 / cast(x.dim(-1), total.dtype()));
+/// The offset lets a weight be kept as its distance from 1, as Gemma's is.
+Value rms_normed(const Value& x, const Value& weight, const Value& eps, double offset) {
+  return x * inverse_rms(x, eps) * (offset == 0 ? weight : weight + offset);
 }
 
-/// As in PyTorch, the default is the epsilon of the type that arithmetic is done in.
-Value rms_eps(const OptionalScalar<f64>& given, const Tensor& x) {
-  return given.value_or(x.dtype() == f64 ? 0x1p-52 : 0x1p-23);
+auto rms_norm(Tensor x, Tensor weight, OptionalScalar<f64> given_eps, double offset) {
+  check_norm(x, {weight});
+  // As in PyTorch, the default is the epsilon of the type that arithmetic is done in.
+  const Value eps = given_eps.value_or(x.dtype() == f64 ? 0x1p-52 : 0x1p-23);
+  return row_map({x, weight}, [=](Value v, Value w) { return rms_normed(v, w, eps, offset); },
+                 {.types = {x.dtype()}});
 }
 
-Tensor rms_norm(Tensor x, Tensor weight, OptionalScalar<f64> given_eps) {
-  check_norm(x, {weight}, -1);
-  const Value eps = rms_eps(given_eps, x);
-  Tensor y = output(x.shape(), x.dtype(), {.in_place = true});
-  const auto body = [&](Rows& rows) {
-    const auto v = [&] { return widen(rows.load(x)); };
-    const Value scale = inverse_root(mean_of(rows.sum([&] { return v() * v(); }), x), eps);
-    rows.store(y, [&] { return v() * scale * widen(rows.load(weight)); });
+auto add_rms_norm(Tensor x, Tensor residual, Tensor weight, Scalar<f64> eps, double offset) {
+  check_norm(x, {weight});
+  require_float(residual);
+  require_shape(residual, x.shape(), "x and residual must have one shape");
+  const auto function = [=](Value v, Value r, Value w) {
+    const Value h = v + r;
+    return std::array{rms_normed(h, w, eps, offset), h};
   };
-  for_rows(x, -1, body, {.per_column = {weight}});
-  return y;
+  return row_map({x, residual, weight}, function, {.types = {x.dtype(), residual.dtype()}});
 }
 
-/// Along a row, `weight` and `bias` repeat each element a multiple of `repeats` times.
-void normalize(const Tensor& x, const Tensor& weight, const Tensor& bias, int repeats,
-               const Value& eps, const Tensor& y) {
-  const auto body = [&](Rows& rows) {
-    const auto v = [&] { return widen(rows.load(x)); };
-    const Moments row = rows.moments(v);
-    const Value scale = inverse_root(row.variance, eps);
-    rows.store(y, [&] {
-      const Value scaled = (v() - row.mean) * scale * widen(rows.load_repeated(weight, repeats));
-      return scaled + widen(rows.load_repeated(bias, repeats));
-    });
+auto gated_rms_norm(Tensor x, Tensor gate, Tensor weight, Scalar<f64> eps, bool gate_first) {
+  check_norm(x, {weight});
+  require_float(gate);
+  require_shape(gate, x.shape(), "x and gate must have one shape");
+  const auto function = [=, math = math_for(x.dtype())](Value v, Value g, Value w) {
+    return gate_first ? rms_normed(v * silu_of(g, math), w, eps, 0)
+                      : rms_normed(v, w, eps, 0) * silu_of(g, math);
   };
-  // Three f32 chunks take so many registers that wide blocks would be too few on an SM.
-  const bool wide = size_of(x.dtype()) == 4 && choose(x.dim(-1) > 65536 && x.dim(-1) <= 131072);
-  for_rows(x, -1, body, {.elements_per_thread = wide ? 64 : 0, .per_column = {weight, bias}});
+  return row_map({x, gate, weight}, function, {.types = {x.dtype()}});
 }
 
-Tensor layer_norm(Tensor x, Tensor weight, Tensor bias, Scalar<f64> eps) {
-  check_norm(x, {weight, bias}, -1);
-  Tensor y = output(x.shape(), x.dtype(), {.in_place = true});
-  normalize(x, weight, bias, 1, eps, y);
-  return y;
-}
-
-/// A layer norm of each group of x[batch, channels, ...], with a weight and bias for each channel.
-Tensor group_norm(Tensor x, Tensor weight, Tensor bias, int groups, Scalar<f64> eps) {
-  check_norm(x, {weight, bias}, 1);
-  require(groups > 0, "groups must be positive");
-  require(x.dim(1) % groups == 0, "groups must divide the number of channels");
-  Tensor y = output(x.shape(), x.dtype(), {.in_place = true});
-  const auto grouped = [&](const Tensor& tensor) {
-    return tensor.unflatten(1, {groups, x.dim(1) / groups}).flatten(2, -1);
+auto modulated_rms_norm(Tensor x, Tensor scale, Optional weight, Optional shift, Scalar<f64> eps,
+                        double offset) {
+  check_norm(x, {weight});
+  for (const Tensor& other : {scale, shift.value_or(scale)}) {
+    require_float(other);
+    require_shape(x, broadcast_shapes(x.shape(), other.shape()),
+                  "scale and shift must broadcast to x's shape");
+  }
+  const auto function = [=](Value v, Value s, std::optional<Value> w, std::optional<Value> b) {
+    const Value scaled = (w ? rms_normed(v, *w, eps, offset) : v * inverse_rms(v, eps)) * (1 + s);
+    return b ? scaled + *b : scaled;
   };
-  const auto spread = [&](Tensor parameter) {
-    while (parameter.rank() < x.rank() - 1) parameter = parameter.expand_dims(-1);
-    return grouped(parameter.broadcast_to(x.shape()));
-  };
-  const int repeats = x.rank() > 2 && choose(x.flatten(2, -1).dim(2) % 8 == 0) ? 8 : 1;
-  normalize(grouped(x), spread(weight), spread(bias), repeats, eps, grouped(y));
-  return y;
+  return row_map({x, scale, weight, shift}, function, {.types = {x.dtype()}});
 }
 
-/// The gradients of x and weight; with `centred`, those of a layer norm, and of its bias too.
-void norm_backward(Tensor grad, Tensor x, Tensor weight, const Value& eps, bool centred) {
-  check_norm(x, {weight}, -1);
-  require_float(grad);
-  require_shape(grad, x.shape(), "grad and x must have one shape");
-  const Tensor dx = output(x.shape(), x.dtype(), {.in_place = true});
-  std::vector<Tensor> sums = {output(weight.shape(), weight.dtype())};
-  if (centred) sums.push_back(output(weight.shape(), weight.dtype()));
-
-  const auto gradients = [&](Rows& rows) {
-    const auto v = [&] {
-      rows.load(grad);  // Starts it early.
-      return widen(rows.load(x));
+auto poly_norm(Tensor x, Tensor weight, Tensor bias, Scalar<f64> eps) {
+  check_norm(x, {});
+  require_shape(weight, {3}, "weight must have three elements");
+  require(bias.numel() == 1, "bias must have one element");
+  const auto function = [=](Value v, Value w3, Value w2, Value w1, Value b) {
+    const Value square = v * v, cube = square * v;
+    const auto term = [&](const Value& power, const Value& w) {
+      return power * (w * inverse_rms(power, eps));
     };
-    const auto scaled = [&] {
-      const Value g = widen(rows.load(grad));
-      return g * widen(rows.load(weight));
-    };
-    const auto about_zero = [&] {
-      const Values totals = rows.sums([&] { return Values{v() * v(), v() * scaled()}; });
-      return Moments{.variance = mean_of(totals[0], x), .covariance = mean_of(totals[1], x)};
-    };
-    const Moments row = centred ? rows.moments(v, scaled) : about_zero();
-    const Value scale = inverse_root(row.variance, eps), slope = row.covariance * scale;
-    const auto normal = [&] { return (centred ? v() - row.mean : v()) * scale; };
-    rows.store(dx, [&] {
-      rows.add_to_columns(0, widen(rows.load(grad)) * normal());
-      if (centred) rows.add_to_columns(1, rows.load(grad));
-      const Value along = scaled() - normal() * slope;
-      return (centred ? along - row.other_mean : along) * scale;
-    });
+    return term(cube, w3) + term(square, w2) + term(v, w1) + b;
   };
-  for_rows(x, -1, gradients, {.per_column = {weight}, .column_sums = sums});
+  return row_map(
+      {x, per_row(weight[0]), per_row(weight[1]), per_row(weight[2]), per_row(bias.flatten()[0])},
+      function, {.types = {x.dtype()}});
 }
 
+/// Dynamic tanh, which stands in for a norm.
+auto dyt(Tensor x, Tensor alpha, Tensor gamma, Optional beta) {
+  check_norm(x, {gamma, beta});
+  require(alpha.numel() == 1, "alpha must have one element");
+  // The hardware's tanh is no finer than f16.
+  const MathOptions math = x.dtype() == bf16 ? fast : MathOptions{};
+  const auto function = [=](Value v, Value a, Value g, std::optional<Value> b) {
+    const Value scaled = tanh(a * v, math) * g;
+    return b ? scaled + *b : scaled;
+  };
+  return row_map({x, per_row(alpha.flatten()[0]), gamma, beta}, function, {.types = {x.dtype()}});
+}
+
+RowMap layer_norm_map(const Tensor& x, const Tensor& weight, const Tensor& bias, const Value& eps) {
+  check_norm(x, {weight, bias});
+  const auto function = [=](Value v, Value w, Value b) {
+    const Value centred = v - mean(v);
+    return centred * inverse_rms(centred, eps) * w + b;
+  };
+  return row_map({x, weight, bias}, function, {.types = {x.dtype()}});
+}
+
+void layer_norm(Tensor x, Tensor weight, Tensor bias, Scalar<f64> eps) {
+  layer_norm_map(x, weight, bias, eps).forward();
+}
+
+/// No gradient depends on the bias, so the weight stands in for it.
 void layer_norm_backward(Tensor grad, Tensor x, Tensor weight, Scalar<f64> eps) {
-  norm_backward(grad, x, weight, eps, true);
-}
-
-void rms_norm_backward(Tensor grad, Tensor x, Tensor weight, OptionalScalar<f64> eps) {
-  norm_backward(grad, x, weight, rms_eps(eps, x), false);
+  layer_norm_map(x, weight, weight, eps)
+      .backward({grad}, {output_gradient("x", x, {.in_place = true}),
+                         output_gradient("weight", weight), output_gradient("bias", weight)});
 }
 
 }  // namespace
 
 void add_norm_kernels(std::vector<Kernel>& library) {
-  const ParameterName eps{"eps", 1e-5};
-  library.push_back(define("group_norm", group_norm, {"x", "weight", "bias", {"groups", 1}, eps}));
-  library.push_back(define("layer_norm", layer_norm, {"x", "weight", "bias", eps}));
-  library.push_back(
-      define("layer_norm_backward", layer_norm_backward, {"grad", "x", "weight", eps}));
-  library.push_back(define("rms_norm", rms_norm, {"x", "weight", "eps"}));
-  library.push_back(define("rms_norm_backward", rms_norm_backward, {"grad", "x", "weight", "eps"}));
+  const ParameterName eps{"eps", 1e-6}, offset{"offset", 0.0};
+  add_pair(library, define_fused("rms_norm", rms_norm, {"x", "weight", "eps", offset}));
+  add_pair(library,
+           define_fused("add_rms_norm", add_rms_norm, {"x", "residual", "weight", eps, offset}));
+  add_pair(library, define_fused("gated_rms_norm", gated_rms_norm,
+                                 {"x", "gate", "weight", eps, {"gate_first", false}}));
+  add_pair(library, define_fused("modulated_rms_norm", modulated_rms_norm,
+                                 {"x", "scale", "weight", "shift", eps, offset}));
+  add_pair(library, define_fused("poly_norm", poly_norm, {"x", "weight", "bias", eps}));
+  add_pair(library, define_fused("dyt", dyt, {"x", "alpha", "gamma", "beta"}));
+  library.push_back(define("layer_norm", layer_norm, {"x", "weight", "bias", {"eps", 1e-5}}));
+  library.push_back(define_backward(library.back(), layer_norm_backward,
+                                    {"grad", "x", "weight", {"eps", 1e-5}},
+                                    {"x", "weight", "bias"}));
 }
 
 }  // namespace kiln::kernels

@@ -1,40 +1,72 @@
 #include "kernels/common.h"
 #include "kernels/families.h"
 
+// Both kernels' gradients follow from their results alone, so the input need not be kept.
 namespace kiln::kernels {
 namespace {
 
-Tensor softmax(Tensor x, int axis) {
+void softmax(Tensor x, int axis) {
   require(is_float(x.dtype()), "x must hold floats");
-  const MathOptions math = size_of(x.dtype()) < 4 ? fast : MathOptions{};
+  const auto function = [math = math_for(x.dtype())](Value v) {
+    const Normalizer row = normalizer(v, math);
+    return exp(v - row.top, math) * (1 / row.total);
+  };
+  row_map({x}, function, {.axis = axis, .types = {x.dtype()}}).forward();
+}
+
+void from_result(const Tensor& grad, const Tensor& y, int axis, Value (*function)(Value, Value)) {
+  require_float(grad);
+  require_float(y);
+  require_shape(grad, y.shape(), "grad and y must have one shape");
+  row_map({y, grad}, function, {.axis = axis, .types = {y.dtype()}}).forward();
+}
+
+void softmax_backward(Tensor grad, Tensor y, int axis) {
+  from_result(grad, y, axis, [](Value p, Value g) { return (g - sum(g * p)) * p; });
+}
+
+/// The nearest point of the probability simplex: max(x - threshold, 0), which sums to 1.
+Tensor sparsemax(Tensor x, int axis) {
+  require_float(x);
   Tensor y = output(x.shape(), x.dtype(), {.in_place = true});
   for_rows(x, axis, [&](Rows& rows) {
-    const auto v = [&] { return cast(rows.load(x, -infinity), x.dtype() == f64 ? f64 : f32); };
-    const Normalizer row = rows.normalizer(v, math);
-    const Value scale = 1 / row.total;
-    rows.store(y, [&] { return exp(v() - row.top, math) * scale; });
+    const auto v = [&] { return widen(rows.load(x, -infinity)); };
+    const Value top = rows.max(v);
+    // Newton's method needs no sort. From below, each step drops elements until none is left to
+    // drop.
+    Var threshold = full(top.shape(), -1, top.dtype());
+    for (auto _ : loop()) {
+      const Value last = threshold;
+      const Values kept = rows.sums([&] {
+        const Value z = v() - top;
+        return Values{where(z > last, z, 0), cast(z > last, z.dtype())};
+      });
+      const Value next = (kept[0] - 1) / kept[1];
+      threshold = where(next > last, next, last);
+      leave_if(!any(next > last));
+    }
+    const Value found = threshold;
+    rows.store(y, [&] { return maximum(v() - top - found, 0); });
   });
   return y;
 }
 
-/// The gradient of softmax's input, from the gradient of its result `y`.
-Tensor softmax_backward(Tensor grad, Tensor y, int axis) {
-  require_float(grad);
-  require_float(y);
-  require_shape(grad, y.shape(), "grad and y must have one shape");
-  Tensor dx = output(y.shape(), y.dtype(), {.in_place = true});
-  for_rows(y, axis, [&](Rows& rows) {
-    const Value dot = rows.sum([&] { return widen(rows.load(grad)) * widen(rows.load(y)); });
-    rows.store(dx, [&] { return (widen(rows.load(grad)) - dot) * widen(rows.load(y)); });
+void sparsemax_backward(Tensor grad, Tensor y, int axis) {
+  from_result(grad, y, axis, [](Value p, Value g) {
+    const Value is_kept = !(p <= 0);
+    return where(is_kept, g - sum(where(is_kept, g, 0)) / sum(is_kept), 0);
   });
-  return dx;
 }
 
 }  // namespace
 
 void add_softmax_kernels(std::vector<Kernel>& library) {
-  library.push_back(define("softmax", softmax, {"x", {"axis", -1}}));
-  library.push_back(define("softmax_backward", softmax_backward, {"grad", "y", {"axis", -1}}));
+  const ParameterName axis{"axis", -1};
+  library.push_back(define("softmax", softmax, {"x", axis}));
+  library.push_back(define_backward(library.back(), softmax_backward, {"grad", "y", axis}, {"x"}));
+  library.push_back(define("sparsemax", sparsemax, {"x", axis}));
+  library.push_back(
+      define_backward(library.back(), sparsemax_backward, {"grad", "y", axis}, {"x"}));
 }
 
 }  // namespace kiln::kernels

@@ -9,6 +9,8 @@
 #include "runtime/bundle.h"
 #include "runtime/internal/framework_call.h"
 #include "runtime/internal/text.h"
+#include "runtime/internal/variant_table.h"
+#include "runtime/pairing.h"
 #include "runtime/plan.h"
 #include "runtime/sim/simulator.h"
 #include "xla.h"
@@ -79,14 +81,59 @@ void prepare(const Kernel& kernel, const nb::args& positional, const nb::kwargs&
 }
 
 template <class Kind>
-Kind configured(const Kind& kernel, const nb::kwargs& values) {
+nb::object configured(nb::handle_t<Kind> self, const nb::kwargs& values) {
   Configuration configuration;
   for (const auto& [name, value] : values) {
     Choice& choice = configuration.emplace_back(Choice{nb::cast<std::string>(name)});
     if (!nb::try_cast(value, choice.value))
       detail::refuse("'", choice.name, "' must be an integer");
   }
-  return Kind{kernel.with(configuration)};
+  const nb::object kernel = nb::cast(Kind{nb::cast<const Kind&>(self).with(configuration)});
+  for (const char* name : {"backward", "_pairing"}) kernel.attr(name) = self.attr(name);
+  return kernel;
+}
+
+nb::object default_of(const Parameter& parameter) {
+  const Argument& value = parameter.default_value;
+  if (value.kind == Argument::Kind::real) return nb::float_(value.real);
+  if (value.kind != Argument::Kind::integer) return nb::none();
+  if (parameter.kind == Parameter::Kind::dtype)
+    return nb::cast(name_of(static_cast<DType>(value.integer)));
+  if (parameter.kind == Parameter::Kind::flag) return nb::bool_(value.integer != 0);
+  return nb::int_(value.integer);
+}
+
+/// How `backward` is called; see _plans.py.
+nb::object pairing_of(const Kernel& forward, const Kernel& backward) {
+  static constexpr std::array kinds = {"argument", "gradient", "output", "want", "setting"};
+  const nb::module_ plans = nb::module_::import_("kiln._plans");
+  const Pairing pairing(forward, backward);
+  nb::list sources, gradients;
+  for (size_t i = 0; i < pairing.sources.size(); ++i) {
+    const auto [kind, index] = pairing.sources[i];
+    const Parameter& parameter = backward.parameters()[i];
+    sources.append(plans.attr("Source")(
+        to_python(parameter.name), kinds[static_cast<int>(kind)], index, parameter.has_default,
+        kind == Pairing::Source::Kind::argument ? default_of(forward.parameters()[index])
+                                                : nb::none()));
+  }
+  for (const int index : pairing.gradients)
+    gradients.append(to_python(forward.parameters()[index].name));
+  return plans.attr("Pairing")(sources, gradients, backward.table().source() == nullptr);
+}
+
+/// The kernels as Python's, each with its backward kernel if that is among them.
+template <class Kind>
+nb::list paired(std::span<const Kernel> kernels) {
+  nb::list all;
+  for (const Kernel& kernel : kernels) all.append(Kind{kernel});
+  for (size_t i = 0; i < kernels.size(); ++i) {
+    const Kernel* backward = find_backward(kernels[i], kernels);
+    if (backward == nullptr) continue;
+    all[i].attr("backward") = all[backward - kernels.data()];
+    all[i].attr("_pairing") = pairing_of(kernels[i], *backward);
+  }
+  return all;
 }
 
 /// The parts of a call's plan that a framework's compiler needs; see _plans.py.
@@ -145,21 +192,20 @@ void make_view(TensorView* view, std::string_view dtype, const std::vector<int64
   view->read_only = read_only;
 }
 
-std::vector<Kernel> load(const std::string& path) {
+Module load(const std::string& path) {
 #ifdef KILN_HAS_COMPILER
-  const Module module = load_module(path);
+  return load_module(path);
 #else
-  const Module module = read_bundle(path);
+  return read_bundle(path);
 #endif
-  return {module.kernels().begin(), module.kernels().end()};
 }
 
-std::vector<LibraryKernel> library_kernels() {
-  std::vector<LibraryKernel> kernels;
+nb::list library_kernels() {
 #ifdef KILN_HAS_COMPILER
-  for (const Kernel& kernel : library()) kernels.push_back({kernel});
+  return paired<LibraryKernel>(library());
+#else
+  return {};
 #endif
-  return kernels;
 }
 
 void translate(const std::exception_ptr& exception, void*) {
@@ -187,7 +233,7 @@ void bind(nb::module_& module) {
       .def("__repr__", [](const TensorView& view) { return describe(view); });
 
   static const PyType_Slot slots[] = {{Py_tp_call, reinterpret_cast<void*>(call_slot)}, {}};
-  nb::class_<Kernel>(module, "Kernel", nb::type_slots(slots),
+  nb::class_<Kernel>(module, "Kernel", nb::type_slots(slots), nb::dynamic_attr(),
                      "Calling it launches, and returns the outputs: new ones, or those of out=.")
       .def_prop_ro("name", [](const Kernel& kernel) { return to_python(kernel.name()); })
       .def_prop_ro("parameters", parameters_of)
@@ -200,12 +246,13 @@ void bind(nb::module_& module) {
                          const nb::kwargs& named) { return call(self, positional, named, false); })
       .def("__repr__",
            [](const Kernel& kernel) { return to_python("<kernel " + kernel.name() + ">"); });
+  for (const char* name : {"backward", "_pairing"}) module.attr("Kernel").attr(name) = nb::none();
   nb::class_<LibraryKernel, Kernel>(module, "LibraryKernel", nb::type_slots(slots))
       .def("configured", configured<LibraryKernel>);
 
   module.def("load", [](const nb::bytes& path) {
     const std::string text(path.c_str(), path.size());
-    return without_gil([&] { return load(text); });
+    return paired<Kernel>(without_gil([&] { return load(text); }).kernels());
   });
   module.def("library", library_kernels);
   module.def("simulate", [](const std::string& target, int sms) {

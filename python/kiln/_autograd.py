@@ -10,11 +10,19 @@ import torch
 from torch.autograd import forward_ad
 
 from kiln import _gradients, library
-from kiln._core import Kernel
+from kiln._core import Kernel, LibraryKernel
 from kiln._errors import InputError
 from kiln._frameworks import Torch, is_tensor
+from kiln._plans import Parameter
 
-_parameters = {name: library[name].parameters for name in library}
+
+def _parameters(kernel: Kernel) -> list[Parameter]:
+    """They are kept with the kernel, since listing them takes longer than a launch."""
+    known = vars(kernel)
+    if "_parameters" not in known:
+        known["_parameters"] = kernel.parameters
+    parameters: list[Parameter] = known["_parameters"]
+    return parameters
 
 
 def is_capturing() -> bool:
@@ -36,12 +44,13 @@ def call(kernel: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any], adapter:
         raise InputError(f"{kernel.name} has no forward-mode derivative")
     if not needs_gradient(tensors):
         return kernel._launch(*args, **kwargs)
-    rule = _gradients.rule_for(kernel)
-    if rule and len(tensors) == sum(map(is_tensor, given)):
-        arguments = _by_name(kernel, args, kwargs)
-        if arguments.get("seed", 0) is None:
+    if _gradients.has_gradient(kernel) and len(tensors) == sum(map(is_tensor, given)):
+        arguments, out = _by_name(kernel, args, kwargs)
+        if arguments.get("seed", 0) is None and ("seed", "int", False) in _parameters(kernel):
             arguments["seed"] = adapter.seed(tensors[0], kernel.name)
-        return _with_gradient(kernel, arguments, kwargs.get("out"))
+        # A backward kernel knows nothing of writes to an input.
+        if isinstance(kernel, LibraryKernel) or not kernel._written(**arguments):
+            return _with_gradient(kernel, arguments, out)
     written = kernel._written(*args, **kwargs)
     return without_gradient(kernel.name, lambda: kernel._launch(*args, **kwargs), tensors, written)
 
@@ -78,25 +87,23 @@ class NoBackward(torch.autograd.Function):
     def backward(ctx: Any, _: Any) -> Any:
         raise InputError(
             f"{ctx.kernel_name} has no backward pass; call it under torch.no_grad(), "
-            "or give it one with kiln.torch.custom_op and register_autograd"
+            "or give it one with define_backward"
         )
 
 
-class LibraryCall(torch.autograd.Function):
+class KernelCall(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> Any:
         *values, kernel, out = inputs
-        arguments = {p.name: v for p, v in zip(_parameters[kernel.name], values, strict=True)}
-        results = _as_tuple(kernel._launch(**arguments, out=out))
-        rule = _gradients.rule_for(kernel)
-        assert rule
-        _gradients.save(ctx, rule, arguments, results)
+        arguments = {p.name: v for p, v in zip(_parameters(kernel), values, strict=True)}
+        results = _as_tuple(kernel._launch(**arguments | ({"out": out} if out else {})))
+        _gradients.save(ctx, kernel, arguments, results)
         return results
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> Any:
         # These are direct calls too, so a second derivative is right or raises.
-        return _gradients.differentiate(ctx, library, *grads)
+        return _gradients.differentiate(ctx, library, ctx.kernel.backward, grads)
 
 
 def _with_gradient(kernel: Kernel, arguments: dict[str, Any], out: Any) -> Any:
@@ -104,11 +111,11 @@ def _with_gradient(kernel: Kernel, arguments: dict[str, Any], out: Any) -> Any:
     _check_writes(kernel.name, targets)
     # A tensor with no history of its own takes the call's. Any other is left to `copy_`.
     places = [t if _is_blank(t, arguments) else torch.empty_like(t) for t in targets]
-    hides_lse = kernel.name == "attention" and not arguments["lse"]
+    hides_lse = not kernel.backward and kernel.name == "attention" and not arguments["lse"]
     if hides_lse:  # The backward pass needs it.
         arguments["lse"] = True
         places += [place.new_empty(place.shape[:-1], dtype=torch.float32) for place in places[:1]]
-    results = LibraryCall.apply(*arguments.values(), kernel, places or None)
+    results = KernelCall.apply(*arguments.values(), kernel, places or None)
     for target, place, result in zip(targets, places, results, strict=False):
         if place is not target:
             target.copy_(result)
@@ -134,15 +141,17 @@ def _check_writes(name: str, written: Sequence[Any]) -> None:
             raise InputError(f"{name} would write a leaf that requires grad; use torch.no_grad()")
 
 
-def _by_name(kernel: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    """Every parameter's argument, with None for a default."""
-    parameters = _parameters[kernel.name]
+def _by_name(
+    kernel: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[dict[str, Any], Any]:
+    """Every parameter's argument, with None for a default; and the outputs that were passed."""
+    parameters = _parameters(kernel)
     unnamed = [p.name for p in parameters if not p.has_default and p.name not in kwargs]
     given = dict(zip(unnamed, args, strict=False)) | kwargs
     arguments = {p.name: given.pop(p.name, None) for p in parameters}
     if len(args) != len(unnamed) or set(given) - {"out"}:
         kernel.outputs(*args, **kwargs)  # It names the mistake, unless only the seed is missing.
-    return arguments
+    return arguments, given.get("out")
 
 
 def _as_tuple(value: Any) -> tuple[Any, ...]:

@@ -1,7 +1,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from kiln._plans import Parameter
+from kiln._plans import Pairing, Parameter
 
 version: str
 
@@ -21,6 +21,8 @@ class Spec:
     def shape(self) -> tuple[int, ...]: ...
 
 class Kernel:
+    backward: Kernel | None
+    _pairing: Pairing | None
     @property
     def name(self) -> str: ...
     @property

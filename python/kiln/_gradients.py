@@ -1,7 +1,8 @@
-"""The backward passes of the library's kernels, for PyTorch.
+"""Backward passes, for PyTorch.
 
-A rule is a function with its kernel's name. It gives gradients by parameter name, which autograd
-sums over broadcast axes and casts. Its own parameters name what it needs, and only that is saved:
+A kernel that is paired with a backward kernel needs nothing here. The library's others have a rule:
+a function with the kernel's name, which gives gradients by parameter name, for autograd to sum over
+broadcast axes and cast. Its own parameters name what it needs, and only that is saved:
 
     kernels   the library, as direct calls or as custom operators
     grad      the gradient of the first output, and `second_grad` that of the second, or None
@@ -24,40 +25,57 @@ Gradients = dict[str, Any]
 Rule = Callable[..., Gradients]
 
 # The kernels that rules call, and how many outputs each then has.
-OUTPUTS = dict.fromkeys(["dropout", "matmul", "rope", "transpose"], 1)
-OUTPUTS |= dict.fromkeys(["cross_entropy_backward", "softmax_backward"], 1)
-OUTPUTS |= dict.fromkeys(["attention", "rms_norm_backward", "swiglu_backward"], 2)
-OUTPUTS |= dict.fromkeys(["attention_backward", "layer_norm_backward"], 3)
+OUTPUTS = dict.fromkeys(["dropout", "linear_activation_gradient", "matmul", "transpose"], 1)
+OUTPUTS |= {"attention": 2, "attention_backward": 3}
 
 _rules: dict[str, Rule] = {}
 
 
-def rule_for(kernel: Kernel) -> Rule | None:
-    return _rules.get(kernel.name) if isinstance(kernel, LibraryKernel) else None
+def has_gradient(kernel: Kernel) -> bool:
+    return bool(kernel.backward) or (isinstance(kernel, LibraryKernel) and kernel.name in _rules)
 
 
-def save(ctx: Any, rule: Rule, arguments: dict[str, Any], results: Sequence[Any]) -> None:
+def save(ctx: Any, kernel: Kernel, arguments: dict[str, Any], results: Sequence[Any]) -> None:
     """`arguments` has every parameter, in the order of the autograd function's inputs."""
-    known = arguments | dict(zip(("result", "second_result"), (*results, None), strict=False))
-    kept = {name: value for name, value in known.items() if name in _needs(rule)}
+    if kernel._pairing:
+        kept = kernel._pairing.kept(arguments, results)
+        ctx.result_types = [(result.shape, result.dtype, result.device) for result in results]
+    else:
+        known = arguments | dict(zip(("result", "second_result"), (*results, None), strict=False))
+        kept = {name: known[name] for name in _needs(_rules[kernel.name]) if name in known}
     tensors = {name: value for name, value in kept.items() if isinstance(value, torch.Tensor)}
-    ctx.rule, ctx.parameters, ctx.tensor_names = rule, list(arguments), list(tensors)
+    ctx.kernel, ctx.parameters, ctx.tensor_names = kernel, list(arguments), list(tensors)
     ctx.numbers = {name: value for name, value in kept.items() if name not in tensors}
     ctx.save_for_backward(*tensors.values())
     ctx.set_materialize_grads(False)
 
 
-def differentiate(ctx: Any, kernels: Any, grad: Any, second_grad: Any = None) -> tuple[Any, ...]:
-    """The gradient of each of the autograd function's inputs, from what `save` kept."""
-    if grad is None and second_grad is None:
+def differentiate(ctx: Any, kernels: Any, backward: Any, grads: Sequence[Any]) -> tuple[Any, ...]:
+    """The gradient of each of the autograd function's inputs, from what `save` kept.
+
+    `kernels` is the library, and `backward` the paired kernel, as direct calls or as operators.
+    """
+    if all(grad is None for grad in grads):
         return (None,) * len(ctx.needs_input_grad)
     asked = dict(zip(ctx.parameters, ctx.needs_input_grad, strict=False))
     wanted = {name for name, is_asked in asked.items() if is_asked}
     known = ctx.numbers | dict(zip(ctx.tensor_names, ctx.saved_tensors, strict=True))
-    known |= {"kernels": kernels, "grad": grad, "second_grad": second_grad, "wanted": wanted}
-    found = ctx.rule(**{name: known[name] for name in _needs(ctx.rule)})
+    if pairing := ctx.kernel._pairing:
+
+        def zeros(number: int) -> Any:
+            shape, dtype, device = ctx.result_types[number]
+            return torch.zeros(shape, dtype=dtype, device=device)
+
+        if pairing.is_bundled:
+            grads = [grad if grad is None else grad.contiguous() for grad in grads]
+        found = pairing.call(backward, known, grads, zeros, wanted)
+    else:
+        rule = _rules[ctx.kernel.name]
+        known |= dict(zip(("grad", "second_grad"), (*grads, None), strict=False))
+        known |= {"kernels": kernels, "wanted": wanted}
+        found = rule(**{name: known[name] for name in _needs(rule)})
     if missing := wanted - set(found):
-        raise InputError(f"{ctx.rule.__name__} has no gradient for '{min(missing)}' in this call")
+        raise InputError(f"{ctx.kernel.name} has no gradient for '{min(missing)}' in this call")
     gradients = [found[name] if name in wanted else None for name in asked]
     return (*gradients, *[None] * (len(ctx.needs_input_grad) - len(gradients)))
 
@@ -97,42 +115,6 @@ def dropout(kernels: Any, grad: Any, p: Any, seed: Any) -> Gradients:
     return {"x": kernels.dropout(grad, p=p, seed=seed)}
 
 
-@_rule
-def swiglu(kernels: Any, grad: Any, gate: Any, up: Any) -> Gradients:
-    of_gate, of_up = kernels.swiglu_backward(grad, gate.expand_as(grad), up.expand_as(grad))
-    return {"gate": of_gate, "up": of_up}
-
-
-@_rule
-def rope(kernels: Any, grad: Any, cos: Any, sin: Any, interleaved: Any) -> Gradients:
-    return {"x": kernels.rope(grad, cos, -sin, interleaved=interleaved)}
-
-
-@_rule
-def softmax(kernels: Any, grad: Any, result: Any, axis: Any) -> Gradients:
-    return {"x": kernels.softmax_backward(grad, result, axis=axis)}
-
-
-@_rule
-def rms_norm(kernels: Any, grad: Any, x: Any, weight: Any, eps: Any) -> Gradients:
-    of_x, of_weight = kernels.rms_norm_backward(grad, x, weight, eps=eps)
-    return {"x": of_x, "weight": of_weight}
-
-
-@_rule
-def layer_norm(kernels: Any, grad: Any, x: Any, weight: Any, eps: Any) -> Gradients:
-    of_x, of_weight, of_bias = kernels.layer_norm_backward(grad, x, weight, eps=eps)
-    return {"x": of_x, "weight": of_weight, "bias": of_bias}
-
-
-@_rule
-def cross_entropy(
-    kernels: Any, grad: Any, logits: Any, target: Any, ignore_index: Any, reduce: Any
-) -> Gradients:
-    options = {"ignore_index": ignore_index, "reduce": reduce}
-    return {"logits": kernels.cross_entropy_backward(grad, logits, target, **options)}
-
-
 def _rows(tensor: Any) -> Any:
     return tensor[None].flatten(0, -2)
 
@@ -165,13 +147,15 @@ def linear(
     wanted: set[str],
     x: Any,
     weight: Any,
+    bias: Any,
     relu: Any,
     gelu: Any,
     swiglu: Any,
 ) -> Gradients:
     found = {"residual": grad}
-    if relu or gelu or swiglu:
-        return found
+    if (relu or gelu or swiglu) and wanted != {"residual"}:
+        options = {"bias": bias, "relu": relu, "gelu": gelu, "swiglu": swiglu}
+        grad = kernels.linear_activation_gradient(grad, x, weight, **options)
     if "x" in wanted:
         found["x"] = kernels.matmul(_rows(grad), weight).view(x.shape)
     if "weight" in wanted:

@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import numpy
+from jax.custom_derivatives import SymbolicZero
 
 from kiln import _core
 from kiln._core import Kernel, Spec
@@ -55,14 +56,56 @@ def trace(kernel: Kernel, device: int, described: tuple[tuple[str, Any, str], ..
     workspace = _core.remember_xla_call(kernel, token, **arguments)
     results.append(jax.ShapeDtypeStruct((workspace,), "uint8"))
     custom_call = jax.ffi.ffi_call("kiln", results, vmap_method="sequential")
-    return jax.jit(functools.partial(custom_call, token=numpy_dtype("i64").type(token)))
+    launch = jax.jit(functools.partial(custom_call, token=numpy_dtype("i64").type(token)))
+
+    def function(*arrays: Any) -> tuple[Any, ...]:
+        return tuple(launch(*arrays)[:-1])
+
+    return with_gradient(function, kernel, arguments) if kernel.backward else function
+
+
+def with_gradient(function: Any, kernel: Kernel, arguments: dict[str, Any]) -> Any:
+    """`function` takes an array for each `Spec` among the arguments."""
+    pairing, backward_kernel = kernel._pairing, kernel.backward
+    assert pairing and backward_kernel
+    specs = {name: value for name, value in arguments.items() if isinstance(value, Spec)}
+
+    def forward(*primals: Any) -> Any:
+        arrays = {name: primal.value for name, primal in zip(specs, primals, strict=True)}
+        results = function(*arrays.values())
+        kept = pairing.kept(arrays, results)
+        # What is wanted must stay known while tracing, as a dictionary's keys do.
+        wanted = {name: () for name, p in zip(specs, primals, strict=True) if p.perturbed}
+        return results, ({name: a for name, a in kept.items() if a is not None}, wanted)
+
+    def backward(saved: Any, cotangents: Any) -> tuple[Any, ...]:
+        arrays, wanted = saved
+        floats = {
+            name for name in wanted if specs[name].dtype[0] in "fe" or specs[name].dtype == "bf16"
+        }
+        if missing := floats - set(pairing.gradients):
+            raise InputError(f"{kernel.name} has no gradient for '{min(missing)}'")
+        outputs = kernel.outputs(**arguments)
+        is_zero = [isinstance(c, SymbolicZero) or c.dtype == jax.dtypes.float0 for c in cotangents]
+        found = pairing.call(
+            lambda **named: call(backward_kernel, (), named),
+            pairing.kept(arguments, ()) | arrays,
+            [None if zero else c for c, zero in zip(cotangents, is_zero, strict=True)],
+            lambda k: jax.numpy.zeros(outputs[k].shape, numpy_dtype(outputs[k].dtype)),
+            floats,
+        )
+        return tuple(
+            found[name].astype(numpy_dtype(spec.dtype)) if name in found else None
+            for name, spec in specs.items()
+        )
+
+    differentiable = jax.custom_vjp(function)
+    differentiable.defvjp(forward, backward, symbolic_zeros=True)
+    return differentiable
 
 
 def call(kernel: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if kwargs.get("out") is not None:
-        raise InputError(f"{kernel.name}: JAX's arrays are immutable, so there is no out=")
     positional, unused = iter(args), dict(kwargs)
-    unused.pop("out", None)
     described: list[tuple[str, Any, str]] = []
     arrays = []
     # The order of the buffers: those without a default come first.
@@ -79,8 +122,10 @@ def call(kernel: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             raise InputError(f"{kernel.name}: '{name}' must be a Python number under JAX")
         # With its text, since 0.0 == -0.0.
         described.append((name, value, repr(value)))
+    if unused.pop("out", None) is not None:
+        raise InputError(f"{kernel.name}: JAX's arrays are immutable, so there is no out=")
     described += [(name, None, "") for name in unused]  # For the runtime to refuse.
 
     device = 0 if jax.default_backend() == "gpu" else HOST
-    *outputs, _ = trace(kernel, device, tuple(described))(*arrays)
-    return outputs[0] if len(outputs) == 1 else tuple(outputs)
+    outputs = trace(kernel, device, tuple(described))(*arrays)
+    return outputs[0] if len(outputs) == 1 else outputs

@@ -1,6 +1,7 @@
 """Kernels as PyTorch custom operators, which `torch.compile` traces with no graph break."""
 
 import contextlib
+import functools
 import itertools
 import operator
 import re
@@ -23,13 +24,20 @@ _names_in_use: set[str] = set()
 
 
 def custom_op(
-    kernel: Kernel, *, outputs: int = 1, mutates: Sequence[str] = (), name: str | None = None
+    kernel: Kernel,
+    *,
+    outputs: int | None = None,
+    mutates: Sequence[str] = (),
+    name: str | None = None,
 ) -> Any:
     """Registers `torch.ops.kiln.NAME`, and returns what `torch.library.custom_op` does.
 
     `outputs` is how many tensors the kernel returns, and `mutates` names the inputs that it writes.
-    A library kernel keeps its gradient.
+    A kernel keeps its gradient, and its backward kernel says how many tensors it returns.
     """
+    sources = kernel._pairing.sources if kernel._pairing else []
+    if outputs is None:
+        outputs = 1 + max((s.number for s in sources if s.kind == "gradient"), default=0)
     if unknown := set(mutates) - {p.name for p in kernel.parameters if p.kind == "tensor"}:
         raise InputError(f"{kernel.name} has no tensor '{min(unknown)}' to mutate")
     parameters = sorted(kernel.parameters, key=lambda parameter: parameter.has_default)
@@ -64,8 +72,9 @@ def custom_op(
         for index, (parameter, kind, has_default) in enumerate(parameters)
     ]
     results = "Tensor" if outputs == 1 else f"({', '.join(['Tensor'] * outputs)})"
+    name = name or _unused_name(kernel.name)
     op = torch.library.custom_op(
-        name or _unused_name(kernel.name),
+        name,
         real,
         mutates_args=mutates,
         schema=f"({', '.join(declared)}) -> {results}",
@@ -74,17 +83,28 @@ def custom_op(
     names = [parameter.name for parameter in parameters]
     if mutates:
         _track_writes(op, kernel.name, names, mutates)
-    elif rule := _gradients.rule_for(kernel):
+    elif _gradients.has_gradient(kernel):
+        paired = None
+        if kernel.backward and kernel._pairing:
+            count = len(kernel._pairing.gradients)
+            backward_op = custom_op(kernel.backward, outputs=count, name=f"{name}__backward")
+            paired = functools.partial(_call_with_dtypes, backward_op)
 
         def save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-            results = output if outputs > 1 else [output]
-            _gradients.save(ctx, rule, dict(zip(names, inputs, strict=True)), results)
+            results = output if isinstance(output, tuple | list) else [output]
+            _gradients.save(ctx, kernel, dict(zip(names, inputs, strict=True)), results)
 
         def backward(ctx: Any, *grads: Any) -> Any:
-            return _gradients.differentiate(ctx, _Operators(), *grads)
+            return _gradients.differentiate(ctx, _Operators(), paired, grads)
 
         op.register_autograd(backward, setup_context=save)
     return op
+
+
+def _call_with_dtypes(op: Any, **arguments: Any) -> Any:
+    """A default dtype comes by Kiln's name for it, which an operator does not take."""
+    dtypes = {n: getattr(torch, LONG_NAMES[a]) for n, a in arguments.items() if isinstance(a, str)}
+    return op(**arguments | dtypes)
 
 
 def _track_writes(op: Any, kernel_name: str, names: list[str], mutates: Sequence[str]) -> None:

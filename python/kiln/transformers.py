@@ -1,4 +1,4 @@
-"""Runs a Llama of the `transformers` package on Kiln's kernels, for inference and training.
+"""Runs language models of the `transformers` package on Kiln's kernels, in inference and training.
 
 Each module becomes a subclass of the same name, so copies and pickles of it work as before. What a
 kernel would replace may have been hooked or patched, even after `accelerate`, so each call checks,
@@ -8,7 +8,10 @@ and runs the model's own code unless the kernel computes the same.
 # transformers is optional, so its classes have no types here.
 # mypy: disable-error-code="misc"
 
+import functools
+import importlib
 import inspect
+import itertools
 import sys
 from types import FunctionType
 from typing import Any
@@ -20,17 +23,23 @@ from torch.nn import functional
 from transformers.activations import ACT2FN
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.loss import loss_utils
-from transformers.models.llama import modeling_llama as llama
+from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from kiln import library
 from kiln._autograd import is_capturing
 from kiln._errors import InputError
+from kiln.losses import linear_cross_entropy
 
 __all__ = ["accelerate"]
 
 _LOSS = loss_utils.ForCausalLMLoss
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32)
-_SILUS = (torch.nn.SiLU, type(ACT2FN["silu"]))
+# Each is what its classes' names begin with.
+_FAMILIES = ["Llama", "Mistral", "Qwen2", "Qwen3", "Gemma", "Gemma2", "Gemma3", "Phi3"]
+_FAMILIES += ["Olmo", "Olmo2", "Olmo3"]
+# The kernel that applies an activation to a gate, and multiplies.
+_GATED = {torch.nn.SiLU: "swiglu", type(ACT2FN["silu"]): "swiglu"}
+_GATED[type(ACT2FN["gelu_pytorch_tanh"])] = "geglu"
 # transformers wraps its functions with Hugging Face's package `kernels`, if that is installed.
 _HAS_HUB_KERNELS = hasattr(sys.modules.get("kernels"), "kernelize")
 _PACKAGES = {"torch", "transformers", *(["kernels"] if _HAS_HUB_KERNELS else [])}
@@ -38,25 +47,61 @@ _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_
 # What models pass to attention, and sdpa ignores. Any other argument may change the result.
 _IGNORED_BY_SDPA = {"position_ids", "cache_position", "use_cache", "num_items_in_batch"}
 _IGNORED_BY_SDPA |= {"output_attentions", "output_hidden_states", "shift_labels", "ignore_index"}
+_IGNORED_BY_SDPA |= {"sliding_window", "softcap"}  # A window that matters comes as a mask.
 
 
-def accelerate(model: Any) -> Any:
-    """Swaps the norms, RoPE, MLP, attention and loss of `model` where it can, and returns it."""
-    if not isinstance(model, llama.LlamaPreTrainedModel):
-        raise InputError(f"a {type(model).__name__} is not a Llama model")
-    ours = (LlamaRMSNorm, LlamaRotaryEmbedding, LlamaMLP, LlamaAttention)
-    subclass_of: dict[Any, Any] = {subclass.__base__: subclass for subclass in ours}
+def accelerate(model: Any, *, logits: bool = True) -> Any:
+    """Swaps the norms, RoPE, MLP, attention and loss of `model` where it can, and returns it.
+
+    With `logits=False`, a training step that is given labels returns no logits, and never holds
+    them all.
+    """
+    homes = {base.__module__ for base in type(model).__mro__}
+    family = next((name for name in _FAMILIES if _home_of(name) in homes), None)
+    if family is None:
+        raise InputError(f"a {type(model).__name__} is not a model of {', '.join(_FAMILIES)}")
+    home = sys.modules[_home_of(family)]
+    parts = [part for part in _PARTS if part != "ForCausalLM" or not logits]
+    part_of = {getattr(home, family + part): part for part in parts if hasattr(home, family + part)}
     for module in model.modules():
         base = type(module)
-        if base not in subclass_of:
+        if base not in part_of:
             continue
-        module.__class__ = subclass_of[base]
+        module.__class__ = _subclass(family, part_of[base])
         # The hooks of `device_map` wrap the method that the module had when they were added.
         if getattr(vars(module).get("_old_forward"), "__func__", None) is base.forward:
             module._old_forward = type(module).forward.__get__(module)
-    if isinstance(model, llama.LlamaForCausalLM) and model.loss_function is _LOSS:
+    if isinstance(model, getattr(home, f"{family}ForCausalLM")) and model.loss_function is _LOSS:
         model.loss_function = _loss
     return model
+
+
+def _home_of(family: str) -> str:
+    return f"transformers.models.{family.lower()}.modeling_{family.lower()}"
+
+
+@functools.cache
+def _subclass(family: str, part: str) -> Any:
+    base = getattr(importlib.import_module(_home_of(family)), family + part)
+    function = _PARTS[part]
+
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        own = base.forward.__get__(self)
+        if not (_suits_kernels() and _is_original(own)):
+            return own(*args, **kwargs)
+        return function(self, own, *args, **kwargs)
+
+    # `generate` and `Trainer` read the signature.
+    vars(forward)["__signature__"] = inspect.signature(base.forward)
+    return type(base.__name__, (base,), {"forward": forward, "__module__": __name__})
+
+
+def __getattr__(name: str) -> Any:
+    """Finds a subclass for `pickle`."""
+    for family, part in itertools.product(_FAMILIES, _PARTS):
+        if name == family + part:
+            return _subclass(family, part)
+    raise AttributeError(f"module '{__name__}' has no attribute '{name}'")
 
 
 def _is_original(*functions: Any) -> bool:
@@ -97,32 +142,69 @@ def _suits_kernels(*tensors: Any) -> bool:
     )
 
 
-class LlamaRMSNorm(llama.LlamaRMSNorm):
-    def forward(self, hidden_states: Any) -> Any:
-        if _suits_kernels(hidden_states, self.weight) and _is_original(super().forward):
-            return library.rms_norm(hidden_states, self.weight, eps=self.variance_epsilon)
-        return super().forward(hidden_states)
+# Each part's function takes its module, that module's own `forward`, and the call's arguments.
 
 
-class LlamaMLP(llama.LlamaMLP):
-    def forward(self, x: Any) -> Any:
-        if not (_suits_kernels(x) and _is_original(super().forward)):
-            return super().forward(x)
-        gate = _project(self.gate_proj, x)
-        if type(self.act_fn) not in _SILUS or not _is_untouched(self.act_fn):
-            return _project(self.down_proj, self.act_fn(gate) * _project(self.up_proj, x))
-        up = _project(self.up_proj, x)
-        gated = library.swiglu(gate, up) if _suits_kernels(gate, up) else self.act_fn(gate) * up
-        return _project(self.down_proj, gated)
+def _norm(module: Any, own: Any, *args: Any, **kwargs: Any) -> Any:
+    if kwargs or len(args) != 1 or not _suits_kernels(*args, module.weight):
+        return own(*args, **kwargs)
+    if not hasattr(module, "_norm"):
+        return library.rms_norm(*args, module.weight, eps=module.variance_epsilon)
+    if not _is_original(module._norm):
+        return own(*args)
+    return library.rms_norm(*args, module.weight, eps=module.eps, offset=1.0)  # Gemma's.
+
+
+def _mlp(module: Any, own: Any, *args: Any, **kwargs: Any) -> Any:
+    if kwargs or len(args) != 1 or not _suits_kernels(*args):
+        return own(*args, **kwargs)
+    is_joined = hasattr(module, "gate_up_proj")
+    activation = module.activation_fn if is_joined else module.act_fn
+    kernel = _GATED.get(type(activation)) if _is_untouched(activation) else None
+    if kernel is None or not _is_original(functional.silu, functional.gelu):
+        return own(*args)
+    if is_joined:
+        gate, up = _project(module.gate_up_proj, *args).chunk(2, dim=-1)
+    else:
+        gate, up = _project(module.gate_proj, *args), _project(module.up_proj, *args)
+    down = module.down_proj
+    if not _suits_kernels(gate, up):
+        return _project(down, activation(gate) * up)
+    if _is_plain_linear(down, gate) and down.bias is None and gate.shape == up.shape:
+        return _GatedProjection.apply(gate, up, down.weight, getattr(library, kernel))
+    return _project(down, getattr(library, kernel)(gate, up))
+
+
+class _GatedProjection(torch.autograd.Function):
+    """It gates again in the backward pass, which spares a third of an MLP's memory."""
+
+    @staticmethod
+    def forward(ctx: Any, gate: Any, up: Any, weight: Any, kernel: Any) -> Any:
+        ctx.kernel = kernel
+        ctx.save_for_backward(gate, up, weight)
+        return library.linear(kernel(gate, up), weight)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Any) -> Any:
+        gate, up, weight = ctx.saved_tensors
+        grad, of_weight = grad[None].flatten(0, -2), None
+        if ctx.needs_input_grad[2]:
+            of_weight = library.matmul(grad.T, ctx.kernel(gate, up)[None].flatten(0, -2))
+        of_gated = library.matmul(grad, weight).view(gate.shape)
+        return *ctx.kernel.backward(of_gated, gate, up), of_weight, None
+
+
+def _is_plain_linear(layer: Any, x: Any) -> bool:
+    """An adapter, a quantised layer, a hook or autocast needs the layer's own code."""
+    if type(layer) is not torch.nn.Linear or not _is_untouched(layer):
+        return False
+    weights = [layer.weight] if layer.bias is None else [layer.weight, layer.bias]
+    is_plain = _suits_kernels(x, *weights) and _is_original(functional.linear)
+    return is_plain and not torch.is_autocast_enabled(x.device.type)
 
 
 def _project(layer: Any, x: Any) -> Any:
-    """An adapter, a quantised layer, a hook or autocast needs the layer's own code."""
-    if type(layer) is not torch.nn.Linear or not _is_untouched(layer):
-        return layer(x)
-    weights = [layer.weight] if layer.bias is None else [layer.weight, layer.bias]
-    is_plain = _suits_kernels(x, *weights) and _is_original(functional.linear)
-    if not is_plain or torch.is_autocast_enabled(x.device.type):
+    if not _is_plain_linear(layer, x):
         return layer(x)
     return library.linear(x.contiguous(), layer.weight, bias=layer.bias)
 
@@ -131,53 +213,54 @@ class _RepeatedTables(tuple[Any, ...]):
     """A cosine and a sine whose second halves repeat their first, as `rope` assumes."""
 
 
-class LlamaRotaryEmbedding(llama.LlamaRotaryEmbedding):
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        tables = super().forward(*args, **kwargs)
-        if torch.compiler.is_compiling() or self._forward_hooks:
-            return tables
-        return _RepeatedTables(tables) if _is_original(super().forward) else tables
+def _tables(module: Any, own: Any, *args: Any, **kwargs: Any) -> Any:
+    tables = own(*args, **kwargs)
+    return tables if module._forward_hooks else _RepeatedTables(tables)
 
 
-class LlamaAttention(llama.LlamaAttention):
+def _attention(module: Any, own: Any, *args: Any, **kwargs: Any) -> Any:
     """Runs transformers' own code, which changes with each release, with two names rebound."""
-
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        forward = super().forward
-        if not (_suits_kernels() and _is_original(forward)):
-            return forward(*args, **kwargs)
-        own = inspect.unwrap(forward.__func__)
-        names = dict(own.__globals__)
-        # The wrappers that this skips accept the cache under its former name.
-        caches = (n for n, value in kwargs.items() if isinstance(value, transformers.Cache))
-        if any(name not in own.__code__.co_varnames for name in caches):
-            return forward(*args, **kwargs)
-        if isinstance(kwargs.get("position_embeddings"), _RepeatedTables):
-            names["apply_rotary_pos_emb"] = _rotate
-        if self.config._attn_implementation == "sdpa":
-            names["ALL_ATTENTION_FUNCTIONS"] = _ATTENTION_FUNCTIONS
-        rebound = FunctionType(own.__code__, names, None, own.__defaults__, own.__closure__)
-        return rebound(self, *args, **kwargs)
+    inner = inspect.unwrap(own.__func__)
+    home = inner.__globals__
+    # The wrappers that this skips accept the cache under its former name.
+    caches = (n for n, value in kwargs.items() if isinstance(value, transformers.Cache))
+    if any(name not in inner.__code__.co_varnames for name in caches):
+        return own(*args, **kwargs)
+    names = dict(home)
+    if isinstance(kwargs.get("position_embeddings"), _RepeatedTables):
+        names["apply_rotary_pos_emb"] = functools.partial(_rotate, home)
+    if module.config._attn_implementation == "sdpa":
+        names["ALL_ATTENTION_FUNCTIONS"] = _ATTENTION_FUNCTIONS
+    rebound = FunctionType(inner.__code__, names, None, inner.__defaults__, inner.__closure__)
+    return rebound(module, *args, **kwargs)
 
 
-def _rotate(q: Any, k: Any, cos: Any, sin: Any) -> Any:
+def _rotate(home: dict[str, Any], q: Any, k: Any, cos: Any, sin: Any) -> Any:
+    own, width = home["apply_rotary_pos_emb"], cos.shape[-1]
+    is_whole = width == q.shape[-1]
+    # Of these families, only OLMo keeps the type of q where that of the tables is wider, and only
+    # Phi rotates part of a head.
+    is_typed = q.dtype == cos.dtype or "modeling_olmo" in home["__name__"]
     if not (
-        _is_original(llama.apply_rotary_pos_emb, llama.rotate_half)
-        and _suits_kernels(q, k, cos, sin)
-        and cos.shape[-1] == q.shape[-1]
+        _is_original(own, home["rotate_half"])
+        and (_suits_kernels(q, k) and _suits_kernels(cos, sin) and q.device == cos.device)
+        and (is_typed and (is_whole or home["__name__"] == _home_of("Phi3")))
         and not cos.requires_grad
     ):
-        return llama.apply_rotary_pos_emb(q, k, cos, sin)
-    cos, sin = (table[:, :, None, : q.shape[-1] // 2] for table in (cos, sin))
+        return own(q, k, cos, sin)
+    tables = [table[:, :, None, : width // 2] for table in (cos, sin)]
     # The heads of a token stay side by side in memory.
-    return [library.rope(x.transpose(1, 2), cos, sin).transpose(1, 2) for x in (q, k)]
+    rotated = (
+        library.rope(x.transpose(1, 2), *tables, width=None if is_whole else width) for x in (q, k)
+    )
+    return [x.transpose(1, 2) for x in rotated]
 
 
 def _attend(
     module: Any, q: Any, k: Any, v: Any, mask: Any, dropout: Any, scaling: float, **kwargs: Any
 ) -> Any:
     """`sdpa_attention_forward`, on Kiln's kernel where causality is the only mask."""
-    sdpa = llama.ALL_ATTENTION_FUNCTIONS["sdpa"]
+    sdpa = transformers.modeling_utils.ALL_ATTENTION_FUNCTIONS["sdpa"]
     given = {name for name, value in kwargs.items() if value is not None}
     is_plain = (
         sdpa is sdpa_attention_forward
@@ -200,6 +283,17 @@ _ATTENTION_FUNCTIONS = transformers.AttentionInterface()
 _ATTENTION_FUNCTIONS["sdpa"] = _attend
 
 
+def _shifted(labels: Any, shift_labels: Any, ignore_index: int) -> Any:
+    """Each token's target, or None if transformers' own loss must run."""
+    given = labels if shift_labels is None else shift_labels
+    steps = (_LOSS, loss_utils.fixed_cross_entropy, functional.cross_entropy)
+    if given.dtype != torch.int64 or not _is_original(*steps):
+        return None
+    if shift_labels is None:
+        shift_labels = functional.pad(labels, (0, 1), value=ignore_index)[..., 1:]
+    return shift_labels.flatten()
+
+
 def _loss(
     logits: Any,
     labels: Any,
@@ -209,17 +303,46 @@ def _loss(
     shift_labels: Any = None,
     **kwargs: Any,
 ) -> Any:
-    given = labels if shift_labels is None else shift_labels
-    steps = (_LOSS, loss_utils.fixed_cross_entropy, functional.cross_entropy)
-    if not (_suits_kernels(logits) and given.dtype == torch.int64 and _is_original(*steps)):
+    target = _shifted(labels, shift_labels, ignore_index) if _suits_kernels(logits) else None
+    if target is None:
         return _LOSS(
             logits, labels, vocab_size, num_items_in_batch, ignore_index, shift_labels, **kwargs
         )
-    if shift_labels is None:
-        shift_labels = functional.pad(labels, (0, 1), value=ignore_index)[..., 1:]
-    target = shift_labels.flatten().to(logits.device)
+    target = target.to(logits.device)
     options = {"ignore_index": ignore_index, "reduce": num_items_in_batch is None, "upcast": True}
     loss = library.cross_entropy(logits.reshape(-1, vocab_size), target, **options)
     if num_items_in_batch is None:
         return loss
     return loss.sum() / torch.as_tensor(num_items_in_batch, device=loss.device)
+
+
+def _causal_lm(model: Any, own: Any, *args: Any, **kwargs: Any) -> Any:
+    """Finds a training step's loss from the hidden states."""
+    head, rest = model.lm_head, dict(kwargs)
+    labels, ignore_index = rest.pop("labels", None), kwargs.get("ignore_index", -100)
+    is_plain = (
+        (model.training and labels is not None and len(args) <= 1)
+        and ("logits_to_keep" not in rest and rest.get("return_dict") is not False)
+        and (model.config.return_dict and model.loss_function is _loss)
+        and (type(head) is torch.nn.Linear and head.bias is None)
+        and _is_plain_linear(head, head.weight)
+    )
+    target = _shifted(labels, rest.get("shift_labels"), ignore_index) if is_plain else None
+    if target is None:
+        return own(*args, **kwargs)
+    is_capped = type(model).__name__.startswith(("Gemma2", "Gemma3"))
+    outputs = model.model(*args, **rest)
+    loss = linear_cross_entropy(
+        outputs.last_hidden_state.flatten(0, -2).to(head.weight.device),
+        head.weight,
+        target.to(head.weight.device),
+        ignore_index=ignore_index,
+        divisor=rest.get("num_items_in_batch"),
+        softcap=model.config.final_logit_softcapping if is_capped else None,
+    )
+    kept = ("past_key_values", "hidden_states", "attentions")
+    return CausalLMOutputWithPast(loss=loss, **{name: getattr(outputs, name) for name in kept})
+
+
+_PARTS: dict[str, Any] = {"RMSNorm": _norm, "MLP": _mlp, "RotaryEmbedding": _tables}
+_PARTS |= {"Attention": _attention, "ForCausalLM": _causal_lm}

@@ -116,7 +116,10 @@ std::vector<Data> run_on(Device& device, const Trial& trial) {
         std::vector<std::string>());
   for (size_t i = 0; i < outputs.size(); ++i)
     outputs[i].values = tensors[trial.inputs.size() + i].read_and_check_surroundings();
-  return outputs;
+  if (!outputs.empty()) return outputs;
+  Data written = trial.inputs.at(0);
+  written.values = tensors[0].read_and_check_surroundings();
+  return {written};
 }
 
 std::string describe(const Trial& trial) {

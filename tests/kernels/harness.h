@@ -49,6 +49,7 @@ struct Trial {
 /// Runs a library kernel on the simulator, and on the GPU if it has that target. Every element must
 /// match the host's reference, and nothing around an output may change.
 void check(const Trial& trial);
+/// A kernel that has no outputs gives its first input, as it left it.
 /// The outputs on the simulator, for values that a test spells out.
 std::vector<Data> results(const Trial& trial);
 /// Gives `judge` the outputs on the simulator, and then on the GPU if it has that target.

@@ -37,7 +37,10 @@ inline void check_close(const Data& result, const std::vector<double>& expected,
   double squares = 0;
   for (const double value : expected) squares += std::isnan(value) ? 0 : value * value;
   const double typical = std::sqrt(squares / std::max<double>(1, std::ssize(expected)));
-  const double rounding = result.dtype == bf16 ? 0x1p-8 : result.dtype == f16 ? 0x1p-11 : 0x1p-23;
+  const double rounding = result.dtype == e4m3   ? 0x1p-4
+                          : result.dtype == bf16 ? 0x1p-8
+                          : result.dtype == f16  ? 0x1p-11
+                                                 : 0x1p-23;
   for (size_t i = 0; i < expected.size(); ++i) {
     const double got = result.values[i], wanted = expected[i];
     if (std::isnan(wanted)

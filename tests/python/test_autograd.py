@@ -93,6 +93,18 @@ RULES = [
     ("matmul", [(2, 5, 7), (7,)], None, torch.matmul),
     (
         "linear",
+        [(5, 7), (3, 7), (3,)],
+        lambda f, x, w, b: f(x, w, bias=b, gelu=True),
+        lambda x, w, b: F.gelu(F.linear(x, w, b), approximate="tanh"),
+    ),
+    (
+        "linear",
+        [(5, 7), (6, 7)],
+        lambda f, x, w: f(x, w, swiglu=True),
+        lambda x, w: F.silu(F.linear(x, w[::2])) * F.linear(x, w[1::2]),
+    ),
+    (
+        "linear",
         [(2, 5, 7), (3, 7), (3,), (2, 5, 3)],
         lambda f, x, w, b, r: f(x, w, bias=b, residual=r),
         lambda x, w, b, r: F.linear(x, w, b) + r,
@@ -133,9 +145,7 @@ def test_any_other_kernel_raises_when_a_gradient_is_asked(leaf, kernels):
     for result in [
         kernels.affine(x.detach(), bias=x),
         kernels.half_and_negated(x)[1],
-        library.gelu(x),
         library.top_k(x)[0],
-        library.linear(x, w, relu=True),
         library.rope(w.detach(), x[:150], x[150:]),
         buffer,
         changed,

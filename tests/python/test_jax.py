@@ -48,12 +48,35 @@ def test_what_jax_cannot_do_is_refused(kernels, x):
             call()
 
 
-def test_a_derivative_through_a_kernel_raises(kernels, x):
-    for derivative in (
-        lambda: jax.grad(lambda v: (kiln.library.softmax(v) * v).sum())(x),
-        lambda: jax.jvp(kernels.affine, (x,), (x,)),
-    ):
-        with pytest.raises(ValueError, match="cannot be differentiated"):
+def test_a_paired_kernel_has_a_gradient(x):
+    def theirs(v, w, labels):
+        h = v + 1
+        y = h * jax.lax.rsqrt(jnp.mean(h * h, -1, keepdims=True) + 0.5) * w
+        return -jnp.take_along_axis(jax.nn.log_softmax(y), labels[:, None], 1).mean()
+
+    def ours(v, w, labels):
+        y, _ = kiln.library.add_rms_norm(v, jnp.ones_like(v), w, eps=0.5)
+        return kiln.library.cross_entropy(y, labels)
+
+    arguments = (jnp.sin(x).reshape(6, 50), jnp.cos(x[:50]), jnp.arange(6) * 7)
+    expected = jax.grad(theirs, (0, 1))(*arguments)
+    for gradient in (jax.grad(ours, (0, 1)), jax.jit(jax.grad(ours, (0, 1)))):
+        for found, wanted in zip(gradient(*arguments), expected, strict=True):
+            np.testing.assert_allclose(found, wanted, rtol=1e-4, atol=1e-7)
+    np.testing.assert_allclose(jax.grad(ours, 1)(*arguments), expected[1], rtol=1e-4, atol=1e-7)
+
+
+def test_any_other_derivative_through_a_kernel_raises(kernels, x):
+    def first(v):
+        return jax.grad(lambda u: (kiln.library.softmax(u) * v).sum())(v).sum()
+
+    for derivative, cause in [
+        (lambda: jax.grad(lambda v: kernels.affine(v).sum())(x), "cannot be differentiated"),
+        (lambda: jax.jvp(kiln.library.softmax, (x,), (x,)), "forward-mode"),
+        (lambda: jax.grad(first)(x), "cannot be differentiated"),
+        (lambda: jax.grad(lambda v: kiln.library.rope(x, v, v).sum())(x[:150]), "for 'cos'"),
+    ]:
+        with pytest.raises((ValueError, TypeError, kiln.InputError), match=cause):
             derivative()
 
 

@@ -1,5 +1,8 @@
 import copy
+import inspect
 import io
+import os
+import pickle
 
 import pytest
 
@@ -61,7 +64,7 @@ def test_a_training_step_gives_the_same_loss_and_gradients(models, padded, launc
         labels = tokens.masked_fill(mask == 0, -100)
         losses.append(model(tokens, attention_mask=mask, labels=labels, use_cache=False).loss)
         losses[-1].backward()
-    assert launched == KERNELS - ({"attention"} if padded else set())
+    assert launched - {"matmul"} == KERNELS - ({"attention"} if padded else set())
     assert error(*losses) < 2e-3
     for ours, theirs in zip(*(model.parameters() for model in models), strict=True):
         assert error(ours.grad, theirs.grad) < 0.04
@@ -92,16 +95,17 @@ def test_decoding_with_a_cache_gives_the_same_logits(models):
 
 
 def test_another_model_is_refused():
-    with pytest.raises(kiln.InputError, match="not a Llama"):
+    with pytest.raises(kiln.InputError, match="not a model of Llama"):
         accelerate(torch.nn.Linear(1, 1))
 
 
-def tiny(device, **settings):
+def tiny(device, family="llama", **settings):
     """One layer in f32, where any change to the arithmetic stands out."""
     torch.manual_seed(0)
     sizes = {"hidden_size": 32, "intermediate_size": 24, "vocab_size": 40, "num_hidden_layers": 1}
     heads = {"num_attention_heads": 2, "num_key_value_heads": 1}
-    model = llama.LlamaForCausalLM(transformers.LlamaConfig(**sizes | heads | settings))
+    config = transformers.AutoConfig.for_model(family, **sizes | heads | settings)
+    model = transformers.AutoModelForCausalLM.from_config(config)
     for parameter in model.parameters():
         torch.nn.init.normal_(parameter, std=0.4)
     return model.to(device)
@@ -149,6 +153,70 @@ def test_settings_and_arguments_mean_what_they_did(device, settings, arguments):
     model = tiny(device, **settings)
     expected = results(model, device, **arguments)
     assert_same(results(accelerate(model), device, **arguments), expected)
+
+
+FAMILIES = {
+    "mistral": {"sliding_window": 16},
+    "qwen2": {},
+    "qwen3": {"head_dim": 16},
+    "gemma": {"head_dim": 16},
+    "gemma2": {"head_dim": 16, "final_logit_softcapping": 2.0, "attn_logit_softcapping": 1.0},
+    "gemma3_text": {"head_dim": 16},
+    "phi3": {"partial_rotary_factor": 0.5},
+    "olmo": {"clip_qkv": 3.0},
+    "olmo2": {},
+    "olmo3": {},
+}
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_family_trains_as_it_did(device, family, launched):
+    tokens = dict.fromkeys(["pad_token_id", "bos_token_id", "eos_token_id"])
+    model = tiny(device, family, **FAMILIES[family], **tokens).train()
+    loss, logits, *rest = results(model, device)
+    assert_same(results(accelerate(model), device), (loss, logits, *rest))
+    gated = "geglu" if family.startswith("gemma") else "swiglu"
+    unused = {"swiglu", *["rms_norm"] * (family == "olmo")}  # Its norm has no weight.
+    assert launched >= KERNELS - unused | {gated}
+    assert_same(results(accelerate(model, logits=False), device), (loss, None, *rest))
+
+
+def test_a_step_without_logits_means_what_it_did(device):
+    theirs = tiny(device, tie_word_embeddings=True).train()
+    ours = accelerate(copy.deepcopy(theirs), logits=False)
+    for arguments in [
+        {"num_items_in_batch": torch.tensor(5), "ignore_index": 7, "output_hidden_states": True},
+        {"shift_labels": tokens_on(device).flip(1)},
+    ]:
+        loss, _, *rest = results(theirs, device, **arguments)
+        assert_same(
+            results(pickle.loads(pickle.dumps(ours)), device, **arguments), (loss, None, *rest)
+        )
+    assert inspect.signature(ours.forward) == inspect.signature(theirs.forward)
+    for model in (ours, theirs):
+        model.lm_head.register_forward_hook(double_output)
+    assert_same(results(ours, device), results(theirs, device))
+
+
+@pytest.mark.skipif("LLAMA_CHECKPOINT" not in os.environ, reason="no LLAMA_CHECKPOINT")
+def test_real_weights_give_the_same_loss_and_gradients(device):
+    """In bf16, Kiln must be about as near to f32 as transformers is."""
+    folder = os.environ["LLAMA_CHECKPOINT"]
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)
+    theirs = theirs.to(device).train()
+    ours, exact = accelerate(copy.deepcopy(theirs), logits=False), copy.deepcopy(theirs).float()
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    text = "A kiln is an oven that fires clay."
+    tokens = tokenizer(text, return_tensors="pt").input_ids.to(device)
+    losses, gradients = [], []
+    for model in (ours, theirs, exact):
+        losses.append(model(tokens, labels=tokens, use_cache=False).loss)
+        losses[-1].backward()
+        gradients.append(torch.cat([weight.grad.flatten() for weight in model.parameters()]))
+    errors = [error(gradient, gradients[2]) for gradient in gradients[:2]]
+    print(f"Kiln, bf16, f32: losses {[loss.item() for loss in losses]}, gradients off by {errors}")
+    assert error(losses[0], losses[2]) < 0.02
+    assert errors[0] < 1.5 * errors[1]
 
 
 def doubled(function):
@@ -266,7 +334,7 @@ def test_a_copy_uses_its_own_weights(device, launched):
     for other in copies:
         launched.clear()
         assert_same(results(other, device), expected)
-        assert launched == KERNELS
+        assert launched - {"matmul"} == KERNELS
 
     # DataParallel makes such a replica of each module, and gives it that GPU's weights.
     replica = model.model.norm._replicate_for_data_parallel()

@@ -183,21 +183,25 @@ void sparse_matmul(Tensors in, Tensors out) {
                       [&](int64_t i, int64_t j, int64_t k) { return at(a, i, k) * at(b, k, j); }));
 }
 
-void swiglu_backward(Tensors in, Tensors out) {
-  std::vector<double> by_gate, by_up;
-  for (size_t i = 0; i < in[0].values.size(); ++i) {
-    const double grad = in[0].values[i], gate = in[1].values[i], open = sigmoid(gate);
-    by_gate.push_back(grad * in[2].values[i] * open * (1 + gate * (1 - open)));
-    by_up.push_back(grad * gate * open);
-  }
-  check_close(out[0], by_gate);
-  check_close(out[1], by_up);
+void add_matmul(Tensors in, Tensors out) {
+  std::vector<double> total =
+      sums_of(in[0].shape[0], in[0].shape[1], in[1].shape[1],
+              [&](int64_t i, int64_t j, int64_t k) { return at(in[1], i, k) * at(in[2], k, j); });
+  for (size_t i = 0; i < total.size(); ++i) total[i] += in[0].values[i];
+  check_close(out[0], total);
+}
+
+void rescale(Tensors in, Tensors out) {
+  std::vector<double> scaled = in[0].values;
+  for (double& value : scaled) value *= in[1].values[0];
+  check_close(out[0], scaled);
 }
 
 }  // namespace
 
 void check_on_host(const Trial& trial, const std::vector<Data>& outputs) {
   static const std::map<std::string, void (*)(Tensors, Tensors)> checks{
+      {"add_matmul", add_matmul},
       {"attention_backward", attention_backward},
       {"attention_decode", decode},
       {"compress_sparse", compress_sparse},
@@ -210,9 +214,10 @@ void check_on_host(const Trial& trial, const std::vector<Data>& outputs) {
       {"moe", moe},
       {"quantize_fp8", quantize_fp8},
       {"quantize_int4", quantize_int4},
+      {"rescale", rescale},
       {"scaled_matmul", scaled_matmul},
-      {"sparse_matmul", sparse_matmul},
-      {"swiglu_backward", swiglu_backward}};
+      {"sparse_matmul", sparse_matmul}};
+  if (check_fused(trial, outputs)) return;
   INFO("add a reference for " << trial.kernel << " to references.cpp if it has none");
   REQUIRE(checks.contains(trial.kernel));
   checks.at(trial.kernel)(trial.inputs, outputs);

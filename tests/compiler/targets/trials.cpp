@@ -18,8 +18,20 @@ std::vector<Trial> library_trials() {
   const Data pages{i32, {2, 2}, {3, 0, 1, 2}}, lengths{i32, {2}, {100, 37}};
   const std::vector<Data> attended = results({"attention", {q, k, v}, {{"lse", true}}});
   const std::vector<Data> sparse = results({"compress_sparse", {a}, {{"prune", true}}});
-  return {
+  const Data one = half({}), angles = normal(f32, {150, 32}), tables = normal(f32, {3, 150, 32});
+  const Data sequences = half({2, 3, 1500}), tokens = integers(i64, {2, 3}, 0, 1499);
+  std::vector<Trial> trials = {
       {"add", {rows, weight}},
+      {"add_matmul", {normal(f32, {150, 136}), a, b}},
+      {"group_norm_backward", {half(image.shape), image, half({16})}, {{"groups", 4}}},
+      {"linear_activation_gradient", {half({150, 68}), a, half({136, 200})}, {{"swiglu", true}}},
+      {"mrope", {q, tables, tables}, {{"temporal", 8}, {"height", 12}}},
+      {"mrope_backward", {q, tables, tables}, {{"temporal", 8}, {"height", 12}}},
+      {"rescale", {rows, one}},
+      {"rope_backward", {q, angles, angles}},
+      {"rope_fp8", {q, angles, angles, {f32, {}, {0x1p-7}}}},
+      {"sparsemax", {rows}},
+      {"sparsemax_backward", {others, results({"sparsemax", {rows}})[0]}},
       {"argmax", {rows}},
       {"attention", {q, k, v}, {{"causal", true}}},
       {"attention_backward", {half(q.shape), q, k, v, attended[0], attended[1]}},
@@ -32,12 +44,9 @@ std::vector<Trial> library_trials() {
       {"conv", {image, half({24, 16, 3, 3})}},
       {"conv_transpose", {image, half({16, 24, 3, 3})}},
       {"copy", {rows.stored(Storage::transposed)}},
-      {"cross_entropy", {rows, labels}},
-      {"cross_entropy_backward", {half({}), rows, labels}},
       {"cumsum", {rows}},
       {"dropout", {rows}, {{"seed", 1}}},
       {"embedding", {integers(i64, {9}, 0, 4), rows}},
-      {"gelu", {rows}},
       {"gemv", {rows, weight}},
       {"group_norm", {image, half({16}), half({16})}, {{"groups", 4}}},
       {"grouped_matmul", {a, half({2, 200, 72}), {i32, {2}, {20, 150}}}},
@@ -59,8 +68,6 @@ std::vector<Trial> library_trials() {
         integers(i32, {20, 2}, 0, 2), half({20, 2})}},
       {"quantize_fp8", {a}},
       {"quantize_int4", {a}},
-      {"rms_norm", {rows, weight}},
-      {"rms_norm_backward", {others, rows, weight}},
       {"rope", {q, normal(f32, {150, 32}), normal(f32, {150, 32})}},
       {"scaled_matmul",
        {normal(e4m3, {70, 160}), normal(e4m3, {160, 90}).stored(Storage::transposed),
@@ -69,11 +76,34 @@ std::vector<Trial> library_trials() {
       {"softmax_backward", {others, rows}},
       {"sparse_matmul", {sparse[0], sparse[1], b}},
       {"sum", {rows}},
-      {"swiglu", {rows, others}},
-      {"swiglu_backward", {half(rows.shape), rows, others}},
       {"top_k", {rows}, {{"k", 3}}},
       {"transpose", {a}},
   };
+  // These backward kernels take a gradient, and then their forward kernels' arguments.
+  const std::pair<Trial, Data> fused[] = {
+      {{"add_rms_norm", {rows, others, weight}}, others},
+      {{"cross_entropy", {rows, labels}}, one},
+      {{"dyt", {rows, one, weight}}, others},
+      {{"gated_rms_norm", {rows, others, weight}}, others},
+      {{"geglu", {rows, others}}, others},
+      {{"gelu", {rows}}, others},
+      {{"grpo_loss", {sequences, tokens, half({2})}, {{"beta", 0}}}, half({2, 3})},
+      {{"jsd", {rows, others}}, one},
+      {{"kl_div", {rows, others}}, one},
+      {{"modulated_rms_norm", {sequences, half({2, 1, 1500})}}, half(sequences.shape)},
+      {{"poly_norm", {rows, half({3}), one}}, others},
+      {{"relu", {rows}}, others},
+      {{"rms_norm", {rows, weight}}, others},
+      {{"squared_relu", {rows}}, others},
+      {{"swiglu", {rows, others}}, others},
+      {{"tvd", {rows, others}}, one}};
+  for (auto [trial, grad] : fused) {
+    trials.push_back(trial);
+    trial.kernel += "_backward";
+    trial.inputs.insert(trial.inputs.begin(), grad);
+    trials.push_back(trial);
+  }
+  return trials;
 }
 
 }  // namespace kiln::test

@@ -31,6 +31,14 @@ inline const Survivors listed_survivors[] = {
 
     // Successive tiles of the result are different elements.
     {{"conv for sm_90a", "conv_transpose for sm_90a"}, "bar.sync", 1},
+    // Two outputs may each be an input, so they count as one tensor, but they are never the same.
+    {{"add_rms_norm for sm_90a"}, "bar.sync", 1},
+    // Each block has one row in this call, so no scratch is used again.
+    {{"dyt_backward for sm_90a", "modulated_rms_norm_backward for sm_90a"}, "bar.sync", 1},
+    // Both of those; and the barrier between the outputs also comes before the sums are read.
+    {{"add_rms_norm_backward for sm_90a", "gated_rms_norm_backward for sm_90a"}, "bar.sync", 3},
+    // The ring does not wrap round in this call, so nobody waits for the release.
+    {{"linear_activation_gradient for sm_90a"}, "bar.warp.sync", 1},
     // Each thread copies the next tile over the very bytes that it has just read itself.
     {{"matmul for sm_80"}, "bar.sync", 1},
     // Since its last barrier the role has read only its own scratch, which the arrival is not

@@ -505,6 +505,16 @@ void Problem::set_numbers(std::span<const Parameter> parameters, std::span<const
 
 Reference reference_for(const std::string& kernel, const Problem& problem) {
   const auto given = [&](std::string_view name) { return problem.numbers.contains(name); };
+  // These settings are held to PyTorch, in tests/python.
+  const auto is_other = [](const auto& number) {
+    const auto& [name, value] = number;
+    if (name.starts_with("want_")) return value == 0;
+    return name == "width" ||
+           (value != 0 && (name == "offset" || name == "label_smoothing" || name == "z_loss"));
+  };
+  if (std::ranges::any_of(problem.numbers, is_other) ||
+      (kernel.starts_with("cross_entropy") && given("softcap")))
+    return {};
   for (const Entry& entry : entries)
     if (entry.kernel == kernel && entry.tensors == problem.tensors.size() &&
         std::ranges::all_of(entry.numbers, given))

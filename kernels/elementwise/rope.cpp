@@ -1,0 +1,135 @@
+// Rotary position embeddings.
+
+#include "kernels/common.h"
+#include "kernels/families.h"
+#include "kernels/map.h"
+
+namespace kiln::kernels {
+namespace {
+
+/// The first `width` elements of a last axis, as pairs: element i with i + width / 2, or with its
+/// neighbour.
+class Rotation {
+ public:
+  Rotation(const Tensor& x, const Tensor& cos, const Tensor& sin, bool interleaved,
+           std::optional<int64_t> width)
+      : interleaved_(interleaved), width_(width) {
+    require_float(x);
+    require(x.rank() > 0, "x needs an axis to rotate");
+    const Value rotated = width ? Value(*width) : x.dim(-1);
+    require(rotated % 2 == 0, width ? "width must be even" : "x's last extent must be even");
+    require(rotated >= 0 && rotated <= x.dim(-1), "width must be from 0 to x's last extent");
+    half_ = choose(rotated % 16 == 0) ? assume_multiple(rotated / 2, 8) : rotated / 2;
+    for (const Tensor& table : {cos, sin})
+      require_shape(halves(x)[0], broadcast_shapes(halves(x)[0].shape(), table.shape()),
+                    "cos and sin must broadcast to x's shape with its last extent halved");
+  }
+
+  std::vector<Tensor> halves(const Tensor& tensor) const {
+    const Tensor pairs = width_ ? tensor.slice(-1, 0, *width_) : tensor;
+    const Tensor split = pairs.unflatten(-1, interleaved_ ? Values{half_, 2} : Values{2, half_});
+    return {split.select(interleaved_ ? -1 : -2, 0), split.select(interleaved_ ? -1 : -2, 1)};
+  }
+
+  /// Launches `to = finish(from)` on the elements that are not rotated.
+  void pass_rest(const Tensor& from, const Tensor& to, const std::vector<Tensor>& others,
+                 const TileFunction& finish) const {
+    if (!width_) return;
+    const Value rest = from.dim(-1) - *width_;
+    std::vector<Tensor> inputs{from.slice(-1, *width_, rest)};
+    inputs.insert(inputs.end(), others.begin(), others.end());
+    map_elements(inputs, {to.slice(-1, *width_, rest)}, finish);
+  }
+
+ private:
+  bool interleaved_;
+  std::optional<int64_t> width_;
+  Value half_;
+};
+
+std::array<Value, 2> rotated(Value a, Value b, Value cos, Value sin) {
+  return {a * cos - b * sin, b * cos + a * sin};
+}
+
+Values unchanged(const Values& v) { return v; }
+
+Tensor rope(Tensor x, Tensor cos, Tensor sin, bool interleaved, std::optional<int64_t> width) {
+  const Rotation rotation(x, cos, sin, interleaved, width);
+  Tensor y = output(x.shape(), x.dtype(), {.in_place = true});
+  const std::vector<Tensor> pair = rotation.halves(x);
+  row_map({pair[0], pair[1], cos, sin}, rotated).forward(rotation.halves(y));
+  rotation.pass_rest(x, y, {}, unchanged);
+  return y;
+}
+
+/// The rotation is linear, so `grad` can stand in for x, which then need not be kept.
+void rope_backward(Tensor grad, Tensor cos, Tensor sin, bool interleaved,
+                   std::optional<int64_t> width) {
+  const Rotation rotation(grad, cos, sin, interleaved, width);
+  const Tensor dx = output(grad.shape(), grad.dtype(), {.in_place = true});
+  const std::vector<Tensor> pair = rotation.halves(grad), to = rotation.halves(dx);
+  row_map({pair[0], pair[1], cos, sin}, rotated).backward(pair, {to[0], to[1], {}, {}});
+  rotation.pass_rest(grad, dx, {}, unchanged);
+}
+
+/// The result over `scale`, in fp8, with no rounding in between.
+Tensor rope_fp8(Tensor x, Tensor cos, Tensor sin, Tensor scale, bool interleaved,
+                std::optional<int64_t> width, DType to) {
+  const Rotation rotation(x, cos, sin, interleaved, width);
+  require(to == e4m3 || to == e5m2, "to must be e4m3 or e5m2");
+  require_shape(scale, {}, "scale must have no axes");
+  Tensor y = output(x.shape(), to);
+  const auto quantized = [=](const Value& v, const Value& step) {
+    return cast(widen(v) * (1 / widen(step)), to, saturate);
+  };
+  const auto function = [=](Value a, Value b, Value c, Value s, Value step) {
+    const auto [first, second] = rotated(a, b, c, s);
+    return std::array{quantized(first, step), quantized(second, step)};
+  };
+  const std::vector<Tensor> pair = rotation.halves(x);
+  row_map({pair[0], pair[1], cos, sin, scale}, function).forward(rotation.halves(y));
+  rotation.pass_rest(x, y, {scale}, [&](const Values& v) { return Values{quantized(v[0], v[1])}; });
+  return y;
+}
+
+/// One table from three, for time, height and width, each of which gives a section of the columns.
+/// It is small beside x, whose heads share it.
+Tensor merged(const Tensor& tables, int temporal, int height) {
+  require_float(tables);
+  require(tables.rank() > 1 && tables.dim(0) == 3, "cos and sin must each stack three tables");
+  require(temporal >= 0 && height >= 0 && int64_t{temporal} + height <= tables.dim(-1),
+          "the sections must fit in a table's last extent");
+  const Tensor table = workspace(tables[0].shape(), tables.dtype());
+  const auto function = [=](Value t, Value h, Value w) {
+    const Value column = iota(t.shape(), -1);
+    return where(column < temporal, t, where(column < temporal + height, h, w));
+  };
+  row_map({tables[0], tables[1], tables[2]}, function).forward({table});
+  return table;
+}
+
+Tensor mrope(Tensor x, Tensor cos, Tensor sin, int temporal, int height) {
+  const Tensor one_cos = merged(cos, temporal, height);
+  return rope(x, one_cos, merged(sin, temporal, height), false, {});
+}
+
+void mrope_backward(Tensor grad, Tensor cos, Tensor sin, int temporal, int height) {
+  const Tensor one_cos = merged(cos, temporal, height);
+  rope_backward(grad, one_cos, merged(sin, temporal, height), false, {});
+}
+
+}  // namespace
+
+void add_rope_kernels(std::vector<Kernel>& library) {
+  const ParameterName interleaved{"interleaved", false};
+  library.push_back(define("rope", rope, {"x", "cos", "sin", interleaved, "width"}));
+  library.push_back(define_backward(library.back(), rope_backward,
+                                    {"grad", "cos", "sin", interleaved, "width"}, {"x"}));
+  library.push_back(define("mrope", mrope, {"x", "cos", "sin", "temporal", "height"}));
+  library.push_back(define_backward(library.back(), mrope_backward,
+                                    {"grad", "cos", "sin", "temporal", "height"}, {"x"}));
+  library.push_back(define("rope_fp8", rope_fp8,
+                           {"x", "cos", "sin", "scale", interleaved, "width", {"to", e4m3}}));
+}
+
+}  // namespace kiln::kernels
