@@ -1,10 +1,11 @@
 """Times `transformers` on a Llama with random weights, beside examples/llama and kiln.transformers.
 
-python3 tools/peers/language_model.py decode|prefill|train FOLDER_OF_CONFIG_JSON
+python3 tools/peers/language_model.py decode|prefill|train|liger FOLDER_OF_CONFIG_JSON
 """
 
 import argparse
 import copy
+import importlib
 import re
 import statistics
 import subprocess
@@ -126,8 +127,38 @@ def train(folder: str, length: int) -> None:
         print(f"{name}: the largest relative error of a gradient, against f32, is {worst:.4f}")
 
 
+def liger(folder: str, length: int) -> None:
+    """A step on four sequences, beside Liger's. Neither holds the logits."""
+    from kiln.transformers import accelerate
+
+    theirs = make_model(folder).train()
+    ours = accelerate(copy.deepcopy(theirs), logits=False)
+    tokens = random_tokens(theirs, 4 * length).view(4, length)
+    # Liger replaces this for all models, and Kiln's would then use it too.
+    llama = transformers.models.llama.modeling_llama
+    rotations = {ours: llama.apply_rotary_pos_emb}
+    importlib.import_module("liger_kernel.transformers").apply_liger_kernel_to_llama(model=theirs)
+    rotations[theirs] = llama.apply_rotary_pos_emb
+
+    def step(model: Any) -> Any:
+        llama.apply_rotary_pos_emb = rotations[model]
+        loss = model(tokens, labels=tokens, use_cache=False).loss
+        loss.backward()
+        model.zero_grad()
+        return loss.detach()
+
+    times = milliseconds(lambda: step(ours), lambda: step(theirs))
+    for name, model, taken in zip(("Kiln", "Liger"), (ours, theirs), times, strict=True):
+        before = torch.cuda.memory_allocated()
+        torch.cuda.reset_peak_memory_stats()
+        loss = step(model)
+        peak = (torch.cuda.max_memory_allocated() - before) / 1e9
+        print(f"{name}: {taken:.1f} ms, {peak:.2f} GB beyond the weights, loss {loss:.4f}")
+    print(f"{times[1] / times[0]:.3f}x on {torch.cuda.get_device_name()}")
+
+
 if __name__ == "__main__":
-    modes = {mode.__name__: mode for mode in (decode, prefill, train)}
+    modes = {mode.__name__: mode for mode in (decode, prefill, train, liger)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("mode", choices=modes)
     parser.add_argument("folder")

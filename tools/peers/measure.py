@@ -16,6 +16,7 @@ from peers.pytorch import Run
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 PEERS = ["eager", "torch.compile", "triton"]
 BATCH_SECONDS = 3e-3
+host_cycles = 200_000  # More than Python takes to enqueue a run.
 
 
 def device_name() -> str:
@@ -70,16 +71,17 @@ def time_round(batches: list[list[Run]]) -> list[float]:
             marks.append(time.perf_counter())
         spans = [end - start for start, end in itertools.pairwise(marks)]
     else:
-        events = [torch.cuda.Event(enable_timing=True) for _ in range(len(batches) + 1)]
-        # The GPU spins while Python enqueues, so that the events do not time launch overhead.
-        torch.cuda._sleep(200_000 * sum(map(len, batches)))
-        events[0].record()
-        for batch, event in zip(batches, events[1:], strict=True):
+        pairs = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in batches]
+        for batch, (start, end) in zip(batches, pairs, strict=True):
+            # The GPU spins while Python enqueues, so that the events do not time launch overhead.
+            # A peer may wait for the GPU, so each batch has a spin of its own.
+            torch.cuda._sleep(host_cycles * len(batch))
+            start.record()
             for run in batch:
                 run()
-            event.record()
-        events[-1].synchronize()
-        spans = [start.elapsed_time(end) / 1e3 for start, end in itertools.pairwise(events)]
+            end.record()
+        torch.cuda.synchronize()
+        spans = [start.elapsed_time(end) / 1e3 for start, end in pairs]
     return [span / len(batch) for span, batch in zip(spans, batches, strict=True)]
 
 

@@ -125,6 +125,7 @@ def format_row(row: dict[str, Any]) -> str:
     if "error" in row:
         return f"{row['case']:<48} FAILED: {row['error']}"
     rate = f"{row['flops'] / row['seconds'] / 1e12:5.0f} TFLOP/s"
+    rate = rate if row["flops"] else f"{row['seconds'] * 1e6:7.0f} us"
     rate += f" {row['bytes'] / row['seconds'] / 1e9:5.0f} GB/s" if row["bytes"] else ""
     ratios = "".join(f"  {t / row['seconds']:.3f}x {who}" for who, t in row["peers"].items())
     notes = "".join(f"\n  {who}: {note}" for who, note in row["notes"].items())
