@@ -50,8 +50,9 @@ class KILN_API RowMap {
   RowMap(std::vector<RowInput> inputs, TileFunction function, RowMapOptions options = {},
          Location where = Location::current());
 
-  /// Launches, and gives the outputs, which it declares.
-  std::vector<Tensor> forward() const;
+  /// Launches, and gives the outputs, which it declares. `in_place` is for those that are rows, and
+  /// is right only if no input is a view that moves elements.
+  std::vector<Tensor> forward(bool in_place = false) const;
   /// Launches, into tensors of the caller's.
   void forward(const std::vector<Tensor>& outputs) const;
   /// Launches what gives the inputs' `gradients` from the outputs' `grads`, where undefined tensors

@@ -48,6 +48,23 @@ std::vector<int> views_of(const RowMap& map, int argument) {
   return views;
 }
 
+/// Whether all inputs of rows are whole arguments, so that each block reads just what it
+/// overwrites.
+bool may_work_in_place(const RowMap& map, const Tensors& given) {
+  return std::ranges::all_of(map.inputs(), [&](const RowInput& input) {
+    const auto is_input = [&](const Tensor& t) {
+      return t.defined() && &t.state() == &input.tensor.state();
+    };
+    return !input.tensor.defined() || input.is_per_row || std::ranges::any_of(given, is_input);
+  });
+}
+
+void trace_forward(const Definition& d) {
+  const Tensors given = d.tensors(0);
+  const RowMap map = d.mapper(given, 0);
+  map.forward(may_work_in_place(map, given));
+}
+
 /// The parameters are `grad`, the forward kernel's, and then `grad1`, `out1`, `grad2`, ...
 void trace_backward(const Definition& d) {
   const Location where = d.names[0].where;
@@ -77,7 +94,7 @@ void trace_backward(const Definition& d) {
       output({0, output_of[equal[views[0]]]}, boolean);
       continue;
     }
-    const bool in_place = is_whole && map.has_all_rows(views[0]);
+    const bool in_place = is_whole && map.has_all_rows(views[0]) && may_work_in_place(map, given);
     const Tensor gradient = output_gradient(d.gradients[number], given[index], {in_place}, where);
     if (!gradient.defined()) continue;
     Value covered = 0;
@@ -106,8 +123,7 @@ std::array<Kernel, 2> make_fused(const std::string& name, const std::vector<Para
       if (parameters[i].kind == Parameter::Kind::tensor) gradients.push_back(names[i].name);
   const auto d = std::make_shared<const Definition>(
       Definition{parameters, names, gradients, static_cast<int>(results), mapper});
-  const Kernel forward =
-      make_kernel(name, parameters, names, [d] { d->mapper(d->tensors(0), 0).forward(); });
+  const Kernel forward = make_kernel(name, parameters, names, [d] { trace_forward(*d); });
 
   const Location where = names.empty() ? Location::current() : names[0].where;
   std::vector<Parameter> all{ParameterOf<Tensor>::describe()};

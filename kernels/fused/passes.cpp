@@ -371,6 +371,11 @@ int elements_per_thread(const RowJob& job, const RowsOptions& options, const Ten
   int operations = 0;
   for (int node = 0; node < std::ssize(needed); ++node)
     operations += needed[node] && job.graph.nodes[node].varies && job.graph.nodes[node].apply;
+  // A thread holds its part of every input at once.
+  const auto is_read = [&](const auto& input) {
+    return needed[input.first] && input.second.form == Form::rows;
+  };
+  if (std::ranges::count_if(job.inputs, is_read) > 4) return size_of(lead.dtype()) == 8 ? 4 : 8;
   // A long function keeps many chunks for its last pass, and column sums leave little room.
   const size_t sums = options.column_sums.size();
   if (operations > (sums == 0 ? 48 : 12) || sums > 2) return size_of(lead.dtype()) == 8 ? 4 : 16;

@@ -234,7 +234,7 @@ bool RowMap::has_all_rows(int input) const {
   return s.described.at(input).varies && has_shape(s.inputs[input].tensor, s.shape);
 }
 
-std::vector<Tensor> RowMap::forward() const {
+std::vector<Tensor> RowMap::forward(bool in_place) const {
   const State& s = *state_;
   std::vector<Tensor> outputs;
   for (const RowGraph::Result& result : s.trace().results) {
@@ -243,7 +243,7 @@ std::vector<Tensor> RowMap::forward() const {
     const DType type = outputs.size() < s.options.types.size() ? s.options.types[outputs.size()]
                        : narrows                               ? s.first_type
                                                                : result.type;
-    outputs.push_back(output(s.shape_of(result), type, {.in_place = result.is_row}, s.where));
+    outputs.push_back(output(s.shape_of(result), type, {in_place && result.is_row}, s.where));
   }
   forward(outputs);
   return outputs;

@@ -110,7 +110,7 @@ RowMap layer_norm_map(const Tensor& x, const Tensor& weight, const Tensor& bias,
 }
 
 void layer_norm(Tensor x, Tensor weight, Tensor bias, Scalar<f64> eps) {
-  layer_norm_map(x, weight, bias, eps).forward();
+  layer_norm_map(x, weight, bias, eps).forward(/*in_place=*/true);
 }
 
 /// No gradient depends on the bias, so the weight stands in for it.

@@ -11,14 +11,14 @@ void softmax(Tensor x, int axis) {
     const Normalizer row = normalizer(v, math);
     return exp(v - row.top, math) * (1 / row.total);
   };
-  row_map({x}, function, {.axis = axis, .types = {x.dtype()}}).forward();
+  row_map({x}, function, {.axis = axis, .types = {x.dtype()}}).forward(/*in_place=*/true);
 }
 
 void from_result(const Tensor& grad, const Tensor& y, int axis, Value (*function)(Value, Value)) {
   require_float(grad);
   require_float(y);
   require_shape(grad, y.shape(), "grad and y must have one shape");
-  row_map({y, grad}, function, {.axis = axis, .types = {y.dtype()}}).forward();
+  row_map({y, grad}, function, {.axis = axis, .types = {y.dtype()}}).forward(/*in_place=*/true);
 }
 
 void softmax_backward(Tensor grad, Tensor y, int axis) {

@@ -41,6 +41,10 @@ auto half_of(Tensor x) {
   return row_map({x.slice(0, 0, x.dim(0) / 2)}, [](Value v) { return v; });
 }
 
+auto transposed(Tensor x) {
+  return row_map({x.transpose()}, [](Value v) { return v * v; });
+}
+
 auto peeking(Tensor x) {
   return row_map({x}, [=](Value v) { return v * load(x[0]); });
 }
@@ -58,6 +62,7 @@ const Kernel kernels[] = {
     define_fused("by_extent", [](Value x) { return x / x.dim(0); }, {"x"}),
     define_fused("running", [](Value x) { return cumsum(x, 0); }, {"x"}),
     define_fused("half_of", half_of, {"x"}),
+    define_fused("transposed", transposed, {"x"}),
     define_fused("peeking", peeking, {"x"}),
 };
 

@@ -237,6 +237,26 @@ def test_what_does_not_count_gives_no_nan(device):
     assert not gradient.any()
 
 
+@pytest.mark.parametrize("streams", [3, 4])
+def test_hyper_connections(device, streams):
+    def sinkhorn(logits):
+        matrix = logits.softmax(-1) + 1e-6
+        for axis in [-2, -1, -2, -1, -2]:
+            matrix = matrix / (matrix.sum(axis, True) + 1e-6)
+        return matrix
+
+    def theirs(x, pre, post, logits):
+        layer = (pre[..., None] * x).sum(-2).tanh()
+        return sinkhorn(logits) @ x + post[..., None] * layer[..., None, :]
+
+    def ours(x, pre, post, logits):
+        layer = library.mhc_pre(x, pre).tanh()
+        return library.mhc_post_res(x, layer, post, library.sinkhorn(logits, iterations=3))
+
+    shapes = [(streams, 203), (streams,), (streams,), (streams, streams)]
+    assert_agree(ours, theirs, [torch.randn(2, 9, *shape) for shape in shapes])
+
+
 def rotated(x, cos, sin):
     a, b, rest = x.split([cos.shape[-1], cos.shape[-1], x.shape[-1] - 2 * cos.shape[-1]], -1)
     return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], -1)

@@ -102,6 +102,16 @@ def test_functions_compose_into_one_kernel(own, inputs):
     assert ptx.count(".entry") == 1
 
 
+def test_a_view_has_a_gradient_and_cannot_be_overwritten(own, inputs):
+    square = inputs[0].detach()[:, :5].clone().requires_grad_()
+    weights = inputs[1].detach()[:, :5]
+    assert_same_gradients(
+        lambda x: (own.transposed(x) * weights).sum(), lambda x: (x.T**2 * weights).sum(), [square]
+    )
+    with torch.no_grad(), pytest.raises(kiln.InputError, match="overlaps"):
+        own.transposed(square, out=square)
+
+
 def test_a_hand_written_pair_trains_and_is_checked(own, inputs):
     for kernel in (own.square, own.square.configured(), custom_op(own.square)):
         assert_same_gradients(lambda w, f=kernel: f(w).sum(), lambda w: 3 * w @ w, inputs[2:])

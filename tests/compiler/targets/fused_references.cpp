@@ -137,6 +137,38 @@ std::vector<Numbers> rope(Tensors in) {
   })};
 }
 
+std::vector<Numbers> sinkhorn(Tensors in) {
+  const size_t n = width(in[0]);
+  Numbers m = tabulate(in[0].values.size(), [&](size_t i) { return std::exp(in[0].values[i]); });
+  for (int step = 0; step < 40; ++step) {
+    const auto line = [&](size_t i) { return step % 2 == 0 ? i / n : i / (n * n) * n + i % n; };
+    Numbers totals(m.size() / n, step == 0 ? 0 : 1e-6);
+    for (size_t i = 0; i < m.size(); ++i) totals[line(i)] += m[i];
+    for (size_t i = 0; i < m.size(); ++i) m[i] = m[i] / totals[line(i)] + (step == 0 ? 1e-6 : 0);
+  }
+  return {m};
+}
+
+/// Each run of `weights` gives a row, from the streams of its token.
+Numbers mixed(const Data& x, const Data& weights) {
+  const size_t n = x.shape[1], length = width(x), rows = weights.values.size() / n;
+  return tabulate(rows * length, [&](size_t i) {
+    const size_t row = i / length, token = row / (rows / x.shape[0]);
+    double total = 0;
+    for (size_t k = 0; k < n; ++k)
+      total += weights.values[row * n + k] * x.values[(token * n + k) * length + i % length];
+    return total;
+  });
+}
+
+std::vector<Numbers> mhc_post_res(Tensors in) {
+  Numbers y = mixed(in[0], in[3]);
+  const size_t n = in[0].shape[1], length = width(in[0]);
+  for (size_t i = 0; i < y.size(); ++i)
+    y[i] += in[2].values[i / length] * in[1].values[i / length / n * length + i % length];
+  return {y};
+}
+
 const std::map<std::string, Forward>& definitions() {
   static const std::map<std::string, Forward> all{
       {"add_rms_norm", add_rms_norm},
@@ -166,6 +198,8 @@ const std::map<std::string, Forward>& definitions() {
        })},
       {"kl_div",
        mean_row_sum([](double x, double p) { return p * (std::log(std::max(p, 1e-10)) - x); })},
+      {"mhc_post_res", mhc_post_res},
+      {"mhc_pre", [](Tensors in) { return std::vector<Numbers>{mixed(in[0], in[1])}; }},
       {"modulated_rms_norm",
        [](Tensors in) {
          const size_t length = width(in[0]), run = length * in[0].shape[1];
@@ -178,6 +212,7 @@ const std::map<std::string, Forward>& definitions() {
       {"relu", by_element([](double x, double) { return std::max(x, 0.0); })},
       {"rope", rope},
       {"rope_fp8", rope},
+      {"sinkhorn", sinkhorn},
       {"sparsemax", sparsemax},
       {"squared_relu", by_element([](double x, double) { return x > 0 ? x * x : 0; })},
       {"swiglu", by_element([](double g, double u) { return silu(g) * u; })},

@@ -20,6 +20,7 @@ std::vector<Trial> library_trials() {
   const std::vector<Data> sparse = results({"compress_sparse", {a}, {{"prune", true}}});
   const Data one = half({}), angles = normal(f32, {150, 32}), tables = normal(f32, {3, 150, 32});
   const Data sequences = half({2, 3, 1500}), tokens = integers(i64, {2, 3}, 0, 1499);
+  const Data streams = half({2, 4, 512});
   std::vector<Trial> trials = {
       {"add", {rows, weight}},
       {"add_matmul", {normal(f32, {150, 136}), a, b}},
@@ -90,10 +91,14 @@ std::vector<Trial> library_trials() {
       {{"grpo_loss", {sequences, tokens, half({2})}, {{"beta", 0}}}, half({2, 3})},
       {{"jsd", {rows, others}}, one},
       {{"kl_div", {rows, others}}, one},
+      {{"mhc_post_res", {streams, half({2, 512}), half({2, 4}), half({2, 4, 4})}},
+       half(streams.shape)},
+      {{"mhc_pre", {streams, half({2, 4})}}, half({2, 512})},
       {{"modulated_rms_norm", {sequences, half({2, 1, 1500})}}, half(sequences.shape)},
       {{"poly_norm", {rows, half({3}), one}}, others},
       {{"relu", {rows}}, others},
       {{"rms_norm", {rows, weight}}, others},
+      {{"sinkhorn", {normal(f32, {11, 4, 4})}}, normal(f32, {11, 4, 4})},
       {{"squared_relu", {rows}}, others},
       {{"swiglu", {rows, others}}, others},
       {{"tvd", {rows, others}}, one}};
