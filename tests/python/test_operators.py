@@ -325,3 +325,13 @@ def test_a_linear_layers_jsd_goes_through_in_chunks(device):
         return linear_jsd(h, w, *teacher, target, beta=0.3, temperature=2, chunk_bytes=1)
 
     assert_agree(ours, theirs, [torch.randn(140, 8), torch.randn(51, 8)])
+
+
+@pytest.mark.parametrize(
+    ("m", "n", "k"), [(700, 520, 130), (390, 72, 2100)], ids=["tiles", "split"]
+)
+def test_a_product_is_added_once_to_each_element(device, m, n, k):
+    total, a, b = (torch.randint(-2, 3, shape).bfloat16() for shape in [(m, n), (k, m), (k, n)])
+    expected = total.float() + (a.T.float() @ b.float()).bfloat16().float()
+    library.add_matmul(total, a.T, b)
+    torch.testing.assert_close(total.float(), expected, rtol=2**-7, atol=0)
