@@ -155,7 +155,7 @@ void ScaledSum::add(const Tensor& a, const Tensor& a_scales, const Tensor& b,
   const int64_t bytes = tile_shape(a, "add").back(), steps = bytes / step_bytes;
   for (const auto& [operand, scales, rows] :
        {std::tie(a, a_scales, shape_[0]), std::tie(b, b_scales, shape_[1])})
-    if (operand.state().is_global() || operand.dtype() != u8 || scales.dtype() != u8 ||
+    if (!operand.state().is_shared() || operand.dtype() != u8 || scales.dtype() != u8 ||
         bytes % 128 != 0 || tile_shape(operand, "add") != Shape{rows, bytes} ||
         tile_shape(scales, "add") != Shape{rows, steps * scales_in_step(format_)})
       reject(

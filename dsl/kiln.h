@@ -16,6 +16,7 @@
 #include "core/random.h"
 #include "core/reduce.h"
 #include "core/shape.h"
+#include "core/tensor_layouts.h"
 #include "core/tunable.h"
 #include "gradient.h"
 #include "int4.h"

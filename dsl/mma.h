@@ -18,7 +18,7 @@ struct MmaOperand {
   Location where;
 };
 
-struct TiledMma;
+class TiledMma;
 
 /// `accumulator + a b`, for a[M,K] and b[K,N] of one type, with one leading batch axis or none.
 /// The accumulator is f32, or f64 or i32 for those inputs. f32 inputs keep all their bits; cast
@@ -43,6 +43,8 @@ KILN_API Value mma_async(const MmaOperand& a, const MmaOperand& b, const Operand
 
 /// Waits for a pending product or copy, and for all older ones of its kind.
 KILN_API Value wait(const Operand& pending);
+/// Likewise for the accumulator of an asynchronous `gemm`.
+KILN_API void wait(const Tensor& accumulator, Location where = Location::current());
 /// Runs `body`, which may only work on scalars, at the first point where `pending` is known to be
 /// done: after the next `wait` for it, or in a loop that carries it, one iteration later.
 KILN_API void after(const Operand& pending, const std::function<void()>& body);

@@ -43,17 +43,21 @@ Tensor Patches::tile(const Values& offsets, int64_t channels, const Operand& fir
     origin.push_back(clamp(as_index(offset, "an offset"), 0, slide.span - 1));
   origin.push_back(first_channel);
 
-  TensorState view = x_.window({channels}, origin).state();
-  const auto own = llvm::MutableArrayRef(view.fixed).take_back(indices_.size());
-  for (auto [dimension, index] : llvm::zip(own, indices_)) dimension.index = index;
-  const bool whole = llvm::all_of(llvm::ArrayRef(x_.state().axes).drop_back(),
-                                  [](const Dimension& d) { return d.is_whole() && !d.space; });
+  TensorState view = x_.state();
+  const auto own =
+      llvm::map_to_vector(llvm::seq(x_.rank() - 1), [&](int mode) { return view.own_axis(mode); });
+  const bool whole = llvm::all_of(llvm::seq(x_.rank() - 1), [&](int mode) {
+    return view.axes[own[mode]].is_whole(view.extent(mode)) && !view.axes[own[mode]].inner;
+  });
+  view = make_view(view).window({channels}, origin).state();
+  for (auto [axis, index] : llvm::zip(own, indices_)) view.axes[axis].index = index;
   for (int axis = 0; whole && axis < spatial; ++axis) {
     const Slide& s = slides_[axis];
-    own[axis + 1].sweep = {spatial - 1 - axis, -s.before, s.after - s.span + 1, s.step, s.span};
+    view.axes[own[axis + 1]].sweep = {spatial - 1 - axis, -s.before, s.after - s.span + 1, s.step,
+                                      s.span};
   }
-  view.axes.insert(view.axes.begin(), Dimension{.extent = indices_[0].dim(0)});
-  return make_tensor(view);
+  view.replace_modes(0, 0, {Layout(indices_[0].dim(0), 0)});
+  return make_view(view);
 }
 
 }  // namespace kiln

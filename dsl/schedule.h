@@ -81,6 +81,8 @@ struct CopyOptions {
 /// Copies a tile between global and shared memory, by TMA or `cp.async` where the tensor allows.
 /// The result is pending, for `wait`: a copy to shared memory is then done, and one from it has
 /// read its source. A copy into a pipeline's stage completes on the stage's barrier instead.
+/// With a register tensor, or a view that depends on the thread, each thread copies its own
+/// elements at once, in the widest accesses that they allow.
 KILN_API Value copy(const Tensor& source, const Tensor& destination, CopyOptions options = {},
                     Location where = Location::current());
 /// Global to shared. When it is done it counts as one arrival on `barrier`.

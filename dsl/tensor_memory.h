@@ -33,6 +33,9 @@ KILN_API TensorMemory tensor_memory(const Shape& shape, DType type,
                                     TensorMemoryOptions options = {},
                                     Location where = Location::current());
 
+/// The matrix as a tensor, for the layout algebra, `gemm` and `copy`.
+KILN_API Tensor make_tensor(const TensorMemory& matrix);
+
 /// These two take a role of whole warpgroups, and each warp's share is done when they return.
 KILN_API Value load(const TensorMemory& source, Location where = Location::current());
 KILN_API void store(const TensorMemory& destination, const Operand& value);

@@ -39,7 +39,8 @@ KILN_API void fence_async_proxy(Location where = Location::current());
 /// shared tensor without a layout is row-major once its address is taken.
 KILN_API Value address_of(const Tensor& tensor, Location where = Location::current());
 
-/// This thread copies `bytes` (4, 8 or 16) that start at the given elements.
+/// This thread copies `bytes` (4, 8 or 16) that start at the given elements. Those past the global
+/// tensor's edge are zeros.
 KILN_API void cp_async(const Tensor& global, const Tensor& shared, int bytes,
                        Location where = Location::current());
 KILN_API void cp_async_commit(Location where = Location::current());

@@ -185,11 +185,11 @@ bool suits_async_copies(const Tensor& tensor) {
   if (!state.is_global() || !ir::is_multiple_of(trace.get(state.address), 16)) return false;
   const int run = 16 / size_of(state.dtype);
   const detail::Resolved view = detail::resolve(state, {});
-  const auto uneven = llvm::filter_to_vector<1>(view.axes, [&](const detail::Resolved::Axis& axis) {
-    return !ir::is_multiple_of(trace.get(axis.dimension.stride), run);
+  const auto uneven = llvm::filter_to_vector<1>(view.axes, [&](const detail::Axis& axis) {
+    return !ir::is_multiple_of(trace.get(axis.stride), run);
   });
-  return uneven.size() == 1 && detail::constant_of(uneven[0].dimension.stride) == 1 &&
-         ir::is_multiple_of(trace.get(uneven[0].dimension.origin), run);
+  return uneven.size() == 1 && detail::constant_of(uneven[0].stride) == 1 &&
+         ir::is_multiple_of(trace.get(uneven[0].origin), run);
 }
 
 }  // namespace kiln

@@ -396,7 +396,7 @@ def MmaOp : Kiln_Op<"mma", [AllTypesMatch<["accumulator", "result"]>, AttrSizedO
                        Optional<Tile>:$positions, Optional<I1>:$keep, StrAttr:$dtype,
                        UnitAttr:$async,
                        OptionalAttr<StrAttr>:$atom, DefaultValuedAttr<I32Attr, "1">:$along_m,
-                       DefaultValuedAttr<I32Attr, "1">:$along_n);
+                       DefaultValuedAttr<I32Attr, "1">:$along_n, UnitAttr:$interleaved);
   let results = (outs Tile:$result);
   let assemblyFormat = [{
     $dtype $a `,` $b `,` $accumulator (`at` `(` $positions^ `:` type($positions) `)`)?

@@ -47,7 +47,9 @@ Product::Product(MmaAtom atom, int along_m, int along_n, int64_t m, int64_t n, i
 
 Product::Product(MmaOp op)
     : Product(atom_of(op), op.getAlongM(), op.getAlongN(), shape_of(op.getA())[0],
-              shape_of(op.getB())[1], shape_of(op.getB())[0]) {}
+              shape_of(op.getB())[1], shape_of(op.getB())[0]) {
+  interleaved = op.getInterleaved();
+}
 
 Digits Product::a_threads() const {
   Digits digits = mode_digits(atom.a, 0, {atom.m, atom.k});
@@ -57,13 +59,13 @@ Digits Product::a_threads() const {
 
 Digits Product::b_threads() const {
   Digits digits = mode_digits(atom.b, 0, {atom.n, atom.k}, true);
-  digits.append({{along_m}, {along_n, 1, columns_per_group()}});
+  digits.append({{along_m}, {along_n, 1, group_step()}});
   return digits;
 }
 
 Digits Product::c_threads() const {
   Digits digits = mode_digits(atom.c, 0, {atom.m, atom.n});
-  digits.append({{along_m, 0, atom.m}, {along_n, 1, columns_per_group()}});
+  digits.append({{along_m, 0, atom.m}, {along_n, 1, group_step()}});
   return digits;
 }
 

@@ -25,12 +25,16 @@ struct Product {
   SmallVector<Point> a_values() const;
   SmallVector<Point> b_values() const;
   SmallVector<Point> c_values() const;
-  /// The columns of the result that one group has; the rows of the groups interleave.
+  /// How many columns of the result one group has.
   int64_t columns_per_group() const { return round_up(ceil_div(n, along_n), atom.n); }
+  /// From one group's first column to the next group's.
+  int64_t group_step() const { return interleaved ? atom.n : columns_per_group(); }
 
   MmaAtom atom;
   int along_m, along_n;
   int64_t m, n, k;
+  /// The groups' rows always interleave. With this their columns do too, as in CuTe.
+  bool interleaved = false;
 };
 
 }  // namespace kiln::ir

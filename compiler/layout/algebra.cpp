@@ -1,407 +1,330 @@
+// The primitives: coalescing, composition, complement and the inverses.
+
 #include "compiler/layout/algebra.h"
 
 #include <algorithm>
+#include <bit>
+#include <utility>
 
-#include "compiler/layout/checked.h"
+#include "compiler/layout/explained.h"
 
 namespace kiln {
 namespace {
 
-using detail::checked_add;
-using detail::checked_mul;
+using namespace detail;
 using Leaf = Layout::Leaf;
 using Leaves = std::vector<Leaf>;
 
-int64_t divide_up(int64_t a, int64_t b) { return a / b + (a % b != 0); }
-
-/// Puts the operation and its operands in front of any error from `compute`.
-template <class Compute, class... Operands>
-auto explained(const char* operation, Compute compute, const Operands&... operands) {
-  try {
-    return compute();
-  } catch (const Error& error) {
-    std::string list;
-    ((list += (list.empty() ? "" : ", ") + to_string(operands)), ...);
-    throw Error(operation + ("(" + list + "): ") + error.what());
-  }
+std::optional<bool> decided(const Int& condition) {
+  return condition.is_constant() ? !condition.is(0) : condition.run_time()->decide();
 }
 
-bool continues(Leaf first, Leaf second) {
-  return static_cast<__int128_t>(first.extent) * first.stride == second.stride;
+/// The answer to a question that decides the shape of a result.
+bool holds(const Int& condition) {
+  const std::optional<bool> answer = decided(condition);
+  if (!answer) throw LayoutError("the answer depends on values that only the device knows");
+  return *answer;
 }
 
-Leaves merged(const Leaves& leaves) {
+Int either(const Int& a, const Int& b) {
+  return a.is(1) || b.is(0) ? a : a.is(0) || b.is(1) ? b : greatest(a, b);
+}
+Int divides(const Int& divisor, const Int& x) { return is_equal(x % radix(divisor), 0); }
+
+/// With `ask`, the call is asked about run-time strides; without, those never continue each other.
+bool continues(const Leaf& first, const Leaf& second, bool ask) {
+  if (first.stride.axis() != second.stride.axis()) return false;
+  if (first.extent.is_constant() && first.stride.is_constant() && second.stride.is_constant())
+    return __int128_t{first.extent.value()} * first.stride.value() == second.stride.value();
+  return ask && first.stride.axis() == Int::no_axis &&
+         decided(is_equal(first.extent * first.stride, second.stride)).value_or(false);
+}
+
+Leaves merged(const Leaves& leaves, bool ask = false) {
   Leaves result;
-  for (const Leaf leaf : leaves) {
-    if (leaf.extent == 1) continue;
-    if (!result.empty() && continues(result.back(), leaf))
-      result.back().extent = checked_mul(result.back().extent, leaf.extent);
+  for (const Leaf& leaf : leaves) {
+    if (leaf.extent.is(1)) continue;
+    if (!result.empty() && continues(result.back(), leaf, ask))
+      result.back().extent = result.back().extent * leaf.extent;
     else
       result.push_back(leaf);
   }
   return result;
 }
 
-/// Like `merged`, but also the same function past the layout's size, where the last leaf runs on.
-Leaves merged_unbounded(const Layout& layout) {
-  Leaves leaves = layout.leaves();
-  if (leaves.empty()) leaves.emplace_back();
-  leaves.back().extent = std::max<int64_t>(leaves.back().extent, 2);
-  return merged(leaves);
-}
-
-/// Takes `b.extent` steps of `b.stride` through the leaves of `a`.
-Layout compose_leaf(const Leaves& a, Leaf b) {
-  if (b.stride == 0) return {b.extent, 0};
-  Leaves result;
-  auto [count, step] = b;
-  for (const auto [extent, stride] : std::span(a).first(a.size() - 1)) {
-    const int64_t fit = divide_up(extent, step);
-    // A step that does not divide the extent is exact only while it stays inside this leaf.
-    if (step % extent != 0 && (step > extent || (extent % step != 0 && count > fit)))
-      throw Error("stride " + std::to_string(step) + " and extent " + std::to_string(extent) +
-                  " do not divide each other");
-    if (const int64_t taken = std::min(fit, count); taken > 1) {
-      if (count % taken != 0)
-        throw Error(std::to_string(count) + " elements do not split into runs of " +
-                    std::to_string(taken));
-      result.push_back({taken, checked_mul(step, stride)});
-      count /= taken;
-    }
-    step = divide_up(step, extent);
+/// Composes leaves with one layout, whose last leaf runs on past its extent.
+class Composer {
+ public:
+  /// Unless `checked`, it refuses whatever would need a check of the call.
+  Composer(const Layout& a, bool checked) : checked_(checked), a_(a.leaves()) {
+    if (a_.empty()) a_.emplace_back();
+    if (a_.back().extent.is(1)) a_.back().extent = 2;
+    a_ = merged(a_);
+    reached_.resize(a_.size() - 1);
   }
-  if (count > 1 || result.empty()) result.push_back({count, checked_mul(step, a.back().stride)});
-  return Layout::from_leaves(result);
+
+  Layout after(const Layout& b) {
+    Layout result = b.map([&](const Leaf& leaf) { return steps(leaf); });
+    // Each leaf was composed alone, which is exact only if their sums never carry.
+    for (size_t i = 0; i < reached_.size(); ++i) {
+      const Int &extent = a_[i].extent, &reached = reached_[i];
+      if (!reached.is_constant() || reached >= extent.divisor())
+        need(is_less(reached, radix(extent)), [&] {
+          return "the right side's modes add up past extent " + to_string(extent) +
+                 ", so no layout is their composition";
+        });
+    }
+    return result;
+  }
+
+ private:
+  void need(const Int& condition, const std::function<std::string()>& cause) const {
+    insist(checked_ || condition.is_constant() ? condition : Int(0), cause);
+  }
+
+  /// Takes `b.extent` steps of `b.stride` through the leaves.
+  Layout steps(const Leaf& b) {
+    if (b.stride.is(0)) return {b.extent, 0};
+    if (b.stride.axis() != Int::no_axis) throw LayoutError("the right side gives coordinates");
+    Leaves result;
+    Int count = b.extent, step = b.stride;
+    for (size_t i = 0; i < reached_.size(); ++i) {
+      const Int extent = radix(a_[i].extent);
+      const bool surely_fits = count.is_constant() && step.is_constant() && !extent.is_constant() &&
+                               a_[i].extent.divisor() % (count * step) == 0;
+      const Int fit = surely_fits ? count : divide_up(extent, radix(step));
+      const Int taken = fit.is(1) ? fit : least(fit, count);
+      if (!surely_fits && !(count.is(1) && !result.empty())) {
+        // A step that does not divide the extent is exact only while it stays inside this leaf.
+        const Int inside =
+            is_less(step, extent) * either(divides(step, extent), is_equal(taken, count));
+        need(either(divides(extent, step), inside), [&] {
+          return "stride " + to_string(step) + " and extent " + to_string(a_[i].extent) +
+                 " do not divide each other";
+        });
+        need(divides(taken, count), [&] {
+          return to_string(count) + " elements do not split into runs of " + to_string(taken);
+        });
+      }
+      if (!taken.is(1) && !count.is(1)) {
+        result.push_back({taken, step * a_[i].stride});
+        reached_[i] = reached_[i] + (taken - 1) * step;
+        count = count / radix(taken);
+      }
+      step = surely_fits ? Int(1) : divide_up(step, extent);
+    }
+    if (!count.is(1) || result.empty()) result.push_back({count, step * a_.back().stride});
+    return Layout::from_leaves(result);
+  }
+
+  bool checked_;
+  Leaves a_;
+  std::vector<Int> reached_;  // In each leaf but the last, the furthest that the sum of steps goes.
+};
+
+bool is_constant(const Layout& layout) {
+  return std::ranges::all_of(layout.leaves(), [](const Leaf& leaf) {
+    return leaf.extent.is_constant() && leaf.stride.is_constant();
+  });
 }
 
-Layout compose_leaves(const Leaves& a, const Layout& b) {
-  if (b.depth() == 0) return compose_leaf(a, b.leaves()[0]);
-  std::vector<Layout> modes = b.modes();
-  for (Layout& mode : modes) mode = compose_leaves(a, mode);
-  return Layout::of(modes);
+/// `a` after `right_side(a)`. If known divisors do not settle that, the call is asked which of a's
+/// leaves continue each other, and is checked for the rest.
+Layout composed(const Layout& a, const std::function<Layout(const Layout&)>& right_side) {
+  const Layout b = right_side(a);
+  try {
+    return Composer(a, false).after(b);
+  } catch (const LayoutError&) {
+    // Strides along axes stay apart whatever the call is, and their tensor has another way.
+    if (a.axis_count() > 0 || (is_constant(a) && is_constant(b))) throw;
+  }
+  Leaves leaves = a.leaves();
+  const auto is_one = [](const Leaf& leaf) { return decided(is_equal(leaf.extent, 1)) == true; };
+  if (!leaves.empty())
+    leaves.erase(std::remove_if(leaves.begin(), leaves.end() - 1, is_one), leaves.end() - 1);
+  const bool ends_with_one = !leaves.empty() && leaves.back().extent.is(1);
+  Leaves joined = merged(leaves, true);
+  // Past its size, a layout runs on along its last leaf, however short that is.
+  if (ends_with_one) joined.push_back(leaves.back());
+  const Layout fewest = Layout::from_leaves(joined);
+  return Composer(fewest, true).after(right_side(fewest));
 }
 
-Layout compose(const Layout& a, const Layout& b) { return compose_leaves(merged_unbounded(a), b); }
+/// A leaf, and how far the layout's integer coordinate moves for one step along it.
+struct PlacedLeaf : Leaf {
+  Int position;
+};
 
-Layout complement_in(const Layout& layout, const IntTuple& size) {
-  Leaves leaves = filter(layout).leaves(), gaps;
-  std::ranges::sort(leaves, {}, &Leaf::stride);
-  int64_t covered = 1;
-  for (const auto [extent, stride] : leaves) {
-    if (stride == 0) continue;
-    if (stride < covered)
-      throw Error(to_string(layout) + " has no complement, as its modes overlap or interleave");
-    gaps.push_back({stride / covered, covered});
-    covered = checked_mul(stride, extent);
+/// The leaves that move, by rising stride.
+std::vector<PlacedLeaf> leaves_by_stride(const Layout& layout) {
+  if (layout.is_swizzled() || layout.axis_count() > 0)
+    throw LayoutError("this needs a layout of plain offsets");
+  Leaves leaves = layout.leaves();
+  if (leaves.size() > 1)
+    std::erase_if(leaves, [](const Leaf& l) { return decided(is_equal(l.extent, 1)) == true; });
+  std::vector<PlacedLeaf> sorted;
+  Int position = 1;
+  for (const Leaf& leaf : merged(leaves, true)) {
+    const auto is_larger = [&](const Leaf& l) { return holds(is_less(leaf.stride, l.stride)); };
+    if (decided(is_equal(leaf.stride, 0)) != true)
+      sorted.insert(std::ranges::find_if(sorted, is_larger), {leaf, position});
+    position = position * leaf.extent;
+  }
+  return sorted;
+}
+
+}  // namespace
+
+std::function<std::string()>& detail::operation_in_progress() {
+  thread_local std::function<std::string()> describe = [] { return std::string(); };
+  return describe;
+}
+
+void detail::insist(const Int& condition, const std::function<std::string()>& cause) {
+  if (condition.is(0)) throw LayoutError(cause());
+  if (!condition.is_constant()) condition.run_time()->require(operation_in_progress()() + cause());
+}
+
+Layout detail::compose(const Layout& a, const Layout& b) {
+  return composed(a, [&](const Layout&) { return b; });
+}
+
+Layout detail::divide(const Layout& layout, const Layout& tile) {
+  return composed(layout, [&](const Layout& whole) {
+    return Layout::of({tile, complement_in(tile, coalesce(whole).shape())});
+  });
+}
+
+Layout detail::complement_in(const Layout& layout, const IntTuple& size) {
+  Leaves gaps;
+  Int covered = 1;
+  for (const PlacedLeaf& leaf : leaves_by_stride(layout)) {
+    insist(1 - is_less(leaf.stride, covered), [&] {
+      return to_string(layout) + " has no complement, as its modes overlap or interleave";
+    });
+    gaps.push_back({leaf.stride / radix(covered), covered});
+    covered = leaf.stride * leaf.extent;
   }
   // Rounding up leaf by leaf keeps the result composable with a layout of this shape.
-  int64_t copies = 1, divisor = covered;
-  for (const int64_t extent : size.leaves()) {
-    if (extent < 1) throw Error("the size must be positive");
-    copies = checked_mul(copies, divide_up(extent, divisor));
-    divisor = divide_up(divisor, extent);
+  Int copies = 1, divisor = radix(covered);
+  const std::vector<Int> extents = size.leaves();
+  for (const Int& extent : extents) {
+    if (extent.is_constant() && extent < 1) throw LayoutError("the size must be positive");
+    copies = copies * divide_up(extent, divisor);
+    if (&extent != &extents.back()) divisor = divide_up(divisor, radix(extent));
   }
   gaps.push_back({copies, covered});
   return Layout::from_leaves(merged(gaps));
 }
 
-Layout divide(const Layout& layout, const Layout& tile) {
-  return compose(layout, Layout::of({tile, complement_in(tile, coalesce(layout).shape())}));
+Layout detail::keeping_swizzle(const Layout& original, const Layout& result) {
+  return original.is_swizzled() ? result.swizzled(original.swizzle(), original.offset()) : result;
 }
 
-Layout multiply(const Layout& block, const Layout& copies) {
-  const Layout free = complement_in(block, checked_mul(block.size(), copies.cosize()));
-  return Layout::of({block, compose(free, copies)});
+Layout coalesce(const Layout& layout) {
+  return keeping_swizzle(layout, Layout::from_leaves(merged(layout.leaves())));
 }
-
-enum class Unmatched { keep, drop };
-
-Layout apply_tiler(const Layout& layout, const Tiler& tiler,
-                   Layout (*operation)(const Layout&, const Layout&), Unmatched unmatched) {
-  if (tiler.layout()) return operation(layout, *tiler.layout());
-  const size_t count = tiler.modes().size();
-  if (count == 0) return layout;
-  std::vector<Layout> modes = layout.modes();
-  if (count > modes.size())
-    throw Error("the tiler " + to_string(tiler) + " has more modes than " + to_string(layout));
-  if (unmatched == Unmatched::drop) modes.resize(count);
-  for (size_t i = 0; i < count; ++i)
-    modes[i] = apply_tiler(modes[i], tiler.modes()[i], operation, unmatched);
-  return Layout::of(modes);
-}
-
-/// Gathers the first halves of the pairs that `tiler` made into one mode, and all else in another.
-Layout unzip(const Layout& pairs, const Tiler& tiler) {
-  if (tiler.modes().empty()) {
-    if (pairs.rank() != 2)
-      throw Error("`_` leaves " + to_string(pairs) + ", which is not a (tile, rest) pair");
-    return pairs;
-  }
-  std::vector<Layout> tiles, rests = pairs.modes();
-  for (size_t i = 0; i < tiler.modes().size(); ++i) {
-    const Layout pair = unzip(rests[i], tiler.modes()[i]);
-    tiles.push_back(pair.mode(0));
-    rests[i] = pair.mode(1);
-  }
-  return Layout::of({Layout::of(tiles), Layout::of(rests)});
-}
-
-/// The coordinate that keeps each mode of `shape` as a mode of its own.
-IntTuple each_mode(const IntTuple& shape) {
-  if (shape.rank() == 1) return IntTuple::wildcard();
-  return IntTuple::of(std::vector(shape.rank(), IntTuple::wildcard()));
-}
-
-Layout unpack_second(const Layout& pair) {
-  return slice(pair, {IntTuple::wildcard(), each_mode(pair.shape()[1])}).layout;
-}
-
-Layout unpack_both(const Layout& pair) {
-  return slice(pair, {each_mode(pair.shape()[0]), each_mode(pair.shape()[1])}).layout;
-}
-
-IntTuple padded_coordinate(const IntTuple& coordinate, int rank) {
-  if (!coordinate.is_tuple() || coordinate.rank() >= rank) return coordinate;
-  std::vector<IntTuple> modes(coordinate.modes().begin(), coordinate.modes().end());
-  modes.resize(rank, IntTuple::wildcard());
-  return IntTuple::of(std::move(modes));
-}
-
-Layout padded(const Layout& layout, int rank) {
-  if (layout.rank() == rank) return layout;
-  std::vector<Layout> modes = layout.modes();
-  modes.resize(rank);
-  return Layout::of(modes);
-}
-
-/// The product of two layouts padded to one rank, paired up mode by mode.
-Layout paired_product(const Layout& block, const Layout& copies, bool block_first) {
-  const int rank = std::max(block.rank(), copies.rank());
-  // As tuples, a rank-1 operand keeps its one mode even if the composition splits it.
-  const Layout product =
-      multiply(Layout::of(padded(block, rank).modes()), Layout::of(padded(copies, rank).modes()));
-  const Layout first = product.mode(block_first ? 0 : 1),
-               second = product.mode(block_first ? 1 : 0);
-  std::vector<Layout> modes;
-  for (int i = 0; i < rank; ++i) modes.push_back(Layout::of({first.mode(i), second.mode(i)}));
-  return Layout::of(modes);
-}
-
-/// A leaf, and how far the layout's integer coordinate moves for one step along it.
-struct PlacedLeaf : Leaf {
-  int64_t position = 0;
-};
-
-std::vector<PlacedLeaf> leaves_by_stride(const Layout& layout) {
-  std::vector<PlacedLeaf> leaves;
-  int64_t position = 1;
-  for (const Leaf leaf : merged(layout.leaves())) {
-    if (leaf.stride != 0) leaves.push_back({leaf, position});
-    position *= leaf.extent;
-  }
-  std::ranges::sort(leaves, {}, [](const auto& l) { return std::pair(l.stride, l.position); });
-  return leaves;
-}
-
-void slice_into(const Layout& layout, const IntTuple& coordinate, std::vector<Layout>& kept,
-                int64_t& offset) {
-  if (coordinate.is_wildcard()) return kept.push_back(layout);
-  if (!coordinate.is_tuple()) {
-    offset = checked_add(offset, layout(coordinate));
-    return;
-  }
-  if (layout.depth() == 0 || layout.rank() != coordinate.rank())
-    throw Error("coordinate " + to_string(coordinate) + " does not match shape " +
-                to_string(layout.shape()));
-  for (int i = 0; i < layout.rank(); ++i) slice_into(layout.mode(i), coordinate[i], kept, offset);
-}
-
-/// The integer coordinate in `mode` whose digits, times their strides, are those of `offset`.
-int64_t coordinate_of(const Layout& mode, int64_t offset) {
-  int64_t coordinate = 0, position = 1;
-  for (const auto [extent, stride] : mode.leaves()) {
-    if (stride != 0) coordinate += offset / stride % extent * position;
-    position *= extent;
-  }
-  return coordinate;
-}
-
-}  // namespace
-
-Tiler::Tiler(const IntTuple& extents) {
-  if (extents.is_tuple())
-    modes_.assign(extents.modes().begin(), extents.modes().end());
-  else if (!extents.is_wildcard())
-    layout_ = Layout(extents, 1);
-}
-
-Tiler Tiler::by_mode(std::vector<Tiler> modes) {
-  Tiler tiler;
-  tiler.modes_ = std::move(modes);
-  return tiler;
-}
-
-std::string to_string(const Tiler& tiler) {
-  if (tiler.layout()) return to_string(*tiler.layout());
-  if (tiler.modes().empty()) return "_";
-  std::string text;
-  for (const Tiler& mode : tiler.modes()) text += (text.empty() ? "[" : ",") + to_string(mode);
-  return text + "]";
-}
-
-std::string to_string(const OffsetLayout& part) {
-  return to_string(part.layout) + " + " + std::to_string(part.offset);
-}
-
-Layout coalesce(const Layout& layout) { return Layout::from_leaves(merged(layout.leaves())); }
 
 Layout coalesce(const Layout& layout, const IntTuple& profile) {
   if (!profile.is_tuple()) return coalesce(layout);
   if (profile.rank() > layout.rank())
-    throw Error("coalesce: the profile " + to_string(profile) + " has more modes than " +
-                to_string(layout));
-  std::vector<Layout> modes = layout.modes();
+    throw LayoutError("coalesce: the profile " + to_string(profile) + " has more modes than " +
+                      to_string(layout));
+  std::vector<Layout> modes = layout.plain().modes();
   for (int i = 0; i < profile.rank(); ++i) modes[i] = coalesce(modes[i], profile[i]);
-  return Layout::of(modes);
+  return keeping_swizzle(layout, Layout::of(modes));
 }
 
 Layout filter(const Layout& layout) {
   Leaves leaves = layout.leaves();
-  std::erase_if(leaves, [](Leaf leaf) { return leaf.stride == 0; });
-  return Layout::from_leaves(merged(leaves));
-}
-
-Layout composition(const Layout& a, const Tiler& b) {
-  return explained(
-      "composition", [&] { return apply_tiler(a, b, compose, Unmatched::drop); }, a, b);
+  std::erase_if(leaves, [](const Leaf& leaf) {
+    return leaf.stride.axis() == Int::no_axis && decided(is_equal(leaf.stride, 0)) == true;
+  });
+  return keeping_swizzle(layout, Layout::from_leaves(merged(leaves)));
 }
 
 Layout complement(const Layout& layout, const IntTuple& size) {
   return explained("complement", [&] { return complement_in(layout, size); }, layout, size);
 }
 
-Layout complement(const Layout& layout) { return complement_in(layout, layout.cosize()); }
+Layout complement(const Layout& layout) { return complement(layout, layout.span()); }
 
 Layout right_inverse(const Layout& layout) {
-  Leaves inverse;
-  int64_t reached = 1;
-  for (const PlacedLeaf& leaf : leaves_by_stride(layout)) {
-    if (leaf.stride != reached) continue;
-    inverse.push_back({leaf.extent, leaf.position});
-    reached *= leaf.extent;
-  }
-  return Layout::from_leaves(merged(inverse));
+  const auto compute = [&] {
+    Leaves inverse;
+    Int reached = 1;
+    for (const PlacedLeaf& leaf : leaves_by_stride(layout)) {
+      if (!holds(is_equal(leaf.stride, reached))) continue;
+      inverse.push_back({leaf.extent, leaf.position});
+      reached = reached * leaf.extent;
+    }
+    return Layout::from_leaves(merged(inverse));
+  };
+  return explained("right_inverse", compute, layout);
 }
 
 Layout left_inverse(const Layout& layout) {
-  Leaves inverse;
-  PlacedLeaf previous{{.extent = 1, .stride = 1}, 0};
-  for (const PlacedLeaf& leaf : leaves_by_stride(layout)) {
-    if (leaf.stride % previous.stride != 0)
-      throw Error("left_inverse(" + to_string(layout) + "): stride " +
-                  std::to_string(previous.stride) + " does not divide stride " +
-                  std::to_string(leaf.stride));
-    inverse.push_back({leaf.stride / previous.stride, previous.position});
-    previous = leaf;
-  }
-  if (inverse.empty()) return {layout.size(), 0};
-  inverse.push_back({previous.extent, previous.position});
-  return Layout::from_leaves(merged(inverse));
-}
-
-Layout logical_divide(const Layout& layout, const Tiler& tiler) {
-  return explained(
-      "logical_divide", [&] { return apply_tiler(layout, tiler, divide, Unmatched::keep); }, layout,
-      tiler);
-}
-
-Layout zipped_divide(const Layout& layout, const Tiler& tiler) {
-  return unzip(logical_divide(layout, tiler), tiler);
-}
-
-Layout tiled_divide(const Layout& layout, const Tiler& tiler) {
-  return unpack_second(zipped_divide(layout, tiler));
-}
-
-Layout flat_divide(const Layout& layout, const Tiler& tiler) {
-  return unpack_both(zipped_divide(layout, tiler));
-}
-
-Layout logical_product(const Layout& block, const Tiler& tiler) {
-  return explained(
-      "logical_product", [&] { return apply_tiler(block, tiler, multiply, Unmatched::keep); },
-      block, tiler);
-}
-
-Layout zipped_product(const Layout& block, const Tiler& tiler) {
-  return unzip(logical_product(block, tiler), tiler);
-}
-
-Layout tiled_product(const Layout& block, const Tiler& tiler) {
-  return unpack_second(zipped_product(block, tiler));
-}
-
-Layout flat_product(const Layout& block, const Tiler& tiler) {
-  return unpack_both(zipped_product(block, tiler));
-}
-
-Layout blocked_product(const Layout& block, const Layout& copies) {
-  return explained(
-      "blocked_product", [&] { return paired_product(block, copies, true); }, block, copies);
-}
-
-Layout raked_product(const Layout& block, const Layout& copies) {
-  return explained(
-      "raked_product", [&] { return paired_product(block, copies, false); }, block, copies);
-}
-
-Layout tile_to_shape(const Layout& block, const IntTuple& shape, const IntTuple& order) {
-  const auto compute = [&] {
-    const int rank = shape.rank();
-    if (block.rank() > rank) throw Error("the shape has fewer modes than the block");
-    if (order.rank() != 0 && order.rank() != rank)
-      throw Error("the order " + to_string(order) + " needs one integer for each mode");
-    std::vector<int64_t> counts(rank), strides(rank, 1);
-    for (int i = 0; i < rank; ++i) {
-      const int64_t extent = i < block.rank() ? block.shape()[i].size() : 1;
-      if (shape[i].size() % extent != 0)
-        throw Error("extent " + std::to_string(extent) + " does not divide " + to_string(shape[i]));
-      counts[i] = shape[i].size() / extent;
+  const auto compute = [&]() -> Layout {
+    Leaves inverse;
+    PlacedLeaf previous{{.extent = 1, .stride = 1}, 0};
+    for (const PlacedLeaf& leaf : leaves_by_stride(layout)) {
+      insist(divides(previous.stride, leaf.stride), [&] {
+        return "stride " + to_string(previous.stride) + " does not divide stride " +
+               to_string(leaf.stride);
+      });
+      inverse.push_back({leaf.stride / radix(previous.stride), previous.position});
+      previous = leaf;
     }
-    const auto place = [&](int mode) { return order.rank() == 0 ? mode : order[mode].value(); };
-    for (int i = 0; i < rank; ++i)
-      for (int j = 0; j < rank; ++j)
-        if (place(j) < place(i)) strides[i] = checked_mul(strides[i], counts[j]);
-    for (int i = 0; i < rank; ++i)
-      if (counts[i] == 1) strides[i] = 0;
-    return paired_product(block, Layout(IntTuple::of(counts), IntTuple::of(strides)), true);
+    if (inverse.empty()) return {layout.shape().product(), 0};
+    inverse.push_back({previous.extent, previous.position});
+    return Layout::from_leaves(merged(inverse));
   };
-  return explained("tile_to_shape", compute, block, shape);
+  return explained("left_inverse", compute, layout);
 }
 
-OffsetLayout slice(const Layout& layout, const IntTuple& coordinate) {
-  if (coordinate.is_wildcard()) return {layout, 0};
-  std::vector<Layout> kept;
-  int64_t offset = 0;
-  slice_into(layout, coordinate, kept, offset);
-  return {Layout::of(kept), offset};
+Layout upcast(const Layout& layout, int64_t factor) {
+  const auto scaled = [&](const Leaf& leaf) -> Layout {
+    const Int stride = leaf.stride;
+    if (stride.is(0)) return {leaf.extent, 0};
+    const bool packs = stride.is_constant() && stride < factor;
+    const Int per_element = packs ? factor / stride : Int(1);
+    insist(packs ? divides(stride, factor) : divides(factor, stride),
+           [&] { return "stride " + to_string(stride) + " does not suit the wider elements"; });
+    if (leaf.extent.is_constant() && leaf.extent < per_element) return {1, 1};
+    insist(divides(per_element, leaf.extent),
+           [&] { return "extent " + to_string(leaf.extent) + " ends within a wider element"; });
+    return {leaf.extent / per_element, packs ? Int(1) : stride / factor};
+  };
+  const auto compute = [&] {
+    if (factor < 1) throw LayoutError("the factor must be positive");
+    const Layout result = layout.plain().map(scaled);
+    if (!layout.is_swizzled()) return result;
+    const Swizzle old = layout.swizzle();
+    const int bits = std::countr_zero<uint64_t>(factor);
+    insist(divides(factor, layout.offset()) * (factor >> bits == 1 && bits <= old.base()),
+           [] { return "the swizzle would split the wider elements"; });
+    return result.swizzled({old.bits(), old.base() - bits, old.shift()}, layout.offset() / factor);
+  };
+  return explained("upcast", compute, layout, Int(factor));
 }
 
-OffsetLayout local_tile(const Layout& layout, const Tiler& tiler, const IntTuple& coordinate) {
-  const Layout tiles = zipped_divide(layout, tiler);
-  return slice(
-      tiles, {each_mode(tiles.shape()[0]), padded_coordinate(coordinate, tiles.shape()[1].rank())});
-}
-
-OffsetLayout local_partition(const Layout& layout, const Layout& threads, int64_t index) {
-  if (index < 0) throw Error("local_partition: thread " + std::to_string(index) + " is negative");
-  std::vector<int64_t> extents, coordinate;
-  for (const Layout& mode : threads.modes()) {
-    extents.push_back(mode.size());
-    coordinate.push_back(coordinate_of(mode, index));
-  }
-  const Layout tiles = zipped_divide(layout, IntTuple::of(extents));
-  return slice(tiles, {IntTuple::of(coordinate), each_mode(tiles.shape()[1])});
+Layout downcast(const Layout& layout, int64_t factor) {
+  const auto compute = [&] {
+    if (factor < 1 || (layout.is_swizzled() && !std::has_single_bit<uint64_t>(factor)))
+      throw LayoutError("the factor must be positive, and with a swizzle a power of two");
+    bool widened = false;
+    const Layout result = layout.plain().map([&](const Leaf& leaf) -> Layout {
+      if (leaf.stride.is(1) && !std::exchange(widened, true)) return {leaf.extent * factor, 1};
+      return {leaf.extent, leaf.stride * factor};
+    });
+    if (!widened && factor > 1) throw LayoutError("no mode has stride 1");
+    if (!layout.is_swizzled()) return result;
+    const Swizzle old = layout.swizzle();
+    return result.swizzled(
+        {old.bits(), old.base() + std::countr_zero<uint64_t>(factor), old.shift()},
+        layout.offset() * factor);
+  };
+  return explained("downcast", compute, layout, Int(factor));
 }
 
 }  // namespace kiln

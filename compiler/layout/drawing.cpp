@@ -2,8 +2,6 @@
 
 #include <algorithm>
 
-#include "compiler/layout/checked.h"
-
 namespace kiln::detail {
 namespace {
 
@@ -15,7 +13,7 @@ struct Cell {
 
 struct Grid {
   Grid(int64_t row_count, int64_t column_count) : rows(row_count), columns(column_count) {
-    check_size(checked_mul(rows, columns));
+    check_size(Int(rows) * columns);
     cells.resize(rows * columns);
   }
 
@@ -30,12 +28,14 @@ struct Grid {
 };
 
 /// Cells take their colour from the bits that a swizzle changes, which shows how it spreads them.
-Grid offset_grid(const Layout& layout, int64_t start, const Swizzle& swizzle) {
+Grid offset_grid(const Layout& layout, int64_t start = 0) {
+  if (layout.axis_count() > 0) throw Error("cannot draw a layout of coordinates");
+  const Swizzle swizzle = layout.swizzle();
   const int64_t rows = layout.rank() > 1 ? layout.mode(0).size() : 1;
   Grid grid(rows, layout.size() / rows);
   const int colour_bit = swizzle.base() - std::min(swizzle.shift(), 0);
   for (int64_t i = 0; i < layout.size(); ++i) {
-    const int64_t offset = swizzle(checked_add(start, layout(i)));
+    const int64_t offset = start + layout(i);
     grid.cells[i] = {.label = std::to_string(offset), .colour = offset >> colour_bit};
   }
   return grid;
@@ -45,8 +45,8 @@ Grid offset_grid(const Layout& layout, int64_t start, const Swizzle& swizzle) {
 Grid swizzle_grid(const Swizzle& swizzle) {
   const int64_t run = int64_t{1} << swizzle.base();
   const int64_t columns = int64_t{1} << std::abs(swizzle.shift());
-  return offset_grid(Layout({int64_t{1} << swizzle.bits(), columns}, {columns * run, run}), 0,
-                     swizzle);
+  return offset_grid(
+      Layout({int64_t{1} << swizzle.bits(), columns}, {columns * run, run}).swizzled(swizzle));
 }
 
 /// An element that several threads hold shows the first, and a plus sign.
@@ -67,11 +67,9 @@ Grid owner_grid(const ThreadValueLayout& owners) {
 }
 
 Grid grid_of(const LayoutValue& value) {
-  if (const auto* layout = std::get_if<Layout>(&value)) return offset_grid(*layout, 0, {});
+  if (const auto* layout = std::get_if<Layout>(&value)) return offset_grid(*layout);
   if (const auto* part = std::get_if<OffsetLayout>(&value))
-    return offset_grid(part->layout, part->offset, {});
-  if (const auto* swizzled = std::get_if<SwizzledLayout>(&value))
-    return offset_grid(swizzled->layout, 0, swizzled->swizzle);
+    return offset_grid(part->layout, part->offset);
   if (const auto* swizzle = std::get_if<Swizzle>(&value)) return swizzle_grid(*swizzle);
   if (const auto* owners = std::get_if<ThreadValueLayout>(&value)) return owner_grid(*owners);
   throw Error("cannot draw " + format_layout_value(value) + ": it is not a layout or a swizzle");
@@ -124,7 +122,9 @@ std::string draw_svg(const LayoutValue& value) {
       const int64_t x = left + column * width;
       svg += "<rect" + attribute("x", x) + attribute("y", y) + attribute("width", width) +
              attribute("height", height) + " stroke=\"#444\" fill=\"" +
-             (cell.label.empty() ? "white" : palette[cell.colour % std::size(palette)]) + "\"/>\n";
+             (cell.label.empty() ? "white"
+                                 : palette[static_cast<size_t>(cell.colour) % std::size(palette)]) +
+             "\"/>\n";
       if (cell.label.empty()) continue;
       svg += text_at(x + width / 2, y + (cell.note.empty() ? 19 : 13), cell.label);
       if (!cell.note.empty()) svg += text_at(x + width / 2, y + 25, cell.note);

@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <charconv>
 
-#include "compiler/layout/checked.h"
-
 namespace kiln::detail {
 namespace {
 
@@ -35,9 +33,13 @@ struct Call {
     return *as<IntTuple>(i);
   }
 
-  int64_t integer(size_t i) const {
+  Int integer(size_t i) const {
     if (!as<IntTuple>(i) || tuple(i).is_tuple()) refuse(i, "an integer");
     return tuple(i).value();
+  }
+
+  int mode(size_t i) const {
+    return static_cast<int>(std::clamp<int64_t>(integer(i), -1, IntTuple::max_leaves + 1));
   }
 
   const Layout& layout(size_t i) const {
@@ -47,45 +49,36 @@ struct Call {
   }
 
   Tiler tiler(size_t i) const { return as_tiler(values[i]); }
-
-  /// The first argument, for functions that touch only coordinates and so ignore a swizzle.
-  const Layout& domain() const {
-    return as<SwizzledLayout>(0) ? as<SwizzledLayout>(0)->layout : layout(0);
-  }
-
-  /// Puts the first argument's swizzle back on a result made from `domain()`.
-  LayoutValue reswizzled(const Layout& result) const {
-    if (const auto* first = as<SwizzledLayout>(0)) return SwizzledLayout{first->swizzle, result};
-    return result;
-  }
 };
 
 template <Layout (*operation)(const Layout&, const Tiler&)>
 LayoutValue with_tiler(const Call& call) {
-  return call.reswizzled(operation(call.domain(), call.tiler(1)));
+  return operation(call.layout(0), call.tiler(1));
 }
 
 template <Layout (*operation)(const Layout&, const Layout&)>
 LayoutValue with_layout(const Call& call) {
-  return call.reswizzled(operation(call.domain(), call.layout(1)));
+  return operation(call.layout(0), call.layout(1));
 }
 
 LayoutValue call_eval(const Call& call) {
   if (const auto* swizzle = call.as<Swizzle>(0)) return IntTuple((*swizzle)(call.integer(1)));
-  if (const auto* layout = call.as<SwizzledLayout>(0)) return IntTuple((*layout)(call.tuple(1)));
   if (const auto* part = call.as<OffsetLayout>(0))
-    return IntTuple(checked_add(part->offset, part->layout(call.tuple(1))));
-  return IntTuple(call.layout(0)(call.tuple(1)));
+    return IntTuple(part->offset + part->layout(call.tuple(1)));
+  if (call.layout(0).axis_count() == 0) return IntTuple(call.layout(0)(call.tuple(1)));
+  const std::vector<Int> position = call.layout(0).position(call.tuple(1));
+  return IntTuple::of(std::vector<IntTuple>(position.begin(), position.end()));
 }
 
 LayoutValue call_composition(const Call& call) {
-  if (const auto* swizzle = call.as<Swizzle>(0)) return SwizzledLayout{*swizzle, call.layout(1)};
+  if (const auto* swizzle = call.as<Swizzle>(0)) return composition(*swizzle, call.layout(1));
   return with_tiler<composition>(call);
 }
 
 LayoutValue call_thread_values(const Call& call) {
   const Layout& layout = call.layout(0);
-  if (layout.rank() != 2) call.refuse(0, "a layout of two modes, (thread, value)");
+  if (layout.rank() != 2 || layout.is_swizzled() || layout.axis_count() > 0)
+    call.refuse(0, "a layout of two modes, (thread, value)");
   if (call.tuple(1).rank() != 2) call.refuse(1, "a shape, (rows, columns)");
   const Layout matrix = Layout::column_major(call.tuple(1));
   if (layout.cosize() > matrix.size())
@@ -101,16 +94,16 @@ struct Function {
 
 using V = LayoutValue;
 constexpr Function functions[] = {
-    {"size", 1, 1, [](const Call& c) -> V { return IntTuple(c.domain().size()); }},
-    {"cosize", 1, 1, [](const Call& c) -> V { return IntTuple(c.domain().cosize()); }},
-    {"rank", 1, 1, [](const Call& c) -> V { return IntTuple(c.domain().rank()); }},
-    {"depth", 1, 1, [](const Call& c) -> V { return IntTuple(c.domain().depth()); }},
+    {"size", 1, 1, [](const Call& c) -> V { return IntTuple(c.layout(0).shape().product()); }},
+    {"cosize", 1, 1, [](const Call& c) -> V { return IntTuple(c.layout(0).span()); }},
+    {"rank", 1, 1, [](const Call& c) -> V { return IntTuple(c.layout(0).rank()); }},
+    {"depth", 1, 1, [](const Call& c) -> V { return IntTuple(c.layout(0).depth()); }},
     {"eval", 2, 2, call_eval},
     {"coalesce", 1, 2,
-     [](const Call& c) {
-       return c.reswizzled(coalesce(c.domain(), c.values.size() > 1 ? c.tuple(1) : 1));
+     [](const Call& c) -> V {
+       return coalesce(c.layout(0), c.values.size() > 1 ? c.tuple(1) : 1);
      }},
-    {"filter", 1, 1, [](const Call& c) { return c.reswizzled(filter(c.domain())); }},
+    {"filter", 1, 1, [](const Call& c) -> V { return filter(c.layout(0)); }},
     {"complement", 1, 2,
      [](const Call& c) -> V {
        return c.values.size() > 1 ? complement(c.layout(0), c.tuple(1)) : complement(c.layout(0));
@@ -129,9 +122,9 @@ constexpr Function functions[] = {
     {"right_inverse", 1, 1, [](const Call& c) -> V { return right_inverse(c.layout(0)); }},
     {"left_inverse", 1, 1, [](const Call& c) -> V { return left_inverse(c.layout(0)); }},
     {"tile_to_shape", 2, 3,
-     [](const Call& c) {
+     [](const Call& c) -> V {
        const IntTuple order = c.values.size() > 2 ? c.tuple(2) : IntTuple();
-       return c.reswizzled(tile_to_shape(c.domain(), c.tuple(1), order));
+       return tile_to_shape(c.layout(0), c.tuple(1), order);
      }},
     {"slice", 2, 2, [](const Call& c) -> V { return slice(c.layout(0), c.tuple(1)); }},
     {"local_tile", 3, 3,
@@ -140,6 +133,14 @@ constexpr Function functions[] = {
      [](const Call& c) -> V { return local_partition(c.layout(0), c.layout(1), c.integer(2)); }},
     {"swizzle", 3, 3,
      [](const Call& c) -> V { return Swizzle(c.integer(0), c.integer(1), c.integer(2)); }},
+    {"group_modes", 3, 3,
+     [](const Call& c) -> V { return group_modes(c.layout(0), c.mode(1), c.mode(2)); }},
+    {"upcast", 2, 2, [](const Call& c) -> V { return upcast(c.layout(0), c.integer(1)); }},
+    {"downcast", 2, 2, [](const Call& c) -> V { return downcast(c.layout(0), c.integer(1)); }},
+    {"make_identity_layout", 1, 1,
+     [](const Call& c) -> V { return make_identity_layout(c.tuple(0)); }},
+    {"make_ordered_layout", 2, 2,
+     [](const Call& c) -> V { return make_ordered_layout(c.tuple(0), c.tuple(1)); }},
     {"thread_values", 2, 2, call_thread_values},
 };
 
@@ -165,6 +166,9 @@ class Evaluator {
   Evaluator(std::string_view text, const LayoutNames& names) : text_(text), names_(names) {}
 
   LayoutValue whole() {
+    // A tensor or tile prints its type first, as in `global f32[?,64] o LAYOUT`.
+    if (const size_t type_end = text_.find("] o "); is_letter(peek()) && type_end != text_.npos)
+      at_ = type_end + 4;
     LayoutValue value = expression(0);
     peek();
     if (at_ != text_.size()) expected("the end");
@@ -202,10 +206,19 @@ class Evaluator {
     return items;
   }
 
-  IntTuple tuple(int depth) {
-    if (accept('(')) return IntTuple::of(list(')', depth, [&] { return tuple(depth + 1); }));
-    // CuTe prints a static integer as _8, so that is read too.
-    if (accept('_') && !is_digit(current()) && current() != '-') return IntTuple::wildcard();
+  bool accept(std::string_view word) {
+    peek();
+    if (!text_.substr(at_).starts_with(word)) return false;
+    at_ += word.size();
+    return true;
+  }
+
+  void expect(std::string_view word) {
+    if (!accept(word)) expected("'" + std::string(word) + "'");
+  }
+
+  int64_t number() {
+    peek();
     int64_t value = 0;
     const auto [end, status] =
         std::from_chars(text_.data() + at_, text_.data() + text_.size(), value);
@@ -215,17 +228,68 @@ class Evaluator {
     return value;
   }
 
+  Int run_time_integer() {
+    int64_t divisor = 1;
+    if (accept("{div=")) {
+      divisor = number();
+      if (divisor < 1) expected("a positive divisor");
+      expect("}");
+    }
+    return Int(std::make_shared<RunTimeInt>(), divisor);
+  }
+
+  IntTuple tuple(int depth) {
+    if (accept("()")) return {};
+    if (accept('(')) return IntTuple::of(list(')', depth, [&] { return tuple(depth + 1); }));
+    // CuTe prints a static integer as _8, so that is read too.
+    if (accept('_') && !is_digit(current()) && current() != '-') return IntTuple::wildcard();
+    const Int value = accept('?') ? run_time_integer() : Int(number());
+    if (!accept('@')) return value;
+    const int64_t axis = number();
+    if (axis < 0 || axis > Int::max_axis)
+      expected("an axis from 0 to " + std::to_string(Int::max_axis));
+    return value.along(static_cast<int>(axis));
+  }
+
+  Layout plain_layout(IntTuple shape, int depth) {
+    expect(":");
+    return {std::move(shape), tuple(depth)};
+  }
+
+  /// What follows `Sw<`.
+  LayoutValue swizzled(int depth) {
+    const std::vector<int64_t> fields = list('>', depth, [&] { return number(); });
+    if (fields.size() != 3) expected("a swizzle of three integers");
+    const Swizzle swizzle(fields[0], fields[1], fields[2]);
+    if (!accept('o')) return swizzle;
+    const IntTuple offset = tuple(depth);
+    expect("o");
+    return plain_layout(tuple(depth), depth).swizzled(swizzle, offset.value());
+  }
+
   LayoutValue expression(int depth) {
+    LayoutValue value = term(depth);
+    const auto* layout = std::get_if<Layout>(&value);
+    if (!layout || !accept('+')) return value;
+    return OffsetLayout{*layout, tuple(depth).value()};
+  }
+
+  LayoutValue term(int depth) {
     if (accept('['))
       return Tiler::by_mode(list(']', depth, [&] { return as_tiler(expression(depth + 1)); }));
+    if (accept("Sw<")) return swizzled(depth);
     if (!is_letter(peek())) {
       IntTuple shape = tuple(depth);
-      if (!accept(':')) return shape;
-      return Layout(std::move(shape), tuple(depth));
+      if (peek() != ':') return shape;
+      return plain_layout(std::move(shape), depth);
     }
+    // An atom's name in CuTe may have arguments, as in UniversalFMA<f32>.c.
     const size_t start = at_;
-    while (is_letter(current()) || is_digit(current()) || current() == '_' || current() == '.')
-      ++at_;
+    for (bool inside = false;
+         is_letter(current()) || is_digit(current()) ||
+         std::string_view(inside ? "_:, >" : "_.<").find(current()) != text_.npos;
+         ++at_)
+      inside = current() == '<' || (inside && current() != '>');
     const std::string_view name = text_.substr(start, at_ - start);
     if (accept('(')) return apply({name, list(')', depth, [&] { return expression(depth + 1); })});
     if (!names_) throw Error("unknown name " + std::string(name));

@@ -14,8 +14,7 @@ struct ThreadValueLayout {
   int64_t rows = 1, columns = 1;
 };
 
-using LayoutValue =
-    std::variant<IntTuple, Layout, Tiler, OffsetLayout, Swizzle, SwizzledLayout, ThreadValueLayout>;
+using LayoutValue = std::variant<IntTuple, Layout, Tiler, OffsetLayout, Swizzle, ThreadValueLayout>;
 
 /// Gives the value of a bare name, such as an atom's, or throws.
 using LayoutNames = std::function<LayoutValue(std::string_view name)>;

@@ -2,30 +2,28 @@
 
 #include <algorithm>
 #include <ostream>
-
-#include "compiler/layout/checked.h"
+#include <utility>
 
 namespace kiln {
 namespace {
 
-using detail::checked_add;
-using detail::checked_mul;
-
-void append_leaves(const IntTuple& tuple, std::vector<int64_t>& leaves) {
-  if (!tuple.is_tuple()) return leaves.push_back(tuple.value());
-  for (const IntTuple& mode : tuple.modes()) append_leaves(mode, leaves);
-}
+using Leaf = Layout::Leaf;
 
 bool congruent(const IntTuple& a, const IntTuple& b) {
   if (a.is_tuple() != b.is_tuple()) return false;
   return !a.is_tuple() || std::ranges::equal(a.modes(), b.modes(), congruent);
 }
 
-IntTuple compact_strides(const IntTuple& shape, bool leftmost_first, int64_t& next) {
+template <class Visit>
+void for_each_leaf(const IntTuple& shape, const IntTuple& stride, const Visit& visit) {
+  if (!shape.is_tuple()) return visit(shape.value(), stride.value());
+  for (int i = 0; i < shape.rank(); ++i) for_each_leaf(shape[i], stride[i], visit);
+}
+
+IntTuple compact_strides(const IntTuple& shape, bool leftmost_first, Int& next) {
   if (!shape.is_tuple()) {
-    const int64_t stride = next;
-    next = checked_mul(next, shape.value());
-    return shape.value() == 1 ? 0 : stride;
+    const Int stride = std::exchange(next, next * shape.value());
+    return shape.value().is(1) ? Int(0) : stride;
   }
   std::vector<IntTuple> strides(shape.rank());
   for (int i = 0; i < shape.rank(); ++i) {
@@ -35,26 +33,28 @@ IntTuple compact_strides(const IntTuple& shape, bool leftmost_first, int64_t& ne
   return IntTuple::of(std::move(strides));
 }
 
-int64_t offset_of(const IntTuple& coordinate, const IntTuple& shape, const IntTuple& stride) {
-  int64_t offset = 0;
+/// Passes `add` each digit of the coordinate, times its stride.
+template <class Add>
+void add_terms(const IntTuple& coordinate, const IntTuple& shape, const IntTuple& stride,
+               const Add& add) {
+  if (coordinate.is_wildcard()) return;
   if (coordinate.is_tuple()) {
     if (!shape.is_tuple() || shape.rank() != coordinate.rank())
-      throw Error("coordinate " + to_string(coordinate) + " does not match shape " +
-                  to_string(shape));
-    for (int i = 0; i < shape.rank(); ++i)
-      offset = checked_add(offset, offset_of(coordinate[i], shape[i], stride[i]));
-    return offset;
+      throw LayoutError("coordinate " + to_string(coordinate) + " does not match shape " +
+                        to_string(shape));
+    for (int i = 0; i < shape.rank(); ++i) add_terms(coordinate[i], shape[i], stride[i], add);
+    return;
   }
-  int64_t index = coordinate.value();
-  if (index < 0) throw Error("coordinate " + std::to_string(index) + " is negative");
-  if (!shape.is_tuple()) return checked_mul(index, stride.value());
-  for (int i = 0; i < shape.rank(); ++i) {
-    const int64_t extent = shape[i].size();
-    const int64_t digit = i + 1 < shape.rank() ? index % extent : index;
-    offset = checked_add(offset, offset_of(digit, shape[i], stride[i]));
-    index /= extent;
+  Int index = coordinate.value();
+  if (index.is_constant() && index < 0)
+    throw LayoutError("coordinate " + to_string(index) + " is negative");
+  if (!shape.is_tuple()) return add(index * stride.value());
+  for (int i = 0; i + 1 < shape.rank(); ++i) {
+    const Int extent = detail::radix(shape[i].product());
+    add_terms(index % extent, shape[i], stride[i], add);
+    index = index / extent;
   }
-  return offset;
+  if (shape.rank() > 0) add_terms(index, shape.modes().back(), stride.modes().back(), add);
 }
 
 }  // namespace
@@ -65,10 +65,10 @@ IntTuple IntTuple::of(std::vector<IntTuple> modes) {
     tuple.depth_ = std::max(tuple.depth_, mode.depth_ + 1);
     tuple.leaf_count_ += std::max(mode.leaf_count_, 1);
     if (tuple.leaf_count_ > max_leaves)
-      throw Error("a tuple has more than " + std::to_string(max_leaves) + " integers");
+      throw LayoutError("a tuple has more than " + std::to_string(max_leaves) + " integers");
   }
   if (tuple.depth_ > max_depth)
-    throw Error("a tuple nests more than " + std::to_string(max_depth) + " deep");
+    throw LayoutError("a tuple nests more than " + std::to_string(max_depth) + " deep");
   tuple.modes_ = std::move(modes);
   return tuple;
 }
@@ -83,99 +83,40 @@ IntTuple IntTuple::wildcard() {
   return tuple;
 }
 
-int64_t IntTuple::value() const {
-  if (is_tuple() || wildcard_) throw Error("expected an integer, not " + to_string(*this));
+const Int& IntTuple::value() const {
+  if (is_tuple() || wildcard_) throw LayoutError("expected an integer, not " + to_string(*this));
   return value_;
 }
 
 const IntTuple& IntTuple::operator[](int mode) const {
   if (mode < 0 || mode >= rank())
-    throw Error(to_string(*this) + " has no mode " + std::to_string(mode));
+    throw LayoutError(to_string(*this) + " has no mode " + std::to_string(mode));
   return modes()[mode];
 }
 
-int64_t IntTuple::size() const {
+Int IntTuple::product() const {
   if (!is_tuple()) return value();
-  int64_t product = 1;
-  for (const IntTuple& mode : modes_) product = checked_mul(product, mode.size());
-  return product;
-}
-
-std::vector<int64_t> IntTuple::leaves() const {
-  std::vector<int64_t> result;
-  result.reserve(leaf_count_);
-  append_leaves(*this, result);
+  Int result = 1;
+  for (const IntTuple& mode : modes_) result = result * mode.product();
   return result;
 }
 
-bool IntTuple::operator==(const IntTuple& other) const = default;
-
-Layout::Layout(IntTuple shape, IntTuple stride)
-    : shape_(std::move(shape)), stride_(std::move(stride)) {
-  if (!congruent(shape_, stride_))
-    throw Error("the shape and stride of " + to_string(*this) + " do not nest alike");
-  for (const auto [extent, step] : leaves()) {
-    if (extent < 1) throw Error(to_string(*this) + " has an extent below 1");
-    if (step < 0) throw Error(to_string(*this) + " has a negative stride");
-    size_ = checked_mul(size_, extent);
-    cosize_ = checked_add(cosize_, checked_mul(extent - 1, step));
-  }
-}
-
-Layout Layout::column_major(const IntTuple& shape) {
-  int64_t next = 1;
-  return {shape, compact_strides(shape, true, next)};
-}
-
-Layout Layout::row_major(const IntTuple& shape) {
-  int64_t next = 1;
-  return {shape, compact_strides(shape, false, next)};
-}
-
-Layout Layout::of(const std::vector<Layout>& modes) {
-  std::vector<IntTuple> shapes, strides;
-  for (const Layout& mode : modes) {
-    shapes.push_back(mode.shape_);
-    strides.push_back(mode.stride_);
-  }
-  return {IntTuple::of(std::move(shapes)), IntTuple::of(std::move(strides))};
-}
-
-Layout Layout::from_leaves(std::span<const Leaf> leaves) {
-  if (leaves.empty()) return {};
-  if (leaves.size() == 1) return {leaves[0].extent, leaves[0].stride};
-  std::vector<IntTuple> extents, strides;
-  for (const auto [extent, stride] : leaves) {
-    extents.emplace_back(extent);
-    strides.emplace_back(stride);
-  }
-  return {IntTuple::of(std::move(extents)), IntTuple::of(std::move(strides))};
-}
-
-Layout Layout::mode(int index) const { return {shape_[index], stride_[index]}; }
-
-std::vector<Layout> Layout::modes() const {
-  std::vector<Layout> result;
-  for (int i = 0; i < rank(); ++i) result.push_back(mode(i));
+std::vector<Int> IntTuple::leaves() const {
+  std::vector<Int> result;
+  for_each_leaf(*this, *this, [&](const Int& leaf, const Int&) { result.push_back(leaf); });
   return result;
 }
 
-std::vector<Layout::Leaf> Layout::leaves() const {
-  const std::vector<int64_t> extents = shape_.leaves(), strides = stride_.leaves();
-  std::vector<Leaf> result(extents.size());
-  for (size_t i = 0; i < result.size(); ++i) result[i] = {extents[i], strides[i]};
-  return result;
-}
-
-int64_t Layout::operator()(const IntTuple& coordinate) const {
-  return offset_of(coordinate, shape_, stride_);
+bool IntTuple::operator==(const IntTuple& other) const {
+  return depth_ == other.depth_ && wildcard_ == other.wildcard_ &&
+         is_known_equal(value_, other.value_) && modes_ == other.modes_;
 }
 
 Swizzle::Swizzle(int64_t bits, int64_t base, int64_t shift) {
   constexpr int64_t width = 62;
   const auto refuse = [&](const std::string& cause) {
-    throw Error("swizzle(" + std::to_string(bits) + "," + std::to_string(base) + "," +
-                std::to_string(shift) + "): " + cause);
+    throw LayoutError("swizzle(" + std::to_string(bits) + "," + std::to_string(base) + "," +
+                      std::to_string(shift) + "): " + cause);
   };
   if (bits < 0 || base < 0) refuse("the bit count and the base cannot be negative");
   if (bits > width || base > width || shift > width || shift < -width ||
@@ -187,25 +128,163 @@ Swizzle::Swizzle(int64_t bits, int64_t base, int64_t shift) {
   shift_ = static_cast<int>(shift);
 }
 
+Int Swizzle::operator()(const Int& offset) const {
+  if (bits_ == 0) return offset;
+  const int64_t mask = ((int64_t{1} << bits_) - 1) << (base_ + std::max(shift_, 0)),
+                distance = int64_t{1} << std::abs(shift_);
+  const Int source = Int::apply(detail::IntOp::bit_and, offset, mask);
+  return Int::apply(detail::IntOp::bit_xor, offset,
+                    shift_ > 0 ? source / distance : source * distance);
+}
+
+Layout::Layout(IntTuple shape, IntTuple stride, std::source_location where)
+    : shape_(std::move(shape)), stride_(std::move(stride)) {
+  if (!congruent(shape_, stride_))
+    throw LayoutError("the shape and stride of " + to_string(*this) + " do not nest alike", where);
+  // Only to refuse an overflow now, and not at each use.
+  Int size = 1, span = 1;
+  for_each_leaf(shape_, stride_, [&](const Int& extent, const Int& step) {
+    if (extent.axis() != Int::no_axis)
+      throw LayoutError(to_string(*this) + " has an extent with an axis", where);
+    if (extent.is_constant() && extent < 1)
+      throw LayoutError(to_string(*this) + " has an extent below 1", where);
+    if (step.is_constant() && step < 0)
+      throw LayoutError(to_string(*this) + " has a negative stride", where);
+    if (extent.is_constant()) size = size * extent;
+    if (extent.is_constant() && step.is_constant()) span = span + (extent - 1) * step.value();
+  });
+}
+
+Layout Layout::column_major(const IntTuple& shape) {
+  Int next = 1;
+  return {shape, compact_strides(shape, true, next)};
+}
+
+Layout Layout::row_major(const IntTuple& shape) {
+  Int next = 1;
+  return {shape, compact_strides(shape, false, next)};
+}
+
+Layout Layout::of(const std::vector<Layout>& modes) {
+  std::vector<IntTuple> shapes, strides;
+  for (const Layout& mode : modes) {
+    if (mode.is_swizzled())
+      throw LayoutError(to_string(mode) + " is swizzled, so it cannot be a mode of a layout");
+    shapes.push_back(mode.shape_);
+    strides.push_back(mode.stride_);
+  }
+  return {IntTuple::of(std::move(shapes)), IntTuple::of(std::move(strides))};
+}
+
+Layout Layout::from_leaves(std::span<const Leaf> leaves) {
+  if (leaves.empty()) return {};
+  if (leaves.size() == 1) return {leaves[0].extent, leaves[0].stride};
+  std::vector<IntTuple> extents, strides;
+  for (const auto& [extent, stride] : leaves) {
+    extents.emplace_back(extent);
+    strides.emplace_back(stride);
+  }
+  return {IntTuple::of(std::move(extents)), IntTuple::of(std::move(strides))};
+}
+
+Layout Layout::mode(int index) const {
+  Layout part;
+  part.shape_ = shape_[index];
+  part.stride_ = stride_[index];
+  return swizzle_ ? part.swizzled(*swizzle_, offset_) : part;
+}
+
+std::vector<Layout> Layout::modes() const {
+  std::vector<Layout> result;
+  for (int i = 0; i < rank(); ++i) result.push_back(mode(i));
+  return result;
+}
+
+std::vector<Leaf> Layout::leaves() const {
+  std::vector<Leaf> result;
+  for_each_leaf(shape_, stride_,
+                [&](const Int& extent, const Int& step) { result.push_back({extent, step}); });
+  return result;
+}
+
+Layout Layout::map(const std::function<Layout(const Leaf&)>& replace) const {
+  if (swizzle_) return plain().map(replace).swizzled(*swizzle_, offset_);
+  if (depth() == 0) return replace({shape_.value(), stride_.value()});
+  std::vector<Layout> parts = modes();
+  for (Layout& part : parts) part = part.map(replace);
+  return of(parts);
+}
+
+Int Layout::span() const {
+  Int end = offset_ + 1;
+  for (const auto& [extent, step] : leaves()) end = end + (extent - 1) * step;
+  return end;
+}
+
+Layout Layout::swizzled(const Swizzle& swizzle, const Int& offset) const {
+  if (swizzle_) throw LayoutError(to_string(*this) + " is swizzled already");
+  if (offset.axis() != Int::no_axis || (offset.is_constant() && offset < 0))
+    throw LayoutError("a swizzle cannot start at offset " + to_string(offset));
+  Layout result = *this;
+  result.swizzle_ = swizzle;
+  result.offset_ = offset;
+  return result;
+}
+
+Layout Layout::plain() const {
+  Layout result = *this;
+  result.swizzle_.reset();
+  result.offset_ = 0;
+  return result;
+}
+
+Int Layout::operator()(const IntTuple& coordinate) const {
+  Int sum = offset_;
+  add_terms(coordinate, shape_, stride_, [&](const Int& term) { sum = sum + term; });
+  return swizzle()(sum);
+}
+
+std::vector<Int> Layout::position(const IntTuple& coordinate) const {
+  std::vector<Int> sums(axis_count());
+  add_terms(coordinate, shape_, stride_, [&](const Int& term) {
+    if (term.is(0)) return;
+    if (term.axis() == Int::no_axis)
+      throw LayoutError("some strides of " + to_string(*this) + " have no axis");
+    sums[term.axis()] = sums[term.axis()] + term.along(Int::no_axis);
+  });
+  for (Int& sum : sums) sum = swizzle()(offset_ + sum);
+  return sums;
+}
+
+int Layout::axis_count() const {
+  int count = 0;
+  for_each_leaf(shape_, stride_,
+                [&](const Int&, const Int& step) { count = std::max(count, step.axis() + 1); });
+  return count;
+}
+
+bool Layout::operator==(const Layout& other) const {
+  return shape_ == other.shape_ && stride_ == other.stride_ && swizzle_ == other.swizzle_ &&
+         is_known_equal(offset_, other.offset_);
+}
+
 std::string to_string(const IntTuple& tuple) {
   if (tuple.is_wildcard()) return "_";
-  if (!tuple.is_tuple()) return std::to_string(tuple.value());
+  if (!tuple.is_tuple()) return to_string(tuple.value());
   std::string text = "(";
   for (const IntTuple& mode : tuple.modes()) text += (text.size() > 1 ? "," : "") + to_string(mode);
   return text + ")";
 }
 
 std::string to_string(const Layout& layout) {
-  return to_string(layout.shape()) + ":" + to_string(layout.stride());
+  const std::string text = to_string(layout.shape()) + ":" + to_string(layout.stride());
+  if (!layout.is_swizzled()) return text;
+  return to_string(layout.swizzle()) + " o " + to_string(layout.offset()) + " o " + text;
 }
 
 std::string to_string(const Swizzle& swizzle) {
   return "Sw<" + std::to_string(swizzle.bits()) + "," + std::to_string(swizzle.base()) + "," +
          std::to_string(swizzle.shift()) + ">";
-}
-
-std::string to_string(const SwizzledLayout& layout) {
-  return to_string(layout.swizzle) + " o 0 o " + to_string(layout.layout);
 }
 
 std::ostream& operator<<(std::ostream& stream, const IntTuple& tuple) {

@@ -1,15 +1,12 @@
 #pragma once
 
-#include <concepts>
-#include <cstdint>
+#include <functional>
 #include <initializer_list>
-#include <iosfwd>
 #include <span>
-#include <string>
 #include <string_view>
 #include <vector>
 
-#include "../../runtime/api.h"
+#include "integer.h"
 
 // A layout maps coordinates to offsets, with CuTe's meaning. (2,(2,2)):(4,(2,1)) has the shape
 // (2,(2,2)), and sends (i,(j,k)) to 4i + 2j + k:
@@ -18,20 +15,32 @@
 //     0    0  2  1  3      (1,(0,1)), (1,2) and 5 are the same coordinate, and all give 5.
 //     1    4  6  5  7
 //
-// Arithmetic that leaves 64 bits throws `Error`. The operations are in algebra.h.
+// The operations are in algebra.h, and CuTe's names for building and inspecting in modes.h.
 namespace kiln {
 
+/// CuTe's short names, such as `size` and `gemm`, are found only through arguments that derive
+/// from `Found`, so that they never clash with a program's own.
+namespace by_argument {
+struct Found {};
+}  // namespace by_argument
+
+namespace detail {
+/// What `when` and `loop` give their variable. That is usually named `_`, so it also stands for
+/// the coordinate `_`, which it hides.
+struct [[maybe_unused]] Nothing {};
+}  // namespace detail
+
 /// An integer, or a tuple of IntTuples. Braces make a tuple: `8` is not `{8}`.
-class KILN_API IntTuple {
+class KILN_API IntTuple : public by_argument::Found {
  public:
   static constexpr int max_depth = 16;
   static constexpr int max_leaves = 256;
 
   /// The empty tuple.
   IntTuple() = default;
-  IntTuple(std::integral auto value)
-      : value_(static_cast<int64_t>(value)), leaf_count_(1), depth_(0) {}
+  IntTuple(const detail::IntLike auto& value) : value_(value), leaf_count_(1), depth_(0) {}
   IntTuple(std::initializer_list<IntTuple> modes) : IntTuple(of(std::vector<IntTuple>(modes))) {}
+  IntTuple(std::same_as<detail::Nothing> auto) : IntTuple(wildcard()) {}
   static IntTuple of(std::vector<IntTuple> modes);
   static IntTuple of(std::span<const int64_t> integers);
   /// The coordinate `_`, which keeps a whole mode in a slice.
@@ -40,7 +49,7 @@ class KILN_API IntTuple {
   bool is_tuple() const { return depth_ > 0; }
   bool is_wildcard() const { return wildcard_; }
   /// Throws unless this is an integer.
-  int64_t value() const;
+  const Int& value() const;
   /// An integer has rank 1, and is its own mode 0.
   int rank() const { return is_tuple() ? static_cast<int>(modes_.size()) : 1; }
   std::span<const IntTuple> modes() const {
@@ -48,33 +57,63 @@ class KILN_API IntTuple {
   }
   const IntTuple& operator[](int mode) const;
   int depth() const { return depth_; }
-  /// The product of the leaves.
-  int64_t size() const;
-  std::vector<int64_t> leaves() const;
+  /// The product of the leaves. `size` throws unless it is a constant.
+  Int product() const;
+  int64_t size() const { return product(); }
+  std::vector<Int> leaves() const;
 
+  /// Whether the two are known to be equal.
   bool operator==(const IntTuple& other) const;
 
  private:
   std::vector<IntTuple> modes_;
-  int64_t value_ = 0;
+  Int value_;
   int leaf_count_ = 0;
   int depth_ = 1;
   bool wildcard_ = false;
 };
 
-class KILN_API Layout {
+/// XORs the `bits` bits at `base + shift` into those at `base`; for a negative shift, those at
+/// `base` into those at `base - shift`. It is its own inverse.
+class KILN_API Swizzle {
+ public:
+  /// The identity.
+  Swizzle() = default;
+  Swizzle(int64_t bits, int64_t base, int64_t shift);
+
+  int bits() const { return bits_; }
+  int base() const { return base_; }
+  int shift() const { return shift_; }
+  /// Adding a multiple of this commutes with the swizzle.
+  int64_t period() const { return bits_ ? int64_t{1} << (bits_ + base_ + std::abs(shift_)) : 1; }
+  /// An offset stays within its aligned block of this size.
+  int64_t block() const {
+    return bits_ ? int64_t{1} << (bits_ + base_ + (shift_ < 0 ? -shift_ : 0)) : 1;
+  }
+  Int operator()(const Int& offset) const;
+
+  bool operator==(const Swizzle&) const = default;
+
+ private:
+  int bits_ = 0, base_ = 0, shift_ = 0;
+};
+
+class KILN_API Layout : public by_argument::Found {
  public:
   struct Leaf {
-    int64_t extent = 1;
-    int64_t stride = 0;
+    Int extent = 1;
+    Int stride = 0;
 
-    bool operator==(const Leaf&) const = default;
+    bool operator==(const Leaf& other) const {
+      return is_known_equal(extent, other.extent) && is_known_equal(stride, other.stride);
+    }
   };
 
   /// 1:0.
   Layout() = default;
-  /// The two must nest alike. Extents are positive, and no stride is negative.
-  Layout(IntTuple shape, IntTuple stride);
+  /// The two must nest alike. Constant extents are positive, and no constant stride is negative.
+  Layout(IntTuple shape, IntTuple stride,
+         std::source_location where = std::source_location::current());
   /// Compact, with the leftmost leaf fastest.
   static Layout column_major(const IntTuple& shape);
   /// Compact, with the rightmost leaf fastest.
@@ -90,70 +129,50 @@ class KILN_API Layout {
   std::vector<Layout> modes() const;
   /// Leftmost, and so fastest, first.
   std::vector<Leaf> leaves() const;
+  /// With each leaf replaced, from the left.
+  Layout map(const std::function<Layout(const Leaf&)>& replace) const;
   int rank() const { return shape_.rank(); }
   int depth() const { return shape_.depth(); }
-  /// The number of coordinates.
-  int64_t size() const { return size_; }
-  /// The largest offset, plus one.
-  int64_t cosize() const { return cosize_; }
+  /// The largest offset before any swizzle, plus one.
+  Int span() const;
+  /// The number of coordinates, and the span, where they are constants. The functions `size` and
+  /// `cosize` also give run-time ones.
+  int64_t size() const { return shape_.size(); }
+  int64_t cosize() const { return span(); }
 
-  /// The offset of a coordinate. An integer past its mode's size runs on along the last leaf.
-  int64_t operator()(const IntTuple& coordinate) const;
-  int64_t operator()(std::integral auto first, std::integral auto second,
-                     std::integral auto... rest) const {
+  /// The layout that sends c to `swizzle(offset + plain(c))`. CuTe writes `swizzle o offset o
+  /// plain`.
+  Layout swizzled(const Swizzle& swizzle, const Int& offset = 0) const;
+  bool is_swizzled() const { return swizzle_.has_value(); }
+  Swizzle swizzle() const { return swizzle_.value_or(Swizzle()); }
+  const Int& offset() const { return offset_; }
+  Layout plain() const;
+
+  /// The offset of a coordinate, in which `_` counts as 0. An integer past its mode's size runs on
+  /// along the last leaf.
+  Int operator()(const IntTuple& coordinate) const;
+  Int operator()(const auto& first, const auto& second, const auto&... rest) const {
     return (*this)(IntTuple{first, second, rest...});
   }
+  /// Likewise for strides along axes: a position on each axis up to the last that they name.
+  std::vector<Int> position(const IntTuple& coordinate) const;
+  /// How many axes that is; 0 for a layout of offsets.
+  int axis_count() const;
 
   /// Compares the spelling: (2,4):(1,2) is not 8:1.
-  bool operator==(const Layout&) const = default;
+  bool operator==(const Layout& other) const;
 
  private:
   IntTuple shape_ = 1;
   IntTuple stride_ = 0;
-  int64_t size_ = 1;
-  int64_t cosize_ = 1;
-};
-
-/// XORs the `bits` bits at `base + shift` into those at `base`; for a negative shift, those at
-/// `base` into those at `base - shift`. It is its own inverse.
-class KILN_API Swizzle {
- public:
-  /// The identity.
-  Swizzle() = default;
-  Swizzle(int64_t bits, int64_t base, int64_t shift);
-
-  int bits() const { return bits_; }
-  int base() const { return base_; }
-  int shift() const { return shift_; }
-  /// The bits that are read.
-  int64_t source_mask() const {
-    return ((int64_t{1} << bits_) - 1) << (base_ + (shift_ > 0 ? shift_ : 0));
-  }
-  int64_t operator()(int64_t offset) const {
-    const int64_t source = offset & source_mask();
-    return offset ^ (shift_ > 0 ? source >> shift_ : source << -shift_);
-  }
-
-  bool operator==(const Swizzle&) const = default;
-
- private:
-  int bits_ = 0, base_ = 0, shift_ = 0;
-};
-
-/// A layout whose offsets then pass through a swizzle.
-struct SwizzledLayout {
-  Swizzle swizzle;
-  Layout layout;
-
-  int64_t operator()(const IntTuple& coordinate) const { return swizzle(layout(coordinate)); }
-  bool operator==(const SwizzledLayout&) const = default;
+  std::optional<Swizzle> swizzle_;
+  Int offset_;
 };
 
 /// As CuTe prints them, less its marks on static integers.
 KILN_API std::string to_string(const IntTuple& tuple);
 KILN_API std::string to_string(const Layout& layout);
 KILN_API std::string to_string(const Swizzle& swizzle);
-KILN_API std::string to_string(const SwizzledLayout& layout);
 KILN_API std::ostream& operator<<(std::ostream& stream, const IntTuple& tuple);
 KILN_API std::ostream& operator<<(std::ostream& stream, const Layout& layout);
 

@@ -39,10 +39,16 @@ Boxes cut_into_boxes(CopyOp op, const Access& global, const Access& shared, int 
             is_multiple_of(origin,
                            storage.period(axis) * 128 /
                                std::gcd<int64_t>(128, storage.offset(axis, storage.period(axis))));
+  // A box's rows are evenly spaced, so it stays within the first digit of their axis.
+  const auto is_even = [&](int64_t rows) {
+    const Digits digits = rows > 1 ? storage.digits_on(shared.axes[boxes.outer]) : Digits();
+    return digits.size() < 2 || (digits.front().extent % rows == 0 &&
+                                 is_multiple_of(shared.origin[shared.axes[boxes.outer]], rows));
+  };
   for (int64_t parts : {boxes.across % blocks == 0 ? 1 : blocks, 1}) {
     for (boxes.down = parts; fits && boxes.down <= height; boxes.down += parts) {
       boxes.rows = height / boxes.down;
-      if (height % boxes.down == 0 && boxes.rows <= 256 &&
+      if (height % boxes.down == 0 && boxes.rows <= 256 && is_even(boxes.rows) &&
           (boxes.down == 1 || starts_well(boxes.outer, boxes.rows)))
         return boxes;
     }

@@ -10,8 +10,14 @@ Descriptor::Descriptor(Lowering& at, Operation* op, Value window, int depth, Val
   const int inner = storage_.inner_axis(), width = storage_.swizzle() ? storage_.swizzle() : 16;
   const int outer = inner == k_axis_ ? x_axis_ : k_axis_;
   transposed = inner == x_axis_;
+  // A descriptor has one stride between groups of eight rows, and one between boxes.
+  const auto is_even = [&](int axis, int64_t group) {
+    const Digits digits = storage_.digits_on(axis);
+    return digits.size() == 1 || (digits.size() == 2 && digits.front().extent == group);
+  };
   if ((inner != k_axis_ && !(transposed && access_.bytes == 2)) ||
       storage_.inner_extent() * access_.bytes != width || storage_.offset(outer, 1) != width ||
+      !is_even(outer, 8) || !is_even(inner, storage_.inner_extent()) ||
       !is_multiple_of(access_.origin[outer], 8) ||
       !is_multiple_of(access_.origin[inner],
                       (transposed ? width : std::min(width, 32)) / access_.bytes))

@@ -37,7 +37,33 @@ int64_t a_column(const Product& product, int64_t k) { return product.atom.sparse
 void for_each_atom(const Product& product, function_ref<void(int64_t, int64_t)> visit) {
   for (int64_t row = 0; row < product.m; row += int64_t{product.atom.m} * product.along_m)
     for (int64_t column = 0; column < product.columns_per_group(); column += product.atom.n)
-      visit(row, column);
+      visit(row, column * (product.interleaved ? product.along_n : 1));
+}
+
+/// Where one atom's accumulators are among the thread's, of which f16 ones come in pairs. Those
+/// that would be past the end of the tile are nowhere.
+SmallVector<std::optional<int64_t>> accumulator_slots(const Product& product,
+                                                      const Distribution& tile,
+                                                      ArrayRef<Point> values, int64_t row,
+                                                      int64_t column) {
+  const int packed = product.atom.accumulator == f16 ? 2 : 1;
+  SmallVector<std::optional<int64_t>> slots;
+  for (size_t i = 0; i < values.size(); i += packed) {
+    const std::optional<int64_t> reg = tile.register_at(moved(values[i], row, column));
+    slots.push_back(reg ? std::optional(*reg / packed) : reg);
+  }
+  return slots;
+}
+
+/// Tensor cores take f16 accumulators two to a register.
+Registers accumulator_registers(Lowering& at, Value tile) {
+  return getElementTypeOrSelf(tile).isF16() ? at.pack(at.registers_of(tile))
+                                            : at.registers_of(tile);
+}
+
+void set_accumulator(Lowering& at, Value tile, const Registers& words) {
+  const Type element = getElementTypeOrSelf(tile);
+  at.set(tile, element.isF16() ? at.unpack(words, element, 2 * std::ssize(words)) : words);
 }
 
 void lower_scalar(Lowering& at, MmaOp op, const Product& product, Registers& acc) {
@@ -70,12 +96,10 @@ void lower_warp(Lowering& at, MmaOp op, const Product& product, Registers& acc) 
   for (int64_t k = 0; k < product.k; k += product.atom.k) {
     for_each_atom(product, [&](int64_t row, int64_t column) {
       Registers operands = operand_registers(at, op.getA(), a_values, row, a_column(product, k));
-      const size_t a_count = operands.size(), count = c_values.size();
+      const auto slots = accumulator_slots(product, tile, c_values, row, column);
+      const size_t a_count = operands.size(), count = slots.size();
       operands.append(operand_registers(at, op.getB(), b_values, k, column));
       const size_t b_count = operands.size() - a_count;
-      const auto slots = llvm::map_to_vector(c_values, [&](const Point& value) {
-        return tile.register_at(moved(value, row, column));
-      });
       for (const std::optional<int64_t>& slot : slots) operands.push_back(acc[slot.value_or(0)]);
       std::string metadata;
       if (product.atom.sparse) {
@@ -99,9 +123,9 @@ void lower_warpgroup(Lowering& at, MmaOp op, const Product& product, Registers& 
   const Distribution tile(op.getType());
   const Value group =
       at.div(at.rem(at.add(at.block_warp(), -at.team.first_warp), at.team.warps), 4);
-  const Descriptor b(at, op, op.getB(), 0,
-                     at.mul(at.div(group, product.along_m),
-                            product.along_n > 1 ? product.columns_per_group() : 0));
+  const Descriptor b(
+      at, op, op.getB(), 0,
+      at.mul(at.div(group, product.along_m), product.along_n > 1 ? product.group_step() : 0));
   std::optional<Descriptor> a;
   if (!is_tile(op.getA()))
     a.emplace(at, op, op.getA(), 1, at.mul(at.rem(group, product.along_m), product.atom.m));
@@ -130,9 +154,9 @@ void lower_warpgroup(Lowering& at, MmaOp op, const Product& product, Registers& 
         left = operand_list(base + operands.size(), words.size());
         operands.append(words);
       }
-      const auto slots = llvm::map_to_vector(c_values, [&](const Point& value) {
-        return fmt::format("${}", *tile.register_at(moved(value, row, column)));
-      });
+      const auto slots = llvm::map_to_vector(
+          accumulator_slots(product, tile, c_values, row, column),
+          [](std::optional<int64_t> slot) { return fmt::format("${}", *slot); });
       text += b.text("b", base + 1, column, k);
       std::string right = "b";
       if (product.atom.sparse) {
@@ -153,7 +177,7 @@ void lower_warpgroup(Lowering& at, MmaOp op, const Product& product, Registers& 
 
 void lower(Lowering& at, MmaOp op) {
   const Product product(op);
-  Registers acc = at.registers_of(op.getAccumulator());
+  Registers acc = accumulator_registers(at, op.getAccumulator());
   if (product.is_scalar()) {
     lower_scalar(at, op, product, acc);
   } else if (product.atom.asynchronous) {
@@ -162,15 +186,15 @@ void lower(Lowering& at, MmaOp op) {
   } else {
     lower_warp(at, op, product, acc);
   }
-  at.set(op, acc);
+  set_accumulator(at, op, acc);
 }
 
 void lower(Lowering& at, WaitOp op) {
-  Registers registers = at.registers_of(op.getPending());
+  Registers registers = accumulator_registers(at, op.getPending());
   // Passing through a statement keeps LLVM from moving their uses above the wait.
   if (!registers.empty() && at.target.wgmma)
     registers = at.ptx("", ValueRange(registers).getTypes(), {}, {.tied = registers});
-  at.set(op, registers);
+  set_accumulator(at, op, registers);
 }
 
 }  // namespace kiln::ir

@@ -44,12 +44,16 @@ Value row_offset(Lowering& at, Value matrix, Value row) {
 }
 
 /// The instructions that move a tile. Each takes a band of 16 rows and some repeats of a pattern in
-/// which a thread has, of two rows, one cell or two each.
+/// which a thread has, of two rows, one cell or two each. Or each thread has a row, and a warp
+/// takes a band of 32.
 struct Transfer {
   Transfer(Lowering& at, Value tile, Value matrix, Value column) {
     const Distribution threads(tile.getType());
+    const bool by_rows = threads.digits_on(1).empty();
+    const SmallVector<int64_t> rows =
+        by_rows ? SmallVector<int64_t>{0} : SmallVector<int64_t>{0, 8};
     const int64_t bytes = bytes_of(getElementTypeOrSelf(tile)),
-                  run = threads.digits_on(1).front().step;
+                  run = by_rows ? 4 / bytes : threads.digits_on(1).front().step;
     const int64_t cells = run * bytes / 4;
     const ArrayRef<int64_t> columns = threads.offsets(1);
     const SmallVector<Value> first = at.first_of(
@@ -61,12 +65,13 @@ struct Transfer {
       const Value band = at.add(start, row_offset(at, matrix, at.add(first[0], row)));
       for (int64_t done = 0; done < std::ssize(columns);) {
         const int64_t repeats =
-            std::min<int64_t>(16, llvm::bit_floor((columns.size() - done) / run));
-        parts.push_back({fmt::format("sync.aligned.16x{}b.x{}.b32", 128 * cells, repeats),
-                         static_cast<size_t>(2 * cells * repeats)});
+            std::min<int64_t>(by_rows ? 64 : 16, llvm::bit_floor((columns.size() - done) / run));
+        parts.push_back({fmt::format("sync.aligned.{}x{}b.x{}.b32", by_rows ? 32 : 16,
+                                     by_rows ? 32 : 128 * cells, repeats),
+                         rows.size() * cells * repeats});
         addresses.push_back(at.add(band, columns[done] * bytes / 4));
         for (const int64_t end = done + repeats * run; done < end; done += run)
-          for (const int64_t below : {0, 8})
+          for (const int64_t below : rows)
             for (int64_t i = 0; i < run; ++i)
               registers.push_back(*threads.register_at({row + below, columns[done + i]}));
       }

@@ -2,7 +2,9 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <charconv>
+#include <utility>
 
 namespace kiln {
 
@@ -26,68 +28,104 @@ std::string_view ptx_type(DType type) {
   return type == i8 ? "s8" : type == i32 ? "s32" : name_of(type);
 }
 
-/// Lane 4g + t of each warp holds, of a 16-row band, `run` neighbours from (g, run t), and those 8
-/// rows further down; then that again `repeats` times, further right.
+/// Without the leaves of extent 1, as CuTe spells an atom's modes.
+Layout mode_of(std::vector<Layout::Leaf> leaves) {
+  std::erase_if(leaves, [](const Layout::Leaf& leaf) { return leaf.extent == 1; });
+  return Layout::from_leaves(leaves);
+}
+
+/// Lane 4g + t of each warp holds, of a band of up to 16 rows, `run` neighbours from (g, run t),
+/// and those 8 rows further down; then that again `repeats` times, further right.
 Layout banded(int rows, int run, int repeats) {
-  return {{{4, 8, rows / 16}, {run, 2, repeats}}, {{run * rows, 1, 16}, {rows, 8, 4 * run * rows}}};
+  return Layout::of({mode_of({{4, run * rows}, {8, 1}, {std::max(rows / 16, 1), 16}}),
+                     mode_of({{run, rows}, {rows > 8 ? 2 : 1, 8}, {repeats, 4 * run * rows}})});
 }
 
 /// Likewise for the 128 lanes of tensor memory, of which warp w reaches only 32 (w % 4) and the
-/// next
-/// 31. Of 8 warps, each takes half of those.
+/// next 31. Of 8 warps, each takes half of those.
 Layout quartered(int warps, int run, int repeats) {
   return {{{4, 8, 4, warps / 4}, {run, 2, 8 / warps, repeats}},
           {{run * 128, 1, 32, 16}, {128, 8, 16, 4 * run * 128}}};
 }
 
-}  // namespace
+/// The types of an atom. Only 8-bit operands may differ, and only floats accumulate in f16.
+struct Types {
+  DType a, b = a;
+  bool half_accumulator = false;
 
-std::optional<MmaAtom> warp_atom(const Target& target, DType input) {
-  const std::optional<DType> accumulator = accumulator_for(input);
-  if (!accumulator || ((input == e4m3 || input == e5m2) && !target.fp8)) return std::nullopt;
-  MmaAtom atom{.input = input, .accumulator = *accumulator, .m = 16, .n = 8};
-  if (input == f64 && !target.tma) {
-    atom.m = 8;
-    atom.k = 4;
-    atom.a = atom.b = Layout({{4, 8}, 1}, {{8, 1}, 0});
-    atom.c = Layout({{4, 8}, 2}, {{16, 1}, 8});
-  } else {
-    const int run = std::max(1, 4 / size_of(input));
-    atom.k = 8 * run;
-    atom.a = banded(16, run, 2);
-    atom.b = Layout({{4, 8}, {run, 2}}, {{8 * run, 1}, {8, 32 * run}});
-    atom.c = banded(16, 2, 1);
+  std::optional<MmaAtom> atom(const Target& target, int m, int n, int k) const {
+    const std::optional<DType> accumulator = accumulator_for(a);
+    const bool fp8 = a == e4m3 || a == e5m2;
+    if (!accumulator || accumulator != accumulator_for(b) || (fp8 && !target.fp8) ||
+        (a != b && size_of(a) + size_of(b) > 2) || (half_accumulator && a != f16 && !fp8))
+      return std::nullopt;
+    return MmaAtom{.name = fmt::format("m{}n{}k{}.{}{}{}{}", m, n, k, name_of(a), a == b ? "" : ".",
+                                       a == b ? "" : name_of(b), half_accumulator ? ".acc16" : ""),
+                   .input = a,
+                   .input_b = b,
+                   .accumulator = half_accumulator ? f16 : *accumulator,
+                   .m = m,
+                   .n = n,
+                   .k = k};
   }
-  const std::string shape = fmt::format("m{}n8k{}", atom.m, atom.k);
-  atom.name = fmt::format("mma.{}.{}", shape, name_of(input));
-  atom.instruction = fmt::format("mma.sync.aligned.{0}.row.col.{1}.{2}.{2}.{1}", shape,
-                                 ptx_type(*accumulator), ptx_type(input));
+};
+
+int run_of(DType input) { return std::max(1, 4 / size_of(input)); }
+
+bool is_wide_enough(DType input, int n) {
+  return input != f64 && n >= 8 && n <= 256 && n % (is_integer(input) && n > 32 ? 16 : 8) == 0;
+}
+
+std::optional<MmaAtom> warp_atom(const Target& target, Types types, int m, int k) {
+  const DType input = types.a;
+  const int run = run_of(input), repeats = k / (4 * run);
+  const bool fp8 = size_of(input) == 1 && !is_integer(input);
+  const bool exists = m == 8         ? repeats == 1 && (input == f64 || is_integer(input))
+                      : input == f64 ? target.tma && (repeats == 1 || repeats == 2 || repeats == 4)
+                                     : repeats == 2 || (repeats == 1 && !fp8);
+  std::optional<MmaAtom> atom = types.atom(target, m, 8, k);
+  if (!atom || !exists || (m != 8 && m != 16) || k % (4 * run) != 0 ||
+      (fp8 && types.half_accumulator))
+    return std::nullopt;
+  atom->name.insert(0, "mma.");
+  atom->instruction = fmt::format("mma.sync.aligned.m{0}n8k{1}.row.col.{2}.{3}.{4}.{2}", m, k,
+                                  ptx_type(atom->accumulator), ptx_type(input), ptx_type(types.b));
+  atom->a = banded(m, run, repeats);
+  atom->b = banded(8, run, repeats);
+  atom->c = banded(m, 2, 1);
   return atom;
 }
 
+std::optional<MmaAtom> warpgroup_atom(const Target& target, Types types, int n) {
+  const int run = run_of(types.a);
+  std::optional<MmaAtom> atom = types.atom(target, 64, n, 8 * run);
+  if (!target.wgmma || !atom || !is_wide_enough(types.a, n)) return std::nullopt;
+  atom->name.insert(0, "wgmma.");
+  atom->instruction =
+      fmt::format("wgmma.mma_async.sync.aligned.m64n{}k{}.{}.{}.{}", n, atom->k,
+                  ptx_type(atom->accumulator), ptx_type(types.a), ptx_type(types.b));
+  atom->threads = 128;
+  atom->asynchronous = true;
+  atom->a = banded(64, run, 2);
+  atom->c = {{{4, 8, 4}, {2, 2, n / 8}}, {{128, 1, 16}, {64, 8, 512}}};
+  return atom;
+}
+
+}  // namespace
+
+std::optional<MmaAtom> warp_atom(const Target& target, DType input) {
+  const bool small = input == f64 && !target.tma;
+  return warp_atom(target, Types{input}, small ? 8 : 16, small ? 4 : 8 * run_of(input));
+}
+
 std::optional<MmaAtom> warpgroup_atom(const Target& target, DType input, int n) {
-  const std::optional<DType> accumulator = accumulator_for(input);
-  if (!target.wgmma || !accumulator || input == f64 || n < 8 || n > 256 ||
-      n % (is_integer(input) && n > 32 ? 16 : 8) != 0)
-    return std::nullopt;
-  const int run = 4 / size_of(input);
-  const std::string shape = fmt::format("m64n{}k{}", n, 8 * run);
-  return MmaAtom{.name = fmt::format("wgmma.{}.{}", shape, name_of(input)),
-                 .instruction = fmt::format("wgmma.mma_async.sync.aligned.{0}.{1}.{2}.{2}", shape,
-                                            ptx_type(*accumulator), ptx_type(input)),
-                 .input = input,
-                 .accumulator = *accumulator,
-                 .m = 64,
-                 .n = n,
-                 .k = 8 * run,
-                 .threads = 128,
-                 .asynchronous = true,
-                 .a = banded(64, run, 2),
-                 .c = banded(64, 2, n / 8)};
+  return warpgroup_atom(target, Types{input}, n);
 }
 
 std::optional<MmaAtom> sparse_atom(const Target& target, std::optional<MmaAtom> atom) {
-  if (!atom || size_of(atom->input) != 2 || atom->instruction == "tcgen05.mma") return std::nullopt;
+  if (!atom || size_of(atom->input) != 2 || atom->k != 16 || atom->accumulator != f32 ||
+      atom->instruction == "tcgen05.mma")
+    return std::nullopt;
   atom->sparse = true;
   atom->k = 32;
   if (!atom->asynchronous) atom->b = Layout({{4, 8}, {2, 4}}, {{16, 1}, {8, 64}});
@@ -104,8 +142,7 @@ std::optional<MmaAtom> tensor_memory_atom(const Target& target, DType input, int
                                           int warps) {
   const std::optional<DType> accumulator = accumulator_for(input);
   const bool has_type = is_integer(input) ? target.tensor_memory_integers : target.tensor_memory;
-  if (!has_type || !accumulator || input == f64 || n < 8 || n > 256 ||
-      n % (is_integer(input) && n > 32 ? 16 : 8) != 0 ||
+  if (!has_type || !accumulator || !is_wide_enough(input, n) ||
       !(m == 128 ? warps == 4 || warps == 8 : m == 64 && warps == 4))
     return std::nullopt;
   const int run = 4 / size_of(input);
@@ -113,6 +150,7 @@ std::optional<MmaAtom> tensor_memory_atom(const Target& target, DType input, int
       .name = fmt::format("tcgen05.m{}n{}k{}.w{}.{}", m, n, 8 * run, warps, name_of(input)),
       .instruction = "tcgen05.mma",
       .input = input,
+      .input_b = input,
       .accumulator = *accumulator,
       .m = m,
       .n = n,
@@ -131,8 +169,15 @@ std::optional<MmaAtom> atom_named(const Target& target, std::string_view name) {
     if (depth == std::string::npos) return std::nullopt;
     return sparse_atom(target, atom_named(target, dense.replace(depth, 3, "k16")));
   }
-  const std::optional<DType> input = dtype_named(name.substr(name.rfind('.') + 1));
-  if (!input) return std::nullopt;
+  const bool half_accumulator = name.ends_with(".acc16");
+  std::string_view rest = name.substr(0, half_accumulator ? name.rfind('.') : name.size());
+  const auto last_type = [&] {
+    const size_t dot = rest.rfind('.');
+    return dtype_named(std::exchange(rest, rest.substr(0, dot)).substr(dot + 1));
+  };
+  const std::optional<DType> b = last_type(), a = last_type();
+  if (!b) return std::nullopt;
+  const Types types{a.value_or(*b), *b, half_accumulator};
   const auto number_after = [&](std::string_view mark, size_t from) {
     const size_t at = name.find(mark, from);
     int number = 0;
@@ -141,11 +186,10 @@ std::optional<MmaAtom> atom_named(const Target& target, std::string_view name) {
     return number;
   };
   const int m = number_after(".m", 0), n = number_after("n", name.find('.'));
-  std::optional<MmaAtom> atom =
-      name.starts_with("wgmma") ? warpgroup_atom(target, *input, n)
-      : name.starts_with("tcgen05")
-          ? tensor_memory_atom(target, *input, m, n, number_after(".w", 0))
-          : warp_atom(target, *input);
+  std::optional<MmaAtom> atom = name.starts_with("wgmma") ? warpgroup_atom(target, types, n)
+                                : name.starts_with("tcgen05")
+                                    ? tensor_memory_atom(target, *b, m, n, number_after(".w", 0))
+                                    : warp_atom(target, types, m, number_after("k", 0));
   return atom && atom->name == name ? atom : std::nullopt;
 }
 

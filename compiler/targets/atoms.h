@@ -15,7 +15,7 @@ namespace kiln {
 struct MmaAtom {
   std::string name;  ///< Such as "mma.m16n8k16.bf16" or "wgmma.m64n256k16.bf16".
   std::string instruction;
-  DType input = f16, accumulator = f32;
+  DType input = f16, input_b = f16, accumulator = f32;
   int m = 0, n = 0, k = 0;
   int threads = 32;
   bool asynchronous = false;  ///< Then b comes from shared memory, and has no layout.

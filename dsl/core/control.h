@@ -1,5 +1,6 @@
 #pragma once
 
+#include "../../compiler/layout/layout.h"
 #include "value.h"
 
 // Control flow that happens on the GPU. Each construct is a C++ range whose body is traced once:
@@ -35,8 +36,6 @@ class KILN_API TracedRegion {
   int scope_ = -1;
   size_t first_fingerprint_ = 0;
 };
-
-struct [[maybe_unused]] Nothing {};
 
 }  // namespace detail
 

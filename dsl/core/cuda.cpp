@@ -148,16 +148,16 @@ Value pointer_to(const Tensor& tensor, ParameterKind kind, bool strided, const s
     reject("{} is a tensor of {}, but its parameter points at {}", what, name_of(dtype),
            cuda_type(*kind.dtype()));
   Value offset = cast(0, i64);
-  for (const Dimension& axis : llvm::concat<const Dimension>(state.axes, state.fixed)) {
-    if (!state.is_global() || axis.space || axis.index.defined())
-      reject("{} must be a view that strides can describe", what);
+  if (!state.is_global() || state.is_indexed() ||
+      !llvm::all_of(llvm::seq(tensor.rank()), [&](int axis) { return tensor.has_stride(axis); }))
+    reject("{} must be a view that strides can describe", what);
+  for (const Axis& axis : resolve(state, {}).axes)
     offset = offset + cast(axis.origin, i64) * axis.stride;
-  }
   if (!strided) {
     Value dense = true, step = cast(1, i64);
-    for (const Dimension& axis : llvm::reverse(state.axes)) {
-      dense = dense && (axis.extent == 1 || axis.stride == step);
-      step = step * axis.extent;
+    for (int axis = tensor.rank() - 1; axis >= 0; --axis) {
+      dense = dense && (tensor.dim(axis) == 1 || tensor.stride(axis) == step);
+      step = step * tensor.dim(axis);
     }
     require(dense || step == 0, what + " must be dense and row-major");
   }

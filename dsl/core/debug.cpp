@@ -2,7 +2,7 @@
 
 #include "dsl/core/math.h"
 #include "dsl/core/shape.h"
-#include "dsl/trace/view.h"
+#include "dsl/trace/offsets.h"
 
 namespace kiln {
 
@@ -16,8 +16,11 @@ std::string to_string(const Value& value) {
                                      : fmt::format("{}", number->integer);
   const mlir::Value traced = tracing().peek(value);
   if (llvm::isa<ir::TokenType>(traced.getType())) return "a pending copy";
-  if (value.rank() > 0)
-    return fmt::format("{}[{}]", name_of(value.dtype()), fmt::join(value.shape(), ","));
+  if (value.rank() > 0) {
+    const auto held = tracing().layout_of(value);
+    return fmt::format("{}[{}]{}", name_of(value.dtype()), fmt::join(value.shape(), ","),
+                       held ? " o " + to_string(held->layout) : "");
+  }
   if (llvm::APFloat real(0.0); matchPattern(traced, mlir::m_ConstantFloat(&real)))
     return fmt::format("{} {}", name_of(value.dtype()), real.convertToDouble());
   const std::optional<int64_t> known = constant_of(value);
@@ -26,12 +29,7 @@ std::string to_string(const Value& value) {
 }
 
 std::string to_string(const Tensor& tensor) {
-  const auto extents = llvm::map_to_vector(tensor.shape(), [](const Value& extent) {
-    const std::optional<int64_t> known = constant_of(extent);
-    return known ? std::to_string(*known) : "?";
-  });
-  return fmt::format("{} {}[{}]", tensor.state().is_global() ? "global" : "shared",
-                     name_of(tensor.dtype()), fmt::join(extents, ","));
+  return describe(tensor) + " o " + to_string(public_layout(tensor.state()));
 }
 
 void print(std::string_view format, const Values& values, Location where) {

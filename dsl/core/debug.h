@@ -7,7 +7,9 @@
 
 namespace kiln {
 
-/// What is known while tracing, such as "bf16[128,64]", "i32 7" or "global f32[?,64]".
+/// What is known while tracing, such as "bf16[128,64]", "i32 7" or "global f32[?,64] o
+/// (?,64):(?,1)". A tile that its author has arranged ends with its thread-value layout in the same
+/// way.
 KILN_API std::string to_string(const Value& value);
 KILN_API std::string to_string(const Tensor& tensor);
 

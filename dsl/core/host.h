@@ -45,6 +45,7 @@ KILN_API Value resident_blocks(Location where = Location::current());
 
 struct Grid {
   Grid(const Value& x, const Value& y = 1, const Value& z = 1) : extents{x, y, z} {}
+  Grid(const std::same_as<Int> auto& x) : extents{x, 1, 1} {}
   Grid(int64_t x = 1) : extents{x, 1, 1} {}
 
   Values extents;

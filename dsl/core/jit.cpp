@@ -129,7 +129,11 @@ class TracingSource : public VariantSource {
                                       index_type, loops_twice, forced});
         const llvm::scope_exit keep_choices(
             [&] { traced.choices = std::move(trace.call.choices); });
-        body_();
+        try {
+          body_();
+        } catch (const LayoutError& error) {
+          refuse_at(error.where, error.what());
+        }
         unite_resources(trace.program, trace.call.signature);
         if (request.timed)
           trace.program->setAttr(ir::timers_attribute, trace.builder.getI64IntegerAttr(0));

@@ -5,7 +5,7 @@
 #include "dsl/core/math.h"
 #include "dsl/core/reduce.h"
 #include "dsl/core/shape.h"
-#include "dsl/trace/view.h"
+#include "dsl/trace/partition.h"
 
 namespace kiln {
 
@@ -91,6 +91,7 @@ Value update_extreme(const Tensor& at, const Operand& value, const AtomicOptions
 
 Value load(const Tensor& source, const AccessOptions& options, Location where) {
   Trace& trace = Trace::in_launch(where, "load");
+  if (is_threads_own(source)) return load_own(source, options);
   const Value padding =
       converted_safely(options.padding, source.dtype(), "the padding of this load");
   const auto padded = [&](const Value& loaded) {
@@ -117,6 +118,7 @@ Value load(const Tensor& source, const AccessOptions& options, Location where) {
 
 void store(const Tensor& destination, const Operand& value, const AccessOptions& options) {
   Trace& trace = Trace::in_launch(value.where, "store");
+  if (is_threads_own(destination)) return store_own(destination, value, options);
   if (options.order != Order::weak) {
     if (options.order == Order::acquire || options.order == Order::acq_rel)
       reject("a store is weak, relaxed or release");
@@ -134,18 +136,20 @@ void store(const Tensor& destination, const Operand& value, const AccessOptions&
 
 Value valid(const Tensor& tile, Location where) {
   Trace::in_launch(where, "valid");
+  if (is_threads_own(tile)) return valid_own(tile);
   const Shape shape = tile_shape(tile, "valid");
   const Resolved view = resolve(tile.state(), shape);
   Value inside = view.mask;
-  for (const Resolved::Axis& axis : view.axes) inside = inside && is_inside(axis, shape);
+  for (const Resolved::Placed& axis : view.axes) inside = inside && is_inside(axis, shape);
   return broadcast_to(inside, shape);
 }
 
 Value coords(const Tensor& tile, int axis, Location where) {
   Trace::in_launch(where, "coords");
   if (tile.state().is_indexed()) reject("coords must come before `take` or `elements`");
-  const Dimension& dimension = tile.state().axes[checked_axis(axis, tile.rank(), "coords")];
-  return iota(tile_shape(tile, "coords"), axis) + (dimension.origin - dimension.base);
+  TensorState view = tile.state();
+  const int own = view.own_axis(checked_axis(axis, tile.rank(), "coords"));
+  return iota(tile_shape(tile, "coords"), axis) + (view.axes[own].origin - view.axes[own].base);
 }
 
 Value gather(const Tensor& source, const Values& indices, const AccessOptions& options,
@@ -192,21 +196,43 @@ Tensor shared(const Shape& shape, DType type, std::string_view name, Location wh
 
 Tensor shared(const Layout& layout, int swizzle_bytes, DType type, std::string_view name,
               Location where) {
-  Trace& trace = Trace::in_launch(where, "shared");
+  Trace::in_launch(where, "shared");
   if (!llvm::is_contained({0, 32, 64, 128}, swizzle_bytes))
     reject("shared: the swizzle is 0, 32, 64 or 128 bytes, not {}", swizzle_bytes);
+  return shared_with(
+      swizzle_bytes ? layout.swizzled(hardware_swizzle(swizzle_bytes, type)) : layout, type, name,
+      where);
+}
+
+Tensor detail::shared_with(const Layout& layout, DType type, std::string_view name,
+                           Location where) {
+  Trace& trace = Trace::in_launch(where, "shared");
+  if (layout.axis_count() > 0) reject("shared: {} gives no offsets", to_string(layout));
   if (layout.cosize() > trace.options.target->shared_bytes)
     reject("'{}' spans {} elements, more than {} has bytes of shared memory", name, layout.cosize(),
            trace.options.target->name);
+  const Swizzle swizzle = layout.swizzle();
+  const int bytes = swizzle.bits() == 0 ? 0 : 16 << std::min(swizzle.bits(), 3);
+  Offsets offsets{layout.plain(), layout.offset()};
+  if ((bytes && swizzle != hardware_swizzle(bytes, type)) || !layout.offset().is(0)) {
+    const int64_t capacity = ir::round_up(layout.cosize(), swizzle.block());
+    TensorState view = shared_tensor({capacity}, type, name, nullptr).state();
+    view.swizzle = swizzle;
+    return make_view(flattened(view, offsets, capacity));
+  }
   Shape shape;
   ir::Digits digits;
-  for (const Layout& mode : layout.modes()) {
-    for (auto [extent, stride] : mode.leaves())
+  for (const Layout& mode : offsets.layout.modes()) {
+    for (const auto& [extent, stride] : (mode.depth() > 0 ? coalesce(mode) : mode).leaves())
       digits.push_back({extent, static_cast<int>(shape.size()), stride});
     shape.push_back(mode.size());
   }
-  return shared_tensor(shape, type, name,
-                       trace.builder.getAttr<ir::StorageAttr>(digits, swizzle_bytes));
+  TensorState view =
+      shared_tensor(shape, type, name, trace.builder.getAttr<ir::StorageAttr>(digits, bytes))
+          .state();
+  view.layout = make_identity_layout(layout.shape());
+  view.offsets = offsets;
+  return make_view(view);
 }
 
 }  // namespace kiln

@@ -2,7 +2,6 @@
 
 #include <string_view>
 
-#include "../../compiler/layout/layout.h"
 #include "tensor.h"
 
 // An access whose operands are the same in all threads belongs to the role: it happens once, and
@@ -29,7 +28,9 @@ struct AccessOptions {
   Scope scope = Scope::device;
 };
 
-/// `source` must have constant extents, as a tile, a window or one element has.
+/// `source` must have constant extents, as a tile, a window or one element has. Of a register
+/// tensor or a view that depends on the thread, each thread loads its own elements, and the result
+/// is the tile that they make together: that of a partition, or else [warps, 32, elements].
 KILN_API Value load(const Tensor& source, const AccessOptions& options = {},
                     Location where = Location::current());
 /// `value` has the tensor's type and broadcasts to its shape. Stores past an edge are dropped.
@@ -74,6 +75,15 @@ KILN_API Tensor shared(const Shape& shape, DType type, std::string_view name = "
 /// hardware's swizzle: 32, 64 or 128.
 KILN_API Tensor shared(const Layout& layout, int swizzle_bytes, DType type,
                        std::string_view name = "shared", Location where = Location::current());
+namespace detail {
+KILN_API Tensor shared_with(const Layout& layout, DType type, std::string_view name,
+                            Location where);
+}
+/// Likewise, where the layout brings any swizzle. TMA and tensor cores take only the hardware's.
+Tensor shared(const std::same_as<Layout> auto& layout, DType type, std::string_view name = "shared",
+              Location where = Location::current()) {
+  return detail::shared_with(layout, type, name, where);
+}
 
 KILN_RUN_TIME_EXTENT(Tensor shared(const Values&, DType, std::string_view = {}));
 

@@ -4,7 +4,8 @@
 #include "dsl/core/host.h"
 #include "dsl/core/math.h"
 #include "dsl/core/shape.h"
-#include "dsl/trace/view.h"
+#include "dsl/explicit/tiled_mma.h"
+#include "dsl/trace/partition.h"
 
 namespace kiln {
 
@@ -16,6 +17,8 @@ DType dtype_of(const MmaOperand& operand) {
   return operand.tensor ? operand.tensor->dtype() : operand.tile.dtype();
 }
 Shape shape_of(const MmaOperand& operand) {
+  if (operand.tensor && is_threads_own(*operand.tensor))
+    return tile_layout_of(*operand.tensor).shape;
   return operand.tensor ? tile_shape(*operand.tensor, "mma") : operand.tile.shape();
 }
 Value tile_of(const MmaOperand& operand) {
@@ -38,11 +41,8 @@ mlir::Value as_loaded(mlir::Value tile) {
 }
 
 mlir::Value operand_of(const MmaOperand& operand) {
-  const bool in_place =
-      operand.tensor && !operand.tensor->state().is_global() &&
-      !operand.tensor->state().is_indexed() && !operand.tensor->state().peer.defined() &&
-      llvm::none_of(operand.tensor->state().axes,
-                    [](const Dimension& d) { return d.axis == Dimension::repeats; });
+  const bool in_place = operand.tensor && operand.tensor->state().is_shared() &&
+                        operand.tensor->state().is_box() && !operand.tensor->state().peer.defined();
   return in_place ? select(*operand.tensor, "mma").window
                   : as_loaded(tracing().get(tile_of(operand)));
 }
@@ -55,14 +55,15 @@ MmaOperand batch_of(const MmaOperand& operand, int64_t index) {
                         : MmaOperand(squeeze(slice(operand.tile, 0, index, 1), 0));
 }
 
-Shape result_shape(const MmaOperand& a, const MmaOperand& b) {
+Shape result_shape(const MmaOperand& a, const MmaOperand& b, const TiledMma* tiled) {
   const Shape left = shape_of(a), right = shape_of(b);
   const auto batch = [](const Shape& shape) { return shape.size() == 3 ? shape[0] : 1; };
   const auto is_matrix = [](const Shape& shape) { return shape.size() == 2 || shape.size() == 3; };
   if (!is_matrix(left) || !is_matrix(right) || left.back() != right.rbegin()[1] ||
       (batch(left) != batch(right) && std::min(batch(left), batch(right)) != 1))
     reject("mma: [{}] by [{}] is not [M,K] by [K,N]", fmt::join(left, ","), fmt::join(right, ","));
-  if (dtype_of(a) != dtype_of(b) || dtype_of(a) == boolean)
+  if (tiled) check_operand_types(tiled->atom(), dtype_of(a), dtype_of(b));
+  if ((!tiled && dtype_of(a) != dtype_of(b)) || dtype_of(a) == boolean)
     reject("mma: the operands are {} and {}; cast them to one type of number", name_of(dtype_of(a)),
            name_of(dtype_of(b)));
   Shape shape{left.rbegin()[1], right.back()};
@@ -74,8 +75,9 @@ Shape result_shape(const MmaOperand& a, const MmaOperand& b) {
 Value multiply(const MmaOperand& a, const MmaOperand& b, const Value& accumulator,
                const TiledMma* tiled, bool async) {
   Trace& trace = Trace::in_launch(a.where, "mma");
-  const Shape shape = result_shape(a, b);
-  const DType input = dtype_of(a), type = accumulator_for(input);
+  const Shape shape = result_shape(a, b, tiled);
+  const DType input = dtype_of(a),
+              type = tiled ? tiled->atom().accumulator : accumulator_for(input);
   if ((!Trace::literal(accumulator) && accumulator.dtype() != type) ||
       (accumulator.rank() > 0 && accumulator.shape() != shape))
     reject("mma: the accumulator must be {}[{}], not {}", name_of(type), fmt::join(shape, ","),
@@ -88,21 +90,24 @@ Value multiply(const MmaOperand& a, const MmaOperand& b, const Value& accumulato
           multiply(batch_of(a, i), batch_of(b, i), batch_of(start, i).tile, tiled, false));
     return stack(products, 0);
   }
+  if (tiled && !tiled->is_grid()) return multiply_by_threads(*tiled, tile_of(a), tile_of(b), start);
   // Types that no instruction takes as they are fit exactly in one that some instruction does.
   const DType usable = is_fp8(input) && shape_of(a)[1] % 32 != 0 ? f16 : input == u16 ? i32 : input;
-  if (usable != input)
+  if (usable != input && !tiled)
     return multiply(cast(tile_of(a), usable), cast(tile_of(b), usable), start, tiled, async);
   if (is_fp8(input)) require_feature(&Target::fp8, "fp8");
 
   const mlir::Value left = operand_of(a), right = operand_of(b);
-  auto op = trace.emit<ir::MmaOp>(trace.type_of(type, shape), left, right, trace.get(start),
-                                  mlir::Value(), mlir::Value(), name_of(input), async,
-                                  tiled ? trace.builder.getStringAttr(tiled->atom) : nullptr);
+  auto op = trace.emit<ir::MmaOp>(
+      trace.type_of(type, shape), left, right, trace.get(start), mlir::Value(), mlir::Value(),
+      name_of(input), async,
+      tiled ? trace.builder.getStringAttr(instruction_name(tiled->atom())) : nullptr);
   Value result = trace.wrap(op, type);
   if (!tiled) return result;
   trace.layout_of(result) = std::make_shared<const ThreadValueLayout>(tiled->c(shape));
-  op.setAlongM(tiled->along_m);
-  op.setAlongN(tiled->along_n);
+  op.setAlongM(tiled->atom_layout().mode(0).size());
+  op.setAlongN(tiled->atom_layout().mode(1).size());
+  op.setInterleaved(true);
   return result;
 }
 

@@ -14,14 +14,14 @@ namespace {
 
 /// Prefetches those 16-byte chunks of a row that are wholly inside the edges.
 void prefetch_row(const Tensor& row, int64_t length) {
-  const Dimension& along = row.state().axes[0];
+  const Axis& along = row.state().axes[row.state().sole_axis(0)];
   const Value first = maximum(along.begin - along.origin, 0);
   const Value count = minimum(along.end - along.origin, length) - first;
   const int bytes = size_of(row.dtype());
   const Resolved view = resolve(row[first].state(), {});
   Value address = row.state().address;
-  for (const Resolved::Axis& axis : view.axes)
-    address = address + cast(axis.dimension.origin, i64) * axis.dimension.stride * bytes;
+  for (const Axis& axis : view.axes)
+    address = address + cast(axis.origin, i64) * axis.stride * bytes;
   const Value begin = (address + 15) & -16, end = (address + count * bytes) & -16;
   for (auto _ : when(valid(row[first]) && begin < end))
     inline_ptx("cp.async.bulk.prefetch.L2.global [$0], $1;", {}, {begin, cast(end - begin, i32)});
@@ -32,9 +32,11 @@ void prefetch_row(const Tensor& row, int64_t length) {
 void prefetch(const Tensor& tile, Location where) {
   Trace& trace = Trace::in_launch(where, "prefetch");
   if (!tile.state().is_global() || tile.state().is_indexed())
-    reject("prefetch needs a tile or window of a global tensor, not {}", to_string(tile));
+    reject("prefetch needs a tile or window of a global tensor, not {}", describe(tile));
   const Shape shape = tile_shape(tile, "prefetch");
-  if (!target().tma || shape.empty() || !tile.is_contiguous(-1)) return;
+  if (!target().tma || shape.empty() || !tile.is_contiguous(-1) ||
+      tile.state().sole_axis(tile.rank() - 1) < 0)
+    return;
   const int64_t rows = ir::product(shape) / shape.back();
   // `thread` would fix the number of warps, which the compiler may have yet to choose.
   trace.launch->has_thread_values = true;

@@ -8,13 +8,18 @@ namespace {
 
 bool is_all_of(const Tensor& tensor, const Tensor& output) {
   const TensorState &view = tensor.state(), &whole = output.state();
-  const auto same_axis = [](const Dimension& a, const Dimension& b) {
-    return a.axis == b.axis && !a.space && a.is_whole() && is_same(a.extent, b.extent);
+  const auto same_axis = [&](int mode) {
+    const int own = view.sole_axis(mode);
+    return own >= 0 && view.axes[own].order == mode &&
+           view.axes[own].is_whole(whole.extent(mode)) &&
+           is_same(view.extent(mode), whole.extent(mode));
   };
+  const auto is_memory = [](const Axis& axis) { return axis.order != Axis::not_memory; };
   return &view == &whole ||
          (view.is_global() && view.resource == whole.resource && view.dtype == whole.dtype &&
-          view.fixed.empty() && is_same(view.address, whole.address) &&
-          std::ranges::equal(view.axes, whole.axes, same_axis));
+          tensor.rank() == output.rank() && llvm::count_if(view.axes, is_memory) == output.rank() &&
+          is_same(view.address, whole.address) &&
+          llvm::all_of(llvm::seq(output.rank()), same_axis));
 }
 
 std::string name_in_error(const std::optional<Tensor>& returned) {

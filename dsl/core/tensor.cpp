@@ -1,7 +1,10 @@
+// Views by axis, as in NumPy. Each replaces modes of the layout, or moves an origin.
+
 #include "dsl/core/debug.h"
 #include "dsl/core/host.h"
 #include "dsl/core/math.h"
 #include "dsl/core/shape.h"
+#include "dsl/trace/integer.h"
 #include "dsl/trace/view.h"
 
 namespace kiln {
@@ -10,58 +13,96 @@ using namespace detail;
 
 namespace {
 
-/// A copy of the tensor's state, for an operation that changes its axes.
+/// A copy of the tensor's state, for an operation that changes its modes.
 TensorState edited(const Tensor& tensor, Location where, std::string_view what) {
   Trace::at(where);
   if (tensor.state().is_indexed()) reject("{} must come before `take` or `elements`", what);
-  return tensor.state();
+  TensorState view = tensor.state();
+  view.offsets.reset();
+  view.partition.reset();
+  return view;
 }
 
-void move_origin(TensorState& state, Dimension& dimension, const Value& distance,
-                 std::string_view what) {
-  dimension.origin = dimension.origin + as_index(distance, what);
-  state.aligned = false;
+/// Moves the start of a mode, and gives its stride. That works on any mode of one leaf, and
+/// leaves the others alone that share its axis.
+Int move_origin(TensorState& view, int mode, const Value& distance, std::string_view what) {
+  const IntTuple& given = view.layout.stride()[mode];
+  const Int stride =
+      given.is_tuple() || given.value().is(0) ? Int(1).along(view.own_axis(mode)) : given.value();
+  Value& origin = view.axes[stride.axis()].origin;
+  const Value steps = as_index(distance, what);
+  origin = origin + (stride.is(1) ? steps : steps * stride);
+  view.aligned = false;
+  return stride;
 }
 
-void fix_axis(TensorState& state, int axis) {
-  state.fixed.push_back(state.axes[axis]);
-  state.axes.erase(state.axes.begin() + axis);
+/// A mode whose elements are all the same one.
+Layout repeating(const Value& extent) { return {mode_along(0, extent).shape(), 0}; }
+
+Layout new_mode(TensorState& view, const Value& extent) {
+  return view.is_global() ? view.add_axis(Axis::whole(extent, 0, 0), extent) : repeating(extent);
 }
 
-Dimension new_axis(const TensorState& state, const Value& extent) {
-  return state.is_global() ? Dimension::whole(extent, 0, 0) : Dimension{.extent = extent};
-}
+/// A mode that has an axis to itself.
+struct Part {
+  int axis;
+  Value extent;
+};
 
-/// The axes as one, which the strides need not allow.
-Dimension numbered(std::vector<Dimension> parts, const Value& extent) {
-  Dimension merged = Dimension::whole(extent, 1, parts.front().axis);
-  int depth = 0;
-  for (const Dimension& part : parts)
-    depth = std::max(depth, part.space ? part.space->depth + 1 : 0);
-  merged.space = std::make_shared<const Space>(Space{std::move(parts), depth});
-  return merged;
-}
-
-/// The stride of the axes taken as one, if for this call they have one.
-std::optional<Value> merged_stride(llvm::ArrayRef<Dimension> parts, const Value& count) {
-  if (llvm::any_of(parts, [](const Dimension& part) { return part.space || !part.is_whole(); }))
+/// The stride of the parts taken as one, if for this call they have one.
+std::optional<Value> merged_stride(const TensorState& view, llvm::ArrayRef<Part> parts,
+                                   const Value& count) {
+  const auto stride_of = [&](const Part& part) { return view.axes[part.axis].stride; };
+  if (llvm::any_of(parts, [&](const Part& part) {
+        return !stride_of(part).defined() || !view.axes[part.axis].is_whole(part.extent);
+      }))
     return std::nullopt;
   // An axis of extent 1 may have any stride.
-  Value stride = parts.front().stride;
-  for (const Dimension& part : parts.drop_front())
-    stride = where(part.extent == 1, stride, part.stride);
+  Value stride = stride_of(parts.front());
+  for (const Part& part : parts.drop_front())
+    stride = where(part.extent == 1, stride, stride_of(part));
   const auto is_spaced_by = [&](Value expected) {
     Value even = true;
-    for (const Dimension& part : llvm::reverse(parts)) {
-      even = even && (part.extent == 1 || part.stride == expected);
+    for (const Part& part : llvm::reverse(parts)) {
+      even = even && (part.extent == 1 || stride_of(part) == expected);
       expected = expected * part.extent;
     }
     return tracing().call.holds(even || count == 0);
   };
   const bool has_unit =
-      llvm::any_of(parts, [](const Dimension& part) { return constant_of(part.stride) == 1; });
+      llvm::any_of(parts, [&](const Part& part) { return constant_of(stride_of(part)) == 1; });
   if (has_unit && is_spaced_by(1)) return 1;
   return is_spaced_by(stride) ? std::optional(stride) : std::nullopt;
+}
+
+/// One mode for the parts, in row-major order, which the strides need not allow.
+Layout merged(TensorState& view, llvm::ArrayRef<Part> parts) {
+  Value count = 1;
+  for (const Part& part : parts) count = count * part.extent;
+  tracing().call.note_extent(count);
+  if (const std::optional<Value> stride = merged_stride(view, parts, count)) {
+    const int order = view.axes[parts.back().axis].order;
+    for (const Part& part : parts) view.axes[part.axis] = {};
+    return view.add_axis(Axis::whole(count, *stride, order), count);
+  }
+  Axis numbered = Axis::whole(count, {}, Axis::not_memory);
+  std::vector<Layout> modes;
+  for (const Part& part : llvm::reverse(parts)) modes.push_back(mode_along(part.axis, part.extent));
+  numbered.inner = Layout::of(modes);
+  numbered.ends_with_inner = llvm::all_of(
+      parts, [&](const Part& part) { return view.axes[part.axis].is_whole(part.extent); });
+  return view.add_axis(numbered, count);
+}
+
+/// The stride in global memory of a mode of one leaf.
+std::optional<Value> stride_of(const TensorState& view, int mode) {
+  const Layout given = view.layout.mode(mode), leaf = given.depth() ? coalesce(given) : given;
+  if (!view.is_global() || leaf.depth() > 0) return std::nullopt;
+  const Int& step = leaf.stride().value();
+  if (step.is(0)) return 0;
+  const Value& stride = view.axes[step.axis()].stride;
+  if (!stride.defined()) return std::nullopt;
+  return step.is(1) ? stride : stride * step;
 }
 
 }  // namespace
@@ -82,39 +123,42 @@ const TensorState& Tensor::state() const {
 }
 
 DType Tensor::dtype() const { return state().dtype; }
-int Tensor::rank() const { return static_cast<int>(state().axes.size()); }
+int Tensor::rank() const { return state().layout.rank(); }
 
 Value Tensor::dim(int axis, Location where) const {
   Trace::at(where);
-  return state().axes[checked_axis(axis, rank(), to_string(*this))].extent;
+  // Describing the tensor is slow, so only a mistake does.
+  const bool exists = axis >= -rank() && axis < rank();
+  return state().extent(checked_axis(axis, rank(), exists ? "" : describe(*this)));
 }
 
 Values Tensor::shape() const {
   Values extents;
-  for (const Dimension& axis : state().axes) extents.push_back(axis.extent);
+  for (int mode = 0; mode < rank(); ++mode) extents.push_back(state().extent(mode));
   return extents;
 }
 
 Value Tensor::numel() const {
   Value count = 1;
-  for (const Dimension& axis : state().axes) count = count * axis.extent;
+  for (const Value& extent : shape()) count = count * extent;
   return count;
 }
 
 Value Tensor::stride(int axis, Location where) const {
   Trace::at(where);
-  if (!has_stride(axis)) reject("axis {} of {} has no one stride", axis, to_string(*this));
-  return state().axes[checked_axis(axis, rank(), "stride")].stride;
+  const std::optional<Value> stride = stride_of(state(), checked_axis(axis, rank(), "stride"));
+  if (!stride) reject("axis {} of {} has no one stride", axis, describe(*this));
+  return *stride;
 }
 
 bool Tensor::has_stride(int axis) const {
-  const Dimension& dimension = state().axes[checked_axis(axis, rank(), "stride")];
-  return dimension.stride.defined() && !dimension.space;
+  return stride_of(state(), checked_axis(axis, rank(), "stride")).has_value();
 }
 
 bool Tensor::is_contiguous(int axis) const {
-  const Dimension& dimension = state().axes[checked_axis(axis, rank(), "is_contiguous")];
-  return dimension.stride.defined() && !dimension.space && constant_of(dimension.stride) == 1;
+  const std::optional<Value> stride =
+      stride_of(state(), checked_axis(axis, rank(), "is_contiguous"));
+  return stride && constant_of(*stride) == 1;
 }
 
 Tensor Tensor::tile(const Shape& shape, const Values& index, Location where) const {
@@ -129,80 +173,90 @@ Tensor Tensor::window(const Shape& shape, const Values& origin, Location where) 
   TensorState view = edited(*this, where, "tiling");
   if (std::ssize(origin) != rank() || shape.size() > origin.size())
     reject("a tile of {} needs {} indices and at most as many extents, not {} and {}",
-           to_string(*this), rank(), origin.size(), shape.size());
-  for (auto [axis, start] : llvm::zip(view.axes, origin))
-    move_origin(view, axis, start, "a tile's place");
-  while (view.axes.size() > shape.size()) fix_axis(view, 0);
-  for (auto [axis, extent] : llvm::zip(view.axes, shape)) {
-    if (extent < 1) reject("a tile's extents must be positive, not [{}]", fmt::join(shape, ","));
-    const std::optional<int64_t> first = constant_of(axis.origin);
-    if (!view.is_global() && axis.axis != Dimension::repeats &&
-        (first.value_or(0) < 0 || first.value_or(0) + extent > *constant_of(axis.length)))
-      reject("this tile of [{}] reaches outside {}", fmt::join(shape, ","), to_string(*this));
-    axis.extent = extent;
+           describe(*this), rank(), origin.size(), shape.size());
+  if (llvm::any_of(shape, [](int64_t extent) { return extent < 1; }))
+    reject("a tile's extents must be positive, not [{}]", fmt::join(shape, ","));
+  std::vector<Layout> modes;
+  for (int mode = 0; mode < rank(); ++mode) {
+    const Int stride = move_origin(view, mode, origin[mode], "a tile's place");
+    const int64_t place = mode + std::ssize(shape) - rank();
+    if (place < 0) continue;
+    modes.emplace_back(shape[place], stride);
+    const Axis& axis = view.axes[stride.axis()];
+    const int64_t first = constant_of(axis.origin).value_or(0);
+    if (axis.storage && stride.is_constant() &&
+        (first < 0 || first + (shape[place] - 1) * stride.value() >= *constant_of(axis.length)))
+      reject("this tile of [{}] reaches outside {}", fmt::join(shape, ","), describe(*this));
   }
-  return make_tensor(view);
+  view.layout = Layout::of(modes);
+  return make_view(view);
 }
 
 Tensor Tensor::slice(int axis, const Operand& begin, const Operand& count) const {
   TensorState view = edited(*this, begin.where, "slice");
-  Dimension& part = view.axes[checked_axis(axis, rank(), "slice")];
+  const int mode = checked_axis(axis, rank(), "slice"), own = view.own_axis(mode);
+  Axis& part = view.axes[own];
   const Value first = as_index(begin, "slice"), extent = as_index(count, "slice");
   // What the host can place becomes a tensor of its own, which TMA can have a map of.
-  if (view.is_global() && !part.space && part.is_whole() &&
+  if (part.stride.defined() && part.is_whole(view.extent(mode)) &&
       tracing().call.holds(first >= 0 && extent >= 0 && extent <= part.length - first)) {
     view.address = view.address + cast(first, i64) * part.stride * size_of(view.dtype);
-    view.aligned = false;
-    part = Dimension::whole(extent, part.stride, part.axis);
-    return make_tensor(view);
+    part = Axis::whole(extent, part.stride, part.order);
+  } else {
+    part.origin = part.origin + first;
+    part.base = part.origin;
+    if (view.is_global()) {
+      const bool has_edges = part.end.defined();
+      part.begin = has_edges ? maximum(part.begin, part.origin) : part.origin;
+      // In this order, a count that stands for "all the rest" cannot overflow.
+      part.end = maximum(
+          part.origin + (has_edges ? minimum(part.end - part.origin, extent) : extent), part.begin);
+    }
   }
-  move_origin(view, part, first, "slice");
-  part.extent = extent;
-  part.base = part.origin;
-  if (view.is_global()) {
-    part.begin = maximum(part.begin, part.origin);
-    // In this order, a count that stands for "all the rest" cannot overflow.
-    part.end = maximum(part.origin + minimum(part.end - part.origin, extent), part.begin);
-  }
-  return make_tensor(view);
+  view.aligned = false;
+  view.replace_modes(mode, 1, {mode_along(own, extent)});
+  return make_view(view);
 }
 
 Tensor Tensor::select(int axis, const Operand& index) const {
   TensorState view = edited(*this, index.where, "select");
-  axis = checked_axis(axis, rank(), to_string(*this));
-  move_origin(view, view.axes[axis], index, "an index");
-  fix_axis(view, axis);
-  return make_tensor(view);
+  if (axis < 0 || axis >= rank()) axis = checked_axis(axis, rank(), describe(*this));
+  move_origin(view, axis, index, "an index");
+  view.replace_modes(axis, 1, {});
+  return make_view(view);
 }
 
 Tensor Tensor::take(int axis, const Operand& indices) const {
+  TensorState view = state().is_indexed() ? state() : edited(*this, indices.where, "take");
   Trace::at(indices.where);
-  TensorState view = state();
   axis = checked_axis(axis, rank(), "take");
   if (indices.rank() != 1) reject("take needs a tile of one axis, not {}", to_string(indices));
-  if (view.is_indexed() && view.axes[axis].axis == Dimension::repeats)
+  if (view.is_indexed() && view.layout.stride()[axis] == IntTuple(0))
     reject("take: axis {} is indexed already", axis);
   Shape line(rank(), 1);
   line[axis] = indices.dim(0);
-  view.fixed.push_back(std::exchange(view.axes[axis], Dimension{.extent = indices.dim(0)}));
-  view.fixed.back().index = reshape(as_indices(indices, "take"), line);
-  return make_tensor(view);
+  const int own = view.own_axis(axis);
+  view.axes[own].index = reshape(as_indices(indices, "take"), line);
+  view.replace_modes(axis, 1, {repeating(indices.dim(0))});
+  return make_view(view);
 }
 
 Tensor elements(const Tensor& tensor, const Values& indices, Location where) {
   TensorState view = edited(tensor, where, "indexing");
   if (std::ssize(indices) != tensor.rank())
-    reject("{} needs {} indices, not {}", to_string(tensor), tensor.rank(), indices.size());
-  const Shape shape = common_shape(indices, "the indices");
-  for (const Value& index : indices) {
-    if (index.rank() == 0)
-      move_origin(view, view.axes.front(), index, "an index");
-    else
-      view.axes.front().index = as_indices(index, "an index");
-    fix_axis(view, 0);
+    reject("{} needs {} indices, not {}", describe(tensor), tensor.rank(), indices.size());
+  std::vector<Layout> modes;
+  for (const int64_t extent : common_shape(indices, "the indices")) modes.emplace_back(extent, 0);
+  for (int mode = 0; mode < tensor.rank(); ++mode) {
+    if (indices[mode].rank() == 0) {
+      move_origin(view, mode, indices[mode], "an index");
+    } else {
+      const int own = view.own_axis(mode);
+      view.axes[own].index = as_indices(indices[mode], "an index");
+    }
   }
-  for (const int64_t extent : shape) view.axes.push_back({.extent = extent});
-  return make_tensor(view);
+  view.layout = Layout::of(modes);
+  return make_view(view);
 }
 
 Tensor Tensor::permute(const std::vector<int>& order, Location where) const {
@@ -210,43 +264,50 @@ Tensor Tensor::permute(const std::vector<int>& order, Location where) const {
   std::vector<int> axes;
   for (const int axis : order) axes.push_back(checked_axis(axis, rank(), "permute"));
   if (!std::ranges::is_permutation(axes, llvm::to_vector(llvm::seq(rank()))))
-    reject("permute: the order must name each axis of {} once", to_string(*this));
-  for (auto [to, from] : llvm::zip(view.axes, axes)) to = state().axes[from];
-  return make_tensor(view);
+    reject("permute: the order must name each axis of {} once", describe(*this));
+  std::vector<Layout> modes;
+  for (const int axis : axes) modes.push_back(view.layout.mode(axis));
+  view.layout = Layout::of(modes);
+  return make_view(view);
 }
 
 Tensor Tensor::transpose(Location where) const {
   TensorState view = edited(*this, where, "transpose");
-  if (rank() < 2) reject("transpose needs two axes, and got {}", to_string(*this));
-  std::swap(view.axes.rbegin()[0], view.axes.rbegin()[1]);
-  return make_tensor(view);
+  if (rank() < 2) reject("transpose needs two axes, and got {}", describe(*this));
+  view.replace_modes(rank() - 2, 2, {view.layout.mode(rank() - 1), view.layout.mode(rank() - 2)});
+  return make_view(view);
 }
 
 Tensor Tensor::expand_dims(int axis, Location where) const {
   TensorState view = edited(*this, where, "expand_dims");
-  view.axes.insert(view.axes.begin() + checked_axis(axis, rank() + 1, "expand_dims"),
-                   new_axis(view, 1));
-  return make_tensor(view);
+  view.replace_modes(checked_axis(axis, rank() + 1, "expand_dims"), 0, {new_mode(view, 1)});
+  return make_view(view);
 }
 
 Tensor Tensor::broadcast_to(const Values& shape, Location where) const {
   TensorState view = edited(*this, where, "broadcast_to");
   if (std::ssize(shape) < rank())
-    reject("{} does not broadcast to {} axes", to_string(*this), shape.size());
-  while (view.axes.size() < shape.size()) view.axes.insert(view.axes.begin(), new_axis(view, 1));
-  for (auto [axis, wanted] : llvm::zip(view.axes, shape)) {
-    const Value extent = as_index(wanted, "broadcast_to"), same = axis.extent == extent;
-    if (is_same(axis.extent, extent)) continue;
-    const bool plain = view.is_global() && axis.is_whole() && !axis.space;
-    if (plain && constant_of(axis.stride) != 1) {
-      axis = Dimension::whole(
-          extent, constant_of(axis.stride) == 0 ? 0 : kiln::where(same, axis.stride, 0), axis.axis);
+    reject("{} does not broadcast to {} axes", describe(*this), shape.size());
+  while (view.layout.rank() < std::ssize(shape)) view.replace_modes(0, 0, {new_mode(view, 1)});
+  for (int mode = 0; mode < std::ssize(shape); ++mode) {
+    const Value old = view.extent(mode), extent = as_index(shape[mode], "broadcast_to");
+    if (is_same(old, extent)) continue;
+    const Value same = old == extent;
+    const int own = view.sole_axis(mode);
+    Axis* axis = own >= 0 && view.axes[own].stride.defined() && view.axes[own].is_whole(old)
+                     ? &view.axes[own]
+                     : nullptr;
+    if (axis && constant_of(axis->stride) != 1) {
+      *axis = Axis::whole(extent,
+                          constant_of(axis->stride) == 0 ? 0 : kiln::where(same, axis->stride, 0),
+                          axis->order);
+      view.replace_modes(mode, 1, {mode_along(own, extent)});
     } else if (!choose(same)) {
-      if (!plain) view.fixed.push_back(axis);
-      axis = new_axis(view, extent);
+      if (axis) *axis = {};
+      view.replace_modes(mode, 1, {new_mode(view, extent)});
     }
   }
-  return make_tensor(view);
+  return make_view(view);
 }
 
 Tensor Tensor::flatten(int first, int last, Location where) const {
@@ -260,76 +321,82 @@ Tensor Tensor::flatten(int first, int last, Location where) const {
 Tensor Tensor::merge_axes(int first, int merged_count, Location where) const {
   TensorState view = edited(*this, where, "merging axes");
   if (first < 0 || merged_count < 0 || merged_count > rank() - first)
-    reject("{} has no {} axes from axis {} on", to_string(*this), merged_count, first);
+    reject("{} has no {} axes from axis {} on", describe(*this), merged_count, first);
   if (merged_count == 1) return *this;
   if (!view.is_global() && merged_count > 0) reject("the axes of a shared tensor cannot be merged");
-  std::vector<Dimension> parts(view.axes.begin() + first, view.axes.begin() + first + merged_count);
-  view.axes.erase(view.axes.begin() + first, view.axes.begin() + first + merged_count);
-  llvm::erase_if(parts, [](const Dimension& part) {
-    return part.length.defined() && part.is_whole() && constant_of(part.length) == 1;
-  });
-
-  Value count = 1;
-  for (const Dimension& part : parts) count = count * part.extent;
-  Dimension merged = parts.empty() ? new_axis(view, 1) : parts.front();
-  if (parts.size() > 1) {
-    tracing().call.note_extent(count);
-    const std::optional<Value> stride = merged_stride(parts, count);
-    merged = stride ? Dimension::whole(count, *stride, parts.back().axis) : numbered(parts, count);
+  std::vector<Part> parts;
+  for (int mode = first; mode < first + merged_count; ++mode) {
+    const Part part{view.own_axis(mode), view.extent(mode)};
+    Axis& axis = view.axes[part.axis];
+    if (axis.is_whole(part.extent) && constant_of(axis.length) == 1)
+      axis = {};
+    else
+      parts.push_back(part);
   }
-  view.axes.insert(view.axes.begin() + first, merged);
-  return make_tensor(view);
+  view.replace_modes(first, merged_count,
+                     {parts.empty()       ? new_mode(view, 1)
+                      : parts.size() == 1 ? mode_along(parts[0].axis, parts[0].extent)
+                                          : merged(view, parts)});
+  return make_view(view);
 }
 
 Tensor Tensor::unflatten(int axis, const Values& extents, Location where) const {
   TensorState view = edited(*this, where, "unflatten");
-  axis = checked_axis(axis, rank(), "unflatten");
+  const int mode = checked_axis(axis, rank(), "unflatten");
   if (!view.is_global()) reject("unflatten: a shared tensor keeps its axes");
   if (extents.empty()) reject("unflatten needs extents");
-  Dimension whole = view.axes[axis];
-  if (!whole.is_whole()) whole = numbered({whole}, whole.extent);
-  view.axes.erase(view.axes.begin() + axis);
+  const int own = view.own_axis(mode);
+  const Axis whole = view.axes[own];
+  const Value total = view.extent(mode);
+  // The new axes' edges take the place of the old one's, if it was all in view.
+  const bool strided = whole.is_whole(total) && !whole.inner;
+  if (whole.is_whole(total)) view.axes[own] = {.inner = whole.inner};
+  std::vector<Layout> modes;
   Value count = 1;
-  for (const Value& extent : llvm::reverse(extents)) {
-    Dimension part =
-        Dimension::whole(as_index(extent, "unflatten"), whole.stride * count, whole.axis);
-    part.space = whole.space;
-    view.axes.insert(view.axes.begin() + axis, part);
+  for (const Value& given : llvm::reverse(extents)) {
+    const Value extent = as_index(given, "unflatten");
+    Axis part = strided ? Axis::whole(extent, whole.stride * count, whole.order)
+                        : Axis::whole(extent, {}, Axis::not_memory);
+    if (!strided) part.inner = Layout(mode_along(0, extent).shape(), traced_int(count).along(own));
+    modes.insert(modes.begin(), view.add_axis(part, extent));
     count = count * extent;
   }
-  if (tracing().call.can_decide(count == whole.extent))
-    require(count == whole.extent, "unflatten: the extents' product is not the axis's extent");
-  return make_tensor(view);
+  if (tracing().call.can_decide(count == total))
+    require(count == total, "unflatten: the extents' product is not the axis's extent");
+  view.replace_modes(mode, 1, modes);
+  return make_view(view);
 }
 
 Tensor Tensor::view(DType type, Location where) const {
   if (size_of(type) != size_of(dtype()))
     refuse_at(where, "view: {} and {} differ in size", name_of(dtype()), name_of(type));
+  if (state().memory > Memory::registers)
+    refuse_at(where, "view: {} keeps its type", describe(*this));
   TensorState view = state();
   view.dtype = type;
-  return make_tensor(view);
+  return make_view(view);
 }
 
 Tensor Tensor::in_block(const Operand& rank) const {
   Trace::in_launch(rank.where, "in_block");
-  if (state().is_global()) reject("in_block needs a shared tensor, not {}", to_string(*this));
+  if (!state().is_shared()) reject("in_block needs a shared tensor, not {}", describe(*this));
   const Value block = as_index(rank, "in_block");
   if (const int64_t known = constant_of(block).value_or(0); known < 0 || known >= cluster_size())
     reject("in_block: a cluster of {} has no block {}", cluster_size(), known);
   TensorState view = state();
   if (cluster_size() > 1) view.peer = cast(block, i32);
-  return make_tensor(view);
+  return make_view(view);
 }
 
 Value Tensor::misalignment(Location where) const {
   const TensorState view = edited(*this, where, "misalignment");
-  if (!view.is_global()) reject("misalignment needs a global tensor, not {}", to_string(*this));
+  if (!view.is_global()) reject("misalignment needs a global tensor, not {}", describe(*this));
   const int size = size_of(dtype()), run = 16 / size;
   const auto is_multiple = [](const Value& value, int64_t divisor) {
     return ir::is_multiple_of(tracing().get(value), divisor);
   };
   Value offset = is_multiple(view.address, 16) ? Value(0) : cast(view.address & 15, i32) / size;
-  for (const auto& [axis, along] : resolve(view, {}).axes)
+  for (const Axis& axis : resolve(view, {}).axes)
     if (!is_multiple(axis.stride, run) && !is_multiple(axis.origin, run))
       offset = offset + cast((axis.origin & (run - 1)) * (axis.stride & (run - 1)), i32);
   return offset & (run - 1);
@@ -338,7 +405,7 @@ Value Tensor::misalignment(Location where) const {
 Tensor Tensor::assume_aligned() const {
   TensorState view = state();
   view.aligned = true;
-  return make_tensor(view);
+  return make_view(view);
 }
 
 Values broadcast_shapes(const Values& a, const Values& b, Location where) {

@@ -2,17 +2,31 @@
 
 #include <memory>
 
+#include "../../compiler/layout/modes.h"
 #include "value.h"
 
 namespace kiln {
 
 namespace detail {
 struct TensorState;
-}
 
-/// A view of global or shared memory. Making a view costs nothing, and every view keeps the bounds
-/// of the tensor that it came from. A negative axis counts from the end.
-class KILN_API Tensor {
+/// The first index of a tensor, which also knows the author's line.
+struct Coordinate : IntTuple {
+  template <std::convertible_to<IntTuple> T>
+  Coordinate(const T& index, Location at = Location::current()) : IntTuple(index), where(at) {}
+  Coordinate(std::initializer_list<IntTuple> modes, Location at = Location::current())
+      : IntTuple(modes), where(at) {}
+
+  Location where;
+};
+}  // namespace detail
+
+struct Pointer;
+
+/// A pointer and a layout: a view of global, shared, register or tensor memory. Making a view costs
+/// nothing, and every view keeps the bounds of the tensor that it came from. Its axes are the modes
+/// of its layout, and a negative one counts from the end. tensor_layouts.h has CuTe's operations.
+class KILN_API Tensor : public by_argument::Found {
  public:
   Tensor() = default;
   explicit Tensor(std::shared_ptr<const detail::TensorState> state) : state_(std::move(state)) {}
@@ -39,6 +53,17 @@ class KILN_API Tensor {
   bool has_stride(int axis) const;
   /// Whether `axis` is known to have stride 1.
   bool is_contiguous(int axis) const;
+
+  /// From coordinates to offsets in elements. Where those are not settled, as in shared memory that
+  /// the compiler lays out, it gives positions on the axes of the memory.
+  Layout layout(Location where = Location::current()) const;
+  Pointer data() const;
+  /// Fixes the integers of a coordinate, and keeps a mode for each `_`: `tiles(_, _, k)`.
+  Tensor operator()(const detail::Coordinate& coordinate) const;
+  Tensor operator()(const detail::Coordinate& first, const IntTuple& second,
+                    const auto&... rest) const {
+    return (*this)(detail::Coordinate({first, second, rest...}, first.where));
+  }
 
   /// Tile number `index` of a grid of tiles. Leading indices that `shape` has no extent for each
   /// pick one element of their axis: `q.tile({64, 128}, {batch, head, i, 0})`.
@@ -87,6 +112,14 @@ class KILN_API Tensor {
  private:
   std::shared_ptr<const detail::TensorState> state_;
   int declared_in_ = detail::conditional_region();
+};
+
+/// Where a tensor's first element is, for `make_tensor`.
+struct Pointer {
+  Pointer operator+(const Int& elements) const { return {tensor, offset + elements}; }
+
+  Tensor tensor;
+  Int offset;
 };
 
 /// The shape that two shapes broadcast to. A call whose shapes do not is refused.

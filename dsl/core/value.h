@@ -27,8 +27,12 @@ inline constexpr double infinity = std::numeric_limits<double>::infinity();
 inline constexpr int64_t max_tile_elements = int64_t{1} << 18;
 inline constexpr int max_tile_rank = 16;
 
+class Int;
+class Value;
+
 namespace detail {
 class Trace;
+KILN_API Value as_value(const Int& integer);
 template <class T>
 concept Number = std::is_arithmetic_v<T>;
 /// The innermost traced region that may run other than once; 0 if there is none.
@@ -48,6 +52,7 @@ class KILN_API Value {
     real_ = static_cast<double>(number);
     if constexpr (std::integral<T>) integer_ = static_cast<int64_t>(number);
   }
+  Value(const std::same_as<Int> auto& integer) : Value(detail::as_value(integer)) {}
   Value(const Value& other);
   /// An error inside a `range` or `when` that this object was declared outside of: use `Var`.
   Value& operator=(const Value& other) &;
@@ -80,6 +85,9 @@ class KILN_API Value {
 
 using Values = std::vector<Value>;
 
+/// An integer scalar as a leaf or coordinate of a layout. `Int` converts by this.
+KILN_API Int as_int(const Value& value);
+
 /// A kernel parameter that is a run-time number, such as `Scalar<f32> eps`.
 template <DType type>
 struct Scalar : Value {};
@@ -92,6 +100,8 @@ struct KILN_API Operand : Value {
   Operand(const Var& var, Location at = Location::current());
   template <detail::Number T>
   Operand(T number, Location at = Location::current()) : Value(number), where(at) {}
+  Operand(const std::same_as<Int> auto& integer, Location at = Location::current())
+      : Value(integer), where(at) {}
 
   Location where;
 };
@@ -103,6 +113,8 @@ class KILN_API Var {
   Var(const Value& initial, Location where = Location::current());
   template <detail::Number T>
   Var(T number, Location where = Location::current()) : Var(Value(number), where) {}
+  Var(const std::same_as<Int> auto& integer, Location where = Location::current())
+      : Var(Value(integer), where) {}
   Var(Var&& other) noexcept = default;
   Var(const Var&) = delete;
   ~Var() = default;

@@ -12,7 +12,7 @@ using namespace detail;
 namespace {
 
 Tensor ring_of(const Tensor& buffer, int stages) {
-  auto like = buffer.state().is_global()
+  auto like = !buffer.state().is_shared() || !buffer.state().is_box()
                   ? nullptr
                   : tracing().get(buffer.state().allocation).getDefiningOp<ir::AllocOp>();
   Shape shape = tile_shape(buffer, "pipeline");
@@ -63,7 +63,7 @@ Tensor Stage::operator[](int buffer) const {
     reject("the pipeline has {} buffers, and none of index {}", buffers_.size(), buffer);
   TensorState view = buffers_[buffer][index_].state();
   if (produces_) view.stage = Barrier(pipeline_, index_);
-  return make_tensor(view);
+  return make_view(view);
 }
 
 void Stage::commit(Location where) const {

@@ -4,7 +4,8 @@
 #include "dsl/core/host.h"
 #include "dsl/core/math.h"
 #include "dsl/threads.h"
-#include "dsl/trace/view.h"
+#include "dsl/tiled.h"
+#include "dsl/trace/partition.h"
 
 namespace kiln {
 
@@ -77,7 +78,7 @@ Value start_copy(const Tensor& source, const Tensor& destination, const Barrier*
         "copy goes between global memory and this block's shared memory; otherwise load and store");
   if (source.dtype() != destination.dtype() ||
       tile_shape(source, "copy") != tile_shape(destination, "copy"))
-    reject("copy: {} and {} differ", to_string(source), to_string(destination));
+    reject("copy: {} and {} differ", describe(source), describe(destination));
   if (loads ? options.add : barrier || options.multicast)
     reject(
         "copy: `add` is for copies to global memory, and barriers and `multicast` for copies from "
@@ -215,6 +216,11 @@ Barriers::Barriers(int count, int arrivals, std::string_view name, Location wher
 
 Value copy(const Tensor& source, const Tensor& destination, CopyOptions options, Location where) {
   Trace::in_launch(where, "copy");
+  if (is_threads_own(source) || is_threads_own(destination)) {
+    if (options.add || options.multicast)
+      reject("copy: `add` and `multicast` are for tiles, not for a thread's own elements");
+    return copy(CopyAtom(), source, destination, {.cache = options.cache}, where);
+  }
   const std::optional<Barrier>& stage = destination.state().stage;
   if (!stage) return start_copy(source, destination, nullptr, options);
   start_copy(source, destination, &*stage, options);

@@ -5,7 +5,7 @@
 #include "dsl/core/host.h"
 #include "dsl/core/math.h"
 #include "dsl/core/shape.h"
-#include "dsl/trace/view.h"
+#include "dsl/trace/partition.h"
 
 namespace kiln {
 
@@ -19,7 +19,7 @@ mlir::Value first_cell(const TensorMemory& matrix) {
   return tracing().get(cast(matrix.first_column, i32) / (cell_bytes / size_of(matrix.dtype)));
 }
 
-ir::ThreadsAttr layout_for(const TensorMemory& matrix) {
+ir::ThreadsAttr layout_for(const TensorMemory& matrix, const ThreadValueLayout* wanted) {
   Trace& trace = tracing();
   const int warps = current_role().warps;
   ir::RoleOp role = trace.scopes.role();
@@ -28,6 +28,8 @@ ir::ThreadsAttr layout_for(const TensorMemory& matrix) {
         "tensor memory is reached by whole warpgroups: give the launch or role 4, 8, ... warps, "
         "from a multiple of 4");
   const auto [rows, columns] = std::pair(matrix.shape[0], matrix.shape[1]);
+  if (wanted && rows % 128 == 0 && coalesce(wanted->layout.mode(0)) == Layout(128, 1))
+    return ir::make_layout(trace.builder.getContext(), {{128, 0, 1}}, matrix.shape);
   const int size = size_of(matrix.dtype);
   const DType like = size == 1 ? e4m3 : size == 2 ? f16 : tf32;
   // As a product's result if the columns allow it, and else as its first operand.
@@ -97,7 +99,7 @@ void start(mlir::Value a, mlir::Value a_column, const Shape& left, DType type, c
 }
 
 void require_shared(const Tensor& operand) {
-  if (operand.state().is_global() || operand.state().is_indexed() || operand.state().peer.defined())
+  if (!operand.state().is_shared() || !operand.state().is_box() || operand.state().peer.defined())
     reject("start_mma: an operand must be in this block's shared memory");
 }
 
@@ -136,18 +138,43 @@ TensorMemory tensor_memory(const Shape& shape, DType type, TensorMemoryOptions o
   return {trace.wrap(op, boolean), cast(0, i32), shape, type, options.pair};
 }
 
+Tensor make_tensor(const TensorMemory& matrix) {
+  TensorState view{.dtype = matrix.dtype,
+                   .memory = Memory::tensor_memory,
+                   .matrix = std::make_shared<const TensorMemory>(matrix),
+                   .layout = make_identity_layout(IntTuple::of(matrix.shape))};
+  // An address has the lane in its upper half.
+  const int64_t strides[] = {(1 << 16) * cell_bytes / size_of(matrix.dtype), 1};
+  for (const int axis : {0, 1}) {
+    view.axes.push_back(Axis::whole(matrix.shape[axis], {}, axis));
+    view.axes.back().storage = Layout(matrix.shape[axis], strides[axis]);
+  }
+  return make_view(view);
+}
+
 Value load(const TensorMemory& source, Location where) {
-  Trace& trace = Trace::in_launch(where, "load");
-  const ir::ThreadsAttr layout = layout_for(source);
+  Trace::in_launch(where, "load");
+  return load_columns(source, nullptr);
+}
+
+void store(const TensorMemory& destination, const Operand& value) {
+  Trace::in_launch(value.where, "store");
+  store_columns(destination, value, nullptr);
+}
+
+Value detail::load_columns(const TensorMemory& source, const ThreadValueLayout* wanted) {
+  Trace& trace = tracing();
+  const ir::ThreadsAttr layout = layout_for(source, wanted);
   const mlir::Value column = first_cell(source);
   return trace.wrap(trace.emit<ir::TmemLoadOp>(trace.type_of(source.dtype, source.shape),
                                                trace.get(source.allocation), column, layout),
                     source.dtype);
 }
 
-void store(const TensorMemory& destination, const Operand& value) {
-  Trace& trace = Trace::in_launch(value.where, "store");
-  const ir::ThreadsAttr layout = layout_for(destination);
+void detail::store_columns(const TensorMemory& destination, const Value& value,
+                           const ThreadValueLayout* wanted) {
+  Trace& trace = tracing();
+  const ir::ThreadsAttr layout = layout_for(destination, wanted);
   const mlir::Value tile = trace.get(
       broadcast_to(converted_safely(value, destination.dtype, "store"), destination.shape));
   const mlir::Value column = first_cell(destination);

@@ -4,7 +4,7 @@
 #include "dsl/core/host.h"
 #include "dsl/core/math.h"
 #include "dsl/core/shape.h"
-#include "dsl/trace/view.h"
+#include "dsl/trace/thread_view.h"
 #include "llvm/Support/Regex.h"
 
 namespace kiln {
@@ -55,7 +55,7 @@ void named_barrier(const char* action, int id, int threads, Location where) {
 }
 
 std::string matrix_form(const Tensor& row, size_t count, bool transposed, Location where) {
-  if (row.state().is_global() || (count != 1 && count != 2 && count != 4))
+  if (!row.state().is_shared() || (count != 1 && count != 2 && count != 4))
     refuse_at(where, "ldmatrix and stmatrix move 1, 2 or 4 matrices of a shared tensor");
   return fmt::format("sync.aligned.m8n8.x{}{}.shared.b16", count, transposed ? ".trans" : "");
 }
@@ -98,7 +98,12 @@ ir::PtxEffect effect_of(llvm::StringRef text) {
 
 }  // namespace
 
-Value thread(Location where) { return index_in_role(ir::Id::thread, 32, where); }
+Value thread(Location where) {
+  const Value index = index_in_role(ir::Id::thread, 32, where);
+  tracing().launch->thread_indices.insert(tracing().peek(index));
+  return index;
+}
+
 Value warp(Location where) { return index_in_role(ir::Id::warp, 1, where); }
 Value lane(Location where) { return thread(where) & 31; }
 
@@ -152,6 +157,10 @@ void fence_async_proxy(Location where) {
 Value address_of(const Tensor& tensor, Location where) {
   Trace& trace = Trace::in_launch(where, "address_of");
   if (tensor.state().is_indexed()) reject("address_of needs scalar indices");
+  if (tensor.state().by_address) {
+    const auto [base, offset] = ThreadView(tensor(0), "address_of").address(0);
+    return base + offset;
+  }
   const Selection first =
       select(elements(tensor, Values(tensor.rank(), 0)), "address_of", {}, false);
   const DType type = tensor.state().is_global() ? u64 : u32;
@@ -160,13 +169,19 @@ Value address_of(const Tensor& tensor, Location where) {
 
 void cp_async(const Tensor& global, const Tensor& shared, int bytes, Location where) {
   Trace::in_launch(where, "cp_async");
-  if (!global.state().is_global() || shared.state().is_global() ||
-      !llvm::is_contained({4, 8, 16}, bytes))
+  const int size = size_of(global.dtype());
+  if (!global.state().is_global() || !shared.state().is_shared() || global.state().is_indexed() ||
+      !llvm::is_contained({4, 8, 16}, bytes) || bytes < size)
     reject("cp_async copies 4, 8 or 16 bytes from global to shared memory");
-  const Value to = address_of(shared), from = address_of(global);
+  const Tensor first = elements(global, Values(global.rank(), 0));
+  // The bytes run along the axis of stride 1, and stop at its end.
+  Value count = bytes;
+  for (const Axis& axis : resolve(first.state(), {}).axes)
+    if (constant_of(axis.stride) == 1) count = minimum(axis.end - axis.origin, bytes / size) * size;
   inline_ptx(
-      fmt::format("cp.async.{}.shared.global [$0], [$1], {};", bytes == 16 ? "cg" : "ca", bytes),
-      {}, {to, from});
+      fmt::format("cp.async.{}.shared.global [$0], [$1], {}, $2;", bytes == 16 ? "cg" : "ca",
+                  bytes),
+      {}, {address_of(shared), address_of(first), cast(kiln::where(valid(first), count, 0), u32)});
 }
 
 void cp_async_commit(Location where) { inline_ptx("cp.async.commit_group;", {}, {}, {}, where); }

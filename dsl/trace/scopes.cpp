@@ -309,6 +309,10 @@ bool Scopes::is_in_loop() const {
   return llvm::any_of(open_, [](const Scope& scope) { return is_loop(scope.kind); });
 }
 
+bool Scopes::is_in_when() const {
+  return llvm::any_of(open_, [](const Scope& scope) { return scope.kind == ScopeKind::when; });
+}
+
 ir::RoleOp Scopes::role() const {
   for (const Scope& scope : open_)
     if (scope.kind == ScopeKind::role) return llvm::cast<ir::RoleOp>(scope.block->getParentOp());

@@ -51,6 +51,7 @@ class Scopes {
   bool is_outside_role(int id) const;
   ScopeKind innermost() const { return open_.back().kind; }
   bool is_in_loop() const;
+  bool is_in_when() const;
   ir::RoleOp role() const;
   /// The innermost region that may run other than once; 0 if there is none.
   int conditional_id() const;

@@ -21,9 +21,13 @@ uint64_t next_serial() {
 }
 
 bool is_library_file(const std::filesystem::path& file) {
-  constexpr std::string_view own = __FILE__, folder = own.substr(0, own.rfind("trace/"));
+  constexpr std::string_view own = __FILE__, root = own.substr(0, own.rfind("dsl/trace/"));
   const std::string path = file.lexically_normal();
-  return path.starts_with(folder) || path.find("kiln/dsl/") != std::string::npos;
+  const auto is_under = [&](const std::string& folder) {
+    return path.starts_with(std::string(root) + folder) ||
+           path.find("kiln/" + folder) != std::string::npos;
+  };
+  return path.empty() || is_under("dsl/") || is_under("compiler/");
 }
 
 }  // namespace

@@ -6,8 +6,8 @@
 
 #include "compiler/analysis/integers.h"
 #include "dsl/core/control.h"
+#include "dsl/fragments.h"
 #include "dsl/gradient.h"
-#include "dsl/tiled.h"
 #include "dsl/trace/call.h"
 #include "dsl/trace/scopes.h"
 
@@ -38,6 +38,7 @@ struct LaunchState {
   bool authors_warps = false;
   bool has_thread_values = false;
   std::optional<Tensor> grid_barrier;
+  llvm::DenseSet<mlir::Value> thread_indices;  ///< What `thread()` has given.
 };
 
 /// The program that one run of a kernel's function builds. Each thread has at most one at a time.

@@ -1,3 +1,5 @@
+#include <fmt/format.h>
+
 #include <iostream>
 
 #include "compiler/layout/drawing.h"
@@ -6,26 +8,39 @@
 #include "tools/kiln/files.h"
 
 #ifdef KILN_HAS_LIBRARY
-#include "compiler/targets/atoms.h"
+#include "dsl/atoms.h"
 #endif
 
 namespace kiln::cli {
 namespace {
 
-/// An operand of a tensor-core atom, such as mma.m16n8k16.bf16.a.
+/// An operand of an atom, such as mma.m16n8k16.bf16.a or ldmatrix.x4.f16.src.
 detail::LayoutValue atom_operand(std::string_view name) {
 #ifdef KILN_HAS_LIBRARY
-  for (const Target& target : targets()) {
-    const std::optional<MmaAtom> atom = atom_named(target, name.substr(0, name.rfind('.')));
-    if (!atom) continue;
+  const std::string_view atom = name.substr(0, name.rfind('.'));
+  if (name.ends_with(".a") || name.ends_with(".b") || name.ends_with(".c")) {
     using Owners = detail::ThreadValueLayout;
-    if (name.ends_with(".a")) return Owners{atom->a, atom->m, atom->k / (atom->sparse ? 2 : 1)};
-    if (name.ends_with(".c")) return Owners{atom->c, atom->m, atom->n};
-    if (name.ends_with(".b") && !atom->asynchronous) return Owners{atom->b, atom->n, atom->k};
-    if (name.ends_with(".b")) throw Error(atom->name + " reads b from shared memory");
+    const MmaAtom mma = mma_atom(atom);
+    if (name.ends_with(".a")) return Owners{mma.a, mma.m, mma.k / (mma.sparse ? 2 : 1)};
+    return name.ends_with(".b") ? Owners{mma.b, mma.n, mma.k} : Owners{mma.c, mma.m, mma.n};
+  }
+  const size_t dot = atom.rfind('.');
+  if (const std::optional<DType> type = dtype_named(atom.substr(dot + 1))) {
+    if (name.ends_with(".src")) return CopyAtom(atom.substr(0, dot), *type).source;
+    if (name.ends_with(".dst")) return CopyAtom(atom.substr(0, dot), *type).destination;
   }
 #endif
   throw Error("unknown name " + std::string(name));
+}
+
+int list_atoms() {
+#ifdef KILN_HAS_LIBRARY
+  for (const auto& [name, in_cute] : atom_names())
+    std::cout << fmt::format("{:38}{}\n", name, in_cute);
+  return 0;
+#else
+  throw Error("this kiln was built without the compiler, which has the atoms");
+#endif
 }
 
 int answer_each_line() {
@@ -43,6 +58,7 @@ int answer_each_line() {
 }
 
 int layout(const CommandLine& line) {
+  if (line.has("--atoms") && line.words().empty()) return list_atoms();
   if (line.words().size() != 1) throw Error("layout takes one expression, in quotes, or -");
   const std::optional<std::string> svg = line.value("--svg");
   if (line.words()[0] == "-") {
@@ -59,11 +75,12 @@ int layout(const CommandLine& line) {
 
 Command layout_command() {
   return {"layout",
-          "EXPR [--svg FILE]",
+          "EXPR [--svg FILE] | --atoms",
           "Evaluate an expression of the layout algebra, or draw it.\n"
           "With EXPR -, answer each line of standard input. For example:\n"
-          "  kiln layout 'zipped_divide((12,10):(10,1), [4,5])'",
-          {{"--svg"}},
+          "  kiln layout 'zipped_divide((12,10):(10,1), [4,5])'\n"
+          "  --atoms  list the atoms of copies and MMAs, by Kiln's names and CuTe's",
+          {{"--svg"}, {"--atoms", Option::Takes::nothing}},
           layout};
 }
 

@@ -1,12 +1,12 @@
-#include "dsl/tiled.h"
+#include "dsl/fragments.h"
 
-#include "compiler/ir/products.h"
-#include "compiler/layout/algebra.h"
+#include "compiler/ir/distribution.h"
 #include "dsl/core/debug.h"
 #include "dsl/core/host.h"
 #include "dsl/core/math.h"
 #include "dsl/schedule.h"
 #include "dsl/threads.h"
+#include "dsl/trace/integer.h"
 #include "dsl/trace/operands.h"
 
 namespace kiln {
@@ -20,7 +20,8 @@ struct Arrangement {
   explicit Arrangement(const ThreadValueLayout& given) {
     const Shape& shape = given.shape;
     tracing().type_of(i32, shape);
-    if (shape.empty() || given.layout.rank() != 2)
+    if (shape.empty() || given.layout.rank() != 2 || given.layout.is_swizzled() ||
+        given.layout.axis_count() > 0)
       reject("{} is not a (thread, value) layout of a tile", to_string(given.layout));
     if (const int count = current_role().warps * 32; given.layout.mode(0).size() != count)
       reject("the layout {} is for {} threads, and the role has {}", to_string(given.layout),
@@ -72,102 +73,7 @@ Value with_layout(mlir::Value tile, DType type, const ThreadValueLayout& layout)
   return value;
 }
 
-Layout column_major(llvm::ArrayRef<ir::Digit> digits, const Shape& shape) {
-  std::vector<Layout::Leaf> leaves;
-  for (const ir::Digit& digit : digits)
-    if (digit.extent > 1)
-      leaves.push_back(
-          {digit.extent, digit.axis < 0 ? 0
-                                        : digit.step * ir::product(llvm::ArrayRef(shape).take_front(
-                                                           digit.axis))});
-  return Layout::from_leaves(leaves);
-}
-
-ThreadValueLayout layout_from(const ir::Digits& threads, const ir::Digits& values,
-                              const Shape& shape) {
-  return {shape, Layout::of({column_major(threads, shape), column_major(values, shape)})};
-}
-
-ir::Product product_of(const TiledMma& tiled, const Shape& tile, int m, int n, int k,
-                       Location where) {
-  Trace::at(where);
-  const std::optional<MmaAtom> atom = atom_named(target(), tiled.atom);
-  if (!atom) {
-    std::vector<std::string_view> others;
-    for (const Target& other : targets())
-      if (atom_named(other, tiled.atom)) others.push_back(other.name);
-    reject("{} has no MMA atom '{}'{}{}", target().name, tiled.atom,
-           others.empty() ? "" : "; these do: ", fmt::join(others, ", "));
-  }
-  if (tile.size() != 2 || tiled.along_m < 1 || tiled.along_n < 1)
-    reject("a TiledMma repeats its atom over tiles of two axes");
-  const int64_t rows = int64_t{atom->m} * tiled.along_m, columns = int64_t{atom->n} * tiled.along_n;
-  ir::Product product(*atom, tiled.along_m, tiled.along_n, m < 0 ? rows : tile[m],
-                      n < 0 ? columns : tile[n], k < 0 ? atom->k : tile[k]);
-  if (product.m % rows != 0 || product.n % columns != 0 || product.k % atom->k != 0)
-    reject("{}x{} atoms {} do not tile [{}]", tiled.along_m, tiled.along_n, atom->name,
-           fmt::join(tile, ","));
-  return product;
-}
-
 }  // namespace
-
-ThreadValueLayout TiledCopy::over(const Shape& tile, Location where) const {
-  const int rank = static_cast<int>(tile.size());
-  if (threads.rank() != rank || values.rank() > rank)
-    refuse_at(where, "the layouts {} and {} do not have a mode for each axis of [{}]",
-              to_string(threads), to_string(values), fmt::join(tile, ","));
-  // Each leaf is a digit of the index that its layout gives, with its stride as the place value.
-  std::multimap<int64_t, ir::Digit> by_thread, by_value;
-  ir::Digits repeats;
-  for (int axis = 0; axis < rank; ++axis) {
-    int64_t span = 1;
-    const auto place = [&](const Layout& mode, std::multimap<int64_t, ir::Digit>& digits) {
-      for (auto [extent, stride] : mode.leaves())
-        digits.insert({stride, {extent, axis, std::exchange(span, span * extent)}});
-    };
-    if (axis < values.rank()) place(values.mode(axis), by_value);
-    place(threads.mode(axis), by_thread);
-    if (tile[axis] < 1 || tile[axis] % span != 0)
-      refuse_at(where, "the copy covers {} elements of axis {}, which does not divide [{}]", span,
-                axis, fmt::join(tile, ","));
-    repeats.push_back({tile[axis] / span, axis, span});
-  }
-  if (threads.size() != threads.cosize() || values.size() != values.cosize())
-    refuse_at(where, "a TiledCopy's layouts must number their elements without gaps");
-  ir::Digits value_digits(llvm::make_second_range(by_value));
-  value_digits.append(repeats);
-  return layout_from(ir::Digits(llvm::make_second_range(by_thread)), value_digits, tile);
-}
-
-ThreadValueLayout TiledMma::a(const Shape& tile, Location where) const {
-  const ir::Product product = product_of(*this, tile, 0, -1, 1, where);
-  const MmaAtom& one = product.atom;
-  ir::Digits values = *ir::digits_of(one.a.mode(1), {one.m, one.k});
-  values.append(
-      {{product.m / one.m / along_m, 0, int64_t{one.m} * along_m}, {product.k / one.k, 1, one.k}});
-  return layout_from(product.a_threads(), values, tile);
-}
-
-ThreadValueLayout TiledMma::b(const Shape& tile, Location where) const {
-  const ir::Product product = product_of(*this, tile, -1, 1, 0, where);
-  const MmaAtom& one = product.atom;
-  if (one.asynchronous) reject("{} reads its second operand from shared memory", one.name);
-  ir::Digits values = *ir::digits_of(one.b.mode(1), {one.n, one.k});
-  for (ir::Digit& digit : values)
-    if (digit.axis != ir::Digit::nowhere) digit.axis = 1 - digit.axis;
-  values.append({{product.columns_per_group() / one.n, 1, one.n}, {product.k / one.k, 0, one.k}});
-  return layout_from(product.b_threads(), values, tile);
-}
-
-ThreadValueLayout TiledMma::c(const Shape& tile, Location where) const {
-  const ir::Product product = product_of(*this, tile, 0, 1, -1, where);
-  const MmaAtom& one = product.atom;
-  ir::Digits values = *ir::digits_of(one.c.mode(1), {one.m, one.n});
-  values.append({{product.m / one.m / along_m, 0, int64_t{one.m} * along_m},
-                 {product.columns_per_group() / one.n, 1, one.n}});
-  return layout_from(product.c_threads(), values, tile);
-}
 
 Value arrange(const Operand& tile, const ThreadValueLayout& layout) {
   Trace& trace = Trace::in_launch(tile.where, "arrange");
@@ -214,9 +120,16 @@ Value from_fragment(const Values& elements, const ThreadValueLayout& layout, Loc
 
 std::vector<Tensor> partition(const Tensor& tile, const ThreadValueLayout& layout, Location where) {
   Trace::in_launch(where, "partition");
-  if (tile.rank() != std::ssize(layout.shape))
-    reject("the layout is for a tile of [{}], not {}", fmt::join(layout.shape, ","),
-           to_string(tile));
+  const auto fits = [](const Value& extent, int64_t wanted) {
+    return constant_of(extent).value_or(wanted) == wanted;
+  };
+  if (!std::ranges::equal(tile.shape(), layout.shape, fits))
+    reject("the layout {} is for a tile of [{}], not {}", to_string(layout.layout),
+           fmt::join(layout.shape, ","), to_string(tile));
+  for (auto [extent, wanted] : llvm::zip(tile.shape(), layout.shape))
+    require_leaf(
+        is_equal(extent, wanted),
+        fmt::format("partition: the layout is for a tile of [{}]", fmt::join(layout.shape, ",")));
   const Arrangement held(layout);
   Values first(tile.rank(), per_thread(cast(0, i32)));
   Value rest = cast(thread(), u32);
