@@ -7,7 +7,7 @@
 // that axis's digits, and here a digit's step is its stride in elements. A 128x128 bf16 tile as TMA
 // and wgmma want it is two boxes of 128 rows by 128 bytes:
 //
-//   (128,64,2):(64@0,1@1,8192@1), swizzle 128
+//   (128,(64,2)):(64,(1,8192)), swizzle 128
 //
 // The swizzle then acts on the byte offset a, as a ^ ((a >> 3) & (width - 16)).
 namespace kiln::ir {

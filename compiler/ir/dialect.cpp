@@ -1,5 +1,6 @@
 #include "compiler/ir/dialect.h"
 
+#include "compiler/ir/distribution.h"
 #include "llvm/ADT/TypeSwitch.h"
 #include "mlir/IR/DialectImplementation.h"
 
@@ -27,38 +28,20 @@ void KilnDialect::initialize() {
 
 namespace {
 
-/// As CuTe prints a layout of basis strides, in quotes: "(4,8,2):(2@1,1@0,0)".
-void print_digits(AsmPrinter& printer, ArrayRef<Digit> digits) {
-  raw_ostream& out = printer.getStream();
-  out << "\"(";
-  llvm::interleave(digits, [&](const Digit& d) { out << d.extent; }, [&] { out << ','; });
-  out << "):(";
-  llvm::interleave(
-      digits,
-      [&](const Digit& d) {
-        out << d.step;
-        if (d.axis != Digit::nowhere) out << '@' << d.axis;
-      },
-      [&] { out << ','; });
-  out << ")\"";
-}
-
-ParseResult parse_digits(AsmParser& parser, Digits& digits) {
+/// Reads a layout of constants, in quotes. With `by_mode`, mode i holds the digits of axis i;
+/// without, the strides name their axes.
+ParseResult parse_digits(AsmParser& parser, Digits& digits, bool by_mode) {
   std::string text;
   if (parser.parseString(&text)) return failure();
-  auto [shape, stride] = StringRef(text).split(':');
-  SmallVector<StringRef> extents, steps;
-  shape.trim("()").split(extents, ',', -1, false);
-  stride.trim("()").split(steps, ',', -1, false);
-  bool bad = extents.size() != steps.size();
-  for (auto [extent, basis] : llvm::zip(extents, steps)) {
-    Digit& digit = digits.emplace_back();
-    auto [step, axis] = basis.split('@');
-    bad |= extent.getAsInteger(10, digit.extent) || step.getAsInteger(10, digit.step) ||
-           (!axis.empty() && axis.getAsInteger(10, digit.axis)) || digit.extent < 1;
+  try {
+    for (int axis = 0; const Layout& mode : parse_layout(text).modes()) {
+      for (const auto& [extent, stride] : mode.leaves())
+        digits.push_back({extent, by_mode ? axis : stride.axis(), stride});
+      ++axis;
+    }
+  } catch (const Error& error) {
+    return parser.emitError(parser.getNameLoc(), "expected a layout: ") << error.what();
   }
-  if (bad)
-    return parser.emitError(parser.getNameLoc(), "expected a layout such as (4,8):(2@1,1@0)");
   return success();
 }
 
@@ -66,14 +49,15 @@ ParseResult parse_digits(AsmParser& parser, Digits& digits) {
 
 Attribute ThreadsAttr::parse(AsmParser& parser, Type) {
   Digits digits;
-  if (parser.parseLess() || parse_digits(parser, digits) || parser.parseGreater()) return {};
+  if (parser.parseLess() || parse_digits(parser, digits, false) || parser.parseGreater()) return {};
   return parser.getChecked<ThreadsAttr>(parser.getContext(), ArrayRef<Digit>(digits));
 }
 
 void ThreadsAttr::print(AsmPrinter& printer) const {
-  printer << '<';
-  print_digits(printer, getDigits());
-  printer << '>';
+  std::vector<Layout> modes;
+  for (const Digit& digit : getDigits())
+    modes.emplace_back(digit.extent, Int(digit.step).along(digit.axis));
+  printer << "<\"" << to_string(Layout::of(modes)) << "\">";
 }
 
 LogicalResult ThreadsAttr::verify(function_ref<InFlightDiagnostic()> error,
@@ -91,16 +75,14 @@ LogicalResult ThreadsAttr::verify(function_ref<InFlightDiagnostic()> error,
 Attribute StorageAttr::parse(AsmParser& parser, Type) {
   Digits digits;
   int swizzle = 0;
-  if (parser.parseLess() || parse_digits(parser, digits) || parser.parseComma() ||
+  if (parser.parseLess() || parse_digits(parser, digits, true) || parser.parseComma() ||
       parser.parseKeyword("swizzle") || parser.parseInteger(swizzle) || parser.parseGreater())
     return {};
   return get(parser.getContext(), digits, swizzle);
 }
 
 void StorageAttr::print(AsmPrinter& printer) const {
-  printer << '<';
-  print_digits(printer, getDigits());
-  printer << ", swizzle " << getSwizzle() << '>';
+  printer << "<\"" << to_string(storage_layout(*this)) << "\", swizzle " << getSwizzle() << '>';
 }
 
 }  // namespace kiln::ir

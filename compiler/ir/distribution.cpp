@@ -1,5 +1,6 @@
 #include "compiler/ir/distribution.h"
 
+#include <map>
 #include <numeric>
 
 namespace kiln::ir {
@@ -145,6 +146,15 @@ std::optional<Digits> digits_of(const Layout& layout, ArrayRef<int64_t> shape) {
     }
   }
   return digits;
+}
+
+Layout storage_layout(StorageAttr storage) {
+  std::map<int, std::vector<Layout::Leaf>> by_axis;
+  for (const Digit& digit : storage.getDigits())
+    by_axis[digit.axis].push_back({digit.extent, digit.step});
+  std::vector<Layout> modes;
+  for (const auto& [axis, leaves] : by_axis) modes.push_back(Layout::from_leaves(leaves));
+  return Layout::of(modes);
 }
 
 Point point_at(ArrayRef<Digit> digits, int64_t index, int rank) {

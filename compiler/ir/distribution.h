@@ -29,6 +29,8 @@ ThreadsAttr blocked(MLIRContext* context, ArrayRef<int64_t> shape, ArrayRef<int>
                     int threads);
 /// The leaves of a layout that gives column-major indices into `shape`, split at the axes.
 std::optional<Digits> digits_of(const Layout& layout, ArrayRef<int64_t> shape);
+/// From a shared tensor's coordinates to its offsets in elements, before any swizzle.
+Layout storage_layout(StorageAttr storage);
 /// The coordinate that `index` gives.
 Point point_at(ArrayRef<Digit> digits, int64_t index, int rank);
 

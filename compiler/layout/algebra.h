@@ -9,11 +9,6 @@
 // call is checked. Operations that only rearrange coordinates keep their first operand's swizzle.
 namespace kiln {
 
-inline namespace layouts {
-/// Keeps a whole mode: `slice(layout, {_, 3})`.
-inline const IntTuple _ = IntTuple::wildcard();
-}  // namespace layouts
-
 /// The right side of a composition, divide or product: a layout for the whole left side, or in
 /// braces one tiler for each mode. An integer n stands for n:1, and `_` leaves its mode alone.
 class KILN_API Tiler {
@@ -24,6 +19,9 @@ class KILN_API Tiler {
   Tiler(const detail::IntLike auto& extent, Where at = Where::current())
       : Tiler(Layout(extent, 1, at), at) {}
   Tiler(const IntTuple& extents, Where at = Where::current());
+  template <detail::IntLike T>
+  Tiler(const std::vector<T>& extents, Where at = Where::current())
+      : Tiler(IntTuple(extents), at) {}
   Tiler(std::same_as<detail::Nothing> auto) {}
   Tiler(std::initializer_list<Tiler> modes, Where at = Where::current())
       : where(at), modes_(modes) {}

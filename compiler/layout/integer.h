@@ -114,20 +114,30 @@ KILN_API bool is_known_equal(const Int& a, const Int& b);
 KILN_API std::string to_string(const Int& integer);
 KILN_API std::ostream& operator<<(std::ostream& stream, const Int& integer);
 
-#define KILN_INT_OPERATOR(symbol, op)           \
-  template <class A, class B>                   \
-    requires detail::IntPair<A, B>              \
-  Int operator symbol(const A& a, const B& b) { \
-    return Int::apply(detail::IntOp::op, a, b); \
+#define KILN_INT_OPERATOR(symbol, assigning, result) \
+  template <class A, class B>                        \
+    requires detail::IntPair<A, B>                   \
+  Int operator symbol(const A& a, const B& b) {      \
+    return result;                                   \
+  }                                                  \
+  template <class A, class B>                        \
+    requires detail::IntPair<A, B>                   \
+  A& operator assigning(A& a, const B& b) {          \
+    return a = a symbol b;                           \
   }
-KILN_INT_OPERATOR(+, add)
-KILN_INT_OPERATOR(-, subtract)
-KILN_INT_OPERATOR(*, multiply)
-KILN_INT_OPERATOR(/, divide)
-KILN_INT_OPERATOR(%, remainder)
+KILN_INT_OPERATOR(+, +=, Int::apply(detail::IntOp::add, a, b))
+KILN_INT_OPERATOR(-, -=, Int::apply(detail::IntOp::subtract, a, b))
+KILN_INT_OPERATOR(*, *=, Int::apply(detail::IntOp::multiply, a, b))
+KILN_INT_OPERATOR(/, /=, Int::apply(detail::IntOp::divide, a, b))
+KILN_INT_OPERATOR(%, %=, Int::apply(detail::IntOp::remainder, a, b))
+KILN_INT_OPERATOR(&, &=, Int::apply(detail::IntOp::bit_and, a, b))
+KILN_INT_OPERATOR(^, ^=, Int::apply(detail::IntOp::bit_xor, a, b))
+// The rest are for constants. For run-time integers, convert one side to a `Value`.
+KILN_INT_OPERATOR(|, |=, Int(a).value() | Int(b).value())
+KILN_INT_OPERATOR(<<, <<=, Int(a).value() << Int(b).value())
+KILN_INT_OPERATOR(>>, >>=, Int(a).value() >> Int(b).value())
 #undef KILN_INT_OPERATOR
 
-// C++ compares constants only. To compare run-time integers, convert one to a `Value`.
 #define KILN_INT_COMPARISON(symbol)              \
   template <class A, class B>                    \
     requires detail::IntPair<A, B>               \

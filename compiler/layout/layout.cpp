@@ -132,9 +132,8 @@ Int Swizzle::operator()(const Int& offset) const {
   if (bits_ == 0) return offset;
   const int64_t mask = ((int64_t{1} << bits_) - 1) << (base_ + std::max(shift_, 0)),
                 distance = int64_t{1} << std::abs(shift_);
-  const Int source = Int::apply(detail::IntOp::bit_and, offset, mask);
-  return Int::apply(detail::IntOp::bit_xor, offset,
-                    shift_ > 0 ? source / distance : source * distance);
+  const Int source = offset & mask;
+  return offset ^ (shift_ > 0 ? source / distance : source * distance);
 }
 
 Layout::Layout(IntTuple shape, IntTuple stride, std::source_location where)

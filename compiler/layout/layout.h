@@ -25,10 +25,14 @@ struct Found {};
 }  // namespace by_argument
 
 namespace detail {
-/// What `when` and `loop` give their variable. That is usually named `_`, so it also stands for
-/// the coordinate `_`, which it hides.
+/// The type of `_`. `when` and `loop` give one to their variable, which usually has that name too.
 struct [[maybe_unused]] Nothing {};
 }  // namespace detail
+
+inline namespace layouts {
+/// Keeps a whole mode: `slice(layout, {_, 3})`.
+inline constexpr detail::Nothing _;
+}  // namespace layouts
 
 /// An integer, or a tuple of IntTuples. Braces make a tuple: `8` is not `{8}`.
 class KILN_API IntTuple : public by_argument::Found {
@@ -41,6 +45,10 @@ class KILN_API IntTuple : public by_argument::Found {
   IntTuple(const detail::IntLike auto& value) : value_(value), leaf_count_(1), depth_(0) {}
   IntTuple(std::initializer_list<IntTuple> modes) : IntTuple(of(std::vector<IntTuple>(modes))) {}
   IntTuple(std::same_as<detail::Nothing> auto) : IntTuple(wildcard()) {}
+  /// A flat tuple, such as a tensor's `shape()`.
+  template <detail::IntLike T>
+  IntTuple(const std::vector<T>& integers)
+      : IntTuple(of(std::vector<IntTuple>(integers.begin(), integers.end()))) {}
   static IntTuple of(std::vector<IntTuple> modes);
   static IntTuple of(std::span<const int64_t> integers);
   /// The coordinate `_`, which keeps a whole mode in a slice.
@@ -151,8 +159,14 @@ class KILN_API Layout : public by_argument::Found {
   /// The offset of a coordinate, in which `_` counts as 0. An integer past its mode's size runs on
   /// along the last leaf.
   Int operator()(const IntTuple& coordinate) const;
-  Int operator()(const auto& first, const auto& second, const auto&... rest) const {
-    return (*this)(IntTuple{first, second, rest...});
+  /// With a `_`, this gives the layout of that slice instead.
+  template <class... Modes>
+    requires(sizeof...(Modes) > 1)
+  auto operator()(const Modes&... modes) const {
+    if constexpr ((std::same_as<Modes, detail::Nothing> || ...))
+      return sliced({modes...});
+    else
+      return (*this)(IntTuple{modes...});
   }
   /// Likewise for strides along axes: a position on each axis up to the last that they name.
   std::vector<Int> position(const IntTuple& coordinate) const;
@@ -163,6 +177,8 @@ class KILN_API Layout : public by_argument::Found {
   bool operator==(const Layout& other) const;
 
  private:
+  Layout sliced(const IntTuple& coordinate) const;
+
   IntTuple shape_ = 1;
   IntTuple stride_ = 0;
   std::optional<Swizzle> swizzle_;

@@ -83,6 +83,21 @@ template <int... modes>
 Layout select(const std::same_as<Layout> auto& x) {
   return detail::keeping_swizzle(x, Layout::of({x.plain().mode(modes)...}));
 }
+/// With one more mode, last or first.
+inline Layout append(const Layout& x, const Layout& mode) {
+  std::vector<Layout> modes = x.plain().modes();
+  modes.push_back(mode);
+  return detail::keeping_swizzle(x, Layout::of(modes));
+}
+inline Layout prepend(const Layout& x, const Layout& mode) {
+  std::vector<Layout> modes = x.plain().modes();
+  modes.insert(modes.begin(), mode);
+  return detail::keeping_swizzle(x, Layout::of(modes));
+}
+/// Each leaf as a mode of its own.
+inline Layout flatten(const Layout& x) {
+  return detail::keeping_swizzle(x, Layout::from_leaves(x.leaves()));
+}
 /// Modes `begin` to `end - 1` become one.
 template <int begin, int end, class T>
   requires std::derived_from<T, Found>

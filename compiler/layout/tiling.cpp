@@ -55,7 +55,7 @@ Layout unzip(const Layout& pairs, const Tiler& tiler) {
 
 /// The coordinate that keeps each mode of `shape` as a mode of its own.
 IntTuple each_mode(const IntTuple& shape) {
-  return shape.rank() == 1 ? _ : IntTuple::of(std::vector(shape.rank(), _));
+  return shape.rank() == 1 ? IntTuple(_) : IntTuple::of(std::vector<IntTuple>(shape.rank(), _));
 }
 
 Layout unpack_second(const Layout& pair) {
@@ -127,7 +127,7 @@ Tiler Tiler::by_mode(std::vector<Tiler> modes) {
 }
 
 IntTuple Tiler::shape() const {
-  if (modes_.empty()) return layout_ ? layout_->shape() : _;
+  if (modes_.empty()) return layout_ ? layout_->shape() : IntTuple(_);
   std::vector<IntTuple> shapes;
   for (const Tiler& mode : modes_) shapes.push_back(mode.shape());
   return IntTuple::of(std::move(shapes));
@@ -296,6 +296,8 @@ OffsetLayout slice(const Layout& layout, const IntTuple& coordinate) {
   if (!layout.is_swizzled()) return {kept, plain(coordinate)};
   return {kept.swizzled(layout.swizzle(), layout.offset() + plain(coordinate)), 0};
 }
+
+Layout Layout::sliced(const IntTuple& coordinate) const { return slice(*this, coordinate).layout; }
 
 OffsetLayout local_tile(const Layout& layout, const Tiler& tiler, const IntTuple& coordinate) {
   const Layout tiles = zipped_divide(layout, tiler);

@@ -1,7 +1,7 @@
 // Gives each shared tensor the order, padding and swizzle that its copies and products need, and
 // that leave its other accesses the fewest bank conflicts:
 //
-//   kiln.alloc [64, 64]   =>   kiln.alloc [64, 64] {storage = <"(64,64):(1@1,64@0)", swizzle 128>}
+//   kiln.alloc [64, 64]   =>   kiln.alloc [64, 64] {storage = <"(64,64):(64,1)", swizzle 128>}
 
 #include "compiler/analysis/storage.h"
 #include "compiler/analysis/uses.h"

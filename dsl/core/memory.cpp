@@ -31,6 +31,19 @@ void note_written(const Tensor& tensor) {
 Value strong_access(ir::Update update, const Tensor& at, const Values& values,
                     const AtomicOptions& options, std::string_view what, bool check_bounds = true) {
   Trace& trace = tracing();
+  if (is_threads_own(at) && at.rank() > 0) {
+    const Values masks = spread(options.mask.defined() ? options.mask : true, at);
+    const auto operands =
+        llvm::map_to_vector(values, [&](const Value& v) { return spread(v, at); });
+    Values old;
+    for (auto [i, mask] : llvm::enumerate(masks)) {
+      Values own;
+      for (const Values& operand : operands) own.push_back(operand[i]);
+      old.push_back(strong_access(update, at(i), own, {mask, options.order, options.scope}, what,
+                                  check_bounds));
+    }
+    return gathered(old, at);
+  }
   const Selection selection = select(at, what, options.mask, check_bounds);
   const auto operands = llvm::map_to_vector(
       values, [&](const Value& v) { return to_memory(at, v, selection.shape, what); });
@@ -91,7 +104,7 @@ Value update_extreme(const Tensor& at, const Operand& value, const AtomicOptions
 
 Value load(const Tensor& source, const AccessOptions& options, Location where) {
   Trace& trace = Trace::in_launch(where, "load");
-  if (is_threads_own(source)) return load_own(source, options);
+  if (is_threads_own(source) && options.order == Order::weak) return load_own(source, options);
   const Value padding =
       converted_safely(options.padding, source.dtype(), "the padding of this load");
   const auto padded = [&](const Value& loaded) {
@@ -118,7 +131,8 @@ Value load(const Tensor& source, const AccessOptions& options, Location where) {
 
 void store(const Tensor& destination, const Operand& value, const AccessOptions& options) {
   Trace& trace = Trace::in_launch(value.where, "store");
-  if (is_threads_own(destination)) return store_own(destination, value, options);
+  if (is_threads_own(destination) && options.order == Order::weak)
+    return store_own(destination, value, options);
   if (options.order != Order::weak) {
     if (options.order == Order::acquire || options.order == Order::acq_rel)
       reject("a store is weak, relaxed or release");

@@ -64,6 +64,11 @@ IntTuple by_argument::shape_of(const Tensor& tensor) {
   return (view.offsets ? view.offsets->layout : view.layout).shape();
 }
 
+Tensor by_argument::flatten(const Tensor& tensor, Location where) {
+  Trace::at(where);
+  return make_view(transformed(tensor.state(), [](const Layout& l) { return flatten(l); }));
+}
+
 void by_argument::fill(const Tensor& tensor, const Operand& value) { store(tensor, value); }
 
 Tensor make_identity_tensor(const IntTuple& shape, Location where) {

@@ -85,6 +85,9 @@ Value get(const std::same_as<Tensor> auto& identity, Location where = Location::
   return coordinate(identity, where)[mode].value();
 }
 
+/// Each leaf as a mode of its own. The member of this name merges axes instead.
+KILN_API Tensor flatten(const Tensor& tensor, Location where = Location::current());
+
 /// These two are `store(tensor, value)`.
 KILN_API void fill(const Tensor& tensor, const Operand& value);
 inline void clear(const Tensor& tensor, Location where = Location::current()) {

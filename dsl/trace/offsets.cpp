@@ -129,9 +129,8 @@ std::optional<Offsets> offsets_of(const TensorState& view) {
         offsets.layout = substituted(offsets.layout, index, *axis.storage, origin);
         offsets.add((*axis.storage)(origin), view.swizzle);
       } else if (axis.stride.defined()) {
-        // Only the call's own tensors are known to be small enough for the index type.
-        const Int stride =
-            view.resource == addressed_resource ? cast(axis.stride, i64) : axis.stride;
+        // Elements past an edge may be further away than the index type can count.
+        const Int stride = cast(axis.stride, i64);
         offsets.layout = substituted(offsets.layout, index, Layout(1, stride));
         offsets.add(origin * stride, view.swizzle);
       }

@@ -25,7 +25,7 @@ IntTuple pick_values(const IntTuple& shape, const Int& thread) {
   if (thread.is_constant() && thread >= count)
     throw LayoutError(fmt::format("this partition is among {} threads, and has no thread {}", count,
                                   thread.value()));
-  return {count > 1 ? thread : Int(0), IntTuple::of(std::vector(shape[1].rank(), _))};
+  return {count > 1 ? thread : Int(0), IntTuple::of(std::vector<IntTuple>(shape[1].rank(), _))};
 }
 
 /// The leaves that run along `axis`, by rising stride.
@@ -104,27 +104,10 @@ bool is_whole_accumulator(const Tensor& view) {
          view.dtype() == state.registers->tile()->dtype();
 }
 
-/// A scalar for each of the thread's elements.
-Values spread(const Value& value, const Tensor& view, int64_t count) {
-  if (value.rank() == 0) return Values(count, value);
-  if (view.rank() == 0) reject("one element takes a scalar, not {}", to_string(value));
-  const ThreadValueLayout layout = tile_layout_of(view);
-  return fragment(broadcast_to(value, layout.shape), layout);
-}
-
 ThreadAccess access_for(const Tensor& view, const AccessOptions& options) {
-  if (options.order != Order::weak)
-    reject("an ordered access takes one element or a tile, not a thread's view");
-  tile_shape(view, "an access");
-  return {.mask = options.mask.defined()
-                      ? spread(cast(options.mask, boolean), view, view.state().layout.size())
-                      : Values(),
+  return {.mask = options.mask.defined() ? spread(cast(options.mask, boolean), view) : Values(),
           .check_bounds = options.check_bounds,
           .cache = options.cache};
-}
-
-Value gathered(const Values& scalars, const Tensor& view) {
-  return view.rank() == 0 ? scalars[0] : from_fragment(scalars, tile_layout_of(view));
 }
 
 }  // namespace
@@ -179,7 +162,7 @@ ThreadValueLayout tile_layout_of(const Tensor& view) {
     return packed_into_tile(Layout::of({partition->threads, partition->values}),
                             covered_modes(*partition));
   const int warps = current_role().warps;
-  const int64_t count = view.state().layout.size();
+  const int64_t count = ir::product(tile_shape(view, "an access"));
   return {{warps, 32, count}, Layout({{32, warps}, count}, {{warps, 1}, 32 * warps})};
 }
 
@@ -222,6 +205,17 @@ void write_elements(const Tensor& view, llvm::ArrayRef<Element> elements,
   store_columns(columns, from_fragment(scalars_of(elements, view.dtype()), layout), &layout);
 }
 
+Values spread(const Value& value, const Tensor& view) {
+  if (value.rank() == 0) return Values(ir::product(tile_shape(view, "an access")), value);
+  if (view.rank() == 0) reject("one element takes a scalar, not {}", to_string(value));
+  const ThreadValueLayout layout = tile_layout_of(view);
+  return fragment(broadcast_to(value, layout.shape), layout);
+}
+
+Value gathered(const Values& scalars, const Tensor& view) {
+  return view.rank() == 0 ? scalars[0] : from_fragment(scalars, tile_layout_of(view));
+}
+
 Value load_own(const Tensor& view, const AccessOptions& options) {
   const TensorState& state = view.state();
   const bool masks = options.mask.defined(), pads = constant_of(options.padding) != 0;
@@ -231,8 +225,8 @@ Value load_own(const Tensor& view, const AccessOptions& options) {
   Values scalars = scalars_of(read_elements(view, access, "load"), view.dtype());
   const bool in_memory = state.is_global() || state.is_shared();
   if (pads || (masks && !in_memory)) {
-    const Values padding = spread(converted_safely(options.padding, view.dtype(), "the padding"),
-                                  view, std::ssize(scalars));
+    const Values padding =
+        spread(converted_safely(options.padding, view.dtype(), "the padding"), view);
     const std::optional<ThreadView> edges =
         in_memory ? std::optional(ThreadView(view, "load")) : std::nullopt;
     for (auto [i, scalar] : llvm::enumerate(scalars))
@@ -254,7 +248,7 @@ void store_own(const Tensor& view, const Value& value, const AccessOptions& opti
     return;
   }
   const ThreadAccess access = access_for(view, options);
-  write_elements(view, as_elements(spread(typed, view, state.layout.size())), access, "store");
+  write_elements(view, as_elements(spread(typed, view)), access, "store");
 }
 
 Value valid_own(const Tensor& view) {

@@ -26,6 +26,10 @@ Elements read_elements(const Tensor& view, const ThreadAccess& access, std::stri
 void write_elements(const Tensor& view, llvm::ArrayRef<Element> elements,
                     const ThreadAccess& access, std::string_view what);
 
+/// A scalar for each of the thread's elements, from a scalar or from the view's tile.
+Values spread(const Value& value, const Tensor& view);
+/// The reverse.
+Value gathered(const Values& scalars, const Tensor& view);
 Value load_own(const Tensor& view, const AccessOptions& options);
 void store_own(const Tensor& view, const Value& value, const AccessOptions& options);
 Value valid_own(const Tensor& view);

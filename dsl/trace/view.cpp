@@ -1,5 +1,6 @@
 #include "dsl/trace/view.h"
 
+#include "compiler/ir/distribution.h"
 #include "dsl/core/debug.h"
 #include "dsl/core/math.h"
 #include "dsl/core/shape.h"
@@ -162,14 +163,10 @@ Tensor shared_tensor(const Shape& shape, DType type, std::string_view name,
       .layout = make_identity_layout(IntTuple::of(shape)),
       .storage_is_open = !storage};
   if (storage && storage.getSwizzle()) state.swizzle = hardware_swizzle(storage.getSwizzle(), type);
+  const Layout offsets = storage ? ir::storage_layout(storage) : Layout::row_major(shape);
   for (const int axis : llvm::seq<int>(std::ssize(shape))) {
-    std::vector<Layout::Leaf> leaves;
-    if (!storage)
-      leaves.push_back({shape[axis], ir::product(llvm::ArrayRef(shape).slice(axis + 1))});
-    for (const ir::Digit& digit : storage ? storage.getDigits() : llvm::ArrayRef<ir::Digit>())
-      if (digit.axis == axis) leaves.push_back({digit.extent, digit.step});
     state.axes.push_back(Axis::whole(shape[axis], {}, axis));
-    state.axes.back().storage = Layout::from_leaves(leaves);
+    state.axes.back().storage = offsets.mode(axis);
   }
   return make_view(state);
 }

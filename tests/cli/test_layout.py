@@ -27,8 +27,20 @@ def test_draws_an_atom(library):
     # In the ISA, lane 6 has rows 1 and 9 of columns 4 and 5.
     places = [library("layout", f"eval(mma.m16n8k16.bf16.c, (6,{v}))").stdout for v in range(4)]
     assert [divmod(int(place), 16) for place in places] == [(4, 1), (5, 1), (4, 9), (5, 9)]
-    library.refuses("layout", "wgmma.m64n64k16.f16.b", cause="reads b from shared memory")
-    library.refuses("layout", "mma.m16n8k17.f16.a", cause="unknown name")
+    library.refuses("layout", "mma.m16n8k17.f16.a", cause="no MMA atom 'mma.m16n8k17.f16'")
+
+
+def test_lists_atoms_that_it_knows_by_both_names(library):
+    names = dict(line.split() for line in library("layout", "--atoms").stdout.splitlines())
+    assert names["ldmatrix.x4.trans"] == "SM75_U16x8_LDSM_T"
+    assert names["mma.m16n8k16.f16.acc16"] == "SM80_16x8x16_F16F16F16F16_TN"
+    ends = {
+        own: ".a" if "mma" in own or "fma" in own or ".m128" in own else ".u8.dst" for own in names
+    }
+    ours = library("layout", "-", stdin="\n".join(own + ends[own] for own in names)).stdout
+    theirs = library("layout", "-", stdin="\n".join(names[own] + ends[own] for own in names)).stdout
+    assert ours == theirs
+    assert "(128,(64,16)):(0,(1,64))" in ours
 
 
 def test_a_failed_drawing_leaves_the_old_file(kiln):

@@ -177,6 +177,9 @@ TEST_CASE("CuTe's everyday expressions give CuTe's layouts") {
           const Layout ring = tile_to_shape(swizzle_atom(128, f16), {16, 64, 2});
           const Tensor stages = shared(ring, f16);
           CHECK(stages.layout() == ring);
+          CHECK(stages(_, _, 1).layout() == ring(_, _, 1));
+          CHECK(rank(flatten(stages)) == 6);
+          CHECK(to_string(make_identity_tensor(x.shape()).layout()) == "(?,?{div=4}):(1@0,1@1)");
           CHECK(to_string(stages(_, _, 1)) ==
                 "shared f16[16,64] o Sw<3,3,3> o 1024 o ((8,2),(64,1)):((64,512),(1,0))");
           CHECK(to_string(shared({4, 8}, f32)) == "shared f32[4,8] o (4,8):(1@0,1@1)");
@@ -215,8 +218,6 @@ TEST_CASE("make_tensor lays out another tensor's memory anew, within it") {
               {3, 7, 11, 0, 4, 8, 12, 0, 0, 0, 0, 0});
   CHECK_THAT(refusal(3, 4, [](const Tensor& x) { make_tensor(x.data() + 1, {4, 3}); }),
              ContainsSubstring("(4,3):(1,4) reaches past the memory"));
-  check_mistake("reaches past the 16 elements", 0,
-                [](const Tensor&) { make_tensor(shared({16}, f32).data(), {3, 6}); });
 }
 
 TEST_CASE("a swizzled shared tensor holds each element where its layout says") {
@@ -297,6 +298,8 @@ TEST_CASE("what CuTe would get wrong in silence is refused at its line, with the
     local_partition(x.tile({8, 32}, {0, 0}), make_layout({8, 32}), thread()); });
   check_mistake("registers cannot be indexed by a run-time value", 1, [](const Tensor&) {
     load(make_tensor(f32, make_shape(4))(thread())); });
+  check_mistake("reaches past the 16 elements", 1, [](const Tensor&) {
+    make_tensor(shared({16}, f32).data(), {3, 6}); });
   check_mistake("coordinate 4 is past its mode", 1, [](const Tensor&) {
     make_tensor(f32, {4, 2})(4, 0); });
   check_mistake("does not match shape", 1, [](const Tensor& x) {

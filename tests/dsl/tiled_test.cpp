@@ -182,7 +182,8 @@ TEST_CASE("atoms along K each hold a part of the sum") {
     const ThrMma mine = mma.get_slice(thread());
     const Tensor tCgC = mine.partition_C(c), tCrC = mine.make_fragment_C(tCgC);
     gemm(mma, mine.partition_A(a), mine.partition_B(b), tCrC);
-    for (int i = 0; i < size(tCrC); ++i) atomic_add(tCgC(i), load(tCrC(i)));
+    for (int i = 0; i < size(tCrC); ++i) atomic_add(tCgC(i), load(tCrC(i)) + 1);
+    atomic_add(tCgC, -1);
   });
 }
 

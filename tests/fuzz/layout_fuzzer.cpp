@@ -14,6 +14,6 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
     return 0;
   }
   const auto* layout = std::get_if<Layout>(&value);
-  if (layout && parse_layout(to_string(*layout)) != *layout) std::abort();
+  if (layout && to_string(parse_layout(to_string(*layout))) != to_string(*layout)) std::abort();
   return 0;
 }

@@ -32,7 +32,9 @@ def twin(example: str) -> ctypes.CDLL:
     source = Path(__file__).with_name("cute_twins.cu")
     with tempfile.TemporaryDirectory() as folder:
         library = f"{folder}/twin.so"
-        subprocess.check_call(["nvcc", *options, *shared, f"-DTWIN_{example}", source, "-o", library])
+        subprocess.check_call(
+            ["nvcc", *options, *shared, f"-DTWIN_{example}", source, "-o", library]
+        )
         return ctypes.CDLL(library)
 
 

@@ -58,6 +58,21 @@ TEST_CASE("expressions give answers that can be checked by eye") {
   CHECK(answer(" ( _4 , _2 ) : ( _2 , _1 ) ") == "(4,2):(2,1)");
 }
 
+TEST_CASE("run-time leaves keep their divisors, and strides their axes") {
+  CHECK(answer("zipped_divide((?,?{div=8}):(?{div=8},1), [128,4])") ==
+        "((128,4),(?,?{div=2})):((?{div=8},1),(?{div=1024},4))");
+  CHECK(answer("composition((?{div=8},4):(3,100), 4:2)") == "4:6");
+  CHECK(answer("eval(zipped_divide(make_identity_layout((8,6)), [2,3]), (1,5))") == "(3,3)");
+  CHECK(answer("upcast(Sw<3,3,3> o 0 o (8,64):(64,1), 2)") == "Sw<3,2,3> o 0 o (8,32):(32,1)");
+}
+
+TEST_CASE("every kind of answer reads back as itself") {
+  for (const std::string text :
+       {"(4,_)", "():() + 3", "[2:1,_]", "Sw<2,1,-3>", "(?,2):(1@0,?{div=4}@1)",
+        "Sw<3,3,3> o 8 o (8,8):(64,1) + 0", "(4,5):(10,1) + ?{div=5}"})
+    CHECK(answer(text) == text);
+}
+
 TEST_CASE("bad expressions name their cause") {
   const auto refuses = [](const std::string& expression, const std::string& cause) {
     INFO(expression.substr(0, 80));
@@ -72,6 +87,10 @@ TEST_CASE("bad expressions name their cause") {
   refuses("size(4)", "must be a layout");
   refuses("eval(4:1, -1)", "negative");
   refuses("composition((3,4):(4,1), 4:2)", "composition((3,4):(4,1), 4:2): stride 2 and extent 3");
+  refuses("composition((6,2):(1,7), (3,2):(2,3))", "add up past extent 6");
+  refuses("complement(Sw<1,0,1> o 0 o 4:1)", "plain offsets");
+  refuses("upcast((6,2):(1,8), 4)", "extent 6 ends within a wider element");
+  refuses("?{div=0}:1", "positive divisor");
   refuses("complement((2,2):(1,1))", "overlap");
   refuses("left_inverse((2,2):(2,5))", "stride 2 does not divide stride 5");
   refuses("swizzle(3,4,2)", "overlap");

@@ -125,13 +125,13 @@ TEST_CASE("coalesce keeps the function and leaves nothing to merge") {
   }
 }
 
-TEST_CASE("composition with one leaf is right or refused") {
+TEST_CASE("composition is right or refused") {
   RandomLayouts random;
   int answered = 0;
   for (int trial = 0; trial < 4 * trials; ++trial) {
     const Layout a = random.any();
     const int64_t extent = 1 + random.below(12);
-    const Layout b(extent, random.below(13));
+    const Layout b = trial % 2 ? random.injective(2) : Layout(extent, random.below(13));
     INFO(a << " o " << b);
     Layout result;
     try {

@@ -1,6 +1,6 @@
 // RUN: kiln-opt --choose-atoms --infer-layouts --choose-storage %s | FileCheck %s
 
-// CHECK: kiln.alloc "a" {{.*}}#kiln.storage<"(64,64):(1@1,64@0)", swizzle 128>
+// CHECK: kiln.alloc "a" {{.*}}#kiln.storage<"(64,64):(64,1)", swizzle 128>
 
 kiln.program "test" for "sm_90a" {
   %c0 = arith.constant 0 : i32

@@ -196,5 +196,5 @@ kiln.launch[%i, %i, %i : i32, i32, i32] attributes {warps = 33 : i32} {^bb0:}
 %t = builtin.unrealized_conversion_cast to tensor<8xf32, #kiln.threads<"(4,2):(1@0,2@0)">>
 
 // -----
-// CHECK: expected a layout such as
+// CHECK: expected a layout: the shape and stride of (4,2):(1@0) do not nest alike
 %t = builtin.unrealized_conversion_cast to tensor<4xf32, #kiln.threads<"(4,2):(1@0)">>
