@@ -102,8 +102,8 @@ Layout substituted(const Layout& layout, int axis, const Layout& inner, const In
     return each([&](const Leaf& l) { return Layout(l.extent, steps(l) * plain.stride().value()); });
 
   std::vector<Layout> parts;
-  for (const Leaf& leaf : llvm::make_filter_range(layout.leaves(), is_along))
-    parts.emplace_back(leaf.extent, steps(leaf));
+  for (const Leaf& leaf : layout.leaves())
+    if (is_along(leaf)) parts.emplace_back(leaf.extent, steps(leaf));
   if (parts.empty()) return layout;
   if (origin.is(0) && parts == std::vector{Layout(plain.shape().product(), 1)})
     return each([&](const Leaf&) { return plain; });
@@ -129,8 +129,11 @@ std::optional<Offsets> offsets_of(const TensorState& view) {
         offsets.layout = substituted(offsets.layout, index, *axis.storage, origin);
         offsets.add((*axis.storage)(origin), view.swizzle);
       } else if (axis.stride.defined()) {
-        // Elements past an edge may be further away than the index type can count.
-        const Int stride = cast(axis.stride, i64);
+        // The index type holds the distance between any two elements of the call's own tensors.
+        // It may not hold that from an origin before the first.
+        const bool fits = view.resource != addressed_resource &&
+                          ir::is_never_negative(tracing().get(Value(origin)));
+        const Int stride = fits ? axis.stride : cast(axis.stride, i64);
         offsets.layout = substituted(offsets.layout, index, Layout(1, stride));
         offsets.add(origin * stride, view.swizzle);
       }

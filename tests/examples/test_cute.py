@@ -102,7 +102,7 @@ def test_products(tmp_path, example, name, target, m, n, k):
             "blackwell_gemm",
             "f16[256,256]",
             "sm_100a",
-            {"32x32b.x32": 4, "tcgen05.mma": 4},
+            {"ld.sync.aligned.32x32b": 2, "tcgen05.mma": 4},
         ),
     ],
 )
