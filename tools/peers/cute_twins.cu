@@ -7,7 +7,7 @@
 
 using namespace cute;
 
-namespace {
+namespace twins {
 
 template <class T>
 __host__ __device__ auto row_major(T* data, int rows, int columns) {
@@ -259,9 +259,9 @@ void start(void* a, void* b, void* c, int m, int n, int k, cudaStream_t stream) 
 
 #endif
 
-}  // namespace
+}  // namespace twins
 
 extern "C" int multiply(void* a, void* b, void* c, int m, int n, int k, void* stream) {
-  start(a, b, c, m, n, k, static_cast<cudaStream_t>(stream));
+  twins::start(a, b, c, m, n, k, static_cast<cudaStream_t>(stream));
   return cudaGetLastError();
 }
