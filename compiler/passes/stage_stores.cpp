@@ -119,7 +119,7 @@ Staging plan(StoreOp store, Value tile, LaunchOp launch, bool by_tma, int64_t& l
   };
   int axis = access.contiguous_axis();
   // Where the warps lie along the rows, as in a transposed product, thin slices go across them.
-  const int across = by_tma && access.rank() == 2 ? 1 - axis : axis;
+  const int across = access.rank() == 2 ? 1 - axis : axis;
   if (slice_bytes_along(axis, room) > room && slice_bytes_along(across, room) <= room)
     axis = across;
   Staging staging{axis, slice_width(tile, axis, room)};

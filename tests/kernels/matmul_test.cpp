@@ -142,6 +142,20 @@ TEST_CASE("every tiling gives the product, with no spill") {
   }
 }
 
+TEST_CASE("every tiling stores a result whose rows TMA cannot") {
+  const Data x = normal(bf16, {200, 72}), weight = normal(bf16, {261, 72});
+  for (int64_t tiling = 0;; ++tiling) {
+    INFO("tiling " << tiling);
+    try {
+      check_call(library_kernel("linear").with({{"tiling", tiling}}), {x, weight});
+    } catch (const Error& error) {
+      CHECK_THAT(error.what(), ContainsSubstring("its candidates are"));
+      CHECK(tiling > 2);
+      break;
+    }
+  }
+}
+
 TEST_CASE("a pipelined loop is right for each count of trips") {
   const std::string target = GENERATE("sm_80", "sm_90a");
   for (const int64_t trips : {1, 2, 3, 7, 8, 9, 17})
