@@ -5,6 +5,7 @@
 #include "dsl/core/shape.h"
 #include "dsl/mma.h"
 #include "dsl/schedule.h"
+#include "dsl/threads.h"
 #include "dsl/trace/cluster.h"
 #include "dsl/trace/operands.h"
 #include "dsl/trace/row_tiling.h"
@@ -214,6 +215,15 @@ Value Rows::load(const Tensor& tensor, double padding, Location where) {
                           : with_few_lanes_a_row(s, kiln::load(window, {.padding = fill}))});
   if (s.totals.empty()) prefetch_early(s, tensor);
   return s.loaded.back().chunk;
+}
+
+Value Rows::load_each(const Tensor& tensor, Location where) const {
+  // The assembler moves a value that all lanes share to a uniform register, and waits for the load
+  // there and then. Behind this mask, which always holds, it cannot tell that they share it.
+  const Value always =
+      inline_ptx(".reg .b32 own; mov.u32 own, %lanemask_eq; setp.ne.u32 $0, own, $1;", {boolean},
+                 {cast(0, u32)}, {.pure = true}, where)[0];
+  return kiln::load(each(tensor, where), {.mask = always}, where);
 }
 
 Value Rows::load_repeated(const Tensor& tensor, int64_t times, Location where) {

@@ -36,6 +36,8 @@ class KILN_API Rows {
   Tensor chunk(const Tensor& tensor, Location where = Location::current()) const;
   /// These rows' elements, as [rows, 1], of a tensor that has one element for each row.
   Tensor each(const Tensor& tensor, Location where = Location::current()) const;
+  /// Loads those elements, without holding up the loads that follow.
+  Value load_each(const Tensor& tensor, Location where = Location::current()) const;
   /// The current chunk's indices in the row, as [1, columns]. Some may be outside it.
   Value columns(Location where = Location::current()) const;
   /// Which of the current chunk's columns are inside the row.

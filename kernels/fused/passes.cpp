@@ -118,7 +118,7 @@ class Block {
   Value row_leaf(int node) {
     if (at(node).kind == Kind::pick) return picked(node);
     const RowTensor& input = job_.inputs.at(node);
-    return widen(load(input.form == Form::scalar ? input.tensor : rows_.each(input.tensor)));
+    return widen(input.form == Form::scalar ? load(input.tensor) : rows_.load_each(input.tensor));
   }
 
   /// The operand at one column, from single elements of the inputs.
