@@ -19,6 +19,15 @@ int RowSums::append(RowGraph::Node node) {
 
 int RowSums::arithmetic(Kind kind, std::vector<int> operands) {
   if (kind == Kind::add || kind == Kind::multiply) std::ranges::sort(operands);
+  // In a gradient, a * r + (b * s + k) is two multiply-adds, where (a * r + b * s) + k is three.
+  for (const int side : {0, 1}) {
+    if (kind != Kind::add) break;
+    const int pair = operands[side], constant = operands[1 - side];
+    if (pair < first_derived_ || at(pair).kind != Kind::add || at(constant).varies) continue;
+    const int first = at(pair).operands[0], second = at(pair).operands[1];
+    if (at(first).varies && at(second).varies)
+      return arithmetic(kind, {first, arithmetic(kind, {second, constant})});
+  }
   const int node = statistic(kind, operands);
   graph_.nodes[node].apply = [kind](const Values& v) {
     return kind == Kind::add        ? v[0] + v[1]

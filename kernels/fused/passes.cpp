@@ -141,9 +141,12 @@ class Block {
     const std::vector<bool> used = ancestors(graph_, nodes, [&](int n) { return !at(n).varies; });
     for (int node = 0; node < std::ssize(used); ++node)
       if (used[node] && !at(node).varies) of_rows({node});
-    return [this, nodes] {
-      // A held row keeps what any pass loads, so all of its loads start in the first.
-      load_inputs({Form::rows});
+    return [this, nodes, used] {
+      // A held row keeps what any pass loads, so all of its loads start in the first. Those that
+      // this pass uses come where it needs them, which takes fewer registers.
+      for (const auto& [node, input] : job_.inputs)
+        if (needed_[node] && !used[node] && input.form == Form::rows && !nodes.empty())
+          chunk_leaf(node);
       Known known = known_;
       Values chunks = evaluate(graph_, nodes, known, [&](int node) { return chunk_leaf(node); });
       const Shape shape = chunk_shape();
@@ -157,9 +160,10 @@ class Block {
     return {specialize(chunk.dim(0)), specialize(chunk.dim(1))};
   }
 
-  void load_inputs(std::initializer_list<Form> forms) {
+  void load_inputs() {
     for (const auto& [node, input] : job_.inputs)
-      if (needed_[node] && std::ranges::count(forms, input.form) > 0) chunk_leaf(node);
+      if (needed_[node] && (input.form == Form::rows || input.form == Form::columns))
+        chunk_leaf(node);
   }
 
   Value chunk_leaf(int node) {
@@ -282,7 +286,7 @@ class Block {
       const auto narrowed = [&](const Value& x) { return cast(typed(x, type), tensor.dtype()); };
       const Shape shape = chunk_shape();
       if (shape[0] > 1) return where(fixed[0], narrowed(chunks()[0]), narrowed(fixed[1]));
-      load_inputs({Form::rows, Form::columns});
+      load_inputs();
       Var chunk = broadcast_to(narrowed(fixed[1]), shape);
       for (auto _ : when(reshape(fixed[0], {}))) chunk = narrowed(chunks()[0]);
       return chunk;
@@ -379,6 +383,11 @@ int elements_per_thread(const RowJob& job, const RowsOptions& options, const Ten
   // A long function keeps many chunks for its last pass, and column sums leave little room.
   const size_t sums = options.column_sums.size();
   if (operations > (sums == 0 ? 48 : 12) || sums > 2) return size_of(lead.dtype()) == 8 ? 4 : 16;
+  // Of short rows a thread has several, and each label and pick of theirs takes registers too.
+  const auto is_label = [](const auto& input) { return input.second.form == Form::each; };
+  if (std::ranges::any_of(job.inputs, is_label) && nodes_of(job, Form::rows).empty() &&
+      choose(lead.dim(axis) <= 32))
+    return 16;
   // Three f32 chunks take so many registers that wide blocks would be too few on an SM.
   const bool has_three = options.per_column.size() > 1 && options.column_sums.empty();
   return has_three && size_of(lead.dtype()) == 4 &&

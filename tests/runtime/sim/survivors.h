@@ -19,9 +19,6 @@ inline const Survivors listed_survivors[] = {
     // The next barrier comes before any use of what was set up.
     {{"cumsum for sm_90a", "softmax for sm_90a"}, "bar.sync", 1},
     {{"attention for sm_100a"}, "barrier.sync", 1},
-    // Likewise, and that one is a cluster barrier that releases everything.
-    {paired_products, "bar.sync", 1},
-    {paired_products, "fence.mbarrier_init.release.cluster", 1},
     // Two barriers follow the set-up, with only a load of the length between them.
     {{"attention_decode for sm_90a", "mla_decode for sm_90a"}, "bar.sync", 2},
     // The last of two cluster barriers, with nothing between them.
