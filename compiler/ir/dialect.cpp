@@ -63,8 +63,9 @@ void ThreadsAttr::print(AsmPrinter& printer) const {
 LogicalResult ThreadsAttr::verify(function_ref<InFlightDiagnostic()> error,
                                   ArrayRef<Digit> digits) {
   for (const Digit& a : digits) {
+    if (a.axis == Digit::nowhere ? a.step != 0 : a.step < 1)
+      return error() << "a stride is 0, or else positive and along an axis";
     if (a.axis == Digit::nowhere) continue;
-    if (a.step < 1) return error() << "a step along an axis must be positive";
     for (const Digit& b : digits)
       if (&a != &b && a.axis == b.axis && a.step <= b.step && b.step % (a.step * a.extent) != 0)
         return error() << "threads overlap or leave uneven gaps on axis " << a.axis;

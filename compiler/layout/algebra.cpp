@@ -84,8 +84,9 @@ class Composer {
 
   /// Takes `b.extent` steps of `b.stride` through the leaves.
   Layout steps(const Leaf& b) {
-    if (b.stride.is(0)) return {b.extent, 0};
     if (b.stride.axis() != Int::no_axis) throw LayoutError("the right side gives coordinates");
+    if (b.stride.is(0) || (checked_ && decided(is_equal(b.stride, 0)) == true))
+      return {b.extent, 0};
     Leaves result;
     Int count = b.extent, step = b.stride;
     for (size_t i = 0; i < reached_.size(); ++i) {
@@ -93,7 +94,10 @@ class Composer {
       const bool surely_fits = count.is_constant() && step.is_constant() && !extent.is_constant() &&
                                a_[i].extent.divisor() % (count * step) == 0;
       const Int fit = surely_fits ? count : divide_up(extent, radix(step));
-      const Int taken = fit.is(1) ? fit : least(fit, count);
+      // A tile keeps a constant extent in the calls where it lies within this leaf.
+      const bool inside_now =
+          checked_ && count.is_constant() && decided(is_less(fit, count)) == false;
+      const Int taken = inside_now ? count : fit.is(1) ? fit : least(fit, count);
       if (!surely_fits && !(count.is(1) && !result.empty())) {
         // A step that does not divide the extent is exact only while it stays inside this leaf.
         const Int inside =

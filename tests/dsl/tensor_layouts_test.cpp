@@ -75,7 +75,9 @@ TEST_CASE("layouts with run-time leaves equal their constant twins at every coor
   int compared = 0;
   for (int trial = 0; trial < 180; ++trial) {
     const int which = trial % 9;
-    const Layout a = draw.layout(trial % 2 == 0), b = draw.layout(true);
+    const Layout a = draw.layout(trial % 2 == 0);
+    Layout b = draw.layout(true);
+    if (which == 0) b = append(b, Layout(5, 0));
     Layout twin;
     try {
       twin = operation(which, a, b);
@@ -207,6 +209,18 @@ TEST_CASE("a divisibility that only the call can settle is checked at each call"
   CHECK(download(fits).values[0] == 2 * 2 + 4);
   CHECK_THROWS_WITH(launch_on(device, kernel, {upload(device, counting(f32, {5, 5}))}),
                     ContainsSubstring("composition((?,?):(2,?), 6:1): 6 elements do not split"));
+}
+
+TEST_CASE("one tile of elements cuts a whole matrix, down its columns") {
+  const auto body = [](const Tensors& t) {
+    const Tensor fours = zipped_divide(t[0], 4);
+    store(local_tile(t[1], {4}, {thread()}), load(fours(_, thread())));
+  };
+  check_block({counting(i32, {8, 2}), counting(i32, {12})}, body,
+              {1, 3, 5, 7, 9, 11, 13, 15, 2, 4, 6, 8}, {.warps = 1});
+  CHECK_THAT(
+      refusal(6, 2, [](const Tensor& x) { launch({}, [&] { load(zipped_divide(x, 4)(0, 2)); }); }),
+      ContainsSubstring("do not divide each other"));
 }
 
 TEST_CASE("make_tensor lays out another tensor's memory anew, within it") {

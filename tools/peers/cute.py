@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from peers.measure import DEVICE
+from peers.pytorch import Run
 from peers.suite import Setup, Suite
 
 EXAMPLES = Path(__file__).parents[2] / "examples/cute"
@@ -90,7 +91,8 @@ def source_to_result(example: str) -> None:
     dtype = torch.float32 if example == "sgemm" else torch.float16
     a = torch.randn(1024, 1024, dtype=dtype, device=DEVICE).permute(order)
     seconds = []
-    for run in (lambda: kernel(example)(a, a), lambda: run_twin(example, a, a)):
+    runs: list[Run] = [lambda: kernel(example)(a, a), lambda: run_twin(example, a, a)]
+    for run in runs:
         start = time.perf_counter()
         run().cpu()
         seconds.append(time.perf_counter() - start)

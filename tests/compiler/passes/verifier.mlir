@@ -188,8 +188,8 @@ kiln.launch[%i, %i, %i : i32, i32, i32] attributes {warps = 33 : i32} {^bb0:}
 %r = kiln.copy %w, %v : !kiln.window<tensor<4xf32>>, !kiln.window<tensor<8xf32>>
 
 // -----
-// CHECK: a step along an axis must be positive
-%t = builtin.unrealized_conversion_cast to tensor<4xf32, #kiln.threads<"(4):(0@0)">>
+// CHECK: a stride is 0, or else positive and along an axis
+%t = builtin.unrealized_conversion_cast to tensor<4xf32, #kiln.threads<"(4):(2)">>
 
 // -----
 // CHECK: threads overlap or leave uneven gaps on axis 0
