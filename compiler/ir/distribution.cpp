@@ -138,7 +138,7 @@ ThreadsAttr blocked(MLIRContext* context, ArrayRef<int64_t> shape, ArrayRef<int>
 std::optional<Digits> digits_of(const Layout& layout, ArrayRef<int64_t> shape) {
   const auto axes = llvm::to_vector(llvm::seq<int>(static_cast<int>(shape.size())));
   Digits digits;
-  for (auto [extent, stride] : layout.leaves()) {
+  for (const auto& [extent, stride] : layout.leaves()) {
     if (stride == 0) {
       digits.push_back({extent});
     } else if (!split_over_axes(extent, stride, axes, shape, digits)) {

@@ -301,7 +301,7 @@ Layout upcast(const Layout& layout, int64_t factor) {
   };
   const auto compute = [&] {
     if (factor < 1) throw LayoutError("the factor must be positive");
-    const Layout result = layout.plain().map(scaled);
+    Layout result = layout.plain().map(scaled);
     if (!layout.is_swizzled()) return result;
     const Swizzle old = layout.swizzle();
     const int bits = std::countr_zero<uint64_t>(factor);
@@ -317,7 +317,7 @@ Layout downcast(const Layout& layout, int64_t factor) {
     if (factor < 1 || (layout.is_swizzled() && !std::has_single_bit<uint64_t>(factor)))
       throw LayoutError("the factor must be positive, and with a swizzle a power of two");
     bool widened = false;
-    const Layout result = layout.plain().map([&](const Leaf& leaf) -> Layout {
+    Layout result = layout.plain().map([&](const Leaf& leaf) -> Layout {
       if (leaf.stride.is(1) && !std::exchange(widened, true)) return {leaf.extent * factor, 1};
       return {leaf.extent, leaf.stride * factor};
     });

@@ -276,7 +276,7 @@ std::string to_string(const IntTuple& tuple) {
 }
 
 std::string to_string(const Layout& layout) {
-  const std::string text = to_string(layout.shape()) + ":" + to_string(layout.stride());
+  std::string text = to_string(layout.shape()) + ":" + to_string(layout.stride());
   if (!layout.is_swizzled()) return text;
   return to_string(layout.swizzle()) + " o " + to_string(layout.offset()) + " o " + text;
 }

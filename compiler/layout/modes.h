@@ -23,9 +23,12 @@ Layout make_layout(const First& first, const Rest&... rest) {
 
 namespace by_argument {
 
+// These references live only within the call that took the argument.
+// NOLINTBEGIN(bugprone-return-const-ref-from-parameter)
 inline const IntTuple& shape_of(const IntTuple& tuple) { return tuple; }
 inline const IntTuple& shape_of(const Layout& layout) { return layout.shape(); }
 inline const Layout& layout_of(const Layout& layout) { return layout; }
+// NOLINTEND(bugprone-return-const-ref-from-parameter)
 
 template <class T>
 concept HasShape = std::derived_from<T, Found> && requires(const T& x) { shape_of(x); };

@@ -31,7 +31,7 @@ std::vector<Layout> reach_of(const Int& origin, const Layout& inner) {
 std::optional<Layout> changed(const Layout& layout, const LayoutChange& change,
                               const std::optional<IntTuple>& like) {
   try {
-    const Layout result = change(layout);
+    Layout result = change(layout);
     if (!like) return result;
     return like->is_tuple() || result.rank() == 1 ? nested_like(result, *like)
                                                   : Layout::of({result});
@@ -90,7 +90,7 @@ Layout nested_like(const Layout& layout, const IntTuple& shape) {
 }
 
 Layout substituted(const Layout& layout, int axis, const Layout& inner, const Int& origin) {
-  const Layout plain = inner.depth() > 0 ? coalesce(inner.plain()) : inner.plain();
+  Layout plain = inner.depth() > 0 ? coalesce(inner.plain()) : inner.plain();
   const auto is_along = [&](const Leaf& leaf) { return leaf.stride.axis() == axis; };
   const auto steps = [](const Leaf& leaf) { return leaf.stride.along(Int::no_axis); };
   const auto each = [&](const std::function<Layout(const Leaf&)>& replace) {

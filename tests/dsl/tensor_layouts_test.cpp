@@ -243,7 +243,8 @@ TEST_CASE("a swizzled shared tensor holds each element where its layout says") {
     Numbers expected(512);
     for (int i = 0; i < 256; ++i) {
       expected[layout(i / 32, i % 32).value()] = i + 1;
-      expected[256 + i] = i % 8 * 32 + i / 8 + 1;
+      const int transposed = i % 8 * 32 + i / 8;
+      expected[256 + i] = transposed + 1;
     }
     const auto body = [&](const Tensors& t) {
       const Tensor square = shared(layout, i32);

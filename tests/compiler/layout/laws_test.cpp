@@ -17,7 +17,7 @@ constexpr int trials = 1500;
 /// Every offset in order, from the definition alone, so that laws do not lean on `operator()`.
 Offsets table(const Layout& layout) {
   Offsets offsets{0};
-  for (const auto [extent, stride] : layout.leaves()) {
+  for (const auto& [extent, stride] : layout.leaves()) {
     const size_t count = offsets.size();
     for (int64_t step = 1; step < extent; ++step)
       for (size_t i = 0; i < count; ++i) offsets.push_back(offsets[i] + step * stride);
