@@ -16,6 +16,7 @@ from peers.pytorch import Run
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 PEERS = ["eager", "torch.compile", "triton"]
 BATCH_SECONDS = 3e-3
+GRAPH_SECONDS = 5e-4
 host_cycles = 200_000  # More than Python takes to enqueue a run.
 
 
@@ -105,6 +106,35 @@ def race(contenders: dict[str, list[Run]], rounds: int) -> dict[str, float]:
         ):
             samples[who].append(t)
     return {who: statistics.median(times) for who, times in samples.items()}
+
+
+def race_in_graphs(contenders: dict[str, list[Run]], rounds: int) -> dict[str, float]:
+    """Like `race`, but a contender's runs are replayed from a CUDA graph, as a server's are."""
+    if DEVICE == "cpu":
+        return race(contenders, rounds)
+    graphs, counts = {}, {}
+    torch.cuda.synchronize()
+    with torch.cuda.stream(capture_stream()):
+        for who, runs in contenders.items():
+            # Whatever a first call sets up must be there before the capture.
+            for run in runs:
+                run()
+            # Short runs are repeated, so that starting the graph is a small share of its time.
+            repeats = min(int(GRAPH_SECONDS / time_round([runs[:1]])[0]) // len(runs) + 1, 16)
+            graphs[who], counts[who] = torch.cuda.CUDAGraph(), repeats * len(runs)
+            graphs[who].capture_begin()
+            for run in runs * repeats:
+                run()
+            graphs[who].capture_end()
+        seconds = race({who: [graph.replay] for who, graph in graphs.items()}, rounds)
+    graphs.clear()
+    torch.cuda.empty_cache()
+    return {who: t / counts[who] for who, t in seconds.items()}
+
+
+@functools.cache
+def capture_stream() -> Any:
+    return torch.cuda.Stream()
 
 
 def measure(case: Case, peers: list[str], rounds: int) -> dict[str, Any]:

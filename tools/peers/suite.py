@@ -38,6 +38,10 @@ class Setup:
     tolerance: float = 0.01
     # So many sets of inputs take turns, so that they do not stay in L2.
     rotation: int = 1
+    # A peer tunes itself in its first call, which must then wait for a quiet GPU.
+    tuning_peers: bool = True
+    # Called in the kernel's place, where Kiln's side is more than one call.
+    through: Callable[..., Any] | None = None
 
 
 def library(name: str) -> Any:
@@ -49,10 +53,12 @@ class Suite:
     kinds: dict[str, Callable[..., Setup]]
     standard_cases: Callable[[str], list[str]]
     find_kernel: Callable[[str], Any] = library
+    in_graphs: bool = False
 
 
-def numbers(words: list[str]) -> dict[str, int]:
-    return {key: int(value) for key, value in (word.split("=") for word in words)}
+def numbers(words: list[str]) -> dict[str, Any]:
+    pairs = (word.split("=") for word in words)
+    return {key: value if value.isidentifier() else int(value) for key, value in pairs}
 
 
 def prepare(line: str, suite: Suite) -> Callable[[int], dict[str, Any]]:
@@ -75,18 +81,24 @@ def prepare(line: str, suite: Suite) -> Callable[[int], dict[str, Any]]:
         if who not in ("copy", *setup.scales):
             errors[who] = float((setup.sample(result) - truth).norm() / truth.norm())
 
-    kernel = suite.find_kernel(setup.kernel)
+    kernel: Any = setup.through or suite.find_kernel(setup.kernel)
     kernels = {"kiln": kernel} | {" ".join(c): kernel.configured(**numbers(c)) for c in choices}
     for name, each in kernels.items():
         enter(name, [functools.partial(each, *s.inputs, **s.settings) for s in setups])
         if not errors.get(name, 0) < setup.tolerance:
             raise ValueError(f"{name} is wrong: relative error {errors[name]:.2g}")
 
-    def timed(rounds: int) -> dict[str, Any]:
-        # A peer may tune itself in its first call, which needs a quiet GPU.
+    def enter_peers() -> None:
         for who in setup.peers:
             enter(who, [each.peers[who] for each in setups])
-        seconds = measure.race(contenders, rounds)
+
+    if not setup.tuning_peers:
+        enter_peers()
+
+    def timed(rounds: int) -> dict[str, Any]:
+        if setup.tuning_peers:
+            enter_peers()
+        seconds = (measure.race_in_graphs if suite.in_graphs else measure.race)(contenders, rounds)
         ours = seconds.pop("kiln")
         seconds = {who: t / setup.scales.get(who, 1) for who, t in seconds.items()}
         row = {"kernel": setup.kernel, "seconds": ours, "flops": setup.flops, "bytes": setup.bytes}
@@ -124,8 +136,8 @@ def work(
 def format_row(row: dict[str, Any]) -> str:
     if "error" in row:
         return f"{row['case']:<48} FAILED: {row['error']}"
-    rate = f"{row['flops'] / row['seconds'] / 1e12:5.0f} TFLOP/s"
-    rate = rate if row["flops"] else f"{row['seconds'] * 1e6:7.0f} us"
+    rate = f"{row['seconds'] * 1e6:8.1f} us"
+    rate += f" {row['flops'] / row['seconds'] / 1e12:5.0f} TFLOP/s" if row["flops"] else ""
     rate += f" {row['bytes'] / row['seconds'] / 1e9:5.0f} GB/s" if row["bytes"] else ""
     ratios = "".join(f"  {t / row['seconds']:.3f}x {who}" for who, t in row["peers"].items())
     notes = "".join(f"\n  {who}: {note}" for who, note in row["notes"].items())
