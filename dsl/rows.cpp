@@ -1,5 +1,7 @@
 // A block's chunks of its rows, and the passes that store them.
 
+#include "compiler/ir/distribution.h"
+#include "dsl/batch_invariance.h"
 #include "dsl/core/host.h"
 #include "dsl/core/pointers.h"
 #include "dsl/core/shape.h"
@@ -68,6 +70,22 @@ Value with_few_lanes_a_row(const Rows::State& state, const Value& chunk) {
   const Layout layout({{lanes, rows_at_once}, {run, columns / (lanes * run), rows / rows_at_once}},
                       {{run * rows, 1}, {rows, lanes * run * rows, rows_at_once}});
   return arrange(chunk, {chunk.shape(), layout});
+}
+
+/// The compiler would choose a layout by the tensors' alignment, and with it the order of sums.
+Value in_invariant_layout(const Rows::State& state, const Value& chunk) {
+  if (chunk.dim(0) != state.tiling.rows) return chunk;
+  const int threads = 32 * state.tiling.warps;
+  const Shape shape = chunk.shape();
+  const bool along_rows = state.x.is_contiguous(state.axis);
+  int64_t run = run_of(state.x);
+  if (!along_rows || !choose(state.x.dim(state.axis) % run == 0)) run = 1;
+  while (run > 1 && (shape[1] % run != 0 || run * threads > ir::product(shape))) run /= 2;
+  Trace& trace = tracing();
+  const mlir::Value tile = trace.get(chunk);
+  const ir::ThreadsAttr layout = ir::blocked(trace.builder.getContext(), shape,
+                                             {int{along_rows}, int{!along_rows}}, run, threads);
+  return trace.wrap(trace.emit<ir::ArrangeOp>(tile.getType(), tile, layout), chunk.dtype());
 }
 
 void prefetch_next(const Rows::State& state, const Tensor& tensor) {
@@ -209,10 +227,11 @@ Value Rows::load(const Tensor& tensor, double padding, Location where) {
     }
   }
   const Tensor window = nearer ? *nearer : chunk(tensor, where);
+  const auto arranged = batch_invariant() ? in_invariant_layout : with_few_lanes_a_row;
   s.loaded.push_back({tensor, padding,
                       Packed::suits(s, tensor)
                           ? Packed(s, tensor).load_rows(fill)
-                          : with_few_lanes_a_row(s, kiln::load(window, {.padding = fill}))});
+                          : arranged(s, kiln::load(window, {.padding = fill}))});
   if (s.totals.empty()) prefetch_early(s, tensor);
   return s.loaded.back().chunk;
 }

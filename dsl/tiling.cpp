@@ -2,6 +2,7 @@
 
 #include <map>
 
+#include "dsl/batch_invariance.h"
 #include "dsl/core/host.h"
 #include "dsl/core/math.h"
 #include "dsl/core/tunable.h"
@@ -165,6 +166,7 @@ Tiling choose_product_tiling(const Operand& m, const Operand& n, const Operand& 
                              const TilingOptions& options) {
   const std::vector<Tiling> list = candidates(input, options);
   const auto numbers = llvm::to_vector(llvm::seq<int64_t>(std::ssize(list)));
+  const bool may_split = !batch_invariant();
   const int64_t tuned = tunable("tiling", {numbers.begin(), numbers.end()}, -1, m.where);
   if (tuned >= 0) return list[tuned];
 
@@ -173,7 +175,9 @@ Tiling choose_product_tiling(const Operand& m, const Operand& n, const Operand& 
   detail::Formula keys({options.batches, m, n, k});
   CostModel model(input, keys.input(0), keys.input(1), keys.input(2), keys.input(3));
   Term key = std::numeric_limits<int64_t>::max();
-  for (const int64_t number : numbers) key = minimum(key, model.of(list[number]) * count + number);
+  for (const int64_t number : numbers)
+    if (may_split || !list[number].split)
+      key = minimum(key, model.of(list[number]) * count + number);
   const Value best = keys.result() % count;
   return list[*std::ranges::partition_point(numbers.begin(), numbers.end() - 1,
                                             [&](int64_t i) { return !choose(best <= i); })];

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 
+#include "dsl/batch_invariance.h"
 #include "dsl/core/host.h"
 
 namespace kiln::detail {
@@ -19,6 +20,8 @@ bool has_strides(const Tensor& x) {
 }
 
 bool is_aligned(const Tensor& x) {
+  // Where a row starts depends on its place in the batch, so only its length may count.
+  if (batch_invariant()) return choose(x.dim(-1) % run_of(x) == 0);
   if (!has_strides(x)) return false;
   Value aligned = x.misalignment() == 0;
   for (int i = 0; i + 1 < x.rank(); ++i) aligned = aligned && x.stride(i) % run_of(x) == 0;
@@ -27,8 +30,8 @@ bool is_aligned(const Tensor& x) {
 
 bool needs_shift(const Tensor& x, const RowsOptions& options) {
   // Column sums need all of a block's rows to have one shift, so shifts must repeat.
-  return has_strides(x) && choose(x.dim(-1) >= shortest_shifted) && !is_aligned(x) &&
-         (options.column_sums.empty() || is_evenly_spaced(x));
+  return !batch_invariant() && has_strides(x) && choose(x.dim(-1) >= shortest_shifted) &&
+         !is_aligned(x) && (options.column_sums.empty() || is_evenly_spaced(x));
 }
 
 int64_t elements_per_thread(const Tensor& x, const RowsOptions& options) {
@@ -66,6 +69,7 @@ std::optional<RowTiling> light_tiling(const Tensor& x, const RowsOptions& option
 
 /// The most elements that a block streams. Few rows need more blocks to fill the device.
 int64_t longest_share(const Tensor& x, int axis) {
+  if (batch_invariant()) return 32768;
   const Tensor rows = as_rows(x, axis);
   const Value count = rows.dim(0) * rows.dim(1);
   return choose(count >= 2048) ? 65536 : choose(count >= 64) ? 32768 : 4096;
@@ -109,13 +113,15 @@ RowTiling choose_row_tiling(const Tensor& x, int axis, const RowsOptions& option
   const int width = size_of(x.dtype());
   const int64_t per_thread = elements_per_thread(x, options);
   const int64_t per_warp = 32 * per_thread;
+  const bool invariant = batch_invariant();
   const auto at_most_the_rows = [&](int64_t limit) {
-    return std::bit_ceil<uint64_t>(choose_extent(as_rows(x, axis).dim(1), limit));
+    return std::bit_ceil<uint64_t>(invariant ? limit
+                                             : choose_extent(as_rows(x, axis).dim(1), limit));
   };
 
   const bool contiguous_last = axis == x.rank() - 1 && x.is_contiguous(axis);
-  if (contiguous_last && !sums_by_run(options) && choose(x.dim(axis) <= longest_packed) &&
-      choose(x.dim(axis) % run_of(x) != 0) && is_dense(x))
+  if (contiguous_last && !invariant && !sums_by_run(options) &&
+      choose(x.dim(axis) <= longest_packed) && choose(x.dim(axis) % run_of(x) != 0) && is_dense(x))
     return packed_tiling(x, per_thread);
   if (contiguous_last)
     if (const std::optional<RowTiling> light = light_tiling(x, options)) return *light;

@@ -1,5 +1,6 @@
 #include "kernels/gemm.h"
 
+#include "dsl/batch_invariance.h"
 #include "kernels/gemm/paired.h"
 #include "kernels/map.h"
 
@@ -83,7 +84,7 @@ void gemm(Tensor a, Tensor b, DType input, const Epilogue& epilogue, bool mixes_
   const Value batches = broadcast_shapes({a.dim(0)}, {b.dim(0)})[0], depth = a.dim(2);
   a = readable(a, input).broadcast_to({batches, a.dim(1), depth});
   b = readable(b.transpose(), input).transpose().broadcast_to({batches, b.dim(1), b.dim(2)});
-  if (suits_paired_products(input, a.dim(1), b.dim(2) * batches, depth))
+  if (!batch_invariant() && suits_paired_products(input, a.dim(1), b.dim(2) * batches, depth))
     return paired_gemm(a, b, epilogue);
   const Tiling t = choose_product_tiling(a.dim(1), b.dim(2), depth, input,
                                          {true, true, true, batches, mixes_columns});

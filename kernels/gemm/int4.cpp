@@ -1,5 +1,6 @@
 #include <bit>
 
+#include "dsl/batch_invariance.h"
 #include "kernels/common.h"
 #include "kernels/families.h"
 #include "kernels/gemm/blocking.h"
@@ -17,6 +18,7 @@ Value words_for(const Value& depth) { return cdiv(depth, 32) * 4; }
 /// Whether to share out the steps along K too, which costs a second launch. A tile takes about a
 /// cycle for each 32 weights, and a little more when it has an SM to itself.
 bool should_split(int64_t rows, const Value& tiles, const Value& depth) {
+  if (batch_invariant()) return false;
   constexpr int second_launch = 4500;
   const Value tile = cast(depth, i64) * rows / 32;
   const Value uneven = maximum(cdiv(tiles, typical_sms) * tile, tile * 7 / 6);

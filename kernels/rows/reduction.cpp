@@ -2,6 +2,8 @@
 
 #include <bit>
 
+#include "dsl/batch_invariance.h"
+
 namespace kiln::kernels {
 namespace {
 
@@ -68,7 +70,7 @@ std::vector<Tensor> reduce_to_parts(const std::vector<Tensor>& inputs, const Red
 
 /// Whether a block or cluster for each few results would leave most of the device idle.
 bool has_few_long_rows(const Tensor& x, int axis, const Value& results) {
-  if (x.rank() == 0) return false;
+  if (x.rank() == 0 || batch_invariant()) return false;
   if (x.is_contiguous(axis)) return choose(x.dim(axis) >= 65536 && results < enough_blocks / 8);
   return choose(x.dim(axis) >= 512 && results < enough_blocks * 256);
 }

@@ -3,10 +3,13 @@
 #include <algorithm>
 #include <utility>
 
+#include "runtime/internal/files.h"
 #include "runtime/internal/text.h"
 
 namespace kiln::detail {
 namespace {
+
+constexpr std::string_view batch_invariance = "batch_invariant";
 
 thread_local Knobs* current = nullptr;
 
@@ -48,8 +51,26 @@ int64_t Knobs::ask(std::string_view name, std::span<const int64_t> candidates,
   return value;
 }
 
+bool is_all_batch_invariant() {
+  const std::string value = environment("KILN_BATCH_INVARIANT");
+  if (!value.empty() && value != "0" && value != "1")
+    refuse("KILN_BATCH_INVARIANT is 0 or 1, not '", value, "'");
+  return value == "1";
+}
+
+bool Knobs::ask_batch_invariance() {
+  if (current == nullptr) refuse("batch_invariant works only while a kernel is traced");
+  current->asked_batch_invariance_ = true;
+  const auto given = std::ranges::find(current->given_, batch_invariance, &Choice::name);
+  if (given == current->given_.end()) return is_all_batch_invariant();
+  if (given->value != 0 && given->value != 1)
+    refuse(batch_invariance, " is 0 or 1, not ", given->value);
+  return given->value == 1;
+}
+
 void Knobs::check_all_used(const std::string& kernel) const {
   for (const Choice& choice : given_) {
+    if (choice.name == batch_invariance && asked_batch_invariance_) continue;
     const auto is_it = [&](const Knob& knob) { return knob.taken.name == choice.name; };
     if (std::ranges::any_of(asked_, is_it)) continue;
     std::string names;

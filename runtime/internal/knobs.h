@@ -27,6 +27,8 @@ class KILN_API Knobs {
 
   static int64_t ask(std::string_view name, std::span<const int64_t> candidates,
                      std::optional<int64_t> untuned);
+  /// Unlike a tunable it changes results, so it is not among those `asked`.
+  static bool ask_batch_invariance();
   /// In the order of their first use.
   const std::vector<Knob>& asked() const { return asked_; }
   /// Throws if a given name was never asked for.
@@ -36,7 +38,11 @@ class KILN_API Knobs {
   Configuration given_;
   Misfit misfit_;
   std::vector<Knob> asked_;
+  bool asked_batch_invariance_ = false;
   Knobs* outer_;
 };
+
+/// Whether `KILN_BATCH_INVARIANT` asks it of all kernels.
+bool is_all_batch_invariant();
 
 }  // namespace kiln::detail

@@ -131,7 +131,9 @@ const Executable& VariantTable::compile(const Place& place, const BoundCall& cal
 }
 
 std::vector<Winner> VariantTable::winners(const Place& place, const BoundCall& call) const {
-  std::vector<Winner> all = fixed_ ? std::vector<Winner>() : read_winners(interface_);
+  // A winner serves some batch sizes only, and may sum in its own order.
+  if (fixed_ || is_all_batch_invariant()) return {};
+  std::vector<Winner> all = read_winners(interface_);
   if (all.empty()) return all;
   return winners_for(std::move(all), place.target, place.device ? place.device->name() : "", call);
 }

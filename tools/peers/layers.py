@@ -77,9 +77,10 @@ def attention(
     batch: int, heads: int, kv_heads: int, size: int, queries: int, keys: int, causal: int = 0
 ) -> Setup:
     q = normal(batch, heads, queries, size)
-    inputs = [q, normal(batch, kv_heads, keys, size), normal(batch, kv_heads, keys, size)]
+    k, v = (normal(batch, kv_heads, keys, size) for _ in range(2))
+    inputs = [q, k, v]
     peers: dict[str, Run] = {
-        name: functools.partial(attend, back_end, *inputs, causal=bool(causal))
+        name: functools.partial(attend, back_end, q, k, v, bool(causal))
         for name, back_end in ATTENTION_BACK_ENDS.items()
     }
 
