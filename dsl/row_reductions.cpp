@@ -71,10 +71,13 @@ Moments moments_of_held_row(Rows& rows, const Value& length, const Rows::Chunk& 
   const Values raw = means_of(chunk);
   const Value& mean = raw[0];
   Var variance = raw[1] - mean * mean, covariance = other ? raw[3] - mean * raw[2] : mean;
-  for (auto _ : when(!all(mean * mean <= 4 * variance && variance < infinity))) {
+  const Value is_exact = mean * mean <= 4 * variance && variance < infinity;
+  for (auto _ : when(!all(is_exact))) {
     const Values centred = means_of([&] { return kiln::where(rows.inside(), chunk() - mean, 0); });
-    variance = centred[1];
-    if (other) covariance = centred[3];
+    // A row's result must not depend on its neighbours.
+    const Value keeps = mean.dim(0) > 1 ? is_exact : Value(false);
+    variance = kiln::where(keeps, variance, centred[1]);
+    if (other) covariance = kiln::where(keeps, covariance, centred[3]);
   }
   return other ? Moments{mean, variance, raw[2], covariance} : Moments{mean, variance};
 }
@@ -168,7 +171,9 @@ std::pair<Normalizer, Values> Rows::normalizer_and_sums(const Chunk& chunk, Math
 // LeVeque.
 Moments Rows::moments(const Chunk& chunk, const Chunk& other, Location where) {
   const RowTiling& tiling = state_.tiling;
-  if (tiling.held && !state_.saved && tiling.rows == 1 && (tiling.cluster > 1 || other))
+  // A block sums again if any of its rows needs that, so they must be few.
+  const bool pays = other ? tiling.rows <= tiling.warps : tiling.rows == 1 && tiling.cluster > 1;
+  if (tiling.held && !state_.saved && pays)
     return moments_of_held_row(*this, state_.x.dim(state_.axis), chunk, other, where);
   enum Place : uint8_t { size, mean, squares, other_mean, products };
   const auto of_chunk = [&] {
