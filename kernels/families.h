@@ -19,6 +19,7 @@ void add_block_scaled_kernels(std::vector<Kernel>& library);
 void add_decode_kernels(std::vector<Kernel>& library);
 void add_divergence_kernels(std::vector<Kernel>& library);
 void add_group_norm_kernels(std::vector<Kernel>& library);
+void add_hyper_coefficient_kernels(std::vector<Kernel>& library);
 void add_hyper_connection_kernels(std::vector<Kernel>& library);
 void add_rope_kernels(std::vector<Kernel>& library);
 void add_mla_kernels(std::vector<Kernel>& library);

@@ -50,8 +50,10 @@ class KILN_API RowMap {
   RowMap(std::vector<RowInput> inputs, TileFunction function, RowMapOptions options = {},
          Location where = Location::current());
 
-  /// Launches, and gives the outputs, which it declares. `in_place` is for those that are rows, and
+  /// Declares the results as the kernel's next outputs. `in_place` is for those that are rows, and
   /// is right only if no input is a view that moves elements.
+  std::vector<Tensor> declare_outputs(bool in_place = false) const;
+  /// Launches into those outputs, and gives them.
   std::vector<Tensor> forward(bool in_place = false) const;
   /// Launches, into tensors of the caller's.
   void forward(const std::vector<Tensor>& outputs) const;
@@ -59,6 +61,9 @@ class KILN_API RowMap {
   /// are unwanted or zero. It reads any of the `outputs` that spare it work.
   void backward(const std::vector<Tensor>& grads, const std::vector<Tensor>& gradients,
                 const std::vector<Tensor>& outputs = {}) const;
+  /// Both in one launch, which also writes those of the `outputs` that are defined.
+  void forward_and_backward(const std::vector<Tensor>& outputs, const std::vector<Tensor>& grads,
+                            const std::vector<Tensor>& gradients) const;
   /// For each input, the first whose gradient is the same tensor.
   std::vector<int> equal_gradients(const std::vector<Tensor>& grads) const;
 

@@ -18,6 +18,7 @@ std::span<const Kernel> library() {
     kernels::add_activation_kernels(list);
     kernels::add_divergence_kernels(list);
     kernels::add_group_norm_kernels(list);
+    kernels::add_hyper_coefficient_kernels(list);
     kernels::add_hyper_connection_kernels(list);
     kernels::add_rope_kernels(list);
     kernels::add_mla_kernels(list);

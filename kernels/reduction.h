@@ -25,5 +25,7 @@ Values add_each(const Values& a, const Values& b);
 /// Reduces `axis` of the inputs, which have one shape, into one element of `y` for each row. The
 /// order of combining depends on the shape alone.
 void reduce_axis(std::vector<Tensor> inputs, int axis, Reduction reduction, const Tensor& y);
+/// The sum along `axis`, in x's type.
+void sum_axis(const Tensor& x, int axis, const Tensor& y);
 
 }  // namespace kiln::kernels

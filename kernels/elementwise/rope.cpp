@@ -31,14 +31,14 @@ class Rotation {
     return {split.select(interleaved_ ? -1 : -2, 0), split.select(interleaved_ ? -1 : -2, 1)};
   }
 
-  /// Launches `to = finish(from)` on the elements that are not rotated.
-  void pass_rest(const Tensor& from, const Tensor& to, const std::vector<Tensor>& others,
-                 const TileFunction& finish) const {
-    if (!width_) return;
-    const Value rest = from.dim(-1) - *width_;
-    std::vector<Tensor> inputs{from.slice(-1, *width_, rest)};
-    inputs.insert(inputs.end(), others.begin(), others.end());
-    map_elements(inputs, {to.slice(-1, *width_, rest)}, finish);
+  /// The elements that are not rotated, if there can be any.
+  std::optional<Tensor> rest(const Tensor& tensor) const {
+    return width_ ? std::optional(tensor.slice(-1, *width_, tensor.dim(-1) - *width_))
+                  : std::nullopt;
+  }
+
+  void copy_rest(const Tensor& from, const Tensor& to) const {
+    if (width_) map_elements({*rest(from)}, {*rest(to)}, [](const Values& v) { return v; });
   }
 
  private:
@@ -51,14 +51,12 @@ std::array<Value, 2> rotated(Value a, Value b, Value cos, Value sin) {
   return {a * cos - b * sin, b * cos + a * sin};
 }
 
-Values unchanged(const Values& v) { return v; }
-
 Tensor rope(Tensor x, Tensor cos, Tensor sin, bool interleaved, std::optional<int64_t> width) {
   const Rotation rotation(x, cos, sin, interleaved, width);
   Tensor y = output(x.shape(), x.dtype(), {.in_place = true});
   const std::vector<Tensor> pair = rotation.halves(x);
   row_map({pair[0], pair[1], cos, sin}, rotated).forward(rotation.halves(y));
-  rotation.pass_rest(x, y, {}, unchanged);
+  rotation.copy_rest(x, y);
   return y;
 }
 
@@ -69,27 +67,45 @@ void rope_backward(Tensor grad, Tensor cos, Tensor sin, bool interleaved,
   const Tensor dx = output(grad.shape(), grad.dtype(), {.in_place = true});
   const std::vector<Tensor> pair = rotation.halves(grad), to = rotation.halves(dx);
   row_map({pair[0], pair[1], cos, sin}, rotated).backward(pair, {to[0], to[1], {}, {}});
-  rotation.pass_rest(grad, dx, {}, unchanged);
+  rotation.copy_rest(grad, dx);
 }
 
-/// The result over `scale`, in fp8, with no rounding in between.
-Tensor rope_fp8(Tensor x, Tensor cos, Tensor sin, Tensor scale, bool interleaved,
-                std::optional<int64_t> width, DType to) {
-  const Rotation rotation(x, cos, sin, interleaved, width);
+/// The result over `scale`, in fp8, with no rounding in between: a map of the pairs, and of any
+/// rest.
+std::vector<RowMap> quantized_rope(const Rotation& rotation, const Tensor& x, const Tensor& cos,
+                                   const Tensor& sin, const Tensor& scale, DType to) {
   require(to == e4m3 || to == e5m2, "to must be e4m3 or e5m2");
   require_shape(scale, {}, "scale must have no axes");
-  Tensor y = output(x.shape(), to);
-  const auto quantized = [=](const Value& v, const Value& step) {
-    return cast(widen(v) * (1 / widen(step)), to, saturate);
-  };
+  const auto quantized = [=](Value v, Value step) { return cast(v * (1 / step), to, saturate); };
   const auto function = [=](Value a, Value b, Value c, Value s, Value step) {
     const auto [first, second] = rotated(a, b, c, s);
     return std::array{quantized(first, step), quantized(second, step)};
   };
   const std::vector<Tensor> pair = rotation.halves(x);
-  row_map({pair[0], pair[1], cos, sin, scale}, function).forward(rotation.halves(y));
-  rotation.pass_rest(x, y, {scale}, [&](const Values& v) { return Values{quantized(v[0], v[1])}; });
+  std::vector<RowMap> maps{row_map({pair[0], pair[1], cos, sin, scale}, function)};
+  if (rotation.rest(x)) maps.push_back(row_map({rotation.rest(x), scale}, quantized));
+  return maps;
+}
+
+Tensor rope_fp8(Tensor x, Tensor cos, Tensor sin, Tensor scale, bool interleaved,
+                std::optional<int64_t> width, DType to) {
+  const Rotation rotation(x, cos, sin, interleaved, width);
+  const std::vector<RowMap> maps = quantized_rope(rotation, x, cos, sin, scale, to);
+  Tensor y = output(x.shape(), to);
+  maps[0].forward(rotation.halves(y));
+  if (width) maps[1].forward({*rotation.rest(y)});
   return y;
+}
+
+void rope_fp8_backward(Tensor grad, Tensor x, Tensor cos, Tensor sin, Tensor scale,
+                       bool interleaved, std::optional<int64_t> width, DType to) {
+  const Rotation rotation(x, cos, sin, interleaved, width);
+  require_shape(grad, x.shape(), "grad and x must have one shape");
+  const std::vector<RowMap> maps = quantized_rope(rotation, x, cos, sin, scale, to);
+  const Tensor dx = output(x.shape(), x.dtype());
+  const std::vector<Tensor> pair = rotation.halves(dx);
+  maps[0].backward(rotation.halves(grad), {pair[0], pair[1], {}, {}, {}});
+  if (width) maps[1].backward({*rotation.rest(grad)}, {*rotation.rest(dx), {}});
 }
 
 /// One table from three, for time, height and width, each of which gives a section of the columns.
@@ -130,6 +146,9 @@ void add_rope_kernels(std::vector<Kernel>& library) {
                                     {"grad", "cos", "sin", "temporal", "height"}, {"x"}));
   library.push_back(define("rope_fp8", rope_fp8,
                            {"x", "cos", "sin", "scale", interleaved, "width", {"to", e4m3}}));
+  library.push_back(define_backward(
+      library.back(), rope_fp8_backward,
+      {"grad", "x", "cos", "sin", "scale", interleaved, "width", {"to", e4m3}}, {"x"}));
 }
 
 }  // namespace kiln::kernels

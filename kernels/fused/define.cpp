@@ -15,6 +15,8 @@ namespace {
 
 using Tensors = std::vector<Tensor>;
 
+constexpr const char* outputs_flag = "with_outputs";
+
 struct Definition {
   std::vector<Parameter> parameters;
   std::vector<ParameterName> names;
@@ -109,7 +111,8 @@ void trace_backward(const Definition& d) {
   const RowMap places = d.mapper(swapped, 1);
   Tensors gradients(map.inputs().size());
   for (const int view : written) gradients[view] = places.inputs().at(view).tensor;
-  map.backward(grads, gradients, outputs);
+  if (!flag_named(outputs_flag)) return map.backward(grads, gradients, outputs);
+  map.forward_and_backward(map.declare_outputs(may_work_in_place(map, given)), grads, gradients);
 }
 
 }  // namespace
@@ -140,6 +143,8 @@ std::array<Kernel, 2> make_fused(const std::string& name, const std::vector<Para
     all.push_back(ParameterOf<bool>::describe());
     all_names.emplace_back(std::string(Pairing::share_flag).c_str(), false, where);
   }
+  all.push_back(ParameterOf<bool>::describe());
+  all_names.emplace_back(outputs_flag, false, where);
   return {forward, make_backward(forward, all, all_names, gradients, [d] { trace_backward(*d); })};
 }
 

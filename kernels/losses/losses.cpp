@@ -14,29 +14,56 @@ void check_label(const Value& label, const Value& classes, const Value& excused)
         "target {} is out of range: logits has {} classes", {label, classes});
 }
 
+/// The checked arguments of a cross entropy.
+struct CrossEntropy {
+  CrossEntropy(const Tensor& logits, const Tensor& target, const Value& ignore_index,
+               double label_smoothing, std::optional<double> cap, double z_weight)
+      : ignored(ignore_index),
+        smoothing(label_smoothing),
+        softcap(cap),
+        z_loss(z_weight),
+        math(math_for(logits.dtype())),
+        axis(logits.rank() > 1 ? 1 : 0) {
+    require_float(logits);
+    require(logits.rank() > 0, "logits needs an axis of classes");
+    require(is_integer(target.dtype()), "target must hold integers");
+    require(smoothing >= 0 && smoothing <= 1, "label_smoothing must be from 0 to 1");
+    require(softcap.value_or(1) > 0, "softcap must be positive; for none, leave it out");
+    require_shape(target, logits.select(axis, 0).shape(),
+                  "target must have the shape of logits without its axis of classes");
+  }
+
+  Value capped(const Value& x) const {
+    return softcap ? *softcap * tanh(x * (1 / *softcap), math) : x;
+  }
+
+  /// The row's log-sum-exp is `top + rest`. Adding `rest` last keeps it exact beside huge logits.
+  Value loss(const Value& x, const Value& label, const Value& top, const Value& rest) const {
+    const Value lse = top + rest;
+    Value loss = top - pick(x, label);
+    if (smoothing > 0) loss = (1 - smoothing) * loss + smoothing * (top - mean(x));
+    loss = loss + rest;
+    if (z_loss != 0) loss = loss + z_loss * lse * lse;
+    return where(label == ignored, 0, loss);
+  }
+
+  Value ignored;
+  double smoothing;
+  std::optional<double> softcap;
+  double z_loss;
+  MathOptions math;
+  int axis;  ///< Of the classes, as in PyTorch.
+};
+
 auto cross_entropy(Tensor logits, Tensor target, Scalar<i64> ignore_index, bool reduce, bool upcast,
                    double smoothing, std::optional<double> softcap, double z_loss) {
-  require_float(logits);
-  require(logits.rank() > 0, "logits needs an axis of classes");
-  require(is_integer(target.dtype()), "target must hold integers");
-  require(smoothing >= 0 && smoothing <= 1, "label_smoothing must be from 0 to 1");
-  require(softcap.value_or(1) > 0, "softcap must be positive; for none, leave it out");
-  const int axis = logits.rank() > 1 ? 1 : 0;  // As in PyTorch.
-  require_shape(target, logits.select(axis, 0).shape(),
-                "target must have the shape of logits without its axis of classes");
-  const Value classes = logits.dim(axis);
-  const MathOptions math = math_for(logits.dtype());
-
-  const auto function = [=](Value x, Value label) {
+  const CrossEntropy problem(logits, target, ignore_index, smoothing, softcap, z_loss);
+  const Value classes = logits.dim(problem.axis);
+  const auto function = [=](Value logit, Value label) {
     if (!reduce) check_label(label, classes, label == ignore_index);
-    if (softcap) x = *softcap * tanh(x * (1 / *softcap), math);
-    const Normalizer row = normalizer(x, math);
-    const Value log_total = log(row.total), lse = row.top + log_total;
-    Value loss = row.top - pick(x, label);
-    if (smoothing > 0) loss = (1 - smoothing) * loss + smoothing * (row.top - mean(x));
-    loss = loss + log_total;
-    if (z_loss != 0) loss = loss + z_loss * lse * lse;
-    return where(label == ignore_index, 0, loss);
+    const Value x = problem.capped(logit);
+    const Normalizer row = normalizer(x, problem.math);
+    return problem.loss(x, label, row.top, log(row.total));
   };
   // Counting checks the labels too, which in the launch over rows would take registers.
   const RowMean mean{target, [=](const Value& label, const Value& exists) {
@@ -44,9 +71,21 @@ auto cross_entropy(Tensor logits, Tensor target, Scalar<i64> ignore_index, bool 
                        return label != ignore_index;
                      }};
   return row_map({logits, per_row(target)}, function,
-                 {.axis = axis,
+                 {.axis = problem.axis,
                   .types = {upcast ? arithmetic_type(logits.dtype()) : logits.dtype()},
                   .mean = reduce ? std::optional(mean) : std::nullopt});
+}
+
+/// Each row's loss and log-sum-exp. Given the second, the backward kernel has no reduction.
+auto cross_entropy_lse(Tensor logits, Tensor target, Scalar<i64> ignore_index, double smoothing,
+                       std::optional<double> softcap, double z_loss) {
+  const CrossEntropy problem(logits, target, ignore_index, smoothing, softcap, z_loss);
+  const auto function = [=](Value logit, Value label) {
+    check_label(label, row_length(logit), label == ignore_index);
+    const Value x = problem.capped(logit), lse = logsumexp(x, problem.math);
+    return std::array{problem.loss(x, label, lse, 0), lse};
+  };
+  return row_map({logits, per_row(target)}, function, {.axis = problem.axis});
 }
 
 /// Each token's loss in group relative policy optimisation: PPO's clipped objective, plus `beta`
@@ -92,6 +131,14 @@ void add_loss_kernels(std::vector<Kernel>& library) {
                                   {"ignore_index", -100},
                                   {"reduce", true},
                                   {"upcast", false},
+                                  {"label_smoothing", 0.0},
+                                  "softcap",
+                                  {"z_loss", 0.0}},
+                                 {"logits"}));
+  add_pair(library, define_fused("cross_entropy_lse", cross_entropy_lse,
+                                 {"logits",
+                                  "target",
+                                  {"ignore_index", -100},
                                   {"label_smoothing", 0.0},
                                   "softcap",
                                   {"z_loss", 0.0}},

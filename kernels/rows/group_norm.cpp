@@ -1,7 +1,8 @@
 // A layer norm of each group of x[batch, channels, ...], with a weight and bias for each channel.
 
+#include "kernels/common.h"
 #include "kernels/families.h"
-#include "kernels/reduction.h"
+#include "kernels/map.h"
 
 namespace kiln::kernels {
 namespace {
@@ -50,57 +51,54 @@ Tensor group_norm(Tensor x, Tensor weight, Tensor bias, int groups, Scalar<f64> 
   return y;
 }
 
-/// Statistics are of groups and weights of channels, so no one kind of row serves. One pass finds
-/// each channel's moments, from which all the rest follows, and another gives the gradient of x.
+/// Statistics are of groups and weights of channels, so no one kind of row serves. The norm is two
+/// functions, of a channel and of a group, whose derivatives are chained. Each takes the channel's
+/// mean as a constant where it only shifts x there and back.
 void group_norm_backward(Tensor grad, Tensor x, Tensor weight, int groups, Scalar<f64> eps) {
   check_groups(x, weight, weight, groups);
   require_float(grad);
   require_shape(grad, x.shape(), "grad and x must have one shape");
   const Tensor dx = output_gradient("x", x, {.in_place = true});
   const Tensor dw = output_gradient("weight", weight), db = output_gradient("bias", weight);
+  if (choose(x.numel() == 0)) {
+    for (const Tensor& gradient : {dw, db})
+      if (gradient.defined())
+        map_elements({weight}, {gradient},
+                     [](const Values& v) { return Values{zeros_like(v[0])}; });
+    return;
+  }
   const Tensor rows = by_channel(x, groups), grads = by_channel(grad, groups);
-  const DType type = arithmetic_type(x.dtype());
-  const auto of_channels = [&](int count) {
-    std::vector<Tensor> tensors;
-    while (std::ssize(tensors) < count)
-      tensors.push_back(workspace(rows.select(3, 0).shape(), type));
+  const auto grouped = [&](const Tensor& parameter) {
+    return parameter.defined() ? parameter.unflatten(0, {groups, rows.dim(2)}) : parameter;
+  };
+  const auto of_channels = [&] {
+    std::array<Tensor, 4> tensors;
+    for (Tensor& tensor : tensors)
+      tensor = workspace(rows.select(3, 0).shape(), arithmetic_type(x.dtype()));
     return tensors;
   };
+  const auto [centres, variances, scales, shifts] = of_channels();
+  const auto [d_centres, d_variances, d_scales, d_shifts] = of_channels();
 
-  const std::vector<Tensor> moments = of_channels(4), found = of_channels(6);
-  const auto channel = [](Value v, Value g) {
-    const Value centred = v - mean(v);
-    return std::array{mean(v), mean(centred * centred), mean(g), mean(centred * g)};
-  };
-  row_map({rows, grads}, channel).forward(moments);
-
-  const auto group = [=, size = rows.dim(3)](Value centre, Value variance, Value g,
-                                             Value covariance, Value w) {
-    const Value gap = centre - mean(centre),
-                scale = rsqrt(mean(variance + gap * gap) + cast(eps, type));
-    const Value along = (covariance + g * gap) * scale;  // The mean of grad times the normalised x.
-    const auto total = [&](const Value& average) { return where(size == 0, 0, average * size); };
-    const auto each = [&](const Value& v) { return broadcast_to(v, w.shape()); };
-    return std::array{total(along),
-                      total(g),
-                      each(mean(centre)),
-                      scale * w,
-                      each(scale * scale * mean(w * along)),
-                      each(scale * mean(w * g))};
-  };
-  const Tensor weights = weight.unflatten(0, {groups, rows.dim(2)});
-  row_map({moments[0], moments[1], moments[2], moments[3], weights}, group).forward(found);
-
-  const Reduction sum{[](const Values& v, const Value&) { return v; }, {cast(0, type)}, add_each};
-  if (dw.defined()) reduce_axis({found[0]}, 0, sum, dw);
-  if (db.defined()) reduce_axis({found[1]}, 0, sum, db);
-  if (!dx.defined()) return;
-  const auto element = [](Value g, Value v, Value centre, Value scale, Value slope, Value shift) {
-    return g * scale - (v - centre) * slope - shift;
-  };
-  row_map({grads, rows, per_row(found[2]), per_row(found[3]), per_row(found[4]), per_row(found[5])},
-          element)
-      .forward({by_channel(dx, groups)});
+  const auto channel =
+      row_map({rows, per_row(scales), per_row(shifts)}, [](Value v, Value scale, Value shift) {
+        const Value centred = v - stop_gradient(mean(v));
+        return std::array{centred * scale + shift, mean(v), mean(centred * centred)};
+      });
+  // No gradient depends on the bias, so the weight stands in for it.
+  const auto group =
+      row_map({centres, variances, grouped(weight), grouped(weight)},
+              [=](Value centre, Value variance, Value w, Value b) {
+                const Value gap = centre - mean(centre);
+                const Value scale = w * rsqrt(mean(variance + gap * gap) + cast(eps, gap.dtype()));
+                return std::array{scale, (stop_gradient(centre) - mean(centre)) * scale + b};
+              });
+  channel.forward_and_backward({{}, centres, variances}, {grads, {}, {}}, {{}, d_scales, d_shifts});
+  group.forward_and_backward({scales, {}}, {d_scales, d_shifts},
+                             {d_centres, d_variances, grouped(dw), grouped(db)});
+  if (dx.defined())
+    channel.backward({grads, d_centres, d_variances}, {by_channel(dx, groups), {}, {}},
+                     {{}, centres, variances});
 }
 
 }  // namespace

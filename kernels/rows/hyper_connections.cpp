@@ -1,63 +1,13 @@
 // Manifold-constrained hyper-connections (mHC). A token has several residual streams, which a layer
 // reads from and writes to with weights, and which a doubly stochastic matrix mixes.
 
-#include <algorithm>
-#include <bit>
+#include "kernels/rows/hyper_connections.h"
 
 #include "kernels/common.h"
 #include "kernels/families.h"
 
 namespace kiln::kernels {
 namespace {
-
-int count_streams(const Value& extent) {
-  constexpr int most = 8;
-  require(extent >= 1 && extent <= most, "there must be 1 to 8 streams");
-  return static_cast<int>(std::clamp<int64_t>(specialize(extent), 1, most));
-}
-
-/// A softmax of each row of [matrices, n, n], and then columns and rows scaled in turn to sum to 1.
-Value balanced(const Value& logits, int iterations, double eps) {
-  const Normalizer row = normalizer(logits);
-  Value matrix = exp(logits - row.top) * (1 / row.total) + eps;
-  for (int step = 0; step < 2 * iterations - 1; ++step)
-    matrix = matrix * (1 / (sum(matrix, step % 2 == 0 ? 1 : 2, keep_dims) + eps));
-  return matrix;
-}
-
-/// Launches `body` with what gives a block's part of a tensor that is like `logits`.
-void for_matrices(const Tensor& logits, int iterations,
-                  const std::function<void(const std::function<Tensor(const Tensor&)>&)>& body) {
-  require_float(logits);
-  require(logits.rank() > 1, "logits must be square matrices");
-  require(logits.dim(-1) == logits.dim(-2), "logits must be square matrices");
-  require(iterations >= 1 && iterations <= 32, "iterations must be from 1 to 32");
-  // A thread holds one element, since the gradient keeps every step's.
-  const int n = count_streams(logits.dim(-1)), side = static_cast<int>(std::bit_ceil<unsigned>(n));
-  const Shape tile{128 / (side * side), n, n};
-  const auto stacked = [](const Tensor& x) { return x.merge_axes(0, x.rank() - 2); };
-  launch({.grid = cdiv(stacked(logits).dim(0), tile[0]), .warps = 4},
-         [&] { body([&](const Tensor& x) { return stacked(x).tile(tile, {block(), 0, 0}); }); });
-}
-
-Tensor sinkhorn(Tensor logits, int iterations, double eps) {
-  Tensor y = output(logits.shape(), logits.dtype());
-  for_matrices(logits, iterations, [&](const auto& own) {
-    store(own(y), cast(balanced(widen(load(own(logits))), iterations, eps), y.dtype()));
-  });
-  return y;
-}
-
-void sinkhorn_backward(Tensor grad, Tensor logits, int iterations, double eps) {
-  require_float(grad);
-  require_shape(grad, logits.shape(), "grad and logits must have one shape");
-  const Tensor dx = output(logits.shape(), logits.dtype());
-  for_matrices(logits, iterations, [&](const auto& own) {
-    const auto function = [&](const Values& v) { return Values{balanced(v[0], iterations, eps)}; };
-    const Vjp derived = vjp(function, {widen(load(own(logits)))});
-    store(own(dx), cast(derived.pullback({load(own(grad))})[0], dx.dtype()));
-  });
-}
 
 /// Checks x[..., streams, width] and `weights`[..., streams], and gives the number of streams.
 int check_streams(const Tensor& x, const Tensor& weights) {
@@ -152,10 +102,6 @@ void mhc_post_res_backward(Tensor grad, Tensor x, Tensor f_out, Tensor h_post, T
 }  // namespace
 
 void add_hyper_connection_kernels(std::vector<Kernel>& library) {
-  const ParameterName iterations{"iterations", 20}, eps{"eps", 1e-6};
-  library.push_back(define("sinkhorn", sinkhorn, {"logits", iterations, eps}));
-  library.push_back(define_backward(library.back(), sinkhorn_backward,
-                                    {"grad", "logits", iterations, eps}, {"logits"}));
   add_pair(library, define_fused("mhc_pre", mhc_pre, {"x", "h_pre"}));
   library.push_back(define("mhc_post_res", mhc_post_res, {"x", "f_out", "h_post", "h_res"}));
   library.push_back(define_backward(library.back(), mhc_post_res_backward,

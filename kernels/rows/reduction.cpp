@@ -101,4 +101,11 @@ void reduce_axis(std::vector<Tensor> inputs, int axis, Reduction reduction, cons
   reduce_rows(parts, 1, reduction, y);
 }
 
+void sum_axis(const Tensor& x, int axis, const Tensor& y) {
+  const auto same = [](const Values& v, const Value&) { return v; };
+  reduce_axis({x}, axis,
+              {.lift = same, .identity = {cast(0, x.dtype())}, .combine = add_each, .padding = 0},
+              y);
+}
+
 }  // namespace kiln::kernels

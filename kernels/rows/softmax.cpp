@@ -14,15 +14,18 @@ void softmax(Tensor x, int axis) {
   row_map({x}, function, {.axis = axis, .types = {x.dtype()}}).forward(/*in_place=*/true);
 }
 
-void from_result(const Tensor& grad, const Tensor& y, int axis, Value (*function)(Value, Value)) {
+/// Derives `function`, whose gradient needs only its result. So `y` can stand in for its input.
+void from_result(const Tensor& grad, const Tensor& y, int axis, Value (*function)(Value)) {
   require_float(grad);
   require_float(y);
   require_shape(grad, y.shape(), "grad and y must have one shape");
-  row_map({y, grad}, function, {.axis = axis, .types = {y.dtype()}}).forward(/*in_place=*/true);
+  const Tensor dx = output(y.shape(), y.dtype(), {.in_place = true});
+  row_map({y}, function, {.axis = axis}).backward({grad}, {dx}, {y});
 }
 
+/// In this form of softmax, which is less exact for huge logits, every slope is the result itself.
 void softmax_backward(Tensor grad, Tensor y, int axis) {
-  from_result(grad, y, axis, [](Value p, Value g) { return (g - sum(g * p)) * p; });
+  from_result(grad, y, axis, [](Value x) { return exp(x - logsumexp(x)); });
 }
 
 /// The nearest point of the probability simplex: max(x - threshold, 0), which sums to 1.
@@ -51,10 +54,11 @@ Tensor sparsemax(Tensor x, int axis) {
   return y;
 }
 
+/// Near a result, sparsemax keeps the same elements, and shifts them to sum to 1.
 void sparsemax_backward(Tensor grad, Tensor y, int axis) {
-  from_result(grad, y, axis, [](Value p, Value g) {
-    const Value is_kept = !(p <= 0);
-    return where(is_kept, g - sum(where(is_kept, g, 0)) / sum(is_kept), 0);
+  from_result(grad, y, axis, [](Value x) {
+    const Value is_kept = !(x <= 0);
+    return where(is_kept, x - (sum(where(is_kept, x, 0)) - 1) / sum(is_kept), 0);
   });
 }
 

@@ -41,12 +41,13 @@ def linear_cross_entropy(
     """
     _check("linear_cross_entropy", hidden, weight, target)
     labels = target.reshape(-1)
-    settings = {"ignore_index": ignore_index, "reduce": False, "upcast": True, **options}
+    settings = {"ignore_index": ignore_index, **options}
 
     def losses(logits: Any, rows: slice, grad: Any) -> Any:
-        found = library.cross_entropy(logits, labels[rows], **settings)
+        given = (logits, labels[rows])
+        found, lse = library.cross_entropy_lse(*given, **settings)
         if grad is not None:
-            library.cross_entropy_backward(grad, logits, labels[rows], out=logits, **settings)
+            library.cross_entropy_lse_backward(grad, *given, out1=lse, out=logits, **settings)
         return found
 
     count = (labels != ignore_index).sum() if divisor is None else divisor

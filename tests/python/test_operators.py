@@ -237,14 +237,39 @@ def test_what_does_not_count_gives_no_nan(device):
     assert not gradient.any()
 
 
+def sinkhorn(logits):
+    matrix = logits.softmax(-1) + 1e-6
+    for axis in [-2, -1, -2, -1, -2]:
+        matrix = matrix / (matrix.sum(axis, True) + 1e-6)
+    return matrix
+
+
+@pytest.mark.parametrize(("n", "dtype"), [(3, torch.float64), (4, torch.float16)])
+def test_the_coefficients_of_hyper_connections(device, n, dtype):
+    def theirs(x, phi, bias, alphas):
+        mixed = (normed(x.flatten(-2)) @ phi).split([n, n, n * n], -1)
+        parts = zip(mixed, alphas, bias.split([n, n, n * n]), strict=True)
+        pre, post, res = (mix * alpha + b for mix, alpha, b in parts)
+        projected = torch.cat([x.flatten(-2) @ phi, x.square().sum((-2, -1))[..., None]], -1)
+        coefficients = (
+            pre.sigmoid() + 0.1,
+            3 * post.sigmoid(),
+            sinkhorn(res.unflatten(-1, (n, n))),
+        )
+        return *coefficients, projected / 100
+
+    def ours(x, phi, bias, alphas):
+        settings = {"iterations": 3, "rms_eps": 0.01, "pre_eps": 0.1, "post_mult": 3}
+        *coefficients, projected = library.mhc_coeffs(x, phi, bias, *alphas, **settings)
+        return *coefficients, projected / 100
+
+    count = n * (n + 2)
+    inputs = [torch.randn(2, 35, n, 75), torch.randn(n * 75, count) / 16, torch.randn(count)]
+    assert_agree(ours, theirs, [x.to(dtype) for x in (*inputs, torch.randn(3))])
+
+
 @pytest.mark.parametrize("streams", [3, 4])
 def test_hyper_connections(device, streams):
-    def sinkhorn(logits):
-        matrix = logits.softmax(-1) + 1e-6
-        for axis in [-2, -1, -2, -1, -2]:
-            matrix = matrix / (matrix.sum(axis, True) + 1e-6)
-        return matrix
-
     def theirs(x, pre, post, logits):
         layer = (pre[..., None] * x).sum(-2).tanh()
         return sinkhorn(logits) @ x + post[..., None] * layer[..., None, :]
@@ -269,10 +294,25 @@ def test_ropes_variants(device):
     merged = [torch.cat([t[0, :, :2], t[1, :, 2:7], t[2, :, 7:]], -1) for t in (cos, sin)]
     assert_agree(lambda v: library.mrope(v, cos, sin, 2, 5), lambda v: rotated(v, *merged), [x])
     scale = torch.tensor(2.0**-7)
-    found = library.rope_fp8(x, *part, scale, width=16)
-    expected = (rotated(x, *part) / scale).clamp(-448, 448)
+    found = library.rope_fp8(x.requires_grad_(), *part, scale, width=16)
+    exact = rotated(x, *part) / scale
     assert found.dtype == torch.float8_e4m3fn
-    torch.testing.assert_close(found.float(), expected, rtol=2**-4, atol=2**-10)
+    torch.testing.assert_close(found.float(), exact.clamp(-448, 448), rtol=2**-4, atol=2**-10)
+    grad = torch.randn(x.shape).to(found.dtype)
+    gradients = [torch.autograd.grad(y, x, grad.to(y.dtype)) for y in (found, exact)]
+    torch.testing.assert_close(*gradients, rtol=1e-5, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["add_rms_norm", "cross_entropy", "swiglu"])
+def test_a_backward_kernel_can_give_the_outputs_too(device, name):
+    x, other, weight = torch.randn(5, 70), torch.randn(5, 70), torch.randn(70)
+    inputs = {"add_rms_norm": (x, other, weight), "cross_entropy": (x, labels(x))}
+    given = inputs.get(name, (x, other))
+    outputs = as_tuple(library[name](*given))
+    grad = torch.randn_like(outputs[0])
+    gradients = as_tuple(library[name].backward(grad, *given))
+    found = library[name].backward(grad, *given, with_outputs=True)
+    torch.testing.assert_close(found, (*gradients, *outputs))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])

@@ -21,7 +21,7 @@ CHECKED = 2  # How much of the first input's first axis has its gradient checked
 @dataclass
 class Operator:
     # In a shape, R is the rows and N the width. A letter before it changes the normal numbers:
-    # c makes them a constant, p probabilities, l their logs, and i labels.
+    # c makes them a constant, p probabilities, l their logs, i labels, f f32, and s small.
     inputs: str
     ours: Function
     plain: Function
@@ -95,6 +95,44 @@ def partial_rope(x: Any, cos: Any, sin: Any) -> Any:
     return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], -1)
 
 
+def mrope(x: Any, cos: Any, sin: Any) -> Any:
+    sections = (table.split([16, 24, 24], -1) for table in (cos, sin))
+    c, s = (torch.cat([part[..., i, :] for i, part in enumerate(t)], -1)[:, None] for t in sections)
+    a, b = x.chunk(2, -1)
+    return torch.cat([a * c - b * s, b * c + a * s], -1)
+
+
+def our_mrope(x: Any, cos: Any, sin: Any) -> Any:
+    return library("mrope")(x, *(t.transpose(0, 1)[:, :, None] for t in (cos, sin)), 16, 24)
+
+
+def liger_mrope(x: Any, cos: Any, sin: Any) -> Any:
+    # It rotates queries and keys in one launch, and reads the first half of each table.
+    q, k = x[None].transpose(1, 2), x.new_empty(1, 1, len(x), 128)
+    return liger("qwen2vl_mrope", q, k, *doubled(cos, sin), [16, 24, 24])[0].transpose(1, 2)[0]
+
+
+@functools.cache
+def doubled(*tables: Any) -> list[Any]:
+    return [table.transpose(0, 1)[:, None].repeat(1, 1, 1, 2) for table in tables]
+
+
+def mhc_coeffs(x: Any, phi: Any, bias: Any, *alphas: Any) -> Any:
+    flat = x.flatten(1)
+    mixed = (flat @ phi).float() * (flat.float().square().mean(-1, keepdim=True) + 1e-6).rsqrt()
+    parts = zip(mixed.split([4, 4, 16], -1), alphas, bias.split([4, 4, 16]), strict=True)
+    pre, post, res = (mix * alpha + b for mix, alpha, b in parts)
+    res = res.view(-1, 4, 4).softmax(-1) + 1e-6
+    for axis in [1, 2] * 19 + [1]:
+        res = res / (res.sum(axis, keepdim=True) + 1e-6)
+    return pre.sigmoid(), 2 * post.sigmoid(), res
+
+
+def mhc_post_res(x: Any, f_out: Any, post: Any, res: Any) -> Any:
+    mixed = (res[..., None] * x[:, None].float()).sum(2)
+    return (mixed + post[..., None] * f_out[:, None].float()).to(x.dtype)
+
+
 OPERATORS = {
     "add_rms_norm": Operator(
         "R,N R,N N",
@@ -148,6 +186,25 @@ OPERATORS = {
         "R,N", ours("sparsemax"), sparsemax, functools.partial(liger, "sparsemax")
     ),
     "partial_rope": Operator("R,N//128,128 cR,1,32 cR,1,32", ours("rope", width=64), partial_rope),
+    "mrope": Operator("R,N//128,128 cR,3,64 cR,3,64", our_mrope, mrope, liger_mrope),
+    "mhc_coeffs": Operator(
+        "R//4,4,N s4*N,24 f24 f1 f1 f1",
+        lambda *inputs: library("mhc_coeffs")(*inputs)[:3],
+        mhc_coeffs,
+        lambda x, phi, b, *alphas: liger("mhc_coeffs", x, phi, b, *(a[0] for a in alphas)),
+    ),
+    "mhc_pre": Operator(
+        "R//4,4,N fR//4,4",
+        ours("mhc_pre"),
+        lambda x, h: (x.float() * h[..., None]).sum(1).to(x.dtype),
+        functools.partial(liger, "mhc_pre"),
+    ),
+    "mhc_post_res": Operator(
+        "R//4,4,N R//4,N fR//4,4 fR//4,4,4",
+        ours("mhc_post_res"),
+        mhc_post_res,
+        functools.partial(liger, "mhc_post_res"),
+    ),
     "kl_div": Operator(
         "lR,N cpR,N",
         ours("kl_div"),
@@ -180,12 +237,13 @@ LOSSES = {"kl_div", "jsd", "tvd", "cross_entropy", "grpo_loss"}
 
 
 def make_input(word: str, rows: int, width: int) -> Any:
-    extents = word.lstrip("cpli")
+    extents = word.lstrip("cplifs")
     letters = word.removesuffix(extents)
     shape = eval(f"[{extents}]", {"R": rows, "N": width})
     if "i" in letters:
         return torch.randint(width, shape, device=DEVICE)
-    x = torch.randn(shape, dtype=torch.bfloat16, device=DEVICE)
+    x = torch.randn(shape, dtype=torch.float32 if "f" in letters else torch.bfloat16, device=DEVICE)
+    x = x * shape[0] ** -0.5 if "s" in letters else x
     x = x.softmax(-1) if "p" in letters else x.log_softmax(-1) if "l" in letters else x
     return x.requires_grad_("c" not in letters)
 
@@ -194,6 +252,10 @@ def step(function: Function, *inputs: Any, grads: list[Any]) -> Any:
     results = as_tuple(function(*inputs))
     typed = [grad.to(result.dtype) for grad, result in zip(grads, results, strict=True)]
     return torch.autograd.grad(results, [x for x in inputs if x.requires_grad], typed)
+
+
+def first_rows(gradients: Any) -> Any:
+    return gradients[0][:CHECKED].float()
 
 
 def operator(name: str, rows: int, width: int) -> Setup:
@@ -224,16 +286,22 @@ def operator(name: str, rows: int, width: int) -> Setup:
         with contextlib.suppress(Exception):
             if name != "dyt":
                 peers["Liger"]()
-    return Setup(name, inputs, {"grads": grads}, 0, peers, lambda y: y[0][:CHECKED].float(), truth)
+    return Setup(name, inputs, {"grads": grads}, 0, peers, first_rows, truth)
 
 
-def our_linear_cross_entropy(*inputs: Any) -> Any:
-    return importlib.import_module("kiln.losses").linear_cross_entropy(*inputs)
+def our_loss(name: str) -> Function:
+    function: Function = getattr(importlib.import_module("kiln.losses"), name)
+    return function
+
+
+def layer(tokens: int, width: int, vocabulary: int) -> list[Any]:
+    hidden, weight = make_input("R,N", tokens, width), make_input("R,N", vocabulary, width)
+    weight.data *= width**-0.5
+    return [hidden, weight]
 
 
 def linear_cross_entropy(tokens: int, width: int, vocabulary: int) -> Setup:
-    hidden, weight = make_input("R,N", tokens, width), make_input("R,N", vocabulary, width)
-    weight.data *= width**-0.5
+    hidden, weight = layer(tokens, width, vocabulary)
     inputs = [hidden, weight, make_input("iR", tokens, vocabulary)]
     grads = [torch.ones((), device=DEVICE)]
 
@@ -251,7 +319,7 @@ def linear_cross_entropy(tokens: int, width: int, vocabulary: int) -> Setup:
     if DEVICE == "cuda":
         before = torch.cuda.memory_allocated() + hidden.nbytes + weight.nbytes
         torch.cuda.reset_peak_memory_stats()
-        step(our_linear_cross_entropy, *inputs, grads=grads)
+        step(our_loss("linear_cross_entropy"), *inputs, grads=grads)
         extra = (torch.cuda.max_memory_allocated() - before) / 1e6
         print(f"linear_cross_entropy holds {extra:.0f} MB beyond its inputs and gradients")
     rivals = {"torch.compile": torch.compile(plain, dynamic=False), "cut-cross-entropy": cut}
@@ -261,28 +329,43 @@ def linear_cross_entropy(tokens: int, width: int, vocabulary: int) -> Setup:
     }
     peers["torch.compile"]()
     flops = 6 * tokens * width * vocabulary
-    settings = {"grads": grads}
-    return Setup(
-        "linear_cross_entropy",
-        inputs,
-        settings,
-        flops,
-        peers,
-        lambda y: y[0][:CHECKED].float(),
-        truth,
-    )
+    return Setup("linear_cross_entropy", inputs, {"grads": grads}, flops, peers, first_rows, truth)
+
+
+def linear_jsd(tokens: int, width: int, vocabulary: int) -> Setup:
+    inputs = layer(tokens, width, vocabulary)
+    inputs += [x.detach() for x in layer(tokens, width, vocabulary)]
+    grads = [torch.ones((), device=DEVICE)]
+
+    def plain(h: Any, w: Any, teacher_h: Any, teacher_w: Any) -> Any:
+        return jsd(*(x.float().log_softmax(-1) for x in (h @ w.T, teacher_h @ teacher_w.T)))
+
+    def truth() -> Any:
+        h, w, teacher_h, teacher_w = (x.detach().float() for x in inputs)
+        first = (h[:CHECKED].requires_grad_(), w, teacher_h[:CHECKED], teacher_w)
+        return step(plain, *first, grads=grads)[0] * CHECKED / tokens
+
+    rivals = {"torch.compile": torch.compile(plain, dynamic=False)}
+    rivals["Liger"] = functools.partial(liger, "fused_linear_jsd")
+    peers: dict[str, Run] = {
+        who: functools.partial(step, f, *inputs, grads=grads) for who, f in rivals.items()
+    }
+    peers["torch.compile"]()
+    flops = 8 * tokens * width * vocabulary
+    return Setup("linear_jsd", inputs, {"grads": grads}, flops, peers, first_rows, truth)
 
 
 def standard_cases(kind: str) -> list[str]:
-    if kind == "linear_cross_entropy":
+    if kind.startswith("linear_"):
         return [f"{kind} tokens=8192 width=4096 vocabulary=128256"]
     return [f"{kind} rows=2048 width=128256" if kind in LOSSES else f"{kind} rows=32768 width=4096"]
 
 
 def find_kernel(name: str) -> Any:
-    function = OPERATORS[name].ours if name in OPERATORS else our_linear_cross_entropy
+    function = OPERATORS[name].ours if name in OPERATORS else our_loss(name)
     return functools.partial(step, function)
 
 
 KINDS: dict[str, Callable[..., Setup]] = {n: functools.partial(operator, n) for n in OPERATORS}
-SUITE = Suite(KINDS | {"linear_cross_entropy": linear_cross_entropy}, standard_cases, find_kernel)
+KINDS |= {"linear_cross_entropy": linear_cross_entropy, "linear_jsd": linear_jsd}
+SUITE = Suite(KINDS, standard_cases, find_kernel)

@@ -107,6 +107,17 @@ std::vector<Numbers> sparsemax(Tensors in) {
   return {tabulate(x.size(), [&](size_t i) { return element(i, 0); })};
 }
 
+std::vector<Numbers> cross_entropy_lse(Tensors in) {
+  const Numbers& x = in[0].values;
+  const size_t length = width(in[0]);
+  Numbers lse = means(x.size(), length, [&](size_t i) { return std::exp(x[i]); });
+  for (double& value : lse) value = std::log(value * static_cast<double>(length));
+  const auto loss = [&](size_t row) {
+    return lse[row] - x[row * length + static_cast<size_t>(in[1].values[row])];
+  };
+  return {tabulate(lse.size(), loss), lse};
+}
+
 /// With no old policy the ratio is 1, and only its gradient is not, so it is taken from `fixed`.
 std::vector<Numbers> grpo_loss(Tensors in, const Numbers& fixed = {}) {
   const size_t length = width(in[0]);
@@ -149,6 +160,28 @@ std::vector<Numbers> sinkhorn(Tensors in) {
   return {m};
 }
 
+/// Of four streams, with the last output after the three that count.
+std::vector<Numbers> mhc_coeffs(Tensors in) {
+  const Numbers& x = in[0].values;
+  const size_t depth = in[1].shape[0], count = width(in[1]);
+  std::vector<Numbers> out(4);
+  for (size_t first = 0; first < x.size(); first += depth) {
+    const double squares = std::inner_product(&x[first], &x[first] + depth, &x[first], 0.0);
+    for (size_t j = 0; j < count; ++j) {
+      double product = 0;
+      for (size_t k = 0; k < depth; ++k) product += x[first + k] * in[1].values[k * count + j];
+      const size_t part = std::min<size_t>(j / 4, 2);
+      const double normed = product / std::sqrt(squares / static_cast<double>(depth) + 1e-6);
+      const double logit = normed * in[3 + part].values[0] + in[2].values[j];
+      out[part].push_back(part == 2 ? logit : (part == 0 ? 1 : 2) / (1 + std::exp(-logit)));
+      out[3].push_back(product);
+    }
+    out[3].push_back(squares);
+  }
+  out[2] = sinkhorn({{f64, {in[0].shape[0], 4, 4}, out[2]}})[0];
+  return out;
+}
+
 /// Each run of `weights` gives a row, from the streams of its token.
 Numbers mixed(const Data& x, const Data& weights) {
   const size_t n = x.shape[1], length = width(x), rows = weights.values.size() / n;
@@ -172,6 +205,7 @@ std::vector<Numbers> mhc_post_res(Tensors in) {
 const std::map<std::string, Forward>& definitions() {
   static const std::map<std::string, Forward> all{
       {"add_rms_norm", add_rms_norm},
+      {"cross_entropy_lse", cross_entropy_lse},
       {"dyt",
        [](Tensors in) {
          return std::vector<Numbers>{tabulate(in[0].values.size(), [&](size_t i) {
@@ -198,6 +232,7 @@ const std::map<std::string, Forward>& definitions() {
        })},
       {"kl_div",
        mean_row_sum([](double x, double p) { return p * (std::log(std::max(p, 1e-10)) - x); })},
+      {"mhc_coeffs", mhc_coeffs},
       {"mhc_post_res", mhc_post_res},
       {"mhc_pre", [](Tensors in) { return std::vector<Numbers>{mixed(in[0], in[1])}; }},
       {"modulated_rms_norm",
@@ -253,6 +288,7 @@ void check_backward(const std::string& name, Tensors given, Tensors outputs) {
   Forward forward = definitions().at(name);
   // Where a backward kernel lacks an input, any will do. Sparsemax leaves its own results alone.
   if (name.ends_with("rope")) in.insert(in.begin(), given[0]);
+  if (name == "mhc_coeffs") in.erase(in.begin());
   if (name == "group_norm") in.push_back(in[1]);
   if (name == "sparsemax")
     for (double& value : in[0].values) value = value > 0 ? value + 1 : 0;

@@ -20,7 +20,13 @@ std::vector<Trial> library_trials() {
   const std::vector<Data> sparse = results({"compress_sparse", {a}, {{"prune", true}}});
   const Data one = half({}), angles = normal(f32, {150, 32}), tables = normal(f32, {3, 150, 32});
   const Data sequences = half({2, 3, 1500}), tokens = integers(i64, {2, 3}, 0, 1499);
-  const Data streams = half({2, 4, 512});
+  const Data streams = half({2, 4, 512}), step{f32, {}, {0x1p-7}}, one_half{f32, {}, {0.5}};
+  const Data small = normal(f32, {}, 0, 0.02);
+  const Trial coefficients{"mhc_coeffs",
+                           {streams, half({2048, 24}), half({24}), small, small, small}};
+  Trial of_coefficients{"mhc_coeffs_backward", coefficients.inputs};
+  of_coefficients.inputs.insert(of_coefficients.inputs.begin(),
+                                {normal(f32, {2, 4}), results(coefficients)[3]});
   std::vector<Trial> trials = {
       {"add", {rows, weight}},
       {"add_matmul", {normal(f32, {150, 136}), a, b}},
@@ -30,7 +36,10 @@ std::vector<Trial> library_trials() {
       {"mrope_backward", {q, tables, tables}, {{"temporal", 8}, {"height", 12}}},
       {"rescale", {rows, one}},
       {"rope_backward", {q, angles, angles}},
-      {"rope_fp8", {q, angles, angles, {f32, {}, {0x1p-7}}}},
+      {"rope_fp8", {q, angles, angles, step}},
+      {"rope_fp8_backward", {q, q, angles, angles, one_half}},
+      coefficients,
+      of_coefficients,
       {"sparsemax", {rows}},
       {"sparsemax_backward", {others, results({"sparsemax", {rows}})[0]}},
       {"argmax", {rows}},
@@ -84,6 +93,7 @@ std::vector<Trial> library_trials() {
   const std::pair<Trial, Data> fused[] = {
       {{"add_rms_norm", {rows, others, weight}}, others},
       {{"cross_entropy", {rows, labels}}, one},
+      {{"cross_entropy_lse", {rows, labels}}, normal(f32, {5})},
       {{"dyt", {rows, one, weight}}, others},
       {{"gated_rms_norm", {rows, others, weight}}, others},
       {{"geglu", {rows, others}}, others},
