@@ -28,7 +28,8 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 from kiln import library
 from kiln._autograd import is_capturing
 from kiln._errors import InputError
-from kiln.losses import linear_cross_entropy
+from kiln._layers import GatedMlp, NormBesideResidual, Rotation
+from kiln.losses import CHUNK_BYTES, linear_cross_entropy
 
 __all__ = ["accelerate"]
 
@@ -37,7 +38,8 @@ _FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 # Each is what its classes' names begin with.
 _FAMILIES = ["Llama", "Mistral", "Qwen2", "Qwen3", "Gemma", "Gemma2", "Gemma3", "Phi3"]
 _FAMILIES += ["Olmo", "Olmo2", "Olmo3"]
-# The kernel that applies an activation to a gate, and multiplies.
+# These have Llama's layers, with one norm before attention and one before the MLP.
+_PRE_NORM_FAMILIES = {"Llama", "Mistral", "Qwen2", "Qwen3", "Gemma"}
 _GATED = {torch.nn.SiLU: "swiglu", type(ACT2FN["silu"]): "swiglu"}
 _GATED[type(ACT2FN["gelu_pytorch_tanh"])] = "geglu"
 # transformers wraps its functions with Hugging Face's package `kernels`, if that is installed.
@@ -61,7 +63,8 @@ def accelerate(model: Any, *, logits: bool = True) -> Any:
     if family is None:
         raise InputError(f"a {type(model).__name__} is not a model of {', '.join(_FAMILIES)}")
     home = sys.modules[_home_of(family)]
-    parts = [part for part in _PARTS if part != "ForCausalLM" or not logits]
+    skipped = {"ForCausalLM": logits, "DecoderLayer": family not in _PRE_NORM_FAMILIES}
+    parts = [part for part in _PARTS if not skipped.get(part)]
     part_of = {getattr(home, family + part): part for part in parts if hasattr(home, family + part)}
     for module in model.modules():
         base = type(module)
@@ -118,11 +121,15 @@ def _is_original(*functions: Any) -> bool:
     return all(map(is_original, functions))
 
 
-def _is_untouched(module: Any) -> bool:
-    """Whether calling the module runs just the original `forward` of its class."""
+def _is_watched(module: Any) -> bool:
+    """Whether calling the module runs more than the `forward` of its class."""
     everywhere = torch.nn.modules.module
     hooks = (getattr(module, name) or getattr(everywhere, f"_global{name}") for name in _HOOKS)
-    return not any(hooks) and "forward" not in vars(module) and _is_original(type(module).forward)
+    return any(hooks) or "forward" in vars(module)
+
+
+def _is_untouched(module: Any) -> bool:
+    return not _is_watched(module) and _is_original(type(module).forward)
 
 
 def _suits_kernels(*tensors: Any) -> bool:
@@ -145,53 +152,78 @@ def _suits_kernels(*tensors: Any) -> bool:
 # Each part's function takes its module, that module's own `forward`, and the call's arguments.
 
 
-def _norm(module: Any, own: Any, *args: Any, **kwargs: Any) -> Any:
-    if kwargs or len(args) != 1 or not _suits_kernels(*args, module.weight):
-        return own(*args, **kwargs)
+def _norm_settings(module: Any, x: Any) -> dict[str, float] | None:
+    """Those of the kernels that compute the same, if they do."""
+    if not _suits_kernels(x, module.weight):
+        return None
     if not hasattr(module, "_norm"):
-        return library.rms_norm(*args, module.weight, eps=module.variance_epsilon)
-    if not _is_original(module._norm):
-        return own(*args)
-    return library.rms_norm(*args, module.weight, eps=module.eps, offset=1.0)  # Gemma's.
+        return {"eps": module.variance_epsilon}
+    return {"eps": module.eps, "offset": 1.0} if _is_original(module._norm) else None  # Gemma's.
+
+
+def _norm(module: Any, own: Any, *args: Any, **kwargs: Any) -> Any:
+    if kwargs or len(args) != 1 or not (settings := _norm_settings(module, *args)):
+        return own(*args, **kwargs)
+    return library.rms_norm(*args, module.weight, **settings)
+
+
+def _gating(module: Any) -> Any:
+    """The kernel that applies an MLP's activation to its gate, and multiplies; if there is one."""
+    activation = module.activation_fn if hasattr(module, "gate_up_proj") else module.act_fn
+    is_plain = _is_untouched(activation) and _is_original(functional.silu, functional.gelu)
+    name = _GATED.get(type(activation)) if is_plain else None
+    return name and getattr(library, name)
+
+
+def _whole_mlp(module: Any, x: Any, residual: Any = None) -> Any:
+    """The result plus any `residual`, or None unless all three layers are plain and unbiased."""
+    layers: list[Any] = [getattr(module, f"{name}_proj", None) for name in ("gate", "up", "down")]
+    if not all(_is_plain_linear(layer, x) and layer.bias is None for layer in layers):
+        return None
+    gate, up, down = (layer.weight for layer in layers)
+    fits = gate.shape == up.shape and (residual is None or len(down) == residual.shape[-1])
+    kernel = _gating(module) if fits else None
+    return kernel and GatedMlp.apply(x, gate, up, down, residual, kernel)
 
 
 def _mlp(module: Any, own: Any, *args: Any, **kwargs: Any) -> Any:
-    if kwargs or len(args) != 1 or not _suits_kernels(*args):
+    if kwargs or len(args) != 1 or not _suits_kernels(*args) or not (kernel := _gating(module)):
         return own(*args, **kwargs)
-    is_joined = hasattr(module, "gate_up_proj")
-    activation = module.activation_fn if is_joined else module.act_fn
-    kernel = _GATED.get(type(activation)) if _is_untouched(activation) else None
-    if kernel is None or not _is_original(functional.silu, functional.gelu):
-        return own(*args)
-    if is_joined:
+    if (result := _whole_mlp(module, *args)) is not None:
+        return result
+    if is_joined := hasattr(module, "gate_up_proj"):
         gate, up = _project(module.gate_up_proj, *args).chunk(2, dim=-1)
     else:
         gate, up = _project(module.gate_proj, *args), _project(module.up_proj, *args)
-    down = module.down_proj
     if not _suits_kernels(gate, up):
-        return _project(down, activation(gate) * up)
-    if _is_plain_linear(down, gate) and down.bias is None and gate.shape == up.shape:
-        return _GatedProjection.apply(gate, up, down.weight, getattr(library, kernel))
-    return _project(down, getattr(library, kernel)(gate, up))
+        activation = module.activation_fn if is_joined else module.act_fn
+        return _project(module.down_proj, activation(gate) * up)
+    return _project(module.down_proj, kernel(gate, up))
 
 
-class _GatedProjection(torch.autograd.Function):
-    """It gates again in the backward pass, which spares a third of an MLP's memory."""
+def _may_bypass(module: Any) -> bool:
+    """Whether a module is one of ours, and nothing would notice if it were not called."""
+    kind: Any = type(module)
+    is_ours = kind.__module__ == __name__ and kind.forward.__globals__ is globals()
+    return is_ours and not _is_watched(module) and _is_original(kind.__base__.forward)
 
-    @staticmethod
-    def forward(ctx: Any, gate: Any, up: Any, weight: Any, kernel: Any) -> Any:
-        ctx.kernel = kernel
-        ctx.save_for_backward(gate, up, weight)
-        return library.linear(kernel(gate, up), weight)
 
-    @staticmethod
-    def backward(ctx: Any, grad: Any) -> Any:
-        gate, up, weight = ctx.saved_tensors
-        grad, of_weight = grad[None].flatten(0, -2), None
-        if ctx.needs_input_grad[2]:
-            of_weight = library.matmul(grad.T, ctx.kernel(gate, up)[None].flatten(0, -2))
-        of_gated = library.matmul(grad, weight).view(gate.shape)
-        return *ctx.kernel.backward(of_gated, gate, up), of_weight, None
+def _layer(module: Any, own: Any, *args: Any, **kwargs: Any) -> Any:
+    """A layer that norms before each half. Its residual sums join the kernels beside them."""
+    norms = (module.input_layernorm, module.post_attention_layernorm)
+    is_plain = len(args) == 1 and "attention_mask" in kwargs and all(map(_may_bypass, norms))
+    settings: list[Any] = [is_plain and _norm_settings(norm, *args) for norm in norms]
+    if not all(settings):
+        return own(*args, **kwargs)
+    normed, x = NormBesideResidual.apply(*args, norms[0].weight, settings[0])
+    attended = module.self_attn(hidden_states=normed, **kwargs)[0]
+    if _suits_kernels(attended, x) and attended.shape == x.shape:
+        normed, x = library.add_rms_norm(attended, x, norms[1].weight, **settings[1])
+    else:
+        x = x + attended
+        normed = norms[1](x)
+    result = _whole_mlp(module.mlp, normed, x) if _may_bypass(module.mlp) else None
+    return x + module.mlp(normed) if result is None else result
 
 
 def _is_plain_linear(layer: Any, x: Any) -> bool:
@@ -248,12 +280,7 @@ def _rotate(home: dict[str, Any], q: Any, k: Any, cos: Any, sin: Any) -> Any:
         and not cos.requires_grad
     ):
         return own(q, k, cos, sin)
-    tables = [table[:, :, None, : width // 2] for table in (cos, sin)]
-    # The heads of a token stay side by side in memory.
-    rotated = (
-        library.rope(x.transpose(1, 2), *tables, width=None if is_whole else width) for x in (q, k)
-    )
-    return [x.transpose(1, 2) for x in rotated]
+    return Rotation.apply(q, k, cos, sin)
 
 
 def _attend(
@@ -337,6 +364,8 @@ def _causal_lm(model: Any, own: Any, *args: Any, **kwargs: Any) -> Any:
         head.weight,
         target.to(head.weight.device),
         ignore_index=ignore_index,
+        # Each chunk reads and writes the weight's gradient, so fewer are faster.
+        chunk_bytes=max(CHUNK_BYTES, 2 * head.weight.nbytes),
         divisor=rest.get("num_items_in_batch"),
         softcap=model.config.final_logit_softcapping if is_capped else None,
     )
@@ -345,4 +374,4 @@ def _causal_lm(model: Any, own: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 _PARTS: dict[str, Any] = {"RMSNorm": _norm, "MLP": _mlp, "RotaryEmbedding": _tables}
-_PARTS |= {"Attention": _attention, "ForCausalLM": _causal_lm}
+_PARTS |= {"Attention": _attention, "DecoderLayer": _layer, "ForCausalLM": _causal_lm}

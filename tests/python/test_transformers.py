@@ -17,6 +17,7 @@ from kiln.transformers import accelerate  # noqa: E402
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 KERNELS = {"rms_norm", "rope", "attention", "linear", "swiglu", "cross_entropy"}
+BACKWARD = {"matmul", "add_rms_norm_backward"}
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_gpu)])
@@ -34,7 +35,8 @@ def launched(monkeypatch):
             names.add(name)
             return kiln.library[name]
 
-    monkeypatch.setattr(kiln.transformers, "library", Spy())
+    for module in (kiln.transformers, kiln._layers):
+        monkeypatch.setattr(module, "library", Spy())
     return names
 
 
@@ -64,7 +66,7 @@ def test_a_training_step_gives_the_same_loss_and_gradients(models, padded, launc
         labels = tokens.masked_fill(mask == 0, -100)
         losses.append(model(tokens, attention_mask=mask, labels=labels, use_cache=False).loss)
         losses[-1].backward()
-    assert launched - {"matmul"} == KERNELS - ({"attention"} if padded else set())
+    assert launched - BACKWARD == {"add_rms_norm"} | KERNELS - ({"attention"} if padded else set())
     assert error(*losses) < 2e-3
     for ours, theirs in zip(*(model.parameters() for model in models), strict=True):
         assert error(ours.grad, theirs.grad) < 0.04
@@ -275,6 +277,12 @@ CHANGES = {
     "linear's forward": lambda m, layer, p: patch_forward(layer.mlp.gate_proj),
     "MLP's forward": lambda m, layer, p: patch_forward(layer.mlp),
     "norm's forward": lambda m, layer, p: patch_forward(layer.input_layernorm),
+    "norm's hook": lambda m, layer, p: layer.post_attention_layernorm.register_forward_hook(
+        lambda module, inputs, output: 2 * output
+    ),
+    "layer's class": lambda m, layer, p: p.setattr(
+        llama.LlamaDecoderLayer, "forward", lambda self, x, **_: x
+    ),
     "norm's class": lambda m, layer, p: p.setattr(
         llama.LlamaRMSNorm, "forward", doubled(llama.LlamaRMSNorm.forward)
     ),
@@ -334,7 +342,7 @@ def test_a_copy_uses_its_own_weights(device, launched):
     for other in copies:
         launched.clear()
         assert_same(results(other, device), expected)
-        assert launched - {"matmul"} == KERNELS
+        assert launched - BACKWARD == {"add_rms_norm"} | KERNELS
 
     # DataParallel makes such a replica of each module, and gives it that GPU's weights.
     replica = model.model.norm._replicate_for_data_parallel()
