@@ -81,6 +81,23 @@ void prepare(const Kernel& kernel, const nb::args& positional, const nb::kwargs&
 }
 
 template <class Kind>
+nb::object enrolled(const Kernel& kernel) {
+  const nb::object made = nb::cast(Kind{kernel});
+  nb::module_::import_("kiln._tracing").attr("enrol")(made);
+  return made;
+}
+
+/// `torch.compile` looks for a `__call__` that is written in Python. Assigning one would replace
+/// the type's slot and slow every launch, so it goes into the type's dictionary alone.
+void show_call_to_tracers(nb::handle kind) {
+  kind.attr("_call") = kind.attr("__call__");
+  auto* type = reinterpret_cast<PyTypeObject*>(kind.ptr());
+  nb::borrow<nb::dict>(type->tp_dict)["__call__"] =
+      nb::module_::import_("kiln._tracing").attr("call");
+  PyType_Modified(type);
+}
+
+template <class Kind>
 nb::object configured(nb::handle_t<Kind> self, const nb::kwargs& values) {
   Configuration configuration;
   for (const auto& [name, value] : values) {
@@ -88,7 +105,7 @@ nb::object configured(nb::handle_t<Kind> self, const nb::kwargs& values) {
     if (!nb::try_cast(value, choice.value))
       detail::refuse("'", choice.name, "' must be an integer");
   }
-  const nb::object kernel = nb::cast(Kind{nb::cast<const Kind&>(self).with(configuration)});
+  const nb::object kernel = enrolled<Kind>(nb::cast<const Kind&>(self).with(configuration));
   for (const char* name : {"backward", "_pairing"}) kernel.attr(name) = self.attr(name);
   return kernel;
 }
@@ -126,7 +143,7 @@ nb::object pairing_of(const Kernel& forward, const Kernel& backward) {
 template <class Kind>
 nb::list paired(std::span<const Kernel> kernels) {
   nb::list all;
-  for (const Kernel& kernel : kernels) all.append(Kind{kernel});
+  for (const Kernel& kernel : kernels) all.append(enrolled<Kind>(kernel));
   for (size_t i = 0; i < kernels.size(); ++i) {
     const Kernel* backward = find_backward(kernels[i], kernels);
     if (backward == nullptr) continue;
@@ -234,6 +251,7 @@ void bind(nb::module_& module) {
 
   static const PyType_Slot slots[] = {{Py_tp_call, reinterpret_cast<void*>(call_slot)}, {}};
   nb::class_<Kernel>(module, "Kernel", nb::type_slots(slots), nb::dynamic_attr(),
+                     nb::is_weak_referenceable(),
                      "Calling it launches, and returns the outputs: new ones, or those of out=.")
       .def_prop_ro("name", [](const Kernel& kernel) { return to_python(kernel.name()); })
       .def_prop_ro("parameters", parameters_of)
@@ -249,6 +267,7 @@ void bind(nb::module_& module) {
   for (const char* name : {"backward", "_pairing"}) module.attr("Kernel").attr(name) = nb::none();
   nb::class_<LibraryKernel, Kernel>(module, "LibraryKernel", nb::type_slots(slots))
       .def("configured", configured<LibraryKernel>);
+  for (const char* name : {"Kernel", "LibraryKernel"}) show_call_to_tracers(module.attr(name));
 
   module.def("load", [](const nb::bytes& path) {
     const std::string text(path.c_str(), path.size());

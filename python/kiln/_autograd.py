@@ -13,16 +13,8 @@ from kiln import _gradients, library
 from kiln._core import Kernel, LibraryKernel
 from kiln._errors import InputError
 from kiln._frameworks import Torch, is_tensor
-from kiln._plans import Parameter
 
-
-def _parameters(kernel: Kernel) -> list[Parameter]:
-    """They are kept with the kernel, since listing them takes longer than a launch."""
-    known = vars(kernel)
-    if "_parameters" not in known:
-        known["_parameters"] = kernel.parameters
-    parameters: list[Parameter] = known["_parameters"]
-    return parameters
+_NUMBERS = {int, float, bool, type(None)}
 
 
 def is_capturing() -> bool:
@@ -38,21 +30,35 @@ def call(kernel: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any], adapter:
         raise InputError(f"{kernel.name}: to trace a kernel, wrap it in kiln.torch.custom_op")
     if torch._C._are_functorch_transforms_active():
         raise InputError(f"{kernel.name} cannot be called under the transforms of torch.func")
-    given = [item for value in (*args, *kwargs.values()) for item in _as_tuple(value)]
-    tensors = [value for value in given if isinstance(value, torch.Tensor)]
-    if any(forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors):
+    tensors, has_foreign_tensor = _tensors_among((*args, *kwargs.values()))
+    is_dual = (forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors)
+    if forward_ad._current_level >= 0 and any(is_dual):
         raise InputError(f"{kernel.name} has no forward-mode derivative")
     if not needs_gradient(tensors):
         return kernel._launch(*args, **kwargs)
-    if _gradients.has_gradient(kernel) and len(tensors) == sum(map(is_tensor, given)):
+    if _gradients.has_gradient(kernel) and not has_foreign_tensor:
         arguments, out = _by_name(kernel, args, kwargs)
-        if arguments.get("seed", 0) is None and ("seed", "int", False) in _parameters(kernel):
+        if arguments.get("seed", 0) is None and ("seed", "int", False) in kernel.parameters:
             arguments["seed"] = adapter.seed(tensors[0], kernel.name)
         # A backward kernel knows nothing of writes to an input.
         if isinstance(kernel, LibraryKernel) or not kernel._written(**arguments):
             return _with_gradient(kernel, arguments, out)
     written = kernel._written(*args, **kwargs)
     return without_gradient(kernel.name, lambda: kernel._launch(*args, **kwargs), tensors, written)
+
+
+def _tensors_among(values: Sequence[Any]) -> tuple[list[Any], bool]:
+    """PyTorch's, and whether there is any of another framework."""
+    tensors, has_foreign = [], False
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            tensors.append(value)
+        elif isinstance(value, (tuple, list)):
+            inner = _tensors_among(value)
+            tensors, has_foreign = tensors + inner[0], has_foreign or inner[1]
+        elif type(value) not in _NUMBERS:
+            has_foreign = has_foreign or is_tensor(value)
+    return tensors, has_foreign
 
 
 def needs_gradient(tensors: Sequence[Any]) -> bool:
@@ -94,9 +100,8 @@ class NoBackward(torch.autograd.Function):
 class KernelCall(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> Any:
-        *values, kernel, out = inputs
-        arguments = {p.name: v for p, v in zip(_parameters(kernel), values, strict=True)}
-        results = _as_tuple(kernel._launch(**arguments | ({"out": out} if out else {})))
+        kernel, arguments, out = inputs[-1]  # The other inputs are for autograd to see.
+        results = _as_tuple(kernel._launch(**(arguments | {"out": out} if out else arguments)))
         _gradients.save(ctx, kernel, arguments, results)
         return results
 
@@ -115,7 +120,7 @@ def _with_gradient(kernel: Kernel, arguments: dict[str, Any], out: Any) -> Any:
     if hides_lse:  # The backward pass needs it.
         arguments["lse"] = True
         places += [place.new_empty(place.shape[:-1], dtype=torch.float32) for place in places[:1]]
-    results = KernelCall.apply(*arguments.values(), kernel, places or None)
+    results = KernelCall.apply(*arguments.values(), (kernel, arguments, places or None))
     for target, place, result in zip(targets, places, results, strict=False):
         if place is not target:
             target.copy_(result)
@@ -145,14 +150,14 @@ def _by_name(
     kernel: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[dict[str, Any], Any]:
     """Every parameter's argument, with None for a default; and the outputs that were passed."""
-    parameters = _parameters(kernel)
-    unnamed = [p.name for p in parameters if not p.has_default and p.name not in kwargs]
-    given = dict(zip(unnamed, args, strict=False)) | kwargs
-    arguments = {p.name: given.pop(p.name, None) for p in parameters}
-    if len(args) != len(unnamed) or set(given) - {"out"}:
+    unnamed = [name for name in kernel._required if name not in kwargs]
+    arguments = dict.fromkeys(kernel._names)
+    arguments.update(zip(unnamed, args, strict=False), **kwargs)
+    out = None if "out" in kernel._names else arguments.pop("out", None)
+    if len(args) != len(unnamed) or len(arguments) != len(kernel._names):
         kernel.outputs(*args, **kwargs)  # It names the mistake, unless only the seed is missing.
-    return arguments, given.get("out")
+    return arguments, out
 
 
 def _as_tuple(value: Any) -> tuple[Any, ...]:
-    return () if value is None else tuple(value) if isinstance(value, tuple | list) else (value,)
+    return () if value is None else tuple(value) if isinstance(value, (tuple, list)) else (value,)

@@ -23,6 +23,8 @@ class Spec:
 class Kernel:
     backward: Kernel | None
     _pairing: Pairing | None
+    _names: tuple[str, ...]
+    _required: tuple[str, ...]
     @property
     def name(self) -> str: ...
     @property

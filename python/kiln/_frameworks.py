@@ -203,8 +203,12 @@ class Torch(Dlpack):
     def export(self, tensor: Any, stream: int) -> Any:
         return super().export(tensor.detach(), stream)
 
+    @functools.cached_property
+    def autograd(self) -> Any:
+        return importlib.import_module("kiln._autograd")
+
     def call(self, kernel: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return importlib.import_module("kiln._autograd").call(kernel, args, kwargs, self)
+        return self.autograd.call(kernel, args, kwargs, self)
 
     def stand_in(self, tensor: Any, kernel: str, parameter: str) -> Any:
         torch = self.torch

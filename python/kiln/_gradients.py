@@ -43,10 +43,12 @@ def save(ctx: Any, kernel: Kernel, arguments: dict[str, Any], results: Sequence[
     else:
         known = arguments | dict(zip(("result", "second_result"), (*results, None), strict=False))
         kept = {name: known[name] for name in _needs(_rules[kernel.name]) if name in known}
-    tensors = {name: value for name, value in kept.items() if isinstance(value, torch.Tensor)}
-    ctx.kernel, ctx.parameters, ctx.tensor_names = kernel, list(arguments), list(tensors)
-    ctx.numbers = {name: value for name, value in kept.items() if name not in tensors}
-    ctx.save_for_backward(*tensors.values())
+    # Asking about None is slow, and most arguments are.
+    names = [
+        n for n, value in kept.items() if value is not None and isinstance(value, torch.Tensor)
+    ]
+    ctx.save_for_backward(*map(kept.pop, names))
+    ctx.kernel, ctx.parameters, ctx.tensor_names, ctx.numbers = kernel, list(arguments), names, kept
     ctx.set_materialize_grads(False)
 
 

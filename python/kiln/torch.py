@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
-from kiln import _autograd, _gradients, library
+from kiln import _autograd, _gradients, _tracing, library
 from kiln._core import Kernel, Spec
 from kiln._errors import InputError
 from kiln._frameworks import HOST, LONG_NAMES, dtype_name, substitute_dtype
@@ -21,6 +21,7 @@ __all__ = ["custom_op"]
 
 _SCHEMA_TYPES = {"tensor": "Tensor", "int": "SymInt", "dtype": "ScalarType"}
 _names_in_use: set[str] = set()
+_traced_operators: dict[tuple[Kernel, int, tuple[str, ...]], Any] = {}
 
 
 def custom_op(
@@ -101,10 +102,32 @@ def custom_op(
     return op
 
 
-def _call_with_dtypes(op: Any, **arguments: Any) -> Any:
-    """A default dtype comes by Kiln's name for it, which an operator does not take."""
-    dtypes = {n: getattr(torch, LONG_NAMES[a]) for n, a in arguments.items() if isinstance(a, str)}
-    return op(**arguments | dtypes)
+def _call_as_operator(key: str, /, *args: Any, **kwargs: Any) -> Any:
+    """A direct call in a compiled graph. Its plan says what `custom_op` would have to be told."""
+    kernel = _tracing.kernels[key]
+    examples = {name: _example(value, kernel.name, name) for name, value in kwargs.items()}
+    unnamed = [name for name in kernel._required if name not in kwargs]
+    if len(args) > len(unnamed):
+        kernel.outputs(*map(_example, args), **examples)  # It names the mistake.
+    arguments = dict(zip(unnamed, args, strict=True))
+    examples |= {name: _example(value, kernel.name, name) for name, value in arguments.items()}
+    plan = Plan(*kernel._plan(**examples))
+    outputs, mutates = len(plan.output_shapes), tuple(plan.written)
+    if (kernel, outputs, mutates) not in _traced_operators:
+        op = custom_op(kernel, outputs=outputs, mutates=mutates)
+        _traced_operators[kernel, outputs, mutates] = op
+    given = {name: value for name, value in kwargs.items() if value is not None}
+    results = _call_with_dtypes(_traced_operators[kernel, outputs, mutates], **arguments, **given)
+    return () if results is None else results
+
+
+torch.compiler.allow_in_graph(_call_as_operator)
+
+
+def _call_with_dtypes(op: Any, /, **arguments: Any) -> Any:
+    """A dtype may come by its name, which an operator does not take."""
+    names = {n: dtype_name(a) for n, a in arguments.items() if isinstance(a, str)}
+    return op(**arguments | {n: getattr(torch, LONG_NAMES[name]) for n, name in names.items()})
 
 
 def _track_writes(op: Any, kernel_name: str, names: list[str], mutates: Sequence[str]) -> None:
@@ -147,6 +170,8 @@ def _example(value: Any, kernel: str = "", parameter: str = "") -> Any:
         if value.node.hint is None:
             raise InputError("a kernel cannot be compiled for a size that depends on data")
         return int(value.node.hint)
+    if isinstance(value, torch.SymFloat):
+        return float(value)
     if not isinstance(value, torch.Tensor):
         return value
     shape, strides = ([_example(n) for n in sizes] for sizes in (value.shape, value.stride()))
@@ -168,6 +193,12 @@ def _fake_outputs(
         raise InputError(f"{kernel.name}: pass mutates={plan.written} to custom_op")
     like = next(value for value in arguments.values() if isinstance(value, torch.Tensor))
     known = [arguments.get(parameter.name) for parameter in kernel.parameters]
+    # An integer that the plan does not read is a constant of it, as an axis is.
+    read = {index for op, index, *_ in plan.expressions if op == "scalar"}
+    known = [
+        int(value) if isinstance(value, torch.SymInt) and index not in read else value
+        for index, value in enumerate(known)
+    ]
     evaluator = _SymbolicEvaluator(plan, known)
     for example, extents in zip(kernel.outputs(**examples), plan.output_shapes, strict=True):
         shape = list(example.shape)

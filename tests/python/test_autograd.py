@@ -131,7 +131,7 @@ def test_a_configured_kernel_keeps_its_gradient_and_a_namesake_has_none(leaf, ke
 
 def test_a_direct_call_keeps_its_gradient_under_torch_compile(leaf):
     x = leaf(*ROWS)
-    compiled = torch.compile(lambda v: library.softmax(v * 2) + v, backend="aot_eager")
+    compiled = torch.compile(lambda v: library.softmax(v * 2) + v, fullgraph=True)
     assert_same_gradients(compiled(x), (x * 2).softmax(-1) + x, x)
 
 

@@ -54,7 +54,7 @@ LOSSES = [
 ]
 
 
-@pytest.mark.parametrize("way", ["direct", "graph break", "operator", "bundle"])
+@pytest.mark.parametrize("way", ["direct", "compiled", "operator", "bundle"])
 def test_a_row_function_trains(own, inputs, way, tmp_path):
     kernel = custom_op(own.add_norm) if way == "operator" else own.add_norm
     if way == "bundle":
@@ -66,11 +66,19 @@ def test_a_row_function_trains(own, inputs, way, tmp_path):
         def ours(*given, loss=loss):
             return loss(*kernel(*given))
 
-        if way in ("graph break", "operator"):
+        if way in ("compiled", "operator"):
             torch._dynamo.reset()
-            whole = way == "operator"
-            ours = torch.compile(ours, backend="aot_eager", fullgraph=whole, dynamic=whole)
+            ours = torch.compile(ours, backend="aot_eager", fullgraph=True, dynamic=True)
         assert_same_gradients(ours, lambda *given, loss=loss: loss(*add_norm(*given)), inputs)
+
+
+def test_a_bundle_of_a_function_of_elements_serves_any_broadcast(inputs, tmp_path):
+    example = ["library.swiglu", "f32[5,40]", "f32[5,40]"]
+    command("compile", *example, "--emit", "bundle", "-o", tmp_path / "k.kiln")
+    x, y, _ = (x.detach() for x in inputs)
+    for gate, up in [(x, y), (x[:1], y), (x, y[:1]), (x[:1], y[:1])]:
+        found = kiln.load(tmp_path / "k.kiln").swiglu(gate, up)
+        torch.testing.assert_close(found, torch.nn.functional.silu(gate) * up)
 
 
 def test_a_backward_kernel_skips_what_it_can(own, inputs):

@@ -138,6 +138,33 @@ def test_custom_operators_pass_pytorchs_own_checks(kernels, x):
         custom_op(kernels.increment, outputs=0, mutates=["y"])
 
 
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+def test_a_direct_call_compiles_with_nothing_to_register(kernels, x, backend):
+    @torch.compile(backend=backend, fullgraph=True)
+    def function(kernel, v):
+        copy = v.clone()
+        kernels.increment(copy)
+        return kernel(copy), *kernels.half_and_negated(v), kernels.affine(v, bias=v, to="f16")
+
+    for kernel, plain in [(kiln.library.relu, torch.relu), (kiln.library.sum, torch.sum)]:
+        expected = (plain(x + 1), *kernels.half_and_negated(x), kernels.affine(x, bias=x, to="f16"))
+        torch.testing.assert_close(function(kernel, x), expected)
+    out = torch.empty_like(x)
+    torch.compile(lambda v: kiln.library.relu(v + 1, out=out), backend=backend)(x)
+    torch.testing.assert_close([out, kiln.library.relu.__call__(x + 1)], [(x + 1).relu()] * 2)
+
+
+def test_a_compiled_call_follows_a_constant_that_changes(x):
+    def function(v, axis):
+        total = kiln.library.sum(v, axis=axis)
+        return total + len(total.flatten())
+
+    compiled = torch.compile(function, backend="aot_eager", fullgraph=True, dynamic=True)
+    v = x[:120].view(2, 3, 4, 5)
+    for axis in (2, 3):
+        torch.testing.assert_close(compiled(v, axis), v.sum(axis) + 120 // v.shape[axis])
+
+
 def test_a_compiled_operator_may_write_its_input(kernels, x):
     increment = custom_op(kernels.increment, outputs=0, mutates=["x"])
 
