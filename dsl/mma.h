@@ -35,6 +35,10 @@ KILN_API Value mma(const MmaOperand& a, const MmaOperand& b, const Operand& accu
 KILN_API Value mma_sparse(const MmaOperand& kept, const Operand& positions, const MmaOperand& b,
                           const Operand& accumulator);
 
+/// Marks the result of an `mma` that is directly in a `range`: the product, and all that needs it,
+/// runs so many iterations late, from 0 to 7. It changes no result.
+KILN_API Value lag(int iterations, const Operand& product);
+
 /// Like `mma`, but the result is pending: it can be the next product's accumulator or live in a
 /// `Var`, and is read through `wait`. Without asynchronous tensor cores it is an ordinary `mma`.
 KILN_API Value mma_async(const MmaOperand& a, const MmaOperand& b, const Operand& accumulator);

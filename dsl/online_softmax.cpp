@@ -3,6 +3,7 @@
 #include <cmath>
 #include <numbers>
 
+#include "compiler/ir/math.h"
 #include "dsl/core/control.h"
 #include "dsl/core/host.h"
 #include "dsl/core/math.h"
@@ -10,6 +11,7 @@
 #include "dsl/core/shape.h"
 #include "dsl/threads.h"
 #include "dsl/tiled.h"
+#include "dsl/trace/operands.h"
 
 namespace kiln {
 
@@ -183,11 +185,11 @@ Value OnlineSoftmax::normaliser(Location where) const {
 }
 
 Value rescaled(const Operand& acc, const Operand& factor) {
-  std::vector<Var> scaled = as_vars(own_elements(acc), acc.where);
-  const Values factors = fragment(factor, two_rows_each());
-  for (auto _ : when(vote_any(factors[0] != 1 || factors[1] != 1)))
-    for (size_t i = 0; i < scaled.size(); ++i) scaled[i] *= factors[row_of(i)];
-  return from_fragment(Values(scaled.begin(), scaled.end()), result_layout(acc.shape()));
+  const Value scaled = acc * factor;
+  auto op = detail::tracing().get(scaled).getDefiningOp<mlir::arith::MulFOp>();
+  if (op && acc.rank() > 0 && acc.dtype() == f32)
+    op->setAttr(ir::mostly_one_attribute, mlir::UnitAttr::get(op.getContext()));
+  return scaled;
 }
 
 }  // namespace kiln

@@ -78,8 +78,7 @@ class KILN_API OnlineSoftmax {
   Var level_, factor_, totals_;  ///< `factor_` is the scale's at `level_`.
 };
 
-/// `acc * factor` for a result of wgmma with 64 rows, at no cost in a warp whose factors are
-/// all 1.
+/// `acc * factor`, at no cost in a warp whose factors are all 1.
 KILN_API Value rescaled(const Operand& acc, const Operand& factor);
 
 }  // namespace kiln

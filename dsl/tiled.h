@@ -81,7 +81,7 @@ class KILN_API TiledMma : public by_argument::Found {
   const Layout& atom_layout() const { return atom_layout_; }
   int64_t thread_count() const { return atom_.threads * atom_layout_.size(); }
   /// The extent of one tile along M, N or K.
-  int64_t tile_size(int mode) const { return permutation_.at(mode).size(); }
+  int64_t tile_size(int mode, Location where = Location::current()) const;
   /// Whether its warps are a plain column-major grid over M and N.
   bool is_grid() const;
 

@@ -19,12 +19,15 @@ using detail::refuse;
 using Outcome = Trial::Outcome;
 
 constexpr size_t most_configurations = 1024, finalists = 5;
+/// Past so many configurations, each keeps the schedule that the compiler ranks first.
+constexpr size_t most_with_schedules = 128;
 /// Timing is no more exact than this, so a smaller gain leaves the untuned configuration in place.
 constexpr double least_gain = 1.005;
 
 struct Candidate {
   Trial trial;
   std::vector<Knobs::Knob> asked;
+  std::vector<Configuration> schedules;  ///< The others that the compiler ranks highly.
   std::optional<Kernel> kernel;
   int spilled_bytes = 0;
 };
@@ -40,7 +43,8 @@ Candidate compile(const Kernel& kernel, Device& device, const Call& call,
   const detail::VariantTable& table = kernel.table();
   const detail::BoundCall bound(table.interface(), call);
   Candidate candidate;
-  const Knobs knobs(first, Knobs::Misfit::refuse);
+  Knobs knobs(first, Knobs::Misfit::refuse);
+  knobs.collect_schedules(candidate.schedules);
   try {
     const detail::Request request{device.target(), bound.arguments(), device.is_simulator()};
     const std::array variants{compile_to_fit(*table.source(), request, &device).variant};
@@ -85,6 +89,13 @@ std::vector<Candidate> compile_all(const Kernel& kernel, Device& device, const C
     }
     if (std::max(estimate, all.size() + next.size()) > most_configurations) {
       refuse(kernel.name(), " has more than ", most_configurations, " configurations");
+    }
+    for (const Candidate& made : std::span(all).subspan(start)) {
+      for (const Configuration& schedule : made.schedules) {
+        if (all.size() + next.size() >= most_with_schedules) break;
+        Configuration& other = next.emplace_back(made.trial.configuration);
+        other.insert(other.end(), schedule.begin(), schedule.end());
+      }
     }
     wave = std::move(next);
   }

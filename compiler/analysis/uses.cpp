@@ -74,7 +74,8 @@ std::optional<int> fixed_inner_axis(AllocOp alloc) {
 
 bool comes_from_memory(Value operand) {
   while (auto permute = operand.getDefiningOp<PermuteOp>()) operand = permute.getSource();
-  return !is_tile(operand) || operand.getDefiningOp<LoadOp>();
+  auto load = operand.getDefiningOp<LoadOp>();
+  return !is_tile(operand) || (load && !load->hasAttr(held_attribute));
 }
 
 std::optional<Queue> queue_of(Operation* op) {

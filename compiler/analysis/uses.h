@@ -25,6 +25,8 @@ SmallVector<Touch> touches_on(GlobalOp tensor, LaunchOp launch);
 /// The axis of a shared tensor that has, or that its copies need to have, stride 1.
 std::optional<int> fixed_inner_axis(AllocOp alloc);
 
+/// On a load whose tile is to stay in registers for its products.
+inline constexpr llvm::StringLiteral held_attribute = "kiln.held";
 /// Whether a product's operand is a window, or a load that it could read in place of the tile.
 bool comes_from_memory(Value operand);
 /// The queue whose groups count an asynchronous product or copy; none if a barrier does.

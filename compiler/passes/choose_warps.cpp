@@ -6,6 +6,7 @@
 //   kiln.launch {warps = 6} { ... kiln.mma ... tensor<128x128xf32> }     =>     {warps = 8}
 
 #include "compiler/analysis/liveness.h"
+#include "compiler/analysis/uses.h"
 #include "compiler/passes/passes.h"
 #include "compiler/targets/budget.h"
 
@@ -25,7 +26,14 @@ int enough_warps(LaunchOp launch) {
         if (is_tile(value)) threads = std::max(threads, product(shape_of(value)) / 128);
     }
   });
-  return static_cast<int>(std::min<uint64_t>(32, llvm::PowerOf2Ceil(threads) / 32));
+  const auto warps = static_cast<int>(std::min<uint64_t>(32, llvm::PowerOf2Ceil(threads) / 32));
+  // Where one product's result is the next one's operand, each warp is best off with whole rows.
+  const SmallVector<MmaOp> products = collect<MmaOp>(launch);
+  if (products.size() < 2) return warps;
+  const int64_t rows = shape_of(MmaOp(products.front()))[0];
+  const bool is_chain = llvm::all_of(products, [&](MmaOp op) { return shape_of(op)[0] == rows; }) &&
+                        llvm::any_of(products, [](MmaOp op) { return !comes_from_memory(op.getA()); });
+  return is_chain && target_of(launch).wgmma && rows % 64 == 0 && rows > 64 && rows <= 256 ? static_cast<int>(rows / 16) : warps;
 }
 
 bool depends_on_thread_count(Operation* op) {

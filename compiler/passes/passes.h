@@ -20,7 +20,9 @@ void state_facts(LaunchOp launch);
 void choose_warps(LaunchOp launch);
 /// Gives each `mma` an atom, and puts its operands where that atom reads them.
 void choose_atoms(LaunchOp launch);
-/// Lets loops load from global memory ahead of time.
+/// Finds the schedule of a launch's loops of products.
+void choose_schedule(LaunchOp launch);
+/// Applies it, and lets loops load from global memory ahead of time.
 void pipeline_loops(LaunchOp launch);
 /// Turns pipelines into barriers, and into slots and parities that loops carry.
 void lower_pipelines(LaunchOp launch);

@@ -96,4 +96,33 @@ SmallVector<Feed> find_feeds(Operation* scope, Slice& slice) {
   return feeds;
 }
 
+SmallVector<Feed> quietly_find_feeds(Operation* scope) {
+  const ScopedDiagnosticHandler unexplained(scope->getContext(), [](Diagnostic&) {});
+  Slice slice(scope);
+  return find_feeds(scope, slice);
+}
+
+bool are_all_tma(ArrayRef<Feed> feeds) {
+  return llvm::all_of(feeds, [](const Feed& feed) {
+    return llvm::all_of(feed.loads, [](LoadOp load) {
+      return !load.getNoTma() && TmaFit(*Access::of(load), false).certain();
+    });
+  });
+}
+
+llvm::SmallSetVector<Block*, 2> innermost_blocks(ArrayRef<Feed> feeds) {
+  llvm::SmallSetVector<Block*, 2> blocks;
+  for (const Feed& feed : feeds)
+    if (feed.is_innermost(feeds)) blocks.insert(feed.block());
+  return blocks;
+}
+
+bool can_hold(LoadOp load) {
+  return llvm::all_of(load->getUses(), [&](OpOperand& use) {
+    auto loop = use.getOwner()->getParentOfType<LoopLikeOpInterface>();
+    return isa<MmaOp>(use.getOwner()) && use.getOperandNumber() == 0 && loop &&
+           loop.isDefinedOutsideOfLoop(load);
+  });
+}
+
 }  // namespace kiln::ir

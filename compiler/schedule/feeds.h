@@ -26,5 +26,14 @@ struct Feed {
 /// Those of `scope`, which is a launch with no roles or a role. It adds what they need to `slice`,
 /// and explains each load that it leaves out.
 SmallVector<Feed> find_feeds(Operation* scope, Slice& slice);
+/// The same, for a question that changes and explains nothing.
+SmallVector<Feed> quietly_find_feeds(Operation* scope);
+
+/// Whether every copy is sure to be TMA's, so that one thread can be the producer.
+bool are_all_tma(ArrayRef<Feed> feeds);
+/// The blocks of the innermost feeds: those whose products a schedule orders.
+llvm::SmallSetVector<Block*, 2> innermost_blocks(ArrayRef<Feed> feeds);
+/// Whether a load is only the left operand of products in a loop that comes after it.
+bool can_hold(LoadOp load);
 
 }  // namespace kiln::ir

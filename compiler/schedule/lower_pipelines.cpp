@@ -19,13 +19,21 @@ namespace {
 
 using Position = SmallVector<Value>;  // A slot, and the parity of how often the ring went round.
 
+bool is_other_form(Operation* copy) {
+  auto branch = dyn_cast<scf::IfOp>(copy->getParentOp());
+  auto twin = branch ? dyn_cast<CopyOp>(branch.thenBlock()->front()) : nullptr;
+  return twin && twin != copy && llvm::equal(twin->getOperands(), copy->getOperands()) &&
+         copy->getBlock() == branch.elseBlock();
+}
+
 /// How many arrivals a stage gets from the code that has acquired it.
 int arrivals_after(AcquireOp acquire) {
   int count = 0;
   for (Operation* user : acquire.getSlot().getUsers()) {
     if (!llvm::is_contained(user->getOperands(), acquire.getPipeline())) continue;
     const auto size = [&](Signal signal) { return signal == Signal::warps ? Team(user).warps : 1; };
-    if (isa<CopyOp>(user)) ++count;
+    // The compiler may make a copy in two forms, in the two sides of a branch.
+    if (isa<CopyOp>(user) && !is_other_form(user)) ++count;
     if (auto commit = dyn_cast<CommitOp>(user)) count += size(commit.getSignal());
     // Of several releases, in different branches, only one runs.
     if (auto release = dyn_cast<ReleaseOp>(user)) count = size(release.getSignal());

@@ -22,7 +22,7 @@ std::optional<std::string> obstacle_to(scf::ForOp loop, LaunchOp launch, Block::
           !isa<LoadOp>(op))
         return "both would do what " + describe(op->getLoc()) + " does";
       if (auto ptx = dyn_cast<PtxOp>(op); ptx && ptx.getEffect() != PtxEffect::thread)
-        return "the PTX at " + describe(op->getLoc()) + " reads the thread's index";
+        return "the PTX at " + describe(op->getLoc()) + " reads the thread's or the block's index";
       for (const Touch& touch : touches_of(op))
         if (auto tensor = touch.root.getDefiningOp<GlobalOp>();
             tensor && !touch.writes && !tensor.getConstant())

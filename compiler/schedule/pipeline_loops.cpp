@@ -1,4 +1,4 @@
-// Lets loops of products load their operands ahead of time. The code becomes a consumer role. A
+// Applies a launch's schedule, so that its loops of products load ahead. The code becomes a consumer role. A
 // producer role repeats the part of it that finds the operands, and copies them into rings of
 // shared buffers, as `pipeline` would.
 //
@@ -18,7 +18,10 @@
 #include "compiler/schedule/overlap_launches.h"
 #include "compiler/schedule/ping_pong.h"
 #include "compiler/schedule/prefetch_loops.h"
+#include "compiler/schedule/producer.h"
+#include "compiler/schedule/reorder.h"
 #include "compiler/schedule/rings.h"
+#include "compiler/schedule/split_rows.h"
 #include "compiler/schedule/stages.h"
 #include "compiler/targets/budget.h"
 
@@ -27,55 +30,20 @@ namespace kiln::ir {
 namespace {
 
 constexpr int most_stages = 8;
-/// A block has 32, and a producer needs up to four.
-constexpr int most_consumer_warps = 28;
-
-/// Instructions at the very start, such as a wait for the previous launch, are for both roles.
-Block::iterator start_of_consumer(LaunchOp launch) {
-  return llvm::find_if(*launch.getBody(), [](Operation& op) {
-    return !isa<PtxOp, GridControlOp>(op) || op.getNumOperands() + op.getNumResults() > 0;
-  });
-}
-
-bool involves_whole_block(Operation* op) {
-  auto ptx = dyn_cast<PtxOp>(op);
-  auto sync = dyn_cast<SyncOp>(op);
-  return (ptx && ptx.getEffect() >= PtxEffect::block) || (sync && sync.getCluster()) ||
-         isa<GridControlOp>(op) || reaches_other_blocks(op);
-}
-
-/// Why `scope` can get no producer; empty if it can.
-std::string obstacle_to_producer(Operation* scope, LaunchOp launch) {
-  auto role = dyn_cast<RoleOp>(scope);
-  const int taken =
-      role ? warp_after(roles_beside(role).back()) : static_cast<int>(launch.getWarps());
-  if (taken > most_consumer_warps) return "there is no room for a producer's warps";
-  if (role && role.getCopies() > 1) return "the role has several copies";
-  const Block::iterator start = start_of_consumer(launch);
-  for (Operation* op : collect<Operation*>(launch)) {
-    if (op->getBlock() == launch.getBody() && op->isBeforeInBlock(&*start)) continue;
-    const bool own = scope->isAncestor(op), of_block = !op->getParentOfType<RoleOp>();
-    // Code outside the roles would run on the producer's threads too.
-    const bool counts_threads = isa<ArriveOp, AcquireOp, PtxOp>(op) ||
-                                (isa<IdOp>(op) && cast<IdOp>(op).getId() <= Id::warp);
-    if (role
-            ? (of_block && counts_threads) || ((own || isa<SyncOp>(op)) && involves_whole_block(op))
-            : involves_whole_block(op) || isa<BarriersOp, PipelineOp, TmemAllocOp>(op))
-      return "the author synchronises by hand at " + describe(op->getLoc());
-    if (auto other = dyn_cast<RoleOp>(op); other && other.getRegisters() > 0)
-      return "the author has shared out the registers";
-  }
-  return "";
-}
 
 class Pipeliner {
  public:
-  Pipeliner(Operation* scope, Slice slice, ArrayRef<Feed> feeds, std::optional<PingPong> ping_pong)
+  Pipeliner(Operation* scope, Slice slice, ArrayRef<Feed> feeds, const SharedLoads& shared)
       : scope_(scope),
         launch_(isa<LaunchOp>(scope) ? cast<LaunchOp>(scope) : scope->getParentOfType<LaunchOp>()),
         slice_(std::move(slice)),
-        ping_pong_(std::move(ping_pong)),
-        rings_(form_rings(feeds, launch_)) {}
+        schedule_(Schedule::of(launch_)),
+        all_tma_(are_all_tma(feeds)),
+        blocks_(innermost_blocks(feeds).takeVector()),
+        rings_(form_rings(feeds, launch_, shared)) {
+    if (schedule_.alternate && scope == launch_)
+      ping_pong_ = PingPong::find(launch_, start_of_consumer(launch_), feeds, slice_);
+  }
 
   /// False if not even two stages fit.
   bool choose_stages() {
@@ -91,12 +59,21 @@ class Pipeliner {
     if (stages < 2)
       explain(rings_.back().feeds.back().loads.back(),
               "loop not pipelined: two stages do not fit in shared memory");
-    for (Ring& ring : rings_) ring.stages = ring.is_innermost ? stages : 1;
+    if (stages >= 2 && stages <= schedule_.deepest_lag())
+      fail(launch_, "a lag of {} needs {} stages, and there is room for {}", schedule_.deepest_lag(),
+           schedule_.deepest_lag() + 1, stages);
+    // With a second stage, the next tile's first product need not wait for this tile's last.
+    const int beside_second = room.stages(most_stages, copies(), once);
+    const bool has_second = once > 0 && !schedule_.hold && !ping_pong_ && launch_.getStages() == 0 &&
+                            llvm::any_of(rings_, is_outer_and_repeated) &&
+                            beside_second >= std::min(stages, std::max(3, schedule_.deepest_lag() + 1));
+    for (Ring& ring : rings_)
+      ring.stages = ring.is_innermost ? (has_second ? beside_second : stages)
+                    : has_second && is_outer_and_repeated(ring) ? 2 : 1;
     return stages >= 2;
   }
 
   void rewrite() {
-    const bool all_tma = all_by_tma();
     auto [consumer, producer] = scope_ == launch_ ? make_roles() : add_producer();
     IrBuilder builder(roles_beside(consumer).front());
     for (Ring& ring : rings_)
@@ -118,18 +95,25 @@ class Pipeliner {
         for (Ring& ring : rings_)
           if (ring.feed_ending_in(op)) ring.skip(here);
       });
-    for (Ring& ring : rings_) ring.consume();
+    for (Ring& ring : rings_) ring.consume(schedule_.hold != 0);
+    if (schedule_.split) split_rows(consumer);
+    builder.setInsertionPoint(roles_beside(consumer).front());
+    const Value turns = schedule_.turns ? builder.emit<PipelineOp>(consumer.getCopies(), Sharing::ping_pong) : Value();
+    if (schedule_.overlap || schedule_.deepest_lag() > 0)
+      for (Block* block : blocks_) reorder(*block, schedule_, turns);
     for (Ring& ring : rings_) ring.release();
     if (ping_pong_) ping_pong_->order_products(consumer);
     // Other copies would lose their read-only loads.
-    if (all_tma && scope_ == launch_) overlap_launches(launch_, consumer, producer);
+    if (all_tma_ && scope_ == launch_) overlap_launches(launch_, consumer, producer);
     for (Relay& relay : relays) relay.receive();
   }
 
  private:
   int copies() const { return ping_pong_ ? PingPong::copies : 1; }
 
-  bool all_by_tma() const { return llvm::all_of(rings_, std::mem_fn(&Ring::is_all_tma)); }
+  static bool is_outer_and_repeated(const Ring& ring) {
+    return !ring.is_innermost && ring.feeds.front().loop();
+  }
 
   /// The registers that each thread needs for the largest accumulator.
   int64_t accumulator_size() {
@@ -147,7 +131,7 @@ class Pipeliner {
     const int64_t needed = warps == 4 ? accumulator_size() : most_live_words(launch_) / 32 / warps;
     return warps * copies() <= most_consumer_warps &&
            needed + scalar_registers <=
-               share_registers(target_of(launch_), warps * copies(), needed, all_by_tma()).consumer;
+               share_registers(target_of(launch_), warps * copies(), needed, all_tma_).consumer;
   }
 
   static RoleOp new_role(IrBuilder& at, StringRef name, int first_warp, int warps, int copies,
@@ -158,11 +142,12 @@ class Pipeliner {
   }
 
   std::pair<RoleOp, RoleOp> make_roles() {
-    const bool all_tma = all_by_tma();
     const int warps = static_cast<int>(launch_.getWarps()) * copies();
-    const RoleRegisters budget = share_registers(target_of(launch_), warps, accumulator_size(),
-                                                 all_tma, static_cast<int>(launch_.getOccupancy()));
-    const int helpers = all_tma && budget.producer == 0 ? 1 : 4;
+    // Overlapped products hold more than one result.
+    const int64_t held = accumulator_size() * (schedule_.overlap && warps <= 8 ? 4 : 1);
+    const RoleRegisters budget = share_registers(target_of(launch_), warps, held, all_tma_,
+                                                 static_cast<int>(launch_.getOccupancy()));
+    const int helpers = all_tma_ && budget.producer == 0 ? 1 : 4;
 
     Block& body = *launch_.getBody();
     const Block::iterator start = start_of_consumer(launch_);
@@ -172,9 +157,11 @@ class Pipeliner {
     consumer.getBody()->getOperations().splice(consumer.getBody()->end(), body.getOperations(),
                                                start, consumer->getIterator());
     launch_.setWarps(warps + helpers);
-    explain(launch_,
-            fmt::format("roles: {} of {} warps and a producer of {}",
-                        ping_pong_ ? "two consumers" : "a consumer", warps / copies(), helpers));
+    const int consumers = schedule_.split ? warps / 4 : copies();
+    explain(launch_, fmt::format("roles: {} of {} warps and a producer of {}",
+                                 consumers > 2 ? fmt::format("{} consumers", consumers)
+                                 : consumers == 2 ? "two consumers" : "a consumer",
+                                 warps / consumers, helpers));
     return {consumer, producer};
   }
 
@@ -182,7 +169,7 @@ class Pipeliner {
   std::pair<RoleOp, RoleOp> add_producer() {
     auto consumer = cast<RoleOp>(scope_);
     RoleOp last = roles_beside(consumer).back();
-    const int helpers = all_by_tma() ? 1 : 4;
+    const int helpers = all_tma_ ? 1 : 4;
     IrBuilder at(IrBuilder::after(last), consumer.getLoc());
     launch_.setWarps(std::max<int>(launch_.getWarps(), warp_after(last) + helpers));
     explain(consumer, fmt::format("roles: a consumer of {} warps and a producer of {}",
@@ -193,12 +180,27 @@ class Pipeliner {
   Operation* scope_;
   LaunchOp launch_;
   Slice slice_;
+  Schedule schedule_;
+  bool all_tma_;
+  SmallVector<Block*, 2> blocks_;
   std::optional<PingPong> ping_pong_;
   std::vector<Ring> rings_;
 };
 
-void pipeline(Operation* scope, LaunchOp launch) {
+/// Carries out the fields that change the launch itself, and clears them.
+SharedLoads apply_to_launch(LaunchOp launch) {
+  if (!launch->hasAttr(schedule_attribute)) return {};
+  Schedule schedule = Schedule::of(launch);
+  if (schedule.stages > 0) launch.setStages(std::exchange(schedule.stages, 0));
+  const bool persistent = std::exchange(schedule.persistent, 0), pairs = std::exchange(schedule.pairs, 0);
+  launch->setAttr(schedule_attribute, schedule.to_attribute(launch.getContext()));
+  launch->removeAttr(runners_up_attribute);
+  return persistent ? Blocks(launch, quietly_find_feeds(launch)).persist(pairs) : SharedLoads();
+}
+
+void pipeline(Operation* scope, LaunchOp launch, const SharedLoads& shared) {
   Slice slice(scope);
+  if (shared.condition) slice.add(shared.condition.getDefiningOp()->getParentOp(), shared.condition);
   const SmallVector<Feed> feeds = find_feeds(scope, slice);
   if (llvm::none_of(feeds, std::mem_fn(&Feed::loop))) return;
   LoadOp last = feeds.back().loads.front();
@@ -216,19 +218,17 @@ void pipeline(Operation* scope, LaunchOp launch) {
     return;
   }
   if (!obstacle.empty()) return explain(last, "loop not pipelined: " + obstacle);
-  Pipeliner pipeliner(scope, slice, feeds,
-                      scope == launch
-                          ? PingPong::find(launch, start_of_consumer(launch), feeds, slice)
-                          : std::nullopt);
+  Pipeliner pipeliner(scope, slice, feeds, shared);
   if (pipeliner.choose_stages()) pipeliner.rewrite();
 }
 
 }  // namespace
 
 void pipeline_loops(LaunchOp launch) {
+  const SharedLoads shared = apply_to_launch(launch);
   const SmallVector<RoleOp> roles = collect<RoleOp>(launch);
-  if (roles.empty()) pipeline(launch, launch);
-  for (RoleOp role : roles) pipeline(role, launch);
+  if (roles.empty()) pipeline(launch, launch, shared);
+  for (RoleOp role : roles) pipeline(role, launch, shared);
   prefetch_streams(launch);
 }
 

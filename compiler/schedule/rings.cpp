@@ -19,8 +19,6 @@ Value acquire(IrBuilder& at, Value pipeline, Side side) {
   return at.emit<AcquireOp>(pipeline, side).getSlot();
 }
 
-TmaFit fit_of(LoadOp load) { return {*Access::of(load), false}; }
-
 /// Whether `other` is loaded while `feed` still holds its stage.
 bool interrupts(const Feed& feed, const Feed& other) {
   Block* block = feed.block();
@@ -36,7 +34,7 @@ bool interrupts(const Feed& feed, const Feed& other) {
 
 }  // namespace
 
-bool Ring::can_take(const Feed& feed, ArrayRef<bool> multicast) const {
+bool Ring::can_take(const Feed& feed, ArrayRef<Value> multicast) const {
   const auto are_alike = [](LoadOp a, LoadOp b) {
     Access x = *Access::of(a), y = *Access::of(b);
     return a.getType() == b.getType() && x.global.getResource() == y.global.getResource() &&
@@ -50,12 +48,17 @@ bool Ring::can_take(const Feed& feed, ArrayRef<bool> multicast) const {
          });
 }
 
-std::vector<Ring> form_rings(ArrayRef<Feed> feeds, LaunchOp launch) {
+std::vector<Ring> form_rings(ArrayRef<Feed> feeds, LaunchOp launch, const SharedLoads& shared) {
   const Uniformity uniformity(launch);
+  const Value always = IrBuilder(launch).flag(true);
   const auto may_multicast = [&](LoadOp load) {
-    return can_multicast(launch) && !load.getNoTma() && fit_of(load).possible() &&
-           load.getIndices().empty() && uniformity.of(load.getWindow()) == Varies::by_cluster &&
-           uniformity.of_reaching(load) == Varies::by_cluster;
+    if (!can_multicast(launch) || load.getNoTma() || !load.getIndices().empty() ||
+        !TmaFit(*Access::of(load), false).possible())
+      return Value();
+    if (uniformity.of(load.getWindow()) == Varies::by_cluster &&
+        uniformity.of_reaching(load) == Varies::by_cluster)
+      return always;
+    return llvm::is_contained(shared.loads, load) ? shared.condition : Value();
   };
   std::vector<Ring> rings;
   for (const Feed& feed : feeds) {
@@ -69,13 +72,6 @@ std::vector<Ring> form_rings(ArrayRef<Feed> feeds, LaunchOp launch) {
     ring->is_innermost |= feed.is_innermost(feeds);
   }
   return rings;
-}
-
-bool Ring::is_all_tma() const {
-  return llvm::all_of(feeds, [](const Feed& feed) {
-    return llvm::all_of(feed.loads,
-                        [](LoadOp load) { return !load.getNoTma() && fit_of(load).certain(); });
-  });
 }
 
 const Feed* Ring::feed_ending_in(Operation* op) const {
@@ -101,13 +97,17 @@ void Ring::produce(IrBuilder at, const Feed& feed, const IRMapping& values) {
     CopyOp copy = copy_to_stage(at, load, values, buffer, slot);
     copy.getBarriersMutable().assign(pipeline_);
     copy.getIndexMutable().assign(slot);
-    copy.setMulticast(multicast);
+    copy.setMulticast(static_cast<bool>(multicast));
+    if (!multicast || constant_of(multicast)) continue;
+    auto branch = at.emit<scf::IfOp>(values.lookup(multicast), true);
+    cast<CopyOp>(branch.getElseBodyBuilder().clone(*copy)).setMulticast(false);
+    copy->moveBefore(branch.thenYield());
   }
 }
 
 void Ring::skip(IrBuilder at) const { at.emit<SkipOp>(pipeline_, at.i32(1)); }
 
-void Ring::consume() {
+void Ring::consume(bool hold) {
   for (const Feed& feed : feeds) {
     // The wait goes where the stage is first needed.
     Operation* first = nullptr;
@@ -119,16 +119,27 @@ void Ring::consume() {
       }
     }
     IrBuilder at(OpBuilder(first), feed.loads.front()->getLoc());
-    slots_.push_back(at.emit<AcquireOp>(pipeline_, Side::consumer).getSlot());
+    const Value slot = at.emit<AcquireOp>(pipeline_, Side::consumer).getSlot();
     // An operation that is about to go must not be the builder's place.
     at.setInsertionPoint(at.i32(0).getDefiningOp());
     for (auto [load, buffer] : llvm::zip(feed.loads, buffers_))
-      read_from_stage(at, load, buffer, slots_.back());
+      read_from_stage(at, load, buffer, slot, hold && can_hold(load));
   }
 }
 
+void Ring::release_in(Block& block, ArrayRef<Operation*> readers, Value slot) const {
+  Operation* next = &block.front();
+  for (Operation* reader : readers)
+    if (Operation* here = block.findAncestorOpInBlock(*reader); here && !here->isBeforeInBlock(next))
+      next = here->getNextNode();
+  while (isa<WaitOp>(next)) next = next->getNextNode();
+  IrBuilder(OpBuilder(next), slot.getLoc()).emit<ReleaseOp>(pipeline_, slot, Signal::warps);
+}
+
 void Ring::release() {
-  for (Value slot : slots_) {
+  for (AcquireOp acquire : collect<AcquireOp>(pipeline_.getDefiningOp()->getParentOp())) {
+    if (acquire.getPipeline() != pipeline_ || acquire.getSide() != Side::consumer) continue;
+    Value slot = acquire.getSlot();
     Block* block = slot.getParentBlock();
     Operation* last = nullptr;
     Value pending;
@@ -144,6 +155,11 @@ void Ring::release() {
       if (running && (!pending || pending.getDefiningOp()->isBeforeInBlock(here)))
         pending = running;
       if (!last || last->isBeforeInBlock(here)) last = here;
+    }
+    // A branch may have much to do after its last reader.
+    if (auto branch = dyn_cast<scf::IfOp>(last); branch && !pending && branch.elseBlock()) {
+      for (Block* side : {branch.thenBlock(), branch.elseBlock()}) release_in(*side, readers, slot);
+      continue;
     }
     while (isa_and_nonnull<WaitOp>(last->getNextNode())) last = last->getNextNode();
     IrBuilder at = IrBuilder::after(last);

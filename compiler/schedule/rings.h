@@ -1,6 +1,6 @@
 #pragma once
 
-#include "compiler/schedule/feeds.h"
+#include "compiler/schedule/persist.h"
 
 // The pipelines between a producer and a consumer that the compiler makes.
 namespace kiln::ir {
@@ -9,12 +9,10 @@ namespace kiln::ir {
 /// one after another, as two loops do, go through one ring.
 class Ring {
  public:
-  Ring(const Feed& feed, SmallVector<bool, 2> multicast)
+  Ring(const Feed& feed, SmallVector<Value, 2> multicast)
       : feeds{feed}, multicast_(std::move(multicast)) {}
 
-  bool can_take(const Feed& feed, ArrayRef<bool> multicast) const;
-  /// Whether every copy is sure to be TMA's, so that one thread can be the producer.
-  bool is_all_tma() const;
+  bool can_take(const Feed& feed, ArrayRef<Value> multicast) const;
   const Feed* feed_ending_in(Operation* op) const;
 
   // The steps of the rewrite, in order.
@@ -22,8 +20,8 @@ class Ring {
   void produce(IrBuilder at, const Feed& feed, const IRMapping& values);
   /// Moves the consumer past a stage that its other copy takes.
   void skip(IrBuilder at) const;
-  /// Replaces the loads.
-  void consume();
+  /// Replaces the loads. With `hold`, those that can go to registers.
+  void consume(bool hold);
   void release();
 
   SmallVector<Feed, 1> feeds;
@@ -31,12 +29,15 @@ class Ring {
   int stages = 1;
 
  private:
-  SmallVector<bool, 2> multicast_;  // For each load of a feed.
-  SmallVector<Value, 2> buffers_, slots_;
+  void release_in(Block& block, ArrayRef<Operation*> readers, Value slot) const;
+
+  // For each load of a feed: where the cluster shares it, or null for nowhere.
+  SmallVector<Value, 2> multicast_;
+  SmallVector<Value, 2> buffers_;
   Value pipeline_;
 };
 
-std::vector<Ring> form_rings(ArrayRef<Feed> feeds, LaunchOp launch);
+std::vector<Ring> form_rings(ArrayRef<Feed> feeds, LaunchOp launch, const SharedLoads& shared);
 
 /// Passes the result of an atomic, which only the producer runs, on to the consumer.
 class Relay {

@@ -61,10 +61,10 @@ StageRoom::StageRoom(LaunchOp launch, int64_t per_stage, int64_t once)
     room_ = measure_room(launch, pipeline_loops, [](LaunchOp trial) { trial.setStages(2); });
 }
 
-int StageRoom::stages(int most, int copies) const {
+int StageRoom::stages(int most, int copies, int64_t taken) const {
   if (asked_ > 0) return asked_;
   const auto beside_consumers = [&](int64_t left) {
-    return all_ - copies * std::max<int64_t>(0, all_ - left - 2 * per_stage_);
+    return all_ - taken - copies * std::max<int64_t>(0, all_ - left - 2 * per_stage_);
   };
   return std::min({most, stages_that_fit(beside_consumers(room_.without_slices), per_stage_),
                    static_cast<int>(beside_consumers(room_.with_thinnest_slices) / per_stage_)});
@@ -92,11 +92,15 @@ CopyOp copy_to_stage(IrBuilder at, LoadOp load, const IRMapping& values, Value b
                          repeated(load.getMask()), load.getIndexAxes());
 }
 
-void read_from_stage(IrBuilder at, LoadOp load, Value buffer, Value slot) {
+void read_from_stage(IrBuilder at, LoadOp load, Value buffer, Value slot, bool hold) {
   const auto rank = std::ssize(shape_of(load));
-  read_in_place(at, load, buffer, slot, llvm::to_vector(llvm::seq<int>(rank)), Point(rank, 0));
+  if (!hold) read_in_place(at, load, buffer, slot, llvm::to_vector(llvm::seq<int>(rank)), Point(rank, 0));
   at.where = load.getLoc();
-  if (!load->use_empty()) load->replaceAllUsesWith(load_window(at, stage_of(at, buffer, slot)));
+  if (!load->use_empty()) {
+    const LoadOp staged = load_window(at, stage_of(at, buffer, slot));
+    if (hold) staged->setAttr(held_attribute, at.getUnitAttr());
+    load->replaceAllUsesWith(staged);
+  }
   load.erase();
 }
 

@@ -13,7 +13,8 @@ class StageRoom {
   StageRoom(LaunchOp launch, int64_t per_stage, int64_t once);
 
   /// The author's count, or else as many as fit beside `copies` of the consumer, up to `most`.
-  int stages(int most, int copies = 1) const;
+  /// `taken` more bytes are not there for them.
+  int stages(int most, int copies = 1, int64_t taken = 0) const;
 
  private:
   int asked_;
@@ -26,7 +27,8 @@ Value new_stages(IrBuilder at, LoadOp load, int stages);
 Value stage_of(IrBuilder& at, Value buffer, Value slot);
 /// Copies to a stage what `load` would load, had it the operands that `values` gives.
 CopyOp copy_to_stage(IrBuilder at, LoadOp load, const IRMapping& values, Value buffer, Value slot);
-/// Erases `load`. Its products read the stage where it lies, and other users a load from it.
-void read_from_stage(IrBuilder at, LoadOp load, Value buffer, Value slot);
+/// Erases `load`. Its products read the stage where it lies, and other users a load from it. With
+/// `hold`, all read that load.
+void read_from_stage(IrBuilder at, LoadOp load, Value buffer, Value slot, bool hold = false);
 
 }  // namespace kiln::ir

@@ -3,11 +3,13 @@
 #include <atomic>
 
 #include "compiler/compile.h"
+#include "compiler/schedule/configuration.h"
 #include "dsl/core/module.h"
 #include "dsl/trace/operands.h"
 #include "llvm/ADT/ScopeExit.h"
 #include "runtime/internal/disk_cache.h"
 #include "runtime/internal/host_compiler.h"
+#include "runtime/internal/knobs.h"
 #include "runtime/internal/parallel.h"
 #include "runtime/internal/text.h"
 
@@ -66,6 +68,8 @@ class TracingSource : public VariantSource {
   std::shared_ptr<const Variant> compile(const Request& request) const override {
     // Tracing each loop twice shows a C++ variable that changes in it. A cached kernel has passed.
     if (request.checked) trace(request, true);
+    if (std::vector<Configuration>* schedules = Knobs::wanted_schedules())
+      *schedules = ir::runners_up_of(*trace(request).module);
     return finish(trace(request), request, [&] {
       if (!request.checked) trace(request, true);
     });
@@ -140,6 +144,7 @@ class TracingSource : public VariantSource {
         if (!environment("KILN_CHECK_FACTS").empty())
           trace.program->setAttr(ir::check_facts_attribute, trace.builder.getUnitAttr());
         traced.module = trace.finish();
+        ir::settle_schedules(*traced.module);
         traced.signature = std::move(trace.call.signature);
         return;
       } catch (const NeedsWideIndices&) {

@@ -1,5 +1,6 @@
 #include "dsl/mma.h"
 
+#include "compiler/schedule/schedule.h"
 #include "dsl/core/debug.h"
 #include "dsl/core/host.h"
 #include "dsl/core/math.h"
@@ -157,6 +158,16 @@ Value mma_sparse(const MmaOperand& kept, const Operand& positions, const MmaOper
       trace.emit<ir::MmaOp>(trace.type_of(f32, shape), first, second, trace.get(start),
                             trace.get(positions), mlir::Value(), name_of(input), false, nullptr),
       f32);
+}
+
+Value lag(int iterations, const Operand& product) {
+  Trace& trace = Trace::in_launch(product.where, "lag");
+  auto op = trace.get(product).getDefiningOp<ir::MmaOp>();
+  if (!op || op.getAsync()) reject("lag marks the result of an mma, with no batch axis");
+  if (iterations < 0 || iterations > ir::Schedule::most_lag)
+    reject("lag: a product runs 0 to {} iterations late, not {}", ir::Schedule::most_lag, iterations);
+  op->setAttr(ir::lag_attribute, trace.builder.getI64IntegerAttr(iterations));
+  return product;
 }
 
 Value wait(const Operand& pending) {

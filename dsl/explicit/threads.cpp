@@ -1,6 +1,7 @@
 #include "dsl/threads.h"
 
 #include "dsl/core/debug.h"
+#include "compiler/ir/math.h"
 #include "dsl/core/host.h"
 #include "dsl/core/math.h"
 #include "dsl/core/shape.h"
@@ -90,9 +91,10 @@ ir::PtxEffect effect_of(llvm::StringRef text) {
       "bar(rier)?\\.(sync|arrive|red|cta|cluster)|mbarrier|membar|fence|\\.(acquire|acq_rel|"
       "volatile)|"
       "griddepcontrol|setmaxnreg|wgmma|tcgen05|%ntid|(^|[^[:alnum:]_.%])(exit|ret)[ ;]");
+  static const llvm::Regex of_place("%(tid|warpid|n?ctaid|n?clusterid|cluster_)");
   return text.contains("shared::cluster")                    ? ir::PtxEffect::cluster
          : of_block.match(text)                              ? ir::PtxEffect::block
-         : text.contains("%tid") || text.contains("%warpid") ? ir::PtxEffect::index
+         : of_place.match(text) ? ir::PtxEffect::index
                                                              : ir::PtxEffect::thread;
 }
 
@@ -220,6 +222,8 @@ Values inline_ptx(std::string_view text, const std::vector<DType>& results, cons
       operands, [&](const Value& v) { return trace.get(broadcast_to(cast(v, v.dtype()), shape)); });
   mlir::Operation* op = pure ? trace.emit<ir::MapOp>(types, code, inputs).getOperation()
                              : trace.emit<ir::PtxOp>(types, code, inputs, false, effect_of(text));
+  if (pure && effect_of(text) != ir::PtxEffect::thread)
+    op->setAttr(ir::reads_place_attribute, trace.builder.getUnitAttr());
   Values values;
   for (auto [result, type] : llvm::zip(op->getResults(), results))
     values.push_back(trace.wrap(result, type));

@@ -55,6 +55,12 @@ TiledMma::TiledMma(std::string_view atom, const Layout& atom_layout, const Tiler
   }
 }
 
+int64_t TiledMma::tile_size(int mode, Location where) const {
+  if (mode < 0 || mode > 2)
+    throw LayoutError(fmt::format("a TiledMma has modes 0, 1 and 2, for M, N and K, and no {}", mode), where);
+  return permutation_[mode].size();
+}
+
 bool TiledMma::is_grid() const {
   const auto is_in_order = [](const Layout& layout) { return coalesce(layout).depth() == 0; };
   return !is_scalar(atom_) && atom_.threads > 1 && atom_layout_.mode(2).size() == 1 &&

@@ -68,6 +68,19 @@ bool Knobs::ask_batch_invariance() {
   return given->value == 1;
 }
 
+Configuration Knobs::take_all(std::string_view prefix) {
+  Configuration taken;
+  for (const Choice& choice : current ? current->given_ : taken) {
+    if (!choice.name.starts_with(prefix)) continue;
+    taken.push_back({choice.name.substr(prefix.size()), ask(choice.name, {&choice.value, 1}, {})});
+  }
+  return taken;
+}
+
+std::vector<Configuration>* Knobs::wanted_schedules() {
+  return current ? current->schedules_ : nullptr;
+}
+
 void Knobs::check_all_used(const std::string& kernel) const {
   for (const Choice& choice : given_) {
     if (choice.name == batch_invariance && asked_batch_invariance_) continue;

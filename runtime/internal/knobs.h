@@ -29,6 +29,11 @@ class KILN_API Knobs {
                      std::optional<int64_t> untuned);
   /// Unlike a tunable it changes results, so it is not among those `asked`.
   static bool ask_batch_invariance();
+  /// The given choices whose names begin with `prefix`. They count as asked for.
+  static Configuration take_all(std::string_view prefix);
+  /// Where to list the other schedules of the kernel being compiled; null if nobody asks.
+  static std::vector<Configuration>* wanted_schedules();
+  void collect_schedules(std::vector<Configuration>& list) { schedules_ = &list; }
   /// In the order of their first use.
   const std::vector<Knob>& asked() const { return asked_; }
   /// Throws if a given name was never asked for.
@@ -39,6 +44,7 @@ class KILN_API Knobs {
   Misfit misfit_;
   std::vector<Knob> asked_;
   bool asked_batch_invariance_ = false;
+  std::vector<Configuration>* schedules_ = nullptr;
   Knobs* outer_;
 };
 

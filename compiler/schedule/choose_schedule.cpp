@@ -1,0 +1,276 @@
+// Ranks the schedules that a launch's loops of products could have, and writes the best on the
+// launch. It keeps what the author has marked and what a configuration has settled, and changes no
+// operation.
+//
+//   kiln.launch { scf.for { ... kiln.mma ... } }
+//     =>   kiln.launch {kiln.schedule = {persistent = 1, split = 1, overlap = 1, lag2 = 1, ...}}
+
+#include <set>
+
+#include "compiler/analysis/uses.h"
+#include "compiler/passes/passes.h"
+#include "compiler/schedule/dependences.h"
+#include "compiler/schedule/persist.h"
+#include "compiler/schedule/producer.h"
+#include "compiler/schedule/schedule.h"
+#include "compiler/schedule/split_rows.h"
+#include "compiler/targets/budget.h"
+
+namespace kiln::ir {
+
+namespace {
+
+/// Lags are tried for so many products of a loop.
+constexpr size_t most_searched = 6;
+constexpr size_t runners_up = 3;
+/// The registers beside those of tiles with which a loop rarely spills, and without which it must.
+constexpr int spare_registers = 20, fewest_spare_registers = 8;
+
+struct Ranked {
+  Schedule schedule;
+  double period = 0;
+  int registers = 0;
+};
+
+std::optional<int> mark_on(MmaOp product) {
+  const auto mark = product->getAttrOfType<IntegerAttr>(lag_attribute);
+  return mark ? std::optional(static_cast<int>(mark.getInt())) : std::nullopt;
+}
+
+/// Refuses marks that no target could follow. Products with no mark may lag as they must.
+void check_marks(LaunchOp launch) {
+  for (MmaOp product : collect<MmaOp>(launch)) {
+    if (!mark_on(product)) continue;
+    Dependences body(*product->getBlock());
+    if (!body.loop()) fail(product, "lag: the product must be directly in a `range`");
+    for (auto [node, op] : llvm::zip(body.graph.nodes, body.ops))
+      if (!op->hasAttr(lag_attribute) || product->isBeforeInBlock(op)) node.tensor = 0;
+    SmallVector<int> lags;
+    for (MmaOp other : body.products)
+      if (const std::optional<int> lag = mark_on(other)) lags.push_back(*lag);
+    if (!modulo::stages_for(body.graph, lags))
+      fail(product, "lag: this product would run before a result that it needs\n"
+                    "  it cannot lag less than a product that it depends on, nor so much more "
+                    "that the next iteration's lacks its result");
+  }
+}
+
+class Search {
+ public:
+  Search(LaunchOp launch, Operation* scope, ArrayRef<Feed> feeds)
+      : launch_(launch),
+        feeds_(feeds),
+        rates_(rates_of(target_of(launch))),
+        settled_(launch->getAttrOfType<DictionaryAttr>(schedule_attribute)),
+        given_(Schedule::of(launch)),
+        warps_(Team(feeds.front().loads.front()).warps) {
+    for (Block* block : innermost_blocks(feeds))
+      for (const bool hold : {false, true}) loops_[hold].emplace_back(*block, feeds, hold);
+    const auto by_warpgroups = [&](MmaOp op) { return suits_warpgroups(op, warps_); };
+    if (!target_of(launch).wgmma || !llvm::all_of(collect<MmaOp>(scope), by_warpgroups))
+      no_split_ = no_overlap_ = "the products are not Hopper's warpgroups'";
+    if (scope != launch) no_split_ = no_persisting_ = "the author has made roles";
+    if (no_split_.empty()) no_split_ = obstacle_to_split(launch);
+    for (const Dependences& loop : loops_[0])
+      if (no_overlap_.empty()) no_overlap_ = loop.obstacle();
+    const Blocks blocks(launch, feeds);
+    if (no_persisting_.empty()) no_persisting_ = blocks.obstacle_to_persisting();
+    can_pair_ = no_persisting_.empty() && blocks.can_pair();
+    const int occupancy = static_cast<int>(launch.getOccupancy());
+    budget_ = registers_at_start(static_cast<int>(launch.getWarps()) + 4, occupancy);
+    if (scope == launch)
+      budget_ = std::max(budget_, share_registers(target_of(launch), warps_, INT32_MAX,
+                                                  are_all_tma(feeds), occupancy).consumer);
+  }
+
+  /// The best first.
+  std::vector<Ranked> rank() {
+    size_t products = 0;
+    for (const Dependences& loop : loops_[0]) products = std::max(products, loop.products.size());
+    Schedule schedule{.stages = given_.stages};
+    schedule.lags.resize(products);
+    as_written_ = estimate(schedule);
+    for (unsigned bits = 0; bits < 16; ++bits) {
+      unsigned bit = 0;
+      for (int* flag : {&schedule.split, &schedule.hold, &schedule.overlap, &schedule.turns})
+        *flag = static_cast<int>(bits >> bit++ & 1);
+      try_lags(schedule, 0);
+    }
+    if (ranked_.empty()) refuse();
+    llvm::stable_sort(ranked_, [](const Ranked& a, const Ranked& b) { return a.period < b.period; });
+    ranked_.resize(std::min(ranked_.size(), 1 + runners_up));
+    // The model says little about the grid, so the tuner gets its other forms too.
+    for (auto [persistent, pairs] : {std::pair(1, 1), {1, 0}, {0, 0}}) {
+      Ranked other = ranked_.front();
+      if (other.schedule.persistent == persistent && other.schedule.pairs == pairs) continue;
+      other.schedule.persistent = persistent;
+      other.schedule.pairs = pairs;
+      if (obstacle_to(other.schedule).empty()) ranked_.push_back(other);
+    }
+    return ranked_;
+  }
+
+  void explain_choice(const Ranked& best) const {
+    const Dependences& first = loops_[best.schedule.hold].front();
+    const bool is_mixed = llvm::any_of(loops_[0], [&](auto& loop) { return !is_light(loop); });
+    if (is_mixed && !no_overlap_.empty() && target_of(launch_).wgmma)
+      explain(launch_, "products do not overlap other work: " + no_overlap_);
+    if (is_mixed && no_overlap_.empty() && !no_split_.empty() && warps_ > 4)
+      explain(launch_, "warpgroups do not take turns: " + no_split_);
+    explain(launch_, "schedule: " + best.schedule.to_string());
+    if (!best.schedule.overlap) return;
+    const modulo::Graph graph = *retimed(first, best.schedule);
+    const double period = best.period / static_cast<double>(loops_[0].size());
+    explain(launch_, fmt::format("expected: {:.0f} cycles an iteration, and {} registers for tiles",
+                                 period, best.registers));
+    for (const std::string& line : modulo::draw(graph, modulo::overlapped(graph), period, rates_))
+      explain(launch_, line);
+  }
+
+ private:
+  bool is_settled(StringRef field) const { return settled_ && settled_.contains(field); }
+
+  /// Whether a loop does little but multiply.
+  static bool is_light(const Dependences& loop) {
+    double tensor = 0, other = 0;
+    for (const modulo::Node& node : loop.graph.nodes) {
+      tensor += node.tensor;
+      other += node.issue + node.special;
+    }
+    return 8 * other < tensor;
+  }
+
+  std::optional<int> fixed_lag(size_t index) const {
+    for (const Dependences& loop : loops_[0])
+      if (index < loop.products.size() && mark_on(loop.products[index]) && no_overlap_.empty())
+        return mark_on(loop.products[index]);
+    return is_settled(fmt::format("lag{}", index + 1)) ? std::optional(given_.lag_of(index))
+                                                       : std::nullopt;
+  }
+
+  /// Tries each lag for the products from `index` on, up to one or to the greatest before them.
+  void try_lags(Schedule& schedule, size_t index) {
+    if (index == schedule.lags.size()) return consider(schedule);
+    const std::optional<int> fixed = fixed_lag(index);
+    int most = index > 0 && index < most_searched ? 1 : 0;
+    for (size_t i = 0; i < index; ++i) most = std::max(most, schedule.lags[i]);
+    for (const int lag : std::set{fixed.value_or(index < most_searched ? 0 : most), fixed.value_or(most)}) {
+      schedule.lags[index] = lag;
+      try_lags(schedule, index + 1);
+    }
+  }
+
+  std::string obstacle_to(const Schedule& s) const {
+    if (s.persistent && !no_persisting_.empty()) return no_persisting_;
+    if (s.pairs && !(s.persistent && can_pair_)) return "pairs need persistent blocks that share an operand";
+    if (s.split && !no_split_.empty()) return no_split_;
+    if ((s.overlap || s.hold || s.deepest_lag() > 0) && !no_overlap_.empty()) return no_overlap_;
+    if (s.hold && llvm::none_of(feeds_, [](const Feed& feed) { return llvm::any_of(feed.loads, can_hold); }))
+      return "no left operand stays the same in the loop";
+    if (s.turns && !(s.split && s.overlap)) return "turns need split and overlap";
+    if (s.alternate && (s.split || s.overlap || s.deepest_lag() > 0))
+      return "alternate excludes split, overlap and lags";
+    if (s.lags.size() > as_written_.schedule.lags.size()) return "the loop has fewer products";
+    for (const Dependences& loop : loops_[0])
+      if (!retimed(loop, s)) return "a product would run before a result that it needs";
+    return "";
+  }
+
+  static std::optional<modulo::Graph> retimed(const Dependences& loop, const Schedule& schedule) {
+    if (schedule.deepest_lag() == 0) return loop.graph;
+    const auto stages = modulo::stages_for(loop.graph, schedule.lags);
+    return stages && loop.loop() ? std::optional(modulo::retimed(loop.graph, *stages)) : std::nullopt;
+  }
+
+  Ranked estimate(const Schedule& s) const {
+    Ranked ranked{s};
+    for (const Dependences& loop : loops_[s.hold]) {
+      const modulo::Graph graph = retimed(loop, s).value_or(loop.graph);
+      const auto steps = s.overlap ? modulo::overlapped(graph) : modulo::in_program_order(graph);
+      ranked.registers = std::max(ranked.registers, modulo::registers_for(graph, steps) + loop.outside_registers);
+      // Of schedules that the model cannot tell apart, the simplest wins. Split consumers gain
+      // outside the loop, where one can store while another multiplies.
+      const double bias = 1 + (s.overlap + s.turns + s.deepest_lag()) / 100. +
+                          s.split * (is_light(loop) ? 0.005 : -0.02);
+      ranked.period += bias * modulo::period_of(graph, steps, std::max(1, warps_ / 4), s.turns != 0, rates_);
+    }
+    return ranked;
+  }
+
+  /// Fills in how the grid runs, which follows by rule, and keeps the schedule if it holds.
+  void consider(Schedule s) {
+    const bool reorders = s.split || s.overlap || s.deepest_lag() > 0;
+    if (s.deepest_lag() > 0 && !s.overlap && !is_settled("overlap")) return;
+    int64_t bytes = 0;
+    for (const Feed& feed : feeds_) bytes += feed.is_innermost(feeds_) ? feed.bytes() : 0;
+    const auto set = [&](int Schedule::* field, StringRef name, bool wanted) {
+      s.*field = is_settled(name) ? given_.*field : static_cast<int>(wanted);
+    };
+    set(&Schedule::persistent, "persistent", no_persisting_.empty());
+    set(&Schedule::pairs, "pairs", s.persistent && can_pair_ && static_cast<double>(bytes) > rates_.l2_bytes * as_written_.period);
+    // Only one of two such consumers multiplies at a time, so other work would find no cover.
+    set(&Schedule::alternate, "alternate", !reorders && (!s.persistent || llvm::all_of(loops_[0], is_light)));
+    if (!s.agrees_with(settled_) || !obstacle_to(s).empty()) return;
+    Ranked ranked = estimate(s);
+    fewest_registers_ = std::min(fewest_registers_, ranked.registers);
+    const bool needs_more = ranked.registers > as_written_.registers;
+    if (needs_more && ranked.registers + fewest_spare_registers > budget_) return;
+    if (needs_more && ranked.registers + spare_registers > budget_) ranked.period *= 1.5;
+    ranked_.push_back(std::move(ranked));
+  }
+
+  [[noreturn]] void refuse() const {
+    Operation* place = launch_;
+    for (MmaOp product : collect<MmaOp>(launch_))
+      if (mark_on(product).value_or(0) > 0) place = product;
+    std::string cause = obstacle_to(given_);
+    if (fewest_registers_ < INT32_MAX)
+      cause = fmt::format("its tiles need {} registers in each thread, and there is room for {}",
+                          fewest_registers_, budget_ - fewest_spare_registers);
+    fail(place, "this schedule cannot hold: {}",
+         cause.empty() ? "no lags fit both the marks and the loop's dependences" : cause);
+  }
+
+  LaunchOp launch_;
+  ArrayRef<Feed> feeds_;
+  Rates rates_;
+  DictionaryAttr settled_;
+  Schedule given_;
+  int warps_, budget_ = 0, fewest_registers_ = INT32_MAX;
+  std::array<std::vector<Dependences>, 2> loops_;  // Without and with `hold`.
+  std::string no_overlap_, no_split_, no_persisting_;
+  bool can_pair_ = false;
+  Ranked as_written_;
+  std::vector<Ranked> ranked_;
+};
+
+}  // namespace
+
+void choose_schedule(LaunchOp launch) {
+  check_marks(launch);
+  SmallVector<Operation*> scopes;
+  llvm::append_range(scopes, collect<RoleOp>(launch));
+  if (scopes.empty()) scopes.push_back(launch);
+  SmallVector<std::pair<Operation*, SmallVector<Feed>>> fed;
+  for (Operation* scope : scopes) {
+    const SmallVector<Feed> feeds = quietly_find_feeds(scope);
+    if (llvm::any_of(feeds, std::mem_fn(&Feed::loop))) fed.emplace_back(scope, feeds);
+  }
+  if (fed.size() != 1 || !can_have_producer(fed.front().first, launch, fed.front().second)) {
+    if (launch->hasAttr(schedule_attribute))
+      fail(launch, "this launch has no loop of products that the compiler schedules");
+    for (MmaOp product : collect<MmaOp>(launch))
+      if (mark_on(product)) explain(product, "lag not followed: the loop has no producer");
+    return;
+  }
+  Search search(launch, fed.front().first, fed.front().second);
+  const std::vector<Ranked> ranked = search.rank();
+  search.explain_choice(ranked.front());
+  const auto attributes = llvm::map_to_vector(ranked, [&](const Ranked& r) -> Attribute {
+    return r.schedule.to_attribute(launch.getContext());
+  });
+  launch->setAttr(schedule_attribute, attributes.front());
+  launch->setAttr(runners_up_attribute, ArrayAttr::get(launch.getContext(), ArrayRef(attributes).drop_front()));
+}
+
+}  // namespace kiln::ir

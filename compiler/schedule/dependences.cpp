@@ -1,0 +1,194 @@
+#include "compiler/schedule/dependences.h"
+
+#include "compiler/analysis/uses.h"
+#include "compiler/ir/math.h"
+#include "mlir/Transforms/RegionUtils.h"
+#include "runtime/dtype.h"
+
+namespace kiln::ir {
+
+namespace {
+
+using Kind = modulo::Edge::Kind;
+
+/// The graph's algorithms take time that grows with the square of this.
+constexpr size_t most_nodes = 512;
+
+bool only_rearranges(Operation* op) { return isa<BroadcastOp, ReshapeOp, PermuteOp>(op); }
+
+/// In one thread. Its share of a product has two rows, so it holds two of a value for each row.
+int64_t share_of(int64_t count, Operation* op) {
+  return std::max<int64_t>(2, ceil_div(count, Team(op).threads()));
+}
+
+bool stays_in_memory(Value operand, bool hold) {
+  auto load = operand.getDefiningOp<LoadOp>();
+  return comes_from_memory(operand) && !(hold && load && can_hold(load));
+}
+
+double tensor_cycles(MmaOp op, bool hold, const Rates& rates) {
+  const auto bytes = static_cast<double>(size_of(dtype_named(op.getDtype()).value_or(f32)));
+  const double rows = static_cast<double>(shape_of(op)[0]) / std::max(1, Team(op).warps / 4);
+  const auto depth = static_cast<double>(shape_of(op.getB())[0]);
+  const auto columns = static_cast<double>(shape_of(op)[1]);
+  const double left = stays_in_memory(op.getA(), hold) ? rows * depth * bytes / rates.shared_bytes : 0;
+  const double right = rows / 64 * depth * columns * bytes / rates.shared_bytes;
+  // Even where there is time to read the left operand, that takes a little from other accesses.
+  return std::max(rows * depth * columns * bytes / rates.tensor_flops, left + right) + left / 8;
+}
+
+void add_cost(modulo::Node& node, Operation* op, double often, bool hold, const Rates& rates) {
+  int64_t elements = 0;
+  for (const Value value : llvm::concat<Value>(op->getOperands(), op->getResults()))
+    if (is_tile(value)) elements = std::max(elements, share_of(product(shape_of(value)), op));
+  const double count = often * static_cast<double>(elements);
+  const auto rounding = op->getAttrOfType<StringAttr>(rounding_attribute);
+  if (auto product = dyn_cast<MmaOp>(op)) {
+    node.tensor += tensor_cycles(product, hold, rates);
+  } else if (isa<ReduceOp, ScanOp>(op)) {
+    node.issue += count * op->getNumResults();
+    if (op->getResult(0).hasOneUse() && !only_rearranges(*op->user_begin()))
+      node.latency += often * 2 * rates.shuffle_latency;
+  } else if (const std::optional<Access> access = Access::of(op)) {
+    node.issue += count / 2;
+    if (access->global && !isa<StoreOp>(op)) node.latency += often * rates.global_latency;
+  } else if (isa<arith::DivFOp, MapOp>(op) ||
+             (isa<math::MathDialect>(op->getDialect()) && !isa<math::AbsFOp, math::FmaOp>(op))) {
+    node.special += count * rates.special_cycles;
+    node.issue += count * (rounding && rounding == "approximate" ? 1 : 8);
+  } else if (op->hasTrait<OpTrait::Elementwise>()) {
+    const bool is_fused = isa<arith::MulFOp>(op) && !rounding && op->hasOneUse() &&
+                          isa<arith::AddFOp, arith::SubFOp>(*op->user_begin());
+    if (!is_fused) node.issue += op->hasAttr(mostly_one_attribute) ? count / 8 : count;
+  } else if (isa<RegionBranchOpInterface>(op)) {
+    // A branch in a loop is mostly for its edges.
+    for (Region& region : op->getRegions())
+      for (Operation& inner : region.getOps()) add_cost(node, &inner, often / 8, hold, rates);
+  }
+}
+
+/// Whether it may not pass another such operation.
+bool keeps_order(Operation* op) {
+  return llvm::any_of(collect<Operation*>(op), [](Operation* inner) {
+    if (auto load = dyn_cast<LoadOp>(inner)) {
+      GlobalOp tensor = Access(load.getWindow()).global;
+      return tensor && !tensor.getConstant();
+    }
+    return inner->getNumRegions() == 0 && !isMemoryEffectFree(inner) && !isa<MmaOp>(inner);
+  });
+}
+
+bool can_move(Operation* op, Block* block) {
+  if (auto product = dyn_cast<MmaOp>(op))
+    return op->getBlock() == block && !product.getAsync() && !product.getAtom();
+  if (auto ptx = dyn_cast<PtxOp>(op)) return ptx.getEffect() <= PtxEffect::index;
+  if (isa<StoreOp, AtomicOp>(op)) return Access::of(op)->global && op->use_empty();
+  return isMemoryEffectFree(op) || isa<scf::SCFDialect>(op->getDialect()) ||
+         isa<LoadOp, CheckOp>(op);
+}
+
+}  // namespace
+
+bool is_free_tile(Value tile, DenseMap<Value, bool>& known) {
+  if (const auto found = known.find(tile); found != known.end()) return found->second;
+  Operation* op = tile.getDefiningOp();
+  const bool is_free =
+      op && (op->hasTrait<OpTrait::Elementwise>() || only_rearranges(op) || isa<SplatOp, IotaOp>(op)) &&
+      llvm::all_of(op->getOperands(), [&](Value x) { return !is_tile(x) || is_free_tile(x, known); });
+  return known[tile] = is_free;
+}
+
+Dependences::Dependences(Block& block, ArrayRef<Feed> feeds, bool hold) : block_(&block) {
+  for (const Feed& feed : feeds)
+    for (LoadOp load : feed.loads) stages_[load] = &feed;
+  for (AcquireOp acquire : block.getOps<AcquireOp>()) stages_[acquire] = acquire;
+  const Rates rates = rates_of(target_of(block.getParentOp()));
+  DenseMap<Value, bool> free_tiles;
+  const auto is_cheap = [&](Operation* op) {
+    return isMemoryEffectFree(op) && op->getNumRegions() == 0 &&
+           (only_rearranges(op) || llvm::all_of(op->getResults(), [&](Value result) {
+              return !is_tile(result) || is_free_tile(result, free_tiles);
+            }));
+  };
+  for (Operation& op : block.without_terminator()) {
+    const bool is_yielded = llvm::is_contained(op.getUsers(), block.getTerminator());
+    if (!is_yielded && (stages_.contains(&op) || is_cheap(&op))) continue;
+    numbers_[&op] = static_cast<int>(ops.size());
+    ops.push_back(&op);
+    modulo::Node& node = graph.nodes.emplace_back();
+    add_cost(node, &op, 1, hold, rates);
+    for (const Value tile : llvm::make_filter_range(op.getResults(), is_tile))
+      node.registers += static_cast<int>(share_of(words_in(tile), &op));
+    if (auto product = dyn_cast<MmaOp>(op)) {
+      products.push_back(product);
+      node.runs_on = is_yielded && op.hasOneUse() && comes_from_memory(product.getA()) &&
+                     product.getAccumulator().hasOneUse() && !product.getAccumulator().getDefiningOp();
+    }
+  }
+  int last_ordered = -1;
+  for (int node = 0; node < std::ssize(ops); ++node) {
+    auto product = dyn_cast<MmaOp>(ops[node]);
+    DenseSet<Value> seen;
+    for (const Value input : inputs_of(ops[node])) {
+      const bool accumulates =
+          product && input == product.getAccumulator() && llvm::count(product->getOperands(), input) == 1;
+      connect(input, {.to = node, .kind = accumulates ? Kind::accumulator : Kind::operand}, seen);
+    }
+    if (!keeps_order(ops[node])) continue;
+    keep_together(this, node);
+    if (last_ordered >= 0) graph.edges.push_back({last_ordered, node, 0, Kind::order});
+    last_ordered = node;
+  }
+  llvm::SetVector<Value> outside;
+  if (loop()) getUsedValuesDefinedAbove(*block.getParent(), outside);
+  for (const Value tile : llvm::make_filter_range(outside, is_tile))
+    if (!is_free_tile(tile, free_tiles) &&
+        !(stays_in_memory(tile, hold) && llvm::all_of(tile.getUsers(), llvm::IsaPred<MmaOp, PermuteOp>)))
+      outside_registers += static_cast<int>(share_of(words_in(tile), &block.front()));
+}
+
+std::string Dependences::obstacle() const {
+  if (ops.size() > most_nodes) return "the loop is too long";
+  for (Operation& top : *block_) {
+    if (isa<AcquireOp>(top)) continue;
+    for (Operation* op : collect<Operation*>(&top))
+      if (!can_move(op, block_)) return "what " + describe(op->getLoc()) + " does cannot move";
+  }
+  return "";
+}
+
+SmallVector<Value> Dependences::inputs_of(Operation* op) const {
+  llvm::SetVector<Value> inputs(op->operand_begin(), op->operand_end());
+  getUsedValuesDefinedAbove(op->getRegions(), inputs);
+  return llvm::filter_to_vector(inputs, [&](Value x) { return x.getParentBlock() == block_; });
+}
+
+/// Follows `value` back to the nodes that it comes from.
+void Dependences::connect(Value value, modulo::Edge edge, DenseSet<Value>& seen) {
+  if (value.getParentBlock() != block_ || !seen.insert(value).second) return;
+  Operation* op = value.getDefiningOp();
+  if (!op) {
+    ++edge.distance;
+    DenseSet<Value> earlier;
+    OpOperand* yielded = loop() ? loop().getTiedLoopYieldedValue(cast<BlockArgument>(value)) : nullptr;
+    // Arguments that only pass values round among themselves come from no node.
+    if (yielded && std::cmp_less_equal(edge.distance, block_->getNumArguments()))
+      connect(yielded->get(), edge, earlier);
+  } else if (is_node(op)) {
+    edge.from = numbers_.at(op);
+    graph.edges.push_back(edge);
+  } else {
+    if (stages_.contains(op)) keep_together(stages_.at(op), edge.to);
+    // Whatever lies between two products needs the first to have ended.
+    if (edge.kind == Kind::accumulator) edge.kind = Kind::operand;
+    for (const Value operand : op->getOperands()) connect(operand, edge, seen);
+  }
+}
+
+void Dependences::keep_together(const void* group, int node) {
+  const int first = first_of_group_.try_emplace(group, node).first->second;
+  graph.edges.push_back({first, node, 0, Kind::same_stage});
+  graph.edges.push_back({node, first, 0, Kind::same_stage});
+}
+
+}  // namespace kiln::ir

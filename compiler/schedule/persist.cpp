@@ -1,0 +1,234 @@
+// Makes a launch persistent: as many blocks as fit on the device loop over the author's grid. A
+// producer then loads the next tile's operands while the consumer stores the last one's result.
+//
+//   kiln.launch[%x, %y, %z] {          kiln.launch[min(resident blocks, %x * %y * %z), 1, 1] {
+//     %i = kiln.id block_x       =>      scf.for %number = block to %x * %y * %z step blocks {
+//     ... }                                %i = <x of tile %number>
+//                                          ... } }
+//
+// Blocks that differ in their work draw their tiles from a counter instead.
+
+#include "compiler/schedule/persist.h"
+
+#include "compiler/analysis/flow.h"
+#include "compiler/analysis/uses.h"
+#include "compiler/ir/math.h"
+#include "compiler/passes/passes.h"
+#include "runtime/plan.h"
+
+namespace kiln::ir {
+
+namespace {
+
+/// The tiles of a band run together, so that L2 holds the operands along both of its sides.
+constexpr int band_rows = 16;
+constexpr int64_t most_blocks = int64_t{1} << 30;
+
+int axis_of(IdOp id) { return static_cast<int>(id.getId()) - static_cast<int>(Id::block_x); }
+
+bool depends_on(const Slice& slice, LaunchOp launch, int axis) {
+  return llvm::any_of(collect<IdOp>(launch),
+                      [&](IdOp id) { return axis_of(id) == axis && slice.contains(id); });
+}
+
+bool asks_about_device(ValueRange values) {
+  llvm::SetVector<Value> needed(values.begin(), values.end());
+  for (size_t next = 0; next < needed.size(); ++next) {
+    Operation* op = needed[next].getDefiningOp();
+    if (isa<QueryOp>(op)) return true;
+    needed.insert_range(op->getOperands());
+  }
+  return false;
+}
+
+/// Whether it could tell which block runs it, or wait for another block.
+bool knows_its_block(Operation* op) {
+  if (auto id = dyn_cast<IdOp>(op)) return id.getId() == Id::cluster_rank;
+  if (auto ptx = dyn_cast<PtxOp>(op)) return ptx.getEffect() != PtxEffect::thread;
+  if (auto atomic = dyn_cast<AtomicOp>(op))
+    return !op->use_empty() || atomic.getOrdering() != Ordering::relaxed;
+  return isa<AllocOp, PrintOp, GridControlOp, TryCancelOp>(op) || op->hasAttr(reads_place_attribute);
+}
+
+Value quotient(IrBuilder& at, Value a, Value b) { return at.make<arith::DivSIOp>(a, b); }
+Value times(IrBuilder& at, Value a, Value b) { return at.make<arith::MulIOp>(a, b); }
+
+/// Parts `number` into its quotient, which it gives, and its remainder.
+Value take_out(IrBuilder& at, Value& number, Value divisor) {
+  const Value count = quotient(at, number, divisor);
+  number = at.sub(number, times(at, count, divisor));
+  return count;
+}
+
+}  // namespace
+
+Blocks::Blocks(LaunchOp launch, ArrayRef<Feed> feeds) : launch_(launch) {
+  std::array<int64_t, 2> bytes{};
+  for (const Feed& feed : feeds) {
+    Slice control(launch);
+    control.add(feed.block()->getParentOp(), {});
+    for (int axis = 0; axis < 3; ++axis) uneven_ |= depends_on(control, launch, axis);
+    for (LoadOp load : feed.is_innermost(feeds) ? ArrayRef(feed.loads) : ArrayRef<LoadOp>()) {
+      Slice operands(launch);
+      operands.add(load);
+      for (const int axis : {0, 1}) {
+        if (constant_of(launch.getGrid()[axis]) == 1 || depends_on(operands, launch, axis)) continue;
+        alike_[axis].push_back(load);
+        bytes[axis] += words_in(load);
+      }
+    }
+  }
+  axis_ = bytes[1] > bytes[0] ? 1 : 0;
+  for (Operation& op : *launch.getBody())
+    if (holds<MmaOp>(op)) last_ = &op;
+}
+
+std::string Blocks::obstacle_to_persisting() const {
+  if (launch_.getCluster() > 1 || launch_.getOccupancy() > 1 || launch_.getCooperative() ||
+      launch_.getDependent() || launch_.getBesidePrevious() ||
+      asks_about_device(launch_.getGrid()))
+    return "the author has placed the blocks";
+  if (llvm::all_of(launch_.getGrid(), [](Value extent) { return constant_of(extent) == 1; }))
+    return "there is only one block";
+  if (uneven_ && std::ssize(collect<WorkspaceOp>(launch_->getParentOp())) >= kiln::detail::max_workspaces)
+    return "there is no workspace left for a counter";
+  for (Operation* op : collect<Operation*>(launch_))
+    if (knows_its_block(op) || op->hasAttr(independent_attribute))
+      return "what " + describe(op->getLoc()) + " does needs a block of its own";
+  return "";
+}
+
+bool Blocks::can_pair() const {
+  // A block with no tile left repeats its peer's, all but the stores.
+  const auto is_repeatable = [](Operation* op) {
+    return !isa<PtxOp>(op) && llvm::all_of(touches_of(op), [](const Touch& touch) {
+      auto tensor = touch.root.getDefiningOp<GlobalOp>();
+      return tensor && tensor.getConstant();
+    });
+  };
+  for (Operation* top = last_; top; top = top->getPrevNode())
+    if (!llvm::all_of(collect<Operation*>(top), is_repeatable)) return false;
+  const Target& target = target_of(launch_);
+  return !uneven_ && !alike_[axis_].empty() && (target.wgmma || target.tensor_memory);
+}
+
+/// Finds the place of a tile, and gives a number that tiles share if they differ only along `axis_`.
+Value Blocks::locate(IrBuilder& at, Value number, std::array<Value, 3>& place) const {
+  IrBuilder host(launch_);
+  const Value one = host.i32(1);
+  const bool in_bands = !alike_[0].empty() && !alike_[1].empty();
+  const int along = uneven_ ? 1 : axis_, across = 1 - along;
+  const Value rows = uneven_ ? times(host, grid_[1], grid_[2]) : grid_[along];
+  const Value columns = grid_[across];
+  // Uneven tiles go in bands that fill the device twice: few enough for L2, and enough to even out.
+  const Value band =
+      uneven_ ? host.make<arith::MaxSIOp>(quotient(host, host.mul(resident_, 2), columns), one)
+      : in_bands ? host.make<arith::MinSIOp>(host.i32(band_rows), rows)
+                 : rows;
+  const Value last_band = host.add(host.make<arith::RemSIOp>(host.add(rows, -1), band), 1);
+  // Counting from the end leaves a whole band for last.
+  if (uneven_) number = at.sub(host.add(count_, -1), number);
+  const Value slice = take_out(at, number, times(host, rows, columns));
+  const Value bands = take_out(at, number, times(host, band, columns));
+  const Value first_row = times(at, bands, band);
+  const Value is_whole = at.compare(arith::CmpIPredicate::sle, at.add(first_row, band), rows);
+  const Value column =
+      at.select(is_whole, quotient(at, number, band), quotient(at, number, last_band));
+  place[along] =
+      at.add(first_row, at.sub(number, times(at, column, at.select(is_whole, band, last_band))));
+  // Alternate bands run backward, so each starts on the columns that the last one left in L2.
+  place[across] = at.select(uneven_ ? at.flag(true) : at.equal(at.bit_and(bands, 1), 1),
+                            at.sub(host.add(columns, -1), column), column);
+  place[2] = uneven_ ? take_out(at, place[1], grid_[1]) : slice;
+  return at.add(times(at, slice, columns), place[across]);
+}
+
+/// The number of a tile that no block has started with. A grid that fits needs no counter.
+Value Blocks::draw(IrBuilder& at) const {
+  IrBuilder host(launch_);
+  const Type word = host.getI32Type(), wide = host.getI64Type();
+  const Value is_needed = host.compare(arith::CmpIPredicate::slt, resident_, count_);
+  const Value address = host.emit<WorkspaceOp>(
+      wide, host.select(is_needed, host.constant(wide, 4), host.zero(wide)), true);
+  uint32_t resource = 0;
+  for (GlobalOp tensor : collect<GlobalOp>(launch_->getParentOp()))
+    resource = std::max(resource, tensor.getResource() + 1);
+  const Value counter = at.emit<GlobalOp>(at.getType<MemoryType>(word, 0), address, ValueRange(),
+                                          ValueRange(), resource);
+  const Value drawn = at.when(is_needed, at.i32(0), [&]() -> Registers {
+    return {at.emit<AtomicOp>(word, new_window(at, counter, {}, {}, {}), ValueRange(), Value(),
+                              at.i32(1), Value(), Update::add, Ordering::relaxed, Reach::gpu)};
+  })[0];
+  return at.add(drawn, resident_);
+}
+
+SharedLoads Blocks::persist(bool pairs) {
+  using enum arith::CmpIPredicate;
+  const int cluster = pairs ? 2 : 1;
+  IrBuilder host(launch_);
+  const Type word = host.getI32Type(), wide = host.getI64Type();
+  Value total = host.constant(wide, 1);
+  for (auto [extent, own] : llvm::zip(launch_.getGrid(), grid_)) {
+    total = times(host, total, host.make<arith::MaxSIOp>(host.wide(extent), host.zero(wide)));
+    own = host.resize(extent, word);
+  }
+  host.emit<RequireOp>(host.compare(sle, total, host.constant(wide, most_blocks)),
+                       "launch: a grid of products has at most 2^30 blocks");
+  count_ = host.resize(total, word);
+  const auto earlier = llvm::count_if(*launch_->getBlock(), [&](Operation& op) {
+    return isa<LaunchOp>(op) && op.isBeforeInBlock(launch_);
+  });
+  resident_ = host.emit<QueryOp>(word, Query::resident_blocks, earlier);
+  const Value rounds = quotient(host, host.add(count_, cluster - 1), host.i32(cluster));
+  const Value units = host.make<arith::MinSIOp>(quotient(host, resident_, host.i32(cluster)), rounds);
+  launch_.getGridMutable().assign({host.mul(units, cluster), host.i32(1), host.i32(1)});
+  launch_.setCluster(cluster);
+
+  const SmallVector<IdOp> ids = collect<IdOp>(launch_);
+  Block work;
+  work.getOperations().splice(work.end(), launch_.getBody()->getOperations());
+  IrBuilder at(OpBuilder::atBlockEnd(launch_.getBody()), launch_.getLoc());
+  const Value first = at.div(at.emit<IdOp>(Id::block_x), cluster);
+  Block* body = nullptr;
+  if (uneven_) {
+    auto loop = at.emit<scf::WhileOp>(word, first);
+    const Value ticket = at.createBlock(&loop.getBefore(), {}, word, at.where)->getArgument(0);
+    at.emit<scf::ConditionOp>(at.compare(slt, ticket, count_), ticket);
+    body = at.createBlock(&loop.getAfter(), {}, word, at.where);
+    at.emit<scf::YieldOp>(draw(at));
+  } else {
+    auto loop = at.emit<scf::ForOp>(first, rounds, units);
+    loop->setAttr(independent_attribute, at.getUnitAttr());
+    body = loop.getBody();
+  }
+  at.setInsertionPointToStart(body);
+  const auto known = [&](Value index) { return at.emit<AssumeOp>(index, 1, true).getResult(); };
+  Value number = known(body->getArgument(0)), is_real;
+  std::array<Value, 3> place;
+  SharedLoads shared;
+  if (pairs) {
+    const Value even = at.mul(number, 2), last = host.add(count_, -1);
+    const Value odd = at.make<arith::MinSIOp>(at.add(even, 1), last);
+    const Value rank = at.emit<IdOp>(Id::cluster_rank);
+    const Value line = locate(at, known(even), place);
+    shared = {alike_[axis_], at.compare(eq, line, locate(at, known(odd), place))};
+    is_real = at.compare(sle, at.add(even, rank), last);
+    number = known(at.select(at.equal(rank, 0), even, odd));
+  }
+  locate(at, number, place);
+  for (Value& index : place) index = known(index);
+  body->getOperations().splice(at.getInsertionPoint(), work.getOperations());
+  if (pairs) {
+    const auto tail = std::next(last_->getIterator());
+    auto branch = at.emit<scf::IfOp>(is_real);
+    branch.thenBlock()->getOperations().splice(branch.thenBlock()->begin(), body->getOperations(),
+                                               tail, branch->getIterator());
+  }
+  for (IdOp id : ids)
+    if (axis_of(id) >= 0) id.replaceAllUsesWith(place[axis_of(id)]);
+  explain(launch_, fmt::format("persistent: {} {}", pairs ? "pairs of blocks" : "blocks",
+                               uneven_ ? "draw their tiles from a counter" : "loop over the grid"));
+  return shared;
+}
+
+}  // namespace kiln::ir

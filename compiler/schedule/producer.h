@@ -1,0 +1,19 @@
+#pragma once
+
+#include "compiler/schedule/feeds.h"
+
+// Whether the loads of a launch or a role can move to a producer role.
+namespace kiln::ir {
+
+/// A block has 32, and a producer needs up to four.
+inline constexpr int most_consumer_warps = 28;
+
+/// Instructions at the very start, such as a wait for the previous launch, are for both roles.
+Block::iterator start_of_consumer(LaunchOp launch);
+bool involves_whole_block(Operation* op);
+/// Why the code of `scope` rules a producer out; empty if it does not.
+std::string obstacle_to_producer(Operation* scope, LaunchOp launch);
+/// Whether the target and the author allow one too, and each feed has room for two stages.
+bool can_have_producer(Operation* scope, LaunchOp launch, ArrayRef<Feed> feeds);
+
+}  // namespace kiln::ir

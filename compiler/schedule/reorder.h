@@ -1,0 +1,11 @@
+#pragma once
+
+#include "compiler/schedule/schedule.h"
+
+namespace kiln::ir {
+
+/// Applies a schedule's lags, overlap and turns to a block of products that acquires its stages and
+/// does not yet release them. `turns` is the pipeline for them, or null.
+void reorder(Block& block, const Schedule& schedule, Value turns);
+
+}  // namespace kiln::ir
