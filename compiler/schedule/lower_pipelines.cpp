@@ -19,11 +19,14 @@ namespace {
 
 using Position = SmallVector<Value>;  // A slot, and the parity of how often the ring went round.
 
-bool is_other_form(Operation* copy) {
+/// A copy may be multicast only if a condition of the host's holds. Then it is one side of a branch,
+/// and the other side has a plain twin. This gives the condition for that twin, and else null.
+Value multicast_condition(Operation* copy) {
   auto branch = dyn_cast<scf::IfOp>(copy->getParentOp());
   auto twin = branch ? dyn_cast<CopyOp>(branch.thenBlock()->front()) : nullptr;
-  return twin && twin != copy && llvm::equal(twin->getOperands(), copy->getOperands()) &&
-         copy->getBlock() == branch.elseBlock();
+  return twin && twin != copy && twin.getMulticast() && is_host_value(branch.getCondition()) &&
+                 llvm::equal(twin->getOperands(), copy->getOperands()) && copy->getBlock() == branch.elseBlock()
+             ? branch.getCondition() : Value();
 }
 
 /// How many arrivals a stage gets from the code that has acquired it.
@@ -32,8 +35,7 @@ int arrivals_after(AcquireOp acquire) {
   for (Operation* user : acquire.getSlot().getUsers()) {
     if (!llvm::is_contained(user->getOperands(), acquire.getPipeline())) continue;
     const auto size = [&](Signal signal) { return signal == Signal::warps ? Team(user).warps : 1; };
-    // The compiler may make a copy in two forms, in the two sides of a branch.
-    if (isa<CopyOp>(user) && !is_other_form(user)) ++count;
+    if (isa<CopyOp>(user) && !multicast_condition(user)) ++count;
     if (auto commit = dyn_cast<CommitOp>(user)) count += size(commit.getSignal());
     // Of several releases, in different branches, only one runs.
     if (auto release = dyn_cast<ReleaseOp>(user)) count = size(release.getSignal());
@@ -64,6 +66,7 @@ class Ring {
       auto acquire = dyn_cast<AcquireOp>(op);
       auto commit = dyn_cast<CommitOp>(op);
       multicast_ |= copy && copy.getMulticast() && can_multicast(launch);
+      if (copy && !shares_) shares_ = multicast_condition(op);
       waits_ahead_ |= acquire && acquire.getAhead();
       paired_ |= commit && commit.getSignal() == Signal::mma && uses_pairs(launch);
     });
@@ -244,6 +247,13 @@ class Ring {
     constexpr bool releases = std::same_as<Op, ReleaseOp>;
     const bool all_peers = releases && multicast_;
     const Value index = barrier_of(op, slot);
+    if (all_peers && shares_) {
+      auto branch = at_.emit<scf::IfOp>(shares_, true);
+      at_.setInsertionPoint(branch.elseYield());
+      // A block that works alone makes its peers' arrivals too.
+      for (int i = 0; i < blocks_; ++i) at_.emit<ArriveOp>(barriers, index, Value(), false, false, false);
+      at_.setInsertionPoint(branch.thenYield());
+    }
     if (op.getSignal() != Signal::mma) {
       at_.emit<ArriveOp>(barriers, index, releases && paired_ ? at_.i32(0) : Value(), all_peers,
                          op.getSignal() == Signal::once, op.getPerThread());
@@ -268,6 +278,7 @@ class Ring {
   SmallVector<Operation*> users_;  // In program order.
   bool multicast_ = false, waits_ahead_ = false;
   bool paired_ = false;  // Products that block 0 starts fill the stages of both blocks.
+  Value shares_;  // Whether copies are multicast, if the host decides that.
   Value full_, empty_;
   Carried filling_, reading_;
   Carried is_due_;  // Whether the consumer has yet to wait for its next stage.

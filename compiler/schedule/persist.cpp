@@ -79,8 +79,6 @@ Blocks::Blocks(LaunchOp launch, ArrayRef<Feed> feeds) : launch_(launch) {
     }
   }
   axis_ = bytes[1] > bytes[0] ? 1 : 0;
-  for (Operation& op : *launch.getBody())
-    if (holds<MmaOp>(op)) last_ = &op;
 }
 
 std::string Blocks::obstacle_to_persisting() const {
@@ -99,21 +97,13 @@ std::string Blocks::obstacle_to_persisting() const {
 }
 
 bool Blocks::can_pair() const {
-  // A block with no tile left repeats its peer's, all but the stores.
-  const auto is_repeatable = [](Operation* op) {
-    return !isa<PtxOp>(op) && llvm::all_of(touches_of(op), [](const Touch& touch) {
-      auto tensor = touch.root.getDefiningOp<GlobalOp>();
-      return tensor && tensor.getConstant();
-    });
-  };
-  for (Operation* top = last_; top; top = top->getPrevNode())
-    if (!llvm::all_of(collect<Operation*>(top), is_repeatable)) return false;
   const Target& target = target_of(launch_);
   return !uneven_ && !alike_[axis_].empty() && (target.wgmma || target.tensor_memory);
 }
 
-/// Finds the place of a tile, and gives a number that tiles share if they differ only along `axis_`.
-Value Blocks::locate(IrBuilder& at, Value number, std::array<Value, 3>& place) const {
+/// The place of a tile in the author's grid. Tiles with consecutive numbers differ along `axis_`.
+std::array<Value, 3> Blocks::locate(IrBuilder& at, Value number) const {
+  std::array<Value, 3> place;
   IrBuilder host(launch_);
   const Value one = host.i32(1);
   const bool in_bands = !alike_[0].empty() && !alike_[1].empty();
@@ -140,7 +130,7 @@ Value Blocks::locate(IrBuilder& at, Value number, std::array<Value, 3>& place) c
   place[across] = at.select(uneven_ ? at.flag(true) : at.equal(at.bit_and(bands, 1), 1),
                             at.sub(host.add(columns, -1), column), column);
   place[2] = uneven_ ? take_out(at, place[1], grid_[1]) : slice;
-  return at.add(times(at, slice, columns), place[across]);
+  return place;
 }
 
 /// The number of a tile that no block has started with. A grid that fits needs no counter.
@@ -150,9 +140,8 @@ Value Blocks::draw(IrBuilder& at) const {
   const Value is_needed = host.compare(arith::CmpIPredicate::slt, resident_, count_);
   const Value address = host.emit<WorkspaceOp>(
       wide, host.select(is_needed, host.constant(wide, 4), host.zero(wide)), true);
-  uint32_t resource = 0;
-  for (GlobalOp tensor : collect<GlobalOp>(launch_->getParentOp()))
-    resource = std::max(resource, tensor.getResource() + 1);
+  // No other tensor has this number.
+  constexpr int resource = INT32_MAX;
   const Value counter = at.emit<GlobalOp>(at.getType<MemoryType>(word, 0), address, ValueRange(),
                                           ValueRange(), resource);
   const Value drawn = at.when(is_needed, at.i32(0), [&]() -> Registers {
@@ -179,16 +168,15 @@ SharedLoads Blocks::persist(bool pairs) {
     return isa<LaunchOp>(op) && op.isBeforeInBlock(launch_);
   });
   resident_ = host.emit<QueryOp>(word, Query::resident_blocks, earlier);
-  const Value rounds = quotient(host, host.add(count_, cluster - 1), host.i32(cluster));
-  const Value units = host.make<arith::MinSIOp>(quotient(host, resident_, host.i32(cluster)), rounds);
-  launch_.getGridMutable().assign({host.mul(units, cluster), host.i32(1), host.i32(1)});
+  const Value blocks = host.make<arith::MinSIOp>(resident_, host.bit_and(host.add(count_, cluster - 1), -cluster));
+  launch_.getGridMutable().assign({blocks, host.i32(1), host.i32(1)});
   launch_.setCluster(cluster);
 
   const SmallVector<IdOp> ids = collect<IdOp>(launch_);
   Block work;
   work.getOperations().splice(work.end(), launch_.getBody()->getOperations());
   IrBuilder at(OpBuilder::atBlockEnd(launch_.getBody()), launch_.getLoc());
-  const Value first = at.div(at.emit<IdOp>(Id::block_x), cluster);
+  const Value first = at.emit<IdOp>(Id::block_x);
   Block* body = nullptr;
   if (uneven_) {
     auto loop = at.emit<scf::WhileOp>(word, first);
@@ -197,38 +185,21 @@ SharedLoads Blocks::persist(bool pairs) {
     body = at.createBlock(&loop.getAfter(), {}, word, at.where);
     at.emit<scf::YieldOp>(draw(at));
   } else {
-    auto loop = at.emit<scf::ForOp>(first, rounds, units);
+    auto loop = at.emit<scf::ForOp>(first, count_, blocks);
     loop->setAttr(independent_attribute, at.getUnitAttr());
     body = loop.getBody();
   }
   at.setInsertionPointToStart(body);
   const auto known = [&](Value index) { return at.emit<AssumeOp>(index, 1, true).getResult(); };
-  Value number = known(body->getArgument(0)), is_real;
-  std::array<Value, 3> place;
-  SharedLoads shared;
-  if (pairs) {
-    const Value even = at.mul(number, 2), last = host.add(count_, -1);
-    const Value odd = at.make<arith::MinSIOp>(at.add(even, 1), last);
-    const Value rank = at.emit<IdOp>(Id::cluster_rank);
-    const Value line = locate(at, known(even), place);
-    shared = {alike_[axis_], at.compare(eq, line, locate(at, known(odd), place))};
-    is_real = at.compare(sle, at.add(even, rank), last);
-    number = known(at.select(at.equal(rank, 0), even, odd));
-  }
-  locate(at, number, place);
+  std::array<Value, 3> place = locate(at, known(body->getArgument(0)));
   for (Value& index : place) index = known(index);
   body->getOperations().splice(at.getInsertionPoint(), work.getOperations());
-  if (pairs) {
-    const auto tail = std::next(last_->getIterator());
-    auto branch = at.emit<scf::IfOp>(is_real);
-    branch.thenBlock()->getOperations().splice(branch.thenBlock()->begin(), body->getOperations(),
-                                               tail, branch->getIterator());
-  }
   for (IdOp id : ids)
     if (axis_of(id) >= 0) id.replaceAllUsesWith(place[axis_of(id)]);
   explain(launch_, fmt::format("persistent: {} {}", pairs ? "pairs of blocks" : "blocks",
                                uneven_ ? "draw their tiles from a counter" : "loop over the grid"));
-  return shared;
+  // With an odd extent, the two blocks of a pair have nothing to do with each other.
+  return pairs ? SharedLoads{alike_[axis_], host.equal(host.bit_and(grid_[axis_], 1), 0)} : SharedLoads();
 }
 
 }  // namespace kiln::ir

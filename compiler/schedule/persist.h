@@ -4,7 +4,7 @@
 
 namespace kiln::ir {
 
-/// Loads that both blocks of a cluster make alike wherever `condition` holds.
+/// Loads that both blocks of a cluster make alike if the host's `condition` holds.
 struct SharedLoads {
   SmallVector<LoadOp> loads;
   Value condition;
@@ -23,7 +23,7 @@ class Blocks {
   SharedLoads persist(bool pairs);
 
  private:
-  Value locate(IrBuilder& at, Value number, std::array<Value, 3>& place) const;
+  std::array<Value, 3> locate(IrBuilder& at, Value number) const;
   Value draw(IrBuilder& at) const;
 
   mutable LaunchOp launch_;
@@ -31,7 +31,6 @@ class Blocks {
   // Blocks that differ only along x, and only along y, have these loads of the inner loops alike.
   std::array<SmallVector<LoadOp>, 2> alike_;
   int axis_ = 0;               // The one of those two with more bytes.
-  Operation* last_ = nullptr;  // The last operation of the launch that holds a feed or a product.
   std::array<Value, 3> grid_;
   Value count_, resident_;
 };

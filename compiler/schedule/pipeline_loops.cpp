@@ -200,7 +200,6 @@ SharedLoads apply_to_launch(LaunchOp launch) {
 
 void pipeline(Operation* scope, LaunchOp launch, const SharedLoads& shared) {
   Slice slice(scope);
-  if (shared.condition) slice.add(shared.condition.getDefiningOp()->getParentOp(), shared.condition);
   const SmallVector<Feed> feeds = find_feeds(scope, slice);
   if (llvm::none_of(feeds, std::mem_fn(&Feed::loop))) return;
   LoadOp last = feeds.back().loads.front();

@@ -97,9 +97,9 @@ void Ring::produce(IrBuilder at, const Feed& feed, const IRMapping& values) {
     CopyOp copy = copy_to_stage(at, load, values, buffer, slot);
     copy.getBarriersMutable().assign(pipeline_);
     copy.getIndexMutable().assign(slot);
-    copy.setMulticast(static_cast<bool>(multicast));
+    copy.setMulticast(multicast && constant_of(multicast) != 0);
     if (!multicast || constant_of(multicast)) continue;
-    auto branch = at.emit<scf::IfOp>(values.lookup(multicast), true);
+    auto branch = at.emit<scf::IfOp>(multicast, true);
     cast<CopyOp>(branch.getElseBodyBuilder().clone(*copy)).setMulticast(false);
     copy->moveBefore(branch.thenYield());
   }

@@ -2,6 +2,7 @@
 
 #include "compiler/analysis/uses.h"
 #include "compiler/passes/passes.h"
+#include "compiler/schedule/schedule.h"
 #include "compiler/targets/budget.h"
 
 namespace kiln::ir {
@@ -58,7 +59,12 @@ StageRoom::StageRoom(LaunchOp launch, int64_t per_stage, int64_t once)
       per_stage_(per_stage),
       all_(shared_room(target_of(launch), static_cast<int>(launch.getOccupancy())) - once) {
   if (asked_ == 0)
-    room_ = measure_room(launch, pipeline_loops, [](LaunchOp trial) { trial.setStages(2); });
+    room_ = measure_room(launch, pipeline_loops, [](LaunchOp trial) {
+      trial.setStages(2);
+      // The order of the work takes no shared memory.
+      const Schedule schedule = Schedule::of(trial);
+      trial->setAttr(schedule_attribute, Schedule{.alternate = schedule.alternate, .split = schedule.split, .hold = schedule.hold}.to_attribute(trial.getContext()));
+    });
 }
 
 int StageRoom::stages(int most, int copies, int64_t taken) const {

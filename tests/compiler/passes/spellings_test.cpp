@@ -44,7 +44,7 @@ Decisions decisions_of(const Kernel& kernel, const Device& device, const Call& c
     const std::string decision = line.substr(line.find(": ") + 2);
     const auto has = [&](const char* words) { return decision.find(words) != std::string::npos; };
     if (std::ranges::none_of(std::array{"restates", "are counted", " instead, when",
-                                        "passes its result", "launch starts"},
+                                        "passes its result", "launch starts", "expected: ", "...."},
                              has))
       kept.insert(decision.substr(0, decision.find(" and a producer")));
   }

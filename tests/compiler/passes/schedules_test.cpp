@@ -1,0 +1,256 @@
+// No schedule changes a result. KILN_RANDOM_SCHEDULES sets how many random loops are tried.
+
+#include <algorithm>
+#include <catch2/catch_test_macros.hpp>
+#include <catch2/matchers/catch_matchers_string.hpp>
+#include <random>
+
+#include "compiler/inspect.h"
+#include "dsl/kiln.h"
+#include "runtime/array.h"
+#include "runtime/plan.h"
+#include "runtime/sim/simulator.h"
+#include "runtime/tune.h"
+
+namespace kiln {
+namespace {
+
+using Catch::Matchers::ContainsSubstring;
+using Numbers = std::vector<double>;
+
+constexpr int64_t side = 64, heads = 3, most_steps = 4, keys = most_steps * side - 8;
+
+/// A loop like attention's, on small integers, so that every sum is exact.
+struct Recipe {
+  enum Third : uint8_t { none, shares_stage, chained, accumulates };
+
+  int64_t rows = 128;
+  bool uneven = false, masks = false, biased = false, rescales = false;
+  Third third = none;
+  std::array<int, 2> marks{-1, -1};
+
+  template <class Number>
+  Number steps_of(const Number& tile, const Number& head, const Number& steps) const {
+    return uneven ? (tile + head + steps) % (most_steps + 1) : steps;
+  }
+};
+
+void traced(Tensor q, Tensor k, Tensor v, Tensor bias, Scalar<i32> steps, Recipe recipe) {
+  const int64_t m = recipe.rows;
+  const Tensor out = output(q.shape(), f32), tops = output({heads, q.dim(1)}, f32);
+  const auto marked = [&](size_t index, const Value& product) {
+    return recipe.marks[index] < 0 ? product : lag(recipe.marks[index], product);
+  };
+  launch({.grid = {cdiv(q.dim(1), m), q.dim(0)}}, [&] {
+    const Value i = block(0), head = block(1), row = i * m + iota({m, 1}, 0);
+    const Value queries = load(q.tile({m, side}, {head, i, 0}));
+    const Value count = recipe.steps_of<Value>(i, head, steps);
+    Var acc = zeros({m, side}, f32), top = zeros({m, 1}, f32), at = 0;
+    for (const Value& j : range(count)) {
+      const auto fetch = [&](const Tensor& x) { return load(x.window({side, side}, {head, at, 0})); };
+      const Value key = fetch(k);
+      Var s = marked(0, mma(queries, transpose(key)));
+      for (auto _ : when(recipe.masks ? j % 2 == 1 : false))
+        s = where((row + j + iota({1, side}, 1)) % 3 == 0, s, 0);
+      if (recipe.biased) s += load(bias.window({side}, {at}));
+      top = maximum(top - 1, max(s, 1, keep_dims));
+      const Value p = cast(clamp(s - top + 9, -2, 2), f16);
+      if (recipe.rescales) acc *= where(top > 20, cast(-1, f32), 1);
+      if (recipe.third == Recipe::chained) {
+        const Value t = marked(1, mma(p, fetch(v)));
+        acc = mma(cast(clamp(t, -3, 3), f16), load(v.tile({side, side}, {0, j, 0})), acc);
+      } else {
+        acc = marked(1, mma(p, fetch(v), acc));
+      }
+      if (recipe.third == Recipe::shares_stage) acc = mma(p, key, acc);
+      if (recipe.third == Recipe::accumulates) acc = mma(p, load(v.tile({side, side}, {0, j, 0})), acc);
+      at += side;
+    }
+    store(out.tile({m, side}, {head, i, 0}), acc);
+    store(tops.tile({m}, {head, i}), reshape(top, {m}));
+  });
+}
+
+struct Problem {
+  explicit Problem(std::mt19937& engine, int64_t queries) : length(queries) {
+    for (auto [numbers, count] : {std::pair(&q, heads * length * side), {&k, heads * keys * side},
+                                  {&v, heads * keys * side}, {&bias, keys}})
+      for (int64_t i = 0; i < count; ++i) numbers->push_back(static_cast<int>(engine() % 5) - 2);
+  }
+
+  /// Adds `weights` times the rows of step `j` to `sum`.
+  static void add_product(const Numbers& weights, const Numbers& x, int64_t head, int64_t j, double* sum) {
+    for (int64_t key = j * side; key < std::min(keys, (j + 1) * side); ++key)
+      for (int64_t c = 0; c < side; ++c) sum[c] += weights[key % side] * x[(head * keys + key) * side + c];
+  }
+
+  Numbers scores(const Recipe& recipe, int64_t head, int64_t row, int64_t j) const {
+    Numbers s(side);
+    for (int64_t key = j * side; key < std::min(keys, (j + 1) * side); ++key) {
+      const bool is_masked = recipe.masks && j % 2 == 1 && (row + j + key % side) % 3 != 0;
+      for (int64_t c = 0; c < side && !is_masked; ++c)
+        s[key % side] += q[(head * length + row) * side + c] * k[(head * keys + key) * side + c];
+      if (recipe.biased) s[key % side] += bias[key];
+    }
+    return s;
+  }
+
+  std::array<Numbers, 2> expected(const Recipe& recipe, int64_t steps) const {
+    Numbers out(q.size()), tops(heads * length);
+    for (int64_t index = 0; index < heads * length; ++index) {
+      const int64_t head = index / length, row = index % length;
+      double *acc = &out[index * side], &top = tops[index];
+      for (int64_t j = 0; j < recipe.steps_of(row / recipe.rows, head, steps); ++j) {
+        Numbers p = scores(recipe, head, row, j), t(side);
+        top = std::max(top - 1, std::ranges::max(p));
+        for (double& x : p) x = std::clamp(x - top + 9, -2., 2.);
+        for (int64_t c = 0; c < side && recipe.rescales && top > 20; ++c) acc[c] = -acc[c];
+        add_product(p, v, head, j, recipe.third == Recipe::chained ? t.data() : acc);
+        for (double& x : t) x = std::clamp(x, -3., 3.);
+        if (recipe.third == Recipe::shares_stage) add_product(p, k, head, j, acc);
+        if (recipe.third >= Recipe::chained) add_product(recipe.third == Recipe::chained ? t : p, v, 0, j, acc);
+      }
+    }
+    return {out, tops};
+  }
+
+  void check(const Kernel& kernel, const Recipe& recipe, int64_t steps) const {
+    static const std::unique_ptr<Device> simulated = make_simulator({.sms = 2});
+    std::vector<Device*> devices{simulated.get()};
+    if (has_gpu() && gpu().target() == simulated->target()) devices.push_back(&gpu());
+    const std::array<Numbers, 2> wanted = expected(recipe, steps);
+    for (Device* device : devices) {
+      const Array qs(*device, f16, {heads, length, side}, q), ks(*device, f16, {heads, keys, side}, k),
+          vs(*device, f16, {heads, keys, side}, v), biases(*device, f32, {keys}, bias);
+      const std::vector<Array> results = run(kernel, *device, qs, ks, vs, biases, steps);
+      for (const size_t i : {0, 1}) CHECK((results[i].doubles() == wanted[i]));
+    }
+  }
+
+  int64_t length;
+  Numbers q, k, v, bias;
+};
+
+template <class Use>
+auto with_example(const Use& use) {
+  const Array q(simulator(), f16, {heads, 200, side}), k(simulator(), f16, {heads, keys, side}),
+      bias(simulator(), f32, {keys});
+  return use(call_with(q, k, k, bias, 3));
+}
+
+std::string explained(const Kernel& kernel, const std::string& target = "sm_90a") {
+  std::string text;
+  for (const std::string& line : detail::explain_decisions(
+           with_example([&](const Call& call) { return kernel.ir(target, call); })))
+    text += line + "\n";
+  return text;
+}
+
+TEST_CASE("random schedules of random loops give the host's results") {
+  const char* wanted = std::getenv("KILN_RANDOM_SCHEDULES");
+  for (int seed = 0; seed < (wanted ? std::stoi(wanted) : 24); ++seed) {
+    std::mt19937 engine(seed);
+    const auto flip = [&] { return engine() % 2 == 0; };
+    const Recipe recipe{std::array{64, 128, 128, 192}[engine() % 4], flip(), flip(), flip(), flip(),
+                        static_cast<Recipe::Third>(engine() % 4)};
+    const Problem problem(engine, static_cast<int64_t>(1 + engine() % (3 * recipe.rows)));
+    Kernel kernel = jit(traced, recipe);
+    Configuration choices;
+    // Many draws break a rule. Those are refused, and drawn again.
+    for (bool holds = false; !holds;) {
+      choices.clear();
+      for (const std::string field : {"persistent", "pairs", "alternate", "split", "hold", "overlap", "turns"})
+        if (engine() % 3 > 0) choices.push_back({"schedule_" + field, engine() % 3 > 0});
+      for (const std::string field : {"lag1", "lag2", "lag3"})
+        if (flip()) choices.push_back({"schedule_" + field, static_cast<int64_t>(engine() % 4 % 3)});
+      try {
+        holds = !explained(kernel.with(choices)).empty();
+      } catch (const Error& error) {
+        REQUIRE_THAT(error.what(), ContainsSubstring("cannot hold") || ContainsSubstring("a lag of"));
+      }
+    }
+    kernel = kernel.with(choices);
+    INFO("seed " << seed << ": " << describe(choices) << "\n" << explained(kernel));
+    for (const int64_t steps : {static_cast<int64_t>(engine() % 3), most_steps - seed % 2})
+      problem.check(kernel, recipe, steps);
+  }
+}
+
+TEST_CASE("a loop like attention's gets FlashAttention-3's schedule") {
+  const Kernel kernel = jit(traced, Recipe{.rescales = true});
+  CHECK_THAT(explained(kernel), ContainsSubstring("persistent=1") && ContainsSubstring("split=1") &&
+                                    ContainsSubstring("overlap=1 turns=1 lag2=1"));
+  CHECK(with_example([&](const Call& call) { return kernel.variant("sm_90a", call)->warnings; }).empty());
+}
+
+TEST_CASE("marks are followed, however few the iterations") {
+  std::mt19937 engine(1);
+  const Recipe recipe{.third = Recipe::chained, .marks = {0, 3}};
+  const Kernel kernel = jit(traced, recipe);
+  CHECK_THAT(explained(kernel), ContainsSubstring("lag2=3 lag3=3"));
+  const Problem problem(engine, 130);
+  for (int64_t steps = 0; steps <= most_steps; ++steps) problem.check(kernel, recipe, steps);
+}
+
+TEST_CASE("marks and settings that cannot hold are refused with the cause") {
+  const auto refusal = [](const std::string& cause) {
+    return Catch::Matchers::Matches(".*schedules_test.cpp:[0-9]+: .*" + cause + "[^]*");
+  };
+  for (const char* target : {"sm_80", "sm_90a"})
+    CHECK_THROWS_WITH(explained(jit(traced, Recipe{.marks = {1, 0}}), target), refusal("before a result that it needs"));
+  CHECK_THROWS_WITH(explained(jit(traced, Recipe{.rows = 256, .marks = {0, 5}})), refusal("registers in each thread"));
+  CHECK_THROWS_WITH(explained(jit(traced, Recipe{.marks = {0, 8}})), refusal("0 to 7 iterations"));
+  const Kernel kernel = jit(traced, Recipe{.rows = 64, .uneven = true});
+  CHECK_THROWS_WITH(explained(kernel.with({{"schedule_split", 1}})), refusal("no two warpgroups"));
+  CHECK_THROWS_WITH(explained(kernel.with({{"schedule_pairs", 1}})), refusal("share an operand"));
+  CHECK_THROWS_WITH(explained(kernel.with({{"schedule_lag3", 1}})), refusal("fewer products"));
+  CHECK_THROWS_WITH(explained(kernel.with({{"schedule_turn", 1}})), refusal("has no 'turn'"));
+  CHECK_THROWS_WITH(explained(kernel.with({{"schedule_hold", 2}})), refusal("from 0 to 1"));
+}
+
+TEST_CASE("the tuner tries the next best schedules of a kernel that has no tunable") {
+  const Kernel kernel = jit(traced, Recipe{});
+  const Tuning tuning = with_example([&](const Call& call) { return tune(kernel, simulator(), call); });
+  REQUIRE(tuning.trials.size() >= 4);
+  CHECK(tuning.trials.front().configuration.empty());
+  for (const Trial& trial : std::span(tuning.trials).subspan(1)) {
+    CHECK(trial.outcome == Trial::Outcome::right);
+    CHECK_THAT(describe(trial.configuration), ContainsSubstring("schedule_lag2="));
+  }
+}
+
+void multiply_by_tiles(Tensor a, Tensor b, Tensor c, int64_t m, int64_t n) {
+  launch({.grid = {cdiv(c.dim(1), m), cdiv(c.dim(2), n), c.dim(0)}}, [&] {
+    Var acc = zeros({m, n}, f32);
+    for (const Value& k : range(cdiv(a.dim(2), side)))
+      acc = mma(a.tile({m, side}, {block(2), block(0), k}), b.tile({side, n}, {k, block(1)}), acc);
+    // A tile that ran twice would count twice.
+    atomic_add(c.tile({m, n}, {block(2), block(0), block(1)}), acc, {.order = Order::relaxed});
+  });
+}
+
+TEST_CASE("persistent pairs do each tile of any grid once") {
+  std::mt19937 engine(1);
+  for (const auto [m, n] : {std::pair<int64_t, int64_t>(64, 128), {128, 64}}) {
+    const Kernel kernel = jit(multiply_by_tiles, m, n);
+    for (const auto [batches, rows, columns] : {std::array<int64_t, 3>{1, 1, 8}, {3, 130, 136}, {1, 1100, 136}, {1, 130, 1160}}) {
+      const int64_t depth = 72;
+      Numbers a(batches * rows * depth), b(depth * columns), expected(batches * rows * columns);
+      for (Numbers* numbers : {&a, &b})
+        for (double& number : *numbers) number = static_cast<int>(engine() % 5) - 2;
+      for (int64_t i = 0; i < std::ssize(expected); ++i)
+        for (int64_t k = 0; k < depth; ++k)
+          expected[i] += a[i / columns * depth + k] * b[k * columns + i % columns];
+      Device& device = has_gpu() && gpu().target() == "sm_90a" ? gpu() : simulator();
+      const Array left(device, f16, {batches, rows, depth}, a), right(device, f16, {depth, columns}, b);
+      const Array sums(device, f32, {batches, rows, columns}, Numbers(expected.size()));
+      run(kernel, device, left, right, sums);
+      CHECK((sums.doubles() == expected));
+      const auto lines = detail::explain_decisions(kernel.ir("sm_90a", call_with(left, right, sums)));
+      CHECK(std::ranges::any_of(lines, [](const std::string& line) { return line.ends_with("multicast to the cluster"); }));
+    }
+  }
+}
+
+}  // namespace
+}  // namespace kiln
