@@ -232,6 +232,7 @@ void lower_tiles(LaunchOp launch) {
                   builder.getStringAttr(describe_for_simulator(launch, entry_name(launch))));
   if (const int registers = entry_registers(launch))
     launch->setAttr(registers_attribute, builder.getI32IntegerAttr(registers));
+  mark_lasting_operands(launch);
   Lowering(launch).lower_launch();
 }
 

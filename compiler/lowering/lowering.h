@@ -103,6 +103,8 @@ void emit_prologue(Lowering& at, bool has_cluster_barrier);
 int entry_registers(LaunchOp launch);
 /// Before threads exit, the copies that read their shared memory must be over.
 void drain_bulk_copies(Lowering& at, Block& body);
+/// Marks the products whose left operands ptxas might overwrite, while their tiles can be followed.
+void mark_lasting_operands(LaunchOp launch);
 void finish_earlier_accumulator(Lowering& at, MmaOp op);
 // nvvm.cpp
 void lower_launch_control(Lowering& at, Operation* op);

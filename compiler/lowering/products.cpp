@@ -1,10 +1,13 @@
 #include "compiler/ir/products.h"
 
+#include "compiler/analysis/flow.h"
 #include "compiler/lowering/descriptor.h"
 
 namespace kiln::ir {
 
 namespace {
+
+constexpr llvm::StringLiteral lasting_operand_attribute = "kiln.lasting_operand";
 
 Point moved(const Point& offset, int64_t row, int64_t column) {
   return {offset[0] + row, offset[1] + column};
@@ -117,6 +120,22 @@ void lower_warp(Lowering& at, MmaOp op, const Product& product, Registers& acc) 
   }
 }
 
+/// Whether some of a value's registers may be the same in two iterations of `loop`.
+bool may_stay_the_same(Value value, LoopLikeOpInterface loop, DenseMap<Value, bool>& known) {
+  if (loop.isDefinedOutsideOfLoop(value)) return true;
+  if (const auto [entry, is_new] = known.try_emplace(value, true); !is_new) return entry->second;
+  const auto stays = [&](Value x) { return may_stay_the_same(x, loop, known); };
+  Operation* op = owner_of(value);
+  bool result = false;
+  if (isa<RegionBranchOpInterface>(op))
+    result = is_tile(value) && llvm::any_of(predecessors_of(value), [&](OpOperand* use) {
+               return use->getOwner() != loop && stays(use->get());
+             });
+  else if (!isa<MmaOp>(op))
+    result = isa<ConcatOp>(op) ? llvm::any_of(op->getOperands(), stays) : llvm::all_of(op->getOperands(), stays);
+  return known[value] = result;
+}
+
 /// One statement holds the fence, the instructions and the commit, so that nothing which touches
 /// their registers can come between them.
 void lower_warpgroup(Lowering& at, MmaOp op, const Product& product, Registers& acc) {
@@ -143,6 +162,7 @@ void lower_warpgroup(Lowering& at, MmaOp op, const Product& product, Registers& 
       "setp.eq.b32 add, 0, 0;\nwgmma.fence.sync.aligned;\n",
       base);
   const SmallVector<Point> a_values = product.a_values(), c_values = product.c_values();
+  SmallVector<size_t> left_words;
   for (int64_t k = 0; k < product.k; k += product.atom.k) {
     for_each_atom(product, [&](int64_t row, int64_t column) {
       std::string left = "a";
@@ -152,7 +172,10 @@ void lower_warpgroup(Lowering& at, MmaOp op, const Product& product, Registers& 
         const Registers words =
             operand_registers(at, op.getA(), a_values, row, a_column(product, k));
         left = operand_list(base + operands.size(), words.size());
-        operands.append(words);
+        for (const Value word : words) {
+          left_words.push_back(base + operands.size());
+          operands.push_back(word);
+        }
       }
       const auto slots = llvm::map_to_vector(
           accumulator_slots(product, tile, c_values, row, column),
@@ -167,13 +190,32 @@ void lower_warpgroup(Lowering& at, MmaOp op, const Product& product, Registers& 
                           llvm::join(slots, ", "), left, right, k == 0 ? "keep" : "add", options);
     });
   }
-  text += "wgmma.commit_group.sync.aligned;\n}";
+  text += "wgmma.commit_group.sync.aligned;\n";
+  // ptxas 12.9 and 13.0 give the registers of a left operand to the next product of the same shape,
+  // even if the next iteration still needs them. One more use, which never runs, prevents that.
+  if (op->hasAttr(lasting_operand_attribute)) {
+    text += "mov.u32 low, %nctaid.x;\nsetp.ne.u32 add, low, 0;\n@add bra.uni done;\n";
+    for (const size_t index : left_words) text += fmt::format("nanosleep.u32 ${};\n", index);
+    text += "done:\n";
+  }
+  text += "}";
   const bool ignored = op.getKeep() && constant_of(op.getKeep()) == 0;
   acc = at.ptx(text, ValueRange(acc).getTypes(), operands,
                {.tied = ignored ? ValueRange() : ValueRange(acc)});
 }
 
 }  // namespace
+
+void mark_lasting_operands(LaunchOp launch) {
+  SmallVector<MmaOp> products = collect<MmaOp>(launch);
+  llvm::erase_if(products, [](MmaOp op) { return !is_tile(op.getA()) || !op.getAsync(); });
+  for (MmaOp op : products.size() > 1 ? ArrayRef(products) : ArrayRef<MmaOp>()) {
+    DenseMap<Value, bool> known;
+    auto loop = op->getParentOfType<LoopLikeOpInterface>();
+    if (loop && may_stay_the_same(op.getA(), loop, known))
+      op->setAttr(lasting_operand_attribute, UnitAttr::get(op.getContext()));
+  }
+}
 
 void lower(Lowering& at, MmaOp op) {
   const Product product(op);

@@ -115,8 +115,8 @@ class Search {
     const bool is_mixed = llvm::any_of(loops_[0], [&](auto& loop) { return !is_light(loop); });
     if (is_mixed && !no_overlap_.empty() && target_of(launch_).wgmma)
       explain(launch_, "products do not overlap other work: " + no_overlap_);
-    if (is_mixed && no_overlap_.empty() && !no_split_.empty() && warps_ > 4)
-      explain(launch_, "warpgroups do not take turns: " + no_split_);
+    if (no_overlap_.empty() && !no_split_.empty() && warps_ > 4)
+      explain(launch_, "warpgroups do not split the rows: " + no_split_);
     explain(launch_, "schedule: " + best.schedule.to_string());
     if (!best.schedule.overlap) return;
     const modulo::Graph graph = *retimed(first, best.schedule);
@@ -190,8 +190,7 @@ class Search {
       ranked.registers = std::max(ranked.registers, modulo::registers_for(graph, steps) + loop.outside_registers);
       // Of schedules that the model cannot tell apart, the simplest wins. Split consumers gain
       // outside the loop, where one can store while another multiplies.
-      const double bias = 1 + (s.overlap + s.turns + s.deepest_lag()) / 100. +
-                          s.split * (is_light(loop) ? 0.005 : -0.02);
+      const double bias = 1 + (s.overlap + s.turns + s.deepest_lag()) / 100. - s.split / 50.;
       ranked.period += bias * modulo::period_of(graph, steps, std::max(1, warps_ / 4), s.turns != 0, rates_);
     }
     return ranked;

@@ -195,9 +195,8 @@ double period_of(const Graph& graph, std::span<const Step> steps, int warpgroups
   double sum = std::pow(length, sharpness);
   for (const double cycles : load) sum += warpgroups > 1 ? std::pow(cycles, sharpness) : 0;
   const double staggered = std::pow(sum, 1 / sharpness);
-  // Without turns, warpgroups drift in and out of step with each other.
-  const double in_step = Timeline(graph, steps, warpgroups, rates).length;
-  return turns ? staggered : (staggered + in_step) / 2;
+  // The tensor cores serve warpgroups in order, which keeps them out of step for most of the time.
+  return 0.75 * staggered + 0.25 * Timeline(graph, steps, warpgroups, rates).length;
 }
 
 std::vector<std::string> draw(const Graph& graph, std::span<const Step> steps, double period,

@@ -9,43 +9,39 @@
 namespace kiln::kernels {
 namespace {
 
+/// Queries and keys. Small heads give the tensor cores little to do for each exponential, so it
+/// takes more warpgroups to keep them busy.
+std::pair<int64_t, int64_t> choose_tile(const Tensor& q, int64_t size, bool causal) {
+  if (!target().wgmma || size_of(q.dtype()) != 2) return {64, size <= (q.dtype() == f32 ? 64 : 128) ? 64 : 32};
+  const bool is_long = size <= 64 && choose(q.dim(2) > (causal ? 4096 : 2048));
+  const int64_t m = choose(q.dim(2) <= 64) ? 64 : size > 64 ? 128 : is_long ? 192 : 256;
+  return {tunable("m", {128, 192, 256}, m), tunable("n", {64, 96, 128}, size > 128 ? 64 : m == 256 ? 96 : 128)};
+}
+
 Tensor attend(Tensor q, Tensor k, Tensor v, bool causal) {
   const int64_t size = specialize(q.dim(3)), value_size = specialize(v.dim(3));
   const int64_t d = cdiv(size, 32) * 32, e = cdiv(value_size, 32) * 32;
-  const bool narrow = std::max(d, e) <= (q.dtype() == f32 ? 64 : 128);
-  const bool roomy = narrow && size_of(q.dtype()) == 2 && target().wgmma;
-  const bool tall = roomy && e <= 128 && !choose(q.dim(2) <= (causal ? 2048 : 128));
-  const int m = tall ? 192 : 64, n = tall ? 128 : narrow ? 64 : 32;
-  const LogitScale scale({std::numbers::log2e / std::sqrt(size), v.dtype()});
+  const auto [m, n] = choose_tile(q, std::max(d, e), causal);
   Tensor out = output({q.dim(0), q.dim(1), q.dim(2), v.dim(3)}, q.dtype());
   const Grid grid{cdiv(q.dim(2), m), q.dim(1), q.dim(0)};
-  launch({.grid = grid, .warps = m / 16, .occupancy = roomy && !tall ? 2 : 1}, [&] {
+  launch({.grid = grid, .warps = static_cast<int>(m / 16)}, [&] {
     const Value i = block_count() - 1 - block(), h = block(1), b = block(2);
     const Value key_head = h / (q.dim(1) / k.dim(1));
     const Tensor keys = k[b][key_head], values = v[b][key_head];
-    const Value queries = load(q.tile({m, d}, {b, h, i, 0})), row = i * m + iota({m, n}, 0);
+    const Value queries = load(q.tile({m, d}, {b, h, i, 0})), row = i * m + iota({m, 1}, 0);
     const Value end = causal ? minimum(k.dim(2), (i + 1) * m) : k.dim(2);
-    // The four lanes that share a row of a product each keep their own part of its total.
-    Var top = full({m, 1}, -infinity, f32), total = zeros({m, 4}, f32), acc = zeros({m, e}, f32);
-    const auto step = [&](const Value& j, const Value& masks) {
+    const Value tiles = cdiv(end, n), whole = (causal ? minimum(end, i * m) : end) / n;
+    OnlineSoftmax softmax(m, {std::numbers::log2e / std::sqrt(size), v.dtype(), 4});
+    Var acc = zeros({m, e}, f32);
+    for (Value j : range(tiles - 1, -1, -1)) {
       Var s = mma(queries, transpose(load(keys.tile({n, d}, {j, 0}))));
-      for (auto _ : when(masks))
-        s = where(j * n + iota({m, n}, 1) < (causal ? minimum(end, row + 1) : end), s, -infinity);
-      const Value higher = maximum(top, max(s, 1, keep_dims)), by = scale.factor_for(higher);
-      const Value level = multiply(higher, by, {}), p = exp2(s * by - level, fast);
-      const Value factor = exp2(multiply(top, by, {}) - level, fast);
-      top = higher;
-      total = total * factor + sum(reshape(p, {m, -1, 4, 2}), {1, 3});
-      acc *= factor;
-      acc = detail::add_product(cast(p, v.dtype()), load(values.tile({n, e}, {j, 0})), acc);
-    };
-    const Value whole = (causal ? minimum(end, i * m) : end) / n;
-    // A loop of its own spares the whole tiles a branch, where there are registers for two loops.
-    if (roomy)
-      for (Value j : range(whole)) step(j, false);
-    for (Value j : range(roomy ? whole : 0, cdiv(end, n))) step(j, roomy ? true : j >= whole);
-    const Value result = acc * where(end > 0, divide(1, sum(total, 1, keep_dims), fast), 0);
-    store(out.tile({m, e}, {b, h, i, 0}), cast(result, q.dtype()));
+      for (auto _ : when(j >= whole))
+        s = where(j * n + iota({1, n}, 1) < (causal ? minimum(end, row + 1) : end), s, -infinity);
+      acc = rescaled(acc, softmax.make_room_for(s));
+      const Value weights = cast(softmax.weigh(s), v.dtype());
+      acc = detail::add_product(weights, load(values.tile({n, e}, {j, 0})), acc);
+    }
+    store(out.tile({m, e}, {b, h, i, 0}), cast(acc * softmax.normaliser(), q.dtype()));
   });
   return out;
 }

@@ -176,11 +176,20 @@ TEST_CASE("random schedules of random loops give the host's results") {
   }
 }
 
-TEST_CASE("a loop like attention's gets FlashAttention-3's schedule") {
+TEST_CASE("a loop like attention's gets split consumers, whose second product lags") {
   const Kernel kernel = jit(traced, Recipe{.rescales = true});
   CHECK_THAT(explained(kernel), ContainsSubstring("persistent=1") && ContainsSubstring("split=1") &&
-                                    ContainsSubstring("overlap=1 turns=1 lag2=1"));
+                                    ContainsSubstring("overlap=1 lag2=1"));
   CHECK(with_example([&](const Call& call) { return kernel.variant("sm_90a", call)->warnings; }).empty());
+}
+
+TEST_CASE("a left operand in registers outlasts another product of its shape") {
+  std::mt19937 engine(1);
+  const Kernel kernel = jit(traced, Recipe{}).with({{"schedule_hold", 1}, {"schedule_lag2", 0}});
+  // Only a GPU shows the assembler's mistake, so the guard against it is looked for too.
+  CHECK_THAT(with_example([&](const Call& call) { return kernel.variant("sm_90a", call)->ptx; }),
+             ContainsSubstring("nanosleep.u32 %r"));
+  Problem(engine, 130).check(kernel, {}, most_steps);
 }
 
 TEST_CASE("marks are followed, however few the iterations") {
