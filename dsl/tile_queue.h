@@ -4,7 +4,7 @@
 
 namespace kiln {
 
-/// Shares a grid of tiles among the blocks of a persistent launch, one row after another. If tiles
+/// Shares a grid of tiles among the blocks of a persistent launch, a few rows at a time. If tiles
 /// are `uneven`, each block draws its next one when it is ready for it, and the last columns go
 /// first: give those the most work.
 class KILN_API TileQueue {

@@ -21,6 +21,11 @@ int enough_warps(LaunchOp launch) {
     if (auto product_op = dyn_cast<MmaOp>(op)) {
       const int share = product_op.getDtype() == "f32" ? 2 : 1;  // Its operands take as many.
       threads = std::max(threads, share * words_in(product_op) / accumulator_registers);
+    } else if (isa<LoopLikeOpInterface>(op) && holds<MmaOp>(*op)) {
+      // All of a loop's accumulators together may take three quarters.
+      int64_t words = 0;
+      for (const Value result : op->getResults()) words += words_in(result);
+      threads = std::max(threads, words / (accumulator_registers * 3 / 2));
     } else if (isa<LoadOp, StoreOp, ReduceOp, ScanOp>(op)) {
       for (Value value : llvm::concat<Value>(op->getOperands(), op->getResults()))
         if (is_tile(value)) threads = std::max(threads, product(shape_of(value)) / 128);

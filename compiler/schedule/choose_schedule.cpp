@@ -11,6 +11,7 @@
 #include "compiler/passes/passes.h"
 #include "compiler/schedule/dependences.h"
 #include "compiler/schedule/persist.h"
+#include "compiler/schedule/ping_pong.h"
 #include "compiler/schedule/producer.h"
 #include "compiler/schedule/schedule.h"
 #include "compiler/schedule/split_rows.h"
@@ -76,11 +77,8 @@ class Search {
     const Blocks blocks(launch, feeds);
     if (no_persisting_.empty()) no_persisting_ = blocks.obstacle_to_persisting();
     can_pair_ = no_persisting_.empty() && blocks.can_pair();
-    const int occupancy = static_cast<int>(launch.getOccupancy());
-    budget_ = registers_at_start(static_cast<int>(launch.getWarps()) + 4, occupancy);
-    if (scope == launch)
-      budget_ = std::max(budget_, share_registers(target_of(launch), warps_, INT32_MAX,
-                                                  are_all_tma(feeds), occupancy).consumer);
+    has_budgets_ = scope == launch;
+    may_alternate_ = llvm::all_of(loops_[0], is_light) && PingPong::has_registers(launch, are_all_tma(feeds));
   }
 
   /// The best first.
@@ -94,7 +92,10 @@ class Search {
       unsigned bit = 0;
       for (int* flag : {&schedule.split, &schedule.hold, &schedule.overlap, &schedule.turns})
         *flag = static_cast<int>(bits >> bit++ & 1);
-      try_lags(schedule, 0);
+      for (const int occupancy : std::set{given_.occupancy, is_settled("occupancy") ? given_.occupancy : 2}) {
+        schedule.occupancy = occupancy;
+        try_lags(schedule, 0);
+      }
     }
     if (ranked_.empty()) refuse();
     llvm::stable_sort(ranked_, [](const Ranked& a, const Ranked& b) { return a.period < b.period; });
@@ -140,6 +141,15 @@ class Search {
     return 8 * other < tensor;
   }
 
+  /// The registers of a consumer's thread.
+  int budget_for(const Schedule& s) const {
+    LaunchOp launch = launch_;
+    const int occupancy = std::max<int>(s.occupancy, launch.getOccupancy());
+    const int start = registers_at_start(static_cast<int>(launch.getWarps()) + 4, occupancy);
+    if (!has_budgets_) return start;
+    return std::max(start, share_registers(target_of(launch), warps_, INT32_MAX, are_all_tma(feeds_), occupancy).consumer);
+  }
+
   std::optional<int> fixed_lag(size_t index) const {
     for (const Dependences& loop : loops_[0])
       if (index < loop.products.size() && mark_on(loop.products[index]) && no_overlap_.empty())
@@ -167,6 +177,8 @@ class Search {
     if ((s.overlap || s.hold || s.deepest_lag() > 0) && !no_overlap_.empty()) return no_overlap_;
     if (s.hold && llvm::none_of(feeds_, [](const Feed& feed) { return llvm::any_of(feed.loads, can_hold); }))
       return "no left operand stays the same in the loop";
+    if (s.occupancy > 1 && (warps_ != 4 || !no_persisting_.empty() || !no_overlap_.empty() || LaunchOp(launch_).getOccupancy() > 0 || s.alternate))
+      return "only a lone warpgroup whose blocks the compiler places can share an SM";
     if (s.turns && !(s.split && s.overlap)) return "turns need split and overlap";
     if (s.alternate && (s.split || s.overlap || s.deepest_lag() > 0))
       return "alternate excludes split, overlap and lags";
@@ -189,16 +201,17 @@ class Search {
       const auto steps = s.overlap ? modulo::overlapped(graph) : modulo::in_program_order(graph);
       ranked.registers = std::max(ranked.registers, modulo::registers_for(graph, steps) + loop.outside_registers);
       // Of schedules that the model cannot tell apart, the simplest wins. Split consumers gain
-      // outside the loop, where one can store while another multiplies.
-      const double bias = 1 + (s.overlap + s.turns + s.deepest_lag()) / 100. - s.split / 50.;
-      ranked.period += bias * modulo::period_of(graph, steps, std::max(1, warps_ / 4), s.turns != 0, rates_);
+      // outside the loop, where one can store while another multiplies, but alternate ones gain more.
+      const double bias = 1 + (s.overlap + s.turns + s.occupancy + s.deepest_lag()) / 100. + s.split * (may_alternate_ ? 0.01 : -0.02);
+      const int blocks = std::max(1, s.occupancy);
+      ranked.period += bias * modulo::period_of(graph, steps, std::max(1, warps_ / 4) * blocks, s.turns != 0, rates_) / blocks;
     }
     return ranked;
   }
 
   /// Fills in how the grid runs, which follows by rule, and keeps the schedule if it holds.
   void consider(Schedule s) {
-    const bool reorders = s.split || s.overlap || s.deepest_lag() > 0;
+    const bool reorders = s.split || s.overlap || s.deepest_lag() > 0 || s.occupancy > 1;
     if (s.deepest_lag() > 0 && !s.overlap && !is_settled("overlap")) return;
     int64_t bytes = 0;
     for (const Feed& feed : feeds_) bytes += feed.is_innermost(feeds_) ? feed.bytes() : 0;
@@ -208,13 +221,13 @@ class Search {
     set(&Schedule::persistent, "persistent", no_persisting_.empty());
     set(&Schedule::pairs, "pairs", s.persistent && can_pair_ && static_cast<double>(bytes) > rates_.l2_bytes * as_written_.period);
     // Only one of two such consumers multiplies at a time, so other work would find no cover.
-    set(&Schedule::alternate, "alternate", !reorders && (!s.persistent || llvm::all_of(loops_[0], is_light)));
+    set(&Schedule::alternate, "alternate", !reorders && (!s.persistent || (may_alternate_ && as_written_.registers <= accumulator_registers * 3 / 2)));
     if (!s.agrees_with(settled_) || !obstacle_to(s).empty()) return;
     Ranked ranked = estimate(s);
     fewest_registers_ = std::min(fewest_registers_, ranked.registers);
-    const bool needs_more = ranked.registers > as_written_.registers;
-    if (needs_more && ranked.registers + fewest_spare_registers > budget_) return;
-    if (needs_more && ranked.registers + spare_registers > budget_) ranked.period *= 1.5;
+    const bool needs_more = ranked.registers > as_written_.registers || s.occupancy > 1;
+    if (needs_more && ranked.registers + fewest_spare_registers > budget_for(s)) return;
+    if (needs_more && ranked.registers + spare_registers > budget_for(s)) ranked.period *= 2;
     ranked_.push_back(std::move(ranked));
   }
 
@@ -225,7 +238,7 @@ class Search {
     std::string cause = obstacle_to(given_);
     if (fewest_registers_ < INT32_MAX)
       cause = fmt::format("its tiles need {} registers in each thread, and there is room for {}",
-                          fewest_registers_, budget_ - fewest_spare_registers);
+                          fewest_registers_, budget_for(given_) - fewest_spare_registers);
     fail(place, "this schedule cannot hold: {}",
          cause.empty() ? "no lags fit both the marks and the loop's dependences" : cause);
   }
@@ -235,10 +248,10 @@ class Search {
   Rates rates_;
   DictionaryAttr settled_;
   Schedule given_;
-  int warps_, budget_ = 0, fewest_registers_ = INT32_MAX;
+  int warps_, fewest_registers_ = INT32_MAX;
   std::array<std::vector<Dependences>, 2> loops_;  // Without and with `hold`.
   std::string no_overlap_, no_split_, no_persisting_;
-  bool can_pair_ = false;
+  bool can_pair_ = false, has_budgets_ = false, may_alternate_ = false;
   Ranked as_written_;
   std::vector<Ranked> ranked_;
 };

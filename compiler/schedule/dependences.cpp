@@ -51,7 +51,7 @@ void add_cost(modulo::Node& node, Operation* op, double often, bool hold, const 
       node.latency += often * 2 * rates.shuffle_latency;
   } else if (const std::optional<Access> access = Access::of(op)) {
     node.issue += count / 2;
-    if (access->global && !isa<StoreOp>(op)) node.latency += often * rates.global_latency;
+    if (access->global && !isa<StoreOp>(op)) node.latency += often * rates.load_latency;
   } else if (isa<arith::DivFOp, MapOp>(op) ||
              (isa<math::MathDialect>(op->getDialect()) && !isa<math::AbsFOp, math::FmaOp>(op))) {
     node.special += count * rates.special_cycles;
@@ -110,9 +110,14 @@ Dependences::Dependences(Block& block, ArrayRef<Feed> feeds, bool hold) : block_
               return !is_tile(result) || is_free_tile(result, free_tiles);
             }));
   };
+  // What only finds the operands of stages is the producer's work.
+  DenseSet<Operation*> needed{block.getTerminator()};
+  for (Operation& op : llvm::reverse(block))
+    if (!stages_.contains(&op) && (needed.contains(&op) || isa<MmaOp>(op) || !wouldOpBeTriviallyDead(&op)))
+      { needed.insert(&op); for (const Value input : inputs_of(&op)) needed.insert(input.getDefiningOp()); }
   for (Operation& op : block.without_terminator()) {
     const bool is_yielded = llvm::is_contained(op.getUsers(), block.getTerminator());
-    if (!is_yielded && (stages_.contains(&op) || is_cheap(&op))) continue;
+    if (!is_yielded && (stages_.contains(&op) || is_cheap(&op) || !needed.contains(&op))) continue;
     numbers_[&op] = static_cast<int>(ops.size());
     ops.push_back(&op);
     modulo::Node& node = graph.nodes.emplace_back();
@@ -177,8 +182,9 @@ void Dependences::connect(Value value, modulo::Edge edge, DenseSet<Value>& seen)
   } else if (is_node(op)) {
     edge.from = numbers_.at(op);
     graph.edges.push_back(edge);
+  } else if (stages_.contains(op)) {
+    keep_together(stages_.at(op), edge.to);
   } else {
-    if (stages_.contains(op)) keep_together(stages_.at(op), edge.to);
     // Whatever lies between two products needs the first to have ended.
     if (edge.kind == Kind::accumulator) edge.kind = Kind::operand;
     for (const Value operand : op->getOperands()) connect(operand, edge, seen);

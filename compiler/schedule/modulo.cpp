@@ -25,6 +25,10 @@ class ListScheduler {
       } else if (edge.kind == Kind::operand && graph.nodes[edge.to].is_product()) {
         states_[edge.from].overwrites_operand = true;
       }
+      if (edge.kind != Kind::accumulator) continue;
+      for (const Edge& other : graph.edges)
+        if (other.kind == Kind::operand && other.from == edge.from && other.distance == edge.distance)
+          states_[other.to].reads_accumulator = true;
     }
   }
 
@@ -48,6 +52,8 @@ class ListScheduler {
     double height = -1;
     /// Its result goes where a product reads the last iteration's, so that must have ended.
     bool overwrites_operand = false;
+    /// It reads what a product adds to, which would need a copy if that product started first.
+    bool reads_accumulator = false;
   };
 
   /// The longest way from a node to the end of the iteration.
@@ -65,6 +71,7 @@ class ListScheduler {
     std::optional<int> product, other;
     for (int node = 0; node < std::ssize(states_); ++node) {
       if (states_[node].missing != 0) continue;
+      if (states_[node].reads_accumulator) return node;
       if (graph_.nodes[node].is_product()) {
         if (!product || height_of(node) > height_of(*product)) product = node;
       } else if (!other && !(is_running && states_[node].overwrites_operand)) {

@@ -1,7 +1,10 @@
 #include "compiler/schedule/ping_pong.h"
 
+#include "compiler/analysis/liveness.h"
 #include "compiler/analysis/uses.h"
 #include "compiler/passes/passes.h"
+#include "compiler/schedule/producer.h"
+#include "compiler/targets/budget.h"
 
 namespace kiln::ir {
 
@@ -46,6 +49,17 @@ std::optional<PingPong> PingPong::find(LaunchOp launch, Block::iterator start, A
   if (!obstacle) return PingPong(loop, std::move(slice));
   explain(loop, "consumers do not take turns: " + *obstacle);
   return std::nullopt;
+}
+
+// Two warpgroups have nearly all the registers that one would. More must hold all their tiles, and
+// have none to spare for the operands of other products than warpgroups'.
+bool PingPong::has_registers(LaunchOp launch, bool all_tma) {
+  const int warps = static_cast<int>(launch.getWarps());
+  const auto by_warpgroups = [&](MmaOp op) { return suits_warpgroups(op, warps); };
+  if (warps > 4 && !llvm::all_of(collect<MmaOp>(launch), by_warpgroups)) return false;
+  const int64_t needed = warps == 4 ? accumulator_size(launch) : most_live_words(launch) / 32 / warps;
+  return warps * copies <= most_consumer_warps &&
+         needed + scalar_registers <= share_registers(target_of(launch), warps * copies, needed, all_tma).consumer;
 }
 
 void PingPong::split_iterations(RoleOp consumer, Slice::Visitor skip) {

@@ -16,6 +16,9 @@ class PingPong {
   static std::optional<PingPong> find(LaunchOp launch, Block::iterator start, ArrayRef<Feed> feeds,
                                       Slice slice);
 
+  /// Whether two consumers could each hold their tiles.
+  static bool has_registers(LaunchOp launch, bool all_tma);
+
   /// Gives each iteration to one copy. The other only finds the values that the iteration hands on,
   /// and calls `skip` as `Slice::repeat` calls `visit`.
   void split_iterations(RoleOp consumer, Slice::Visitor skip);

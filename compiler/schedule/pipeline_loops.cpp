@@ -12,7 +12,6 @@
 //
 // Where there can be no producer, the loop fetches ahead for itself; see prefetch_loops.cpp.
 
-#include "compiler/analysis/liveness.h"
 #include "compiler/analysis/uses.h"
 #include "compiler/passes/passes.h"
 #include "compiler/schedule/overlap_launches.h"
@@ -51,7 +50,12 @@ class Pipeliner {
     for (const Ring& ring : rings_)
       (ring.is_innermost ? per_stage : once) += ring.feeds.front().bytes();
     const StageRoom room(launch_, per_stage, once);
-    if (ping_pong_ && (room.stages(most_stages, copies()) < 3 || !has_registers_for_two())) {
+    if (schedule_.occupancy > 1 && room.stages(most_stages) < std::max(2, schedule_.deepest_lag() + 1)) {
+      explain(launch_, "blocks do not share an SM: there is no room for a second");
+      launch_.setOccupancy(schedule_.occupancy = 0);
+      return choose_stages();
+    }
+    if (ping_pong_ && (room.stages(most_stages, copies()) < 3 || !PingPong::has_registers(launch_, all_tma_))) {
       explain(launch_, "consumers do not take turns: there is no room for a second");
       ping_pong_.reset();
     }
@@ -115,25 +119,6 @@ class Pipeliner {
     return !ring.is_innermost && ring.feeds.front().loop();
   }
 
-  /// The registers that each thread needs for the largest accumulator.
-  int64_t accumulator_size() {
-    int64_t most = 0;
-    for (MmaOp op : collect<MmaOp>(launch_)) most = std::max(most, words_in(op));
-    return most / (int64_t{32} * launch_.getWarps());
-  }
-
-  /// Two warpgroups have nearly all the registers that one would. More must hold all their tiles,
-  /// and have none to spare for the operands of other products than warpgroups'.
-  bool has_registers_for_two() {
-    const int warps = static_cast<int>(launch_.getWarps());
-    const auto by_warpgroups = [&](MmaOp op) { return suits_warpgroups(op, warps); };
-    if (warps > 4 && !llvm::all_of(collect<MmaOp>(launch_), by_warpgroups)) return false;
-    const int64_t needed = warps == 4 ? accumulator_size() : most_live_words(launch_) / 32 / warps;
-    return warps * copies() <= most_consumer_warps &&
-           needed + scalar_registers <=
-               share_registers(target_of(launch_), warps * copies(), needed, all_tma_).consumer;
-  }
-
   static RoleOp new_role(IrBuilder& at, StringRef name, int first_warp, int warps, int copies,
                          int registers) {
     auto role = at.emit<RoleOp>(name, first_warp, warps, copies, registers);
@@ -144,7 +129,7 @@ class Pipeliner {
   std::pair<RoleOp, RoleOp> make_roles() {
     const int warps = static_cast<int>(launch_.getWarps()) * copies();
     // Overlapped products hold more than one result.
-    const int64_t held = accumulator_size() * (schedule_.overlap && warps <= 8 ? 4 : 1);
+    const int64_t held = accumulator_size(launch_) * (schedule_.overlap && warps <= 8 ? 4 : 1);
     const RoleRegisters budget = share_registers(target_of(launch_), warps, held, all_tma_,
                                                  static_cast<int>(launch_.getOccupancy()));
     const int helpers = all_tma_ && budget.producer == 0 ? 1 : 4;
@@ -187,11 +172,12 @@ class Pipeliner {
   std::vector<Ring> rings_;
 };
 
-/// Carries out the fields that change the launch itself, and clears them.
+/// Carries out the fields that change the launch itself. Those that must not happen twice it clears.
 SharedLoads apply_to_launch(LaunchOp launch) {
   if (!launch->hasAttr(schedule_attribute)) return {};
   Schedule schedule = Schedule::of(launch);
   if (schedule.stages > 0) launch.setStages(std::exchange(schedule.stages, 0));
+  if (schedule.occupancy > 0) launch.setOccupancy(schedule.occupancy);
   const bool persistent = std::exchange(schedule.persistent, 0), pairs = std::exchange(schedule.pairs, 0);
   launch->setAttr(schedule_attribute, schedule.to_attribute(launch.getContext()));
   launch->removeAttr(runners_up_attribute);

@@ -5,6 +5,12 @@
 
 namespace kiln::ir {
 
+int64_t accumulator_size(LaunchOp launch) {
+  int64_t most = 0;
+  for (MmaOp op : collect<MmaOp>(launch)) most = std::max(most, words_in(op));
+  return most / (int64_t{32} * launch.getWarps());
+}
+
 Block::iterator start_of_consumer(LaunchOp launch) {
   return llvm::find_if(*launch.getBody(), [](Operation& op) {
     return !isa<PtxOp, GridControlOp>(op) || op.getNumOperands() + op.getNumResults() > 0;

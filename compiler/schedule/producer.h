@@ -8,6 +8,8 @@ namespace kiln::ir {
 /// A block has 32, and a producer needs up to four.
 inline constexpr int most_consumer_warps = 28;
 
+/// The registers that each thread needs for the largest accumulator.
+int64_t accumulator_size(LaunchOp launch);
 /// Instructions at the very start, such as a wait for the previous launch, are for both roles.
 Block::iterator start_of_consumer(LaunchOp launch);
 bool involves_whole_block(Operation* op);

@@ -14,7 +14,7 @@ struct FieldOfSchedule {
 
 constexpr FieldOfSchedule fields[] = {
     {"persistent", &Schedule::persistent}, {"pairs", &Schedule::pairs},
-    {"alternate", &Schedule::alternate},   {"split", &Schedule::split},
+    {"alternate", &Schedule::alternate},   {"occupancy", &Schedule::occupancy, 2}, {"split", &Schedule::split},
     {"hold", &Schedule::hold},             {"overlap", &Schedule::overlap},
     {"turns", &Schedule::turns},           {"stages", &Schedule::stages, 32}};
 

@@ -30,6 +30,7 @@ struct Schedule {
   int persistent = 0;  ///< Resident blocks loop over the grid.
   int pairs = 0;       ///< They form clusters of two, which share operands by multicast.
   int alternate = 0;   ///< Two consumers take the tiles in turn, if there is room for both.
+  int occupancy = 0;   ///< With 2, two blocks share an SM, if there is room for both.
   int split = 0;       ///< Each warpgroup is a consumer of its own, with a share of the rows.
   int hold = 0;        ///< Left operands that the loop does not change stay in registers.
   int overlap = 0;     ///< Products run beside the work that does not need them.

@@ -12,7 +12,7 @@ struct Rates {
   double special_cycles = 8;     ///< For a warp's exponential or other special function.
   double product_latency = 120;  ///< From a product's last step to the end of the wait for it.
   double shuffle_latency = 30;
-  double global_latency = 500;
+  double load_latency = 60;  ///< The part that a warp cannot fill with its other work.
   double turn_latency = 60;  ///< From passing a turn to the next warpgroup's start.
 };
 

@@ -15,8 +15,9 @@ Value TileQueue::grid() const { return minimum(resident_blocks(), rows_ * column
 void TileQueue::for_each(const std::function<void(const TileIndex&, const Value&)>& body,
                          Location where) const {
   const Value count = rows_ * columns_;
-  // Rows go in bands that fill the device twice: few enough for L2, and enough to even out.
-  const Value band = drawn_ ? maximum(2 * block_count() / columns_, 1) : 1;
+  // Rows go in bands, so that L2 holds what a row's tiles share and what a column's do. Bands of
+  // uneven tiles fill the device twice, which is enough to even out.
+  const Value band = drawn_ ? maximum(2 * block_count() / columns_, 1) : 8;
   Var ticket = block(0, where);
   for (auto _ : loop(where)) {
     const Value left = maximum(count - 1 - ticket, 0), done = ticket >= count;

@@ -161,6 +161,7 @@ TEST_CASE("random schedules of random loops give the host's results") {
       choices.clear();
       for (const std::string field : {"persistent", "pairs", "alternate", "split", "hold", "overlap", "turns"})
         if (engine() % 3 > 0) choices.push_back({"schedule_" + field, engine() % 3 > 0});
+      if (flip()) choices.push_back({"schedule_occupancy", flip() ? 2 : 0});
       for (const std::string field : {"lag1", "lag2", "lag3"})
         if (flip()) choices.push_back({"schedule_" + field, static_cast<int64_t>(engine() % 4 % 3)});
       try {

@@ -141,7 +141,7 @@ TEST_CASE("consumers take turns wherever the registers of two hold their tiles")
   CHECK_THAT(joined(product.check({.warps = 12, .m = 192, .n = 32})),
              ContainsSubstring("two consumers of 12 warps"));
   CHECK_THAT(joined(product.check({.warps = 8, .m = 128, .n = 256})),
-             ContainsSubstring("no room for a second"));
+             ContainsSubstring("schedule: split=1"));
 }
 
 TEST_CASE(
