@@ -69,7 +69,8 @@ void lower_mostly_one(Lowering& at, arith::MulFOp op) {
   Value all_one;
   for (const Value factor : llvm::SetVector<Value>(factors.begin(), factors.end()))
     all_one = at.both(all_one, at.make<arith::CmpFOp>(arith::CmpFPredicate::OEQ, factor, one));
-  const Value differs = at.ptx("vote.sync.any.pred $0, $1, -1;", at.getI1Type(), at.negate(all_one))[0];
+  const Value differs =
+      at.ptx("vote.sync.any.pred $0, $1, -1;", at.getI1Type(), at.negate(all_one))[0];
   at.set(op, at.when(differs, values, [&] {
     Registers scaled;
     for (auto [value, factor] : llvm::zip_equal(values, factors))

@@ -132,7 +132,8 @@ bool may_stay_the_same(Value value, LoopLikeOpInterface loop, DenseMap<Value, bo
                return use->getOwner() != loop && stays(use->get());
              });
   else if (!isa<MmaOp>(op))
-    result = isa<ConcatOp>(op) ? llvm::any_of(op->getOperands(), stays) : llvm::all_of(op->getOperands(), stays);
+    result = isa<ConcatOp>(op) ? llvm::any_of(op->getOperands(), stays)
+                               : llvm::all_of(op->getOperands(), stays);
   return known[value] = result;
 }
 

@@ -36,9 +36,12 @@ int enough_warps(LaunchOp launch) {
   const SmallVector<MmaOp> products = collect<MmaOp>(launch);
   if (products.size() < 2) return warps;
   const int64_t rows = shape_of(MmaOp(products.front()))[0];
-  const bool is_chain = llvm::all_of(products, [&](MmaOp op) { return shape_of(op)[0] == rows; }) &&
-                        llvm::any_of(products, [](MmaOp op) { return !comes_from_memory(op.getA()); });
-  return is_chain && target_of(launch).wgmma && rows % 64 == 0 && rows > 64 && rows <= 256 ? static_cast<int>(rows / 16) : warps;
+  const bool is_chain =
+      llvm::all_of(products, [&](MmaOp op) { return shape_of(op)[0] == rows; }) &&
+      llvm::any_of(products, [](MmaOp op) { return !comes_from_memory(op.getA()); });
+  return is_chain && target_of(launch).wgmma && rows % 64 == 0 && rows > 64 && rows <= 256
+             ? static_cast<int>(rows / 16)
+             : warps;
 }
 
 bool depends_on_thread_count(Operation* op) {

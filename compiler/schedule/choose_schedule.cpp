@@ -50,9 +50,10 @@ void check_marks(LaunchOp launch) {
     for (MmaOp other : body.products)
       if (const std::optional<int> lag = mark_on(other)) lags.push_back(*lag);
     if (!modulo::stages_for(body.graph, lags))
-      fail(product, "lag: this product would run before a result that it needs\n"
-                    "  it cannot lag less than a product that it depends on, nor so much more "
-                    "that the next iteration's lacks its result");
+      fail(product,
+           "lag: this product would run before a result that it needs\n"
+           "  it cannot lag less than a product that it depends on, nor so much more "
+           "that the next iteration's lacks its result");
   }
 }
 
@@ -78,7 +79,8 @@ class Search {
     if (no_persisting_.empty()) no_persisting_ = blocks.obstacle_to_persisting();
     can_pair_ = no_persisting_.empty() && blocks.can_pair();
     has_budgets_ = scope == launch;
-    may_alternate_ = llvm::all_of(loops_[0], is_light) && PingPong::has_registers(launch, are_all_tma(feeds));
+    is_light_ = llvm::all_of(loops_[0], is_light);
+    may_alternate_ = is_light_ && PingPong::has_registers(launch, are_all_tma(feeds));
   }
 
   /// The best first.
@@ -92,13 +94,15 @@ class Search {
       unsigned bit = 0;
       for (int* flag : {&schedule.split, &schedule.hold, &schedule.overlap, &schedule.turns})
         *flag = static_cast<int>(bits >> bit++ & 1);
-      for (const int occupancy : std::set{given_.occupancy, is_settled("occupancy") ? given_.occupancy : 2}) {
+      for (const int occupancy :
+           std::set{given_.occupancy, is_settled("occupancy") ? given_.occupancy : 2}) {
         schedule.occupancy = occupancy;
         try_lags(schedule, 0);
       }
     }
     if (ranked_.empty()) refuse();
-    llvm::stable_sort(ranked_, [](const Ranked& a, const Ranked& b) { return a.period < b.period; });
+    llvm::stable_sort(ranked_,
+                      [](const Ranked& a, const Ranked& b) { return a.period < b.period; });
     ranked_.resize(std::min(ranked_.size(), 1 + runners_up));
     // The model says little about the grid, so the tuner gets its other forms too.
     for (auto [persistent, pairs] : {std::pair(1, 1), {1, 0}, {0, 0}}) {
@@ -113,8 +117,7 @@ class Search {
 
   void explain_choice(const Ranked& best) const {
     const Dependences& first = loops_[best.schedule.hold].front();
-    const bool is_mixed = llvm::any_of(loops_[0], [&](auto& loop) { return !is_light(loop); });
-    if (is_mixed && !no_overlap_.empty() && target_of(launch_).wgmma)
+    if (!is_light_ && !no_overlap_.empty() && target_of(launch_).wgmma)
       explain(launch_, "products do not overlap other work: " + no_overlap_);
     if (no_overlap_.empty() && !no_split_.empty() && warps_ > 4)
       explain(launch_, "warpgroups do not split the rows: " + no_split_);
@@ -147,7 +150,9 @@ class Search {
     const int occupancy = std::max<int>(s.occupancy, launch.getOccupancy());
     const int start = registers_at_start(static_cast<int>(launch.getWarps()) + 4, occupancy);
     if (!has_budgets_) return start;
-    return std::max(start, share_registers(target_of(launch), warps_, INT32_MAX, are_all_tma(feeds_), occupancy).consumer);
+    return std::max(
+        start, share_registers(target_of(launch), warps_, INT32_MAX, are_all_tma(feeds_), occupancy)
+                   .consumer);
   }
 
   std::optional<int> fixed_lag(size_t index) const {
@@ -164,7 +169,8 @@ class Search {
     const std::optional<int> fixed = fixed_lag(index);
     int most = index > 0 && index < most_searched ? 1 : 0;
     for (size_t i = 0; i < index; ++i) most = std::max(most, schedule.lags[i]);
-    for (const int lag : std::set{fixed.value_or(index < most_searched ? 0 : most), fixed.value_or(most)}) {
+    for (const int lag :
+         std::set{fixed.value_or(index < most_searched ? 0 : most), fixed.value_or(most)}) {
       schedule.lags[index] = lag;
       try_lags(schedule, index + 1);
     }
@@ -172,12 +178,15 @@ class Search {
 
   std::string obstacle_to(const Schedule& s) const {
     if (s.persistent && !no_persisting_.empty()) return no_persisting_;
-    if (s.pairs && !(s.persistent && can_pair_)) return "pairs need persistent blocks that share an operand";
+    if (s.pairs && !(s.persistent && can_pair_))
+      return "pairs need persistent blocks that share an operand";
     if (s.split && !no_split_.empty()) return no_split_;
     if ((s.overlap || s.hold || s.deepest_lag() > 0) && !no_overlap_.empty()) return no_overlap_;
-    if (s.hold && llvm::none_of(feeds_, [](const Feed& feed) { return llvm::any_of(feed.loads, can_hold); }))
+    if (s.hold &&
+        llvm::none_of(feeds_, [](const Feed& feed) { return llvm::any_of(feed.loads, can_hold); }))
       return "no left operand stays the same in the loop";
-    if (s.occupancy > 1 && (warps_ != 4 || !no_persisting_.empty() || !no_overlap_.empty() || LaunchOp(launch_).getOccupancy() > 0 || s.alternate))
+    if (s.occupancy > 1 && (warps_ != 4 || !no_persisting_.empty() || !no_overlap_.empty() ||
+                            LaunchOp(launch_).getOccupancy() > 0 || s.alternate))
       return "only a lone warpgroup whose blocks the compiler places can share an SM";
     if (s.turns && !(s.split && s.overlap)) return "turns need split and overlap";
     if (s.alternate && (s.split || s.overlap || s.deepest_lag() > 0))
@@ -191,7 +200,8 @@ class Search {
   static std::optional<modulo::Graph> retimed(const Dependences& loop, const Schedule& schedule) {
     if (schedule.deepest_lag() == 0) return loop.graph;
     const auto stages = modulo::stages_for(loop.graph, schedule.lags);
-    return stages && loop.loop() ? std::optional(modulo::retimed(loop.graph, *stages)) : std::nullopt;
+    return stages && loop.loop() ? std::optional(modulo::retimed(loop.graph, *stages))
+                                 : std::nullopt;
   }
 
   Ranked estimate(const Schedule& s) const {
@@ -199,12 +209,18 @@ class Search {
     for (const Dependences& loop : loops_[s.hold]) {
       const modulo::Graph graph = retimed(loop, s).value_or(loop.graph);
       const auto steps = s.overlap ? modulo::overlapped(graph) : modulo::in_program_order(graph);
-      ranked.registers = std::max(ranked.registers, modulo::registers_for(graph, steps) + loop.outside_registers);
+      ranked.registers =
+          std::max(ranked.registers, modulo::registers_for(graph, steps) + loop.outside_registers);
       // Of schedules that the model cannot tell apart, the simplest wins. Split consumers gain
-      // outside the loop, where one can store while another multiplies, but alternate ones gain more.
-      const double bias = 1 + (s.overlap + s.turns + s.occupancy + s.deepest_lag()) / 100. + s.split * (may_alternate_ ? 0.01 : -0.02);
+      // outside the loop, where one can store while another multiplies, but alternate ones gain
+      // more.
+      const double bias = 1 + (s.overlap + s.turns + s.occupancy + s.deepest_lag()) / 100. +
+                          s.split * (may_alternate_ ? 0.01 : -0.02);
       const int blocks = std::max(1, s.occupancy);
-      ranked.period += bias * modulo::period_of(graph, steps, std::max(1, warps_ / 4) * blocks, s.turns != 0, rates_) / blocks;
+      ranked.period +=
+          bias *
+          modulo::period_of(graph, steps, std::max(1, warps_ / 4) * blocks, s.turns != 0, rates_) /
+          blocks;
     }
     return ranked;
   }
@@ -219,9 +235,14 @@ class Search {
       s.*field = is_settled(name) ? given_.*field : static_cast<int>(wanted);
     };
     set(&Schedule::persistent, "persistent", no_persisting_.empty());
-    set(&Schedule::pairs, "pairs", s.persistent && can_pair_ && static_cast<double>(bytes) > rates_.l2_bytes * as_written_.period);
+    // Pairs must keep in step, which costs a loop with other work more than it saves.
+    set(&Schedule::pairs, "pairs",
+        s.persistent && can_pair_ && is_light_ &&
+            static_cast<double>(bytes) > rates_.l2_bytes * as_written_.period);
     // Only one of two such consumers multiplies at a time, so other work would find no cover.
-    set(&Schedule::alternate, "alternate", !reorders && (!s.persistent || (may_alternate_ && as_written_.registers <= accumulator_registers * 3 / 2)));
+    set(&Schedule::alternate, "alternate",
+        !reorders && (!s.persistent ||
+                      (may_alternate_ && as_written_.registers <= accumulator_registers * 3 / 2)));
     if (!s.agrees_with(settled_) || !obstacle_to(s).empty()) return;
     Ranked ranked = estimate(s);
     fewest_registers_ = std::min(fewest_registers_, ranked.registers);
@@ -251,7 +272,7 @@ class Search {
   int warps_, fewest_registers_ = INT32_MAX;
   std::array<std::vector<Dependences>, 2> loops_;  // Without and with `hold`.
   std::string no_overlap_, no_split_, no_persisting_;
-  bool can_pair_ = false, has_budgets_ = false, may_alternate_ = false;
+  bool can_pair_ = false, has_budgets_ = false, is_light_ = false, may_alternate_ = false;
   Ranked as_written_;
   std::vector<Ranked> ranked_;
 };
@@ -282,7 +303,8 @@ void choose_schedule(LaunchOp launch) {
     return r.schedule.to_attribute(launch.getContext());
   });
   launch->setAttr(schedule_attribute, attributes.front());
-  launch->setAttr(runners_up_attribute, ArrayAttr::get(launch.getContext(), ArrayRef(attributes).drop_front()));
+  launch->setAttr(runners_up_attribute,
+                  ArrayAttr::get(launch.getContext(), ArrayRef(attributes).drop_front()));
 }
 
 }  // namespace kiln::ir

@@ -20,15 +20,18 @@ void settle_schedules(ModuleOp module) {
   for (LaunchOp launch : program.getOps<LaunchOp>()) {
     NamedAttrList fields;
     for (const Choice& choice : kiln::detail::Knobs::take_all(prefix_for(index++)))
-      if (!choice.name.empty()) fields.set(choice.name, Builder(module).getI64IntegerAttr(choice.value));
-    if (!fields.empty()) launch->setAttr(schedule_attribute, fields.getDictionary(module.getContext()));
+      if (!choice.name.empty())
+        fields.set(choice.name, Builder(module).getI64IntegerAttr(choice.value));
+    if (!fields.empty())
+      launch->setAttr(schedule_attribute, fields.getDictionary(module.getContext()));
   }
 }
 
 std::vector<Configuration> runners_up_of(ModuleOp module) {
   const SmallVector<LaunchOp> launches = collect<LaunchOp>(module);
   std::vector<Configuration> all;
-  if (llvm::any_of(launches, [](LaunchOp op) { return op->hasAttr(schedule_attribute); })) return all;
+  if (llvm::any_of(launches, [](LaunchOp op) { return op->hasAttr(schedule_attribute); }))
+    return all;
   for (auto [index, launch] : llvm::enumerate(launches)) {
     for (const NamedPass* pass = all_passes().begin(); pass->run != pipeline_loops; ++pass)
       pass->run(launch);
@@ -36,7 +39,8 @@ std::vector<Configuration> runners_up_of(ModuleOp module) {
     for (const Attribute schedule : list ? list.getValue() : ArrayRef<Attribute>()) {
       Configuration& choices = all.emplace_back();
       for (const NamedAttribute field : cast<DictionaryAttr>(schedule))
-        choices.push_back({prefix_for(index) + field.getName().str(), cast<IntegerAttr>(field.getValue()).getInt()});
+        choices.push_back({prefix_for(index) + field.getName().str(),
+                           cast<IntegerAttr>(field.getValue()).getInt()});
     }
   }
   return all;

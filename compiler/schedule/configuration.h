@@ -4,7 +4,8 @@
 #include "runtime/kernel.h"
 
 // A schedule as part of a configuration, which users write and the tuner stores. A field's name
-// there begins with "schedule_" for a kernel's first launch, "schedule2_" for its second, and so on.
+// there begins with "schedule_" for a kernel's first launch, "schedule2_" for its second, and so
+// on.
 namespace kiln::ir {
 
 /// Writes on each launch the fields that the current configuration has for it.

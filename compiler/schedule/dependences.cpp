@@ -31,7 +31,8 @@ double tensor_cycles(MmaOp op, bool hold, const Rates& rates) {
   const double rows = static_cast<double>(shape_of(op)[0]) / std::max(1, Team(op).warps / 4);
   const auto depth = static_cast<double>(shape_of(op.getB())[0]);
   const auto columns = static_cast<double>(shape_of(op)[1]);
-  const double left = stays_in_memory(op.getA(), hold) ? rows * depth * bytes / rates.shared_bytes : 0;
+  const double left =
+      stays_in_memory(op.getA(), hold) ? rows * depth * bytes / rates.shared_bytes : 0;
   const double right = rows / 64 * depth * columns * bytes / rates.shared_bytes;
   // Even where there is time to read the left operand, that takes a little from other accesses.
   return std::max(rows * depth * columns * bytes / rates.tensor_flops, left + right) + left / 8;
@@ -78,6 +79,24 @@ bool keeps_order(Operation* op) {
   });
 }
 
+/// The values from before a loop that are used in it or after it.
+llvm::SetVector<Value> live_throughout(scf::ForOp loop) {
+  llvm::SetVector<Value> live;
+  getUsedValuesDefinedAbove(loop.getRegion(), live);
+  for (Operation* at = loop; !isa<LaunchOp>(at); at = at->getParentOp()) {
+    Block* block = at->getBlock();
+    SmallVector<Value> earlier(block->getArguments());
+    for (Operation* op = at->getPrevNode(); op; op = op->getPrevNode())
+      llvm::append_range(earlier, op->getResults());
+    for (const Value value : earlier)
+      if (llvm::any_of(value.getUsers(), [&](Operation* user) {
+            return at->isBeforeInBlock(block->findAncestorOpInBlock(*user));
+          }))
+        live.insert(value);
+  }
+  return live;
+}
+
 bool can_move(Operation* op, Block* block) {
   if (auto product = dyn_cast<MmaOp>(op))
     return op->getBlock() == block && !product.getAsync() && !product.getAtom();
@@ -93,8 +112,10 @@ bool is_free_tile(Value tile, DenseMap<Value, bool>& known) {
   if (const auto found = known.find(tile); found != known.end()) return found->second;
   Operation* op = tile.getDefiningOp();
   const bool is_free =
-      op && (op->hasTrait<OpTrait::Elementwise>() || only_rearranges(op) || isa<SplatOp, IotaOp>(op)) &&
-      llvm::all_of(op->getOperands(), [&](Value x) { return !is_tile(x) || is_free_tile(x, known); });
+      op &&
+      (op->hasTrait<OpTrait::Elementwise>() || only_rearranges(op) || isa<SplatOp, IotaOp>(op)) &&
+      llvm::all_of(op->getOperands(),
+                   [&](Value x) { return !is_tile(x) || is_free_tile(x, known); });
   return known[tile] = is_free;
 }
 
@@ -113,8 +134,11 @@ Dependences::Dependences(Block& block, ArrayRef<Feed> feeds, bool hold) : block_
   // What only finds the operands of stages is the producer's work.
   DenseSet<Operation*> needed{block.getTerminator()};
   for (Operation& op : llvm::reverse(block))
-    if (!stages_.contains(&op) && (needed.contains(&op) || isa<MmaOp>(op) || !wouldOpBeTriviallyDead(&op)))
-      { needed.insert(&op); for (const Value input : inputs_of(&op)) needed.insert(input.getDefiningOp()); }
+    if (!stages_.contains(&op) &&
+        (needed.contains(&op) || isa<MmaOp>(op) || !wouldOpBeTriviallyDead(&op))) {
+      needed.insert(&op);
+      for (const Value input : inputs_of(&op)) needed.insert(input.getDefiningOp());
+    }
   for (Operation& op : block.without_terminator()) {
     const bool is_yielded = llvm::is_contained(op.getUsers(), block.getTerminator());
     if (!is_yielded && (stages_.contains(&op) || is_cheap(&op) || !needed.contains(&op))) continue;
@@ -127,7 +151,8 @@ Dependences::Dependences(Block& block, ArrayRef<Feed> feeds, bool hold) : block_
     if (auto product = dyn_cast<MmaOp>(op)) {
       products.push_back(product);
       node.runs_on = is_yielded && op.hasOneUse() && comes_from_memory(product.getA()) &&
-                     product.getAccumulator().hasOneUse() && !product.getAccumulator().getDefiningOp();
+                     product.getAccumulator().hasOneUse() &&
+                     !product.getAccumulator().getDefiningOp();
     }
   }
   int last_ordered = -1;
@@ -135,8 +160,8 @@ Dependences::Dependences(Block& block, ArrayRef<Feed> feeds, bool hold) : block_
     auto product = dyn_cast<MmaOp>(ops[node]);
     DenseSet<Value> seen;
     for (const Value input : inputs_of(ops[node])) {
-      const bool accumulates =
-          product && input == product.getAccumulator() && llvm::count(product->getOperands(), input) == 1;
+      const bool accumulates = product && input == product.getAccumulator() &&
+                               llvm::count(product->getOperands(), input) == 1;
       connect(input, {.to = node, .kind = accumulates ? Kind::accumulator : Kind::operand}, seen);
     }
     if (!keeps_order(ops[node])) continue;
@@ -144,11 +169,11 @@ Dependences::Dependences(Block& block, ArrayRef<Feed> feeds, bool hold) : block_
     if (last_ordered >= 0) graph.edges.push_back({last_ordered, node, 0, Kind::order});
     last_ordered = node;
   }
-  llvm::SetVector<Value> outside;
-  if (loop()) getUsedValuesDefinedAbove(*block.getParent(), outside);
-  for (const Value tile : llvm::make_filter_range(outside, is_tile))
-    if (!is_free_tile(tile, free_tiles) &&
-        !(stays_in_memory(tile, hold) && llvm::all_of(tile.getUsers(), llvm::IsaPred<MmaOp, PermuteOp>)))
+  if (!loop()) return;
+  for (const Value tile : live_throughout(loop()))
+    if (is_tile(tile) && !is_free_tile(tile, free_tiles) &&
+        !(stays_in_memory(tile, hold) &&
+          llvm::all_of(tile.getUsers(), llvm::IsaPred<MmaOp, PermuteOp>)))
       outside_registers += static_cast<int>(share_of(words_in(tile), &block.front()));
 }
 
@@ -175,7 +200,8 @@ void Dependences::connect(Value value, modulo::Edge edge, DenseSet<Value>& seen)
   if (!op) {
     ++edge.distance;
     DenseSet<Value> earlier;
-    OpOperand* yielded = loop() ? loop().getTiedLoopYieldedValue(cast<BlockArgument>(value)) : nullptr;
+    OpOperand* yielded =
+        loop() ? loop().getTiedLoopYieldedValue(cast<BlockArgument>(value)) : nullptr;
     // Arguments that only pass values round among themselves come from no node.
     if (yielded && std::cmp_less_equal(edge.distance, block_->getNumArguments()))
       connect(yielded->get(), edge, earlier);

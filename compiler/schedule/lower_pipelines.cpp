@@ -19,14 +19,17 @@ namespace {
 
 using Position = SmallVector<Value>;  // A slot, and the parity of how often the ring went round.
 
-/// A copy may be multicast only if a condition of the host's holds. Then it is one side of a branch,
-/// and the other side has a plain twin. This gives the condition for that twin, and else null.
+/// A copy may be multicast only if a condition of the host's holds. Then it is one side of a
+/// branch, and the other side has a plain twin. This gives the condition for that twin, and else
+/// null.
 Value multicast_condition(Operation* copy) {
   auto branch = dyn_cast<scf::IfOp>(copy->getParentOp());
   auto twin = branch ? dyn_cast<CopyOp>(branch.thenBlock()->front()) : nullptr;
   return twin && twin != copy && twin.getMulticast() && is_host_value(branch.getCondition()) &&
-                 llvm::equal(twin->getOperands(), copy->getOperands()) && copy->getBlock() == branch.elseBlock()
-             ? branch.getCondition() : Value();
+                 llvm::equal(twin->getOperands(), copy->getOperands()) &&
+                 copy->getBlock() == branch.elseBlock()
+             ? branch.getCondition()
+             : Value();
 }
 
 /// How many arrivals a stage gets from the code that has acquired it.
@@ -251,7 +254,8 @@ class Ring {
       auto branch = at_.emit<scf::IfOp>(shares_, true);
       at_.setInsertionPoint(branch.elseYield());
       // A block that works alone makes its peers' arrivals too.
-      for (int i = 0; i < blocks_; ++i) at_.emit<ArriveOp>(barriers, index, Value(), false, false, false);
+      for (int i = 0; i < blocks_; ++i)
+        at_.emit<ArriveOp>(barriers, index, Value(), false, false, false);
       at_.setInsertionPoint(branch.thenYield());
     }
     if (op.getSignal() != Signal::mma) {
@@ -278,7 +282,7 @@ class Ring {
   SmallVector<Operation*> users_;  // In program order.
   bool multicast_ = false, waits_ahead_ = false;
   bool paired_ = false;  // Products that block 0 starts fill the stages of both blocks.
-  Value shares_;  // Whether copies are multicast, if the host decides that.
+  Value shares_;         // Whether copies are multicast, if the host decides that.
   Value full_, empty_;
   Carried filling_, reading_;
   Carried is_due_;  // Whether the consumer has yet to wait for its next stage.

@@ -27,7 +27,8 @@ class ListScheduler {
       }
       if (edge.kind != Kind::accumulator) continue;
       for (const Edge& other : graph.edges)
-        if (other.kind == Kind::operand && other.from == edge.from && other.distance == edge.distance)
+        if (other.kind == Kind::operand && other.from == edge.from &&
+            other.distance == edge.distance)
           states_[other.to].reads_accumulator = true;
     }
   }
@@ -213,8 +214,8 @@ std::vector<std::string> draw(const Graph& graph, std::span<const Step> steps, d
   const double scale = width / std::max(period, timeline.length);
   std::vector<std::string> lines(unit_count, std::string(width, '.'));
   for (const Busy& busy : timeline.busy) {
-    const auto earlier = std::ranges::count_if(std::span(graph.nodes).first(busy.node),
-                                               &Node::is_product);
+    const auto earlier =
+        std::ranges::count_if(std::span(graph.nodes).first(busy.node), &Node::is_product);
     const char mark = busy.unit == tensor ? static_cast<char>('0' + (earlier + 1) % 10) : '#';
     for (auto at = std::lround(busy.from * scale); at < std::lround(busy.to * scale); ++at)
       lines[busy.unit][at] = mark;

@@ -47,7 +47,8 @@ bool knows_its_block(Operation* op) {
   if (auto ptx = dyn_cast<PtxOp>(op)) return ptx.getEffect() != PtxEffect::thread;
   if (auto atomic = dyn_cast<AtomicOp>(op))
     return !op->use_empty() || atomic.getOrdering() != Ordering::relaxed;
-  return isa<AllocOp, PrintOp, GridControlOp, TryCancelOp>(op) || op->hasAttr(reads_place_attribute);
+  return isa<AllocOp, PrintOp, GridControlOp, TryCancelOp>(op) ||
+         op->hasAttr(reads_place_attribute);
 }
 
 Value quotient(IrBuilder& at, Value a, Value b) { return at.make<arith::DivSIOp>(a, b); }
@@ -72,7 +73,8 @@ Blocks::Blocks(LaunchOp launch, ArrayRef<Feed> feeds) : launch_(launch) {
       Slice operands(launch);
       operands.add(load);
       for (const int axis : {0, 1}) {
-        if (constant_of(launch.getGrid()[axis]) == 1 || depends_on(operands, launch, axis)) continue;
+        if (constant_of(launch.getGrid()[axis]) == 1 || depends_on(operands, launch, axis))
+          continue;
         alike_[axis].push_back(load);
         bytes[axis] += words_in(load);
       }
@@ -83,12 +85,12 @@ Blocks::Blocks(LaunchOp launch, ArrayRef<Feed> feeds) : launch_(launch) {
 
 std::string Blocks::obstacle_to_persisting() const {
   if (launch_.getCluster() > 1 || launch_.getOccupancy() > 1 || launch_.getCooperative() ||
-      launch_.getDependent() || launch_.getBesidePrevious() ||
-      asks_about_device(launch_.getGrid()))
+      launch_.getDependent() || launch_.getBesidePrevious() || asks_about_device(launch_.getGrid()))
     return "the author has placed the blocks";
   if (llvm::all_of(launch_.getGrid(), [](Value extent) { return constant_of(extent) == 1; }))
     return "there is only one block";
-  if (uneven_ && std::ssize(collect<WorkspaceOp>(launch_->getParentOp())) >= kiln::detail::max_workspaces)
+  if (uneven_ &&
+      std::ssize(collect<WorkspaceOp>(launch_->getParentOp())) >= kiln::detail::max_workspaces)
     return "there is no workspace left for a counter";
   for (Operation* op : collect<Operation*>(launch_))
     if (knows_its_block(op) || op->hasAttr(independent_attribute))
@@ -112,7 +114,7 @@ std::array<Value, 3> Blocks::locate(IrBuilder& at, Value number) const {
   const Value columns = grid_[across];
   // Uneven tiles go in bands that fill the device twice: few enough for L2, and enough to even out.
   const Value band =
-      uneven_ ? host.make<arith::MaxSIOp>(quotient(host, host.mul(resident_, 2), columns), one)
+      uneven_    ? host.make<arith::MaxSIOp>(quotient(host, host.mul(resident_, 2), columns), one)
       : in_bands ? host.make<arith::MinSIOp>(host.i32(band_rows), rows)
                  : rows;
   const Value last_band = host.add(host.make<arith::RemSIOp>(host.add(rows, -1), band), 1);
@@ -168,7 +170,8 @@ SharedLoads Blocks::persist(bool pairs) {
     return isa<LaunchOp>(op) && op.isBeforeInBlock(launch_);
   });
   resident_ = host.emit<QueryOp>(word, Query::resident_blocks, earlier);
-  const Value blocks = host.make<arith::MinSIOp>(resident_, host.bit_and(host.add(count_, cluster - 1), -cluster));
+  const Value blocks =
+      host.make<arith::MinSIOp>(resident_, host.bit_and(host.add(count_, cluster - 1), -cluster));
   launch_.getGridMutable().assign({blocks, host.i32(1), host.i32(1)});
   launch_.setCluster(cluster);
 
@@ -199,7 +202,8 @@ SharedLoads Blocks::persist(bool pairs) {
   explain(launch_, fmt::format("persistent: {} {}", pairs ? "pairs of blocks" : "blocks",
                                uneven_ ? "draw their tiles from a counter" : "loop over the grid"));
   // With an odd extent, the two blocks of a pair have nothing to do with each other.
-  return pairs ? SharedLoads{alike_[axis_], host.equal(host.bit_and(grid_[axis_], 1), 0)} : SharedLoads();
+  return pairs ? SharedLoads{alike_[axis_], host.equal(host.bit_and(grid_[axis_], 1), 0)}
+               : SharedLoads();
 }
 
 }  // namespace kiln::ir

@@ -57,9 +57,11 @@ bool PingPong::has_registers(LaunchOp launch, bool all_tma) {
   const int warps = static_cast<int>(launch.getWarps());
   const auto by_warpgroups = [&](MmaOp op) { return suits_warpgroups(op, warps); };
   if (warps > 4 && !llvm::all_of(collect<MmaOp>(launch), by_warpgroups)) return false;
-  const int64_t needed = warps == 4 ? accumulator_size(launch) : most_live_words(launch) / 32 / warps;
+  const int64_t needed =
+      warps == 4 ? accumulator_size(launch) : most_live_words(launch) / 32 / warps;
   return warps * copies <= most_consumer_warps &&
-         needed + scalar_registers <= share_registers(target_of(launch), warps * copies, needed, all_tma).consumer;
+         needed + scalar_registers <=
+             share_registers(target_of(launch), warps * copies, needed, all_tma).consumer;
 }
 
 void PingPong::split_iterations(RoleOp consumer, Slice::Visitor skip) {

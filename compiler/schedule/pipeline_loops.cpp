@@ -1,6 +1,6 @@
-// Applies a launch's schedule, so that its loops of products load ahead. The code becomes a consumer role. A
-// producer role repeats the part of it that finds the operands, and copies them into rings of
-// shared buffers, as `pipeline` would.
+// Applies a launch's schedule, so that its loops of products load ahead. The code becomes a
+// consumer role. A producer role repeats the part of it that finds the operands, and copies them
+// into rings of shared buffers, as `pipeline` would.
 //
 //   scf.for %k {                     role "consumer" { scf.for %k {
 //     %a = kiln.load ...               %slot = kiln.acquire consumer %p
@@ -50,12 +50,14 @@ class Pipeliner {
     for (const Ring& ring : rings_)
       (ring.is_innermost ? per_stage : once) += ring.feeds.front().bytes();
     const StageRoom room(launch_, per_stage, once);
-    if (schedule_.occupancy > 1 && room.stages(most_stages) < std::max(2, schedule_.deepest_lag() + 1)) {
+    if (schedule_.occupancy > 1 &&
+        room.stages(most_stages) < std::max(2, schedule_.deepest_lag() + 1)) {
       explain(launch_, "blocks do not share an SM: there is no room for a second");
       launch_.setOccupancy(schedule_.occupancy = 0);
       return choose_stages();
     }
-    if (ping_pong_ && (room.stages(most_stages, copies()) < 3 || !PingPong::has_registers(launch_, all_tma_))) {
+    if (ping_pong_ &&
+        (room.stages(most_stages, copies()) < 3 || !PingPong::has_registers(launch_, all_tma_))) {
       explain(launch_, "consumers do not take turns: there is no room for a second");
       ping_pong_.reset();
     }
@@ -64,16 +66,18 @@ class Pipeliner {
       explain(rings_.back().feeds.back().loads.back(),
               "loop not pipelined: two stages do not fit in shared memory");
     if (stages >= 2 && stages <= schedule_.deepest_lag())
-      fail(launch_, "a lag of {} needs {} stages, and there is room for {}", schedule_.deepest_lag(),
-           schedule_.deepest_lag() + 1, stages);
+      fail(launch_, "a lag of {} needs {} stages, and there is room for {}",
+           schedule_.deepest_lag(), schedule_.deepest_lag() + 1, stages);
     // With a second stage, the next tile's first product need not wait for this tile's last.
     const int beside_second = room.stages(most_stages, copies(), once);
-    const bool has_second = once > 0 && !schedule_.hold && !ping_pong_ && launch_.getStages() == 0 &&
-                            llvm::any_of(rings_, is_outer_and_repeated) &&
-                            beside_second >= std::min(stages, std::max(3, schedule_.deepest_lag() + 1));
+    const bool has_second =
+        once > 0 && !schedule_.hold && !ping_pong_ && launch_.getStages() == 0 &&
+        llvm::any_of(rings_, is_outer_and_repeated) &&
+        beside_second >= std::min(stages, std::max(4, schedule_.deepest_lag() + 1));
     for (Ring& ring : rings_)
       ring.stages = ring.is_innermost ? (has_second ? beside_second : stages)
-                    : has_second && is_outer_and_repeated(ring) ? 2 : 1;
+                    : has_second && is_outer_and_repeated(ring) ? 2
+                                                                : 1;
     return stages >= 2;
   }
 
@@ -102,7 +106,9 @@ class Pipeliner {
     for (Ring& ring : rings_) ring.consume(schedule_.hold != 0);
     if (schedule_.split) split_rows(consumer);
     builder.setInsertionPoint(roles_beside(consumer).front());
-    const Value turns = schedule_.turns ? builder.emit<PipelineOp>(consumer.getCopies(), Sharing::ping_pong) : Value();
+    const Value turns = schedule_.turns
+                            ? builder.emit<PipelineOp>(consumer.getCopies(), Sharing::ping_pong)
+                            : Value();
     if (schedule_.overlap || schedule_.deepest_lag() > 0)
       for (Block* block : blocks_) reorder(*block, schedule_, turns);
     for (Ring& ring : rings_) ring.release();
@@ -144,8 +150,9 @@ class Pipeliner {
     launch_.setWarps(warps + helpers);
     const int consumers = schedule_.split ? warps / 4 : copies();
     explain(launch_, fmt::format("roles: {} of {} warps and a producer of {}",
-                                 consumers > 2 ? fmt::format("{} consumers", consumers)
-                                 : consumers == 2 ? "two consumers" : "a consumer",
+                                 consumers > 2    ? fmt::format("{} consumers", consumers)
+                                 : consumers == 2 ? "two consumers"
+                                                  : "a consumer",
                                  warps / consumers, helpers));
     return {consumer, producer};
   }
@@ -172,13 +179,15 @@ class Pipeliner {
   std::vector<Ring> rings_;
 };
 
-/// Carries out the fields that change the launch itself. Those that must not happen twice it clears.
+/// Carries out the fields that change the launch itself. Those that must not happen twice it
+/// clears.
 SharedLoads apply_to_launch(LaunchOp launch) {
   if (!launch->hasAttr(schedule_attribute)) return {};
   Schedule schedule = Schedule::of(launch);
   if (schedule.stages > 0) launch.setStages(std::exchange(schedule.stages, 0));
   if (schedule.occupancy > 0) launch.setOccupancy(schedule.occupancy);
-  const bool persistent = std::exchange(schedule.persistent, 0), pairs = std::exchange(schedule.pairs, 0);
+  const bool persistent = std::exchange(schedule.persistent, 0),
+             pairs = std::exchange(schedule.pairs, 0);
   launch->setAttr(schedule_attribute, schedule.to_attribute(launch.getContext()));
   launch->removeAttr(runners_up_attribute);
   return persistent ? Blocks(launch, quietly_find_feeds(launch)).persist(pairs) : SharedLoads();

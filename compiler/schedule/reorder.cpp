@@ -141,8 +141,7 @@ void overlap(Block& block, Value turns) {
     placed.insert(op);
     op->moveBefore(block.getTerminator());
     if (is_start(i)) cast<MmaOp>(op).setAsync(true);
-    if (turns && is_start(i) && !is_start(i + 1))
-      at.emit<ReleaseOp>(turns, Value(), Signal::warps);
+    if (turns && is_start(i) && !is_start(i + 1)) at.emit<ReleaseOp>(turns, Value(), Signal::warps);
   }
   for (Operation* op : unplaced)
     if (!placed.contains(op)) op->moveBefore(block.getTerminator());

@@ -130,7 +130,8 @@ void Ring::consume(bool hold) {
 void Ring::release_in(Block& block, ArrayRef<Operation*> readers, Value slot) const {
   Operation* next = &block.front();
   for (Operation* reader : readers)
-    if (Operation* here = block.findAncestorOpInBlock(*reader); here && !here->isBeforeInBlock(next))
+    if (Operation* here = block.findAncestorOpInBlock(*reader);
+        here && !here->isBeforeInBlock(next))
       next = here->getNextNode();
   while (isa<WaitOp>(next)) next = next->getNextNode();
   IrBuilder(OpBuilder(next), slot.getLoc()).emit<ReleaseOp>(pipeline_, slot, Signal::warps);

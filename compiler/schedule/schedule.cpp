@@ -14,9 +14,10 @@ struct FieldOfSchedule {
 
 constexpr FieldOfSchedule fields[] = {
     {"persistent", &Schedule::persistent}, {"pairs", &Schedule::pairs},
-    {"alternate", &Schedule::alternate},   {"occupancy", &Schedule::occupancy, 2}, {"split", &Schedule::split},
-    {"hold", &Schedule::hold},             {"overlap", &Schedule::overlap},
-    {"turns", &Schedule::turns},           {"stages", &Schedule::stages, 32}};
+    {"alternate", &Schedule::alternate},   {"occupancy", &Schedule::occupancy, 2},
+    {"split", &Schedule::split},           {"hold", &Schedule::hold},
+    {"overlap", &Schedule::overlap},       {"turns", &Schedule::turns},
+    {"stages", &Schedule::stages, 32}};
 
 SmallVector<std::pair<std::string, int>> entries_of(const Schedule& schedule) {
   SmallVector<std::pair<std::string, int>> entries;
@@ -72,9 +73,8 @@ std::string Schedule::to_string() const {
 bool Schedule::agrees_with(DictionaryAttr settled) const {
   if (!settled) return true;
   const DictionaryAttr own = to_attribute(settled.getContext());
-  return llvm::all_of(settled, [&](NamedAttribute entry) {
-    return own.get(entry.getName()) == entry.getValue();
-  });
+  return llvm::all_of(
+      settled, [&](NamedAttribute entry) { return own.get(entry.getName()) == entry.getValue(); });
 }
 
 }  // namespace kiln::ir

@@ -27,15 +27,15 @@ struct Schedule {
   int lag_of(size_t product) const { return product < lags.size() ? lags[product] : 0; }
   int deepest_lag() const { return lags.empty() ? 0 : *llvm::max_element(lags); }
 
-  int persistent = 0;  ///< Resident blocks loop over the grid.
-  int pairs = 0;       ///< They form clusters of two, which share operands by multicast.
-  int alternate = 0;   ///< Two consumers take the tiles in turn, if there is room for both.
-  int occupancy = 0;   ///< With 2, two blocks share an SM, if there is room for both.
-  int split = 0;       ///< Each warpgroup is a consumer of its own, with a share of the rows.
-  int hold = 0;        ///< Left operands that the loop does not change stay in registers.
-  int overlap = 0;     ///< Products run beside the work that does not need them.
-  int turns = 0;       ///< The consumers start their products in turn.
-  int stages = 0;      ///< Of the innermost rings; 0 for as many as fit.
+  int persistent = 0;     ///< Resident blocks loop over the grid.
+  int pairs = 0;          ///< They form clusters of two, which share operands by multicast.
+  int alternate = 0;      ///< Two consumers take the tiles in turn, if there is room for both.
+  int occupancy = 0;      ///< With 2, two blocks share an SM, if there is room for both.
+  int split = 0;          ///< Each warpgroup is a consumer of its own, with a share of the rows.
+  int hold = 0;           ///< Left operands that the loop does not change stay in registers.
+  int overlap = 0;        ///< Products run beside the work that does not need them.
+  int turns = 0;          ///< The consumers start their products in turn.
+  int stages = 0;         ///< Of the innermost rings; 0 for as many as fit.
   SmallVector<int> lags;  ///< For each product of a loop, in the author's order.
 };
 

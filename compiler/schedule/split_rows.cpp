@@ -86,7 +86,8 @@ class Rows {
 
   void split_use(OpOperand& use, int axis) {
     uses[&use] = axis;
-    if (axis != whole) is_remade(use.get()) ? check_remade(use.get(), axis) : split_tile(use.get(), axis);
+    if (axis != whole)
+      is_remade(use.get()) ? check_remade(use.get(), axis) : split_tile(use.get(), axis);
   }
 
   void split_operation(Operation* op, int axis) {
@@ -184,7 +185,8 @@ class Splitter {
       const Value origin = along < 0 ? Value() : at_.add(window.getOrigin()[along], first_row);
       auto part = cast<WindowOp>(at_.clone(*op));
       if (origin) part.getOriginMutable()[along].set(origin);
-      part.getResult().setType(at_.getType<WindowType>(part_of(value, axis, Access(value).element)));
+      part.getResult().setType(
+          at_.getType<WindowType>(part_of(value, axis, Access(value).element)));
       return made_[{value, axis}] = part;
     }
     Operation* copy = at_.clone(*op, parts);
@@ -220,7 +222,8 @@ void split_rows(RoleOp consumer) {
   if (rows.mixer) fail(rows.mixer, "the schedule splits rows that this mixes");
   Splitter splitter(consumer);
   for (auto [use, axis] : rows.uses)
-    if (axis != whole && !rows.tiles.contains(use->get())) use->set(splitter.remade(use->get(), axis));
+    if (axis != whole && !rows.tiles.contains(use->get()))
+      use->set(splitter.remade(use->get(), axis));
   for (auto [tile, axis] : rows.tiles)
     Value(tile).setType(splitter.part_of(tile, axis, getElementTypeOrSelf(tile)));
   consumer.setCopies(consumer.getWarps() / 4);

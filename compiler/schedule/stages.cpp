@@ -63,7 +63,10 @@ StageRoom::StageRoom(LaunchOp launch, int64_t per_stage, int64_t once)
       trial.setStages(2);
       // The order of the work takes no shared memory.
       const Schedule schedule = Schedule::of(trial);
-      trial->setAttr(schedule_attribute, Schedule{.alternate = schedule.alternate, .split = schedule.split, .hold = schedule.hold}.to_attribute(trial.getContext()));
+      trial->setAttr(
+          schedule_attribute,
+          Schedule{.alternate = schedule.alternate, .split = schedule.split, .hold = schedule.hold}
+              .to_attribute(trial.getContext()));
     });
 }
 
@@ -100,7 +103,8 @@ CopyOp copy_to_stage(IrBuilder at, LoadOp load, const IRMapping& values, Value b
 
 void read_from_stage(IrBuilder at, LoadOp load, Value buffer, Value slot, bool hold) {
   const auto rank = std::ssize(shape_of(load));
-  if (!hold) read_in_place(at, load, buffer, slot, llvm::to_vector(llvm::seq<int>(rank)), Point(rank, 0));
+  if (!hold)
+    read_in_place(at, load, buffer, slot, llvm::to_vector(llvm::seq<int>(rank)), Point(rank, 0));
   at.where = load.getLoc();
   if (!load->use_empty()) {
     const LoadOp staged = load_window(at, stage_of(at, buffer, slot));

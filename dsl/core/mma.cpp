@@ -165,7 +165,8 @@ Value lag(int iterations, const Operand& product) {
   auto op = trace.get(product).getDefiningOp<ir::MmaOp>();
   if (!op || op.getAsync()) reject("lag marks the result of an mma, with no batch axis");
   if (iterations < 0 || iterations > ir::Schedule::most_lag)
-    reject("lag: a product runs 0 to {} iterations late, not {}", ir::Schedule::most_lag, iterations);
+    reject("lag: a product runs 0 to {} iterations late, not {}", ir::Schedule::most_lag,
+           iterations);
   op->setAttr(ir::lag_attribute, trace.builder.getI64IntegerAttr(iterations));
   return product;
 }

@@ -1,7 +1,7 @@
 #include "dsl/threads.h"
 
-#include "dsl/core/debug.h"
 #include "compiler/ir/math.h"
+#include "dsl/core/debug.h"
 #include "dsl/core/host.h"
 #include "dsl/core/math.h"
 #include "dsl/core/shape.h"
@@ -92,10 +92,10 @@ ir::PtxEffect effect_of(llvm::StringRef text) {
       "volatile)|"
       "griddepcontrol|setmaxnreg|wgmma|tcgen05|%ntid|(^|[^[:alnum:]_.%])(exit|ret)[ ;]");
   static const llvm::Regex of_place("%(tid|warpid|n?ctaid|n?clusterid|cluster_)");
-  return text.contains("shared::cluster")                    ? ir::PtxEffect::cluster
-         : of_block.match(text)                              ? ir::PtxEffect::block
-         : of_place.match(text) ? ir::PtxEffect::index
-                                                             : ir::PtxEffect::thread;
+  return text.contains("shared::cluster") ? ir::PtxEffect::cluster
+         : of_block.match(text)           ? ir::PtxEffect::block
+         : of_place.match(text)           ? ir::PtxEffect::index
+                                          : ir::PtxEffect::thread;
 }
 
 }  // namespace

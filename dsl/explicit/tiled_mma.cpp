@@ -57,7 +57,8 @@ TiledMma::TiledMma(std::string_view atom, const Layout& atom_layout, const Tiler
 
 int64_t TiledMma::tile_size(int mode, Location where) const {
   if (mode < 0 || mode > 2)
-    throw LayoutError(fmt::format("a TiledMma has modes 0, 1 and 2, for M, N and K, and no {}", mode), where);
+    throw LayoutError(
+        fmt::format("a TiledMma has modes 0, 1 and 2, for M, N and K, and no {}", mode), where);
   return permutation_[mode].size();
 }
 

@@ -23,7 +23,8 @@ Tensor linear_attention(Tensor q, Tensor k, Tensor v) {
       const Value values = load(v.tile({c, e}, {head, j, part}));
       const Value scores = where(iota({c, c}, 0) >= iota({c, c}, 1), mma(queries, keys), 0);
       const Value earlier = mma(queries, cast(state, v.dtype()));
-      store(out.tile({c, e}, {head, j, part}), cast(mma(cast(scores, v.dtype()), values, earlier), v.dtype()));
+      store(out.tile({c, e}, {head, j, part}),
+            cast(mma(cast(scores, v.dtype()), values, earlier), v.dtype()));
       state = mma(keys, values, state);
     }
   });
@@ -60,8 +61,11 @@ void key_gradients(Tensor q, Tensor k, Tensor v, Tensor grad, Tensor lse, Tensor
     const Value keys = load(own(k)), values = load(own(v));
     Var for_k = zeros({n, d}, f32), for_v = zeros({n, d}, f32);
     for (const Value& i : range(cdiv(q.dim(1), m))) {
-      const Value queries = load(q.tile({m, d}, {head, i, 0})), g = load(grad.tile({m, d}, {head, i, 0}));
-      const Value p = exp2(mma(keys, transpose(queries)) * (scale * std::numbers::log2e) - load(lse.tile({m}, {head, i})), fast);
+      const Value queries = load(q.tile({m, d}, {head, i, 0})),
+                  g = load(grad.tile({m, d}, {head, i, 0}));
+      const Value p = exp2(mma(keys, transpose(queries)) * (scale * std::numbers::log2e) -
+                               load(lse.tile({m}, {head, i})),
+                           fast);
       for_v = mma(cast(p, g.dtype()), g, for_v);
       const Value slope = p * (mma(values, transpose(g)) - load(delta.tile({m}, {head, i})));
       for_k = mma(cast(slope, g.dtype()), queries, for_k);
@@ -101,7 +105,8 @@ Tensor int8_linear(Tensor x, Tensor w, Tensor x_scales, Tensor w_scales) {
     Var acc = zeros({m, n}, i32);
     for (const Value& k : range(cdiv(x.dim(1), 128)))
       acc = mma(x.tile({m, 128}, {block(0), k}), weights_at(w, {n, 128}, block(1), k), acc);
-    const Value scales = expand_dims(load(x_scales.tile({m}, {block(0)})), 1) * load(w_scales.tile({n}, {block(1)}));
+    const Value scales =
+        expand_dims(load(x_scales.tile({m}, {block(0)})), 1) * load(w_scales.tile({n}, {block(1)}));
     store(y.tile({m, n}, {block(0), block(1)}), cast(cast(acc, f32) * scales, bf16));
   });
   return y;
@@ -115,7 +120,8 @@ Tensor fp8_linear(Tensor x, Tensor w, Tensor x_scales, Tensor w_scales) {
     Var acc = zeros({m, m}, f32);
     for (const Value& k : range(cdiv(x.dim(1), m))) {
       const Value scales = load(x_scales.tile({m}, {k, block(0)})) * load(w_scales[block(1)][k]);
-      acc += mma(x.tile({m, m}, {block(0), k}), weights_at(w, {m, m}, block(1), k)) * expand_dims(scales, 1);
+      acc += mma(x.tile({m, m}, {block(0), k}), weights_at(w, {m, m}, block(1), k)) *
+             expand_dims(scales, 1);
     }
     store(y.tile({m, m}, {block(0), block(1)}), cast(acc, bf16));
   });
@@ -133,7 +139,8 @@ Tensor gated_linear(Tensor x, Tensor gate, Tensor up) {
       g = mma(rows, weights_at(gate, {n, 64}, block(1), k), g);
       u = mma(rows, weights_at(up, {n, 64}, block(1), k), u);
     }
-    store(y.tile({m, n}, {block(0), block(1)}), cast(divide(g * u, 1 + exp(-g, fast), fast), y.dtype()));
+    store(y.tile({m, n}, {block(0), block(1)}),
+          cast(divide(g * u, 1 + exp(-g, fast), fast), y.dtype()));
   });
   return y;
 }
@@ -148,7 +155,8 @@ Tensor partial_losses(Tensor x, Tensor w) {
     for (const Value& j : range(span / n)) {
       Var logits = zeros({m, n}, f32);
       for (const Value& k : range(cdiv(x.dim(1), 64)))
-        logits = mma(x.tile({m, 64}, {block(0), k}), weights_at(w, {n, 64}, block(1) * (span / n) + j, k), logits);
+        logits = mma(x.tile({m, 64}, {block(0), k}),
+                     weights_at(w, {n, 64}, block(1) * (span / n) + j, k), logits);
       const Value higher = maximum(top, max(logits, 1, keep_dims));
       total = total * exp(top - higher, fast) + sum(exp(logits - higher, fast), 1, keep_dims);
       top = higher;

@@ -48,7 +48,9 @@ def linear_attention(heads: int, length: int, size: int) -> Setup:
     inputs = [normal(heads, length, size) for _ in range(3)]
     q, k, v = map(first_head, inputs)
     flops = 4 * heads * length * size * (64 + size)
-    return beside_triton("linear_attention", inputs, flops, lambda: (q @ k.T).tril() @ v, first_head)
+    return beside_triton(
+        "linear_attention", inputs, flops, lambda: (q @ k.T).tril() @ v, first_head
+    )
 
 
 def sparse_attention(heads: int, length: int, size: int) -> Setup:

@@ -59,7 +59,9 @@ def product_grid(c: Choice, y: Any) -> tuple[int]:
 
 
 @triton.jit
-def linear_attention_kernel(q, k, v, out, length, D: tl.constexpr, M: tl.constexpr, N: tl.constexpr):
+def linear_attention_kernel(
+    q, k, v, out, length, D: tl.constexpr, M: tl.constexpr, N: tl.constexpr
+):
     column, first = tl.program_id(0) * N, tl.program_id(1) * length
     state = tl.zeros([D, N], tl.float32)
     seen = tl.arange(0, M)[:, None] >= tl.arange(0, M)[None, :]

@@ -47,7 +47,9 @@ void traced(Tensor q, Tensor k, Tensor v, Tensor bias, Scalar<i32> steps, Recipe
     const Value count = recipe.steps_of<Value>(i, head, steps);
     Var acc = zeros({m, side}, f32), top = zeros({m, 1}, f32), at = 0;
     for (const Value& j : range(count)) {
-      const auto fetch = [&](const Tensor& x) { return load(x.window({side, side}, {head, at, 0})); };
+      const auto fetch = [&](const Tensor& x) {
+        return load(x.window({side, side}, {head, at, 0}));
+      };
       const Value key = fetch(k);
       Var s = marked(0, mma(queries, transpose(key)));
       for (auto _ : when(recipe.masks ? j % 2 == 1 : false))
@@ -63,7 +65,8 @@ void traced(Tensor q, Tensor k, Tensor v, Tensor bias, Scalar<i32> steps, Recipe
         acc = marked(1, mma(p, fetch(v), acc));
       }
       if (recipe.third == Recipe::shares_stage) acc = mma(p, key, acc);
-      if (recipe.third == Recipe::accumulates) acc = mma(p, load(v.tile({side, side}, {0, j, 0})), acc);
+      if (recipe.third == Recipe::accumulates)
+        acc = mma(p, load(v.tile({side, side}, {0, j, 0})), acc);
       at += side;
     }
     store(out.tile({m, side}, {head, i, 0}), acc);
@@ -73,15 +76,19 @@ void traced(Tensor q, Tensor k, Tensor v, Tensor bias, Scalar<i32> steps, Recipe
 
 struct Problem {
   explicit Problem(std::mt19937& engine, int64_t queries) : length(queries) {
-    for (auto [numbers, count] : {std::pair(&q, heads * length * side), {&k, heads * keys * side},
-                                  {&v, heads * keys * side}, {&bias, keys}})
+    for (auto [numbers, count] : {std::pair(&q, heads * length * side),
+                                  {&k, heads * keys * side},
+                                  {&v, heads * keys * side},
+                                  {&bias, keys}})
       for (int64_t i = 0; i < count; ++i) numbers->push_back(static_cast<int>(engine() % 5) - 2);
   }
 
   /// Adds `weights` times the rows of step `j` to `sum`.
-  static void add_product(const Numbers& weights, const Numbers& x, int64_t head, int64_t j, double* sum) {
+  static void add_product(const Numbers& weights, const Numbers& x, int64_t head, int64_t j,
+                          double* sum) {
     for (int64_t key = j * side; key < std::min(keys, (j + 1) * side); ++key)
-      for (int64_t c = 0; c < side; ++c) sum[c] += weights[key % side] * x[(head * keys + key) * side + c];
+      for (int64_t c = 0; c < side; ++c)
+        sum[c] += weights[key % side] * x[(head * keys + key) * side + c];
   }
 
   Numbers scores(const Recipe& recipe, int64_t head, int64_t row, int64_t j) const {
@@ -108,7 +115,8 @@ struct Problem {
         add_product(p, v, head, j, recipe.third == Recipe::chained ? t.data() : acc);
         for (double& x : t) x = std::clamp(x, -3., 3.);
         if (recipe.third == Recipe::shares_stage) add_product(p, k, head, j, acc);
-        if (recipe.third >= Recipe::chained) add_product(recipe.third == Recipe::chained ? t : p, v, 0, j, acc);
+        if (recipe.third >= Recipe::chained)
+          add_product(recipe.third == Recipe::chained ? t : p, v, 0, j, acc);
       }
     }
     return {out, tops};
@@ -120,8 +128,9 @@ struct Problem {
     if (has_gpu() && gpu().target() == simulated->target()) devices.push_back(&gpu());
     const std::array<Numbers, 2> wanted = expected(recipe, steps);
     for (Device* device : devices) {
-      const Array qs(*device, f16, {heads, length, side}, q), ks(*device, f16, {heads, keys, side}, k),
-          vs(*device, f16, {heads, keys, side}, v), biases(*device, f32, {keys}, bias);
+      const Array qs(*device, f16, {heads, length, side}, q),
+          ks(*device, f16, {heads, keys, side}, k), vs(*device, f16, {heads, keys, side}, v),
+          biases(*device, f32, {keys}, bias);
       const std::vector<Array> results = run(kernel, *device, qs, ks, vs, biases, steps);
       for (const size_t i : {0, 1}) CHECK((results[i].doubles() == wanted[i]));
     }
@@ -159,15 +168,18 @@ TEST_CASE("random schedules of random loops give the host's results") {
     // Many draws break a rule. Those are refused, and drawn again.
     for (bool holds = false; !holds;) {
       choices.clear();
-      for (const std::string field : {"persistent", "pairs", "alternate", "split", "hold", "overlap", "turns"})
+      for (const std::string field :
+           {"persistent", "pairs", "alternate", "split", "hold", "overlap", "turns"})
         if (engine() % 3 > 0) choices.push_back({"schedule_" + field, engine() % 3 > 0});
       if (flip()) choices.push_back({"schedule_occupancy", flip() ? 2 : 0});
       for (const std::string field : {"lag1", "lag2", "lag3"})
-        if (flip()) choices.push_back({"schedule_" + field, static_cast<int64_t>(engine() % 4 % 3)});
+        if (flip())
+          choices.push_back({"schedule_" + field, static_cast<int64_t>(engine() % 4 % 3)});
       try {
         holds = !explained(kernel.with(choices)).empty();
       } catch (const Error& error) {
-        REQUIRE_THAT(error.what(), ContainsSubstring("cannot hold") || ContainsSubstring("a lag of"));
+        REQUIRE_THAT(error.what(),
+                     ContainsSubstring("cannot hold") || ContainsSubstring("a lag of"));
       }
     }
     kernel = kernel.with(choices);
@@ -181,7 +193,9 @@ TEST_CASE("a loop like attention's gets split consumers, whose second product la
   const Kernel kernel = jit(traced, Recipe{.rescales = true});
   CHECK_THAT(explained(kernel), ContainsSubstring("persistent=1") && ContainsSubstring("split=1") &&
                                     ContainsSubstring("overlap=1 lag2=1"));
-  CHECK(with_example([&](const Call& call) { return kernel.variant("sm_90a", call)->warnings; }).empty());
+  CHECK(with_example([&](const Call& call) {
+          return kernel.variant("sm_90a", call)->warnings;
+        }).empty());
 }
 
 TEST_CASE("a left operand in registers outlasts another product of its shape") {
@@ -207,8 +221,10 @@ TEST_CASE("marks and settings that cannot hold are refused with the cause") {
     return Catch::Matchers::Matches(".*schedules_test.cpp:[0-9]+: .*" + cause + "[^]*");
   };
   for (const char* target : {"sm_80", "sm_90a"})
-    CHECK_THROWS_WITH(explained(jit(traced, Recipe{.marks = {1, 0}}), target), refusal("before a result that it needs"));
-  CHECK_THROWS_WITH(explained(jit(traced, Recipe{.rows = 256, .marks = {0, 5}})), refusal("registers in each thread"));
+    CHECK_THROWS_WITH(explained(jit(traced, Recipe{.marks = {1, 0}}), target),
+                      refusal("before a result that it needs"));
+  CHECK_THROWS_WITH(explained(jit(traced, Recipe{.rows = 256, .marks = {0, 5}})),
+                    refusal("registers in each thread"));
   CHECK_THROWS_WITH(explained(jit(traced, Recipe{.marks = {0, 8}})), refusal("0 to 7 iterations"));
   const Kernel kernel = jit(traced, Recipe{.rows = 64, .uneven = true});
   CHECK_THROWS_WITH(explained(kernel.with({{"schedule_split", 1}})), refusal("no two warpgroups"));
@@ -220,7 +236,8 @@ TEST_CASE("marks and settings that cannot hold are refused with the cause") {
 
 TEST_CASE("the tuner tries the next best schedules of a kernel that has no tunable") {
   const Kernel kernel = jit(traced, Recipe{});
-  const Tuning tuning = with_example([&](const Call& call) { return tune(kernel, simulator(), call); });
+  const Tuning tuning =
+      with_example([&](const Call& call) { return tune(kernel, simulator(), call); });
   REQUIRE(tuning.trials.size() >= 4);
   CHECK(tuning.trials.front().configuration.empty());
   for (const Trial& trial : std::span(tuning.trials).subspan(1)) {
@@ -243,7 +260,8 @@ TEST_CASE("persistent pairs do each tile of any grid once") {
   std::mt19937 engine(1);
   for (const auto [m, n] : {std::pair<int64_t, int64_t>(64, 128), {128, 64}}) {
     const Kernel kernel = jit(multiply_by_tiles, m, n);
-    for (const auto [batches, rows, columns] : {std::array<int64_t, 3>{1, 1, 8}, {3, 130, 136}, {1, 1100, 136}, {1, 130, 1160}}) {
+    for (const auto [batches, rows, columns] :
+         {std::array<int64_t, 3>{1, 1, 8}, {3, 130, 136}, {1, 1100, 136}, {1, 130, 1160}}) {
       const int64_t depth = 72;
       Numbers a(batches * rows * depth), b(depth * columns), expected(batches * rows * columns);
       for (Numbers* numbers : {&a, &b})
@@ -252,12 +270,16 @@ TEST_CASE("persistent pairs do each tile of any grid once") {
         for (int64_t k = 0; k < depth; ++k)
           expected[i] += a[i / columns * depth + k] * b[k * columns + i % columns];
       Device& device = has_gpu() && gpu().target() == "sm_90a" ? gpu() : simulator();
-      const Array left(device, f16, {batches, rows, depth}, a), right(device, f16, {depth, columns}, b);
+      const Array left(device, f16, {batches, rows, depth}, a),
+          right(device, f16, {depth, columns}, b);
       const Array sums(device, f32, {batches, rows, columns}, Numbers(expected.size()));
       run(kernel, device, left, right, sums);
       CHECK((sums.doubles() == expected));
-      const auto lines = detail::explain_decisions(kernel.ir("sm_90a", call_with(left, right, sums)));
-      CHECK(std::ranges::any_of(lines, [](const std::string& line) { return line.ends_with("multicast to the cluster"); }));
+      const auto lines =
+          detail::explain_decisions(kernel.ir("sm_90a", call_with(left, right, sums)));
+      CHECK(std::ranges::any_of(lines, [](const std::string& line) {
+        return line.ends_with("multicast to the cluster");
+      }));
     }
   }
 }
