@@ -68,8 +68,9 @@ class Search {
         warps_(Team(feeds.front().loads.front()).warps) {
     for (Block* block : innermost_blocks(feeds))
       for (const bool hold : {false, true}) loops_[hold].emplace_back(*block, feeds, hold);
-    const auto by_warpgroups = [&](MmaOp op) { return suits_warpgroups(op, warps_); };
-    if (!target_of(launch).wgmma || !llvm::all_of(collect<MmaOp>(scope), by_warpgroups))
+    by_warpgroups_ =
+        llvm::all_of(collect<MmaOp>(scope), [&](MmaOp op) { return suits_warpgroups(op, warps_); });
+    if (!target_of(launch).wgmma || !by_warpgroups_)
       no_split_ = no_overlap_ = "the products are not Hopper's warpgroups'";
     if (scope != launch) no_split_ = no_persisting_ = "the author has made roles";
     if (no_split_.empty()) no_split_ = obstacle_to_split(launch);
@@ -234,7 +235,10 @@ class Search {
     const auto set = [&](int Schedule::* field, StringRef name, bool wanted) {
       s.*field = is_settled(name) ? given_.*field : static_cast<int>(wanted);
     };
-    set(&Schedule::persistent, "persistent", no_persisting_.empty());
+    // A loop over tiles takes registers, which warps that load their own operands are short of.
+    set(&Schedule::persistent, "persistent",
+        no_persisting_.empty() && by_warpgroups_ &&
+            as_written_.registers + spare_registers <= budget_for(s));
     // Pairs must keep in step, which costs a loop with other work more than it saves.
     set(&Schedule::pairs, "pairs",
         s.persistent && can_pair_ && is_light_ &&
@@ -272,7 +276,8 @@ class Search {
   int warps_, fewest_registers_ = INT32_MAX;
   std::array<std::vector<Dependences>, 2> loops_;  // Without and with `hold`.
   std::string no_overlap_, no_split_, no_persisting_;
-  bool can_pair_ = false, has_budgets_ = false, is_light_ = false, may_alternate_ = false;
+  bool by_warpgroups_ = false, can_pair_ = false, has_budgets_ = false, is_light_ = false,
+       may_alternate_ = false;
   Ranked as_written_;
   std::vector<Ranked> ranked_;
 };

@@ -343,6 +343,8 @@ TEST_CASE("a partition or an atom that does not fit is refused at its line") {
     make_tiled_copy_B(CopyAtom("ldmatrix.x4", f16), mma); });
   check_mistake("takes (8,M,K), (4,N,K) and (4,M,N)", 1, [&](const Tensor&) {
     gemm(mma, make_tensor(f16, {8, 2}), make_tensor(f16, {4, 3}), make_tensor(f32, {4, 3, 2})); });
+  check_mistake("has modes 0, 1 and 2", 1, [&](const Tensor&) {
+    mma.tile_size(7); });
   check_mistake("there is no MMA atom 'SM80_16x8x9_F32F16F16F32_TN'", 1, [](const Tensor&) {
     make_tiled_mma("SM80_16x8x9_F32F16F16F32_TN"); });
   check_mistake("has no MMA atom 'tcgen05.m128n64k16.f16'; these do: sm_100a", 1, [](const Tensor&) {
