@@ -23,6 +23,10 @@ constexpr int64_t most_staged_bytes = 32 << 10;
 /// Runs of rows are shortened until each SM gets so many blocks, or the last wave would cost more.
 constexpr int64_t longest_run = 8, blocks_an_sm = 16;
 
+/// A few rows take little longer than their launch, so they let the next one start early. That
+/// takes the GPU's scheduler some time for each block, which very many short blocks cannot spare.
+constexpr int64_t most_signalling_blocks = 16384;
+
 /// outs[k][r, j] = the sum over i of partials[k][r, i, j]
 void sum_partials(const std::vector<Tensor>& partials, const std::vector<Tensor>& outs,
                   bool are_many) {
@@ -157,7 +161,16 @@ class Launches {
     const int64_t budget = sums_.empty() ? 1024 : elements <= 16 ? 640 : 512;
     const int warps_an_sm = static_cast<int>(budget / std::max<int64_t>(32, elements));
     // Rows prefetch into L2 for themselves, which leaves shared memory to more blocks.
-    launch({count, t.warps, t.cluster, std::max(warps_an_sm / t.warps, 1), /*stages=*/1}, each);
+    LaunchOptions options{count, t.warps, t.cluster, std::max(warps_an_sm / t.warps, 1),
+                          /*stages=*/1};
+    // Started early, the blocks that add column sums up would crowd onto the first idle SMs.
+    if (!sums_.empty()) return launch(options, each);
+    options.dependent = true;
+    launch(options, [&] {
+      wait_for_previous_launch();
+      for (auto _ : when(count <= most_signalling_blocks)) start_next_launch();
+      each();
+    });
   }
 
   /// How many tiles ahead to prefetch.

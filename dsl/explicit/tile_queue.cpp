@@ -5,9 +5,19 @@
 
 namespace kiln {
 
+namespace {
+
+/// Up to so many tiles for each block, blocks take them in a fixed order.
+constexpr int fixed_waves = 4;
+
+}  // namespace
+
 TileQueue::TileQueue(const Operand& rows, const Operand& columns, bool uneven)
     : rows_(rows), columns_(columns) {
-  if (uneven) drawn_ = workspace({}, index_type(), {.zeroed = true}, rows.where);
+  if (!uneven) return;
+  // Clearing the counter costs a launch, which a few waves of tiles would not win back.
+  const Value draws = rows_ * columns_ > fixed_waves * resident_blocks(rows.where);
+  drawn_ = workspace({where(draws, 1, 0)}, index_type(), {.zeroed = true}, rows.where);
 }
 
 Value TileQueue::grid() const { return minimum(resident_blocks(), rows_ * columns_); }
@@ -17,7 +27,9 @@ void TileQueue::for_each(const std::function<void(const TileIndex&, const Value&
   const Value count = rows_ * columns_;
   // Rows go in bands, so that L2 holds what a row's tiles share and what a column's do. Bands of
   // uneven tiles fill the device twice, which is enough to even out.
-  const Value band = drawn_ ? maximum(2 * block_count() / columns_, 1) : 8;
+  const Value draws = drawn_ ? drawn_->dim(0) > 0 : false;
+  const Value band =
+      drawn_ ? kiln::where(draws, maximum(2 * block_count() / columns_, 1), rows_) : 8;
   Var ticket = block(0, where);
   for (auto _ : loop(where)) {
     const Value left = maximum(count - 1 - ticket, 0), done = ticket >= count;
@@ -25,9 +37,15 @@ void TileQueue::for_each(const std::function<void(const TileIndex&, const Value&
     const Value height = minimum(rows_ - first_row, band);
     body({first_row + within % height, within / height}, done);
     leave_if(done);
+    if (!drawn_) {
+      ticket += block_count();
+      continue;
+    }
     // A ticket drawn any sooner might wait behind a long tile while other blocks are idle.
-    if (drawn_) ticket = atomic_add(*drawn_, 1, {.order = Order::relaxed});
-    ticket += block_count();
+    const Value drawn = atomic_add((*drawn_)[0], 1, {.order = Order::relaxed}) + block_count();
+    // In the fixed order, waves go back and forth, so that a long tile is followed by a short one.
+    const Value next_wave = (ticket / block_count() + 1) * block_count();
+    ticket = kiln::where(draws, drawn, 2 * next_wave - 1 - ticket);
   }
 }
 

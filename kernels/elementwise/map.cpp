@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <bit>
 
+#include "dsl/launch_early.h"
+
 namespace kiln::kernels {
 namespace {
 
@@ -112,7 +114,7 @@ void map_elements(const std::vector<Tensor>& inputs, const std::vector<Tensor>& 
       store(tensors[inputs.size() + i].tile(tile, index, where),
             {cast(results.at(i), outputs[i].dtype()), where});
   };
-  launch({{down * across, tensors[0].dim(0)}, crossing ? 8 : 4}, body, where);
+  launch_early({{down * across, tensors[0].dim(0)}, crossing ? 8 : 4}, body, where);
 }
 
 }  // namespace kiln::kernels

@@ -3,6 +3,7 @@
 #include <bit>
 
 #include "dsl/batch_invariance.h"
+#include "dsl/launch_early.h"
 
 namespace kiln::kernels {
 namespace {
@@ -47,7 +48,7 @@ std::vector<Tensor> reduce_to_parts(const std::vector<Tensor>& inputs, const Red
   for (const Value& identity : reduction.identity)
     parts.push_back(workspace({outer, count, inner}, identity.dtype()));
 
-  launch({.grid = {across, count, outer}, .warps = 8, .occupancy = 4}, [&] {
+  launch_early({.grid = {across, count, outer}, .warps = 8, .occupancy = 4}, [&] {
     std::vector<Var> totals;
     for (const Value& identity : reduction.identity)
       totals.emplace_back(full(tile, identity, identity.dtype()));
