@@ -162,6 +162,11 @@ RowTiling choose_row_tiling(const Tensor& x, int axis, const RowsOptions& option
   const bool holding_pays = options.passes != Passes::one_reduction;
   for (int warps = few_warps + 1; warps <= 2 * few_warps && holding_pays; ++warps)
     if (holds(1, warps)) return tiling;
+  // With column sums a cluster meets for each of many rows, which two blocks do far sooner than
+  // four.
+  for (int warps = few_warps + 1;
+       warps <= 2 * few_warps && widest > 1 && !options.column_sums.empty(); ++warps)
+    if (holds(2, warps)) return tiling;
   for (int cluster = 3; cluster <= widest && holding_pays; ++cluster)
     if (holds(cluster, few_warps)) return tiling;
   const bool reads_again = options.passes == Passes::several;
