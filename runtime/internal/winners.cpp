@@ -104,7 +104,8 @@ std::vector<Named> by_name(const Interface& interface, std::span<const Argument>
 Winner winner_in(const std::vector<std::string>& fields, const Interface& interface) {
   Winner winner{.target = fields[2], .card = fields[3], .seconds = number_in<double>(fields[6])};
   const std::vector<std::string> words = split(fields[4], ' ');
-  if (words.size() != interface.parameters.size()) refuse("the parameters have changed");
+  // Parameters that were added at the end since then take their defaults.
+  if (words.size() > interface.parameters.size()) refuse("the parameters have changed");
   std::vector<Argument> arguments;
   for (const std::string& word : words) {
     const Parameter& parameter = interface.parameters[arguments.size()];
