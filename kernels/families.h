@@ -36,5 +36,6 @@ void add_norm_kernels(std::vector<Kernel>& library);
 void add_pooling_kernels(std::vector<Kernel>& library);
 void add_softmax_kernels(std::vector<Kernel>& library);
 void add_sum_kernels(std::vector<Kernel>& library);
+void add_top_k_kernels(std::vector<Kernel>& library);
 
 }  // namespace kiln::kernels

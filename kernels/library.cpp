@@ -35,6 +35,7 @@ std::span<const Kernel> library() {
     kernels::add_pooling_kernels(list);
     kernels::add_softmax_kernels(list);
     kernels::add_sum_kernels(list);
+    kernels::add_top_k_kernels(list);
     std::ranges::sort(list, {}, &Kernel::name);
     return list;
   }();

@@ -10,18 +10,34 @@ enum class Pool { max, average };
 
 struct Window {
   Pool pool;
-  int size, stride, padding;
+  int size, stride, padding, dilation;
+  bool ceil_mode;
+
+  int span() const { return (size - 1) * dilation + 1; }
+  /// With `ceil_mode` the last window may pass the padding, but it must start before that.
+  Value count(const Value& extent) const {
+    const Value room = extent + 2 * padding - span();
+    return ceil_mode ? minimum(cdiv(room, stride) + 1, cdiv(extent + padding, stride))
+                     : floor_div(room, stride) + 1;
+  }
+  /// How many of a window's places an average counts: the padding does, and what passes it does
+  /// not.
+  Value counted(const Value& first, const Value& extent) const {
+    return ceil_mode ? minimum(extent + padding - first, size) : size;
+  }
 
   Value combine(const Value& a, const Value& b) const {
     return pool == Pool::max ? maximum(a, b) : a + b;
   }
 
-  /// Padding reads the nearest element, which is in the window too, so a maximum needs no mask.
+  /// Padding reads the nearest element. Without dilation that is in the window too, so a maximum
+  /// needs no mask.
   Value tap(const Tensor& x, const Value& plane, const Value& row, const Value& column) const {
     const Values at = {minimum(plane, x.dim(0) - 1), clamp(row, 0, x.dim(1) - 1),
                        clamp(column, 0, x.dim(2) - 1)};
     const Value v = widen(gather(x, at, {.check_bounds = false}));
-    return pool == Pool::max || padding == 0 ? v : where(at[1] == row && at[2] == column, v, 0);
+    if ((pool == Pool::max && dilation == 1) || (padding == 0 && !ceil_mode)) return v;
+    return where(at[1] == row && at[2] == column, v, pool == Pool::max ? -infinity : 0);
   }
 };
 
@@ -34,13 +50,13 @@ Values unrolled_windows(const Window& w, int count, const Tap& tap) {
   const auto row = [&](int64_t i) {
     if (rows.contains(i)) return rows[i];
     Value total = tap(i, 0);
-    for (int j = 1; j < w.size; ++j) total = w.combine(total, tap(i, j));
+    for (int j = 1; j < w.size; ++j) total = w.combine(total, tap(i, j * w.dilation));
     return rows[i] = total;
   };
   Values totals;
   for (int64_t top = 0; std::ssize(totals) < count; top += w.stride) {
     Value total = row(top);
-    for (int i = 1; i < w.size; ++i) total = w.combine(total, row(top + i));
+    for (int i = 1; i < w.size; ++i) total = w.combine(total, row(top + int64_t{i} * w.dilation));
     totals.push_back(total);
   }
   return totals;
@@ -48,7 +64,8 @@ Values unrolled_windows(const Window& w, int count, const Tap& tap) {
 
 Value looped_window(const Window& w, const Tap& tap) {
   Var total = tap(0, 0);
-  for (Value n : range(1, w.size * w.size)) total = w.combine(total, tap(n / w.size, n % w.size));
+  for (Value n : range(1, w.size * w.size))
+    total = w.combine(total, tap(n / w.size * w.dilation, n % w.size * w.dilation));
   return total;
 }
 
@@ -69,13 +86,16 @@ void pool_planes(const Tensor& x, const Tensor& y, const Window& w) {
     // A thread keeps whole columns, or it would load each window's rows for itself again.
     const TiledCopy by_columns{Layout({1, 128}, {0, 1}), Layout({count, 1}, {1, 0})};
     const Value total = arrange(stack(totals, 0), by_columns.over({count, tile}));
-    scatter(y, {plane, row + iota({count, 1}, 0), column},
-            cast(w.pool == Pool::max ? total : total / (w.size * w.size), y.dtype()));
+    const Value down = iota({count, 1}, 0);
+    const Value places = w.counted(top + down * w.stride, x.dim(1)) * w.counted(left, x.dim(2));
+    scatter(y, {plane, row + down, column},
+            cast(w.pool == Pool::max ? total : total / places, y.dtype()));
   });
 }
 
 /// Square windows over the last two axes. By default they lie side by side.
-Tensor pool2d(Tensor x, int kernel_size, std::optional<int> given_stride, int padding, Pool pool) {
+Tensor pool2d(Tensor x, int kernel_size, std::optional<int> given_stride, int padding,
+              bool ceil_mode, int dilation, Pool pool) {
   require_float(x);
   require(x.rank() >= 2, "x needs a height and a width");
   require(kernel_size > 0 && kernel_size <= 4096, "kernel_size must be from 1 to 4096");
@@ -83,23 +103,25 @@ Tensor pool2d(Tensor x, int kernel_size, std::optional<int> given_stride, int pa
   require(stride > 0, "stride must be positive; without one, it is kernel_size");
   require(padding >= 0 && padding <= kernel_size / 2,
           "padding must be at most half of kernel_size");
+  require(dilation >= 1 && dilation <= 4096, "dilation must be from 1 to 4096");
+  const Window window{pool, kernel_size, stride, padding, dilation, ceil_mode};
   Values shape = x.shape();
   for (int axis = x.rank() - 2; axis < x.rank(); ++axis) {
-    require(x.dim(axis) > 0 && x.dim(axis) + 2 * padding >= kernel_size,
-            "the window does not fit in x");
-    shape[axis] = (x.dim(axis) + 2 * padding - kernel_size) / stride + 1;
+    shape[axis] = window.count(x.dim(axis));
+    require(x.dim(axis) > 0 && shape[axis] > 0, "the window does not fit in x");
   }
   Tensor y = output(shape, x.dtype());
-  pool_planes(x.merge_axes(0, x.rank() - 2), y.merge_axes(0, y.rank() - 2),
-              {pool, kernel_size, stride, padding});
+  pool_planes(x.merge_axes(0, x.rank() - 2), y.merge_axes(0, y.rank() - 2), window);
   return y;
 }
 
 }  // namespace
 
 void add_pooling_kernels(std::vector<Kernel>& library) {
-  const std::vector<ParameterName> names = {"x", {"kernel_size", 2}, "stride", {"padding", 0}};
-  library.push_back(define("avg_pool2d", pool2d, names, Pool::average));
+  std::vector<ParameterName> names = {
+      "x", {"kernel_size", 2}, "stride", {"padding", 0}, {"ceil_mode", false}};
+  library.push_back(define("avg_pool2d", pool2d, names, 1, Pool::average));
+  names.emplace_back("dilation", 1);
   library.push_back(define("max_pool2d", pool2d, names, Pool::max));
 }
 

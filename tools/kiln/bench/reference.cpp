@@ -407,18 +407,26 @@ template <bool average>
 Reference pool2d(const Problem& problem) {
   const int64_t size = whole(problem, "kernel_size"), padding = whole(problem, "padding");
   const int64_t stride = whole(problem, "stride", size);
-  return [&x = problem.tensors[0], size, padding, stride](int, int64_t index) {
+  const int64_t dilation = whole(problem, "dilation", 1), span = (size - 1) * dilation + 1;
+  const bool ceil_mode = whole(problem, "ceil_mode", 0) != 0;
+  const auto count = [=](int64_t extent) {
+    const int64_t windows =
+        (extent + 2 * padding - span + (ceil_mode ? stride - 1 : 0)) / stride + 1;
+    return ceil_mode && (windows - 1) * stride >= extent + padding ? windows - 1 : windows;
+  };
+  return [=, &x = problem.tensors[0]](int, int64_t index) {
     const int64_t height = x.shape.rbegin()[1], width = x.shape.back();
-    const int64_t down = (height + 2 * padding - size) / stride + 1;
-    const int64_t across = (width + 2 * padding - size) / stride + 1,
-                  plane = index / (down * across);
+    const int64_t down = count(height), across = count(width), plane = index / (down * across);
     const int64_t top = index / across % down * stride - padding,
                   left = index % across * stride - padding;
+    const int64_t bottom = std::min(top + span, height + padding),
+                  right = std::min(left + span, width + padding);
     Expected y{average ? 0 : -std::numeric_limits<double>::infinity()};
-    for (int64_t i = std::max<int64_t>(top, 0); i < std::min(top + size, height); ++i) {
-      for (int64_t j = std::max<int64_t>(left, 0); j < std::min(left + size, width); ++j) {
+    for (int64_t i = top; i < bottom; i += dilation) {
+      for (int64_t j = left; j < right; j += dilation) {
+        if (i < 0 || i >= height || j < 0 || j >= width) continue;
         const double v = x.at((plane * height + i) * width + j);
-        if (average) add(y, v / static_cast<double>(size * size));
+        if (average) add(y, v / static_cast<double>((bottom - top) * (right - left)));
         if (!average && (v > y.value || std::isnan(v))) y.value = v;
       }
     }
