@@ -18,6 +18,8 @@ struct Conv {
   DType type = bf16;
   std::string target = "sm_90a";
   int blockings = 0;
+  bool backward = false;
+  bool has_nan = false;  ///< In the second group, from which it must not leak.
 };
 
 int64_t volume(const Triple& t) { return t[0] * t[1] * t[2]; }
@@ -66,23 +68,29 @@ void check_conv(const Conv& c) {
   const Order w_at{c, c.transposed ? x_at.channels : y_at.channels,
                    c.transposed ? c.outputs : c.inputs, c.kernel};
   Data x = normal(c.type, x_at.shape());
-  // It must not leak into the other groups.
-  if (c.groups > 1) x.values[x_at(0, c.inputs, 0)] = nan;
+  if (c.has_nan) x.values[x_at(0, c.inputs, 0)] = nan;
   const Data w = normal(c.type, w_at.shape()), bias = normal(c.type, {y_at.channels});
 
-  std::vector<double> y(c.batch * y_at.channels * volume(out));
+  const Data grad = normal(c.type, y_at.shape());
+  std::vector<double> y(grad.values.size()), dx(x.values.size()), dw(w.values.size()),
+      db(y_at.channels);
   const auto add_tap = [&](int64_t n, int64_t o, int64_t tap, int64_t from, int64_t to) {
     for (int64_t i = 0; i < c.inputs; ++i) {
       const int64_t channel = o / c.outputs * c.inputs + i;
-      y[y_at(n, o, to)] +=
-          x.values[x_at(n, channel, from)] *
-          w.values[c.transposed ? w_at(channel, o % c.outputs, tap) : w_at(o, i, tap)];
+      const int64_t of_x = x_at(n, channel, from), of_y = y_at(n, o, to);
+      const int64_t of_w = c.transposed ? w_at(channel, o % c.outputs, tap) : w_at(o, i, tap);
+      y[of_y] += x.values[of_x] * w.values[of_w];
+      dx[of_x] += grad.values[of_y] * w.values[of_w];
+      dw[of_w] += grad.values[of_y] * x.values[of_x];
     }
   };
   const Triple &coarse = c.transposed ? c.size : out, &fine = c.transposed ? out : c.size;
   for (int64_t plane = 0; plane < c.batch * y_at.channels; ++plane) {
     const int64_t n = plane / y_at.channels, o = plane % y_at.channels;
-    for (int64_t place = 0; place < volume(out); ++place) y[y_at(n, o, place)] = bias.values[o];
+    for (int64_t place = 0; place < volume(out); ++place) {
+      y[y_at(n, o, place)] = bias.values[o];
+      db[o] += grad.values[y_at(n, o, place)];
+    }
     for (int64_t pair = 0; pair < volume(coarse) * volume(c.kernel); ++pair) {
       const int64_t place = pair / volume(c.kernel), tap = pair % volume(c.kernel);
       const int64_t other = fine_place(c, point(place, coarse), point(tap, c.kernel), fine);
@@ -105,12 +113,20 @@ void check_conv(const Conv& c) {
   set({"dilation_d", "dilation_h", "dilation"}, c.dilation);
   if (c.transposed) set({"output_padding_d", "output_padding_h", "output_padding"}, c.extra);
   check_blockings(trial, c.blockings, y);
+  if (!c.backward) return;
+  trial.kernel += "_backward";
+  trial.inputs.insert(trial.inputs.begin(), grad);
+  for_each_result(trial, [&](const std::vector<Data>& found) {
+    check_close(found[0], dx);
+    check_close(found[1], dw);
+    check_close(found[2], db);
+  });
 }
 
 }  // namespace
 
 TEST_CASE("conv takes strides, padding, dilation and groups on 1 to 3 axes") {
-  check_conv({.batch = 5, .inputs = 72, .outputs = 136, .padding = {0, 1, 1}, .blockings = 7});
+  check_conv({.batch = 3, .inputs = 72, .outputs = 248, .padding = {0, 1, 1}, .blockings = 11});
   check_conv({.inputs = 16,
               .size = {1, 13, 18},
               .kernel = {1, 2, 3},
@@ -146,6 +162,87 @@ TEST_CASE("conv has paths of its own for depthwise and pointwise layers") {
               .type = f32});
   check_conv({.batch = 5, .inputs = 72, .outputs = 40, .kernel = {1, 1, 1}});
   check_conv({.inputs = 24, .kernel = {1, 1, 1}, .groups = 2});
+}
+
+TEST_CASE("conv moves taps into channels that are few") {
+  check_conv({.inputs = 3,
+              .outputs = 24,
+              .size = {1, 21, 18},
+              .kernel = {1, 7, 7},
+              .stride = {1, 2, 2},
+              .padding = {0, 3, 3},
+              .backward = true});
+  check_conv({.inputs = 3,
+              .size = {1, 16, 11},
+              .kernel = {1, 5, 5},
+              .stride = {1, 5, 5},
+              .channels_last = false,
+              .backward = true});
+  check_conv({.inputs = 24,
+              .size = {1, 6, 8},
+              .kernel = {1, 2, 2},
+              .stride = {1, 2, 2},
+              .backward = true});
+}
+
+TEST_CASE("small groups share a tile, and keep their NaNs to themselves") {
+  for (const bool has_nan : {false, true}) {
+    check_conv({.inputs = 4,
+                .outputs = 4,
+                .padding = {0, 1, 1},
+                .groups = 32,
+                .backward = true,
+                .has_nan = has_nan});
+    check_conv({.inputs = 24,
+                .outputs = 40,
+                .stride = {1, 2, 1},
+                .groups = 2,
+                .transposed = true,
+                .has_nan = has_nan});
+  }
+}
+
+TEST_CASE("depthwise convolutions have both gradients") {
+  check_conv({.inputs = 1,
+              .outputs = 1,
+              .size = {1, 5, 14},
+              .kernel = {1, 7, 7},
+              .padding = {0, 3, 3},
+              .groups = 96,
+              .backward = true,
+              .has_nan = true});
+  check_conv({.inputs = 1,
+              .outputs = 1,
+              .size = {1, 10, 33},
+              .stride = {1, 2, 2},
+              .dilation = {1, 1, 3},
+              .groups = 64,
+              .channels_last = false,
+              .backward = true});
+  check_conv({.spatial = 1,
+              .inputs = 1,
+              .outputs = 1,
+              .size = {1, 1, 70},
+              .kernel = {1, 1, 31},
+              .padding = {0, 0, 15},
+              .groups = 10,
+              .backward = true});
+}
+
+TEST_CASE("conv's gradients sum over many places, and reach inputs that no window has") {
+  check_conv({.batch = 5,
+              .inputs = 72,
+              .outputs = 136,
+              .size = {1, 30, 32},
+              .stride = {1, 2, 2},
+              .backward = true});
+  check_conv({.inputs = 16,
+              .dilation = {1, 3, 2},
+              .extra = {0, 2, 1},
+              .transposed = true,
+              .type = f32,
+              .backward = true});
+  check_conv({.batch = 0, .backward = true});
 }
 
 TEST_CASE("conv gathers what TMA cannot reach") {
@@ -198,7 +295,8 @@ TEST_CASE("random convolutions match their definition") {
            .kernel = {1, 1, 1},
            .groups = from(1, 3),
            .transposed = from(0, 1) == 1,
-           .channels_last = from(0, 1) == 1};
+           .channels_last = from(0, 1) == 1,
+           .backward = number % 2 == 0};
     for (int a = 3 - c.spatial; a < 3; ++a) {
       c.kernel[a] = from(1, 3), c.stride[a] = from(1, 3), c.dilation[a] = from(1, 2);
       const int64_t span = (c.kernel[a] - 1) * c.dilation[a] + 1;

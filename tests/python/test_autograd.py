@@ -109,6 +109,12 @@ RULES = [
         lambda f, x, w, b, r: f(x, w, bias=b, residual=r),
         lambda x, w, b, r: F.linear(x, w, b) + r,
     ),
+    (
+        "conv",
+        [(2, 4, 7, 6), (6, 2, 3, 3), (6,)],
+        lambda f, x, w, b: f(x, w, bias=b, groups=2, stride=2, padding=1),
+        lambda x, w, b: F.conv2d(x, w, b, groups=2, stride=2, padding=1),
+    ),
 ]
 
 

@@ -48,25 +48,43 @@ void decode(Tensors in, Tensors out) {
              q.dtype);
 }
 
+/// Calls `term` with the three indices of each product in a square convolution of stride 1, where
+/// `larger` is the input, or if it is transposed, the result.
+void for_each_conv_term(const Data& larger, const Data& w, const Data& smaller,
+                        const std::function<void(int64_t, int64_t, int64_t)>& term) {
+  const int64_t side = w.shape[3], height = smaller.shape[2], width = smaller.shape[3];
+  const int64_t depth = w.shape[1] * side * side;
+  for (int64_t i = 0; i < std::ssize(smaller.values); ++i) {
+    const int64_t plane = i / (height * width);
+    for (int64_t k = 0; k < depth; ++k) {
+      const int64_t other = plane / w.shape[0] * w.shape[1] + k / (side * side);
+      const int64_t row = other * larger.shape[2] + i / width % height + k / side % side;
+      term(row * larger.shape[3] + i % width + k % side, plane % w.shape[0] * depth + k, i);
+    }
+  }
+}
+
 template <bool transposed>
 void conv(Tensors in, Tensors out) {
   const Data &x = in[0], &w = in[1];
-  const int64_t inputs = x.shape[1], outputs = w.shape[transposed ? 1 : 0], side = w.shape[3];
-  const int64_t step = transposed ? -1 : 1, height = x.shape[2] - step * (side - 1),
-                width = x.shape[3] - step * (side - 1);
-  check_close(
-      out[0],
-      sums_of(
-          x.shape[0] * outputs, height * width, inputs * side * side,
-          [&](int64_t plane, int64_t place, int64_t k) {
-            const int64_t from = k / side / side, to = plane % outputs, tap = k % (side * side);
-            const int64_t row = place / width + step * (tap / side),
-                          column = place % width + step * (tap % side);
-            if (row < 0 || row >= x.shape[2] || column < 0 || column >= x.shape[3]) return 0.0;
-            return at(x, (plane / outputs * inputs + from) * x.shape[2] + row, column) *
-                   w.values[(transposed ? from * outputs + to : to * inputs + from) * side * side +
-                            tap];
-          }));
+  std::vector<double> y(out[0].values.size());
+  for_each_conv_term(transposed ? out[0] : x, w, transposed ? x : out[0],
+                     [&](int64_t i, int64_t k, int64_t j) {
+                       y[transposed ? i : j] += x.values[transposed ? j : i] * w.values[k];
+                     });
+  check_close(out[0], y);
+}
+
+template <bool transposed>
+void conv_backward(Tensors in, Tensors out) {
+  const Data &grad = in[0], &x = in[1], &w = in[2];
+  conv<!transposed>({grad, w}, out);
+  const Data &larger = transposed ? grad : x, &smaller = transposed ? x : grad;
+  std::vector<double> dw(w.values.size());
+  for_each_conv_term(larger, w, smaller, [&](int64_t i, int64_t k, int64_t j) {
+    dw[k] += larger.values[i] * smaller.values[j];
+  });
+  check_close(out[1], dw);
 }
 
 void grouped_matmul(Tensors in, Tensors out) {
@@ -206,7 +224,9 @@ void check_on_host(const Trial& trial, const std::vector<Data>& outputs) {
       {"attention_decode", decode},
       {"compress_sparse", compress_sparse},
       {"conv", conv<false>},
+      {"conv_backward", conv_backward<false>},
       {"conv_transpose", conv<true>},
+      {"conv_transpose_backward", conv_backward<true>},
       {"grouped_matmul", grouped_matmul},
       {"int4_matmul", int4_matmul},
       {"matmul_mx", matmul_mx},

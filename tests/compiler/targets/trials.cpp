@@ -27,6 +27,9 @@ std::vector<Trial> library_trials() {
   Trial of_coefficients{"mhc_coeffs_backward", coefficients.inputs};
   of_coefficients.inputs.insert(of_coefficients.inputs.begin(),
                                 {normal(f32, {2, 4}), results(coefficients)[3]});
+  const auto convolved = [&](int64_t channels, int64_t growth) {
+    return std::vector{image.shape[0], channels, image.shape[2] + growth, image.shape[3] + growth};
+  };
   std::vector<Trial> trials = {
       {"add", {rows, weight}},
       {"add_matmul", {normal(f32, {150, 136}), a, b}},
@@ -52,7 +55,9 @@ std::vector<Trial> library_trials() {
       {"cast", {rows}, {{"to", f16}}},
       {"compress_sparse", {a}, {{"prune", true}}},
       {"conv", {image, half({24, 16, 3, 3})}},
+      {"conv_backward", {half(convolved(24, -2)), image, half({24, 16, 3, 3})}},
       {"conv_transpose", {image, half({16, 24, 3, 3})}},
+      {"conv_transpose_backward", {half(convolved(24, 2)), image, half({16, 24, 3, 3})}},
       {"copy", {rows.stored(Storage::transposed)}},
       {"cumsum", {rows}},
       {"dropout", {rows}, {{"seed", 1}}},
