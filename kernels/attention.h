@@ -40,6 +40,8 @@ struct AttentionOptions {
   std::optional<Tensor> query_starts, key_starts;
   /// Inputs that `score` loads from, and whose gradients the backward pass gives too, in f32.
   std::vector<Tensor> learned;
+  /// A query sees no key that is more than so many places before it, or after it.
+  std::optional<int64_t> reach_left, reach_right;
 };
 
 struct Attended {

@@ -1,6 +1,8 @@
+#include "dsl/launch_early.h"
 #include "kernels/attention/gradients.h"
 #include "kernels/common.h"
 #include "kernels/families.h"
+#include "kernels/gemm/blocking.h"
 #include "kernels/map.h"
 
 namespace kiln::kernels {
@@ -20,12 +22,29 @@ bool has_varying_slope(const AttentionOptions& options) {
   return is_nonlinear(score, shape);
 }
 
+/// How many blocks should share each of `blocks` tiles of keys, which take up to `steps` steps.
+Value count_parts(const Value& blocks, const Value& steps, bool is_even) {
+  // In steps: a block's start and end take as long as 4, and adding the parts as 2 for each wave.
+  const auto duration = [&](const Value& parts) {
+    const Value longest = cdiv(steps, parts), count = cast(blocks, i64) * parts;
+    const Value own = is_even ? cdiv(count, typical_sms) * (longest + 4)
+                              : maximum(longest + 4, count * (longest / 2 + 4) / typical_sms);
+    return own + where(parts > 1, 1 + 2 * count / typical_sms, 0);
+  };
+  Value best = 1;
+  for (int waves = 1; waves <= 4; ++waves) {
+    const Value other = clamp(waves * typical_sms / maximum(blocks, 1), 1, maximum(steps / 4, 1));
+    best = where(duration(other) < duration(best), other, best);
+  }
+  return cast(best, index_type());
+}
+
 }  // namespace
 
 Backward::Backward(const Problem& problem, const Tensor& given, bool deterministic)
     : p(problem), grad(given), type(given.dtype()) {
   const int64_t size = std::max(p.key_size, p.value_size), bytes = size * size_of(type);
-  warpgroups = p.suits_warpgroups() && has_aligned_rows(grad);
+  warpgroups = p.suits_warpgroups() && size <= 256 && has_aligned_rows(grad);
   if (warpgroups) {
     rows = size <= 64 && !p.options.score ? 128 : 64;
     // A slope takes as many registers as the weights.
@@ -35,8 +54,15 @@ Backward::Backward(const Problem& problem, const Tensor& given, bool determinist
     keys = bytes <= 256 ? 64 : bytes <= 512 ? 32 : 16;
   }
   // With fewer keys in a block, adding would swamp L2.
-  adds = keys == 128 && !deterministic && p.key_size % 64 == 0;
+  adds = keys == 128 && !deterministic && p.key_size >= 64;
+  dq_size = adds ? cdiv(p.key_size, 64) * 64 : p.key_size;
   tiles = p.tile_count(p.q, rows);
+  const Value blocks = p.k.dim(0) * p.k.dim(1) * p.tile_count(p.k, keys);
+  has_few_blocks = choose(blocks < 6 * typical_sms);
+  const Value steps = p.q.dim(1) / maximum(p.k.dim(1), 1) *
+                      (p.is_packed() ? tiles / maximum(p.sequence_count(), 1) : tiles);
+  const Value best = count_parts(blocks, steps, !p.hides_keys());
+  if (has_few_blocks && choose(best > 1)) parts = best;
   statistics = workspace({p.q.dim(0), p.q.dim(1), tiles, 3, rows}, f32);
   refined = workspace({}, i32, {.zeroed = true});
   if (adds) dq_acc = workspace({p.q.dim(0), p.q.dim(1), tiles * dq_lines(), 128}, f32);
@@ -106,10 +132,38 @@ namespace {
 
 void convert_dq(const Backward& pass, const Tensor& dq) {
   const Problem& p = pass.p;
-  launch({.grid = {pass.tiles, p.q.dim(1), p.q.dim(0)}, .warps = 8}, [&] {
+  launch_early({.grid = {pass.tiles, p.q.dim(1), p.q.dim(0)}, .warps = 8}, [&] {
     const Value lines = cast(load(pass.own_dq()) * *p.options.scale, pass.type);
-    store(QueryTile(p, block(2), block(1), block(), pass.rows).of(dq, p.key_size),
+    store(QueryTile(p, block(2), block(1), block(), pass.rows).of(dq, pass.dq_size),
           pass.from_lines(lines));
+  });
+}
+
+/// A workspace for the parts of `gradient`, as `find_key_gradients` wants it.
+Tensor parts_of(const Backward& pass, const Tensor& gradient) {
+  Values shape = gradient.shape();
+  shape[1] = shape[1] * *pass.parts;
+  return aligned_workspace(shape, pass.type);
+}
+
+void add_parts(const Backward& pass, const std::array<Tensor, 2>& parts,
+               const std::array<Tensor, 2>& gradients) {
+  const Problem& p = pass.p;
+  constexpr int64_t rows = 16, together = 4;
+  const Grid grid{p.tile_count(p.k, rows), p.k.dim(1), p.k.dim(0)};
+  launch_early({.grid = grid, .warps = 8, .stages = 1}, [&] {
+    const auto [index, key] = p.locate(p.options.key_starts, block(2), block(), rows);
+    const Sequence at = p.sequence(index);
+    for (const int which : {0, 1}) {
+      const Shape tile{rows, which == 0 ? p.key_size : p.value_size};
+      const Value end = (block(1) + 1) * *pass.parts;
+      Var total = zeros(tile, f32);
+      for (Value first : range(block(1) * *pass.parts, end, together))
+        for (int i = 0; i < together; ++i)
+          total += widen(
+              load(p.keys_of(parts[which], at, first + i, key, tile), {.mask = first + i < end}));
+      store(p.keys_of(gradients[which], at, block(1), key, tile), cast(total, pass.type));
+    }
   });
 }
 
@@ -122,7 +176,7 @@ void find_query_gradients(const Backward& pass, const Tensor& dq,
   const int64_t m = pass.warpgroups ? 128 : learned.empty() ? pass.keys : 16;
   const int64_t n = pass.warpgroups ? (size <= 128 && learned.empty() ? 64 : 32) : 16;
   const Grid grid{p.tile_count(p.q, m), p.q.dim(1), p.q.dim(0)};
-  launch({.grid = grid, .warps = pass.warpgroups ? 8 : 4}, [&] {
+  launch_early({.grid = grid, .warps = pass.warpgroups ? 8 : 4}, [&] {
     const QueryTile rows(p, block(2), block(1), block_count() - 1 - block(), m);
     const Scoring& scoring = rows.scoring;
     const Value is_refined = pass.is_refined();
@@ -161,9 +215,11 @@ using Optional = std::optional<Tensor>;
 void library_backward(Tensor grad, Tensor q, Tensor k, Tensor v, Tensor out, Tensor lse,
                       bool causal, bool align_end, std::optional<double> scale,
                       std::optional<int64_t> window, std::optional<double> softcap, Optional alibi,
-                      Optional query_starts, Optional key_starts, bool deterministic) {
-  const AttentionOptions options{causal, align_end, scale, window,       {},
-                                 {},     {},        {},    query_starts, key_starts};
+                      Optional query_starts, Optional key_starts, bool deterministic,
+                      std::optional<int64_t> reach_left, std::optional<int64_t> reach_right) {
+  const AttentionOptions options{causal, align_end,  scale,      window,       {},
+                                 {},     {},         {},         query_starts, key_starts,
+                                 {},     reach_left, reach_right};
   attention_backward(grad, q, k, v, out, lse, with_biases(options, q, softcap, alibi),
                      deterministic);
 }
@@ -196,7 +252,13 @@ void attention_backward(const Tensor& grad, const Tensor& q, const Tensor& k, co
   const Backward pass(p, p.unpacked(grad), deterministic || !learned.empty());
   p.check_starts_and_fill({{p.unpacked(dq)}}, {{p.unpacked(dk)}, {p.unpacked(dv)}});
   prepare_statistics(pass, p.unpacked(out), p.unpacked(lse));
-  find_key_gradients(pass, p.unpacked(dk), p.unpacked(dv));
+  if (pass.parts) {
+    const std::array parts{parts_of(pass, p.unpacked(dk)), parts_of(pass, p.unpacked(dv))};
+    find_key_gradients(pass, parts[0], parts[1]);
+    add_parts(pass, parts, {p.unpacked(dk), p.unpacked(dv)});
+  } else {
+    find_key_gradients(pass, p.unpacked(dk), p.unpacked(dv));
+  }
   if (pass.adds) {
     convert_dq(pass, p.unpacked(dq));
   } else {
@@ -220,7 +282,9 @@ void add_attention_backward_kernels(std::vector<Kernel>& library) {
                             "alibi",
                             "query_starts",
                             "key_starts",
-                            {"deterministic", false}}));
+                            {"deterministic", false},
+                            "reach_left",
+                            "reach_right"}));
 }
 
 }  // namespace kiln::kernels

@@ -4,11 +4,13 @@
 // an output is stored one step late. An empty tile before the first and one after the last make the
 // ends regular.
 
+#include "dsl/batch_invariance.h"
 #include "dsl/channel.h"
 #include "dsl/online_softmax.h"
 #include "dsl/tile_queue.h"
 #include "kernels/attention/fp8.h"
 #include "kernels/attention/problem.h"
+#include "kernels/gemm/blocking.h"
 
 namespace kiln::kernels::detail {
 namespace {
@@ -26,12 +28,27 @@ struct Schedule {
 /// The less the tensor cores have to do for each score, the more warpgroups it takes to feed them.
 Schedule choose_schedule(const Problem& p, bool even, bool lse) {
   const int64_t size = std::max(p.key_size, p.value_size), bytes = size * size_of(p.q.dtype());
-  const Value length = p.is_packed() ? p.q.dim(2) / maximum(p.sequence_count(), 1) : p.q.dim(2);
-  const bool is_simple = !p.options.score && !p.options.keys && !p.options.window;
+  const Value length = !p.is_packed()      ? p.q.dim(2)
+                       : batch_invariant() ? 2048
+                                           : p.q.dim(2) / maximum(p.sequence_count(), 1);
+  const bool is_simple = !p.options.score && !p.options.keys && !p.options.reach_left &&
+                         p.options.reach_right.value_or(0) == 0;
   const auto is_long = [&] { return choose(length > (even ? 2048 : 4096)); };
-  const bool takes_two = bytes > 128 || choose(length <= 128);
-  const int fitting = takes_two ? 2 : size > 64 || !is_simple || is_long() ? 3 : 4;
-  const auto groups = static_cast<int>(tunable("groups", {2, 3, 4}, fitting));
+  // Taller tiles are a quarter faster, unless they leave more of the device or their own rows idle.
+  const auto two_are_faster = [&](int more) {
+    const auto time = [&](int groups) {
+      const Value tiles = cast(p.planned_batch() * p.q.dim(1), i64) * cdiv(length, rows * groups);
+      return (even ? cdiv(tiles, typical_sms) * typical_sms : maximum(tiles, 2 * typical_sms)) *
+             groups;
+    };
+    return choose(length <= 128 || (!p.is_packed() && 5 * time(2) < 4 * time(more)));
+  };
+  const int most = bytes > 128 ? 2
+                   : size > 64 || !is_simple || !p.masks_last_tile_only(rows, rows) || is_long()
+                       ? 3
+                       : 4;
+  const int fitting = most > 2 && two_are_faster(most) ? 2 : most;
+  const auto groups = static_cast<int>(tuned_groups() > 0 ? tuned_groups() : fitting);
   const int64_t keys = tunable("keys", {64, 96, 128}, bytes > 256 || groups == 4 ? 64 : 128);
   // Masks, packing and statistics all take registers.
   const bool is_light = is_simple && !lse && even;
@@ -45,7 +62,7 @@ Schedule choose_schedule(const Problem& p, bool even, bool lse) {
 }  // namespace
 
 void attend_by_warpgroups(const Problem& p, const Attended& result) {
-  const bool even = !p.options.causal && !p.options.window && !p.options.keys && !p.is_packed();
+  const bool even = !p.hides_keys() && !p.is_packed();
   const Schedule s = choose_schedule(p, even, result.lse.has_value());
   const DType type = p.q.dtype();
   const int64_t d = p.key_size, e = p.value_size, height = rows * s.groups;
@@ -58,7 +75,7 @@ void attend_by_warpgroups(const Problem& p, const Attended& result) {
   const TileQueue queue(p.q.dim(0) * p.q.dim(1), p.tile_count(p.q, height), !even);
   const Value none = p.sequence_count();
 
-  launch({.grid = queue.grid()}, [&] {
+  launch({.grid = queue.grid(), .dependent = true}, [&] {
     const Pipeline qs =
         pipeline(s.groups * q_stages, {shared({rows, d}, type, "q")}, {.in_turn = true});
     const Pipeline ks =
@@ -68,6 +85,8 @@ void attend_by_warpgroups(const Problem& p, const Attended& result) {
     const Pipeline& leading = s.overlaps ? ks : vs;
     const Channel jobs(5);
     Turns turns(s.staggers || (s.overlaps && s.groups < 4) ? s.groups : 1);
+    start_next_launch();
+    wait_for_previous_launch();
 
     role({.registers = s.groups == 2 ? 24 : 32, .name = "producer"}, [&] {
       Var old_batch = p.q.dim(0), old_head = 0, old_key = 0, old_end = 0;
@@ -134,7 +153,7 @@ void attend_by_warpgroups(const Problem& p, const Attended& result) {
         const Scoring scoring{p.options, p.sequence(job[0]), job[1]};
         const Value query = job[2] + role_copy() * rows;
         // A constant saves a register.
-        const Value first = p.options.window || p.options.keys ? job[3] : 0;
+        const Value first = p.options.reach_left || p.options.keys ? job[3] : 0;
         // Where the products are apart, a warpgroup can pass over keys that only later rows see.
         const Value own_end = scoring.key_tiles(query, rows, s.keys).end;
         const Value own_last = where(query < scoring.sequence.queries, own_end - 1, 0);

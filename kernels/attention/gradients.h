@@ -14,7 +14,7 @@ struct Backward {
   /// The number of a sequence's first tile of queries.
   Value first_tile(const Sequence& sequence) const;
   /// A tile's accumulator lies in the order that tensor cores hold it in, as lines of 128.
-  int64_t dq_lines() const { return rows * p.key_size / 128; }
+  int64_t dq_lines() const { return rows * dq_size / 128; }
   /// Those of the block's tile, in a grid of tiles, heads and batch entries.
   Tensor own_dq() const;
   static Value as_lines(const Value& acc);
@@ -35,10 +35,17 @@ struct Backward {
   DType type;
   bool warpgroups = false, adds = false;
   int64_t rows = 0, keys = 0;  ///< In a tile.
-  Value tiles;                 ///< Of queries.
-  Tensor statistics;           ///< For each tile, its rows' levels, means and tops.
-  Tensor refined;              ///< Not 0 if some row's `lse` is too coarse to use.
-  Tensor dq_acc;               ///< The accumulator of the gradient of q, if `adds`.
+  /// Keys are so few that their tiles fill the device only a few times, or not at all.
+  bool has_few_blocks = false;
+  /// So many blocks share the heads and queries that see a tile of keys. A launch adds their parts.
+  std::optional<Value> parts;
+  /// If `adds`, the gradient of q and the keys that it comes from are padded to this width, so that
+  /// each of two warpgroups can take half.
+  int64_t dq_size = 0;
+  Value tiles;        ///< Of queries.
+  Tensor statistics;  ///< For each tile, its rows' levels, means and tops.
+  Tensor refined;     ///< Not 0 if some row's `lse` is too coarse to use.
+  Tensor dq_acc;      ///< The accumulator of the gradient of q, if `adds`.
 };
 
 /// The queries of one tile.
@@ -59,6 +66,7 @@ struct QueryTile {
 
 /// Launches what fills `statistics` and clears `dq_acc`.
 void prepare_statistics(const Backward& pass, const Tensor& out, const Tensor& lse);
+/// With `parts`, `dk` and `dv` have that many heads for each of k's.
 void find_key_gradients(const Backward& pass, const Tensor& dk, const Tensor& dv);
 
 }  // namespace kiln::kernels::detail

@@ -1,6 +1,7 @@
 // Scores are computed transposed, so that weights and their gradients are left operands, in
 // registers. Three schedules share the keys and the work out among a block's warps.
 
+#include "dsl/launch_early.h"
 #include "kernels/attention/gradients.h"
 
 namespace kiln::kernels::detail {
@@ -21,11 +22,18 @@ struct Step {
   int64_t rows;
 };
 
+/// The grid's axes for the tiles of keys, the heads and the batch. As a rule a head's blocks run
+/// together, to share its queries in L2. Where blocks are few, the first tiles of all heads start
+/// first, since under a causal mask they take longest.
+std::array<int, 3> grid_axes(const Backward& pass) {
+  return pass.has_few_blocks ? std::array{2, 0, 1} : std::array{0, 1, 2};
+}
+
 /// A block's keys and values, and the role that feeds it queries.
 class KeyBlock {
  public:
   KeyBlock(const Backward& pass, int stages)
-      : k(shared({pass.keys, pass.p.key_size}, pass.type, "k")),
+      : k(shared({pass.keys, pass.dq_size}, pass.type, "k")),
         v(shared({pass.keys, pass.p.value_size}, pass.type, "v")),
         pass_(pass),
         p_(pass.p),
@@ -33,7 +41,11 @@ class KeyBlock {
         qs_(pipeline(stages, {shared({pass.rows, p_.key_size}, pass.type, "q"),
                               shared({pass.rows, p_.value_size}, pass.type, "grad"),
                               shared({3, pass.rows}, f32, "statistics")})) {
-    const auto [index, key] = p_.locate(p_.options.key_starts, block(2), block(), pass.keys);
+    const auto [tile, head, batch] = grid_axes(pass);
+    const auto [index, key] =
+        p_.locate(p_.options.key_starts, block(batch), block(tile), pass.keys);
+    own_head_ = block(head);
+    key_head_ = own_head_ / pass.parts.value_or(1);
     at_ = p_.sequence(index);
     first_key_ = key;
     is_refined_ = pass.is_refined();
@@ -42,8 +54,10 @@ class KeyBlock {
 
   void add_producer() const {
     role({.registers = pass_.warpgroups ? 24 : 0, .name = "producer"}, [&] {
-      copy(p_.keys_of(p_.k, at_, block(1), first_key_, {pass_.keys, p_.key_size}), k, loaded_[0]);
-      copy(p_.keys_of(p_.v, at_, block(1), first_key_, {pass_.keys, p_.value_size}), v, loaded_[0]);
+      copy(p_.keys_of(p_.k, at_, key_head_, first_key_, {pass_.keys, pass_.dq_size}), k,
+           loaded_[0]);
+      copy(p_.keys_of(p_.v, at_, key_head_, first_key_, {pass_.keys, p_.value_size}), v,
+           loaded_[0]);
       for_each_tile([&](const Scoring& scoring, const Value& i) {
         const auto rows_of = [&](const Tensor& x, int64_t width) {
           return p_.queries_of(x, at_, scoring.head, i * pass_.rows, {pass_.rows, width});
@@ -90,7 +104,7 @@ class KeyBlock {
   void store_gradient(const Tensor& to, const Value& acc, const Tensor& staging,
                       const Value& offset = 0) const {
     store(staging, cast(acc, pass_.type));
-    copy(staging, p_.keys_of(to, at_, block(1), first_key_ + offset, acc.shape()));
+    copy(staging, p_.keys_of(to, at_, own_head_, first_key_ + offset, acc.shape()));
   }
 
   const Tensor k, v;
@@ -98,10 +112,13 @@ class KeyBlock {
  private:
   void for_each_tile(const std::function<void(const Scoring&, const Value&)>& body) const {
     const Value group = p_.q.dim(1) / maximum(p_.k.dim(1), 1);
-    for (Value head : range(block(1) * group, (block(1) + 1) * group)) {
+    for (Value head : range(key_head_ * group, (key_head_ + 1) * group)) {
       const Scoring scoring{p_.options, at_, head};
       const auto [begin, end] = scoring.query_tiles(first_key_, pass_.keys, pass_.rows);
-      for (Value i : range(begin, end)) body(scoring, i);
+      // The parts take a head's tiles in turn, and each head starts with another part.
+      const Value parts = pass_.parts.value_or(1);
+      for (Value i : range(pass_.parts ? begin + (own_head_ + head) % parts : begin, end, parts))
+        body(scoring, i);
     }
   }
 
@@ -110,12 +127,13 @@ class KeyBlock {
   Barriers loaded_;
   Pipeline qs_;
   Sequence at_;
+  Value key_head_, own_head_;  ///< The latter counts parts too.
   Value first_key_, first_tile_, is_refined_;
 };
 
 /// For every target and type.
 void all_together(const Backward& pass, const Tensor& dk, const Tensor& dv) {
-  const KeyBlock own(pass, pass.type == f32 ? 1 : 2);
+  const KeyBlock own(pass, pass.type == f32 || pass.p.key_size + pass.p.value_size > 512 ? 1 : 2);
   own.add_producer();
   role({.name = "consumer"}, [&] {
     Var key_acc = zeros({pass.keys, pass.p.key_size}, f32);
@@ -165,8 +183,9 @@ void split_by_keys(const Backward& pass, const Tensor& dk, const Tensor& dv) {
     const auto start_query_acc = [&] {
       const Stage slot = handed->consume();
       const Value pending =
-          rows == 128 ? mma_async(slot[0].tile({128, 64}, {0, me}).transpose(), own.k, 0)
-                      : mma_async(slot[0].transpose(), own.k.tile({128, d / 2}, {0, me}), 0);
+          rows == 128
+              ? mma_async(slot[0].tile({128, 64}, {0, me}).transpose(), own.k, 0)
+              : mma_async(slot[0].transpose(), own.k.tile({128, pass.dq_size / 2}, {0, me}), 0);
       slot.release_after(pending);
       return pending;
     };
@@ -248,8 +267,11 @@ void find_key_gradients(const Backward& pass, const Tensor& dk, const Tensor& dv
   const auto schedule = !pass.warpgroups   ? all_together
                         : pass.keys == 128 ? split_by_keys
                                            : split_by_gradient;
-  launch({.grid = {pass.p.tile_count(k, pass.keys), k.dim(1), k.dim(0)}},
-         [&] { schedule(pass, dk, dv); });
+  Grid grid;
+  const auto [tile, head, batch] = grid_axes(pass);
+  grid.extents[tile] = pass.p.tile_count(k, pass.keys);
+  grid.extents[head] = dk.dim(1), grid.extents[batch] = k.dim(0);
+  launch_early({.grid = grid}, [&] { schedule(pass, dk, dv); });
 }
 
 }  // namespace kiln::kernels::detail

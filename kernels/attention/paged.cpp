@@ -3,12 +3,11 @@
 #include <cmath>
 #include <numeric>
 
+#include "dsl/batch_invariance.h"
 #include "kernels/common.h"
 
 namespace kiln::kernels::detail {
 namespace {
-
-constexpr int64_t most_shares = 128, least_keys_in_a_share = 256;
 
 // The grid is row tiles, by heads and shares, by batch: neighbouring blocks read the same keys.
 Value own_batch() { return block(2); }
@@ -31,8 +30,8 @@ Paged::Paged(const Tensor& q, const Tensor& cache, const Value& value_size,
   require_shape(lengths, {q.dim(0)}, "lengths must be [batch]");
   page_size_ = specialize(cache.dim(2));
   require(page_size_ > 0 && page_size_ % 8 == 0, "the page size must be a multiple of 8");
-  options_ = resolved(options_, q.dim(1), specialize(q.dim(3)));
   options_.causal = options_.align_end = true;
+  options_ = resolved(options_, q.dim(1), specialize(q.dim(3)));
   tokens_ = q.dim(2);
   q_ = by_rows(q);
   out_ = by_rows(output({q.dim(0), q.dim(1), q.dim(2), value_size}, q.dtype()));
@@ -42,21 +41,16 @@ Tensor Paged::by_rows(const Tensor& x) const {
   return x.unflatten(1, {cache_.dim(1), x.dim(1) / cache_.dim(1)}).flatten(2, 3);
 }
 
-/// Enough to fill the device, more than once if lengths can differ; and more where that saves time
-/// in the last wave of blocks.
-Value Paged::count_shares() const {
-  const Value places = sm_count() * tiles_.occupancy;
-  const Value blocks = maximum(q_.dim(0) * q_.dim(1) * cdiv(q_.dim(2), tiles_.rows), 1);
-  const Value keys = cast(page_table_.dim(1) * page_size_, i64);
-  const Value most = cast(clamp(keys / least_keys_in_a_share, 1, most_shares), index_type());
-  const auto filling = [&](const Value& waves) { return clamp(places * waves / blocks, 1, most); };
-  // In keys: starting a block takes as long as 128, and joining a row as 6.
-  const auto duration = [&](const Value& shares) {
-    const Value joining = where(shares > 1, 6 * minimum(q_.dim(2), tiles_.rows), 0);
-    return cdiv(blocks * shares, places) * (keys / shares + 128 + joining);
-  };
-  const Value few = filling(where(q_.dim(0) > 1, tiles_.least_waves, 1)), many = filling(4);
-  return where(duration(many) < duration(few), many, few);
+/// Where lengths can differ, it takes more than one wave of blocks to even them out.
+Value Paged::count_shares(const Value& keys) const {
+  const Value blocks = q_.dim(1) * cdiv(q_.dim(2), tiles_.rows),
+              places = sm_count() * tiles_.occupancy;
+  // This count never falls as `keys` rises, so the page table's is enough for every sequence.
+  if (batch_invariant())
+    return clamp(minimum(keys / 512, places / maximum(invariant_batch * blocks, 1)), 1,
+                 KeySplit::most_shares);
+  return KeySplit::count_shares(q_.dim(0) * blocks, minimum(q_.dim(2), tiles_.rows), keys, places,
+                                where(q_.dim(0) > 1, tiles_.least_waves, 1));
 }
 
 Paged::Share Paged::own_share() const {
@@ -65,9 +59,10 @@ Paged::Share Paged::own_share() const {
   const Scoring scoring{options_, {own_batch(), own_batch(), 0, tokens_, 0, length}, {}};
   const Value begin = scoring.visible(0).begin;
   const Value first = begin.defined() ? maximum(begin, 0) / tiles_.keys : 0;
-  const Value end = cdiv(length, tiles_.keys), each = cdiv(end - first, shares_);
-  const Value own = minimum(first + block(1) / q_.dim(1) * each, end);
-  return {scoring, own, minimum(own + each, end)};
+  const auto [own, end] =
+      KeySplit::share_of({first, cdiv(length, tiles_.keys)}, block(1) / q_.dim(1),
+                         batch_invariant() ? count_shares(length) : split_->shares());
+  return {scoring, own, end};
 }
 
 std::pair<Scoring, Value> Paged::own_rows(const Share& share) const {
@@ -85,11 +80,8 @@ OnlineSoftmax Paged::start_softmax(const Share& share, int parts) const {
 
 void Paged::run(Tiles tiles, const std::function<void(const Share&)>& body) {
   tiles_ = tiles;
-  shares_ = count_shares();
-  const Value batch = where(shares_ > 1, q_.dim(0), 0);
-  partial_out_ = workspace({batch, q_.dim(1), shares_, q_.dim(2), out_.dim(3)}, f32);
-  partial_softmax_ = workspace({batch, q_.dim(1), shares_, q_.dim(2), 2}, f32);
-  launch({.grid = {cdiv(q_.dim(2), tiles.rows), q_.dim(1) * shares_, q_.dim(0)},
+  split_.emplace(Attended{out_}, count_shares(page_table_.dim(1) * page_size_), SoftmaxOptions{});
+  launch({.grid = {cdiv(q_.dim(2), tiles.rows), q_.dim(1) * split_->shares(), q_.dim(0)},
           .occupancy = tiles.occupancy,
           .dependent = true},
          [&] {
@@ -97,17 +89,7 @@ void Paged::run(Tiles tiles, const std::function<void(const Share&)>& body) {
            wait_for_previous_launch();
            body(own_share());
          });
-  const Value sequences = q_.dim(0);
-  launch({.grid = sequences + batch * q_.dim(1) * q_.dim(2),
-          .warps = 2,
-          .stages = 1,
-          .dependent = true},
-         [&] {
-           start_next_launch();
-           wait_for_previous_launch();
-           for (auto _ : when(block() < sequences)) check_sequence(block());
-           for (auto _ : otherwise()) join_shares(block() - sequences);
-         });
+  split_->join(q_.dim(0), [&](const Value& batch) { check_sequence(batch); });
 }
 
 void Paged::check_sequence(const Value& batch) const {
@@ -124,28 +106,6 @@ void Paged::check_sequence(const Value& batch) const {
           "page_table[{}][{}] is {}, but the cache has {} pages",
           {batch, place, page, cache_.dim(0)});
   }
-}
-
-void Paged::join_shares(const Value& index) const {
-  constexpr int64_t together = 8;
-  const int64_t width = cdiv(specialize(out_.dim(3)), 64) * 64;
-  const Value rows = q_.dim(2), heads = q_.dim(1);
-  const Value row = index % rows, head = index / rows % heads, b = index / rows / heads;
-  const Tensor softmax = partial_softmax_[b][head].select(1, row);
-  const Tensor partial = partial_out_[b][head].select(1, row);
-  const auto levels = [&](int64_t count, const Value& i) {
-    return load(softmax.tile({count, 1}, {i, 0}), {.padding = OnlineSoftmax::lowest_level});
-  };
-  const Value top = max(levels(most_shares, 0));
-  const auto weights = [&](int64_t count, const Value& i) {
-    return load(softmax.tile({count, 1}, {i, 1})) * exp2(levels(count, i) - top);
-  };
-  const Value total = sum(weights(most_shares, 0));
-  Var out = zeros({together, width}, f32);
-  for (Value i : range(cdiv(shares_, together)))
-    out += load(partial.tile({together, width}, {i, 0})) * weights(together, i);
-  store(out_.tile({width}, {b, head, row, 0}),
-        cast(sum(out, 0) * where(total == 0, 0, 1 / total), out_.dtype()));
 }
 
 Tensor Paged::queries(int64_t width) const {
@@ -193,19 +153,16 @@ void Paged::finish(const Value& out, const OnlineSoftmax& softmax, const Value& 
   const Value head = block(1) % q_.dim(1), share = block(1) / q_.dim(1),
               row = block() * tiles_.rows;
   const Value result = out * softmax.normaliser();
-  for (auto _ : when(shares_ == 1)) {
+  for (auto _ : when(split_->shares() == 1)) {
     const Tensor to = out_.window(out.shape(), {own_batch(), head, row, column});
     store(staging.value_or(to), cast(result, to.dtype()), {.allow_tma = false});
     if (staging) copy(*staging, to);
   }
-  for (auto _ : otherwise()) {
-    store(partial_out_.window(out.shape(), {own_batch(), head, share, row, column}),
-          staging ? arrange(result, TiledMma{"wgmma.m64n8k16.bf16"}.c(out.shape())) : result,
-          {.allow_tma = false});
-    for (int field = 0; const Value& value : {softmax.level(), softmax.total()})
-      store(partial_softmax_.window({tiles_.rows, 1}, {own_batch(), head, share, row, field++}),
-            value, {.mask = column == 0});
-  }
+  for (auto _ : otherwise())
+    split_->store_share(
+        {own_batch(), head, share, row, column},
+        staging ? arrange(result, TiledMma{"wgmma.m64n8k16.bf16"}.c(out.shape())) : result,
+        softmax);
 }
 
 }  // namespace kiln::kernels::detail

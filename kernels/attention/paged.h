@@ -1,7 +1,6 @@
 #pragma once
 
-#include "dsl/online_softmax.h"
-#include "kernels/attention/problem.h"
+#include "kernels/attention/key_split.h"
 
 namespace kiln::kernels::detail {
 
@@ -48,18 +47,17 @@ class Paged {
  private:
   Tensor by_rows(const Tensor& x) const;
   Value page_of(const Share& share, const Value& key) const;
-  Value count_shares() const;
+  Value count_shares(const Value& keys) const;
   Share own_share() const;
   /// The scoring of the block's rows, and each one's token.
   std::pair<Scoring, Value> own_rows(const Share& share) const;
-  void join_shares(const Value& index) const;
   /// Stops if a sequence has a wrong length, or keys to be seen on a page that does not exist.
   void check_sequence(const Value& batch) const;
 
   AttentionOptions options_;
-  Tensor cache_, page_table_, lengths_, q_, out_, partial_out_;
-  Tensor partial_softmax_;  ///< Each share's level and total. Their log-sum-exp would be rounded.
-  Value tokens_, shares_;
+  Tensor cache_, page_table_, lengths_, q_, out_;
+  std::optional<KeySplit> split_;
+  Value tokens_;
   int64_t page_size_ = 0;
   Tiles tiles_{};
 };

@@ -3,6 +3,7 @@
 #include <cmath>
 #include <numbers>
 
+#include "dsl/batch_invariance.h"
 #include "kernels/common.h"
 
 namespace kiln::kernels::detail {
@@ -57,15 +58,16 @@ KeyRange Scoring::visible(const Value& query) const {
   const Value own = place(query, {}).query;
   KeyRange range = options.keys ? options.keys(place(query, {})) : KeyRange{};
   range.end = range.end.defined() ? minimum(range.end, sequence.keys) : sequence.keys;
-  if (options.causal) range.end = minimum(range.end, own + 1);
-  if (!options.window) return range;
-  const Value reach = minimum(sequence.keys + sequence.queries, *options.window);
-  const Value first = own - reach + 1;
-  return {range.begin.defined() ? maximum(range.begin, first) : first,
-          options.causal ? range.end : minimum(range.end, own + reach)};
+  const auto reach = [&](int64_t places) {
+    return places == 0 ? Value(0) : minimum(sequence.keys + sequence.queries, places);
+  };
+  if (options.reach_right) range.end = minimum(range.end, own + reach(*options.reach_right) + 1);
+  if (!options.reach_left) return range;
+  const Value first = own - reach(*options.reach_left);
+  return {range.begin.defined() ? maximum(range.begin, first) : first, range.end};
 }
 
-TileRange Scoring::key_tiles(const Value& query, int64_t count, int64_t width) const {
+TileRange Scoring::key_tiles(const Value& query, const Value& count, int64_t width) const {
   const Value begin = visible(query).begin;
   const Value end = visible(minimum(query + count, sequence.queries) - 1).end;
   return {begin.defined() ? maximum(begin, 0) / width : 0, (maximum(end, 0) + width - 1) / width};
@@ -77,7 +79,7 @@ TileRange Scoring::query_tiles(const Value& key, int64_t width, int64_t count) c
     return visible(minimum((i + 1) * count, sequence.queries) - 1).end <= key;
   };
   const auto is_not_after = [&](const Value& i) { return visible(i * count).begin < key + width; };
-  return {options.causal || options.window || options.keys ? partition_point(all, is_before) : 0,
+  return {options.reach_right || options.keys ? partition_point(all, is_before) : 0,
           visible(0).begin.defined() ? partition_point(all, is_not_after) : all};
 }
 
@@ -132,8 +134,8 @@ Problem::Problem(const Tensor& queries, const Tensor& keys, const Tensor& values
   require(k.dim(2) == v.dim(2), "the lengths of k and v differ");
   require(q.dim(3) == k.dim(3), "the head sizes of q and k differ");
   const int64_t size = specialize(q.dim(3)), out_size = specialize(v.dim(3));
-  require(std::min(size, out_size) >= 1 && std::max(size, out_size) <= 256,
-          "a head size must be from 1 to 256");
+  require(std::min(size, out_size) >= 1 && std::max(size, out_size) <= 512,
+          "a head size must be from 1 to 512");
   key_size = cdiv(size, 32) * 32, value_size = cdiv(out_size, 32) * 32;
   options = resolved(options, q.dim(1), size);
   require(is_packed() || !options.key_starts, "key_starts needs query_starts");
@@ -153,6 +155,16 @@ Tensor Problem::unpacked(const Tensor& x) const {
 
 Value Problem::sequence_count() const {
   return is_packed() ? options.query_starts->dim(0) - 1 : q.dim(0);
+}
+
+Value Problem::planned_batch() const { return batch_invariant() ? invariant_batch : q.dim(0); }
+
+Value Problem::most_keys_seen() const {
+  const Value keys = k.dim(2), queries = cast(q.dim(2), i64);
+  if (!options.reach_right) return keys;
+  if (options.reach_left)
+    return minimum(keys, queries + *options.reach_left + *options.reach_right);
+  return options.align_end ? keys : minimum(keys, queries + *options.reach_right);
 }
 
 Sequence Problem::sequence(const Value& index) const {
@@ -184,18 +196,18 @@ void Problem::check_starts_and_fill(const std::vector<Filling>& by_query,
 }
 
 Tensor Problem::queries_of(const Tensor& x, const Sequence& at, const Value& head, const Value& row,
-                           const Shape& shape) const {
+                           const Shape& shape, const Value& column) const {
   return keys_of(x, {.batch = at.batch, .first_key = at.first_query, .keys = at.queries}, head, row,
-                 shape);
+                 shape, column);
 }
 
 Tensor Problem::keys_of(const Tensor& x, const Sequence& at, const Value& head, const Value& row,
-                        const Shape& shape) const {
-  if (!is_packed()) return x.window(shape, {at.batch, head, row, 0});
+                        const Shape& shape, const Value& column) const {
+  if (!is_packed()) return x.window(shape, {at.batch, head, row, column});
   // In this form, TMA can enforce the end.
   return x[0][head]
       .slice(0, 0, at.first_key + at.keys)
-      .window(shape, {maximum(at.first_key + row, 0), 0});
+      .window(shape, {maximum(at.first_key + row, 0), column});
 }
 
 Value Problem::tile_count(const Tensor& x, int64_t size) const {
@@ -216,8 +228,8 @@ std::pair<Value, Value> Problem::locate(const std::optional<Tensor>& starts, con
 }
 
 bool Problem::masks_last_tile_only(int64_t rows, int64_t keys) const {
-  return !options.window && !options.keys &&
-         (!options.causal || (!options.align_end && keys % rows == 0));
+  return !hides_keys() || (!options.reach_left && !options.keys && options.reach_right == 0 &&
+                           !options.align_end && keys % rows == 0);
 }
 
 bool Problem::suits_warpgroups() const {
@@ -240,8 +252,13 @@ void Problem::declare_work(int products, int passes) const {
 
 AttentionOptions resolved(AttentionOptions options, const Value& heads, int64_t head_size) {
   require(options.window.value_or(1) > 0, "the window must be positive; for none, leave it out");
-  if (options.window)
-    options.window = std::min<int64_t>(*options.window, std::numeric_limits<int32_t>::max());
+  require(options.reach_left.value_or(0) >= 0 && options.reach_right.value_or(0) >= 0,
+          "a reach must not be negative; for no limit, leave it out");
+  constexpr int64_t far = std::numeric_limits<int32_t>::max();
+  for (std::optional<int64_t>* reach : {&options.reach_left, &options.reach_right})
+    if (options.window || *reach)
+      *reach = std::min({reach->value_or(far), options.window.value_or(far) - 1, far});
+  if (options.causal) options.reach_right = 0;
   if (!options.scale) options.scale = 1 / std::sqrt(static_cast<double>(head_size));
   require(std::abs(*options.scale) <= greatest_f32, "the scale must be finite in f32");
   if (options.sinks) require_shape(*options.sinks, {heads}, "sinks must be [heads]");

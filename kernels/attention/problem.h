@@ -5,6 +5,10 @@
 // What attention computes, apart from any schedule: who sees whom, and with which score.
 namespace kiln::kernels::detail {
 
+/// For batch invariance, schedules are chosen as if every batch had this size. A greater one would
+/// leave SMs idle for a lone sequence, and a lesser one splits large batches more than they need.
+inline constexpr int invariant_batch = 2;
+
 /// Where a sequence lies in the tensors.
 struct Sequence {
   Value index, batch, first_query, queries, first_key, keys;
@@ -21,7 +25,7 @@ struct Scoring {
   /// The keys that each of `query` sees. The end is always defined.
   KeyRange visible(const Value& query) const;
   /// The tiles of `width` keys that any of `count` queries from `query` on may see.
-  TileRange key_tiles(const Value& query, int64_t count, int64_t width) const;
+  TileRange key_tiles(const Value& query, const Value& count, int64_t width) const;
   /// The tiles of `count` queries that may see any of `width` keys from `key` on.
   TileRange query_tiles(const Value& key, int64_t width, int64_t count) const;
   /// Whether any of those queries misses any of `width` keys from `key` on.
@@ -53,6 +57,12 @@ struct Problem {
   /// A tensor in the caller's order of axes, in ours.
   Tensor unpacked(const Tensor& x) const;
   Value sequence_count() const;
+  /// The batch size that schedules are chosen for.
+  Value planned_batch() const;
+  /// About how many keys a tile of queries sees, at most.
+  Value most_keys_seen() const;
+  /// Whether some query may not see all keys of its sequence.
+  bool hides_keys() const { return options.reach_left || options.reach_right || options.keys; }
   /// Past the last sequence, nothing is inside the tensors.
   Sequence sequence(const Value& index) const;
   /// If packed, launches a check of the starts, which also fills the rows that no sequence has.
@@ -63,9 +73,9 @@ struct Problem {
   /// The tile of `x`, which has a row for each query or key, that starts at `row` of this head and
   /// sequence. The sequence's end is an edge.
   Tensor queries_of(const Tensor& x, const Sequence& sequence, const Value& head, const Value& row,
-                    const Shape& shape) const;
+                    const Shape& shape, const Value& column = 0) const;
   Tensor keys_of(const Tensor& x, const Sequence& sequence, const Value& head, const Value& row,
-                 const Shape& shape) const;
+                 const Shape& shape, const Value& column = 0) const;
 
   /// Tiles of `size` rows never cross from one packed sequence into the next. These give how many
   /// numbers a batch entry's tiles need, and a number's sequence and first row, which may be past
@@ -88,7 +98,7 @@ struct Problem {
   int64_t key_size = 0, value_size = 0;  ///< Head sizes, rounded up to what tiles have.
 };
 
-/// Checked, and with the default scale filled in.
+/// Checked, with the default scale filled in, and with `causal` and `window` as reaches.
 AttentionOptions resolved(AttentionOptions options, const Value& heads, int64_t head_size);
 /// What logits are multiplied by, to make them powers of 2.
 double log2_scale(const AttentionOptions& options);
@@ -98,6 +108,12 @@ bool has_aligned_rows(const Tensor& x);
 AttentionOptions with_biases(AttentionOptions options, const Tensor& q,
                              std::optional<double> softcap, const std::optional<Tensor>& alibi);
 
+/// The tunable count of warpgroups that multiply, or 0. With 1, the tile-level loop runs.
+inline int64_t tuned_groups() { return tunable("groups", {1, 2, 3, 4}, 0); }
+/// Than by a schedule with roles, whose blocks take longer to start, and 128 or more queries of one
+/// head.
+bool is_faster_by_tiles(const Problem& problem);
+void attend_by_tiles(const Problem& problem, const Attended& result);
 void attend_by_warpgroups(const Problem& problem, const Attended& result);
 void attend_in_tensor_memory(const Problem& problem, const Attended& result);
 

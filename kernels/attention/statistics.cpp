@@ -5,6 +5,7 @@
 
 #include <numbers>
 
+#include "dsl/launch_early.h"
 #include "kernels/attention/gradients.h"
 #include "kernels/common.h"
 
@@ -65,23 +66,24 @@ RowSums sum_over_keys(const Backward& pass, const QueryTile& rows) {
 void refine_statistics(const Backward& pass) {
   const Problem& p = pass.p;
   const Value heads = p.q.dim(1), count = p.q.dim(0) * heads * pass.tiles;
-  launch({.grid = minimum(resident_blocks(), count), .warps = 8, .occupancy = 1, .stages = 1}, [&] {
-    for (Value i : range(block(), where(pass.is_refined(), count, 0), block_count())) {
-      const Values tile{i / pass.tiles / heads, i / pass.tiles % heads, i % pass.tiles};
-      const QueryTile rows(p, tile[0], tile[1], tile[2], pass.rows);
-      const auto [top, total, weight_grads] = sum_over_keys(pass, rows);
-      const Value given_level = load(statistic(pass, tile, 0));
-      // An `lse` that is greater by more than its rounding counts more than these keys: a sink, or
-      // keys of another call.
-      const Value relative = given_level - top * log2_scale(p.options);
-      const Value is_whole = relative - log2(total) <= abs(given_level) * 0x1p-18;
-      const Value is_empty = given_level == infinity || total == 0;
-      const Value level = where(is_empty, infinity, where(is_whole, log2(total), relative));
-      const Value mean =
-          where(is_whole && !is_empty, weight_grads / total, load(statistic(pass, tile, 1)));
-      store_statistics(pass, tile, {level, mean, top});
-    }
-  });
+  launch_early(
+      {.grid = minimum(resident_blocks(), count), .warps = 8, .occupancy = 1, .stages = 1}, [&] {
+        for (Value i : range(block(), where(pass.is_refined(), count, 0), block_count())) {
+          const Values tile{i / pass.tiles / heads, i / pass.tiles % heads, i % pass.tiles};
+          const QueryTile rows(p, tile[0], tile[1], tile[2], pass.rows);
+          const auto [top, total, weight_grads] = sum_over_keys(pass, rows);
+          const Value given_level = load(statistic(pass, tile, 0));
+          // An `lse` that is greater by more than its rounding counts more than these keys: a sink,
+          // or keys of another call.
+          const Value relative = given_level - top * log2_scale(p.options);
+          const Value is_whole = relative - log2(total) <= abs(given_level) * 0x1p-18;
+          const Value is_empty = given_level == infinity || total == 0;
+          const Value level = where(is_empty, infinity, where(is_whole, log2(total), relative));
+          const Value mean =
+              where(is_whole && !is_empty, weight_grads / total, load(statistic(pass, tile, 1)));
+          store_statistics(pass, tile, {level, mean, top});
+        }
+      });
 }
 
 /// For each row, its log-sum-exp in base 2, and the weighted mean of its weights' gradients. The
@@ -99,7 +101,7 @@ std::pair<Value, Value> row_statistics(const Backward& pass, const QueryTile& ro
 
 void prepare_statistics(const Backward& pass, const Tensor& out, const Tensor& lse) {
   const Problem& p = pass.p;
-  launch({.grid = {pass.tiles, p.q.dim(1), p.q.dim(0)}, .warps = 8}, [&] {
+  launch_early({.grid = {pass.tiles, p.q.dim(1), p.q.dim(0)}, .warps = 8}, [&] {
     const QueryTile rows(p, block(2), block(1), block(), pass.rows);
     const auto [level, mean] = row_statistics(pass, rows, out, lse);
     store_statistics(pass, {block(2), block(1), block()}, {level, mean, 0});

@@ -184,9 +184,12 @@ def attention(
     sinks: Any,
     query_starts: Any,
     key_starts: Any,
+    reach_left: Any,
+    reach_right: Any,
 ) -> Gradients:
     options = {"causal": causal, "align_end": align_end, "scale": scale, "window": window}
     options |= {"softcap": softcap, "alibi": alibi}
+    options |= {"reach_left": reach_left, "reach_right": reach_right}
     options |= {"query_starts": query_starts, "key_starts": key_starts}
     lse = second_result
     if lse is None:

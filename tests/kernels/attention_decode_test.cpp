@@ -3,6 +3,7 @@
 #include <numeric>
 #include <random>
 
+#include "kernels/library.h"
 #include "tests/kernels/attention_reference.h"
 
 namespace kiln::test {
@@ -76,6 +77,29 @@ TEST_CASE("decoding takes several tokens, and every rule") {
                         .window = 300,
                         .alibi = Data{f32, {4}, {0.1, 0.01, 0, 1}},
                         .sinks = Data{f32, {4}, {5, 0, -3, 2}}});
+}
+
+TEST_CASE("on request, a sequence decodes to the same bits alone and beside a longer one") {
+  const auto first_is_the_same = [](int64_t length, bool asked) {
+    const Kernel kernel = library_kernel("attention_decode").with({{"batch_invariant", asked}});
+    const Cached c(f16, {8, 1, 1, 64, 64, {length, 3000, 5, 9, 70, 1, 2, 3}});
+    const std::vector<double> together =
+        results({.inputs = {c.q, c.k, c.v, c.table, c.lengths}, .own = &kernel})[0].values;
+    const auto start_of = [](Data x, const std::vector<int64_t>& shape) {
+      x.shape = shape;
+      x.values.resize(std::reduce(shape.begin(), shape.end(), int64_t{1}, std::multiplies()));
+      return x;
+    };
+    const std::vector<double> alone =
+        results({.inputs = {start_of(c.q, {1, 8, 1, 64}), c.k, c.v,
+                            start_of(c.table, {1, length / 64 + 1}), start_of(c.lengths, {1})},
+                 .own = &kernel})[0]
+            .values;
+    return std::equal(alone.begin(), alone.end(), together.begin());
+  };
+  CHECK_FALSE(first_is_the_same(1500, false));
+  CHECK(first_is_the_same(1500, true));
+  CHECK(first_is_the_same(300, true));
 }
 
 TEST_CASE("decoding runs on every target, and in f32") {

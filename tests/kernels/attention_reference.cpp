@@ -45,6 +45,9 @@ Truth attend(const std::vector<HeadRows>& heads, const Data& q, const Data& k, c
       for (int64_t j = 0; j < std::ssize(keys); ++j) {
         const int64_t distance = std::abs(own - j);
         if ((rules.causal && j > own) || (rules.window && distance >= *rules.window)) continue;
+        if (own - j > rules.reach_left.value_or(distance) ||
+            j - own > rules.reach_right.value_or(distance))
+          continue;
         double score = scale * dot(query, &k.values[keys[j] * size], size);
         const double bent = rules.softcap ? std::tanh(score / *rules.softcap) : 0;
         if (rules.softcap) score = *rules.softcap * bent;
@@ -79,6 +82,8 @@ Trial trial_with(Trial trial, const Rules& rules) {
   if (rules.scale) trial.settings.push_back({"scale", *rules.scale});
   if (rules.softcap) trial.settings.push_back({"softcap", *rules.softcap});
   if (rules.window) trial.settings.push_back({"window", *rules.window});
+  if (rules.reach_left) trial.settings.push_back({"reach_left", *rules.reach_left});
+  if (rules.reach_right) trial.settings.push_back({"reach_right", *rules.reach_right});
   if (rules.causal) trial.settings.push_back({"causal", true});
   if (rules.align_end) trial.settings.push_back({"align_end", true});
   if (rules.alibi) trial.named_inputs.emplace_back("alibi", *rules.alibi);

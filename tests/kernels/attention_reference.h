@@ -19,6 +19,7 @@ struct Rules {
   std::optional<int64_t> window;
   std::optional<Data> alibi, sinks;
   std::function<double(double score, int64_t query, int64_t key)> score;
+  std::optional<int64_t> reach_left, reach_right;
 };
 
 struct Truth {

@@ -3,6 +3,7 @@
 #include <catch2/generators/catch_generators.hpp>
 #include <cmath>
 
+#include "kernels/library.h"
 #include "tests/kernels/attention_reference.h"
 
 namespace kiln::test {
@@ -47,9 +48,24 @@ struct Inputs {
   }
 
   Trial trial(const std::string& kernel, std::vector<Data> inputs, const Rules& rules) const {
-    return trial_with(
-        {.kernel = kernel, .inputs = std::move(inputs), .target = target, .named_inputs = starts},
-        rules);
+    // Sizes that suit a simulator are too small for the schedules with roles to be chosen. This has
+    // as many warpgroups as a large call would.
+    static const std::array with_groups{library_kernel("attention").with({{"groups", 2}}),
+                                        library_kernel("attention").with({{"groups", 3}}),
+                                        library_kernel("attention").with({{"groups", 4}})};
+    const int64_t size = std::max(q.shape.back(), v.shape.back()), length = q.shape[2];
+    const bool is_simple =
+        !rules.window && !rules.softcap && !rules.alibi && !rules.reach_left && !rules.reach_right;
+    const int groups = size > 64 || length <= 128                       ? 2
+                       : !is_simple || rules.align_end || length > 2048 ? 3
+                                                                        : 4;
+    const bool forces = has_roles && kernel == "attention" && starts.empty() && q.dtype != e4m3;
+    return trial_with({.kernel = kernel,
+                       .inputs = std::move(inputs),
+                       .target = target,
+                       .named_inputs = starts,
+                       .own = forces ? &with_groups[groups - 2] : nullptr},
+                      rules);
   }
 
   void check_forward(const Rules& rules = {}) const {
@@ -108,7 +124,13 @@ struct Inputs {
   std::vector<std::pair<std::string, Data>> starts;
   std::vector<HeadRows> heads;
   std::string target = "sm_90a";
+  bool has_roles = true;
 };
+
+Inputs untuned(Inputs inputs) {
+  inputs.has_roles = false;
+  return inputs;
+}
 
 Inputs on(const std::string& target, Inputs inputs) {
   inputs.target = target;
@@ -230,6 +252,67 @@ TEST_CASE("attention sums in tensor memory") {
 TEST_CASE("attention applies windows, soft caps, ALiBi and sinks") {
   Inputs(bf16, {1, 4, 2, 300, 420, 64}).check_forward(every_rule());
   Inputs(bf16, {1, 1, 1, 500, 400, 64}).check_forward({.window = 70});
+}
+
+TEST_CASE("a query reaches unequally far to the left and the right") {
+  const Inputs in(bf16, {1, 2, 1, 300, 340, 64});
+  in.check_round_trip({.reach_left = 70, .reach_right = 3});
+  untuned(in).check_forward({.align_end = true, .window = 90, .reach_left = 0});
+  in.check_forward({.reach_right = 131});
+}
+
+TEST_CASE("few queries share a tile with their group, and split the keys") {
+  untuned({bf16, {1, 6, 2, 1, 1500, 128}}).check_forward();
+  untuned({bf16, {2, 2, 2, 3, 700, 72}}).check_forward({.causal = true, .align_end = true});
+  untuned({f16, {1, 7, 1, 21, 1100, 64}}).check_forward({.causal = true, .align_end = true});
+  untuned({bf16, {1, 4, 2, 5, 900, 256}}).check_forward(every_rule());
+  untuned({bf16, {1, 4, 2, 150, 150, 128}}).check_forward({.causal = true});
+  untuned(on("sm_80", {bf16, {1, 4, 1, 2, 600, 64}})).check_forward(every_rule());
+  untuned({f32, {1, 4, 2, 2, 600, 24}}).check_forward();
+  for (const auto& [queries, keys] : {std::pair(1, 1), {0, 500}, {5, 0}, {60, 20}})
+    untuned({bf16, {2, 4, 2, queries, keys, 64}})
+        .check_forward({.causal = true, .align_end = true});
+  untuned(Inputs(bf16, {1, 2, 1, 2, 900, 64}).with_q_and_k_times(0x1p17)).check_forward();
+}
+
+TEST_CASE("a split may have empty shares") {
+  const Inputs in(bf16, {1, 4, 2, 3, 300, 64});
+  const Kernel kernel = library_kernel("attention").with({{"shares", 16}});
+  Trial call = in.trial("attention", {in.q, in.k, in.v}, every_rule());
+  call.own = &kernel;
+  const Truth truth = attend(in.heads, in.q, in.k, in.v, 64, every_rule());
+  for_each_result(call,
+                  [&](const std::vector<Data>& found) { check_rows(found[0], truth.out, bf16); });
+}
+
+TEST_CASE("on request, a sequence's attention does not depend on the batch") {
+  const auto last_is_the_same = [](const Sizes& sizes, bool asked) {
+    const Kernel kernel = library_kernel("attention").with({{"batch_invariant", asked}});
+    const Inputs in(f16, sizes);
+    Trial call{.inputs = {in.q, in.k, in.v}, .own = &kernel};
+    const std::vector<double> together = results(call)[0].values;
+    for (Data& x : call.inputs) {
+      x.values.erase(x.values.begin(), x.values.end() - std::ssize(x.values) / sizes.batch);
+      x.shape[0] = 1;
+    }
+    const std::vector<double> alone = results(call)[0].values;
+    return std::equal(alone.rbegin(), alone.rend(), together.rbegin());
+  };
+  for (const Sizes& sizes : {Sizes{8, 2, 1, 1, 1500, 64}, Sizes{8, 2, 1, 40, 2500, 32}}) {
+    CHECK_FALSE(last_is_the_same(sizes, false));
+    CHECK(last_is_the_same(sizes, true));
+  }
+}
+
+TEST_CASE("attention takes heads of up to 512") {
+  untuned({bf16, {1, 2, 1, 70, 300, 512}}).check_round_trip({.causal = true, .align_end = true});
+  untuned(on("sm_86", {f16, {1, 1, 1, 20, 40, 512}})).check_round_trip();
+  untuned({f32, {1, 1, 1, 20, 40, 64, 330}}).check_forward();
+}
+
+TEST_CASE("blocks share out the heads and queries that see few keys") {
+  Inputs(bf16, {1, 7, 1, 260, 260, 128}).check_backward({.causal = true});
+  Inputs(f16, {1, 1, 1, 1100, 77, 72}).check_backward();
 }
 
 TEST_CASE("packed sequences keep to themselves") {
@@ -460,10 +543,11 @@ TEST_CASE("attention refuses what does not fit, by name") {
   refused({1, 4, 8, 64}, {1, 4, 9, 64}, "lengths of k and v differ");
   refused({1, 4, 8, 32}, {1, 4, 8, 64}, "head sizes of q and k differ");
   refused({2, 4, 8, 64}, {2, 4, 8, 64}, "batch sizes");
-  refused({1, 4, 8, 64}, {1, 4, 8, 264}, "from 1 to 256");
+  refused({1, 4, 8, 64}, {1, 4, 8, 520}, "from 1 to 512");
   refused({4, 8, 64}, {4, 8, 64}, "[batch, heads, length, size]");
   const Data x = normal(bf16, {1, 1, 8, 64});
   check_refused({"attention", {x, x, x}, {{"window", 0}}}, "window must be positive");
+  check_refused({"attention", {x, x, x}, {{"reach_left", -1}}}, "a reach must not be negative");
   check_refused({"attention", {x, x, x}, {{"softcap", 0}}}, "softcap must be positive");
 }
 

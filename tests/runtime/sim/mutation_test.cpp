@@ -32,12 +32,19 @@ std::vector<Trial> long_trials() {
   const Trial scaled{
       "matmul_mx",
       {bytes, integers(u8, {400, 40}, 125, 129), bytes, integers(u8, {400, 40}, 125, 129)}};
+  // Calls this small would not get the schedules with roles by themselves.
+  static const Kernel two_groups = library_kernel("attention").with({{"groups", 2}}),
+                      four_groups = library_kernel("attention").with({{"groups", 4}});
+  const auto with = [](const Kernel& kernel, Trial trial) {
+    trial.own = &kernel;
+    return trial;
+  };
   return {
-      attention,
+      with(four_groups, attention),
       on("sm_80", attention),
-      {"attention", {half({1, 8, 260, 64}), few, few}},
-      on("sm_100a", {"attention", {half({1, 1, 130, 64}), keys, keys}}),
-      on("sm_100a", {"attention", {half({1, 1, 130, 64}), rising, keys}}),
+      with(four_groups, {"attention", {half({1, 8, 260, 64}), few, few}}),
+      on("sm_100a", with(two_groups, {"attention", {half({1, 1, 130, 64}), keys, keys}})),
+      on("sm_100a", with(two_groups, {"attention", {half({1, 1, 130, 64}), rising, keys}})),
       {"attention_backward", {k, k, q, q, attended[0], attended[1]}},
       {"attention_decode", {token, cache, cache, pages, lengths}},
       {"attention_decode", {token, cache, cache, one_share, {i32, {2}, {200, 0}}}},

@@ -11,7 +11,7 @@ namespace kiln::test {
 class Subject {
  public:
   explicit Subject(const Trial& trial, int sms, bool checks = true)
-      : kernel_(library_kernel(trial.kernel)),
+      : kernel_(trial.own != nullptr ? *trial.own : library_kernel(trial.kernel)),
         device_(
             make_simulator({.target = trial.target, .sms = sms, .checks = checks, .threads = 1})),
         settings_(trial.settings) {

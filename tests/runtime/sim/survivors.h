@@ -15,12 +15,17 @@ struct Survivors {
 inline const std::vector<const char*> paired_products = {
     "matmul for sm_100a", "matmul_mx for sm_100a", "grouped_matmul for sm_100a"};
 
+inline const std::vector<const char*> conv_gradients = {"conv_backward for sm_90a",
+                                                        "conv_transpose_backward for sm_90a"};
+
 inline const Survivors listed_survivors[] = {
     // The next barrier comes before any use of what was set up.
     {{"cumsum for sm_90a", "softmax for sm_90a"}, "bar.sync", 1},
     {{"attention for sm_100a"}, "barrier.sync", 1},
-    // Two barriers follow the set-up, with only a load of the length between them.
-    {{"attention_decode for sm_90a", "mla_decode for sm_90a"}, "bar.sync", 2},
+    // Two barriers follow the set-up, with only one load between them.
+    {{"attention_backward for sm_90a", "attention_decode for sm_90a", "mla_decode for sm_90a"},
+     "bar.sync",
+     2},
     // The last of two cluster barriers, with nothing between them.
     {paired_products, "barrier.cluster.wait", 1},
     // Either barrier parts the threads' waits and copies from the leader's last arrival.
@@ -28,6 +33,7 @@ inline const Survivors listed_survivors[] = {
 
     // Successive tiles of the result are different elements.
     {{"conv for sm_90a", "conv_transpose for sm_90a"}, "bar.sync", 1},
+    {conv_gradients, "bar.sync", 1},
     // Two outputs may each be an input, so they count as one tensor, but they are never the same.
     {{"add_rms_norm for sm_90a"}, "bar.sync", 1},
     // Each block has one row in this call, so no scratch is used again.
@@ -36,6 +42,10 @@ inline const Survivors listed_survivors[] = {
     {{"add_rms_norm_backward for sm_90a", "gated_rms_norm_backward for sm_90a"}, "bar.sync", 3},
     // The ring does not wrap round in this call, so nobody waits for the release.
     {{"linear_activation_gradient for sm_90a"}, "bar.warp.sync", 1},
+    // Nor does that of the weight's gradient, so no stage is waited for, released or used again.
+    {conv_gradients, "mbarrier.try_wait.parity.shared.b64", 1},
+    {conv_gradients, "mbarrier.arrive.shared.b64", 2},
+    {conv_gradients, "wgmma.wait_group.sync.aligned", 1},
     // Each thread copies the next tile over the very bytes that it has just read itself.
     {{"matmul for sm_80"}, "bar.sync", 1},
     // Since its last barrier the role has read only its own scratch, which the arrival is not
