@@ -2,6 +2,7 @@
 
 #include "dsl/core/host.h"
 #include "dsl/core/shape.h"
+#include "dsl/launch_early.h"
 #include "dsl/schedule.h"
 #include "dsl/trace/operands.h"
 #include "dsl/trace/row_tiling.h"
@@ -23,9 +24,9 @@ constexpr int64_t most_staged_bytes = 32 << 10;
 /// Runs of rows are shortened until each SM gets so many blocks, or the last wave would cost more.
 constexpr int64_t longest_run = 8, blocks_an_sm = 16;
 
-/// A few rows take little longer than their launch, so they let the next one start early. That
-/// takes the GPU's scheduler some time for each block, which very many short blocks cannot spare.
-constexpr int64_t most_signalling_blocks = 16384;
+/// A few rows take little longer than their launch, so it starts early. But the GPU then starts
+/// blocks more slowly, too slowly to keep memory busy if each loads less than this.
+constexpr int64_t least_early_bytes = 3072;
 
 /// outs[k][r, j] = the sum over i of partials[k][r, i, j]
 void sum_partials(const std::vector<Tensor>& partials, const std::vector<Tensor>& outs,
@@ -161,16 +162,13 @@ class Launches {
     const int64_t budget = sums_.empty() ? 1024 : elements <= 16 ? 640 : 512;
     const int warps_an_sm = static_cast<int>(budget / std::max<int64_t>(32, elements));
     // Rows prefetch into L2 for themselves, which leaves shared memory to more blocks.
-    LaunchOptions options{count, t.warps, t.cluster, std::max(warps_an_sm / t.warps, 1),
-                          /*stages=*/1};
+    const LaunchOptions options{count, t.warps, t.cluster, std::max(warps_an_sm / t.warps, 1),
+                                /*stages=*/1};
     // Started early, the blocks that add column sums up would crowd onto the first idle SMs.
-    if (!sums_.empty()) return launch(options, each);
-    options.dependent = true;
-    launch(options, [&] {
-      wait_for_previous_launch();
-      for (auto _ : when(count <= most_signalling_blocks)) start_next_launch();
-      each();
-    });
+    if (sums_.empty() && t.rows * t.columns * size_of(view_.dtype()) >= least_early_bytes)
+      launch_early(options, each);
+    else
+      launch(options, each);
   }
 
   /// How many tiles ahead to prefetch.
