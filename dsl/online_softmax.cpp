@@ -9,8 +9,6 @@
 #include "dsl/core/math.h"
 #include "dsl/core/reduce.h"
 #include "dsl/core/shape.h"
-#include "dsl/threads.h"
-#include "dsl/tiled.h"
 #include "dsl/trace/operands.h"
 
 namespace kiln {
@@ -18,30 +16,6 @@ namespace kiln {
 namespace {
 
 constexpr double greatest_exponent = 8;
-
-ThreadValueLayout result_layout(const Shape& shape) {
-  return TiledMma{"wgmma.m64n8k16.bf16"}.c(shape);
-}
-
-Values own_elements(const Operand& result) {
-  require({result.rank() == 2 && result.dim(0) == 64, result.where},
-          "this takes one warpgroup's result, which has 64 rows");
-  return fragment(result, result_layout(result.shape()));
-}
-
-/// A thread has two rows, whose elements alternate in pairs.
-size_t row_of(size_t element) { return element / 2 % 2; }
-
-/// For a tile with one column, or one for each of the four lanes that share a row.
-ThreadValueLayout two_rows_each(int columns = 1) {
-  return {{64, columns}, Layout({{4, 8, 4}, 2}, {{columns == 1 ? 0 : 64, 1, 16}, 8})};
-}
-
-std::vector<Var> as_vars(const Values& values, Location where) {
-  std::vector<Var> vars;
-  for (const Value& value : values) vars.emplace_back(value, where);
-  return vars;
-}
 
 }  // namespace
 
@@ -112,55 +86,22 @@ Value OnlineSoftmax::make_room_for(const Operand& logits) {
 }
 
 Value OnlineSoftmax::make_room_quickly(const Operand& logits) {
-  const Value one = per_thread({cast(1, f32), logits.where});
-  // The first element of each row is enough.
-  const Values factors = rise_and_scale(logits, {one, one, one});
-  return from_fragment({factors[0], factors[2]}, two_rows_each());
-}
-
-Value OnlineSoftmax::make_room_quickly(const Operand& logits, const Operand& acc) {
-  return from_fragment(rise_and_scale(logits, own_elements(acc)), result_layout(acc.shape()));
+  return make_room_quickly(logits, full(level_.shape(), {1, logits.where}, f32));
 }
 
 // All that a rise takes is behind one branch, so that nothing parts the exponentials that follow
 // from their uses.
-Values OnlineSoftmax::rise_and_scale(const Operand& logits, const Values& elements) {
-  const ThreadValueLayout parts = two_rows_each(options_.parts);
-  const Values own = own_elements(logits);
-  std::vector<Var> scaled = as_vars(elements, logits.where);
-  std::vector<Var> totals = as_vars(fragment(totals_, parts), logits.where);
-  std::vector<Var> levels = as_vars(fragment(level_, two_rows_each()), logits.where);
-  std::vector<Var> factors = as_vars(fragment(factor_, two_rows_each()), logits.where);
-  const auto over_row = [&](size_t row, Value top, const auto& combine) {
-    for (size_t i = 2 * row; i < own.size(); i += 4)
-      top = combine(combine(top, own[i]), own[i + 1]);
-    return top;
-  };
-  // Hopper compares three integers at once, and floats that are not negative order as their bits.
-  const auto may_rise = [&](size_t row) {
-    const Value bound = over_row(row, cast(0, i32), [](const Value& bits, const Value& x) {
-      return maximum(bits, bitcast(x, i32));
-    });
-    return !(bitcast(bound, f32) * factors[row] - levels[row] <= greatest_exponent);
-  };
-  for (auto _ : when(vote_any(may_rise(0) || may_rise(1)))) {
-    const auto greater = [](const Value& a, const Value& b) { return maximum(a, b, Nan::skip); };
-    for (const size_t row : {0, 1}) {
-      Value top = over_row(row, own[2 * row], greater);
-      for (const int lanes : {1, 2}) top = greater(top, shuffle_xor(top, lanes));
-      const Value higher = level_for(top, levels[row]);
-      const Value factor = exp2(levels[row] - higher, fast);
-      levels[row] = higher;
-      factors[row] = scale_.factor_at(higher);
-      totals[row] *= factor;
-      for (size_t i = 0; i < scaled.size(); ++i)
-        if (row_of(i) == row) scaled[i] *= factor;
-    }
-  }
-  level_ = from_fragment({levels[0], levels[1]}, two_rows_each());
-  factor_ = from_fragment({factors[0], factors[1]}, two_rows_each());
-  totals_ = from_fragment({totals[0], totals[1]}, parts);
-  return {scaled.begin(), scaled.end()};
+Value OnlineSoftmax::make_room_quickly(const Operand& logits, const Operand& acc) {
+  // Each of the four lanes that share a row of a product looks at its own elements. Hopper compares
+  // three integers at once, and floats that are not negative order as their bits.
+  const Value bits = reshape(bitcast(logits, i32), {logits.dim(0), -1, 4, 2});
+  const Value bound = bitcast(maximum(max(bits, {1, 3}), 0), f32);
+  const Value may_rise = !(bound * factor_ - level_ <= greatest_exponent);
+  detail::Trace& trace = detail::Trace::in_launch(logits.where, "a softmax");
+  Var scaled(acc, logits.where);
+  for (auto _ : when(trace.wrap(trace.emit<ir::AnyNearbyOp>(trace.get(may_rise)), boolean)))
+    scaled *= make_room_for(logits);
+  return scaled;
 }
 
 Value OnlineSoftmax::weigh(const Operand& logits) {

@@ -50,7 +50,7 @@ class KILN_API OnlineSoftmax {
   void restart(const Value& sink = {}, Location where = Location::current());
   /// Rises as far as these logits need, and gives the factor for what has been summed so far.
   Value make_room_for(const Operand& logits);
-  /// The same for a result of wgmma with 64 rows, in half the instructions unless a row rises.
+  /// The same for a product's result, in half the instructions unless a row rises.
   Value make_room_quickly(const Operand& logits);
   /// Likewise, but gives `acc` times that factor. This is faster, but no product may be adding to
   /// `acc`.
@@ -71,7 +71,6 @@ class KILN_API OnlineSoftmax {
 
  private:
   Value level_for(const Value& top, const Value& level) const;
-  Values rise_and_scale(const Operand& logits, const Values& elements);
 
   SoftmaxOptions options_;
   LogitScale scale_;

@@ -221,6 +221,14 @@ def ArrangeOp : UnaryTileOp<"arrange", [SameShape], (ins ThreadsAttr:$layout)> {
   let summary = "The same tile, in the author's layout";
 }
 
+def AnyNearbyOp : Kiln_Op<"any_nearby", [Pure]> {
+  let summary = "The condition of a branch that changes only rows with a true element in `flags`";
+  let description = [{ So each warp may skip the branch for itself, and it is never wrong to run it. }];
+  let arguments = (ins StaticShapeTensorOf<[I1]>:$flags);
+  let results = (outs I1:$result);
+  let assemblyFormat = "$flags attr-dict `:` type($flags)";
+}
+
 def IotaOp : Kiln_Op<"iota", [Pure]> {
   let summary = "Each element's index on `axis`";
   let arguments = (ins I32Attr:$axis);

@@ -30,10 +30,11 @@ class Combiner {
   void reduce() {
     Tuples totals;
     for (Tuples& line : lines()) {
-      // A tree, whose steps do not wait for each other.
-      for (size_t count = line.size(); count > 1; count = (count + 1) / 2)
-        for (size_t i = 0; i < count; i += 2)
-          line[i / 2] = i + 1 < count ? combine(line[i], line[i + 1]) : line[i];
+      // A tree, whose steps do not wait for each other. One instruction can take three integers.
+      const size_t ways = line[0].size() == 1 && line[0][0].getType().isInteger(32) ? 3 : 2;
+      for (size_t count = line.size(); count > 1; count = (count + ways - 1) / ways)
+        for (size_t i = 0; i < count; ++i)
+          line[i / ways] = i % ways == 0 ? line[i] : combine(line[i / ways], line[i]);
       totals.push_back(line.front());
     }
     if (!reduce_whole_warps(totals))

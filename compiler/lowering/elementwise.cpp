@@ -62,23 +62,6 @@ void lower_map(Lowering& at, MapOp op) {
   });
 }
 
-/// A warp multiplies only if one of its factors is not 1.
-void lower_mostly_one(Lowering& at, arith::MulFOp op) {
-  const Registers values = at.registers_of(op.getLhs()), factors = at.registers_of(op.getRhs());
-  const Value one = at.emit<arith::ConstantOp>(at.getFloatAttr(factors.front().getType(), 1));
-  Value all_one;
-  for (const Value factor : llvm::SetVector<Value>(factors.begin(), factors.end()))
-    all_one = at.both(all_one, at.make<arith::CmpFOp>(arith::CmpFPredicate::OEQ, factor, one));
-  const Value differs =
-      at.ptx("vote.sync.any.pred $0, $1, -1;", at.getI1Type(), at.negate(all_one))[0];
-  at.set(op, at.when(differs, values, [&] {
-    Registers scaled;
-    for (auto [value, factor] : llvm::zip_equal(values, factors))
-      scaled.push_back(at.make<arith::MulFOp>(value, factor));
-    return scaled;
-  }));
-}
-
 }  // namespace
 
 void lower_elementwise(Lowering& at, Operation* op) {

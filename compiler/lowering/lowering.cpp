@@ -180,7 +180,7 @@ void Lowering::lower_operation(Operation* op) {
   finished.push_back(op);
   llvm::TypeSwitch<Operation*>(op)
       .Case<PtxOp, ReduceOp, ScanOp, LoadOp, StoreOp, AddressOp, AtomicOp, MmaOp, WaitOp, CopyOp,
-            PrintOp, CheckOp>([&](auto typed) { lower(*this, typed); })
+            PrintOp, CheckOp, AnyNearbyOp>([&](auto typed) { lower(*this, typed); })
       .Case<SplatOp, ItemOp, IotaOp, BroadcastOp, ReshapeOp, PermuteOp, ExtractOp, ConcatOp,
             FragmentOp, AssembleOp>([&](auto) { lower_movement(*this, op); })
       .Case<IdOp, WaitGroupOp, ArriveOp, AwaitOp, SyncOp, ClusterStartedOp, FenceOp, GridControlOp>(

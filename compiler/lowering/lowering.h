@@ -71,6 +71,9 @@ class Lowering : public Emitter {
 
 // control.cpp
 void lower_control(Lowering& at, Operation* op);
+// votes.cpp
+void lower(Lowering& at, AnyNearbyOp op);
+void lower_mostly_one(Lowering& at, arith::MulFOp op);
 // elementwise.cpp
 void lower_elementwise(Lowering& at, Operation* op);
 void lower(Lowering& at, PtxOp op);

@@ -31,6 +31,7 @@ ArrayRef<NamedPass> all_passes() {
       {"state-facts", state_facts},
       {"clean", clean},
       {"choose-warps", choose_warps},
+      {"skip-rescaling", skip_rescaling},
       {"choose-schedule", choose_schedule},
       {"pipeline-loops", pipeline_loops},  // After warps: it adds the producer's to them.
       {"lower-pipelines", lower_pipelines},

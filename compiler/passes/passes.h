@@ -20,6 +20,8 @@ void state_facts(LaunchOp launch);
 void choose_warps(LaunchOp launch);
 /// Gives each `mma` an atom, and puts its operands where that atom reads them.
 void choose_atoms(LaunchOp launch);
+/// Marks the scaling of accumulators' rows, which a warp may often skip.
+void skip_rescaling(LaunchOp launch);
 /// Finds the schedule of a launch's loops of products.
 void choose_schedule(LaunchOp launch);
 /// Applies it, and lets loops load from global memory ahead of time.

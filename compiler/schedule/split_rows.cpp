@@ -39,7 +39,8 @@ std::optional<int> axis_of(OpOperand& use, int axis) {
   const bool splits = isa<ReduceOp, ScanOp, ExtractOp, ConcatOp>(op)
                           ? op->getAttrOfType<IntegerAttr>("axis").getInt() != axis
                           : op->hasTrait<OpTrait::Elementwise>() ||
-                                isa<BroadcastOp, LoadOp, StoreOp, AtomicOp, CheckOp>(op);
+                                isa<BroadcastOp, LoadOp, StoreOp, AtomicOp, CheckOp>(op) ||
+                                (isa<AnyNearbyOp>(op) && axis == 0);
   return splits ? std::optional(shape[axis] == 1 ? whole : axis) : std::nullopt;
 }
 
@@ -94,7 +95,8 @@ class Rows {
     const auto [entry, is_new] = operations.try_emplace(op, axis);
     if (entry->second != axis) mixer = op;
     if (!is_new) return;
-    for (const Value result : op->getResults()) split_tile(result, axis);
+    for (const Value result : llvm::make_filter_range(op->getResults(), is_tile))
+      split_tile(result, axis);
     for (OpOperand& use : op->getOpOperands()) {
       const std::optional<int> own = axis_of(use, axis);
       if (!own) mixer = op;
@@ -114,7 +116,7 @@ class Rows {
         for (const Value successor : successors_of(use)) split_tile(successor, axis);
         continue;
       }
-      const Value frame = user->getNumResults() > 0 ? user->getResult(0) : tile;
+      const Value frame = llvm::any_of(user->getResults(), is_tile) ? user->getResult(0) : tile;
       const auto axes = llvm::seq<int>(static_cast<int>(shape_of(frame).size()));
       const auto found = llvm::find_if(axes, [&](int a) { return axis_of(use, a) == axis; });
       if (found == axes.end())

@@ -41,7 +41,7 @@ Tensor attend(Tensor q, Tensor k, Tensor v, bool causal) {
       Var s = mma(queries, transpose(load(keys.tile({n, d}, {j, 0}))));
       for (auto _ : when(j >= whole))
         s = where(j * n + iota({1, n}, 1) < (causal ? minimum(end, row + 1) : end), s, -infinity);
-      acc = rescaled(acc, softmax.make_room_for(s));
+      acc *= softmax.make_room_quickly(s);
       const Value weights = cast(softmax.weigh(s), v.dtype());
       acc = detail::add_product(weights, load(values.tile({n, e}, {j, 0})), acc);
     }

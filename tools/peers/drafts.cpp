@@ -42,7 +42,7 @@ Tensor sparse_attention(Tensor q, Tensor k, Tensor v, Tensor lists, Tensor count
     for (const Value& step : range(load(counts[i]))) {
       const Value j = load(lists[i][step]);
       const Value s = mma(queries, transpose(load(k.tile({m, d}, {head, j, 0}))));
-      acc = rescaled(acc, softmax.make_room_for(s));
+      acc *= softmax.make_room_quickly(s);
       acc = mma(cast(softmax.weigh(s), v.dtype()), v.tile({m, d}, {head, j, 0}), acc);
     }
     store(out.tile({m, d}, {head, i, 0}), cast(acc * softmax.normaliser(), q.dtype()));

@@ -3,10 +3,13 @@
 #include <algorithm>
 #include <catch2/catch_test_macros.hpp>
 #include <catch2/matchers/catch_matchers_string.hpp>
+#include <cmath>
+#include <numbers>
 #include <random>
 
 #include "compiler/inspect.h"
 #include "dsl/kiln.h"
+#include "dsl/online_softmax.h"
 #include "runtime/array.h"
 #include "runtime/plan.h"
 #include "runtime/sim/simulator.h"
@@ -243,6 +246,37 @@ TEST_CASE("the tuner tries the next best schedules of a kernel that has no tunab
   for (const Trial& trial : std::span(tuning.trials).subspan(1)) {
     CHECK(trial.outcome == Trial::Outcome::right);
     CHECK_THAT(describe(trial.configuration), ContainsSubstring("schedule_lag2="));
+  }
+}
+
+/// The log of the sum of 2 to the power of each row of a b.
+Tensor log_sums(Tensor a, Tensor b, int64_t rows, int warps) {
+  Tensor sums = output({a.dim(0), 1}, f32);
+  launch({.grid = cdiv(a.dim(0), rows), .warps = warps}, [&] {
+    OnlineSoftmax softmax(rows, {});
+    for (const Value& j : range(b.dim(1) / side)) {
+      const Value logits = mma(a.tile({rows, side}, {block(), 0}), b.tile({side, side}, {0, j}));
+      softmax.make_room_quickly(logits);
+      softmax.weigh(logits);
+    }
+    store(sums.tile({rows, 1}, {block(), 0}), softmax.log_sum_exp());
+  });
+  return sums;
+}
+
+TEST_CASE("a row rises in all the warps that hold it, when one logit in one of them is large") {
+  constexpr int64_t rows = 128, columns = 4 * side;
+  Numbers a(rows * side), b(side * columns);
+  for (const int64_t row : {5, 70}) a[row * side + row % side] = 20;
+  b[5 * columns + 2 * side + 1] = b[6 * columns + 4 * side - 1] = 10;
+  for (const char* target : {"sm_80", "sm_90a"}) {
+    const std::unique_ptr<Device> device = make_simulator({.target = target});
+    const Array left(*device, f16, {rows, side}, a), right(*device, f16, {side, columns}, b);
+    for (const auto [height, warps] : {std::pair(128, 8), {64, 8}, {64, 4}}) {
+      const Numbers sums = run(jit(log_sums, height, warps), *device, left, right)[0].doubles();
+      for (int64_t row = 0; row < rows; ++row)
+        CHECK(std::abs(sums[row] / std::numbers::ln2 - (row == 5 || row == 70 ? 200 : 8)) < 1e-3);
+    }
   }
 }
 
