@@ -132,7 +132,8 @@ namespace {
 
 void convert_dq(const Backward& pass, const Tensor& dq) {
   const Problem& p = pass.p;
-  launch_early({.grid = {pass.tiles, p.q.dim(1), p.q.dim(0)}, .warps = 8}, [&] {
+  // Left to itself, the assembler spills a little here, and all launches would be compiled again.
+  launch_early({.grid = {pass.tiles, p.q.dim(1), p.q.dim(0)}, .warps = 8, .occupancy = 4}, [&] {
     const Value lines = cast(load(pass.own_dq()) * *p.options.scale, pass.type);
     store(QueryTile(p, block(2), block(1), block(), pass.rows).of(dq, pass.dq_size),
           pass.from_lines(lines));
