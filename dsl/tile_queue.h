@@ -6,7 +6,7 @@ namespace kiln {
 
 /// Shares a grid of tiles among the blocks of a persistent launch, a few rows at a time. If tiles
 /// are `uneven`, each block draws its next one when it is ready for it, and the last columns go
-/// first: give those the most work.
+/// first: give those the most work. With only a few tiles for each block, the order is fixed.
 class KILN_API TileQueue {
  public:
   /// Just before the launch.

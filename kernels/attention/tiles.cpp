@@ -78,7 +78,8 @@ std::optional<KeySplit> choose_split(const Problem& p, const Attended& result, c
 
 }  // namespace
 
-// The constants are nanoseconds on an H200, and a step is 128 keys.
+// Each schedule takes a fixed time, and then that of its longest block or of its rounds of blocks.
+// A block has a start, and a step for each 128 keys. The constants are nanoseconds on an H200.
 bool is_faster_by_tiles(const Problem& p) {
   if (p.is_packed() || p.q.dtype() == e4m3) return false;
   const int64_t size = std::bit_ceil<uint64_t>(std::max({p.key_size, p.value_size, int64_t{64}}));
