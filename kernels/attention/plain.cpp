@@ -53,6 +53,7 @@ Tensor attend(Tensor q, Tensor k, Tensor v, bool causal) {
 /// With the library's checks of the arguments.
 Tensor attention_plain(Tensor q, Tensor k, Tensor v, bool causal) {
   detail::Problem(q, k, v, {.causal = causal}).declare_work(2, 1);
+  require(maximum(q.dim(3), v.dim(3)) <= 256, "a head size must be from 1 to 256");
   return attend(q, k, v, causal);
 }
 

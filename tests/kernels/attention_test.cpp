@@ -546,6 +546,7 @@ TEST_CASE("attention refuses what does not fit, by name") {
   refused({1, 4, 8, 64}, {1, 4, 8, 520}, "from 1 to 512");
   refused({4, 8, 64}, {4, 8, 64}, "[batch, heads, length, size]");
   const Data x = normal(bf16, {1, 1, 8, 64});
+  check_refused({"attention_plain", {x, x, normal(bf16, {1, 1, 8, 264})}}, "from 1 to 256");
   check_refused({"attention", {x, x, x}, {{"window", 0}}}, "window must be positive");
   check_refused({"attention", {x, x, x}, {{"reach_left", -1}}}, "a reach must not be negative");
   check_refused({"attention", {x, x, x}, {{"softcap", 0}}}, "softcap must be positive");
