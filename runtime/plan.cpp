@@ -124,7 +124,8 @@ class Validator {
       expect(
           rank >= 1 && rank <= 5 && map.box.size() == rank && map.byte_strides.size() == rank - 1,
           "a tensor map's rank");
-      for (int extent : map.box) expect(extent >= 1 && extent <= 256, "a tensor map's box");
+      for (int extent : map.box)
+        expect(extent != 0 && extent >= -256 && extent <= 256, "a tensor map's box");
       expect(map.sweeps.empty() || map.sweeps.size() + 6 == 3 * rank, "a tensor map's sweeps");
       const int swizzle = map.swizzle_bytes;
       expect(swizzle == 0 || swizzle == 32 || swizzle == 64 || swizzle == 128,

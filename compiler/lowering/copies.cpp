@@ -1,5 +1,6 @@
 #include "compiler/analysis/tma.h"
 #include "compiler/analysis/uses.h"
+#include "compiler/ir/marks.h"
 #include "compiler/lowering/addresses.h"
 
 namespace kiln::ir {
@@ -87,8 +88,9 @@ std::string sum_type(const Access& global) {
                                 : fmt::format("f{}", 8 * global.bytes);
 }
 
+/// With `shortened`, a box has only as many rows as the tensor's last one does.
 Value tensor_map_for(Lowering& at, CopyOp op, const Access& global, ArrayRef<int> order,
-                     const Boxes& boxes, int swizzle) {
+                     const Boxes& boxes, int swizzle, bool shortened = false) {
   Emitter host(at.launch);
   GlobalOp tensor = global.global;
   SmallVector<Value> extents, strides;
@@ -97,9 +99,10 @@ Value tensor_map_for(Lowering& at, CopyOp op, const Access& global, ArrayRef<int
     extents.push_back(tensor.getExtents()[axis]);
     if (axis != order.front())
       strides.push_back(host.mul(host.wide(tensor.getStrides()[axis]), global.bytes));
-    box.push_back(axis == order.front()                                  ? boxes.width
-                  : boxes.outer >= 0 && axis == global.axes[boxes.outer] ? boxes.rows
-                                                                         : 1);
+    box.push_back(axis == order.front() ? boxes.width
+                  : boxes.outer >= 0 && axis == global.axes[boxes.outer]
+                      ? (shortened ? -boxes.rows : boxes.rows)
+                      : 1);
   }
   if (const int axis = early_end(global); axis >= 0) {
     const size_t place = llvm::find(order, axis) - order.begin();
@@ -150,6 +153,44 @@ Value narrowed(Lowering& at, Value coordinate) {
       at.getI32Type());
 }
 
+/// TMA takes several times as long to zero a row past the end as to load one. Where a copy need not
+/// pad, its box on the edge comes from a second map with fewer rows, and later boxes are left out.
+class ShortBoxes {
+ public:
+  /// Blocks that multicast keep in step by waiting for each other's boxes, so they need them all.
+  static bool suit(CopyOp op, const Access& global, const Boxes& boxes) {
+    WindowOp window = global.window;
+    return op->hasAttr(unpadded_attribute) && !op.getMulticast() && boxes.rows > 1 &&
+           global.indices.empty() && early_end(global) < 0 && !window.getEnd().empty() &&
+           constant_of(window.getBegin()[global.axes[boxes.outer]]) == 0;
+  }
+
+  ShortBoxes(Lowering& at, const Access& global, const Boxes& boxes, Value map)
+      : at_(at), map_(map), rows_(boxes.rows) {
+    Emitter host(at.launch);
+    end_ = host.resize(GlobalOp(global.global).getExtents()[global.axes[boxes.outer]],
+                       host.getI32Type());
+    last_rows_ = host.add(host.rem(host.add(end_, rows_ - 1), rows_), 1);
+    last_ = host.sub(end_, last_rows_);
+  }
+
+  // Each takes the row at which a box starts.
+
+  Value is_loaded(Value first) const { return at_.compare(arith::CmpIPredicate::slt, first, end_); }
+  Value map(Value first, Value whole) const { return at_.select(is_last(first), map_, whole); }
+  Value rows(Value first) const {
+    return at_.select(is_loaded(first), at_.select(is_last(first), last_rows_, at_.i32(rows_)),
+                      at_.i32(0));
+  }
+
+ private:
+  Value is_last(Value first) const { return at_.compare(arith::CmpIPredicate::eq, first, last_); }
+
+  Lowering& at_;
+  Value map_, end_, last_, last_rows_;
+  int64_t rows_;
+};
+
 void issue_tma(Lowering& at, CopyOp op, const Access& global, const Access& shared, bool loads) {
   const Storage storage(shared.alloc);
   const SmallVector<int> order = tma_order(global);
@@ -176,6 +217,17 @@ void issue_tma(Lowering& at, CopyOp op, const Access& global, const Access& shar
   for (const int axis : order)
     if (!constant_of(from.origin[axis]) && global.sweeps().empty()) aimed = axis;
   from.origin[aimed] = at.select(at.tensor_maps[map], at.i32(16), from.origin[aimed]);
+  Value expected = at.i32(product(global.shape) * global.bytes);
+  std::optional<ShortBoxes> short_boxes;
+  if (ShortBoxes::suit(op, global, boxes)) {
+    short_boxes.emplace(at, global, boxes,
+                        tensor_map_for(at, op, global, order, boxes, storage.swizzle(), true));
+    Value rows = at.i32(0);
+    for (int64_t box = 0; box < boxes.down; ++box)
+      rows = at.add(
+          rows, short_boxes->rows(at.add(from.origin[from.axes[boxes.outer]], box * boxes.rows)));
+    expected = at.mul(rows, global.shape[boxes.inner] * global.bytes);
+  }
   const bool multicast = blocks > 1 && (boxes.across % blocks == 0 || boxes.down % blocks == 0);
   if (multicast) {
     const bool by_columns = boxes.across % blocks == 0;
@@ -201,9 +253,7 @@ void issue_tma(Lowering& at, CopyOp op, const Access& global, const Access& shar
   const Value address = unswizzled_address(at, to), policy = at.cache_policy(op.getCaching());
   const Value barrier = loads ? at.barrier_address(op.getBarriers(), op.getIndex()) : Value();
   if (loads)
-    at.ptx(fmt::format("mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], {};",
-                       product(global.shape) * global.bytes),
-           {}, barrier);
+    at.ptx("mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], $1;", {}, {barrier, expected});
 
   for (int64_t index = 0; index < boxes.across * boxes.down; ++index) {
     Point offset(global.rank(), 0);
@@ -212,6 +262,12 @@ void issue_tma(Lowering& at, CopyOp op, const Access& global, const Access& shar
     int64_t bytes = 0;
     for (auto [axis, steps] : llvm::zip(shared.axes, offset)) bytes += storage.offset(axis, steps);
     Registers operands{at.add(address, bytes), map};
+    Value is_loaded;
+    if (short_boxes) {
+      const Value first = at.add(from.origin[from.axes[boxes.outer]], offset[boxes.outer]);
+      operands[1] = short_boxes->map(first, map);
+      is_loaded = short_boxes->is_loaded(first);
+    }
     // With im2col, the window's place is a coordinate and the place within it is an offset.
     Registers within;
     for (int axis : order) {
@@ -251,7 +307,7 @@ void issue_tma(Lowering& at, CopyOp op, const Access& global, const Access& shar
     };
     if (multicast) append(".multicast::cluster", at.constant(at.getI16Type(), (1 << blocks) - 1));
     if (policy) append(".L2::cache_hint", policy);
-    at.ptx(opcode + " " + text + ";", {}, operands);
+    at.ptx(opcode + " " + text + ";", {}, operands, {is_loaded});
   }
 }
 

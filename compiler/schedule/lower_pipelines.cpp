@@ -12,6 +12,7 @@
 #include "compiler/ir/tensor_memory.h"
 #include "compiler/passes/passes.h"
 #include "compiler/schedule/carried.h"
+#include "compiler/schedule/edge_rows.h"
 
 namespace kiln::ir {
 
@@ -71,6 +72,7 @@ class Ring {
       multicast_ |= copy && copy.getMulticast() && can_multicast(launch);
       if (copy && !shares_) shares_ = multicast_condition(op);
       waits_ahead_ |= acquire && acquire.getAhead();
+      if (copy && repeats_padding(copy, launch)) padded_once_.push_back(copy);
       paired_ |= commit && commit.getSignal() == Signal::mma && uses_pairs(launch);
     });
   }
@@ -80,6 +82,7 @@ class Ring {
     declare_barriers();
     drain();
     for (Operation* op : users_) lower(op);
+    for (CopyOp copy : padded_once_) pad_once(copy, stages_);
     Block& block = *pipeline_->getBlock();
     at_.setInsertionPointToStart(&block);
     const Value zero = at_.i32(0);
@@ -280,6 +283,7 @@ class Ring {
   bool takes_turns_;
   int rings_;
   SmallVector<Operation*> users_;  // In program order.
+  SmallVector<CopyOp> padded_once_;
   bool multicast_ = false, waits_ahead_ = false;
   bool paired_ = false;  // Products that block 0 starts fill the stages of both blocks.
   Value shares_;         // Whether copies are multicast, if the host decides that.

@@ -212,7 +212,9 @@ class Launcher {
                        .swizzle_bytes = map.swizzle_bytes};
     for (int axis = 0; axis < spec.rank; ++axis) {
       spec.extents[axis] = values_[map.extents[axis]];
-      spec.box[axis] = map.box[axis];
+      // A negative side asks for that of the last box which the extent is cut into.
+      const int side = std::abs(map.box[axis]);
+      spec.box[axis] = map.box[axis] > 0 ? side : (spec.extents[axis] + side - 1) % side + 1;
       if (axis > 0) spec.byte_strides[axis - 1] = values_[map.byte_strides[axis - 1]];
     }
     spec.im2col = !map.sweeps.empty();

@@ -11,7 +11,7 @@
 // The bytes of bundles and cache entries, as docs/bundle-format.md gives them.
 namespace kiln::detail {
 
-inline constexpr uint32_t format_version = 1;
+inline constexpr uint32_t format_version = 2;
 inline constexpr size_t envelope_bytes = 32;
 inline constexpr std::string_view bundle_magic = "KILNBNDL";
 

@@ -109,7 +109,12 @@ std::string describe_launches(const Kernel& kernel, const detail::Variant& varia
     return {{"name", w.name}, {"bytes", w.bytes}, {"zeroed", w.zeroed}};
   };
   const auto described = [](const auto& item) { return describe(item); };
-  const Json json = {{"version", 1},
+  // A reader of version 1 can still launch whatever has no box of variable size.
+  int version = 1;
+  for (const detail::Launch& launch : plan.launches)
+    for (const detail::TensorMap& map : launch.tensor_maps)
+      if (std::ranges::min(map.box) < 0) version = 2;
+  const Json json = {{"version", version},
                      {"kernel", kernel.name()},
                      {"target", variant.target},
                      {"arguments", arguments},

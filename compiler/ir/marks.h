@@ -1,0 +1,14 @@
+#pragma once
+
+#include "llvm/ADT/StringRef.h"
+
+// What the tracer or a pass can note on an operation.
+namespace kiln::ir {
+
+/// Marks the barriers and PTX with which a building block passes data between blocks through shared
+/// memory of its own. They order nothing else and count no threads, so a producer may be added.
+inline constexpr llvm::StringLiteral exchange_attribute = "kiln.exchange";
+/// On a copy to shared memory that has zeros already where rows past the tensor's end would go.
+inline constexpr llvm::StringLiteral unpadded_attribute = "kiln.unpadded";
+
+}  // namespace kiln::ir
