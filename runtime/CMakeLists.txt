@@ -20,6 +20,7 @@ add_library(kiln-runtime SHARED
   dtype.cpp
   internal/anchors.cpp
   internal/bound_call.cpp
+  internal/call_range.cpp
   internal/clusters.cpp
   internal/disk_cache.cpp
   internal/evaluator.cpp
@@ -41,6 +42,7 @@ add_library(kiln-runtime SHARED
   pairing.cpp
   plan.cpp
   profile.cpp
+  ranges.cpp
   tensor_view.cpp
   timeline.cpp
   timeline_formats.cpp

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "runtime/internal/call_range.h"
 #include "runtime/internal/clusters.h"
 #include "runtime/internal/files.h"
 #include "runtime/internal/text.h"
@@ -73,12 +74,41 @@ Module parse_bundle(std::string_view bytes) { return parse(bytes, "a bundle"); }
 
 void BundleWriter::add(const Kernel& kernel, std::string_view target, const Call& example,
                        Branches branches) {
+  const auto variants = branches == Branches::all ? kernel.all_variants(target, example)
+                                                  : std::vector{kernel.variant(target, example)};
+  add(kernel, variants, [&](int widest) {
+    const detail::BoundCall bound(kernel.table().interface(), example);
+    return kernel.table().compile_narrower(target, bound, widest, branches == Branches::all);
+  });
+}
+
+void BundleWriter::add(const Kernel& kernel, std::string_view target, const Call& largest,
+                       std::span<const SizeRange> ranges) {
+  const detail::CallRange calls(kernel.table().interface(), largest, ranges);
+  const auto cover = [&](detail::VariantTable& table, const detail::Place& place) {
+    Variants variants;
+    for (const detail::Executable* executable : calls.cover(table, place))
+      variants.push_back(calls.confine(*executable->variant()));
+    return variants;
+  };
+  add(kernel, cover(kernel.table(), target), [&](int widest) -> Variants {
+    if (widest <= detail::narrowest_cluster_limit || kernel.table().source() == nullptr) return {};
+    detail::Place place(target);
+    place.max_cluster = detail::narrowest_cluster_limit;
+    try {
+      return cover(*kernel.table().untuned(), place);
+    } catch (const Error& error) {
+      if (error.kind() != Error::Kind::bad_input) throw;
+      return {};  // The author has fixed the cluster's size.
+    }
+  });
+}
+
+void BundleWriter::add(const Kernel& kernel, const Variants& variants,
+                       const std::function<Variants(int)>& narrower) {
   const BundledKernel added{kernel.name(),
                             {kernel.parameters().begin(), kernel.parameters().end()}};
   check_defaults(added);
-  const auto variants = branches == Branches::all ? kernel.all_variants(target, example)
-                                                  : std::vector{kernel.variant(target, example)};
-
   auto entry = std::ranges::find(kernels_, added.name, &BundledKernel::name);
   if (entry == kernels_.end()) entry = kernels_.insert(entry, added);
   if (detail::serialize(entry->parameters) != detail::serialize(added.parameters)) {
@@ -90,10 +120,7 @@ void BundleWriter::add(const Kernel& kernel, std::string_view target, const Call
     widest = std::max(widest, widest_cluster(variant->plan));
   }
   narrower_.resize(kernels_.size());
-  const detail::BoundCall bound(kernel.table().interface(), example);
-  for (const auto& variant :
-       kernel.table().compile_narrower(target, bound, widest, branches == Branches::all))
-    insert(narrower_[entry - kernels_.begin()], variant);
+  for (const auto& variant : narrower(widest)) insert(narrower_[entry - kernels_.begin()], variant);
 }
 
 std::string BundleWriter::bytes() const {

@@ -1,11 +1,13 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "module.h"
+#include "ranges.h"
 
 // A bundle holds kernels compiled ahead of time; docs/bundle-format.md gives its bytes. It is code:
 // damage is detected, but load only bundles that you trust.
@@ -37,12 +39,20 @@ class KILN_API BundleWriter {
   /// constants and `specialize`d values are fixed.
   void add(const Kernel& kernel, std::string_view target, const Call& example,
            Branches branches = Branches::all);
+  /// Adds only what serves the calls in `ranges`. A size outside them is refused, with the range.
+  void add(const Kernel& kernel, std::string_view target, const Call& largest,
+           std::span<const SizeRange> ranges);
   std::string bytes() const;
 
  private:
+  using Variants = std::vector<std::shared_ptr<const detail::Variant>>;
+  /// `narrower` gets the widest of the variants' clusters.
+  void add(const Kernel& kernel, const Variants& variants,
+           const std::function<Variants(int)>& narrower);
+
   std::vector<detail::BundledKernel> kernels_;
   /// For each kernel, the variants for cards that refuse the clusters of its others.
-  std::vector<std::vector<std::shared_ptr<const detail::Variant>>> narrower_;
+  std::vector<Variants> narrower_;
 };
 
 }  // namespace kiln

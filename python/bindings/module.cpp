@@ -12,6 +12,7 @@
 #include "runtime/internal/variant_table.h"
 #include "runtime/pairing.h"
 #include "runtime/plan.h"
+#include "runtime/ranges.h"
 #include "runtime/sim/simulator.h"
 #include "xla.h"
 
@@ -75,9 +76,31 @@ std::vector<TensorView> outputs(const Kernel& kernel, const nb::args& positional
                [&](Device& device, const Call& with) { return kernel.outputs(device, with); });
 }
 
+/// A spec that has ranges keeps their axes and least extents in `_least`.
+std::vector<SizeRange> ranges_in(const Kernel& kernel, const nb::args& positional,
+                                 const nb::kwargs& named) {
+  std::vector<SizeRange> ranges;
+  size_t next = 0;
+  for (const Parameter& parameter : kernel.parameters()) {
+    const nb::str name = to_python(parameter.name);
+    nb::object given = nb::none();
+    if (named.contains(name))
+      given = named[name];
+    else if (!parameter.has_default && next < positional.size())
+      given = positional[next++];
+    if (!nb::isinstance<TensorView>(given)) continue;
+    for (const auto& [axis, least] : nb::cast<nb::dict>(nb::getattr(given, "_least", nb::dict())))
+      ranges.push_back({parameter.name, nb::cast<int>(axis), nb::cast<int64_t>(least)});
+  }
+  return ranges;
+}
+
 void prepare(const Kernel& kernel, const nb::args& positional, const nb::kwargs& named) {
-  query(kernel, positional, named,
-        [&](Device& device, const Call& with) { kernel.prepare(device, with); });
+  const std::vector<SizeRange> ranges = ranges_in(kernel, positional, named);
+  query(kernel, positional, named, [&](Device& device, const Call& with) {
+    if (ranges.empty()) return kernel.prepare(device, with);
+    kiln::prepare(kernel, device, with, ranges);
+  });
 }
 
 template <class Kind>

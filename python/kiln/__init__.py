@@ -53,9 +53,27 @@ def load(path: str | os.PathLike[str]) -> Module:
     return Module(_core.load(os.fsencode(path)))
 
 
-def spec(dtype: Any, shape: Sequence[int]) -> Spec:
-    """Stands for a row-major, aligned tensor in `Kernel.outputs` and `Kernel.prepare`."""
-    return Spec(dtype_name(dtype), shape)
+class _RangedSpec(Spec):
+    """Has the largest of its sizes, and for each axis with a range, the least."""
+
+    _least: dict[int, int]
+
+
+def spec(dtype: Any, shape: Sequence[int | range]) -> Spec:
+    """Stands for a row-major, aligned tensor in `Kernel.outputs` and `Kernel.prepare`.
+
+    `prepare` covers every size of an extent that is a `range`.
+    """
+    ranges = {axis: sizes for axis, sizes in enumerate(shape) if isinstance(sizes, range)}
+    for sizes in ranges.values():
+        if not sizes or sizes.step != 1:
+            raise InputError(f"a range of sizes must hold some, in steps of 1, unlike {sizes}")
+    largest = [sizes[-1] if isinstance(sizes, range) else sizes for sizes in shape]
+    if not ranges:
+        return Spec(dtype_name(dtype), largest)
+    made = _RangedSpec(dtype_name(dtype), largest)
+    made._least = {axis: sizes.start for axis, sizes in ranges.items()}
+    return made
 
 
 def simulate(target: str = "sm_90a", sms: int = 4) -> None:

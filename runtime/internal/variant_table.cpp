@@ -48,6 +48,26 @@ std::string unmet_assumption(const BoundCall& call, int index, const ArgumentTyp
   return "to have strides that are multiples of 16 bytes, and not negative";
 }
 
+/// A line for each range of sizes that keeps a bundle's variant from the call. Those are the only
+/// requirements that are guards too.
+std::string missed_ranges(const GrowingList<Executable>& executables, std::string_view target,
+                          const BoundCall& call) {
+  std::string lines;
+  const auto values = std::make_unique<Values>();
+  executables.find([&](const Executable& executable) {
+    if (executable.variant()->target != target || executable.first_mismatch(call) >= 0)
+      return false;
+    executable.serves(call, *values);
+    const Plan& plan = executable.plan();
+    for (const auto& [condition, message] : plan.requirements)
+      if (std::ranges::count(plan.guards, condition) > 0 && (*values)[condition] == 0 &&
+          lines.find(message + "\n") == std::string::npos)
+        lines += message + "\n";
+    return false;
+  });
+  return lines;
+}
+
 }  // namespace
 
 VariantTable::VariantTable(Interface interface, std::shared_ptr<const VariantSource> source,
@@ -119,10 +139,21 @@ const Executable& VariantTable::compile(const Place& place, const BoundCall& cal
   running_.erase(entry);
   finished_.notify_all();
   if (failure) std::rethrow_exception(failure);
+  return keep(std::move(compiled), place, call, values);
+}
+
+void VariantTable::add_variant(const Place& place, const BoundCall& call) {
+  Fitted compiled = make_variant(place, call);
+  const std::lock_guard lock(mutex_);
+  keep(std::move(compiled), place, call, *std::make_unique<Values>());
+}
+
+const Executable& VariantTable::keep(Fitted compiled, const Place& place, const BoundCall& call,
+                                     Values& values) {
   const Executable& made = executables_.append(
       interface_, std::move(compiled.variant), Executable::Matching::exact, place.checked,
       compiled.narrowed ? place.launches_on->serial() : 0, std::move(compiled.loaded));
-  if (made.variant()->target != target || !made.serves(call, values)) {
+  if (made.variant()->target != place.target || !made.serves(call, values)) {
     const int index = made.first_mismatch(call);
     fail("internal error: ", interface_.name, " was compiled for a call that it does not serve (",
          index < 0 ? "a guard, or an output's layout" : interface_.label(index), ")");
@@ -151,7 +182,8 @@ Fitted VariantTable::compile_winner(const Winner& winner, const Request& request
 }
 
 Fitted VariantTable::make_variant(const Place& place, const BoundCall& call) const {
-  const Request request{place.target, call.arguments(), place.checked, place.timed};
+  const Request request{place.target, call.arguments(), place.checked, place.timed,
+                        place.max_cluster};
   const std::vector<Winner> stored = winners(place, call);
   for (const Winner& winner : stored) {
     if (!same_class_of_sizes(winner.arguments, call.arguments())) continue;
@@ -208,14 +240,15 @@ std::vector<std::shared_ptr<const Variant>> VariantTable::compile_narrower(std::
   return all;
 }
 
-std::string VariantTable::ir(std::string_view target, const BoundCall& call) const {
+std::string VariantTable::ir(const Place& place, const BoundCall& call) const {
   Configuration configuration = fixed_.value_or(Configuration());
-  for (const Winner& winner : winners(target, call)) {
+  for (const Winner& winner : winners(place, call)) {
     if (same_class_of_sizes(winner.arguments, call.arguments()))
       configuration = winner.configuration;
   }
   const Knobs knobs(configuration, fixed_ ? Knobs::Misfit::refuse : Knobs::Misfit::ignore);
-  return source_->ir({target, call.arguments()});
+  return source_->ir(
+      {.target = place.target, .arguments = call.arguments(), .max_cluster = place.max_cluster});
 }
 
 std::shared_ptr<VariantTable> VariantTable::with(const Configuration& configuration) const {
@@ -261,6 +294,8 @@ void VariantTable::explain_miss(const Place& place, const BoundCall& call) const
            "\n  export it again with --target ", target);
   }
   if (furthest == max_arguments) {
+    if (const std::string ranges = missed_ranges(executables_, target, call); !ranges.empty())
+      refuse(ranges, "  ", call.describe_inputs());
     refuse(interface_.name, ": no variant in its bundle was built for these sizes\n  ",
            call.describe_inputs());
   }

@@ -24,6 +24,7 @@ struct Place {
 
   std::string_view target;
   bool checked = false, timed = false;
+  int max_cluster = 0;  ///< As in `Request`.
   const Device* device = nullptr;
   Device* launches_on = nullptr;
 };
@@ -44,6 +45,12 @@ class VariantTable {
   /// The variant for `call`, compiled if need be. The call has passed its checks, and `values`
   /// holds the first stage.
   const Executable& select(const Place& place, const BoundCall& call, Values& values);
+  /// Null if it has none yet.
+  const Executable* find(const Place& place, const BoundCall& call, Values& values) const;
+  /// Compiles one, without waiting to see whether another thread's would serve.
+  void add_variant(const Place& place, const BoundCall& call);
+  /// Refuses a call that a bundle has no variant for.
+  [[noreturn]] void explain_miss(const Place& place, const BoundCall& call) const;
   /// For a bundle: the winners for calls like this one, and then the untuned code for every size.
   std::vector<std::shared_ptr<const Variant>> compile_all(std::string_view target,
                                                           const BoundCall& call) const;
@@ -54,9 +61,11 @@ class VariantTable {
                                                                bool all_sizes) const;
   /// The winner's or the untuned one, which it does not keep.
   Fitted make_variant(const Place& place, const BoundCall& call) const;
-  std::string ir(std::string_view target, const BoundCall& call) const;
+  std::string ir(const Place& place, const BoundCall& call) const;
 
   std::shared_ptr<VariantTable> with(const Configuration& configuration) const;
+  /// With this one's configuration, but no variants and no winners.
+  std::shared_ptr<VariantTable> untuned() const { return with(fixed_.value_or(Configuration())); }
   /// Makes later calls look for stored winners again.
   void retire_variants();
 
@@ -68,12 +77,12 @@ class VariantTable {
   };
 
   static uint64_t new_edition();
-  const Executable* find(const Place& place, const BoundCall& call, Values& values) const;
+  const Executable& keep(Fitted compiled, const Place& place, const BoundCall& call,
+                         Values& values);
   const Executable& compile(const Place& place, const BoundCall& call, Values& values);
   std::vector<Winner> winners(const Place& place, const BoundCall& call) const;
   /// With no variant if the kernel has changed, so that the winner no longer compiles.
   Fitted compile_winner(const Winner& winner, const Request& request, Device* device) const;
-  [[noreturn]] void explain_miss(const Place& place, const BoundCall& call) const;
 
   Interface interface_;
   std::shared_ptr<const VariantSource> source_;

@@ -215,23 +215,25 @@ std::vector<Winner> winners_for(std::vector<Winner> all, std::string_view target
   return kept;
 }
 
-std::shared_ptr<const Variant> confine(const Variant& variant,
-                                       std::span<const Argument> parameters) {
-  auto confined = std::make_shared<Variant>(variant);
-  Plan& plan = confined->plan;
+ExprId guard_extent(Plan& plan, int argument, int axis, int64_t least, int64_t most) {
   const auto add = [&](const Expr& expression) {
     plan.expressions.push_back(expression);
     return static_cast<ExprId>(plan.expressions.size() - 1);
   };
+  const ExprId extent = add({Expr::Op::extent, argument, axis});
+  const ExprId above = add({Expr::Op::less, add({.value = least - 1}), extent});
+  const ExprId below = add({Expr::Op::less, extent, add({.value = most + 1})});
+  return plan.guards.emplace_back(add({Expr::Op::bit_and, above, below}));
+}
+
+std::shared_ptr<const Variant> confine(const Variant& variant,
+                                       std::span<const Argument> parameters) {
+  auto confined = std::make_shared<Variant>(variant);
   for (int i = 0; i < std::ssize(parameters); ++i) {
     if (parameters[i].kind != Argument::Kind::tensor) continue;
     for (int axis = 0; axis < parameters[i].tensor.rank; ++axis) {
       const int64_t ceiling = ceiling_of(parameters[i].tensor.shape[axis]);
-      const ExprId extent = add({Expr::Op::extent, i, axis});
-      const ExprId below = add({.value = ceiling == 0 ? -1 : ceiling / 2});
-      const ExprId above = add({.value = ceiling + 1});
-      plan.guards.push_back(add({Expr::Op::less, below, extent}));
-      plan.guards.push_back(add({Expr::Op::less, extent, above}));
+      guard_extent(confined->plan, i, axis, ceiling == 0 ? 0 : ceiling / 2 + 1, ceiling);
     }
   }
   return confined;

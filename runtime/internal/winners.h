@@ -30,6 +30,8 @@ std::vector<Winner> winners_for(std::vector<Winner> all, std::string_view target
 /// Whether each extent rounds up to the same power of two in both.
 bool same_class_of_sizes(std::span<const Argument> a, std::span<const Argument> b);
 
+/// Adds and gives the guard that an argument's extent is from `least` to `most`.
+ExprId guard_extent(Plan& plan, int argument, int axis, int64_t least, int64_t most);
 /// `variant`, guarded so that it serves only the class of sizes of `parameters`.
 std::shared_ptr<const Variant> confine(const Variant& variant,
                                        std::span<const Argument> parameters);

@@ -36,6 +36,32 @@ def test_a_bundle_may_hold_only_its_examples_branches(own, library):
     own.refuses("compile", "size_class", "f32[7]", "--only-examples", cause="needs --emit bundle")
 
 
+def test_a_bundle_for_ranges_serves_them_and_names_them(own, library):
+    export(own, "size_class", "f32[3..9]", "+", "size_class", "f32[250..280]")
+    classes = [library.run("size_class", X[:n], "--load", "k.kiln")[0] for n in (3, 8, 9, 250, 280)]
+    assert classes == [1, 1, 2, 3, 3]
+    for n in (2, 10, 249, 281):
+        words = ["run", "size_class", library.save("x.npy", X[:n]), "-o", "y.npy"]
+        for cause in ("from 3 to 9 on axis 0 of 'x'", "from 250 to 280"):
+            library.refuses(*words, "--load", "k.kiln", cause=cause)
+
+    bundle = ["--emit", "bundle", "-o", "k.kiln"]
+    own.refuses("compile", "size_class", "f32[9..3]", *bundle, cause="holds no size")
+    own.refuses("compile", "size_class", "f32[1..]", *bundle, cause="'' is not an extent")
+    own.refuses("compile", "size_class", "f32[1..9999999]", *bundle, cause="span more than")
+    own.refuses("compile", "size_class", "f32[1..9]", cause="only a bundle takes a range")
+
+
+def test_a_bundle_for_a_range_of_tokens_serves_cards_with_narrow_clusters(library, rng):
+    export(library, "linear", "f16[1..40,4096]", "f16[64,4096]", "residual=f16[1..40,64]")
+    weight = rng.integers(-1, 2, (64, 4096)).astype(np.float16)
+    for tokens, most in (1, 16), (17, 16), (40, 2):
+        x, residual = (rng.integers(-1, 2, (tokens, n)).astype(np.float16) for n in (4096, 64))
+        words = [f"residual={library.save('r.npy', residual)}", "--load", "k.kiln"]
+        y = library.run("linear", x, weight, *words, "--device", "sim", "--max-cluster", str(most))
+        assert np.array_equal(y, x.astype(int) @ weight.astype(int).T + residual)
+
+
 def test_a_library_kernel_is_exported_for_all_sizes(library, rng):
     export(library, "softmax", "f32[64,1024]")
     for length in (4, 1000, 40000):

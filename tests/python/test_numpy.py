@@ -96,6 +96,19 @@ def test_a_wrong_call_names_its_cause(kernels, args, kwargs, cause):
         kernels.affine(*args, **kwargs)
 
 
+def test_prepare_covers_a_range_of_sizes(kernels, tmp_path, monkeypatch):
+    size_class = kernels.size_class.configured()
+    monkeypatch.setenv("KILN_DUMP", str(tmp_path / "prepared"))
+    size_class.prepare(kiln.spec("f32", [range(1, 201)]))
+    monkeypatch.setenv("KILN_DUMP", str(tmp_path / "later"))
+    assert [size_class(X[:n])[0] for n in (1, 8, 9, 200)] == [1, 1, 2, 2]
+    assert not (tmp_path / "later").exists()
+    assert size_class(X[:201])[0] == 3
+    assert (tmp_path / "later").exists()
+    with pytest.raises(kiln.InputError, match="in steps of 1"):
+        kiln.spec("f32", [range(0, 64, 8)])
+
+
 def test_dropout_draws_from_numpys_generator():
     def masks():
         np.random.seed(5)

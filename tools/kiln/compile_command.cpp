@@ -52,10 +52,17 @@ int export_bundle(const CommandLine& line) {
     const auto end = std::find(first, words.end(), "+");
     if (first == end) throw Error("a + must stand between two examples");
     const Kernel kernel = configured(kernels.find(*first), line);
-    const std::vector<Input> inputs = parse_inputs(kernel, {first + 1, end}, chosen_dtype(line));
+    std::vector<SizeRange> ranges;
+    const std::vector<Input> inputs =
+        parse_inputs(kernel, {first + 1, end}, chosen_dtype(line), &ranges);
+    if (!ranges.empty() && line.has("--backward"))
+      throw Error("--backward takes no range of sizes; give the backward kernel its own example");
     const OwnedCall call(inputs);
     for (const std::string& target : chosen_targets(line)) {
-      writer.add(kernel, target, call, branches);
+      if (ranges.empty())
+        writer.add(kernel, target, call, branches);
+      else
+        writer.add(kernel, target, call, ranges);
       if (!line.has("--backward")) continue;
       const Kernel& backward = backward_of(kernels, *first);
       const std::vector<TensorView> outputs = kernel.outputs(target, call);
@@ -137,6 +144,7 @@ Command compile_command() {
       "  --resources      print each entry's registers, spills, threads and shared memory\n"
       "  --description F  write JSON that says how to launch the cubin or PTX\n"
       "A bundle takes several examples, parted by +, and a list such as --target sm_80,sm_90a.\n"
+      "An example such as bf16[1..8192,4096] gets only the variants for that range of sizes.\n"
       "  --only-examples  compile the variant that each example takes, not those of all sizes\n"
       "  --backward       add each example's backward kernel\n"
       "  --embed PATH     also write PATH.h, with typed functions, and PATH.cpp, with the bundle",

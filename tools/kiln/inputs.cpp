@@ -31,7 +31,14 @@ bool is_description(const std::string& word) {
   return word.find('[') != std::string::npos && (word.ends_with(']') || word.ends_with("]T"));
 }
 
-TensorView parse_description(const std::string& word) try {
+int64_t parse_extent(const std::string& text) {
+  const int64_t extent = parse_integer(text).value_or(-1);
+  if (extent < 0) throw Error("'" + text + "' is not an extent");
+  return extent;
+}
+
+TensorView parse_description(const std::string& word, const std::string& parameter,
+                             std::vector<SizeRange>* ranges) try {
   const size_t open = word.find('[');
   const std::optional<DType> dtype = dtype_named(word.substr(0, open));
   if (!dtype) throw Error("unknown dtype '" + word.substr(0, open) + "'");
@@ -39,8 +46,13 @@ TensorView parse_description(const std::string& word) try {
   const std::string extents = word.substr(open + 1, word.rfind(']') - open - 1);
   std::istringstream list(extents.empty() ? "" : extents + ",");
   for (std::string text; std::getline(list >> std::ws, text, ',');) {
-    shape.push_back(parse_integer(text).value_or(-1));
-    if (shape.back() < 0) throw Error("'" + text + "' is not an extent");
+    if (const size_t dots = text.find(".."); dots != std::string::npos) {
+      if (ranges == nullptr) throw Error("only a bundle takes a range of sizes");
+      ranges->push_back(
+          {parameter, static_cast<int>(shape.size()), parse_extent(text.substr(0, dots))});
+      text.erase(0, dots + 2);
+    }
+    shape.push_back(parse_extent(text));
   }
   return dense_view(*dtype, shape, word.ends_with('T'));
 } catch (const Error& error) {
@@ -75,13 +87,14 @@ Argument parse_number(const Parameter& parameter, const std::string& text) {
   throw Error(parameter.name + " takes " + expected + ", not '" + text + "'");
 }
 
-Input parse_input(const Parameter& parameter, const std::string& text, std::optional<DType> dtype) {
+Input parse_input(const Parameter& parameter, const std::string& text, std::optional<DType> dtype,
+                  std::vector<SizeRange>* ranges) {
   Input input{.name = parameter.name};
   const std::optional<TensorInFile> in_file = TensorInFile::from(text);
   if (parameter.kind != Kind::tensor) {
     input.value = parse_number(parameter, text);
   } else if (!in_file && is_description(text)) {
-    input.value = parse_description(text);
+    input.value = parse_description(text, parameter.name, ranges);
     if (dtype && is_float(input.value.tensor.dtype)) input.value.tensor.dtype = *dtype;
   } else {
     input.contents = in_file ? read_safetensors(*in_file, parameter.name) : read_npy(text);
@@ -103,7 +116,7 @@ std::string default_text(const Parameter& parameter) {
 }  // namespace
 
 std::vector<Input> parse_inputs(const Kernel& kernel, std::span<const std::string> words,
-                                std::optional<DType> dtype) {
+                                std::optional<DType> dtype, std::vector<SizeRange>* ranges) {
   const std::span<const Parameter> parameters = kernel.parameters();
   std::vector<std::optional<std::string>> settings(parameters.size());
   std::vector<std::string> positional;
@@ -131,7 +144,8 @@ std::vector<Input> parse_inputs(const Kernel& kernel, std::span<const std::strin
       settings[i] = "0";
     if (!settings[i] && next == positional.end())
       throw Error(signature(kernel) + " is missing its input " + parameters[i].name);
-    inputs.push_back(parse_input(parameters[i], settings[i] ? *settings[i] : *next++, dtype));
+    inputs.push_back(
+        parse_input(parameters[i], settings[i] ? *settings[i] : *next++, dtype, ranges));
     inputs.back().named = settings[i].has_value();
   }
   if (next != positional.end())

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "runtime/array.h"
+#include "runtime/ranges.h"
 #include "tools/kiln/npy.h"
 
 namespace kiln::cli {
@@ -19,8 +20,10 @@ struct Input {
 
 /// Reads INPUT and KEY=VALUE words. A tensor is a file or a description: `bf16[64,128]`, or
 /// `bf16[64,128]T` for one stored with its last two axes swapped. Floating tensors become `dtype`.
+/// Given `ranges`, an extent may be such as `1..4096`. The tensor then has the last of those.
 std::vector<Input> parse_inputs(const Kernel& kernel, std::span<const std::string> words,
-                                std::optional<DType> dtype);
+                                std::optional<DType> dtype,
+                                std::vector<SizeRange>* ranges = nullptr);
 
 /// Moves the inputs that came from files to `device`. The result owns their memory.
 std::vector<Array> upload_files(std::vector<Input>& inputs, Device& device);
