@@ -15,7 +15,7 @@ set(examples
   "choose_token f32[4095] ${rows} i64[64] i32[1]"
   "library.linear ${rows} ${rows}" "library.linear ${rows} ${rows} residual=${rows}"
   "library.linear ${rows} ${rows} swiglu=true"
-  "project ${row} ${rows} norm=${row}" "project ${row} ${rows} residual=${row}"
+  "project ${row} ${rows} residual=${row}"
   "project ${row} ${rows} norm=${row} gated=true" "project ${row} bf16[4095,4096] norm=${row} to=f32")
 foreach(size 64 128)
   math(EXPR half "${size} / 2")
@@ -23,6 +23,7 @@ foreach(size 64 128)
   set(heads "bf16[1,8,4096,${size}]")
   set(pages "bf16[64,8,64,${size}]")
   list(APPEND examples
+    "project_heads ${row} ${rows} ${row} f32[64,${half}] f32[64,${half}] i32[1] ${cache} ${cache}"
     "rotate_and_cache ${cache} f32[64,${half}] f32[64,${half}] i32[1] ${cache} ${cache}"
     "library.attention ${heads} ${heads} ${heads} causal=true"
     "library.attention_decode bf16[1,32,1,${size}] ${pages} ${pages} i32[1,63] i32[1]")

@@ -11,21 +11,29 @@ Values add_each(const Values& a, const Values& b) {
   return sums;
 }
 
-/// weight rms_norm(x, norm) + residual, for one token. With `gated`, the rows of `weight` alternate
-/// between SwiGLU's gate and its other factor.
-Tensor project(Tensor x, Tensor weight, std::optional<Tensor> norm, std::optional<Tensor> residual,
-               Scalar<f32> eps, bool gated, DType to) {
-  require(x.dim(0) == weight.dim(1), "x must be as long as a row of weight");
-  const int64_t rows = tunable("rows", {2, 4, 8}, 4), results = gated ? rows / 2 : rows;
-  const int64_t columns = tunable("columns", {512, 1024, 2048, 4096}, 2048);
-  const auto warps = static_cast<int>(tunable("warps", {2, 4, 8}, 8));
-  Tensor y = output({weight.dim(0) / (gated ? 2 : 1)}, to);
-  work(2 * cast(weight.numel(), i64), cast(weight.numel(), i64) * size_of(weight.dtype()));
-  const Value blocks = cdiv(weight.dim(0), rows);
-  // At half occupancy the assembler has the registers to issue all loads before it uses any.
-  launch({.grid = blocks, .warps = warps, .occupancy = 32 / warps, .dependent = true}, [&] {
+/// One token times a weight, after its RMS norm if there is one. Each block takes a few rows.
+struct Projection {
+  Tensor x, weight;
+  std::optional<Tensor> norm;
+  Value eps;
+  int64_t rows = tunable("rows", {2, 4, 8}, 4);
+  int64_t columns = tunable("columns", {512, 1024, 2048, 4096}, 2048);
+  int warps = static_cast<int>(tunable("warps", {2, 4, 8}, 4));
+
+  void launch_blocks(const std::function<void()>& body) const {
+    require(x.dim(0) == weight.dim(1), "x must be as long as a row of weight");
+    work(2 * cast(weight.numel(), i64), cast(weight.numel(), i64) * size_of(weight.dtype()));
+    const Value blocks = cdiv(weight.dim(0), rows);
+    // With few warps on an SM, the assembler has the registers to issue all loads first.
+    launch({.grid = blocks, .warps = warps, .occupancy = 16 / warps, .dependent = true}, body);
+  }
+
+  /// The product with each of the rows that `numbers` name. It waits for the previous launch, and
+  /// then calls `meanwhile`, whose loads travel with the first of its own.
+  Values products(const Values& numbers, const std::function<void()>& meanwhile) const {
     start_next_launch();
     wait_for_previous_launch();
+    meanwhile();
     // Rows are loaded apart, so that a thread has the same columns of each, and converts x once.
     // The last sum is that of x's squares.
     std::vector<Var> sums;
@@ -37,26 +45,95 @@ Tensor project(Tensor x, Tensor weight, std::optional<Tensor> norm, std::optiona
       };
       const auto by_eights = [](const Value& v) { return sum(reshape(v, {-1, 8}), 1); };
       Values weights;
-      for (int64_t row = 0; row < rows; ++row)
-        weights.push_back(part(weight[block() * rows + row], Cache::streaming));
+      for (const Value& row : numbers) weights.push_back(part(weight[row], Cache::streaming));
       const Value v = part(x), scaled = norm ? v * part(*norm) : v;
-      for (int64_t row = 0; row < rows; ++row) sums[row] += by_eights(weights[row] * scaled);
+      for (int64_t i = 0; i < rows; ++i) sums[i] += by_eights(weights[i] * scaled);
       if (norm) sums.back() += by_eights(v * v);
     }
-    const Values totals =
+    Values totals =
         reduce({sums.begin(), sums.end()}, {}, Values(sums.size(), cast(0, f32)), add_each);
-    const auto products = [&](int64_t first, int64_t step) {
-      Values picked;
-      for (int64_t row = first; row < rows; row += step) picked.push_back(totals[row]);
-      const Value v = tile_of({results}, picked, f32);
-      return norm ? v * rsqrt(totals.back() / cast(x.dim(0), f32) + eps) : v;
-    };
-    Value v = products(0, gated ? 2 : 1);
-    if (gated) v = v * sigmoid(v) * products(1, 2);
-    if (residual) v = v + cast(load(residual->tile({results}, {block()})), f32);
-    store(y.tile({results}, {block()}), cast(v, to));
+    if (!norm) return totals;
+    const Value scale = rsqrt(totals.back() / cast(x.dim(0), f32) + eps);
+    totals.pop_back();
+    for (Value& total : totals) total = total * scale;
+    return totals;
+  }
+};
+
+/// Every `step`th of the scalars, from `first` on, as a tile.
+Value picked(const Values& scalars, size_t first, size_t step) {
+  Values some;
+  for (size_t i = first; i < scalars.size(); i += step) some.push_back(scalars[i]);
+  return tile_of({std::ssize(some)}, some, f32);
+}
+
+/// weight rms_norm(x, norm) + residual, for one token. With `gated`, the rows of `weight` alternate
+/// between SwiGLU's gate and its other factor.
+Tensor project(Tensor x, Tensor weight, std::optional<Tensor> norm, std::optional<Tensor> residual,
+               Scalar<f32> eps, bool gated, DType to) {
+  const Projection projection{x, weight, norm, eps};
+  const int step = gated ? 2 : 1;
+  const Shape own{projection.rows / step};
+  Tensor y = output({weight.dim(0) / step}, to);
+  projection.launch_blocks([&] {
+    Values rows;
+    for (int64_t i = 0; i < projection.rows; ++i) rows.push_back(block() * projection.rows + i);
+    Value added;
+    const Values products = projection.products(rows, [&] {
+      if (residual) added = load(residual->tile(own, {block()}));
+    });
+    Value v = picked(products, 0, step);
+    if (gated) v = v * sigmoid(v) * picked(products, 1, 2);
+    if (residual) v = v + cast(added, f32);
+    store(y.tile(own, {block()}), cast(v, to));
   });
   return y;
+}
+
+/// Stores a window on each half of some of a token's heads: of the query heads, then the keys, then
+/// the values. The first two kinds are rotated.
+void store_heads(const Values& halves, const Value& head, const Value& column, const Value& c,
+                 const Value& s, const Tensor& queries, const Tensor& keys, const Tensor& values) {
+  const Value a = cast(halves[0], f32), b = cast(halves[1], f32);
+  const Values turned = {cast(a * c - b * s, keys.dtype()), cast(b * c + a * s, keys.dtype())};
+  // Each head is inside the edges of just one of the three.
+  for (const int64_t which : {0, 1}) {
+    const auto part = [&](const Tensor& all, const Value& first) {
+      return all.window(a.shape(), {head - first, which * (keys.dim(1) / 2) + column});
+    };
+    store(part(queries, 0), turned[which]);
+    store(part(keys, queries.dim(0)), turned[which]);
+    store(part(values, queries.dim(0) + keys.dim(0)), halves[which]);
+  }
+}
+
+/// `project` and then `rotate_and_cache` in one launch, for the last token before `length`. It
+/// gives the queries.
+Tensor project_heads(Tensor x, Tensor weight, Tensor norm, Tensor cos, Tensor sin, Tensor length,
+                     Tensor keys, Tensor values, Scalar<f32> eps) {
+  const Projection projection{x, weight, norm, eps};
+  const int64_t size = specialize(keys.dim(2)), pairs = projection.rows / 2;
+  require(size % projection.rows == 0, "a block's rows must divide a head");
+  Tensor queries = output({weight.dim(0) / size - 2 * keys.dim(0), size}, x.dtype());
+  projection.launch_blocks([&] {
+    // A block has both elements of each pair that it rotates.
+    const Value head = block() / (size / 2 / pairs), column = block() % (size / 2 / pairs) * pairs;
+    Values rows;
+    for (int64_t i = 0; i < projection.rows; ++i)
+      rows.push_back(head * size + i % 2 * (size / 2) + column + i / 2);
+    Value position, c, s;
+    const Values products = projection.products(rows, [&] {
+      position = load(length[0]) - 1;
+      c = load(cos.window({1, pairs}, {position, column}));
+      s = load(sin.window({1, pairs}, {position, column}));
+    });
+    const auto half = [&](size_t which) {
+      return cast(expand_dims(picked(products, which, 2), 0), x.dtype());
+    };
+    store_heads({half(0), half(1)}, head, column, c, s, queries, keys.select(1, position),
+                values.select(1, position));
+  });
+  return queries;
 }
 
 /// `heads` is [tokens, heads, size]: the query heads, then the keys, then the values, of the last
@@ -64,7 +141,7 @@ Tensor project(Tensor x, Tensor weight, std::optional<Tensor> norm, std::optiona
 void rotate_and_cache(Tensor heads, Tensor cos, Tensor sin, Tensor length, Tensor keys,
                       Tensor values) {
   const int64_t half = specialize(heads.dim(2)) / 2, together = 8;
-  const Value shared_heads = keys.dim(0), query_heads = heads.dim(1) - 2 * shared_heads;
+  const Value query_heads = heads.dim(1) - 2 * keys.dim(0);
   const Grid grid{heads.dim(0), cdiv(heads.dim(1), together)};
   launch({.grid = grid, .warps = 2, .dependent = true}, [&] {
     start_next_launch();
@@ -72,20 +149,11 @@ void rotate_and_cache(Tensor heads, Tensor cos, Tensor sin, Tensor length, Tenso
     const Value position = load(length[0]) - heads.dim(0) + block(0), first = block(1) * together;
     const Value c = load(cos.tile({1, half}, {position, 0}));
     const Value s = load(sin.tile({1, half}, {position, 0}));
-    const auto part = [&](const Tensor& all, const Value& head, int64_t which) {
-      return all.window({together, half}, {head, which * half});
-    };
     const Tensor token = heads[block(0)];
-    const Values plain = {load(part(token, first, 0)), load(part(token, first, 1))};
-    const Value a = cast(plain[0], f32), b = cast(plain[1], f32);
-    const Values turned = {cast(a * c - b * s, heads.dtype()), cast(b * c + a * s, heads.dtype())};
-    // Each head is inside the edges of just one of the three.
-    for (const int64_t which : {0, 1}) {
-      store(part(token.slice(0, 0, query_heads), first, which), turned[which]);
-      store(part(keys.select(1, position), first - query_heads, which), turned[which]);
-      store(part(values.select(1, position), first - query_heads - shared_heads, which),
-            plain[which]);
-    }
+    const Values halves = {load(token.window({together, half}, {first, 0})),
+                           load(token.window({together, half}, {first, half}))};
+    store_heads(halves, first, 0, c, s, token.slice(0, 0, query_heads), keys.select(1, position),
+                values.select(1, position));
   });
 }
 
@@ -144,6 +212,8 @@ Tensor choose_token(Tensor logits, Tensor embeddings, Tensor text, Tensor length
 const Kernel kernels[] = {
     define("project", project,
            {"x", "weight", "norm", "residual", {"eps", 0.0}, {"gated", false}, {"to", bf16}}),
+    define("project_heads", project_heads,
+           {"x", "weight", "norm", "cos", "sin", "length", "keys", "values", {"eps", 0.0}}),
     define("rotate_and_cache", rotate_and_cache,
            {"heads", "cos", "sin", "length", "keys", "values"}),
     define("normalize", normalize, {"x", "weight", {"eps", 0.0}}),

@@ -150,11 +150,14 @@ void Model::prefill(Stream stream) const {
 
 void Model::decode(Stream stream) const {
   const Array x = row_of(step_.x), middle = row_of(step_.middle), gated = row_of(step_.gated);
+  const Array queries =
+      step_.qkv.strided({config_.heads, config_.head_size}, {config_.head_size, 1});
   const kiln::Kernel& project = kernels_["project"];
   const Named eps{"eps", config_.eps};
   for (const Layer& layer : layers_) {
-    project(stream, x, layer.qkv, row_of(step_.qkv), Named{"norm", layer.attention_norm}, eps);
-    kernels_["attention_decode"](stream, rotate(stream, layer, step_.qkv), pages_of(layer.keys),
+    kernels_["project_heads"](stream, x, layer.qkv, layer.attention_norm, cos_, sin_, length_,
+                              layer.keys, layer.values, queries, eps);
+    kernels_["attention_decode"](stream, by_heads(step_.qkv), pages_of(layer.keys),
                                  pages_of(layer.values), page_table_, length_,
                                  by_heads(step_.attended), workspace());
     project(stream, row_of(step_.attended), layer.out, middle, Named{"residual", x});
