@@ -2,8 +2,10 @@
 
 #include <bit>
 
+#include "dsl/cluster_sum.h"
 #include "dsl/core/host.h"
 #include "dsl/core/math.h"
+#include "dsl/core/reduce.h"
 #include "dsl/core/shape.h"
 #include "dsl/pipeline.h"
 
@@ -24,14 +26,16 @@ TileScheduler::TileScheduler(const Tiling& tiling, const Operand& batches, const
     : tiling_(tiling),
       epilogue_(std::move(epilogue)),
       batches_(batches),
-      rows_(cdiv(tiling.transposed ? n : m, tiling.m * tiling.cluster)),
-      columns_(cdiv(tiling.transposed ? m : n, tiling.n)),
+      rows_(cdiv(tiling.transposed ? n : m, tiling.m * tiling.blocks_along(ClusterAxis::m))),
+      columns_(cdiv(tiling.transposed ? m : n, tiling.n * tiling.blocks_along(ClusterAxis::n))),
       steps_(cdiv(k, tiling.k)),
       tiles_(batches_ * rows_ * columns_),
       units_(resident_blocks(m.where) / tiling.cluster),
       whole_tiles_(tiles_) {
+  require({!tiling.split || !sums_in_cluster(), m.where}, "a tiling splits in one way only");
   if (!tiling.split) {
-    units_ = minimum(units_, tiles_);
+    // A cluster can sum only once, so there the hardware deals the tiles out.
+    units_ = sums_in_cluster() ? tiles_ : minimum(units_, tiles_);
     return;
   }
   const Value cut = tiles_ % units_, places = maximum(steps_, 1);
@@ -55,6 +59,7 @@ Value TileScheduler::pieces() const {
 }
 
 Values TileScheduler::my_bounds(Location where) const {
+  if (sums_in_cluster()) return {0, 1, 1};
   const Value unit = block(0, where) / tiling_.cluster;
   return {role_copy(), pieces() + (whole_tiles_ - unit + units_ - 1) / units_,
           current_role().copies};
@@ -77,6 +82,10 @@ TileWork TileScheduler::work_at(const Value& turn) const {
     work.first_step = where(piece >= 0, clamp(from, 0, steps_), 0);
     work.end_step = where(piece >= 0, minimum(from + share_, steps_), steps_);
   }
+  if (sums_in_cluster()) {
+    work.first_step = steps_ * cluster_rank() / tiling_.cluster;
+    work.end_step = steps_ * (cluster_rank() + 1) / tiling_.cluster;
+  }
   if (const int copies = current_role().copies; copies > 1)
     work.skipped_steps = steps_before(turn) - steps_before(maximum(turn - (copies - 1), 0));
   locate(work, cluster_rank());
@@ -86,56 +95,91 @@ TileWork TileScheduler::work_at(const Value& turn) const {
 void TileScheduler::locate(TileWork& work, const Value& rank) const {
   const Value per_batch = rows_ * columns_;
   work.batch = where(batches_ == 1, 0, work.number / per_batch);
+  const int down = tiling_.blocks_along(ClusterAxis::m),
+            across = tiling_.blocks_along(ClusterAxis::n);
   const TileIndex tile =
       banded_tile(work.number - work.batch * per_batch, rows_, columns_,
-                  std::max<int>(1, band_height / static_cast<int>(tiling_.m * tiling_.cluster)));
-  work.row = tile.row * tiling_.cluster + rank;
-  work.column = tile.column;
+                  std::max<int>(1, band_height / static_cast<int>(tiling_.m * down)));
+  work.row = down > 1 ? tile.row * down + rank : tile.row;
+  work.column = across > 1 ? tile.column * across + rank : tile.column;
 }
 
 /// A cluster's second part is of the tile that starts within its share.
-Tensor TileScheduler::part_of(const Value& number, const Value& unit, const Value& rank) const {
-  return (*parts_)[2 * unit + (unit * share_ < (number - whole_tiles_) * span_)][rank];
+Value TileScheduler::place_of_part(const Value& number, const Value& unit) const {
+  return 2 * unit + (unit * share_ < (number - whole_tiles_) * span_);
 }
 
-void TileScheduler::run_epilogue(const Value& acc, const TileWork& work,
-                                 const Value& first_row) const {
-  const Value row = work.row * tiling_.m + first_row, column = work.column * tiling_.n;
+void TileScheduler::run_epilogue(const Value& acc, const TileWork& work, const Value& first_row,
+                                 const Value& first_column) const {
+  const Value row = work.row * tiling_.m + first_row,
+              column = work.column * tiling_.n + first_column;
   if (!tiling_.transposed) return epilogue_(acc, {acc.shape(), work.batch, row, column});
   epilogue_(transpose(acc), {{acc.dim(1), acc.dim(0)}, work.batch, column, row});
 }
 
 void TileScheduler::deliver(const TileWork& work, const Operand& acc) const {
+  if (sums_in_cluster())
+    return sum_over_cluster(
+        acc, [&](const Value& sum, const Value& first) { run_epilogue(sum, work, 0, first); });
   if (!tiling_.split) return run_epilogue(acc, work, 0);
   for (auto _ : when({work.number < whole_tiles_, acc.where})) run_epilogue(acc, work, 0);
   for (auto _ : otherwise())
-    store(part_of(work.number, block() / tiling_.cluster, cluster_rank()), acc,
+    store((*parts_)[place_of_part(work.number, block() / tiling_.cluster)][cluster_rank()], acc,
           {.check_bounds = false, .allow_tma = false});
+}
+
+/// Each thread adds all parts of its own elements.
+Value TileScheduler::add_few_parts(const TileWork& work, const Value& first, const Value& last,
+                                   int64_t height) const {
+  constexpr int in_flight = 4;
+  Var acc = zeros({height, tiling_.n}, parts_->dtype());
+  for (Value unit : range(first, last + 1, in_flight)) {
+    Values parts;
+    for (int i = 0; i < in_flight; ++i) {
+      const Tensor part = (*parts_)[place_of_part(work.number, unit + i)][block(1)];
+      parts.push_back(load(part.tile({height, tiling_.n}, {block(0), 0}),
+                           {.mask = unit + i <= last, .check_bounds = false}));
+    }
+    for (const Value& part : parts) acc += part;
+  }
+  return acc;
+}
+
+/// Each round of loads waits for L2, so the threads share out the parts too.
+Value TileScheduler::add_many_parts(const TileWork& work, const Value& first, const Value& last,
+                                    int64_t height) const {
+  const int64_t at_once = std::bit_floor<uint64_t>(16384 / height / tiling_.n);
+  const Tensor rows = parts_->select(1, block(1)).tile({1, height, tiling_.n}, {0, block(0), 0});
+  Var sums = zeros({at_once, height, tiling_.n}, parts_->dtype());
+  for (Value unit : range(first, last + 1, at_once)) {
+    const Value units = unit + arange(at_once);
+    sums += load(rows.take(0, place_of_part(work.number, units)),
+                 {.mask = reshape(units <= last, {-1, 1, 1}), .check_bounds = false});
+  }
+  return sum(sums, 0);
 }
 
 void TileScheduler::finish(Location where) const {
   if (!tiling_.split) return;
-  constexpr int in_flight = 4;
-  const int64_t height = std::min<int64_t>(tiling_.m, std::bit_floor<uint64_t>(2048 / tiling_.n));
+  // With so few tiles, each has 16 parts or more.
+  const bool are_many = size_of(parts_->dtype()) == 4 && choose(tiles_ * tiling_.cluster <= 8);
+  const int64_t elements = !are_many ? 2048 : tiling_.m * tiling_.n > 64 * 128 ? 1024 : 256;
+  const int64_t height =
+      std::clamp<int64_t>(std::bit_floor<uint64_t>(elements / tiling_.n), 1, tiling_.m);
   const auto add_parts = [&] {
     start_next_launch();
     wait_for_previous_launch();
     TileWork work{.number = whole_tiles_ + block(2)};
     locate(work, block(1));
-    const Value start = block(2) * span_, last = (start + span_ - 1) / share_;
-    Var acc = zeros({height, tiling_.n}, parts_->dtype());
-    for (Value unit : range(start / share_, last + 1, in_flight)) {
-      Values parts;
-      for (int i = 0; i < in_flight; ++i)
-        parts.push_back(
-            load(part_of(work.number, unit + i, block(1)).tile({height, tiling_.n}, {block(0), 0}),
-                 {.mask = unit + i <= last, .check_bounds = false}));
-      for (const Value& part : parts) acc += part;
-    }
-    run_epilogue(acc, work, block(0) * height);
+    const Value start = block(2) * span_, first = start / share_,
+                last = (start + span_ - 1) / share_;
+    run_epilogue(are_many ? add_many_parts(work, first, last, height)
+                          : add_few_parts(work, first, last, height),
+                 work, block(0) * height);
   };
   launch({.grid = {tiling_.m / height, tiling_.cluster, tiles_ - whole_tiles_},
-          .warps = 4,
+          .warps = are_many ? 8 : 4,
+          .stages = are_many ? 1 : 0,
           .dependent = true},
          add_parts, where);
 }

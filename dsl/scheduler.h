@@ -33,9 +33,11 @@ struct KILN_API ProductTile {
 using Epilogue = std::function<void(const Value& acc, const ProductTile& tile)>;
 
 /// Shares a product's tiles out among the blocks of a persistent launch, in an order that suits L2.
-/// With `Tiling::split`, the tiles of the last, partial wave are cut along K: each into equal parts
-/// where there are few (split-K), or else evenly over all blocks (stream-K). A second launch adds
-/// the parts in a fixed order, so no block waits for another and results are deterministic.
+/// Where tiles are too few, it cuts them along K, and adds the parts in a fixed order:
+///
+/// - With `ClusterAxis::k`, each tile has a cluster, which adds through shared memory.
+/// - With `Tiling::split`, the tiles of the last, partial wave are cut: each into equal parts where
+///   there are few (split-K), or else evenly over all blocks (stream-K). A second launch adds them.
 class KILN_API TileScheduler {
  public:
   /// For `batches` products of [m,k] by [k,n], or their transposes if the tiling says so. Make it
@@ -61,8 +63,15 @@ class KILN_API TileScheduler {
   void locate(TileWork& work, const Value& rank) const;
   Value pieces() const;
   Value steps_before(const Value& turn) const;
-  Tensor part_of(const Value& number, const Value& unit, const Value& rank) const;
-  void run_epilogue(const Value& acc, const TileWork& work, const Value& first_row) const;
+  Value place_of_part(const Value& number, const Value& unit) const;
+  /// Both add `height` rows of the parts that the clusters from `first` to `last` have left.
+  Value add_few_parts(const TileWork& work, const Value& first, const Value& last,
+                      int64_t height) const;
+  Value add_many_parts(const TileWork& work, const Value& first, const Value& last,
+                       int64_t height) const;
+  void run_epilogue(const Value& acc, const TileWork& work, const Value& first_row,
+                    const Value& first_column = 0) const;
+  bool sums_in_cluster() const { return tiling_.blocks_along(ClusterAxis::k) > 1; }
 
   Tiling tiling_;
   Epilogue epilogue_;

@@ -5,17 +5,28 @@
 
 namespace kiln {
 
+/// How the blocks of a cluster divide their work.
+enum class ClusterAxis : uint8_t {
+  m,  ///< Their tiles are in one column, so they share its operand, b.
+  n,  ///< Their tiles are in one row, so they share a.
+  k,  ///< They take parts of one tile's steps, and add them through shared memory.
+};
+
 /// How to cut a product of [M,K] by [K,N] into tiles, and how to run one.
 struct Tiling {
   int64_t m = 128, n = 128, k = 32;
   int warps = 4;    ///< That share one tile.
   int copies = 1;   ///< Groups of such warps, which take the tensor cores in turn (ping-pong).
-  int cluster = 1;  ///< Blocks with neighbouring rows, which share their column's operand.
+  int cluster = 1;  ///< Blocks that lie along `cluster_axis`.
   int stages = 3;   ///< As many as fit beside an epilogue's buffers.
   /// Blocks share out the steps of the tiles that would leave some of them idle.
   bool split = false;
   /// The tiles are those of the transposed product, since tensor cores allow few columns only.
   bool transposed = false;
+  ClusterAxis cluster_axis = ClusterAxis::m;
+  int occupancy = 1;  ///< So many blocks' stages fit on an SM.
+
+  int blocks_along(ClusterAxis axis) const { return axis == cluster_axis ? cluster : 1; }
 };
 
 /// What the kernel can do beyond one whole tile for each block at a time.
@@ -24,12 +35,20 @@ struct TilingOptions {
   Value batches = 1;
   /// The epilogue combines a row's elements, which a transposed tile must exchange between threads.
   bool mixes_columns = false;
+  /// It follows `Tiling::cluster_axis`, as a `TileScheduler` does.
+  bool any_cluster_axis = false;
+  /// Whether K has stride 1 in each operand. Only then is the other extent quick to cut finely.
+  bool a_along_k = true, b_along_k = false;
 };
 
 /// The tiling that should be fastest for this target, these sizes and this type of input. It is
 /// the tunable "tiling", so the tuner tries the others.
 KILN_API Tiling choose_product_tiling(const Operand& m, const Operand& n, const Operand& k,
                                       DType input, const TilingOptions& options = {});
+
+/// How many clusters of so many blocks an H100 runs at once, with one block on each SM. It is for
+/// rules that choose a variant: those cannot ask the device, and an error costs them only speed.
+KILN_API int typical_clusters(int blocks);
 
 /// Whether a global tensor is known to have an axis of stride 1 whose runs all start on 16-byte
 /// boundaries, as TMA and `cp.async` need.

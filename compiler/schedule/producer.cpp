@@ -1,6 +1,7 @@
 #include "compiler/schedule/producer.h"
 
 #include "compiler/analysis/uses.h"
+#include "compiler/ir/marks.h"
 #include "compiler/targets/budget.h"
 
 namespace kiln::ir {
@@ -33,6 +34,7 @@ std::string obstacle_to_producer(Operation* scope, LaunchOp launch) {
   const Block::iterator start = start_of_consumer(launch);
   for (Operation* op : collect<Operation*>(launch)) {
     if (op->getBlock() == launch.getBody() && op->isBeforeInBlock(&*start)) continue;
+    if (op->hasAttr(exchange_attribute)) continue;
     const bool own = scope->isAncestor(op), of_block = !op->getParentOfType<RoleOp>();
     // Code outside the roles would run on the producer's threads too.
     const bool counts_threads = isa<ArriveOp, AcquireOp, PtxOp>(op) ||

@@ -60,16 +60,20 @@ void send(const Tensor& own, const Tensor& row, int64_t count, const Value& barr
 
 }  // namespace
 
+Value address_of_first(const Barriers& barriers) {
+  Trace& trace = tracing();
+  const mlir::Value group = trace.get(barriers[0].group());
+  return trace.wrap(
+      trace.emit<mlir::UnrealizedConversionCastOp>(trace.type_of(i32), group).getResult(0), i32);
+}
+
 Values gather_over_cluster(const Values& tiles) {
   Trace& trace = tracing();
   // In a loop a block can be one iteration ahead of another, so iterations use two sets of
   // everything in turn.
   const int sets = trace.scopes.is_in_loop() ? 2 : 1, blocks = cluster_size();
   const Barriers full(sets, blocks, "exchange within the cluster");
-  const Value first = trace.wrap(
-      trace.emit<mlir::UnrealizedConversionCastOp>(trace.type_of(i32), trace.get(full[0].group()))
-          .getResult(0),
-      i32);
+  const Value first = address_of_first(full);
   const Tensor counter = sets > 1 ? new_counter() : Tensor();
   const Value iteration = sets > 1 ? load(counter) : cast(0, i32), set = iteration & 1;
   const Value barrier = first + 8 * set;

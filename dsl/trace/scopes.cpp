@@ -306,7 +306,11 @@ bool Scopes::is_outside_role(int id) const {
 }
 
 bool Scopes::is_in_loop() const {
-  return llvm::any_of(open_, [](const Scope& scope) { return is_loop(scope.kind); });
+  return llvm::any_of(open_, [](const Scope& scope) {
+    if (scope.kind != ScopeKind::range) return scope.kind == ScopeKind::loop;
+    // A range of one iteration repeats nothing.
+    return constant_of(scope.operands[0]) != 0 || constant_of(scope.operands[1]) != 1;
+  });
 }
 
 bool Scopes::is_in_when() const {

@@ -37,8 +37,10 @@ Blocking choose_blocking(const std::vector<Blocking>& choices, const Workload& l
   const int64_t count = std::ssize(choices);
   std::vector<int64_t> numbers(count);
   std::iota(numbers.begin(), numbers.end(), 0);
+  const bool may_split = !batch_invariant();
   if (const int64_t tuned = tunable(name, numbers, -1); tuned >= 0) return choices.at(tuned);
 
+  std::erase_if(numbers, [&](int64_t i) { return choices[i].split && !may_split; });
   // The cost and the number in one key, so that a variant needs few comparisons.
   Value least = std::numeric_limits<int64_t>::max();
   for (const int64_t number : numbers)

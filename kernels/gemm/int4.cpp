@@ -1,6 +1,5 @@
 #include <bit>
 
-#include "dsl/batch_invariance.h"
 #include "kernels/common.h"
 #include "kernels/families.h"
 #include "kernels/gemm/blocking.h"
@@ -18,11 +17,29 @@ Value words_for(const Value& depth) { return cdiv(depth, 32) * 4; }
 /// Whether to share out the steps along K too, which costs a second launch. A tile takes about a
 /// cycle for each 32 weights, and a little more when it has an SM to itself.
 bool should_split(int64_t rows, const Value& tiles, const Value& depth) {
-  if (batch_invariant()) return false;
   constexpr int second_launch = 4500;
   const Value tile = cast(depth, i64) * rows / 32;
   const Value uneven = maximum(cdiv(tiles, typical_sms) * tile, tile * 7 / 6);
-  return tunable("split", {0, 1}, choose(uneven > tiles * tile / typical_sms + second_launch)) == 1;
+  return choose(uneven > tiles * tile / typical_sms + second_launch);
+}
+
+/// Into how many parts a cluster should cut each tile, to leave the least work to the busiest SM.
+int count_parts(const Value& tiles, const Value& depth) {
+  // Starting a block and adding its part take as long as so much of K.
+  constexpr int shortest_part = 512, overhead = 192;
+  const auto load = [&](int parts) {
+    const Value blocks = cast(cdiv(tiles, typical_clusters(parts)), i64);
+    return where(depth >= (parts > 1 ? shortest_part * parts : 0),
+                 where(blocks == 1, 7, 6 * blocks) * (depth / parts + overhead), highest(i64));
+  };
+  int parts = 1;
+  for (; parts < std::min(8, target().max_cluster); parts *= 2) {
+    Value is_least = true;
+    for (int more = 2 * parts; more <= std::min(8, target().max_cluster); more *= 2)
+      is_least = is_least && load(parts) <= load(more);
+    if (choose(is_least)) break;
+  }
+  return parts;
 }
 
 /// Tiles of the transposed result: the weights are the first operand, which may be in registers.
@@ -32,15 +49,25 @@ Tiling int4_tiling(const Value& tokens, const Value& outputs, const Value& depth
   const int64_t n = std::bit_ceil<uint64_t>(std::max<int64_t>(8, choose_extent(tokens, widest)));
   const int64_t m = tunable("rows", {64, 128}, n > (target().wgmma ? 16 : 32) ? 128 : 64);
   const Value tiles = cdiv(outputs, m) * cdiv(tokens, n);
+  const bool may_split = !batch_invariant(), is_light = target().wgmma && n <= 16;
   Tiling t{.m = m,
            .n = n,
-           .k = n > 32 ? 128 : 256,
+           .k = std::max(n > 32 ? 128 : 256, group_size),
            .warps = static_cast<int>(m / 16),
-           .split = should_split(m, tiles, depth),
-           .transposed = true};
+           .split = tunable("split", {0, 1},
+                            may_split && !is_light && should_split(m, tiles, depth)) == 1,
+           .transposed = true,
+           .cluster_axis = ClusterAxis::k,
+           .occupancy = target().wgmma && m == 64 && n <= 32 ? 2 : 1};
+  if (!is_light || t.split) return t;
+  t.cluster =
+      static_cast<int>(tunable("parts", {1, 2, 4, 8}, may_split ? count_parts(tiles, depth) : 1));
+  const Value blocks_an_sm = cdiv(tiles, typical_clusters(t.cluster));
   // With no second block on its SM to hide its waits, a tile takes longer steps.
-  if (n <= 16 && target().wgmma && !t.split && choose(tiles <= typical_sms)) t.k = 512;
-  t.k = std::max<int64_t>(t.k, group_size);
+  if (choose(blocks_an_sm <= 1))
+    t.k = 512;
+  else if (m == 64 && t.cluster > 1 && choose(blocks_an_sm > 2))
+    t.occupancy = 3;
   return t;
 }
 
@@ -80,16 +107,21 @@ Tensor int4_matmul(Tensor x, Tensor packed, Tensor scales, std::optional<Tensor>
     for (int64_t p = 0; p < parts; ++p)
       acc += mma(unpack_int4(words[p], zero[p], x.dtype()), inputs[p]) * widen(scale[p]);
   };
-  const int blocks = target().wgmma && t.m == 64 && t.k == 256 && t.n <= 32 ? 2 : 1;
-  launch({.grid = tiles.grid(), .warps = t.warps, .occupancy = blocks, .dependent = t.split}, [&] {
-    // Started early, the blocks that add the parts up would crowd onto the first idle SMs.
-    if (t.split) wait_for_previous_launch();
-    for (const TileWork& work : tiles.my_work()) {
-      Var acc = zeros({t.m, t.n}, f32);
-      for (Value k : range(work.first_step, work.end_step)) step(work.row, work.column, k, acc);
-      tiles.deliver(work, acc);
-    }
-  });
+  launch({.grid = tiles.grid(),
+          .warps = t.warps,
+          .cluster = t.cluster,
+          .occupancy = t.occupancy,
+          .dependent = t.split},
+         [&] {
+           // Started early, the blocks that add the parts up would crowd onto the first idle SMs.
+           if (t.split) wait_for_previous_launch();
+           for (const TileWork& work : tiles.my_work()) {
+             Var acc = zeros({t.m, t.n}, f32);
+             for (Value k : range(work.first_step, work.end_step))
+               step(work.row, work.column, k, acc);
+             tiles.deliver(work, acc);
+           }
+         });
   tiles.finish();
   return y;
 }

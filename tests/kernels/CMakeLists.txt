@@ -10,7 +10,8 @@ kiln_add_test(kernels-test
 kiln_add_test(attention-test
   SOURCES attention_reference.cpp attention_test.cpp attention_decode_test.cpp
   LIBRARIES kernel-harness)
-kiln_add_test(matmul-test SOURCES invariance_test.cpp matmul_test.cpp LIBRARIES kernel-harness)
+kiln_add_test(matmul-test SOURCES invariance_test.cpp matmul_test.cpp scheduler_test.cpp
+  LIBRARIES kernel-harness)
 kiln_add_test(products-test
   SOURCES conv_test.cpp empty_test.cpp grouped_test.cpp quantized_test.cpp sparse_test.cpp
   LIBRARIES kernel-harness)

@@ -46,7 +46,7 @@ Trial product(const char* kernel, DType type, int64_t rows, int64_t columns, int
 }
 
 TEST_CASE("on request, a token's product does not depend on the batch") {
-  Trial trial = product("linear", bf16, 600, 128, 4096);
+  Trial trial = product("linear", bf16, 600, 768, 3072);
   CHECK_FALSE(is_invariant(trial, false, {1, 40}));
   CHECK(is_invariant(trial, true, {1, 40, 130}));
   for (const char* target : {"sm_80", "sm_90a", "sm_100a"}) {
@@ -56,6 +56,20 @@ TEST_CASE("on request, a token's product does not depend on the batch") {
       CHECK(is_invariant(trial, true));
     }
   }
+}
+
+TEST_CASE("on request, quantised products do not depend on the batch") {
+  const Data one{f32, {1, 1}, {1}};
+  const Trial fp8{
+      "scaled_matmul",
+      {normal(e4m3, {260, 8192}), normal(e4m3, {8192, 64}).stored(Storage::transposed), one, one},
+      {{"dtype", f32}}};
+  CHECK(is_invariant(fp8, true, {2}));
+  const Trial int4{"int4_matmul",
+                   {normal(f16, {40, 2048}), integers(i32, {512, 256}, INT32_MIN, INT32_MAX),
+                    normal(f16, {16, 512})}};
+  CHECK_FALSE(is_invariant(int4, false, {16}));
+  CHECK(is_invariant(int4, true, {1, 16}));
 }
 
 TEST_CASE("on request, a row's norm does not depend on the batch") {

@@ -4,6 +4,7 @@
 #include "runtime/array.h"
 #include "runtime/error.h"
 #include "runtime/plan.h"
+#include "runtime/ranges.h"
 #include "runtime/sim/simulator.h"
 #include "tests/kernels/harness.h"
 #include "tools/kiln/bench/dense_reference.h"
@@ -126,7 +127,7 @@ TEST_CASE("matmul names what is wrong with its operands") {
 }
 
 TEST_CASE("every tiling gives the product, with no spill") {
-  const Data a = normal(bf16, {392, 584}), b = normal(bf16, {584, 456});
+  const Data a = normal(bf16, {280, 712}), b = normal(bf16, {712, 328});
   for (const char* name : {"matmul", "matmul_plain"}) {
     for (int64_t tiling = 0;; ++tiling) {
       INFO(name << " in tiling " << tiling);
@@ -142,6 +143,7 @@ TEST_CASE("every tiling gives the product, with no spill") {
   }
 }
 
+// With two steps, most blocks of a cluster that splits them have none.
 TEST_CASE("every tiling stores a result whose rows TMA cannot") {
   const Data x = normal(bf16, {200, 72}), weight = normal(bf16, {261, 72});
   for (int64_t tiling = 0;; ++tiling) {
@@ -168,13 +170,34 @@ TEST_CASE("a pipelined loop is right for each count of trips") {
 }
 
 TEST_CASE("a long inner extent is split, and the result repeats exactly") {
-  const Trial trial{"matmul", {normal(f16, {40, 8200}), normal(f16, {8200, 72})}};
-  const auto variant = library_kernel("matmul").variant(
-      "sm_90a",
-      call_with(row_major(nullptr, f16, {40, 8200}), row_major(nullptr, f16, {8200, 72})));
-  CHECK(variant->plan.launches.size() == 2);
-  check(trial);
-  CHECK(results(trial)[0].values == results(trial)[0].values);
+  // In a cluster's one launch, and for more parts than a cluster has, in two.
+  for (const auto& [columns, depth, launches] : {std::array{520, 2120, 1}, {72, 40000, 2}}) {
+    const Trial trial{"linear", {normal(f16, {9, depth}), normal(f16, {columns, depth})}};
+    const auto variant = library_kernel("linear").variant(
+        "sm_90a",
+        call_with(row_major(nullptr, f16, {9, depth}), row_major(nullptr, f16, {columns, depth})));
+    CHECK(std::ssize(variant->plan.launches) == launches);
+    CHECK((variant->plan.launches[0].cluster[0] > 2) == (launches == 1));
+    check(trial);
+    CHECK(results(trial)[0].values == results(trial)[0].values);
+    check({.kernel = "linear", .inputs = trial.inputs, .max_cluster = 2});
+  }
+}
+
+TEST_CASE("few variants serve one weight, and once they are prepared no call compiles") {
+  const Kernel linear = library_kernel("linear").with({});
+  const TensorView weight = row_major(nullptr, bf16, {4096, 4096});
+  const auto tokens = [](int64_t count) { return row_major(nullptr, bf16, {count, 4096}); };
+  prepare(linear, simulator(), call_with(tokens(8192), weight), std::array{SizeRange{"x", 0, 1}});
+  const size_t prepared = linear.known_variants().size();
+  CHECK(prepared > 4);
+  CHECK(prepared <= 16);
+  for (int64_t count = 1; count <= 8192; ++count)
+    linear.prepare(simulator(), call_with(tokens(count), weight));
+  CHECK(linear.known_variants().size() == prepared);
+  CHECK_THROWS_WITH(
+      prepare(linear, simulator(), call_with(tokens(8), weight), std::array{SizeRange{"x", 2, 1}}),
+      ContainsSubstring("no tensor 'x' with an axis 2"));
 }
 
 TEST_CASE("an epilogue that loads does not spill beside the largest accumulator") {
@@ -187,8 +210,9 @@ TEST_CASE("an epilogue that loads does not spill beside the largest accumulator"
 
 TEST_CASE("linear fuses its bias, activation and residual") {
   const Kernel& linear = library_kernel("linear");
-  for (const int64_t rows : {5, 150}) {
-    const Data x = normal(bf16, {rows, 96}), weight = normal(bf16, {112, 96}, 0, 0.2),
+  // The longest products are split among a cluster.
+  for (const auto& [rows, depth] : {std::array{5, 96}, {150, 96}, {21, 3072}, {150, 3072}}) {
+    const Data x = normal(bf16, {rows, depth}), weight = normal(bf16, {112, depth}, 0, 0.1),
                bias = normal(bf16, {112});
     check_call(linear, {x, weight, bias}, {"bias"}, {{"gelu", true}});
     check_call(linear, {x, weight, bias, normal(bf16, {rows, 112})}, {"bias", "residual"},

@@ -119,6 +119,7 @@ TEST_CASE("int4_matmul unpacks, shifts and scales each group") {
   check_int4(20, 64, 2304, 256, false);
   check_int4(7, 70, 4000, 128, true);
   check_int4(70, 72, 256, 256, false, bf16, "sm_120a");
+  check_int4(5, 2100, 2100, 128, true);
   check_int4(2, 8, 0, 128, false);
   for (const char* target : {"sm_80", "sm_100a", "sm_120a"})
     check_int4(9, 80, 384, 128, true, bf16, target);
