@@ -25,10 +25,10 @@ bool is_invariant(Trial trial, bool asked, std::initializer_list<int64_t> counts
   for (const int64_t count : counts) {
     const int64_t first = whole.shape[0] - count;
     trial.inputs[0] = rows_of(whole, first, count);
-    auto expected = together.begin();
+    size_t device = 0;
     for_each_result(trial, [&](const auto& outputs) {
-      same &= expected != together.end() &&
-              outputs[0].values == rows_of(*expected++, first, count).values;
+      const Data expected = rows_of(together.at(device++), first, count);
+      same &= outputs[0].values == expected.values;
     });
   }
   return same;
