@@ -156,8 +156,37 @@ Cotangents product_rule(ir::MmaOp op, const Cotangent& g) {
     const Value tile = wrapped(operand);
     return transpose(cast(is_float(tile.dtype()) ? tile : bitcast(tile, given), type));
   };
-  const Value of_product = cast(broadcast_to(g.masked(), ir::shape_of(op.getResult()).vec()), type);
-  return {{mma(of_product, transposed(op.getB()))}, {mma(transposed(op.getA()), of_product)}, g};
+  const Value wide = broadcast_to(g.masked(), ir::shape_of(op.getResult()).vec());
+  // A gradient that was loaded in the operands' type can then stay in shared memory.
+  auto widening = trace.get(wide).getDefiningOp<arith::ExtFOp>();
+  const Value of_product = cast(widening ? wrapped(widening.getIn()) : wide, type);
+  const Value a = transposed(op.getA()), b = transposed(op.getB());
+  // The gradient of a transposed operand is found transposed, which cancels that, where moving the
+  // result would go through shared memory.
+  const auto product = [](mlir::Value operand, const Value& left, const Value& right) {
+    return operand.getDefiningOp<ir::PermuteOp>()
+               ? transpose(mma(transpose(right), transpose(left)))
+               : mma(left, right);
+  };
+  return {{product(op.getA(), of_product, b)}, {product(op.getB(), a, of_product)}, g};
+}
+
+/// `total + term`. If the term is a new product of matrices, the total becomes its accumulator,
+/// which spares a tile of registers.
+Value accumulated(const Value& total, const Value& term) {
+  mlir::Value source = tracing().get(term);
+  if (term.rank() != 2 || !source.use_empty() || total.shape() != term.shape()) return total + term;
+  bool is_transposed = false;
+  for (; source.getDefiningOp<ir::PermuteOp>(); is_transposed = !is_transposed)
+    source = source.getDefiningOp()->getOperand(0);
+  auto product = source.getDefiningOp<ir::MmaOp>();
+  const bool is_plain = product && !is_transposed && ir::is_tile(product.getA()) &&
+                        ir::is_tile(product.getB()) && !product.getPositions() &&
+                        !product.getAtom() &&
+                        wrapped(product.getA()).dtype() == dtype_named(product.getDtype()) &&
+                        !is_fp8(wrapped(product.getA()).dtype()) &&
+                        matchPattern(source_of(product.getAccumulator()), mlir::m_AnyZeroFloat());
+  return is_plain ? mma(wrapped(product.getA()), wrapped(product.getB()), total) : total + term;
 }
 
 /// For the operations that move elements, or combine them along an axis; empty for any other.
@@ -270,7 +299,8 @@ Cotangent operator+(const Cotangent& a, const Cotangent& b) {
     (has(b, condition) ? common : first.conditions).push_back(condition);
   for (const Value& condition : b.conditions)
     if (!has(a, condition)) second.conditions.push_back(condition);
-  Cotangent total{first.masked() + second.masked(), common};
+  const Value earlier = first.masked();
+  Cotangent total{accumulated(earlier, second.masked()), common};
   if (first.conditions.empty() || second.conditions.empty()) return total;
   return total.only(all_of(first.conditions) || all_of(second.conditions));
 }
