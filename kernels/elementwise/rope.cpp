@@ -108,30 +108,46 @@ void rope_fp8_backward(Tensor grad, Tensor x, Tensor cos, Tensor sin, Tensor sca
   if (width) maps[1].backward({*rotation.rest(grad)}, {*rotation.rest(dx), {}});
 }
 
-/// One table from three, for time, height and width, each of which gives a section of the columns.
-/// It is small beside x, whose heads share it.
-Tensor merged(const Tensor& tables, int temporal, int height) {
-  require_float(tables);
-  require(tables.rank() > 1 && tables.dim(0) == 3, "cos and sin must each stack three tables");
-  require(temporal >= 0 && height >= 0 && int64_t{temporal} + height <= tables.dim(-1),
+/// A table of cosines and one of sines. Each is made from three, for time, height and width, which
+/// give a section of the columns each. They are small beside x, whose heads share them.
+std::array<Tensor, 2> merged(const Tensor& cos, const Tensor& sin, int temporal, int height) {
+  require_float(cos);
+  require_float(sin);
+  require(cos.rank() > 1 && cos.dim(0) == 3, "cos and sin must each stack three tables");
+  require_shape(sin, cos.shape(), "cos and sin must have one shape");
+  require(temporal >= 0 && height >= 0 && int64_t{temporal} + height <= cos.dim(-1),
           "the sections must fit in a table's last extent");
-  const Tensor table = workspace(tables[0].shape(), tables.dtype());
-  const auto function = [=](Value t, Value h, Value w) {
-    const Value column = iota(t.shape(), -1);
-    return where(column < temporal, t, where(column < temporal + height, h, w));
-  };
-  row_map({tables[0], tables[1], tables[2]}, function).forward({table});
-  return table;
+  const std::array<Value, 4> edges{0, temporal, int64_t{temporal} + height, cos.dim(-1)};
+  const std::array tables{workspace(cos[0].shape(), cos.dtype()),
+                          workspace(sin[0].shape(), sin.dtype())};
+  const auto rows = [](const Tensor& table) { return table.merge_axes(0, table.rank() - 1); };
+  const Shape tile{16, 64};
+  launch({.grid = {cdiv(rows(cos[0]).dim(0), tile[0]), cdiv(cos.dim(-1), tile[1])}, .warps = 4},
+         [&] {
+           const auto joined = [&](const Tensor& three) {
+             Values sections;
+             for (int i = 0; i < 3; ++i)
+               sections.push_back(
+                   load(rows(three[i])
+                            .slice(1, edges[i], edges[i + 1] - edges[i])
+                            .window(tile, {block(0) * tile[0], block(1) * tile[1] - edges[i]})));
+             return sections[0] + sections[1] + sections[2];
+           };
+           const Values found{joined(cos), joined(sin)};
+           for (const int i : {0, 1})
+             store(rows(tables[i]).tile(tile, {block(0), block(1)}), found[i]);
+         });
+  return tables;
 }
 
 Tensor mrope(Tensor x, Tensor cos, Tensor sin, int temporal, int height) {
-  const Tensor one_cos = merged(cos, temporal, height);
-  return rope(x, one_cos, merged(sin, temporal, height), false, {});
+  const auto [one_cos, one_sin] = merged(cos, sin, temporal, height);
+  return rope(x, one_cos, one_sin, false, {});
 }
 
 void mrope_backward(Tensor grad, Tensor cos, Tensor sin, int temporal, int height) {
-  const Tensor one_cos = merged(cos, temporal, height);
-  rope_backward(grad, one_cos, merged(sin, temporal, height), false, {});
+  const auto [one_cos, one_sin] = merged(cos, sin, temporal, height);
+  rope_backward(grad, one_cos, one_sin, false, {});
 }
 
 }  // namespace
