@@ -14,6 +14,8 @@ std::span<const Kernel> library() {
     kernels::add_attention_plain_kernels(list);
     kernels::add_attention_backward_kernels(list);
     kernels::add_block_scaled_kernels(list);
+    kernels::add_causal_conv_kernels(list);
+    kernels::add_delta_rule_kernels(list);
     kernels::add_decode_kernels(list);
     kernels::add_activation_kernels(list);
     kernels::add_divergence_kernels(list);
@@ -33,6 +35,8 @@ std::span<const Kernel> library() {
     kernels::add_matmul_kernels(list);
     kernels::add_norm_kernels(list);
     kernels::add_pooling_kernels(list);
+    kernels::add_sample_kernels(list);
+    kernels::add_ssd_kernels(list);
     kernels::add_softmax_kernels(list);
     kernels::add_sum_kernels(list);
     kernels::add_top_k_kernels(list);

@@ -3,6 +3,7 @@
 #include <map>
 #include <numbers>
 #include <numeric>
+#include <span>
 
 #include "tests/compiler/targets/references.h"
 #include "tests/kernels/product_reference.h"
@@ -202,9 +203,72 @@ std::vector<Numbers> mhc_post_res(Tensors in) {
   return {y};
 }
 
+/// Of a step too, whose third input is the state.
+std::vector<Numbers> causal_conv1d(Tensors in) {
+  const size_t channels = width(in[0]), taps = width(in[1]),
+               length = in.size() > 2 ? 1 : in[0].shape[1];
+  return {tabulate(in[0].values.size(), [&](size_t i) {
+    double total = 0;
+    for (size_t back = 0; back < taps; ++back) {
+      const double input = back <= i / channels % length ? in[0].values[i - back * channels]
+                           : in.size() > 2               ? in[2].values[(i + 1) * (taps - 1) - back]
+                                                         : 0;
+      total += in[1].values[(i % channels + 1) * taps - 1 - back] * input;
+    }
+    return total;
+  })};
+}
+
+/// The delta rule or Mamba-2, with one key head. With a sixth input, the state, it is a step.
+Forward recurrence(bool is_delta) {
+  return [=](Tensors in) {
+    const Data &q = in[is_delta ? 0 : 4], &k = in[is_delta ? 1 : 3], &v = in[is_delta ? 2 : 0];
+    const size_t keys = width(k), size = width(v), heads = v.shape.end()[-2];
+    Numbers out(v.values.size()), states(heads * size * keys);
+    for (size_t i = 0; i < out.size(); ++i) {
+      const size_t gate = i / size, first = gate / heads * keys;
+      const double beta = in[is_delta ? 4 : 1].values[gate];
+      const double g = is_delta ? in[3].values[gate] : beta * in[2].values[gate % heads];
+      const std::span state(&states[i % (heads * size) * keys], keys);
+      double error = v.values[i];
+      for (size_t j = 0; j < keys; ++j) {
+        if (in.size() > 5)
+          state[j] = in[5].values[is_delta ? (gate * keys + j) * size + i % size : i * keys + j];
+        state[j] *= std::exp(g);
+        if (is_delta) error -= state[j] * k.values[first + j];
+      }
+      for (size_t j = 0; j < keys; ++j) {
+        state[j] += beta * error * k.values[first + j];
+        out[i] += state[j] * q.values[first + j] / (is_delta ? std::sqrt(keys) : 1);
+      }
+    }
+    return std::vector<Numbers>{out};
+  };
+}
+
+/// Each row has one logit far above the rest.
+std::vector<Numbers> sample(Tensors in) {
+  return {tabulate(in[0].shape[0], [&](size_t row) {
+    const std::span own(&in[0].values[row * width(in[0])], width(in[0]));
+    return static_cast<double>(std::ranges::max_element(own) - own.begin());
+  })};
+}
+
+/// These round the results of products before they multiply them again.
+bool chains_products(const std::string& name) {
+  return name == "gated_delta_rule" || name == "ssd";
+}
+
 const std::map<std::string, Forward>& definitions() {
   static const std::map<std::string, Forward> all{
       {"add_rms_norm", add_rms_norm},
+      {"causal_conv1d", causal_conv1d},
+      {"causal_conv1d_step", causal_conv1d},
+      {"gated_delta_rule", recurrence(true)},
+      {"gated_delta_rule_step", recurrence(true)},
+      {"sample", sample},
+      {"ssd", recurrence(false)},
+      {"ssd_step", recurrence(false)},
       {"cross_entropy_lse", cross_entropy_lse},
       {"dyt",
        [](Tensors in) {
@@ -257,7 +321,7 @@ const std::map<std::string, Forward>& definitions() {
 
 /// Some elements of each gradient, the greatest among them, since it may be sparse.
 void check_gradients(const Forward& forward, std::vector<Data> in, const Data& grad,
-                     Tensors gradients) {
+                     Tensors gradients, double tolerance = 2e-3) {
   const auto total = [&] {
     const Numbers y = forward(in)[0];
     return std::inner_product(y.begin(), y.end(), grad.values.begin(), 0.0);
@@ -279,7 +343,7 @@ void check_gradients(const Forward& forward, std::vector<Data> in, const Data& g
       in[k].values[i] += step;
       sampled.values.push_back(found[i]);
     }
-    check_close(sampled, expected, 2e-3);
+    check_close(sampled, expected, tolerance);
   }
 }
 
@@ -294,7 +358,7 @@ void check_backward(const std::string& name, Tensors given, Tensors outputs) {
     for (double& value : in[0].values) value = value > 0 ? value + 1 : 0;
   if (name == "grpo_loss")
     forward = [fixed = grpo_loss(in)[1]](Tensors x) { return grpo_loss(x, fixed); };
-  check_gradients(forward, in, given[0], outputs);
+  check_gradients(forward, in, given[0], outputs, chains_products(name) ? 2e-2 : 2e-3);
 }
 
 /// Of SwiGLU.
@@ -328,7 +392,10 @@ bool check_fused(const Trial& trial, const std::vector<Data>& outputs) {
     REQUIRE(outputs.size() == expected.size());
     for (size_t k = 0; k < outputs.size(); ++k) {
       // The hardware's tanh keeps eleven bits.
-      check_close(outputs[k], expected[k], name == "dyt" ? 2e-3 : 1e-4);
+      check_close(outputs[k], expected[k],
+                  chains_products(name) ? 2e-2
+                  : name == "dyt"       ? 2e-3
+                                        : 1e-4);
     }
   }
   return true;

@@ -94,9 +94,26 @@ std::vector<Trial> library_trials() {
       {"top_k", {rows}, {{"k", 3}}},
       {"transpose", {a}},
   };
+  const Data keys = normal(bf16, {1, 70, 1, 32}, 0, 0.2), values = half({1, 70, 2, 24});
+  const Data decays = normal(f32, {1, 70, 2}, -0.1, 0.02),
+             gates = normal(f32, {1, 70, 2}, 0.5, 0.1);
+  const Data key = normal(bf16, {3, 1, 32}, 0, 0.2), value = half({3, 2, 24}),
+             gate = normal(f32, {3, 2}, 0.5, 0.1);
+  const Data rates = normal(f32, {2}, -0.2, 0.02), signal = half({2, 70, 40}), taps = half({40, 4});
+  trials.insert(
+      trials.end(),
+      {{"causal_conv1d_step", {half({2, 40}), taps, half({2, 40, 3})}},
+       {"gated_delta_rule_step",
+        {half(key.shape), key, value, normal(f32, {3, 2}, -0.1, 0.02), gate,
+         normal(f32, {3, 2, 32, 24})}},
+       {"sample", {normal(f32, {5, 1500}).with(60, {7, 1500, 4499, 4600, 7000})}, {{"seed", 1}}},
+       {"ssd_step", {value, gate, rates, key, half(key.shape), normal(f32, {3, 2, 24, 32})}}});
   // These backward kernels take a gradient, and then their forward kernels' arguments.
   const std::pair<Trial, Data> fused[] = {
       {{"add_rms_norm", {rows, others, weight}}, others},
+      {{"causal_conv1d", {signal, taps}}, half(signal.shape)},
+      {{"gated_delta_rule", {half(keys.shape), keys, values, decays, gates}}, half(values.shape)},
+      {{"ssd", {values, gates, rates, keys, half(keys.shape)}}, half(values.shape)},
       {{"cross_entropy", {rows, labels}}, one},
       {{"cross_entropy_lse", {rows, labels}}, normal(f32, {5})},
       {{"dyt", {rows, one, weight}}, others},

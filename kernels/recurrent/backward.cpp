@@ -1,0 +1,113 @@
+// The backward pass of a `Recurrence`. Two scans save the state before each chunk, and its gradient
+// after. Each chunk then has all that it needs for `vjp`, apart from the others.
+
+#include "kernels/recurrent/tiles.h"
+
+namespace kiln::kernels {
+namespace {
+
+std::vector<Var> totals_like(const Values& values, DType type) {
+  std::vector<Var> totals;
+  for (const Value& value : values) totals.emplace_back(zeros(value.shape(), type));
+  return totals;
+}
+
+/// Differentiates `advance`. A block takes all the heads that share its keys, so that their parts
+/// of the gradients of q and k need no atomics.
+void through_states(const Tiles& t, const SavedFactors& factors, const Tensor& grad,
+                    const Tensor& states, const Tensor& of_states, const SavedFactors& of_factors,
+                    const Tensor& of_keys, const Tensor& dv) {
+  const Recurrence& r = t.r;
+  const int64_t rows = t.size, size = specialize(r.in.v.dim(3));
+  launch({.grid = {r.in.k.dim(2), t.sequences.slots()}, .warps = 8}, [&] {
+    const Place first = t.place(block(1), block(0));
+    const Values qk = t.queries_and_keys(first);
+    std::vector<Var> dqk = totals_like(qk, r.arithmetic());
+    for (Value h : range(first.count(r.heads_in_group()))) {
+      const Place at = first.with_head(h);
+      const Values own = factors.read(at, Form::plain);
+      std::vector<Var> totals = totals_like(own, r.arithmetic());
+      repeat(size <= rows, cdiv(size, rows), [&](const Value& part) {
+        const auto state = [&](const Tensor& x) {
+          return transpose(load(x.tile({rows, t.keys}, {at.slot(), at.head, part, 0})));
+        };
+        const auto values = [&](const Tensor& x) { return load(t.value(x, at, rows, part)); };
+        Values inputs{qk[0], qk[1], values(r.in.v)};
+        inputs.insert(inputs.end(), own.begin(), own.end());
+        const auto function = [&](const Values& x) {
+          Values results =
+              advance(r, {x.begin() + 3, x.end()}, x[0], x[1], x[2], state(states), false);
+          // As results, these take the totals as gradients, which products add to directly.
+          results.insert(results.end(), x.begin(), x.end());
+          return results;
+        };
+        Values given{values(grad), state(of_states), dqk[0], dqk[1], {}};
+        given.insert(given.end(), totals.begin(), totals.end());
+        const Values found = vjp(function, inputs).pullback(given);
+        for (const int i : {0, 1}) dqk[i] = found[i];
+        if (dv.defined()) store(t.value(dv, at, rows, part), cast(found[2], t.type));
+        for (size_t i = 0; i < totals.size(); ++i) totals[i] = found[3 + i];
+      });
+      of_factors.write(at, {totals.begin(), totals.end()}, Form::plain);
+    }
+    for (const int i : {0, 1})
+      store(of_keys.tile({t.size, t.keys}, {block(1), block(0), i, 0}), dqk[i]);
+  });
+}
+
+/// Differentiates `factors_of` for each head, and then `pairs_of`.
+void through_factors(const Tiles& t, const Tensor& inverses, const SavedFactors& of_factors,
+                     const Tensor& of_keys, const Recurrence::Tensors& to) {
+  const Recurrence& r = t.r;
+  launch({.grid = {r.in.k.dim(2), t.sequences.slots()}, .warps = 8}, [&] {
+    const Place first = t.place(block(1), block(0));
+    const Vjp pairs =
+        vjp([&](const Values& x) { return pairs_of(r, x[0], x[1]); }, t.queries_and_keys(first));
+    std::vector<Var> totals = totals_like(pairs.results, r.arithmetic());
+    for (Value h : range(first.count(r.heads_in_group()))) {
+      const Place at = first.with_head(h);
+      Values inputs = t.gates(at);
+      inputs.insert(inputs.end(), pairs.results.begin(), pairs.results.end());
+      const auto function = [&](const Values& x) {
+        Values all = factors_of(r, {x.begin() + 3, x.end()}, x[0], x[1], x[2]);
+        if (r.erases)
+          all[solves] = unit_inverse(all[solves], t.type, load(t.square(inverses, at))) * x[1];
+        return all;
+      };
+      const Values found = vjp(function, inputs).pullback(of_factors.read(at));
+      const std::array gates{to.g, to.beta, to.skip};
+      for (size_t i = 0; i < gates.size(); ++i)
+        if (gates[i].defined()) store(t.gate(gates[i], at), cast(found[i], gates[i].dtype()));
+      for (size_t i = 0; i < totals.size(); ++i) totals[i] += found[3 + i];
+    }
+    const Values found =
+        pairs.pullback({totals[0], r.erases ? Value(totals[1]) : Value(), totals[2], totals[3]});
+    for (const int i : {0, 1}) {
+      const Tensor& gradient = i == 0 ? to.q : to.k;
+      const Value total =
+          found[i] + load(of_keys.tile({t.size, t.keys}, {block(1), block(0), i, 0}));
+      if (gradient.defined()) store(t.key(gradient, first), cast(total, t.type));
+    }
+  });
+}
+
+}  // namespace
+
+void Recurrence::backward(const Tensor& grad, const Tensor& of_final,
+                          const Tensors& gradients) const {
+  require(grad.dtype() == in.v.dtype(), "grad must have the output's type");
+  require_shape(grad, in.v.shape(), "grad must have the output's shape");
+  const Tiles t(*this);
+  const Tensor inverses = erases ? t.for_slots({t.size, t.size}, t.type) : Tensor();
+  const SavedFactors factors = find_factors(t, inverses), of_factors(t);
+  const Tensor states = t.for_slots({in.v.dim(3), t.keys}, t.type),
+               of_states = workspace(states.shape(), t.type),
+               of_keys =
+                   workspace({t.sequences.slots(), in.k.dim(2), 2 * t.size, t.keys}, arithmetic());
+  scan(t, factors, {}, {}, states);
+  scan_back(t, factors, grad, of_final, gradients.initial, of_states);
+  through_states(t, factors, grad, states, of_states, of_factors, of_keys, gradients.v);
+  through_factors(t, inverses, of_factors, of_keys, gradients);
+}
+
+}  // namespace kiln::kernels

@@ -1,0 +1,131 @@
+#pragma once
+
+#include "kernels/recurrent/chunk.h"
+
+// What the launches of a `Recurrence` share.
+namespace kiln::kernels {
+
+/// One head's chunk.
+struct Place {
+  Sequences::Sequence sequence;
+  Value chunk, head, key_head;
+
+  Value slot() const { return sequence.first_slot + chunk; }
+  Place with_head(const Value& step) const { return {sequence, chunk, head + step, key_head}; }
+  /// So many, or none if the chunk lies past its sequence's end.
+  Value count(const Value& heads) const { return where(chunk < sequence.chunks, heads, 0); }
+};
+
+/// How the tensors are cut into tiles.
+struct Tiles {
+  explicit Tiles(const Recurrence& recurrence)
+      : r(recurrence),
+        type(r.in.v.dtype()),
+        keys(r.key_tile()),
+        size(chunk_size()),
+        sequences(r.in.v, r.starts, size) {}
+
+  /// The backward pass has about seven tiles of keys' size in shared memory at once.
+  int64_t chunk_size() const {
+    int64_t tokens = size_of(type) == 2 ? 64 : 16;
+    while (tokens > 16 && 7 * tokens * keys * size_of(type) > target().shared_bytes) tokens /= 2;
+    return tokens;
+  }
+
+  /// A workspace of [slots, heads, ...].
+  Tensor for_slots(Values shape, DType element) const {
+    shape.insert(shape.begin(), {sequences.slots(), r.in.v.dim(2)});
+    return workspace(shape, element);
+  }
+  /// The first head of a key head's group.
+  Place place(const Value& slot, const Value& key_head) const {
+    const auto [sequence, chunk] = sequences.in_slot(slot);
+    return {sequence, chunk, key_head * r.heads_in_group(), key_head};
+  }
+
+  Tensor key(const Tensor& x, const Place& at) const {
+    return at.sequence.of(x).select(1, at.key_head).tile({size, keys}, {at.chunk, 0});
+  }
+  Tensor value(const Tensor& x, const Place& at, int64_t rows, const Value& part) const {
+    return at.sequence.of(x).select(1, at.head).tile({size, rows}, {at.chunk, part});
+  }
+  Tensor square(const Tensor& x, const Place& at) const {
+    return x.tile({size, size}, {at.slot(), at.head, 0, 0});
+  }
+  Tensor gate(const Tensor& x, const Place& at) const {
+    return at.sequence.of(x).transpose().tile({1, size}, {at.head, at.chunk});
+  }
+  Values queries_and_keys(const Place& at) const {
+    return {load(key(r.in.q, at)), load(key(r.in.k, at))};
+  }
+  Values gates(const Place& at) const {
+    Values all;
+    for (const Tensor& x : {r.in.g, r.in.beta, r.in.skip})
+      all.push_back(x.defined() ? cast(load(gate(x, at)), r.arithmetic())
+                                : zeros({1, size}, r.arithmetic()));
+    return all;
+  }
+
+  const Recurrence& r;
+  DType type;
+  int64_t keys;
+  int64_t size;  ///< The tokens of a chunk, and how much of the value size a tile holds.
+  Sequences sequences;
+};
+
+/// As `factors_of` gives them, or as `advance` takes them.
+enum class Form : uint8_t { found, plain, transposed };
+
+/// Workspaces for each chunk's factors, or for their gradients.
+class SavedFactors {
+ public:
+  explicit SavedFactors(const Tiles& t) {
+    for (int i = 0; i < count_factors(t.r); ++i) {
+      const bool is_square = i == attends || i == solves;
+      shapes_.push_back({is_square ? t.size : 1, i == keeps ? 1 : t.size});
+      tensors_.push_back(
+          t.for_slots({shapes_[i][0], t.size}, is_square ? t.type : t.r.arithmetic()));
+    }
+  }
+
+  Values read(const Place& at, Form form = Form::found) const {
+    Values all;
+    for (size_t i = 0; i < tensors_.size(); ++i) {
+      const Value factor = load(tile(i, at, form));
+      all.push_back(form == Form::transposed && factor.dim(0) > 1 ? transpose(factor) : factor);
+    }
+    return all;
+  }
+  void write(const Place& at, const Values& all, Form form = Form::found) const {
+    for (size_t i = 0; i < all.size(); ++i)
+      store(tile(i, at, form), cast(all[i], tensors_[i].dtype()));
+  }
+  Tensor tile(size_t i, const Place& at, Form form = Form::found) const {
+    const Tensor own = tensors_[i].tile(shapes_[i], {at.slot(), at.head, 0, 0});
+    return form == Form::plain && shapes_[i][0] == 1 ? own.transpose() : own;
+  }
+
+ private:
+  std::vector<Shape> shapes_;
+  std::vector<Tensor> tensors_;
+};
+
+/// A loop, unless it would `run_once`. What it uses then need not stay in registers to its end.
+inline void repeat(bool run_once, const Value& count,
+                   const std::function<void(const Value&)>& body) {
+  if (run_once) return body(0);
+  for (Value i : range(count)) body(i);
+}
+
+/// Launches over all chunks at once. It also stores the delta rule's `inverses`, if they are
+/// defined.
+SavedFactors find_factors(const Tiles& t, const Tensor& inverses = {});
+/// Launches a block for each tile of a state, which carries it through its sequence. It stores
+/// whichever are defined: the outputs, the last states, and the `states` before each chunk.
+void scan(const Tiles& t, const SavedFactors& factors, const Tensor& out, const Tensor& final,
+          const Tensor& states);
+/// Likewise backward, for the gradients of the first states and of those after each chunk.
+void scan_back(const Tiles& t, const SavedFactors& factors, const Tensor& grad,
+               const Tensor& of_final, const Tensor& of_initial, const Tensor& of_states);
+
+}  // namespace kiln::kernels
