@@ -365,7 +365,7 @@ def _causal_lm(model: Any, own: Any, *args: Any, **kwargs: Any) -> Any:
         target.to(head.weight.device),
         ignore_index=ignore_index,
         # Each chunk reads and writes the weight's gradient, so fewer are faster.
-        chunk_bytes=max(CHUNK_BYTES, 2 * head.weight.nbytes),
+        chunk_bytes=max(CHUNK_BYTES, head.weight.nbytes),
         divisor=rest.get("num_items_in_batch"),
         softcap=model.config.final_logit_softcapping if is_capped else None,
     )

@@ -52,17 +52,17 @@ def setup(
 
     grad = torch.randn_like(inputs[values])
 
+    def checked(gradients: Any) -> Any:
+        return as_tuple(gradients)[values][:1, 8 - CHECKED :]
+
     def truth() -> Any:
         last = [x.requires_grad_() for x in exact(slice(-CHECKED, None))]
-        return sample(torch.autograd.grad(plain(*last), last, grad[:1, -CHECKED:].double()))
-
-    def sample(gradients: Any) -> Any:
-        return as_tuple(gradients)[values][:1, 8 - CHECKED :]
+        return checked(torch.autograd.grad(plain(*last), last, grad[:1, -CHECKED:].double()))
 
     leaves = [x.detach().requires_grad_() for x in inputs]
     forward = functools.cache(lambda: peer and peer(*leaves))
     peers = {"fla": lambda: torch.autograd.grad(forward(), leaves, grad, retain_graph=True)}
-    return Setup(name, [grad, *inputs], {}, 0, peers if peer else {}, sample, truth)
+    return Setup(name, [grad, *inputs], {}, 0, peers if peer else {}, checked, truth)
 
 
 def delta_rule(name: str, length: int, key_heads: int, heads: int, size: int = 128) -> Setup:
@@ -133,13 +133,11 @@ SIZES = {
     "causal_conv1d": ["batch=4 length=8192 channels=8192"],
     "sample": [f"rows=64 vocabulary=128256 top_k={k} percent={p}" for k, p in [(0, 90), (50, 90)]],
 }
+MODELS: dict[str, Function] = {"gated_delta_rule": delta_rule, "ssd": ssd}
+MODELS["causal_conv1d"] = causal_conv1d
 KINDS: dict[str, Callable[..., Setup]] = {
-    stem + suffix: functools.partial(kind, stem + suffix)
-    for stem, kind in {
-        "gated_delta_rule": delta_rule,
-        "ssd": ssd,
-        "causal_conv1d": causal_conv1d,
-    }.items()
+    stem + suffix: functools.partial(model, stem + suffix)
+    for stem, model in MODELS.items()
     for suffix in ("", "_backward")
 }
 
