@@ -84,17 +84,25 @@ class NoBackward(torch.autograd.Function):
     """One for each tensor, since a function that changes a view may have just one result."""
 
     @staticmethod
-    def forward(ctx: Any, tensor: Any, name: str, *_: Any) -> Any:
+    def forward(ctx: Any, tensor: Any, name: str, *others: Any) -> Any:
         ctx.kernel_name = name
+        ctx.types = [(tensor.shape, tensor.dtype), None, *((x.shape, x.dtype) for x in others)]
         ctx.mark_dirty(tensor)
         return tensor
 
     @staticmethod
-    def backward(ctx: Any, _: Any) -> Any:
-        raise InputError(
-            f"{ctx.kernel_name} has no backward pass; call it under torch.no_grad(), "
-            "or give it one with define_backward"
-        )
+    def backward(ctx: Any, grad: Any) -> Any:
+        # `torch.compile` traces a backward pass that may never run, so the error must be in it.
+        refuse = torch.ops.kiln_gradients.refuse if is_capturing() else refuse_gradient
+        asked = zip(ctx.types, ctx.needs_input_grad, strict=True)
+        return tuple(refuse(ctx.kernel_name, grad, *kind) if on else None for kind, on in asked)
+
+
+def refuse_gradient(name: str, grad: Any, shape: Sequence[int], dtype: Any) -> Any:
+    raise InputError(
+        f"{name} has no backward pass; call it under torch.no_grad(), "
+        "or give it one with define_backward"
+    )
 
 
 class KernelCall(torch.autograd.Function):

@@ -83,7 +83,7 @@ def custom_op(
     op.register_fake(fake)
     names = [parameter.name for parameter in parameters]
     if mutates:
-        _track_writes(op, kernel.name, names, mutates)
+        _refuse_gradients(op, kernel.name, names, mutates)
     elif _gradients.has_gradient(kernel):
         paired = None
         if kernel.backward and kernel._pairing:
@@ -115,6 +115,8 @@ def _call_as_operator(key: str, /, *args: Any, **kwargs: Any) -> Any:
     outputs, mutates = len(plan.output_shapes), tuple(plan.written)
     if (kernel, outputs, mutates) not in _traced_operators:
         op = custom_op(kernel, outputs=outputs, mutates=mutates)
+        if not mutates and not _gradients.has_gradient(kernel):
+            _refuse_gradients(op, kernel.name, list(kernel._names), mutates)
         _traced_operators[kernel, outputs, mutates] = op
     given = {name: value for name, value in kwargs.items() if value is not None}
     results = _call_with_dtypes(_traced_operators[kernel, outputs, mutates], **arguments, **given)
@@ -130,8 +132,11 @@ def _call_with_dtypes(op: Any, /, **arguments: Any) -> Any:
     return op(**arguments | {n: getattr(torch, LONG_NAMES[name]) for n, name in names.items()})
 
 
-def _track_writes(op: Any, kernel_name: str, names: list[str], mutates: Sequence[str]) -> None:
-    """PyTorch leaves a mutated tensor's history as it was, so gradients would skip the kernel."""
+def _refuse_gradients(op: Any, kernel_name: str, names: list[str], mutates: Sequence[str]) -> None:
+    """Gives what the kernel makes or writes a history that raises in the backward pass.
+
+    PyTorch leaves a mutated tensor's history as it was, so gradients would skip the kernel.
+    """
 
     def call(*args: Any) -> Any:
         def launch() -> Any:
@@ -281,6 +286,12 @@ class _SymbolicEvaluator:
 
 
 # Defined now, since a graph from PyTorch's disk cache calls them without having been traced.
+torch.library.custom_op(
+    "kiln_gradients::refuse",
+    _autograd.refuse_gradient,
+    mutates_args=(),
+    schema="(str name, Tensor grad, SymInt[] shape, ScalarType dtype) -> Tensor",
+).register_fake(lambda name, grad, shape, dtype: grad.new_empty(shape, dtype=dtype))
 _backward_operators = {
     name: custom_op(library[name], outputs=outputs, name=f"kiln_gradients::{name}")
     for name, outputs in _gradients.OUTPUTS.items()

@@ -154,6 +154,16 @@ def test_a_direct_call_compiles_with_nothing_to_register(kernels, x, backend):
     torch.testing.assert_close([out, kiln.library.relu.__call__(x + 1)], [(x + 1).relu()] * 2)
 
 
+def test_a_compiled_call_with_no_gradient_raises_only_in_the_backward_pass(x):
+    compiled = torch.compile(
+        lambda v: kiln.library.cumsum(2 * v), backend="aot_eager", fullgraph=True
+    )
+    found = compiled(x.requires_grad_())
+    torch.testing.assert_close(found, 2 * x.cumsum(0), rtol=1e-4, atol=1e-4)
+    with pytest.raises(kiln.InputError, match="cumsum has no backward pass"):
+        found.sum().backward()
+
+
 def test_a_compiled_call_follows_a_constant_that_changes(x):
     def function(v, axis):
         total = kiln.library.sum(v, axis=axis)
