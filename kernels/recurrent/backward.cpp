@@ -12,6 +12,14 @@ std::vector<Var> totals_like(const Values& values, DType type) {
   return totals;
 }
 
+/// A block for each chunk and key head. Beside tensor memory's products, a producer would leave too
+/// few registers.
+LaunchOptions options_for(const Tiles& t) {
+  return {.grid = {t.r.in.k.dim(2), t.sequences.slots()},
+          .warps = 8,
+          .stages = target().tensor_memory ? 1 : 0};
+}
+
 /// Differentiates `advance`. A block takes all the heads that share its keys, so that their parts
 /// of the gradients of q and k need no atomics.
 void through_states(const Tiles& t, const SavedFactors& factors, const Tensor& grad,
@@ -19,7 +27,7 @@ void through_states(const Tiles& t, const SavedFactors& factors, const Tensor& g
                     const Tensor& of_keys, const Tensor& dv) {
   const Recurrence& r = t.r;
   const int64_t rows = t.size, size = specialize(r.in.v.dim(3));
-  launch({.grid = {r.in.k.dim(2), t.sequences.slots()}, .warps = 8}, [&] {
+  launch(options_for(t), [&] {
     const Place first = t.place(block(1), block(0));
     const Values qk = t.queries_and_keys(first);
     std::vector<Var> dqk = totals_like(qk, r.arithmetic());
@@ -59,29 +67,58 @@ void through_states(const Tiles& t, const SavedFactors& factors, const Tensor& g
 void through_factors(const Tiles& t, const Tensor& inverses, const SavedFactors& of_factors,
                      const Tensor& of_keys, const Recurrence::Tensors& to) {
   const Recurrence& r = t.r;
-  launch({.grid = {r.in.k.dim(2), t.sequences.slots()}, .warps = 8}, [&] {
+  const Tensor by_solves = r.erases ? t.for_slots({2, t.size}, r.arithmetic()) : Tensor();
+  launch(options_for(t), [&] {
     const Place first = t.place(block(1), block(0));
-    const Vjp pairs =
-        vjp([&](const Values& x) { return pairs_of(r, x[0], x[1]); }, t.queries_and_keys(first));
-    std::vector<Var> totals = totals_like(pairs.results, r.arithmetic());
-    for (Value h : range(first.count(r.heads_in_group()))) {
-      const Place at = first.with_head(h);
+    // Registers are short. So the pairs are found again for each use, and `solves` has a loop of
+    // its own, which leaves its part of the gates' gradients in `by_solves`.
+    const auto pairs = [&] {
+      return vjp([&](const Values& x) { return pairs_of(r, x[0], x[1]); },
+                 t.queries_and_keys(first));
+    };
+    std::vector<Var> totals = totals_like(pairs().results, r.arithmetic());
+    const auto pull = [&](const Place& at, const Values& given) {
       Values inputs = t.gates(at);
-      inputs.insert(inputs.end(), pairs.results.begin(), pairs.results.end());
+      const Values shared = pairs().results;
+      inputs.insert(inputs.end(), shared.begin(), shared.end());
       const auto function = [&](const Values& x) {
         Values all = factors_of(r, {x.begin() + 3, x.end()}, x[0], x[1], x[2]);
         if (r.erases)
           all[solves] = unit_inverse(all[solves], t.type, load(t.square(inverses, at))) * x[1];
         return all;
       };
-      const Values found = vjp(function, inputs).pullback(of_factors.read(at));
+      Values found = vjp(function, inputs).pullback(given);
+      // Only `solves` depends on k k'.
+      for (size_t i = 0; i < totals.size(); ++i)
+        if (i != 1 || (r.erases && given[solves].defined())) totals[i] += found[3 + i];
+      return found;
+    };
+    const auto part = [&](const Place& at, int i) {
+      return by_solves.tile({1, t.size}, {at.slot(), at.head, i, 0});
+    };
+    const Value heads = first.count(r.heads_in_group());
+    if (r.erases) {
+      for (Value h : range(heads)) {
+        const Place at = first.with_head(h);
+        Values given(solves);
+        given.push_back(load(of_factors.tile(solves, at)));
+        const Values found = pull(at, given);
+        for (const int i : {0, 1}) store(part(at, i), found[i]);
+      }
+    }
+    for (Value h : range(heads)) {
+      const Place at = first.with_head(h);
+      Values given = of_factors.read(at);
+      if (r.erases) given.pop_back(), given.emplace_back();
+      const Values found = pull(at, given);
       const std::array gates{to.g, to.beta, to.skip};
-      for (size_t i = 0; i < gates.size(); ++i)
-        if (gates[i].defined()) store(t.gate(gates[i], at), cast(found[i], gates[i].dtype()));
-      for (size_t i = 0; i < totals.size(); ++i) totals[i] += found[3 + i];
+      for (int i = 0; i < std::ssize(gates); ++i)
+        if (gates[i].defined())
+          store(t.gate(gates[i], at),
+                cast(r.erases ? found[i] + load(part(at, i)) : found[i], gates[i].dtype()));
     }
     const Values found =
-        pairs.pullback({totals[0], r.erases ? Value(totals[1]) : Value(), totals[2], totals[3]});
+        pairs().pullback({totals[0], r.erases ? Value(totals[1]) : Value(), totals[2], totals[3]});
     for (const int i : {0, 1}) {
       const Tensor& gradient = i == 0 ? to.q : to.k;
       const Value total =

@@ -12,7 +12,8 @@ void carry(const Tiles& t, const Tensor& first, const Tensor& last, const Tensor
            bool backward, const std::function<Value(const Place&, const Value&)>& next) {
   const Tensor& v = t.r.in.v;
   const Grid grid{cdiv(v.dim(3), t.size), v.dim(2), t.sequences.count()};
-  launch({.grid = grid, .warps = 4}, [&] {
+  // The delta rule's chain of products needs more registers than two blocks on an SM would have.
+  launch({.grid = grid, .warps = 4, .occupancy = t.r.erases ? 1 : 0}, [&] {
     const Sequences::Sequence sequence = t.sequences[block(2)];
     const auto own = [&](const Tensor& x, const Value& i) {
       return x.tile({t.size, t.keys}, {i, block(1), block(0), 0});

@@ -7,7 +7,8 @@ namespace kiln::test {
 Data half(const std::vector<int64_t>& shape) { return normal(bf16, shape); }
 
 bool needs_fp8(const Trial& trial) {
-  return trial.kernel.ends_with("fp8") || std::ranges::count(trial.inputs, e4m3, &Data::dtype) > 0;
+  return trial.kernel.find("fp8") != std::string::npos ||
+         std::ranges::count(trial.inputs, e4m3, &Data::dtype) > 0;
 }
 
 std::vector<Trial> library_trials() {
