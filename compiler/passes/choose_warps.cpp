@@ -8,6 +8,7 @@
 #include "compiler/analysis/liveness.h"
 #include "compiler/analysis/uses.h"
 #include "compiler/passes/passes.h"
+#include "compiler/schedule/producer.h"
 #include "compiler/targets/budget.h"
 
 namespace kiln::ir {
@@ -64,12 +65,26 @@ int in_warpgroups(LaunchOp launch, int asked) {
              : asked;
 }
 
+/// A role that is the whole block, and only has plain loops of products, can be scheduled like one.
+void dissolve_lone_role(LaunchOp launch) {
+  const SmallVector<RoleOp> roles = collect<RoleOp>(launch);
+  if (roles.size() != 1) return;
+  RoleOp role = roles.front();
+  const SmallVector<Feed> feeds = quietly_find_feeds(role);
+  if (role.getWarps() != launch.getWarps() || llvm::none_of(feeds, std::mem_fn(&Feed::loop)) ||
+      !can_have_producer(launch, launch, feeds))
+    return;
+  launch.getBody()->getOperations().splice(role->getIterator(), role.getBody()->getOperations());
+  role.erase();
+}
+
 }  // namespace
 
 void choose_warps(LaunchOp launch) {
   const int asked = static_cast<int>(launch.getWarps());
   const int warps = in_warpgroups(launch, asked > 0 ? asked : enough_warps(launch));
   launch.setWarps(warps);
+  dissolve_lone_role(launch);
   if (asked == 0)
     explain(launch, fmt::format("{} warps", warps));
   else if (warps != asked)

@@ -73,7 +73,10 @@ class Search {
     if (!target_of(launch).wgmma || !by_warpgroups_)
       no_split_ = no_overlap_ = "the products are not Hopper's warpgroups'";
     if (scope != launch) no_split_ = no_persisting_ = "the author has made roles";
-    if (no_split_.empty()) no_split_ = obstacle_to_split(launch);
+    Slice producer(scope);
+    for (const Feed& feed : feeds)
+      for (LoadOp load : feed.loads) producer.add(load);
+    if (no_split_.empty()) no_split_ = obstacle_to_split(launch, producer.draws());
     for (const Dependences& loop : loops_[0])
       if (no_overlap_.empty()) no_overlap_ = loop.obstacle();
     const Blocks blocks(launch, feeds);

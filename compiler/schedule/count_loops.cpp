@@ -12,6 +12,7 @@
 #include "compiler/analysis/access.h"
 #include "compiler/passes/passes.h"
 #include "compiler/schedule/carried.h"
+#include "compiler/schedule/compact_loops.h"
 #include "compiler/schedule/slice.h"
 
 namespace kiln::ir {
@@ -129,6 +130,7 @@ void count_loops(LaunchOp launch) {
     if (has_own_product(loop) || is_stream(loop)) count_iterations(loop);
   for (scf::ForOp loop : collect<scf::ForOp>(launch))
     if (has_own_product(loop) || is_stream(loop)) derive_from_counter(loop);
+  compact_loops(launch);
 }
 
 }  // namespace kiln::ir

@@ -209,12 +209,12 @@ class Splitter {
 
 }  // namespace
 
-std::string obstacle_to_split(LaunchOp launch) {
+std::string obstacle_to_split(LaunchOp launch, ArrayRef<AtomicOp> draws) {
   if (launch.getWarps() % 4 != 0 || launch.getWarps() == 4) return "it has no two warpgroups";
   const Rows rows(launch);
   if (rows.mixer) return describe(rows.mixer->getLoc()) + " mixes the rows";
   for (Operation* op : collect<Operation*>(launch))
-    if (!suits_copies(op, rows, launch))
+    if (!llvm::is_contained(draws, op) && !suits_copies(op, rows, launch))
       return "what " + describe(op->getLoc()) + " does cannot be shared out";
   return "";
 }

@@ -96,7 +96,10 @@ OTHERS = ["left_range", "writes_input", "has_ptx", "conditional", "in_role", "qu
 WARPS = [f"warps{count}" for count in (2, 4, 6, 12, 16)]
 CASES = {
     **{f"matmul_{name}": ["side=4096"] for name in LOOPS + OFFSETS + OTHERS + WARPS},
-    **{f"attention_{name}": ["heads=32 length=4096"] for name in [*LOOPS, "two_loops"]},
+    **{
+        f"attention_{name}": ["heads=32 length=4096"]
+        for name in [*LOOPS, "two_loops", "conditional", "in_role"]
+    },
     "row_prefetched": ["rows=256 length=262144", "rows=16384 length=8192"],
     "kmeans": ["points=262144 centres=1024 size=128", "points=1000000 centres=250 size=64"],
     "routing": ["tokens=65536 experts=256 k=8", "tokens=100000 experts=64 k=4"],

@@ -74,25 +74,31 @@ void evaluate(const Node& node, int64_t number, const Numbers& a, const Numbers&
 TEST_CASE("random nests of loops and branches give the host's sums") {
   const char* wanted = std::getenv("KILN_RANDOM_LOOPS");
   const std::unique_ptr<Device> ampere = make_simulator({.target = "sm_80"});
-  for (int seed = 0; seed < (wanted ? std::stoi(wanted) : 10); ++seed) {
+  for (int seed = 0; seed < (wanted ? std::stoi(wanted) : 15); ++seed) {
     INFO("seed " << seed);
     std::mt19937 engine(seed);
     int products = 3;
     const Node root = random_node(engine, 3, products);
     const bool independent = engine() % 4 > 0;
     const int cluster = seed % 5 == 3 ? 2 : 1;
-    const LaunchOptions options{.grid = cluster,
+    // With a block for each iteration, the compiler makes the outer loop itself.
+    const bool by_blocks = seed % 5 == 1 || seed % 5 == 2;
+    const LaunchOptions options{.grid = by_blocks ? iterations : cluster,
                                 .warps = engine() % 4 > 0 ? 4 : 8,
                                 .cluster = cluster,
                                 .stages = std::array{0, 2, 3}[engine() % 3]};
     const Kernel kernel = jit([&](Tensor a, Tensor b) {
       const Tensor c = output({cluster, iterations, side, side}, f32);
       launch(options, [&] {
-        for (Value iteration : range(iterations)) {
-          if (independent) independent_trips();
+        const auto work = [&](const Value& rank, const Value& iteration) {
           Var acc = zeros({side, side}, f32);
           trace(root, iteration, a, b, acc);
-          store(c.tile({side, side}, {block(), iteration, 0, 0}), acc);
+          store(c.tile({side, side}, {rank, iteration, 0, 0}), acc);
+        };
+        if (by_blocks) return work(0, block());
+        for (Value iteration : range(iterations)) {
+          if (independent) independent_trips();
+          work(block(), iteration);
         }
       });
     });

@@ -28,7 +28,7 @@ struct Recipe {
   enum Third : uint8_t { none, shares_stage, chained, accumulates };
 
   int64_t rows = 128;
-  bool uneven = false, masks = false, biased = false, rescales = false;
+  bool uneven = false, masks = false, biased = false, rescales = false, skips = false;
   Third third = none;
   std::array<int, 2> marks{-1, -1};
 
@@ -49,7 +49,7 @@ void traced(Tensor q, Tensor k, Tensor v, Tensor bias, Scalar<i32> steps, Recipe
     const Value queries = load(q.tile({m, side}, {head, i, 0}));
     const Value count = recipe.steps_of<Value>(i, head, steps);
     Var acc = zeros({m, side}, f32), top = zeros({m, 1}, f32), at = 0;
-    for (const Value& j : range(count)) {
+    const auto step = [&](const Value& j) {
       const auto fetch = [&](const Tensor& x) {
         return load(x.window({side, side}, {head, at, 0}));
       };
@@ -70,6 +70,9 @@ void traced(Tensor q, Tensor k, Tensor v, Tensor bias, Scalar<i32> steps, Recipe
       if (recipe.third == Recipe::shares_stage) acc = mma(p, key, acc);
       if (recipe.third == Recipe::accumulates)
         acc = mma(p, load(v.tile({side, side}, {0, j, 0})), acc);
+    };
+    for (const Value& j : range(count)) {
+      for (auto _ : when(recipe.skips ? load(bias[j + head]) >= 0 : true)) step(j);
       at += side;
     }
     store(out.tile({m, side}, {head, i, 0}), acc);
@@ -111,6 +114,7 @@ struct Problem {
       const int64_t head = index / length, row = index % length;
       double *acc = &out[index * side], &top = tops[index];
       for (int64_t j = 0; j < recipe.steps_of(row / recipe.rows, head, steps); ++j) {
+        if (recipe.skips && bias[j + head] < 0) continue;
         Numbers p = scores(recipe, head, row, j), t(side);
         top = std::max(top - 1, std::ranges::max(p));
         for (double& x : p) x = std::clamp(x - top + 9, -2., 2.);
@@ -163,8 +167,9 @@ TEST_CASE("random schedules of random loops give the host's results") {
   for (int seed = 0; seed < (wanted ? std::stoi(wanted) : 24); ++seed) {
     std::mt19937 engine(seed);
     const auto flip = [&] { return engine() % 2 == 0; };
-    const Recipe recipe{std::array{64, 128, 128, 192}[engine() % 4], flip(), flip(), flip(), flip(),
-                        static_cast<Recipe::Third>(engine() % 4)};
+    const Recipe recipe{
+        std::array{64, 128, 128, 192}[engine() % 4], flip(), flip(), flip(), flip(), flip(),
+        static_cast<Recipe::Third>(engine() % 4)};
     const Problem problem(engine, static_cast<int64_t>(1 + engine() % (3 * recipe.rows)));
     Kernel kernel = jit(traced, recipe);
     Configuration choices;

@@ -123,7 +123,7 @@ inline Tensor spelled_row_maximum(Tensor x, Loop form, Offset offset, int stages
 
 struct AttentionSpelling {
   Loop loop = Loop::counted;
-  bool two_loops = false, masked = false;
+  bool two_loops = false, masked = false, conditional = false, in_role = false;
   int64_t m = 64, n = 64;
 };
 
@@ -133,7 +133,8 @@ inline Tensor spelled_attention(Tensor q, Tensor k, Tensor v, AttentionSpelling 
   require(k.dim(1) == q.dim(1) && v.dim(1) == q.dim(1), "the lengths differ");
   const double scale = std::numbers::log2e / std::sqrt(size);
   Tensor out = output(q.shape(), f16);
-  launch({.grid = {cdiv(q.dim(1), m), q.dim(0)}, .warps = static_cast<int>(m / 16)}, [&] {
+  const auto warps = static_cast<int>(m / 16);
+  const auto body = [&] {
     const Value i = block_count() - 1 - block(), head = block(1);
     const Value queries = load(q.tile({m, size}, {head, i, 0})), row = i * m + iota({m, n}, 0);
     Var top = full({m, 1}, -infinity, f32), total = zeros({m, 1}, f32), acc = zeros({m, size}, f32);
@@ -155,11 +156,16 @@ inline Tensor spelled_attention(Tensor q, Tensor k, Tensor v, AttentionSpelling 
     if (s.two_loops) {
       for (const Value& j : range(below)) step(j, false);
       for (const Value& j : range(below, steps)) step(j, true);
+    } else if (s.conditional) {
+      for (const Value& j : range(cdiv(q.dim(1), n)))
+        for (auto _ : when(j < steps)) step(j, j >= below);
     } else {
       repeat(s.loop, steps, [&](const Value& j) { step(j, j >= below); });
     }
     store(out.tile({m, size}, {head, i, 0}), cast(acc * divide(1, total, fast), f16));
-  });
+  };
+  launch({.grid = {cdiv(q.dim(1), m), q.dim(0)}, .warps = s.in_role ? 0 : warps},
+         [&] { s.in_role ? role({.warps = warps}, body) : body(); });
   return out;
 }
 
@@ -168,6 +174,8 @@ inline std::vector<std::pair<std::string, AttentionSpelling>> attention_spelling
   return {{"plain", {}},
           {"two_loops", {.two_loops = true}},
           {"masked", {.masked = true}},
+          {"conditional", {.conditional = true}},
+          {"in_role", {.in_role = true}},
           {"leaves_first", {.loop = Loop::leaves_first}},
           {"leaves_last", {.loop = Loop::leaves_last}}};
 }

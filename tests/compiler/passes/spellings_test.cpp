@@ -117,7 +117,7 @@ TEST_CASE("a plain loop is pipelined in a role and in a queue") {
   for (const MatmulSpelling spelling : std::vector<MatmulSpelling>{
            {.tiles = Tiles::in_role}, {.tiles = Tiles::queued}, {.tiles = Tiles::drawn}})
     CHECK_THAT(joined(product.check(spelling)),
-               ContainsSubstring("roles: a consumer") && ContainsSubstring("copy by TMA") &&
+               ContainsSubstring("roles: ") && ContainsSubstring("copy by TMA") &&
                    !ContainsSubstring("not pipelined") && !ContainsSubstring("not TMA"));
 }
 
@@ -216,7 +216,11 @@ TEST_CASE("each spelling of attention gets the plain one's schedule") {
                              [](double a, double b) { return std::abs(a - b) < 0.01; }));
     const Decisions decisions = decisions_of(kernel, device, call_with(q, k, v));
     if (plain.empty()) plain = decisions;
-    CHECK(decisions == plain);
+    // A loop cannot fetch ahead for itself under a condition, so Ampere gives it a producer.
+    if (spelling.conditional && device.target() == "sm_80")
+      CHECK_THAT(joined(decisions), ContainsSubstring("roles: a consumer"));
+    else
+      CHECK(decisions == plain);
   }
   CHECK_THAT(joined(plain),
              ContainsSubstring("load pipelined") && !ContainsSubstring("not pipelined"));

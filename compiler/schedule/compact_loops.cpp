@@ -1,0 +1,118 @@
+// Makes a loop that multiplies only under a condition visit just the iterations that do. Its
+// products are then directly in its body, where one can run an iteration after another.
+//
+//   for (Value j : range(n))                Value count = <how many j are seen>;
+//     for (auto _ : when(seen(j)))    =>    for (Value _ : range(count)) {
+//       step(j);                              while (!seen(j)) ++j;
+//                                             step(j++);
+//                                           }
+
+#include "compiler/schedule/compact_loops.h"
+
+#include "compiler/analysis/uses.h"
+#include "compiler/passes/passes.h"
+#include "mlir/IR/PatternMatch.h"
+
+namespace kiln::ir {
+
+namespace {
+
+bool is_idle(Operation& op) {
+  auto load = dyn_cast<LoadOp>(op);
+  GlobalOp tensor = load ? Access::of(load)->global : nullptr;
+  return op.getNumRegions() == 0 && (isMemoryEffectFree(&op) || (tensor && tensor.getConstant()));
+}
+
+/// The branch that has several products and all the loop's work; null if there is none.
+scf::IfOp only_branch(scf::ForOp loop) {
+  const auto busy = llvm::make_filter_range(*loop.getBody(), std::not_fn(is_idle));
+  auto branch = llvm::hasSingleElement(busy) ? dyn_cast<scf::IfOp>(*busy.begin()) : nullptr;
+  if (!branch || !branch.elseBlock() || !branch.elseBlock()->without_terminator().empty() ||
+      llvm::count_if(branch.thenBlock()->getOps<MmaOp>(), [](MmaOp op) { return !op.getAsync(); }) <
+          2)
+    return nullptr;
+  for (auto [argument, next, result] :
+       llvm::zip(loop.getRegionIterArgs(), loop.getYieldedValues(), loop.getResults())) {
+    const bool passes_through =
+        next.getDefiningOp() == branch &&
+        branch.elseYield().getOperand(cast<OpResult>(next).getResultNumber()) == argument;
+    if (!passes_through && !(argument.use_empty() && result.use_empty())) return nullptr;
+  }
+  return branch;
+}
+
+/// The operations that find the branch's condition, if that follows from the loop's counter alone.
+std::optional<SmallVector<Operation*>> test_of(scf::IfOp branch, scf::ForOp loop) {
+  llvm::SetVector<Value> needed;
+  needed.insert(branch.getCondition());
+  DenseSet<Operation*> ops;
+  for (size_t next = 0; next < needed.size(); ++next) {
+    const Value value = needed[next];
+    if (loop.isDefinedOutsideOfLoop(value) || value == loop.getInductionVar()) continue;
+    if (!value.getDefiningOp() || is_tile(value)) return std::nullopt;
+    ops.insert(value.getDefiningOp());
+    needed.insert_range(value.getDefiningOp()->getOperands());
+  }
+  return llvm::filter_to_vector(llvm::make_pointer_range(*loop.getBody()),
+                                [&](Operation* op) { return ops.contains(op); });
+}
+
+void compact(scf::ForOp loop, scf::IfOp branch, ArrayRef<Operation*> test) {
+  IrBuilder at(loop);
+  const auto is_seen = [&](Value index) {
+    IRMapping values;
+    values.map(loop.getInductionVar(), index);
+    for (Operation* op : test) at.clone(*op, values);
+    return values.lookupOrDefault(branch.getCondition());
+  };
+  const Type type = loop.getStep().getType();
+  const Value zero = at.zero(type), one = at.constant(type, 1), step = loop.getStep();
+  auto count = at.emit<scf::ForOp>(loop.getLowerBound(), loop.getUpperBound(), step, zero, nullptr,
+                                   loop.getUnsignedCmp());
+  at.setInsertionPointToStart(count.getBody());
+  const Value more = at.make<arith::ExtUIOp>(type, is_seen(count.getInductionVar()));
+  at.emit<scf::YieldOp>(at.add(count.getRegionIterArg(0), more));
+
+  at.setInsertionPoint(loop);
+  SmallVector<Value> carried = loop.getInitArgs();
+  carried.push_back(loop.getLowerBound());
+  auto compacted = at.emit<scf::ForOp>(zero, count.getResult(0), one, carried);
+  at.setInsertionPointToStart(compacted.getBody());
+  auto search = at.emit<scf::WhileOp>(type, compacted.getRegionIterArgs().back());
+  Value index = at.createBlock(&search.getBefore(), {}, type, at.where)->getArgument(0);
+  at.emit<scf::ConditionOp>(at.negate(is_seen(index)), index);
+  index = at.createBlock(&search.getAfter(), {}, type, at.where)->getArgument(0);
+  at.emit<scf::YieldOp>(at.add(index, step));
+
+  at.setInsertionPointAfter(search);
+  const Value next = at.add(search.getResult(0), step);
+  Operation* yield = loop.getBody()->getTerminator();
+  yield->insertOperands(yield->getNumOperands(), next);
+  SmallVector<Value> arguments{search.getResult(0)};
+  llvm::append_range(arguments, compacted.getRegionIterArgs().drop_back());
+  IRRewriter builder(at);
+  builder.mergeBlocks(loop.getBody(), compacted.getBody(), arguments);
+  scf::YieldOp results = branch.thenYield();
+  builder.inlineBlockBefore(branch.thenBlock(), branch);
+  builder.replaceOp(branch, results.getOperands());
+  results.erase();
+  builder.replaceOp(loop, compacted.getResults().drop_back());
+  explain(compacted, "the iterations that multiply are counted before the loop starts");
+}
+
+}  // namespace
+
+void compact_loops(LaunchOp launch) {
+  if (!target_of(launch).wgmma || launch.getStages() == 1) return;
+  const SmallVector<scf::ForOp> loops = collect<scf::ForOp>(launch);
+  for (scf::ForOp loop : llvm::reverse(loops)) {
+    scf::IfOp branch = only_branch(loop);
+    // Products that only accumulate overlap as they are.
+    if (!branch || loop->hasAttr(independent_attribute) || holds<LoopLikeOpInterface>(*branch) ||
+        llvm::all_of(collect<MmaOp>(branch), [](MmaOp op) { return comes_from_memory(op.getA()); }))
+      continue;
+    if (const auto test = test_of(branch, loop)) compact(loop, branch, *test);
+  }
+}
+
+}  // namespace kiln::ir
