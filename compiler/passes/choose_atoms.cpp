@@ -7,6 +7,7 @@
 #include "compiler/analysis/uses.h"
 #include "compiler/ir/tensor_memory.h"
 #include "compiler/passes/passes.h"
+#include "compiler/targets/budget.h"
 
 namespace kiln::ir {
 
@@ -27,7 +28,12 @@ std::optional<Product> warpgroup_product(MmaOp op, DType input, int warps) {
   // However narrow, a wgmma takes as long as one of 64 columns: twice as long as warps would here.
   if (n <= 16 && !comes_from_memory(op.getA()) && !op.getAsync()) return std::nullopt;
   const int along_m = static_cast<int>(std::gcd(groups, m / 64)), along_n = groups / along_m;
-  for (int width = 256; width >= 8; width -= 8) {
+  // ptxas wants 26 registers beside an instruction's own, among those that a thread starts with.
+  auto launch = op->getParentOfType<LaunchOp>();
+  const int start = registers_at_start(std::max<int>(warps, launch.getWarps()),
+                                       static_cast<int>(launch.getOccupancy()));
+  const int room = start - 26 - (comes_from_memory(op.getA()) ? 0 : 4);
+  for (int width = std::min(256, 2 * room / 8 * 8); width >= 8; width -= 8) {
     if (n % (width * along_n) != 0) continue;
     std::optional<MmaAtom> atom = warpgroup_atom(target_of(op), input, width);
     if (op.getPositions()) atom = sparse_atom(target_of(op), atom);

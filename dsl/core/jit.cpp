@@ -88,6 +88,7 @@ class TracingSource : public VariantSource {
       std::vector<Traced> batch;
       for (; next < paths.size() && batch.size() < traces_in_memory; ++next) {
         Traced traced;
+        Knobs::start_again();
         try {
           trace(traced, request, paths[next]);
         } catch (const Error& error) {

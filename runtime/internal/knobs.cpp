@@ -81,6 +81,10 @@ std::vector<Configuration>* Knobs::wanted_schedules() {
   return current ? current->schedules_ : nullptr;
 }
 
+void Knobs::start_again() {
+  if (current) current->asked_.clear();
+}
+
 void Knobs::check_all_used(const std::string& kernel) const {
   for (const Choice& choice : given_) {
     if (choice.name == batch_invariance && asked_batch_invariance_) continue;

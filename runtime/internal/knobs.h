@@ -34,6 +34,8 @@ class KILN_API Knobs {
   /// Where to list the other schedules of the kernel being compiled; null if nobody asks.
   static std::vector<Configuration>* wanted_schedules();
   void collect_schedules(std::vector<Configuration>& list) { schedules_ = &list; }
+  /// Before a trace of another branch, whose tunables may have other untuned values.
+  static void start_again();
   /// In the order of their first use.
   const std::vector<Knob>& asked() const { return asked_; }
   /// Throws if a given name was never asked for.

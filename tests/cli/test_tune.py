@@ -73,6 +73,21 @@ def test_a_stored_schedule_is_followed_only_where_it_fits(library, monkeypatch):
     assert wanted != untuned
 
 
+def test_each_branch_of_a_bundle_has_its_own_untuned_value(library):
+    (library.folder / "sized.cpp").write_text("""
+        #include <kiln/kiln.h>
+        using namespace kiln;
+        const Kernel sized = define("sized", [](Tensor x) {
+          const int64_t tile = tunable("tile", {64, 256}, choose(x.dim(0) < 100) ? 64 : 256);
+          const Tensor y = output({1}, f32);
+          launch({}, [&] { store(y[0], cast(tile, f32)); });
+        }, {"x"});""")
+    words = ["sized", "f32[8]", "--load", "sized.cpp", "--target", "sm_90a"]
+    library("compile", *words, "--emit", "bundle", "-o", "k.kiln")
+    tiles = [library.run("sized", x, "--load", "k.kiln", "--target", "sm_90a") for x in (X[:8], X)]
+    assert [tile[0] for tile in tiles] == [64, 256]
+
+
 def test_a_bad_configuration_is_named(own):
     words = ["compile", "tiled_copy", "f32[8]", "--config"]
     own.refuses(*words, "tile=7", cause="its candidates are 64 256 4096")

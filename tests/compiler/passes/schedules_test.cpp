@@ -295,6 +295,24 @@ void multiply_by_tiles(Tensor a, Tensor b, Tensor c, int64_t m, int64_t n) {
   });
 }
 
+TEST_CASE("wide products assemble, however few registers their block starts with") {
+  const Kernel kernel = jit([](Tensor a, Tensor b, int n, int warps, int occupancy) {
+    Tensor c = output({a.dim(0), n}, f16);
+    const int m = 16 * warps;
+    launch({.grid = cdiv(a.dim(0), m), .warps = warps, .occupancy = occupancy}, [&] {
+      Var acc = zeros({m, n}, f32);
+      for (const Value& k : range(cdiv(a.dim(1), 32)))
+        acc = mma(a.tile({m, 32}, {block(), k}), b.tile({32, n}, {k, 0}), acc);
+      store(c.tile({m, n}, {block(), 0}), cast(acc, f16));
+    });
+    return c;
+  });
+  const Array ones(simulator(), f16, {256, 256}, Numbers(size_t{256} * 256, 1));
+  for (const auto [n, warps, occupancy] : {std::array{160, 8, 0}, {160, 16, 0}, {256, 4, 2}})
+    CHECK(run(kernel, simulator(), ones, ones, n, warps, occupancy)[0].doubles() ==
+          Numbers(size_t{256} * n, 256));
+}
+
 TEST_CASE("persistent pairs do each tile of any grid once") {
   std::mt19937 engine(1);
   for (const auto [m, n] : {std::pair<int64_t, int64_t>(64, 128), {128, 64}}) {
