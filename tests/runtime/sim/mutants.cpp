@@ -142,8 +142,13 @@ std::vector<Hazard> hazards_without(const Statement& mutant) {
   if (name == "bar.warp.sync")  // One lane goes on to speak for the others' accesses and waits.
     return {{is(in_shared), is(R"(bar\.warp|)" + barrier), is(any_use)},
             {is(wait), is(R"(.*\.sync)"), is(any_use)}};
+  // A barrier with a count of threads is one role's, and tells other roles nothing of the set-up.
+  const Matcher of_block = [is_barrier = is(barrier)](const Statement& other) {
+    return is_barrier(other) && other.operands.find(',') == std::string::npos;
+  };
   if (name == "bar.sync" || name == "barrier.sync")
-    return {{is(any_use + R"(|.*\.wait_group)"), is(barrier), is(any_use)}};
+    return {{is(any_use + R"(|.*\.wait_group)"), is(barrier), is(any_use)},
+            {is(R"(mbarrier\.init)"), of_block, is(any_use)}};
   if (name.starts_with("fence.proxy"))
     return {{is(access), is(R"(fence\.proxy)"), is(asynchronous + "|" + arrival)},
             {is(wait), is(R"(fence\.proxy)"), is(R"(wgmma\.mma)")}};  // After others' cp.async.
