@@ -165,7 +165,9 @@ class Launches {
     const LaunchOptions options{count, t.warps, t.cluster, std::max(warps_an_sm / t.warps, 1),
                                 /*stages=*/1};
     // Started early, the blocks that add column sums up would crowd onto the first idle SMs.
-    if (sums_.empty() && t.rows * t.columns * size_of(view_.dtype()) >= least_early_bytes)
+    // A cluster's blocks would need more registers, since their loads could not be read-only ones.
+    if (sums_.empty() && t.cluster == 1 &&
+        t.rows * t.columns * size_of(view_.dtype()) >= least_early_bytes)
       launch_early(options, each);
     else
       launch(options, each);

@@ -17,6 +17,12 @@ namespace {
 
 constexpr double greatest_exponent = 8;
 
+/// For a branch that changes only the rows with a true flag, so that other warps can skip it.
+Value any_nearby(const Operand& flags) {
+  detail::Trace& trace = detail::Trace::in_launch(flags.where, "a softmax");
+  return trace.wrap(trace.emit<ir::AnyNearbyOp>(trace.get(flags)), boolean);
+}
+
 }  // namespace
 
 // Below `huge_`, rounding moves a weight by at most a factor of 16, which f16 has room for. fp8
@@ -97,15 +103,22 @@ Value OnlineSoftmax::make_room_quickly(const Operand& logits, const Operand& acc
   const Value bits = reshape(bitcast(logits, i32), {logits.dim(0), -1, 4, 2});
   const Value bound = bitcast(maximum(max(bits, {1, 3}), 0), f32);
   const Value may_rise = !(bound * factor_ - level_ <= greatest_exponent);
-  detail::Trace& trace = detail::Trace::in_launch(logits.where, "a softmax");
   Var scaled(acc, logits.where);
-  for (auto _ : when(trace.wrap(trace.emit<ir::AnyNearbyOp>(trace.get(may_rise)), boolean)))
-    scaled *= make_room_for(logits);
+  for (auto _ : when(any_nearby(may_rise))) scaled *= make_room_for(logits);
   return scaled;
 }
 
 Value OnlineSoftmax::weigh(const Operand& logits) {
-  const Value weights = exp2(logits * factor_ - level_, fast);
+  Var own(logits, logits.where), level(level_, logits.where);
+  const double scale = options_.log2_scale;
+  // A constant factor is a few percent faster, so the rare rows that have another are made to fit.
+  const Value is_huge = factor_ != cast(scale, f32);
+  for (auto _ : when(options_.parts == 4 ? any_nearby(is_huge) : false)) {
+    own = where(is_huge, (logits * factor_ - level_) * (1 / scale), logits);
+    level = where(is_huge, 0, level_);
+  }
+  const Value weights =
+      exp2(own * (options_.parts == 4 ? cast(scale, f32) : Value(factor_)) - level, fast);
   totals_ += options_.parts == 1
                  ? sum(weights, 1, keep_dims)
                  : sum(reshape(weights, {logits.dim(0), -1, options_.parts, 2}), {1, 3});

@@ -171,8 +171,10 @@ std::pair<Normalizer, Values> Rows::normalizer_and_sums(const Chunk& chunk, Math
 // LeVeque.
 Moments Rows::moments(const Chunk& chunk, const Chunk& other, Location where) {
   const RowTiling& tiling = state_.tiling;
-  // A block sums again if any of its rows needs that, so they must be few.
-  const bool pays = other ? tiling.rows <= tiling.warps : tiling.rows == 1 && tiling.cluster > 1;
+  // A block sums again if any of its rows needs that, so they must be few. Several rows gain
+  // only with narrow elements, which leave less time for each instruction.
+  const int64_t few = size_of(state_.x.dtype()) <= 2 ? tiling.warps : 1;
+  const bool pays = other ? tiling.rows <= few : tiling.rows == 1 && tiling.cluster > 1;
   if (tiling.held && !state_.saved && pays)
     return moments_of_held_row(*this, state_.x.dim(state_.axis), chunk, other, where);
   enum Place : uint8_t { size, mean, squares, other_mean, products };

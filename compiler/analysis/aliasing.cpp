@@ -87,7 +87,9 @@ class Intervals {
                  ? between(begin.low, end.high - Linear{1})
                  : Interval{};
     };
-    if (scf::getForInductionVarOwner(value)) return counter(operand(0), operand(1));
+    if (scf::ForOp loop = scf::getForInductionVarOwner(value);
+        loop && value == loop.getInductionVar())
+      return counter(operand(0), operand(1));
     if (auto id = dyn_cast<IdOp>(op);
         id && id.getId() >= Id::block_x && id.getId() <= Id::block_z) {
       const int axis = static_cast<int>(id.getId()) - static_cast<int>(Id::block_x);

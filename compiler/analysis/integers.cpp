@@ -129,7 +129,9 @@ Facts transfer(Operation* op, const Facts& a, const Facts& b, const Facts& c) {
 
 /// Of a value, given those of the values that it is made from.
 Facts derive(Value value, function_ref<Facts(Value)> of) {
-  if (scf::ForOp loop = scf::getForInductionVarOwner(value))
+  // MLIR names the loop for the values that it carries too.
+  if (scf::ForOp loop = scf::getForInductionVarOwner(value);
+      loop && value == loop.getInductionVar())
     return of_counter(value, of(loop.getLowerBound()), of(loop.getUpperBound()),
                       of(loop.getStep()));
   Operation* op = value.getDefiningOp();

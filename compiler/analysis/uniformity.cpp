@@ -38,7 +38,8 @@ Varies reaching(Operation* op, Lookup of) {
 }
 
 Varies derive(Value value, Lookup of) {
-  if (scf::ForOp loop = scf::getForInductionVarOwner(value))
+  if (scf::ForOp loop = scf::getForInductionVarOwner(value);
+      loop && value == loop.getInductionVar())
     return most_of({loop.getLowerBound(), loop.getStep()}, of);
   Operation* op = value.getDefiningOp();
   auto launch = op ? op->getParentOfType<LaunchOp>() : nullptr;

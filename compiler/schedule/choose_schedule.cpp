@@ -25,7 +25,7 @@ namespace {
 constexpr size_t most_searched = 6;
 constexpr size_t runners_up = 3;
 /// The registers beside those of tiles with which a loop rarely spills, and without which it must.
-constexpr int spare_registers = 20, fewest_spare_registers = 8;
+constexpr int spare_registers = 16, fewest_spare_registers = 8;
 
 struct Ranked {
   Schedule schedule;

@@ -16,6 +16,12 @@ constexpr size_t most_nodes = 512;
 
 bool only_rearranges(Operation* op) { return isa<BroadcastOp, ReshapeOp, PermuteOp>(op); }
 
+/// Whether it is a multiplication that becomes part of the addition after it.
+bool is_fused(Operation* op) {
+  return isa<arith::MulFOp>(op) && !op->hasAttr(rounding_attribute) && op->hasOneUse() &&
+         isa<arith::AddFOp, arith::SubFOp>(*op->user_begin());
+}
+
 /// In one thread. Its share of a product has two rows, so it holds two of a value for each row.
 int64_t share_of(int64_t count, Operation* op) {
   return std::max<int64_t>(2, ceil_div(count, Team(op).threads()));
@@ -58,9 +64,7 @@ void add_cost(modulo::Node& node, Operation* op, double often, bool hold, const 
     node.special += count * rates.special_cycles;
     node.issue += count * (rounding && rounding == "approximate" ? 1 : 8);
   } else if (op->hasTrait<OpTrait::Elementwise>()) {
-    const bool is_fused = isa<arith::MulFOp>(op) && !rounding && op->hasOneUse() &&
-                          isa<arith::AddFOp, arith::SubFOp>(*op->user_begin());
-    if (!is_fused) node.issue += op->hasAttr(mostly_one_attribute) ? count / 8 : count;
+    if (!is_fused(op)) node.issue += op->hasAttr(mostly_one_attribute) ? count / 8 : count;
   } else if (isa<RegionBranchOpInterface>(op)) {
     // A branch in a loop is mostly for its edges.
     for (Region& region : op->getRegions())
@@ -127,7 +131,8 @@ Dependences::Dependences(Block& block, ArrayRef<Feed> feeds, bool hold) : block_
   DenseMap<Value, bool> free_tiles;
   const auto is_cheap = [&](Operation* op) {
     return isMemoryEffectFree(op) && op->getNumRegions() == 0 &&
-           (only_rearranges(op) || llvm::all_of(op->getResults(), [&](Value result) {
+           (only_rearranges(op) || isa<arith::BitcastOp>(op) || is_fused(op) ||
+            llvm::all_of(op->getResults(), [&](Value result) {
               return !is_tile(result) || is_free_tile(result, free_tiles);
             }));
   };

@@ -16,10 +16,8 @@ std::pair<int64_t, int64_t> choose_tile(const Tensor& q, int64_t size, bool caus
     return {64, size <= (q.dtype() == f32 ? 64 : 128) ? 64 : 32};
   const bool is_long = size <= 64 && choose(q.dim(2) > (causal ? 4096 : 2048));
   const int64_t m = choose(q.dim(2) <= 64) ? 64 : size > 64 ? 128 : is_long ? 192 : 256;
-  return {tunable("m", {128, 192, 256}, m), tunable("n", {64, 96, 128},
-                                                    size > 128 ? 64
-                                                    : m == 256 ? 96
-                                                               : 128)};
+  return {tunable("m", {128, 192, 256}, m),
+          tunable("n", {64, 96, 128}, size > 128 || m == 256 ? 64 : 128)};
 }
 
 Tensor attend(Tensor q, Tensor k, Tensor v, bool causal) {

@@ -68,7 +68,8 @@ std::string fault_of(const RandomProgram& program, Device& device) try {
 // KILN_FIRST_SEED and KILN_PROGRAMS choose other programs, or more.
 TEST_CASE("random tile programs agree with the host") {
   const uint64_t first = setting("KILN_FIRST_SEED", 0), count = setting("KILN_PROGRAMS", 200);
-  std::vector<uint64_t> seeds{2794, 25384, 26384, 31396};  // Each found a fault of its own.
+  std::vector<uint64_t> seeds{2794,  25384, 25993,
+                              26384, 26503, 31396};  // Each found a fault of its own.
   for (uint64_t seed = first; seed < first + count; ++seed) seeds.push_back(seed);
   for (const uint64_t seed : seeds) {
     const RandomProgram program(seed);
