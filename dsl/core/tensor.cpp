@@ -61,16 +61,25 @@ std::optional<Value> merged_stride(const TensorState& view, llvm::ArrayRef<Part>
   Value stride = stride_of(parts.front());
   for (const Part& part : parts.drop_front())
     stride = where(part.extent == 1, stride, stride_of(part));
+  const bool has_unit =
+      llvm::any_of(parts, [&](const Part& part) { return constant_of(stride_of(part)) == 1; });
+  // Two swapped axes mostly merge only where one has extent 1. A bundle takes both cases, so that
+  // its example does not decide which sizes it serves.
+  Value is_trivial = false;
+  if (parts.size() == 2 && !has_unit &&
+      view.axes[parts[0].axis].order > view.axes[parts[1].axis].order) {
+    const Value has_one = parts[0].extent == 1 || parts[1].extent == 1;
+    if (tracing().call.can_decide(has_one)) is_trivial = has_one;
+    if (tracing().call.decide(is_trivial, true)) return stride;
+  }
   const auto is_spaced_by = [&](Value expected) {
-    Value even = true;
+    Value even = !is_trivial;
     for (const Part& part : llvm::reverse(parts)) {
       even = even && (part.extent == 1 || stride_of(part) == expected);
       expected = expected * part.extent;
     }
     return tracing().call.holds(even || count == 0);
   };
-  const bool has_unit =
-      llvm::any_of(parts, [&](const Part& part) { return constant_of(stride_of(part)) == 1; });
   if (has_unit && is_spaced_by(1)) return 1;
   return is_spaced_by(stride) ? std::optional(stride) : std::nullopt;
 }

@@ -172,7 +172,7 @@ TEST_CASE_METHOD(Fixture, "version 1 of the file is read, past damaged and newer
                          "2\tdoubling\tsm_90a\tcard\tf32+0,300:1 2\tthreads=256\t1e-05\tend\n"
                          "1\tdoubling\tsm_80\tcard\tf32+0,300:1 2\tthreads=256\t1e-05\tend\n"
                          "1\tdoubling\tsm_90a\tcard\tf32+0,-300:1 2\tthreads=256\t1e-05\tend\n"
-                         "1\tdoubling\tsm_90a\tcard\tf32+0,300:1\tthreads=256\t1e-05\tend\n"
+                         "1\tdoubling\tsm_90a\tcard\tf32+0,300:1 2 2\tthreads=256\t1e-05\tend\n"
                          "1\tdoubling\tsm_90a\tcard\tf32+0,300:1 2\tthreads=256\t1";
   CHECK(threads_for(doubling(), 300) == 64);
   tune_for(doubling(), 300);
