@@ -75,9 +75,6 @@ inline const Survivors listed_survivors[] = {
     // A ring's first wait for a free stage passes at once, and nobody waits for its last release.
     {{"attention_backward for sm_90a"}, "mbarrier.try_wait.parity.shared.b64", 1},
     {{"attention_backward for sm_90a", "mla_decode for sm_90a"}, "mbarrier.arrive.shared.b64", 1},
-    // Likewise for q, of which a block has one tile in this call.
-    {{"attention_plain for sm_90a"}, "mbarrier.try_wait.parity.shared.b64", 1},
-    {{"attention_plain for sm_90a"}, "mbarrier.arrive.shared.b64", 1},
     // A block's share of K does not fill its ring in this call, so no stage is used again.
     {{"int4_matmul for sm_90a"}, "mbarrier.try_wait.parity.shared.b64", 1},
     {{"int4_matmul for sm_90a"}, "mbarrier.arrive.shared.b64", 1},
