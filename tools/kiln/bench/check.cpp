@@ -48,9 +48,9 @@ class Window {
   throw Error(message.str(), Error::Kind::failure);
 }
 
-double root_mean_square(const Window& window, int64_t count) {
+double root_mean_square(const Window& window, int64_t first, int64_t end) {
   double sum = 0, terms = 0;
-  for (int64_t i = 0; i < count; i += count / 4096 + 1) {
+  for (int64_t i = first; i < end; i += (end - first) / 4096 + 1) {
     if (!std::isfinite(window[i])) continue;
     sum += window[i] * window[i];
     ++terms;
@@ -93,13 +93,14 @@ void check_equal(Device& device, const TensorView& ours, const TensorView& their
     const int64_t size = std::min(chunk, count - first);
     left.move_to(first, size);
     right.move_to(first, size);
-    // A sum's error goes with the typical element, however near zero the sum itself falls. For a
-    // narrow type that error is a partial sum's rounding; for a wide one it builds up.
-    const double floor =
-        (size_of(ours.dtype) < 4 ? 2 : 1024) * epsilon * root_mean_square(right, size);
+    const double typical = root_mean_square(right, 0, size);
     for (int64_t start = 0; start < size; start += group) {
       const int64_t end = std::min(start + group, size);
       if (left.same_bits(right, start, end - start)) continue;
+      // A sum's error goes with the size of its neighbours, however near zero the sum itself falls.
+      // For a narrow type that error is a partial sum's rounding; for a wide one it builds up.
+      const double floor = (size_of(ours.dtype) < 4 ? 2 : 1024) * epsilon *
+                           std::max(typical, root_mean_square(right, start, end));
       for (int64_t i = start; i < end; ++i) {
         const double a = left[i], b = right[i];
         if (a == b || (std::isnan(a) && std::isnan(b))) continue;
