@@ -16,6 +16,9 @@ namespace kiln {
 namespace {
 
 constexpr double greatest_exponent = 8;
+/// So low that any logit seems to need a rise. Thus a row with a huge level always takes that
+/// branch, which fits its logits to this level, and other rows pay nothing for the test.
+constexpr double stand_in_level = -2 * greatest_exponent;
 
 /// For a branch that changes only the rows with a true flag, so that other warps can skip it.
 Value any_nearby(const Operand& flags) {
@@ -41,6 +44,8 @@ Value LogitScale::factor_at(const Operand& level) const {
   return where(abs(level) < huge_, cast(scale_, f32), exact_scale_);
 }
 
+Value LogitScale::is_huge(const Operand& level) const { return abs(level) >= huge_; }
+
 Value LogitScale::factor_for(const Operand& logit) const {
   return where(abs(logit) < huge_ / scale_, cast(scale_, f32), exact_scale_);
 }
@@ -57,8 +62,8 @@ OnlineSoftmax::OnlineSoftmax(int64_t rows, SoftmaxOptions options, Location wher
     : options_(options),
       scale_(options),
       level_(full({rows, 1}, {lowest_level, where}, f32), where),
-      factor_(scale_.factor_at({level_, where}), where),
-      totals_(zeros({rows, options.parts}, f32, where), where) {
+      totals_(zeros({rows, options.parts}, f32, where), where),
+      plain_level_(full({rows, 1}, {stand_in_level, where}, f32), where) {
   require({options.log2_scale > 0, where}, "a softmax's scale must be positive");
   require({options.parts == 1 || options.parts == 4, where}, "a softmax has 1 or 4 parts");
 }
@@ -66,7 +71,7 @@ OnlineSoftmax::OnlineSoftmax(int64_t rows, SoftmaxOptions options, Location wher
 void OnlineSoftmax::restart(const Value& sink, Location where) {
   const Value first = cast({sink.defined() ? sink : -infinity, where}, f32);
   level_ = broadcast_to(maximum(scale_.to_level(first), lowest_level), level_.shape());
-  factor_ = scale_.factor_at(level_);
+  plain_level_ = kiln::where(scale_.is_huge(level_), stand_in_level, level_);
   totals_ = broadcast_to(kiln::where(first > -infinity, 1.0 / options_.parts, cast(0, f32)),
                          totals_.shape());
 }
@@ -74,7 +79,7 @@ void OnlineSoftmax::restart(const Value& sink, Location where) {
 Value OnlineSoftmax::rise_to(const Operand& higher) {
   const Value factor = exp2(Operand(level_, higher.where) - higher, fast);
   level_ = higher;
-  factor_ = scale_.factor_at(higher);
+  plain_level_ = where(scale_.is_huge(higher), stand_in_level, higher);
   totals_ *= factor;
   return factor;
 }
@@ -100,25 +105,33 @@ Value OnlineSoftmax::make_room_quickly(const Operand& logits) {
 Value OnlineSoftmax::make_room_quickly(const Operand& logits, const Operand& acc) {
   // Each of the four lanes that share a row of a product looks at its own elements. Hopper compares
   // three integers at once, and floats that are not negative order as their bits.
-  const Value bits = reshape(bitcast(logits, i32), {logits.dim(0), -1, 4, 2});
-  const Value bound = bitcast(maximum(max(bits, {1, 3}), 0), f32);
-  const Value may_rise = !(bound * factor_ - level_ <= greatest_exponent);
-  Var scaled(acc, logits.where);
-  for (auto _ : when(any_nearby(may_rise))) scaled *= make_room_for(logits);
+  const Value pairs = reshape(bitcast(logits, i32), {logits.dim(0), -1, 4, 2});
+  const Value bits = reshape(permute(pairs, {0, 2, 1, 3}), {logits.dim(0), 4, -1});
+  const Value bound = bitcast(maximum(max(bits, 2), 0), f32);
+  const double scale = options_.log2_scale;
+  const Value may_rise = !(bound * scale - plain_level_ <= greatest_exponent);
+  Var scaled(acc, logits.where), fitted(logits, logits.where);
+  for (auto _ : when(any_nearby(may_rise))) {
+    scaled *= make_room_for(logits);
+    const Value exponent = logits * scale_.factor_at(level_) - level_;
+    fitted = where(scale_.is_huge(level_), (exponent + stand_in_level) * (1 / scale), logits);
+  }
+  fitted_.emplace(Fitted{fitted, state_with(logits)});
   return scaled;
 }
 
+std::array<const void*, 3> OnlineSoftmax::state_with(const Operand& logits) const {
+  detail::Trace& trace = detail::Trace::in_launch(logits.where, "a softmax");
+  return {trace.get(logits).getAsOpaquePointer(), trace.get(Value(level_)).getAsOpaquePointer(),
+          trace.builder.getInsertionBlock()};
+}
+
 Value OnlineSoftmax::weigh(const Operand& logits) {
-  Var own(logits, logits.where), level(level_, logits.where);
-  const double scale = options_.log2_scale;
-  // A constant factor is a few percent faster, so the rare rows that have another are made to fit.
-  const Value is_huge = factor_ != cast(scale, f32);
-  for (auto _ : when(options_.parts == 4 ? any_nearby(is_huge) : false)) {
-    own = where(is_huge, (logits * factor_ - level_) * (1 / scale), logits);
-    level = where(is_huge, 0, level_);
-  }
-  const Value weights =
-      exp2(own * (options_.parts == 4 ? cast(scale, f32) : Value(factor_)) - level, fast);
+  const Value weights = exp2(fitted_ && fitted_->made_for == state_with(logits)
+                                 ? fitted_->logits * options_.log2_scale - plain_level_
+                                 : logits * scale_.factor_at(level_) - level_,
+                             fast);
+  fitted_.reset();
   totals_ += options_.parts == 1
                  ? sum(weights, 1, keep_dims)
                  : sum(reshape(weights, {logits.dim(0), -1, options_.parts, 2}), {1, 3});

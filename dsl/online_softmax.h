@@ -1,5 +1,8 @@
 #pragma once
 
+#include <array>
+#include <optional>
+
 #include "core/value.h"
 
 namespace kiln {
@@ -27,7 +30,9 @@ class KILN_API LogitScale {
   /// The greatest weight comes out near 2 to the power of `headroom`.
   Value level_of(const Operand& logit, double headroom = 0) const;
   Value factor_at(const Operand& level) const;
-  /// The same, from the greatest logit itself. Their product, rounded, is the level.
+  /// True where the factor is not `log2_scale`.
+  Value is_huge(const Operand& level) const;
+  /// `factor_at`, from the greatest logit itself. Their product, rounded, is the level.
   Value factor_for(const Operand& logit) const;
   /// Between a level and a logit times `log2_scale`, which differ only where they are huge.
   Value to_level(const Operand& scaled) const;
@@ -74,7 +79,17 @@ class KILN_API OnlineSoftmax {
 
   SoftmaxOptions options_;
   LogitScale scale_;
-  Var level_, factor_, totals_;  ///< `factor_` is the scale's at `level_`.
+  Var level_, totals_;
+  /// `level_`, or where that is huge, a stand-in that the constant scale can be used with.
+  Var plain_level_;
+
+  /// What `make_room_quickly` leaves for `weigh`: logits that go with `plain_level_`.
+  struct Fitted {
+    Value logits;
+    std::array<const void*, 3> made_for;  ///< As `state_with` gives it.
+  };
+  std::array<const void*, 3> state_with(const Operand& logits) const;
+  std::optional<Fitted> fitted_;
 };
 
 /// `acc * factor`, at no cost in a warp whose factors are all 1.

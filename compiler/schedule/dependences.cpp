@@ -151,8 +151,9 @@ Dependences::Dependences(Block& block, ArrayRef<Feed> feeds, bool hold) : block_
     ops.push_back(&op);
     modulo::Node& node = graph.nodes.emplace_back();
     add_cost(node, &op, 1, hold, rates);
-    for (const Value tile : llvm::make_filter_range(op.getResults(), is_tile))
-      node.registers += static_cast<int>(share_of(words_in(tile), &op));
+    for (const Value result : op.getResults())
+      node.registers.push_back(is_tile(result) ? static_cast<int>(share_of(words_in(result), &op))
+                                               : 0);
     if (auto product = dyn_cast<MmaOp>(op)) {
       products.push_back(product);
       node.runs_on = is_yielded && op.hasOneUse() && comes_from_memory(product.getA()) &&
@@ -212,6 +213,7 @@ void Dependences::connect(Value value, modulo::Edge edge, DenseSet<Value>& seen)
       connect(yielded->get(), edge, earlier);
   } else if (is_node(op)) {
     edge.from = numbers_.at(op);
+    edge.result = static_cast<int>(cast<OpResult>(value).getResultNumber());
     graph.edges.push_back(edge);
   } else if (stages_.contains(op)) {
     keep_together(stages_.at(op), edge.to);

@@ -173,17 +173,21 @@ int registers_for(const Graph& graph, std::span<const Step> steps) {
     if (!steps[at].waits) start[steps[at].node] = at;
     end[steps[at].node] = at;
   }
-  std::vector<int> last_use = end;
+  std::vector<std::vector<int>> last_uses;
+  for (size_t node = 0; node < start.size(); ++node)
+    last_uses.emplace_back(graph.nodes[node].registers.size(), end[node]);
   // A product reads its operands until it ends, but takes over its accumulator's registers.
-  for (const Edge& edge : graph.edges)
-    if (passes_value(edge))
-      last_use[edge.from] =
-          std::max(last_use[edge.from],
-                   (edge.kind == Kind::operand ? end : start)[edge.to] + edge.distance * length);
+  for (const Edge& edge : graph.edges) {
+    if (!passes_value(edge)) continue;
+    int& last = last_uses[edge.from][edge.result];
+    last = std::max(last,
+                    (edge.kind == Kind::operand ? end : start)[edge.to] + edge.distance * length);
+  }
   std::vector<int> live(length + 1);
   for (size_t node = 0; node < start.size(); ++node)
-    for (int at = start[node]; at < last_use[node]; ++at)
-      live[at % length] += graph.nodes[node].registers;
+    for (size_t result = 0; result < last_uses[node].size(); ++result)
+      for (int at = start[node]; at < last_uses[node][result]; ++at)
+        live[at % length] += graph.nodes[node].registers[result];
   return std::ranges::max(live);
 }
 

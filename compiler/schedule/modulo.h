@@ -15,8 +15,8 @@ namespace kiln::modulo {
 /// An operation, with the cycles for which one warpgroup keeps each unit busy with it.
 struct Node {
   double issue = 0, special = 0, tensor = 0;
-  double latency = 0;  ///< Of stalls, which another warpgroup can fill.
-  int registers = 0;   ///< Of its results, in each thread.
+  double latency = 0;          ///< Of stalls, which another warpgroup can fill.
+  std::vector<int> registers;  ///< Of each of its results, in each thread.
   /// A product that only the next iteration's adds to, so that nothing waits for it.
   bool runs_on = false;
 
@@ -29,6 +29,7 @@ struct Edge {
   int from = 0, to = 0;
   int distance = 0;  ///< In iterations.
   Kind kind = Kind::operand;
+  int result = 0;  ///< Which of those of `from` it passes.
 };
 
 struct Graph {
