@@ -21,13 +21,21 @@ bool touches_global_memory(Operation* op) {
 }
 
 /// Goes into loops of tiles, so that the first tile is found during the wait. Later waits are free.
-void wait_before_global_memory(Block& block, Location where) {
+/// The assembler would still move a wait ahead of that arithmetic, but not out of an inner loop.
+void wait_before_global_memory(Block& block, Location where, bool enters_inner_loops) {
   for (Operation& op : block) {
     if (!touches_global_memory(&op)) continue;
-    if (collect<LoopLikeOpInterface>(&op).size() <= (isa<LoopLikeOpInterface>(op) ? 1 : 0))
+    if (collect<LoopLikeOpInterface>(&op).size() > (isa<LoopLikeOpInterface>(op) ? 1 : 0)) {
+      for (Region& region : op.getRegions())
+        if (!region.empty()) wait_before_global_memory(region.front(), where, enters_inner_loops);
+    } else if (auto loop = dyn_cast<scf::ForOp>(op); loop && enters_inner_loops) {
+      IrBuilder at(OpBuilder::atBlockBegin(loop.getBody()), where);
+      const Value is_first = at.emit<arith::CmpIOp>(arith::CmpIPredicate::eq,
+                                                    loop.getInductionVar(), loop.getLowerBound());
+      IrBuilder(at.emit<scf::IfOp>(is_first).getThenBodyBuilder(), where).emit<GridControlOp>(true);
+    } else {
       return static_cast<void>(IrBuilder(OpBuilder(&op), where).emit<GridControlOp>(true));
-    for (Region& region : op.getRegions())
-      if (!region.empty()) wait_before_global_memory(region.front(), where);
+    }
   }
 }
 
@@ -38,7 +46,8 @@ void overlap_launches(LaunchOp launch, RoleOp consumer, RoleOp producer) {
   const Location where = launch.getLoc();
   launch.setDependent(true);
   IrBuilder(consumer).emit<GridControlOp>(false);
-  for (RoleOp role : {consumer, producer}) wait_before_global_memory(*role.getBody(), where);
+  for (RoleOp role : {consumer, producer})
+    wait_before_global_memory(*role.getBody(), where, role == producer);
   // Even with no work it must not end first, since the next launch waits only for this one.
   IrBuilder(OpBuilder::atBlockEnd(producer.getBody()), where).emit<GridControlOp>(true);
   explain(launch, "the launch starts before the previous one ends, and waits to touch memory");
