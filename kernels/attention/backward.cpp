@@ -44,7 +44,7 @@ Value count_parts(const Value& blocks, const Value& steps, bool is_even) {
 Backward::Backward(const Problem& problem, const Tensor& given, bool deterministic)
     : p(problem), grad(given), type(given.dtype()) {
   const int64_t size = std::max(p.key_size, p.value_size), bytes = size * size_of(type);
-  warpgroups = p.suits_warpgroups() && size <= 256 && has_aligned_rows(grad);
+  warpgroups = p.suits_warpgroups() && size <= 256 && has_aligned_rows({grad});
   if (warpgroups) {
     rows = size <= 64 && !p.options.score ? 128 : 64;
     // A slope takes as many registers as the weights.

@@ -23,7 +23,7 @@ void detail::decode_by_tiles(Paged& paged, const Tensor& k, const std::optional<
       tunable("stages", {2, 3, 4, 5},
               std::clamp<int64_t>((target().shared_bytes / occupancy - others) / (keys * key_bytes),
                                   1, 4)));
-  const bool by_tma = target().tma && has_aligned_rows(k) && has_aligned_rows(v.value_or(k));
+  const bool by_tma = target().tma && has_aligned_rows({k, v.value_or(k)});
   const auto waves = static_cast<int>(tunable("waves", {2, 1, 4}));
 
   paged.run({rows, keys, occupancy, waves}, [&](const Paged::Share& share) {

@@ -95,7 +95,7 @@ void mla_decode(Tensor q, Tensor cache, Tensor page_table, Tensor lengths,
   require(cache.dim(2) == key_size, "the cache must be [pages, page size, 576]");
   const Tensor keys = cache.expand_dims(1);
   Paged paged(q, keys, 2 * half, page_table, lengths, {.scale = scale});
-  if (target().wgmma && q.dtype() != f32 && has_aligned_rows(cache) &&
+  if (target().wgmma && q.dtype() != f32 && has_aligned_rows({cache}) &&
       paged.has_aligned_queries()) {
     seesaw(paged, keys);
   } else {

@@ -42,7 +42,7 @@ class Paged {
               const std::optional<Tensor>& staging = {}) const;
 
   Value row_count() const { return q_.dim(2); }
-  bool has_aligned_queries() const { return has_aligned_rows(q_); }
+  bool has_aligned_queries() const { return has_aligned_rows({q_}); }
 
  private:
   Tensor by_rows(const Tensor& x) const;

@@ -234,13 +234,12 @@ bool Problem::masks_last_tile_only(int64_t rows, int64_t keys) const {
 
 bool Problem::suits_warpgroups() const {
   const bool fp8 = q.dtype() == e4m3;
-  return target().wgmma && q.dtype() != f32 && !(fp8 && is_packed()) && has_aligned_rows(q) &&
-         has_aligned_rows(k) && (fp8 || has_aligned_rows(v));
+  return target().wgmma && q.dtype() != f32 && !(fp8 && is_packed()) &&
+         has_aligned_rows({q, k, fp8 ? k : v});
 }
 
 bool Problem::suits_tensor_memory() const {
-  return target().tensor_memory && size_of(q.dtype()) == 2 && has_aligned_rows(q) &&
-         has_aligned_rows(k) && has_aligned_rows(v);
+  return target().tensor_memory && size_of(q.dtype()) == 2 && has_aligned_rows({q, k, v});
 }
 
 void Problem::declare_work(int products, int passes) const {
@@ -265,13 +264,18 @@ AttentionOptions resolved(AttentionOptions options, const Value& heads, int64_t 
   return options;
 }
 
-bool has_aligned_rows(const Tensor& x) {
-  if (!x.is_contiguous(-1)) return false;
-  Value aligned = x.misalignment() == 0 && x.numel() > 0;
-  for (int axis = 0; axis + 1 < x.rank(); ++axis) {
-    if (!x.has_stride(axis)) return false;
-    aligned = aligned && (x.dim(axis) == 1 ||
-                          (x.stride(axis) > 0 && x.stride(axis) % (16 / size_of(x.dtype())) == 0));
+// One choice for all of them keeps a bundle's branches few.
+bool has_aligned_rows(const std::vector<Tensor>& tensors) {
+  Value aligned = true;
+  for (const Tensor& x : tensors) {
+    if (!x.is_contiguous(-1)) return false;
+    aligned = aligned && x.misalignment() == 0 && x.numel() > 0;
+    for (int axis = 0; axis + 1 < x.rank(); ++axis) {
+      if (!x.has_stride(axis)) return false;
+      const Value stride = x.stride(axis);
+      aligned =
+          aligned && (x.dim(axis) == 1 || (stride > 0 && stride % (16 / size_of(x.dtype())) == 0));
+    }
   }
   return choose(aligned);
 }

@@ -102,8 +102,8 @@ struct Problem {
 AttentionOptions resolved(AttentionOptions options, const Value& heads, int64_t head_size);
 /// What logits are multiplied by, to make them powers of 2.
 double log2_scale(const AttentionOptions& options);
-/// Whether TMA can read the rows of `x`.
-bool has_aligned_rows(const Tensor& x);
+/// Whether TMA can read the rows of all of them.
+bool has_aligned_rows(const std::vector<Tensor>& tensors);
 /// The options that the library's kernels make from their parameters.
 AttentionOptions with_biases(AttentionOptions options, const Tensor& q,
                              std::optional<double> softcap, const std::optional<Tensor>& alibi);

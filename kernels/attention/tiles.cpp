@@ -36,7 +36,7 @@ Tiles choose_tiles(const Problem& p, const Value& rows, bool packs) {
   // fp8 weights and values are reordered through shared memory, which small cards are short of.
   const int stages = type == e4m3 && is_small_card ? 2 : 0;
   // Other rows pass through registers, which fewer warps leave more of.
-  const bool aligned = has_aligned_rows(p.q) && has_aligned_rows(p.k) && has_aligned_rows(p.v);
+  const bool aligned = has_aligned_rows({p.q, p.k, p.v});
   if (size <= 128 && aligned && choose(rows > 64)) return {128, 64, columns, 8, 0, stages};
   if (type == e4m3) return {size > 128 ? 32 : 64, 32, columns, 4, 0, stages};
   return {size > 192 && packs ? 32 : 64, 32, columns};

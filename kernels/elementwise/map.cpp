@@ -114,7 +114,9 @@ void map_elements(const std::vector<Tensor>& inputs, const std::vector<Tensor>& 
       store(tensors[inputs.size() + i].tile(tile, index, where),
             {cast(results.at(i), outputs[i].dtype()), where});
   };
-  launch_early({{down * across, tensors[0].dim(0)}, crossing ? 8 : 4}, body, where);
+  const Grid grid{down * across, tensors[0].dim(0)};
+  // An early launch may not use read-only loads, with which unaligned rows are read in wide words.
+  crossing ? launch({grid, 8}, body, where) : launch_early({grid, 4}, body, where);
 }
 
 }  // namespace kiln::kernels

@@ -5,6 +5,7 @@
 #include "kernels/fused/passes.h"
 
 #include <algorithm>
+#include <bit>
 #include <set>
 
 #include "kernels/map.h"
@@ -379,7 +380,12 @@ int elements_per_thread(const RowJob& job, const RowsOptions& options, const Ten
   const auto is_read = [&](const auto& input) {
     return needed[input.first] && input.second.form == Form::rows;
   };
-  if (std::ranges::count_if(job.inputs, is_read) > 4) return size_of(lead.dtype()) == 8 ? 4 : 8;
+  if (const int64_t inputs = std::ranges::count_if(job.inputs, is_read); inputs > 4) {
+    if (size_of(lead.dtype()) == 8) return 4;
+    // A long row would take a cluster, which is slower than giving each thread up to 384 bytes.
+    const int most = std::bit_floor<unsigned>(384 / (inputs * std::max(2, size_of(lead.dtype()))));
+    return most > 8 && choose(lead.dim(axis) > 2048 && lead.dim(axis) % 8 == 0) ? most : 8;
+  }
   // A long function keeps many chunks for its last pass, and column sums leave little room.
   const size_t sums = options.column_sums.size();
   if (operations > (sums == 0 ? 48 : 12) || sums > 2) return size_of(lead.dtype()) == 8 ? 4 : 16;

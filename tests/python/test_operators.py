@@ -268,8 +268,8 @@ def test_the_coefficients_of_hyper_connections(device, n, dtype):
     assert_agree(ours, theirs, [x.to(dtype) for x in (*inputs, torch.randn(3))])
 
 
-@pytest.mark.parametrize("streams", [3, 4])
-def test_hyper_connections(device, streams):
+@pytest.mark.parametrize(("streams", "width"), [(3, 203), (4, 203), (4, 2056)])
+def test_hyper_connections(device, streams, width):
     def theirs(x, pre, post, logits):
         layer = (pre[..., None] * x).sum(-2).tanh()
         return sinkhorn(logits) @ x + post[..., None] * layer[..., None, :]
@@ -278,7 +278,7 @@ def test_hyper_connections(device, streams):
         layer = library.mhc_pre(x, pre).tanh()
         return library.mhc_post_res(x, layer, post, library.sinkhorn(logits, iterations=3))
 
-    shapes = [(streams, 203), (streams,), (streams,), (streams, streams)]
+    shapes = [(streams, width), (streams,), (streams,), (streams, streams)]
     assert_agree(ours, theirs, [torch.randn(2, 9, *shape) for shape in shapes])
 
 
