@@ -1,2 +1,0 @@
-add_executable(launch-latency launch.cpp)
-target_link_libraries(launch-latency PRIVATE kiln-kernels kiln-runtime ${CMAKE_DL_LIBS})
