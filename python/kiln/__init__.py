@@ -1,14 +1,18 @@
 """Call Kiln's GPU kernels on PyTorch, JAX and CuPy arrays, or on NumPy arrays in the simulator."""
 
 import os
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, cast
 
-from kiln import _core
+from kiln import _core, _help
 from kiln._core import Kernel, Spec
 from kiln._errors import Error, Finding, InputError
 from kiln._frameworks import dtype_name
 from kiln._measuring import profile, timeline, tune
+from kiln._module import Module
+
+if TYPE_CHECKING:
+    from kiln._library import Library
 
 __all__ = [
     "Error",
@@ -28,28 +32,17 @@ __all__ = [
 __version__ = _core.version
 
 
-class Module:
-    """Kernels by name: `module.softmax` or `module["softmax"]`. Iterating gives the names."""
+def load(path: str | os.PathLike[str] | None = None, *, source: str | None = None) -> Module:
+    """The kernels of a C++ source file, a shared library or a bundle.
 
-    def __init__(self, kernels: list[Kernel]) -> None:
-        vars(self).update({kernel.name: kernel for kernel in kernels})
-
-    def __getattr__(self, name: str) -> Kernel:
-        raise AttributeError(f"there is no kernel '{name}'; the module has {list(self)}")
-
-    def __getitem__(self, name: str) -> Kernel:
-        kernel: Kernel = vars(self)[name]
-        return kernel
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(vars(self))
-
-    def __repr__(self) -> str:
-        return f"<kernels {', '.join(self)}>"
-
-
-def load(path: str | os.PathLike[str]) -> Module:
-    """The kernels of a C++ source file, a shared library or a bundle."""
+    A C++ file's text may be given as `source`, or in place of the path if it has several lines.
+    """
+    if path is None and source is not None:
+        return Module(_core.load_source(source))
+    if path is None or source is not None:
+        raise InputError("load takes either a path or source=")
+    if isinstance(path, str) and "\n" in path:
+        return load(source=path)
     return Module(_core.load(os.fsencode(path)))
 
 
@@ -81,4 +74,5 @@ def simulate(target: str = "sm_90a", sms: int = 4) -> None:
     _core.simulate(target, sms)
 
 
-library = Module(_core.library())
+library = cast("Library", Module(_core.library()))
+_help.install()

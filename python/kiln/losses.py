@@ -41,7 +41,7 @@ def linear_cross_entropy(
     """
     _check("linear_cross_entropy", hidden, weight, target)
     labels = target.reshape(-1)
-    settings = {"ignore_index": ignore_index, **options}
+    settings: dict[str, Any] = {"ignore_index": ignore_index, **options}
 
     def losses(logits: Any, rows: slice, grad: Any) -> Any:
         given = (logits, labels[rows])
@@ -74,7 +74,11 @@ def linear_jsd(
     if torch.is_grad_enabled() and (teacher_hidden.requires_grad or teacher_weight.requires_grad):
         raise InputError("linear_jsd: the teacher gets no gradient; detach it")
     teacher = teacher_hidden.reshape(hidden.shape[:-1].numel(), teacher_hidden.shape[-1])
-    settings = {"beta": beta, "temperature": temperature, "ignore_index": ignore_index}
+    settings: dict[str, Any] = {
+        "beta": beta,
+        "temperature": temperature,
+        "ignore_index": ignore_index,
+    }
 
     def losses(logits: Any, rows: slice, grad: Any) -> Any:
         taught = library.matmul(teacher[rows], teacher_weight.T)

@@ -89,6 +89,8 @@ def _subclass(family: str, part: str) -> Any:
     function = _PARTS[part]
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():  # It cannot trace a method that is bound by hand.
+            return base.forward(self, *args, **kwargs)
         own = base.forward.__get__(self)
         if not (_suits_kernels() and _is_original(own)):
             return own(*args, **kwargs)
@@ -336,8 +338,8 @@ def _loss(
             logits, labels, vocab_size, num_items_in_batch, ignore_index, shift_labels, **kwargs
         )
     target = target.to(logits.device)
-    options = {"ignore_index": ignore_index, "reduce": num_items_in_batch is None, "upcast": True}
-    loss = library.cross_entropy(logits.reshape(-1, vocab_size), target, **options)
+    options: dict[str, Any] = {"ignore_index": ignore_index, "reduce": num_items_in_batch is None}
+    loss = library.cross_entropy(logits.reshape(-1, vocab_size), target, upcast=True, **options)
     if num_items_in_batch is None:
         return loss
     return loss.sum() / torch.as_tensor(num_items_in_batch, device=loss.device)

@@ -2,6 +2,7 @@ import ctypes
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -195,3 +196,16 @@ def test_weights_line_up_with_long_rows_that_are_unevenly_spaced():
     centred = x - x.mean(-1, np.float64, keepdims=True)
     expected = centred / centred.std(-1, keepdims=True) * weight + bias
     np.testing.assert_allclose(kiln.library.layer_norm(x, weight, bias), expected, atol=0.02)
+
+
+def test_a_kernel_is_loaded_from_text():
+    text = (Path(__file__).parents[2] / "examples/tutorial/1_add.cpp").read_text()
+    assert np.array_equal(kiln.load(text).add(X, X), 2 * X)
+    edited = kiln.load(source="\ufeff" + text.replace(") + load", ") * load"))
+    assert np.array_equal(edited.add(X, X), X * X)
+    with pytest.raises(kiln.InputError, match=r"^<source>:7: x and y differ"):
+        edited.add(X, X[1:])
+    with pytest.raises(kiln.InputError, match="does not compile:\n  <source>:2:"):
+        kiln.load("\nint x = ;")
+    with pytest.raises(kiln.InputError, match="either a path or source"):
+        kiln.load()
