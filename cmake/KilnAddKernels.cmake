@@ -1,13 +1,14 @@
-# kiln_add_kernels(NAME [ONLY_EXAMPLES] [BACKWARD] [SOURCES a.cpp...] TARGETS sm_90a...
+# kiln_add_kernels(NAME [ONLY_EXAMPLES] [ALIGNED] [BACKWARD] [SOURCES a.cpp...] TARGETS sm_90a...
 #                  KERNELS "kernel INPUT... [KEY=VALUE...]"...)
 #
 # Compiles kernels ahead of time, with no GPU, into the static library NAME. Its header NAME.h has a
 # typed function for each kernel, in the namespace NAME, and it needs only Kiln::runtime. KERNELS
 # are example calls as `kiln compile` takes them. With SOURCES, the library's are library.NAME.
 # SOURCES are built as the target NAME-sources, which can be given include directories and so on.
-# ONLY_EXAMPLES leaves out the variants for other sizes. BACKWARD adds the backward kernels.
+# ONLY_EXAMPLES leaves out the variants for other sizes, and ALIGNED those for rows that are less
+# aligned than an example's. BACKWARD adds the backward kernels.
 function(kiln_add_kernels name)
-  cmake_parse_arguments(PARSE_ARGV 1 arg "ONLY_EXAMPLES;BACKWARD" "" "SOURCES;TARGETS;KERNELS")
+  cmake_parse_arguments(PARSE_ARGV 1 arg "ONLY_EXAMPLES;ALIGNED;BACKWARD" "" "SOURCES;TARGETS;KERNELS")
   if(arg_UNPARSED_ARGUMENTS OR NOT arg_TARGETS OR NOT arg_KERNELS)
     message(FATAL_ERROR "usage: kiln_add_kernels(NAME [SOURCES ...] TARGETS ... KERNELS ...)")
   endif()
@@ -23,6 +24,9 @@ function(kiln_add_kernels name)
   list(POP_FRONT words)
   if(arg_ONLY_EXAMPLES)
     list(APPEND words --only-examples)
+  endif()
+  if(arg_ALIGNED)
+    list(APPEND words --aligned)
   endif()
   if(arg_BACKWARD)
     list(APPEND words --backward)

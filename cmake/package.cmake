@@ -14,11 +14,14 @@ foreach(pair kiln-runtime:runtime kiln-sim:sim kiln:kiln kiln-kernels:kernels ki
   else()
     add_library(Kiln::${public_name} ALIAS ${target})
     set(to_libraries .)
+    set_target_properties(${target} PROPERTIES SOVERSION ${Kiln_VERSION_MAJOR}.${Kiln_VERSION_MINOR})
   endif()
   # A path to be rewritten at installation is padded with empty entries: the working directory.
   set_target_properties(${target} PROPERTIES EXPORT_NAME ${public_name}
     INSTALL_RPATH "$ORIGIN/${to_libraries};$ORIGIN/../lib" BUILD_WITH_INSTALL_RPATH ON)
-  install(TARGETS ${target} EXPORT KilnTargets COMPONENT kiln
+  # A wheel cannot hold links, so libkiln.so and its like are a component of their own.
+  install(TARGETS ${target} EXPORT KilnTargets RUNTIME COMPONENT kiln
+    LIBRARY COMPONENT kiln NAMELINK_COMPONENT links
     INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
 endforeach()
 
@@ -35,11 +38,27 @@ foreach(header IN LISTS headers)
 endforeach()
 
 set(config_folder ${CMAKE_INSTALL_LIBDIR}/cmake/Kiln)
-write_basic_package_version_file(KilnConfigVersion.cmake COMPATIBILITY SameMajorVersion)
+set(built_config ${PROJECT_BINARY_DIR}/lib/cmake/Kiln)
+write_basic_package_version_file(${built_config}/KilnConfigVersion.cmake
+  COMPATIBILITY SameMajorVersion)
 install(EXPORT KilnTargets NAMESPACE Kiln:: DESTINATION ${config_folder} COMPONENT kiln)
 install(FILES cmake/KilnConfig.cmake cmake/KilnAddKernels.cmake
-              ${PROJECT_BINARY_DIR}/KilnConfigVersion.cmake
+              ${built_config}/KilnConfigVersion.cmake
   DESTINATION ${config_folder} COMPONENT kiln)
+install(FILES docs/licences.md DESTINATION ${CMAKE_INSTALL_DATADIR}/kiln COMPONENT kiln)
+# The licences of what is linked in go wherever Kiln does.
+get_property(packages GLOBAL PROPERTY KILN_PACKAGES)
+foreach(folder IN LISTS packages)
+  cmake_path(GET folder FILENAME name)
+  install(DIRECTORY ${folder}/info/licenses/ DESTINATION ${CMAKE_INSTALL_DATADIR}/kiln/${name}
+    COMPONENT kiln OPTIONAL)
+endforeach()
+
+# `find_package` also works on the build tree.
+export(EXPORT KilnTargets NAMESPACE Kiln:: FILE ${built_config}/KilnTargets.cmake)
+foreach(name KilnConfig KilnAddKernels)
+  configure_file(cmake/${name}.cmake ${built_config} COPYONLY)
+endforeach()
 
 if(PROJECT_IS_TOP_LEVEL)
   set(CPACK_GENERATOR TGZ)

@@ -3,7 +3,7 @@ include(${PROJECT_SOURCE_DIR}/third_party/assembler.cmake)
 
 set(generated_dir ${CMAKE_CURRENT_BINARY_DIR}/generated)
 file(MAKE_DIRECTORY ${generated_dir})
-list(GET MLIR_INCLUDE_DIRS 0 mlir_include_dir)
+set(tablegen ${KILN_MLIR_ROOT}/bin/mlir-tblgen -I ${KILN_MLIR_ROOT}/include -I ir ir/ops.td)
 set(tables ${CMAKE_CURRENT_SOURCE_DIR}/ir/ops.td ${CMAKE_CURRENT_SOURCE_DIR}/ir/types.td)
 foreach(job dialect:dialect enums:enum attributes:attrdef types:typedef ops:op)
   string(REPLACE ":" ";" job ${job})
@@ -11,9 +11,9 @@ foreach(job dialect:dialect enums:enum attributes:attrdef types:typedef ops:op)
   list(GET job 1 generator)
   add_custom_command(
     OUTPUT ${generated_dir}/kiln-${name}.h.inc ${generated_dir}/kiln-${name}.cpp.inc
-    COMMAND mlir-tblgen -gen-${generator}-decls -I ${mlir_include_dir} -I ir ir/ops.td
+    COMMAND ${tablegen} -gen-${generator}-decls
             --write-if-changed -o ${generated_dir}/kiln-${name}.h.inc
-    COMMAND mlir-tblgen -gen-${generator}-defs -I ${mlir_include_dir} -I ir ir/ops.td
+    COMMAND ${tablegen} -gen-${generator}-defs
             --write-if-changed -o ${generated_dir}/kiln-${name}.cpp.inc
     WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR} DEPENDS ${tables})
   list(APPEND generated ${generated_dir}/kiln-${name}.h.inc)
@@ -23,20 +23,14 @@ endforeach()
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp ${PROJECT_SOURCE_DIR}/dsl/*.cpp)
 list(FILTER sources EXCLUDE REGEX "/compiler/layout/[^/]*$")
 add_library(kiln SHARED ${sources} ${generated})
-target_include_directories(kiln SYSTEM PRIVATE ${MLIR_INCLUDE_DIRS} ${LLVM_INCLUDE_DIRS}
-                           ${generated_dir} ${KILN_PTX_COMPILER_INCLUDE})
+target_include_directories(kiln SYSTEM PRIVATE ${generated_dir} ${KILN_PTX_COMPILER_INCLUDE})
 target_compile_options(kiln PRIVATE -O1 -Wno-deprecated-declarations -ffunction-sections -fdata-sections)
-kiln_precompile(kiln <fmt/format.h> <fmt/ranges.h> <map> <numeric>
-  <llvm/ADT/TypeSwitch.h> <mlir/Dialect/Arith/IR/Arith.h> <mlir/Dialect/LLVMIR/LLVMDialect.h>
-  <mlir/Dialect/Math/IR/Math.h> <mlir/Dialect/SCF/IR/SCF.h> <mlir/IR/IRMapping.h> <mlir/IR/Matchers.h>
-  <mlir/Transforms/RegionUtils.h>)
+target_precompile_headers(kiln PRIVATE <fmt/ranges.h> <map> <numeric> <llvm/ADT/TypeSwitch.h>
+  <mlir/Dialect/LLVMIR/LLVMDialect.h> <mlir/Dialect/Math/IR/Math.h> <mlir/Transforms/RegionUtils.h>
+  ir/builder.h ir/facts.h)
 set_source_files_properties(codegen/libdevice.cpp PROPERTIES
                             COMPILE_DEFINITIONS KILN_LIBDEVICE="${KILN_LIBDEVICE}")
 target_link_libraries(kiln PUBLIC kiln-runtime PRIVATE
-  $<BUILD_INTERFACE:kiln-layout> $<BUILD_INTERFACE:fmt::fmt-header-only>
-  MLIRAnalysis MLIRParser MLIRTransforms MLIRSCFToControlFlow MLIRArithToLLVM MLIRControlFlowToLLVM
-  MLIRMathToLLVM MLIRNVVMToLLVMIRTranslation
-  MLIRBuiltinToLLVMIRTranslation MLIRLLVMToLLVMIRTranslation MLIRLLVMIRTransforms
-  LLVMNVPTXCodeGen LLVMPasses LLVMLinker ${KILN_ASSEMBLER} Threads::Threads)
-target_link_options(kiln PRIVATE
-  LINKER:--gc-sections,--as-needed,--exclude-libs=ALL,-z,defs,-z,pack-relative-relocs)
+  $<BUILD_INTERFACE:kiln-layout> $<BUILD_INTERFACE:kiln-fmt>
+  $<BUILD_INTERFACE:kiln-mlir> ${KILN_ASSEMBLER})
+target_link_options(kiln PRIVATE LINKER:--gc-sections,--as-needed,--exclude-libs=ALL,-z,defs)

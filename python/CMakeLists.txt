@@ -2,16 +2,16 @@ find_package(Python3 3.10 COMPONENTS Interpreter QUIET)
 if(Python3_FOUND AND NOT Python_EXECUTABLE)
   set(Python_EXECUTABLE ${Python3_EXECUTABLE})
 endif()
-find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module
+  ${SKBUILD_SABI_COMPONENT})
 execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
   OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
 find_package(nanobind CONFIG REQUIRED)
 
-nanobind_add_module(kiln-python NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN kiln
+nanobind_add_module(kiln-python STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN kiln
   bindings/arguments.cpp bindings/measuring.cpp bindings/module.cpp bindings/pytorch.cpp
   bindings/xla.cpp)
 target_link_libraries(kiln-python PRIVATE kiln-runtime kiln-sim runtime-dependencies)
-target_compile_definitions(kiln-python PRIVATE KILN_VERSION="${PROJECT_VERSION}")
 if(TARGET kiln-kernels)
   target_link_libraries(kiln-python PRIVATE kiln kiln-kernels)
   target_compile_definitions(kiln-python PRIVATE KILN_HAS_COMPILER)

@@ -1,7 +1,6 @@
 add_library(runtime-dependencies INTERFACE)
-target_include_directories(runtime-dependencies SYSTEM INTERFACE
-  ${KILN_DLPACK_INCLUDE_DIR} ${KILN_XXHASH_INCLUDE_DIR})
-target_link_libraries(runtime-dependencies INTERFACE Threads::Threads ${CMAKE_DL_LIBS})
+target_link_libraries(runtime-dependencies INTERFACE kiln-dlpack kiln-json kiln-nvtx kiln-xxhash
+  Threads::Threads ${CMAKE_DL_LIBS})
 
 add_library(kiln-runtime SHARED
   array.cpp
@@ -31,8 +30,10 @@ add_library(kiln-runtime SHARED
   internal/knobs.cpp
   internal/launcher.cpp
   internal/parallel.cpp
+  internal/progress.cpp
   internal/rehearsal.cpp
   internal/replay.cpp
+  internal/shared_library.cpp
   internal/text.cpp
   internal/variant_table.cpp
   internal/winners.cpp
@@ -43,6 +44,7 @@ add_library(kiln-runtime SHARED
   plan.cpp
   profile.cpp
   ranges.cpp
+  safetensors.cpp
   tensor_view.cpp
   timeline.cpp
   timeline_formats.cpp
@@ -50,18 +52,8 @@ add_library(kiln-runtime SHARED
 target_include_directories(kiln-runtime PUBLIC $<BUILD_INTERFACE:${KILN_INCLUDE_DIR}>)
 target_compile_features(kiln-runtime PUBLIC cxx_std_20)
 target_link_libraries(kiln-runtime PRIVATE $<BUILD_INTERFACE:runtime-dependencies>)
-if(NOT KILN_BUILD_TESTS)
-  # For builds by pip and FetchContent. A developer's build shows missing includes instead.
-  target_precompile_headers(kiln-runtime PRIVATE <algorithm> <condition_variable> <filesystem>
-    <functional> <map> <memory> <mutex> <optional> <span> <string> <vector>)
-endif()
-
-find_path(KILN_NVTX_INCLUDE_DIR nvtx3/nvToolsExt.h HINTS ENV CUDA_HOME /usr/local/cuda
-  PATH_SUFFIXES include targets/x86_64-linux/include)
-if(KILN_NVTX_INCLUDE_DIR)
-  set_source_files_properties(cuda/nvtx.cpp PROPERTIES COMPILE_DEFINITIONS KILN_HAS_NVTX
-    COMPILE_OPTIONS "-isystem;${KILN_NVTX_INCLUDE_DIR}")
-endif()
+target_precompile_headers(kiln-runtime PRIVATE <algorithm> <condition_variable> <filesystem>
+  <functional> <map> <memory> <mutex> <optional> <span> <string> <vector>)
 
 # For the tests that build the runtime again under a sanitizer.
 get_target_property(sources kiln-runtime SOURCES)

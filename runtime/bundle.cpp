@@ -1,6 +1,7 @@
 #include "runtime/bundle.h"
 
 #include <algorithm>
+#include <ranges>
 
 #include "runtime/internal/call_range.h"
 #include "runtime/internal/clusters.h"
@@ -64,6 +65,32 @@ void insert(Variants& variants, const std::shared_ptr<const detail::Variant>& va
   variants.insert(std::ranges::find_if(variants, more_general), variant);
 }
 
+/// The lengths of the call's rows that the kernel has `specialize`d: with such rows one element
+/// longer, no variant's guards hold.
+std::vector<int64_t> fixed_lengths(const Kernel& kernel, const std::vector<Argument>& arguments,
+                                   const Variants& variants) {
+  const auto length_in = [](Argument& argument) -> int64_t* {
+    if (argument.kind != Argument::Kind::tensor) return nullptr;
+    const int axis = detail::classify(argument.tensor).unit_axis;
+    return axis < 0 ? nullptr : &argument.tensor.shape[axis];
+  };
+  std::vector<int64_t> fixed;
+  for (Argument argument : arguments) {
+    const int64_t* length = length_in(argument);
+    if (length == nullptr) continue;
+    std::vector<Argument> longer = arguments;
+    for (Argument& other : longer)
+      if (int64_t* own = length_in(other); own != nullptr && *own == *length) ++*own;
+    const auto serves = [&](const auto& variant) {
+      return std::ranges::all_of(variant->plan.guards, [&](detail::ExprId guard) {
+        return detail::evaluate(variant->plan.expressions, guard, kernel.parameters(), longer) != 0;
+      });
+    };
+    if (std::ranges::none_of(variants, serves)) fixed.push_back(*length);
+  }
+  return fixed;
+}
+
 }  // namespace
 
 Module read_bundle(const std::string& path) {
@@ -72,18 +99,42 @@ Module read_bundle(const std::string& path) {
 
 Module parse_bundle(std::string_view bytes) { return parse(bytes, "a bundle"); }
 
-void BundleWriter::add(const Kernel& kernel, std::string_view target, const Call& example,
+void BundleWriter::add(const Kernel& original, std::string_view target, const Call& example,
                        Branches branches) {
-  const auto variants = branches == Branches::all ? kernel.all_variants(target, example)
-                                                  : std::vector{kernel.variant(target, example)};
-  add(kernel, variants, [&](int widest) {
-    const detail::BoundCall bound(kernel.table().interface(), example);
-    return kernel.table().compile_narrower(target, bound, widest, branches == Branches::all);
-  });
+  const detail::BoundCall bound(original.table().interface(), example);
+  const bool all_sizes = branches != Branches::taken;
+  const auto add_with_narrower = [&](detail::VariantTable& table, const Variants& variants) {
+    add(original, variants,
+        [&](int widest) { return table.compile_narrower(target, bound, widest, all_sizes); });
+  };
+  const Kernel kernel(original.table().for_export());
+  const Variants variants =
+      all_sizes ? kernel.all_variants(target, example) : Variants{kernel.variant(target, example)};
+  add_with_narrower(kernel.table(), variants);
+  if (branches != Branches::all || kernel.table().source() == nullptr) return;
+
+  std::vector<Argument> arguments(bound.arguments().begin(), bound.arguments().end());
+  for (const TensorView& output :
+       kernel.outputs(target, example) | std::views::drop(bound.size() - bound.parameter_count()))
+    arguments.emplace_back(output);
+  const std::vector<int64_t> fixed = fixed_lengths(kernel, arguments, variants);
+  if (std::ranges::none_of(arguments, [&](const Argument& argument) {
+        return argument.kind == Argument::Kind::tensor &&
+               detail::classify(argument.tensor) != detail::classify(argument.tensor, &fixed);
+      }))
+    return;
+  const auto ragged = original.table().for_export(fixed);
+  try {
+    add_with_narrower(*ragged, ragged->compile_all(target, bound));
+  } catch (const Error& error) {
+    // A kernel that refuses such rows refuses them in its bundle too.
+    if (error.kind() != Error::Kind::bad_input) throw;
+  }
 }
 
-void BundleWriter::add(const Kernel& kernel, std::string_view target, const Call& largest,
+void BundleWriter::add(const Kernel& original, std::string_view target, const Call& largest,
                        std::span<const SizeRange> ranges) {
+  const Kernel kernel(original.table().for_export());
   const detail::CallRange calls(kernel.table().interface(), largest, ranges);
   const auto cover = [&](detail::VariantTable& table, const detail::Place& place) {
     Variants variants;

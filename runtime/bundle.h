@@ -31,11 +31,12 @@ struct BundledKernel {
 class KILN_API BundleWriter {
  public:
   enum class Branches {
-    all,    ///< Serve every size that `choose` tells apart.
-    taken,  ///< Serve only the sizes for which each `choose` answers as for the example.
+    all,      ///< Serve every size.
+    aligned,  ///< Likewise, but rows that are a multiple of 16 bytes in the example must stay so.
+    taken,    ///< Serve only the sizes for which each `choose` answers as for the example.
   };
 
-  /// Adds what serves calls like `example` on `target`. The example's dtypes, ranks, alignment,
+  /// Adds what serves calls like `example` on `target`. The example's dtypes, ranks, order of axes,
   /// constants and `specialize`d values are fixed.
   void add(const Kernel& kernel, std::string_view target, const Call& example,
            Branches branches = Branches::all);

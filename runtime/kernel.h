@@ -26,9 +26,12 @@ class VariantTable;
 struct Request {
   std::string_view target;
   std::span<const Argument> arguments;
-  bool checked = false;  ///< Look for tracing mistakes that take longer to find.
-  bool timed = false;    ///< Put a timer around each wait.
-  int max_cluster = 0;   ///< If not 0, the device takes fewer blocks in a cluster than its target.
+  bool checked = false;   ///< Look for tracing mistakes that take longer to find.
+  bool timed = false;     ///< Put a timer around each wait.
+  int max_cluster = 0;    ///< If not 0, the device takes fewer blocks in a cluster than its target.
+  bool portable = false;  ///< Name source files without this machine's folders.
+  /// If set, rows may have any length and pitch, but for those whose length is in the list.
+  const std::vector<int64_t>* fixed_lengths = nullptr;
 };
 
 /// Makes a kernel's variants on demand. The compiler provides it; a bundle's kernel has none.
@@ -167,6 +170,9 @@ class KILN_API Kernel {
   detail::VariantTable& table() const { return *table_; }
 
  private:
+  friend class BundleWriter;
+  explicit Kernel(std::shared_ptr<detail::VariantTable> table) : table_(std::move(table)) {}
+
   std::shared_ptr<detail::VariantTable> table_;
 };
 

@@ -65,9 +65,16 @@ TensorView detail::from_dltensor(const void* dltensor) {
   return view;
 }
 
-detail::TensorClass detail::classify(const TensorView& tensor) {
+detail::TensorClass detail::classify(const TensorView& tensor,
+                                     const std::vector<int64_t>* fixed_lengths) {
   TensorView canonical = tensor;
-  return canonicalize(canonical).layout;
+  TensorClass layout = canonicalize(canonical).layout;
+  if (fixed_lengths != nullptr && layout.unit_axis >= 0 &&
+      std::ranges::count(*fixed_lengths, tensor.shape[layout.unit_axis]) == 0) {
+    layout.aligned_extent = false;
+    layout.aligned_strides = tensor.rank == 1;
+  }
+  return layout;
 }
 
 }  // namespace kiln

@@ -5,6 +5,7 @@
 #include <initializer_list>
 #include <span>
 #include <string>
+#include <vector>
 
 #include "dtype.h"
 
@@ -78,7 +79,10 @@ struct TensorClass {
   bool operator==(const TensorClass&) const = default;
 };
 
-KILN_API TensorClass classify(const TensorView& tensor);
+/// With `fixed_lengths`, it is the class of all tensors like this one but for the length of their
+/// rows, unless that length is in the list.
+KILN_API TensorClass classify(const TensorView& tensor,
+                              const std::vector<int64_t>* fixed_lengths = nullptr);
 
 }  // namespace detail
 }  // namespace kiln

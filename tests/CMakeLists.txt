@@ -1,10 +1,11 @@
-find_package(Catch2 3 REQUIRED)
+kiln_package(catch2)
+find_package(Catch2 3 REQUIRED PATHS ${KILN_CATCH2_ROOT} NO_DEFAULT_PATH)
 
 # kiln_add_test(NAME SOURCES a.cpp... LIBRARIES target...) builds one Catch2 program.
 function(kiln_add_test name)
   cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;LIBRARIES")
   add_executable(${name} ${arg_SOURCES})
-  target_link_libraries(${name} PRIVATE ${arg_LIBRARIES} Catch2::Catch2WithMain fmt::fmt-header-only)
+  target_link_libraries(${name} PRIVATE ${arg_LIBRARIES} Catch2::Catch2WithMain kiln-fmt)
   target_compile_options(${name} PRIVATE -O1)
   add_test(NAME ${name} COMMAND ${name})
   set_tests_properties(${name} PROPERTIES SKIP_RETURN_CODE 4)

@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "runtime/internal/disk_cache.h"
-#include "runtime/internal/host_compiler.h"
+#include "runtime/internal/shared_library.h"
 #include "runtime/internal/text.h"
 
 namespace kiln::detail {

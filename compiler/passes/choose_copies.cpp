@@ -115,8 +115,8 @@ CopyOp split_by_test(CopyOp copy, const TmaFit& fit) {
 std::string obstacle_to_tma(CopyOp copy, const TmaFit& fit, const Access& global, Access shared) {
   const bool loads = copy.getSource().getDefiningOp<WindowOp>() == global.window;
   if (copy.getEngine() == Engine::no_tma) return "the author said so";
-  if (loads && !copy.getBarriers()) return "it has no barrier";
   if (!fit.possible()) return fit.why_not;
+  if (loads && !copy.getBarriers()) return "it has no barrier";
   if (!runs_line_up(global, shared)) return "the shared tensor's rows do not line up with it";
   // TMA can reach any whole stage that the compiler lays out, but not every window of an author's.
   const bool is_whole = !shared.alloc.getStorage() &&

@@ -8,9 +8,10 @@
 #include "dsl/trace/operands.h"
 #include "llvm/ADT/ScopeExit.h"
 #include "runtime/internal/disk_cache.h"
-#include "runtime/internal/host_compiler.h"
 #include "runtime/internal/knobs.h"
 #include "runtime/internal/parallel.h"
+#include "runtime/internal/progress.h"
+#include "runtime/internal/shared_library.h"
 #include "runtime/internal/text.h"
 
 namespace kiln::detail {
@@ -83,6 +84,7 @@ class TracingSource : public VariantSource {
     std::vector<std::shared_ptr<const Variant>> variants;
     std::vector<std::vector<bool>> paths{{}};
     std::vector<std::string> left_out;
+    Progress progress("compiling " + name_, "variants");
     for (size_t next = 0; next < paths.size();) {
       // The author's function runs on this thread alone, and a batch at a time is compiled.
       std::vector<Traced> batch;
@@ -110,9 +112,10 @@ class TracingSource : public VariantSource {
       variants.resize(first + batch.size());
       in_parallel(batch.size(), [&](size_t i) {
         variants[first + i] = finish(std::move(batch[i]), request, [] {});
+        progress.step(paths.size() - left_out.size());
       });
     }
-    if (left_out.empty() || request.max_cluster > 0) return variants;
+    if (left_out.empty() || request.max_cluster > 0 || request.fixed_lengths) return variants;
     auto warned = std::make_shared<Variant>(*variants[0]);
     warned->warnings.push_back(
         concat(name_, " refuses ", left_out.size(), " of its ", paths.size(),
@@ -130,8 +133,9 @@ class TracingSource : public VariantSource {
       target.max_cluster = std::min(target.max_cluster, request.max_cluster);
     for (const DType index_type : {i32, i64}) {
       try {
-        Trace trace(*traced.context, {name_, where_, &target, parameters_, request.arguments,
-                                      index_type, loops_twice, forced});
+        Trace trace(*traced.context,
+                    {name_, where_, &target, parameters_, request.arguments, index_type,
+                     loops_twice, forced, request.portable, request.fixed_lengths});
         const llvm::scope_exit keep_choices(
             [&] { traced.choices = std::move(trace.call.choices); });
         try {

@@ -11,6 +11,7 @@
 #include "runtime/bundle.h"
 #include "runtime/internal/files.h"
 #include "runtime/internal/host_compiler.h"
+#include "runtime/internal/shared_library.h"
 #include "runtime/internal/text.h"
 #include "runtime/internal/wire.h"
 
@@ -84,23 +85,7 @@ std::vector<Kernel> open(const std::string& path, std::string_view bytes, bool f
   return kernels;
 }
 
-}  // namespace
-
-const Kernel& detail::remember(const Kernel& kernel, const char* stamp) {
-  if (definitions != nullptr) definitions->kernels.emplace_back(kernel, stamp);
-  return kernel;  // NOLINT(bugprone-return-const-ref-from-parameter): `define` copies it at once.
-}
-
-void detail::refuse_definition(const std::string& message) {
-  if (definitions == nullptr) refuse(message);
-  if (definitions->first_error.empty()) definitions->first_error = message;
-}
-
-Module load_module(const std::string& path) {
-  std::string bytes = detail::read_whole_file(path);
-  const bool is_library = bytes.starts_with(ELFMAG);
-  if (!is_library && !is_source(path)) return read_bundle(path);
-  if (!is_library) bytes = detail::build_library(path, {});
+Module module_of(const std::string& path, const std::string& bytes, bool is_library) {
   check_library(path, bytes);
 
   // A library is initialised once and never closed, so its kernels are kept for later calls.
@@ -116,6 +101,29 @@ Module load_module(const std::string& path) {
     refuse(path, " defines no kernels", how_to_define);
   }
   return Module(kernels);
+}
+
+}  // namespace
+
+const Kernel& detail::remember(const Kernel& kernel, const char* stamp) {
+  if (definitions != nullptr) definitions->kernels.emplace_back(kernel, stamp);
+  return kernel;  // NOLINT(bugprone-return-const-ref-from-parameter): `define` copies it at once.
+}
+
+void detail::refuse_definition(const std::string& message) {
+  if (definitions == nullptr) refuse(message);
+  if (definitions->first_error.empty()) definitions->first_error = message;
+}
+
+Module load_module(const std::string& path) {
+  const std::string bytes = detail::read_whole_file(path);
+  const bool is_library = bytes.starts_with(ELFMAG);
+  if (!is_library && !is_source(path)) return read_bundle(path);
+  return module_of(path, is_library ? bytes : detail::build_library(path, {}), is_library);
+}
+
+Module load_source(const std::string& text) {
+  return module_of(detail::name_of_text, detail::build_library_from_text(text), false);
 }
 
 }  // namespace kiln

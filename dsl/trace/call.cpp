@@ -34,7 +34,7 @@ TracedCall::TracedCall(Trace& trace)
     if (argument.kind == Argument::Kind::tensor) {
       type.dtype = argument.tensor.dtype;
       type.rank = argument.tensor.rank;
-      type.layout = classify(argument.tensor);
+      type.layout = classify(argument.tensor, trace.options.fixed_lengths);
     } else if (parameter.kind == Parameter::Kind::scalar) {
       type.kind = is_float(parameter.dtype) ? Argument::Kind::real : Argument::Kind::integer;
       type.dtype = parameter.dtype;
@@ -108,7 +108,7 @@ Tensor TracedCall::add_output(const Values& shape, DType type, bool in_place) {
   signature.push_back({.kind = Argument::Kind::tensor,
                        .dtype = type,
                        .rank = rank,
-                       .layout = classify(argument.tensor),
+                       .layout = classify(argument.tensor, trace_.options.fixed_lengths),
                        .written = true,
                        .may_alias = in_place});
   trace_.emit_on_host<ir::OutputOp>(name_of(type), trace_.get(shape));

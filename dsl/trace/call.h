@@ -19,6 +19,8 @@ struct TraceOptions {
   bool trace_loops_twice = false;
   /// Answers for the first `choose`s, in place of the call's own.
   std::vector<bool> forced;
+  bool portable = false;                                ///< As in `Request`.
+  const std::vector<int64_t>* fixed_lengths = nullptr;  ///< Likewise.
 };
 
 /// Thrown to start the trace again with 64-bit indices.

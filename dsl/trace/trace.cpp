@@ -61,8 +61,11 @@ Trace* Trace::active() { return active_trace; }
 
 void Trace::move_to(Location where) {
   auto [file, is_new] = files_.try_emplace(where.file_name());
-  if (is_new && !is_library_file(where.file_name()))
-    file->second = builder.getStringAttr(where.file_name());
+  if (is_new && !is_library_file(where.file_name())) {
+    const std::filesystem::path path = where.file_name();
+    file->second = builder.getStringAttr(
+        (options.portable && path.is_absolute() ? path.filename() : path).native());
+  }
   // Compilers disagree on columns, and the cache's key includes locations.
   if (file->second) location = mlir::FileLineColLoc::get(file->second, where.line(), 0);
 }

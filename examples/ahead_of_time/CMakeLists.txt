@@ -1,5 +1,5 @@
 # A program that ships compiled kernels, and no compiler.
-cmake_minimum_required(VERSION 3.25)
+cmake_minimum_required(VERSION 3.22)
 project(AheadOfTime CXX)
 
 if(NOT TARGET Kiln::runtime)

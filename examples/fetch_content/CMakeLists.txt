@@ -1,6 +1,6 @@
 # A C program that runs a bundle, with Kiln built from its git repository:
 #   cmake -S . -B build -DKILN_URL=<the repository>
-cmake_minimum_required(VERSION 3.25)
+cmake_minimum_required(VERSION 3.22)
 project(FromGit C CXX)
 
 set(KILN_URL "" CACHE STRING "Kiln's git repository")

@@ -1,12 +1,16 @@
 # A Llama-family model whose kernels are compiled ahead of time; see docs/language-model.md.
-cmake_minimum_required(VERSION 3.25)
+cmake_minimum_required(VERSION 3.22)
 project(Llama CXX)
 
 set(LLAMA_TARGETS sm_90a CACHE STRING "The GPUs to compile for")
 if(NOT TARGET Kiln::runtime)
   find_package(Kiln REQUIRED)
 endif()
-find_package(nlohmann_json 3.11 REQUIRED)
+set(json kiln-json)
+if(NOT TARGET ${json})
+  find_package(nlohmann_json 3.11 REQUIRED)
+  set(json nlohmann_json::nlohmann_json)
+endif()
 
 set(row "bf16[4096]")
 set(rows "bf16[4096,4096]")
@@ -28,11 +32,11 @@ foreach(size 64 128)
     "library.attention ${heads} ${heads} ${heads} causal=true"
     "library.attention_decode bf16[1,32,1,${size}] ${pages} ${pages} i32[1,63] i32[1]")
 endforeach()
-kiln_add_kernels(llama_kernels SOURCES kernels.cpp TARGETS ${LLAMA_TARGETS} KERNELS ${examples})
+kiln_add_kernels(llama_kernels ALIGNED SOURCES kernels.cpp TARGETS ${LLAMA_TARGETS}
+  KERNELS ${examples})
 
 add_library(llama-model STATIC checkpoint.cpp config.cpp graph.cpp model.cpp)
-target_link_libraries(llama-model PUBLIC llama_kernels
-  PRIVATE nlohmann_json::nlohmann_json ${CMAKE_DL_LIBS})
+target_link_libraries(llama-model PUBLIC llama_kernels PRIVATE ${json} ${CMAKE_DL_LIBS})
 
 add_executable(llama main.cpp)
 target_link_libraries(llama PRIVATE llama-model)

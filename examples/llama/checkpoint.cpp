@@ -1,5 +1,7 @@
 #include "checkpoint.h"
 
+#include <kiln/runtime/safetensors.h>
+
 #include <map>
 #include <random>
 #include <set>
@@ -14,9 +16,8 @@ using kiln::Error;
 using Shape = std::vector<int64_t>;
 
 struct Entry {
-  std::string path;
-  uint64_t data_start, data_bytes;
-  Json description;
+  std::string path, name;
+  kiln::SafetensorsFile file;
 };
 using Entries = std::multimap<std::string, Entry>;
 
@@ -27,20 +28,9 @@ std::string key_of(const std::string& name) {
 }
 
 void add_entries(const std::string& path, Entries& entries) {
-  if (!std::filesystem::is_regular_file(path)) throw Error("there is no such file");
-  const uint64_t size = std::filesystem::file_size(path);
-  std::ifstream file(path, std::ios::binary);
-  uint64_t length = 0;
-  if (!file.read(reinterpret_cast<char*>(&length), sizeof length) ||
-      length > size - sizeof length || length > 100'000'000) {
-    throw Error("its header is damaged");
-  }
-  std::string text(length, '\0');
-  file.read(text.data(), static_cast<std::streamsize>(length));
-  const Json header = parse_object(text);
-  const uint64_t start = sizeof length + length;
-  for (const auto& [name, description] : header.items())
-    entries.emplace(key_of(name), Entry{path, start, size - start, description});
+  const kiln::SafetensorsFile file(path);
+  for (const std::string& name : file.names())
+    entries.emplace(key_of(name), Entry{path, name, file});
 }
 
 std::string in_same_folder(const std::string& name) {
@@ -69,30 +59,17 @@ std::set<std::string> files_in(const std::string& folder, std::string chosen) {
 
 /// The tensor's elements, as bf16.
 std::vector<uint16_t> elements_of(const Entry& entry, const Shape& shape) {
-  const Json& stated = entry.description;
-  if (stated.at("shape") != Json(shape)) {
-    throw Error("its shape is " + stated["shape"].dump() + ", but the config says " +
+  const auto [dtype, found, bytes] = entry.file.read(entry.name);
+  if (found != shape)
+    throw Error("its shape is " + Json(found).dump() + ", but the config says " +
                 Json(shape).dump());
-  }
-  const std::string type = stated.at("dtype");
-  if (type != "BF16" && type != "F16" && type != "F32")
-    throw Error("its type " + Json(type).dump() + " is not supported");
-  const kiln::DType dtype = type == "BF16" ? bf16 : type == "F16" ? kiln::f16 : kiln::f32;
-  const uint64_t count = shape[0] * (shape.size() > 1 ? shape[1] : 1), size = kiln::size_of(dtype);
-  const uint64_t begin = stated.at("data_offsets").at(0), end = stated["data_offsets"].at(1);
-  if (begin > end || end - begin != count * size) throw Error("its offsets do not fit its shape");
-  if (end > entry.data_bytes) throw Error("the file is truncated");
-
-  std::vector<uint16_t> elements(count * size / 2);
-  char* bytes = reinterpret_cast<char*>(elements.data());
-  std::ifstream file(entry.path, std::ios::binary);
-  file.seekg(static_cast<std::streamoff>(entry.data_start + begin));
-  if (!file.read(bytes, static_cast<std::streamsize>(count * size)))
-    throw Error("it cannot be read");
-  for (uint64_t i = 0; i < count && dtype != bf16; ++i) {
-    kiln::encode(bf16, kiln::decode(dtype, bytes + i * size), &elements[i]);
-  }
-  elements.resize(count);
+  if (dtype != bf16 && dtype != kiln::f16 && dtype != kiln::f32)
+    throw Error("its type " + std::string(kiln::name_of(dtype)) + " is not supported");
+  const size_t size = kiln::size_of(dtype);
+  std::vector<uint16_t> elements(bytes.size() / size);
+  if (dtype == bf16) bytes.copy(reinterpret_cast<char*>(elements.data()), bytes.size());
+  for (size_t i = 0; i < elements.size() && dtype != bf16; ++i)
+    kiln::encode(bf16, kiln::decode(dtype, &bytes[i * size]), &elements[i]);
   return elements;
 }
 

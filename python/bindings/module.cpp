@@ -114,10 +114,9 @@ nb::object enrolled(const Kernel& kernel) {
 /// the type's slot and slow every launch, so it goes into the type's dictionary alone.
 void show_call_to_tracers(nb::handle kind) {
   kind.attr("_call") = kind.attr("__call__");
-  auto* type = reinterpret_cast<PyTypeObject*>(kind.ptr());
-  nb::borrow<nb::dict>(type->tp_dict)["__call__"] =
+  nb::steal<nb::dict>(PyObject_GenericGetDict(kind.ptr(), nullptr))["__call__"] =
       nb::module_::import_("kiln._tracing").attr("call");
-  PyType_Modified(type);
+  PyType_Modified(reinterpret_cast<PyTypeObject*>(kind.ptr()));
 }
 
 template <class Kind>
@@ -240,6 +239,14 @@ Module load(const std::string& path) {
 #endif
 }
 
+Module load_text([[maybe_unused]] const std::string& text) {
+#ifdef KILN_HAS_COMPILER
+  return load_source(text);
+#else
+  detail::refuse("this package was built without the compiler, and loads only bundles");
+#endif
+}
+
 nb::list library_kernels() {
 #ifdef KILN_HAS_COMPILER
   return paired<LibraryKernel>(library());
@@ -296,12 +303,15 @@ void bind(nb::module_& module) {
     const std::string text(path.c_str(), path.size());
     return paired<Kernel>(without_gil([&] { return load(text); }).kernels());
   });
+  module.def("load_source", [](const std::string& text) {
+    return paired<Kernel>(without_gil([&] { return load_text(text); }).kernels());
+  });
   module.def("library", library_kernels);
   module.def("simulate", [](const std::string& target, int sms) {
     // An earlier simulator is kept, since other threads and traced calls may still use it.
     host_device() = make_simulator({.target = target, .sms = sms}).release();
   });
-  module.attr("version") = KILN_VERSION;
+  module.attr("version") = KILN_VERSION_STRING;
   bind_measuring(module);
   bind_xla(module);
 }

@@ -10,6 +10,7 @@
 
 #include "arguments.h"
 #include "runtime/internal/host_compiler.h"
+#include "runtime/internal/shared_library.h"
 #include "runtime/internal/text.h"
 
 namespace kiln::python {

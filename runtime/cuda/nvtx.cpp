@@ -1,17 +1,14 @@
 #include "runtime/cuda/nvtx.h"
 
-#ifdef KILN_HAS_NVTX
 #include <nvtx3/nvToolsExt.h>
-#endif
 
 namespace kiln::cuda {
 
-#ifdef KILN_HAS_NVTX
-NvtxRange::NvtxRange(const char* name) { nvtxRangePushA(name); }
+NvtxRange::NvtxRange(const char* name) {
+  // NVTX's own lazy start is a data race.
+  [[maybe_unused]] static const bool started = (nvtxInitialize(nullptr), true);
+  nvtxRangePushA(name);
+}
 NvtxRange::~NvtxRange() { nvtxRangePop(); }
-#else
-NvtxRange::NvtxRange(const char*) {}
-NvtxRange::~NvtxRange() {}
-#endif
 
 }  // namespace kiln::cuda

@@ -2,6 +2,7 @@
 
 #include <dirent.h>
 #include <fcntl.h>
+#include <sys/file.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -12,6 +13,7 @@
 #include <cstdio>
 #include <cstdlib>
 #include <random>
+#include <thread>
 
 #include "runtime/internal/text.h"
 #include "runtime/internal/wire.h"
@@ -23,6 +25,8 @@ namespace {
 
 constexpr std::string_view magic = "KILNCACH";
 constexpr std::string_view entry_suffix = ".entry", partial_suffix = ".partial";
+constexpr std::string_view suffixes[] = {entry_suffix, partial_suffix, ".h", ".h.gch"};
+constexpr auto longest_wait = std::chrono::seconds(60);
 constexpr size_t digest_size = 32, max_label = 200;
 constexpr int read_flags = O_RDONLY | O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK;
 
@@ -45,7 +49,7 @@ DiskCache::Options options_from_environment() {
   return options;
 }
 
-/// Whole entries and partial ones, the most recently used first.
+/// Whole entries, partial ones and loose files, the most recently used first.
 std::vector<DiskCache::Entry> scan(const File& folder) {
   std::vector<DiskCache::Entry> found;
   File own(openat(folder.get(), ".", O_RDONLY | O_DIRECTORY | O_CLOEXEC));
@@ -56,7 +60,7 @@ std::vector<DiskCache::Entry> scan(const File& folder) {
     const std::string_view name = item->d_name;
     struct stat status{};
     if (name.find_first_not_of("0123456789abcdef") != digest_size ||
-        !(name.ends_with(entry_suffix) || name.ends_with(partial_suffix)) ||
+        std::ranges::none_of(suffixes, [&](auto suffix) { return name.ends_with(suffix); }) ||
         fstatat(folder.get(), item->d_name, &status, AT_SYMLINK_NOFOLLOW) != 0) {
       continue;
     }
@@ -169,18 +173,35 @@ void DiskCache::evict(const File& folder) const {
   }
 }
 
+// The system releases the lock of a process that dies. If its file cannot be made or locked, the
+// work is merely done twice.
+DiskCache::Turn DiskCache::take_turn(std::string_view key) {
+  const auto folder = std::make_shared<File>(open_folder(true));
+  const std::string name = concat(digest(key), partial_suffix);
+  const auto file = std::make_shared<File>(
+      openat(folder->get(), name.c_str(), O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0600));
+  const auto deadline = std::chrono::steady_clock::now() + longest_wait;
+  while (flock(file->get(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK &&
+         std::chrono::steady_clock::now() < deadline)
+    std::this_thread::sleep_for(std::chrono::milliseconds(2));
+  return {nullptr, [folder, file, name](void*) {
+            unlinkat(folder->get(), name.c_str(), 0);
+            flock(file->get(), LOCK_UN);  // Closing is not enough, if the process has forked.
+          }};
+}
+
+std::string DiskCache::loose_file(std::string_view key, std::string_view suffix) {
+  const File folder = open_folder(true);
+  if (!folder) return "";
+  const std::string name = concat(digest(key), suffix);
+  utimensat(folder.get(), name.c_str(), nullptr, AT_SYMLINK_NOFOLLOW);
+  return concat(path_, "/", name);
+}
+
 std::string DiskCache::get_or_make(std::string_view key, std::string_view label,
                                    const std::function<std::string()>& make) {
-  std::unique_lock lock(mutex_);
-  made_.wait(lock, [&] { return in_the_making_.insert(key).second; });
-  lock.unlock();
-  const auto finish = [&](DiskCache*) {
-    lock.lock();
-    in_the_making_.erase(key);
-    made_.notify_all();
-  };
-  const std::unique_ptr<DiskCache, decltype(finish)> on_exit(this, finish);
-
+  if (std::optional<std::string> value = get(key)) return std::move(*value);
+  const Turn turn = take_turn(key);
   if (std::optional<std::string> value = get(key)) return std::move(*value);
   std::string value = make();
   put(key, label, value);
@@ -197,7 +218,7 @@ std::vector<DiskCache::Entry> DiskCache::entries() {
   const File folder = open_folder(false);
   if (!folder) return {};
   std::vector<Entry> found = scan(folder);
-  std::erase_if(found, [](const Entry& entry) { return entry.file.ends_with(partial_suffix); });
+  std::erase_if(found, [](const Entry& entry) { return !entry.file.ends_with(entry_suffix); });
   for (Entry& entry : found) {
     const File file(openat(folder.get(), entry.file.c_str(), read_flags));
     std::string head(max_label + 1, '\0');

@@ -1,13 +1,10 @@
 #pragma once
 
 #include <atomic>
-#include <condition_variable>
 #include <cstdint>
 #include <functional>
 #include <memory>
-#include <mutex>
 #include <optional>
-#include <set>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -19,7 +16,7 @@ namespace kiln::detail {
 struct Variant;
 
 /// Compiled code on disk, shared by one user's processes. An entry is one checksummed file that is
-/// renamed into place, so there are no locks to leave behind. Trouble with the disk is never an
+/// renamed into place, so readers take no lock. Trouble with the disk is never an
 /// error: a bad entry is a miss, and a directory that cannot be written costs one warning.
 class KILN_API DiskCache {
  public:
@@ -45,11 +42,19 @@ class KILN_API DiskCache {
   std::optional<std::string> get(std::string_view key);
   /// `label` is what `entries` shows.
   void put(std::string_view key, std::string_view label, std::string_view value);
-  /// Of the threads that want one key at once, only the first calls `make`.
+  /// The caller's turn at making an entry, until it is destroyed. Other threads and processes that
+  /// ask for the key wait meanwhile, but not for ever, since a process may be stopped.
+  using Turn = std::shared_ptr<void>;
+  Turn take_turn(std::string_view key);
+  /// Of the threads and processes that want one key at once, only the first calls `make`.
   std::string get_or_make(std::string_view key, std::string_view label,
                           const std::function<std::string()>& make);
   std::shared_ptr<const Variant> variant(std::string_view key, std::string_view label,
                                          const std::function<Variant()>& compile);
+
+  /// The path of a file that other programs read and write, which is evicted like an entry. Empty
+  /// if the cache is off. `suffix` is ".h" or ".h.gch", for a precompiled header.
+  std::string loose_file(std::string_view key, std::string_view suffix);
 
   /// The most recently used first.
   std::vector<Entry> entries();
@@ -64,9 +69,6 @@ class KILN_API DiskCache {
   Options options_;
   std::string path_;
   std::atomic<bool> warned_ = false;
-  std::mutex mutex_;
-  std::condition_variable made_;
-  std::set<std::string_view> in_the_making_;
 };
 
 }  // namespace kiln::detail

@@ -58,6 +58,12 @@ std::string read_whole_file(const std::string& path) {
   }
 }
 
+std::string identity_of_file(const std::string& path) {
+  struct stat status{};
+  if (stat(path.c_str(), &status) != 0) return {};
+  return concat(path, " ", status.st_size, " ", status.st_mtim.tv_sec, ".", status.st_mtim.tv_nsec);
+}
+
 std::string cache_directory() {
   if (std::string given = environment("KILN_CACHE_DIR"); !given.empty()) return given;
   std::string root = environment("XDG_CACHE_HOME");

@@ -37,6 +37,8 @@ class KILN_API File {
 };
 
 KILN_API std::string read_whole_file(const std::string& path);
+/// Changes when the file does. Empty if it does not exist.
+std::string identity_of_file(const std::string& path);
 /// Empty if the variable is not set.
 KILN_API std::string environment(const char* name);
 /// KILN_CACHE_DIR, or else a folder among the user's caches. Empty if there is no home folder.

@@ -1,10 +1,7 @@
 #include "runtime/internal/host_compiler.h"
 
-#include <dlfcn.h>
 #include <fcntl.h>
-#include <link.h>
 #include <spawn.h>
-#include <sys/mman.h>
 #include <sys/stat.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -14,9 +11,9 @@
 #include <cstring>
 #include <filesystem>
 #include <optional>
-#include <span>
 
 #include "runtime/internal/disk_cache.h"
+#include "runtime/internal/shared_library.h"
 #include "runtime/internal/text.h"
 #include "runtime/internal/wire.h"
 
@@ -25,13 +22,6 @@ namespace {
 
 namespace fs = std::filesystem;
 using Words = std::vector<std::string>;
-
-/// Empty if the file does not exist.
-std::string identity_of_file(const std::string& path) {
-  struct stat status{};
-  if (stat(path.c_str(), &status) != 0) return {};
-  return concat(path, " ", status.st_size, " ", status.st_mtim.tv_sec, ".", status.st_mtim.tv_nsec);
-}
 
 std::string find_program(const std::string& name) {
   if (name.find('/') != std::string::npos) return access(name.c_str(), X_OK) == 0 ? name : "";
@@ -57,33 +47,25 @@ Words host_compiler() {
   return words;
 }
 
-std::string path_of_library(const void* address) {
-  Dl_info info{};
-  if (dladdr(address, &info) == 0) fail("cannot find where Kiln's libraries are");
-  return info.dli_fname;
-}
-
 // Found at start-up: the path may be relative to a working directory that changes later.
-const fs::path library_folder = [] {
+const fs::path own_folder = [] {
   std::error_code ignored;
-  return fs::canonical(path_of_library(&library_folder), ignored).parent_path();
+  return fs::canonical(path_of_library(&own_folder), ignored).parent_path();
 }();
 
-/// Headers and libraries lie alike in a build tree, an installation and a wheel.
-Words kiln_flags() {
-  Words flags;
-  for (const char* up : {"..", "../.."}) {
-    const fs::path headers = (library_folder / up / "include").lexically_normal();
-    if (flags.empty() && !identity_of_file(headers / "kiln/runtime/api.h").empty()) {
-      flags = {"-I",       headers,       "-Wl,--as-needed,-z,defs", "-Xlinker", "-rpath",
-               "-Xlinker", library_folder};
-    }
-  }
-  if (flags.empty()) fail("Kiln's headers are not installed beside ", library_folder.string());
-  for (const char* name : {"libkiln-kernels.so", "libkiln.so", "libkiln-runtime.so"}) {
-    if (!identity_of_file(library_folder / name).empty()) flags.push_back(library_folder / name);
+Words link_flags() {
+  Words flags = {"-shared", "-Wl,--as-needed,-z,defs", "-Xlinker", "-rpath", "-Xlinker",
+                 own_folder};
+  for (const char* name : {"libkiln-kernels", "libkiln", "libkiln-runtime"}) {
+    const fs::path library = own_folder / concat(name, ".so." KILN_ABI_STRING);
+    if (!identity_of_file(library).empty()) flags.push_back(library);
   }
   return flags;
+}
+
+Words operator+(Words words, const Words& more) {
+  words.insert(words.end(), more.begin(), more.end());
+  return words;
 }
 
 struct TemporaryFolder {
@@ -102,14 +84,15 @@ struct TemporaryFolder {
 };
 
 /// Runs a program with no shell. Returns whether it succeeded.
-bool run(Words command, const std::string& log) {
+bool run(Words command, const std::string& input, const std::string& log) {
   std::vector<char*> arguments;
   for (std::string& word : command) arguments.push_back(word.data());
   arguments.push_back(nullptr);
   posix_spawn_file_actions_t actions;
   posix_spawn_file_actions_init(&actions);
-  posix_spawn_file_actions_addopen(&actions, STDIN_FILENO, "/dev/null", O_RDONLY, 0);
-  posix_spawn_file_actions_addopen(&actions, STDOUT_FILENO, log.c_str(), O_WRONLY | O_CREAT, 0600);
+  posix_spawn_file_actions_addopen(&actions, STDIN_FILENO, input.c_str(), O_RDONLY, 0);
+  posix_spawn_file_actions_addopen(&actions, STDOUT_FILENO, log.c_str(),
+                                   O_WRONLY | O_CREAT | O_TRUNC, 0600);
   posix_spawn_file_actions_adddup2(&actions, STDOUT_FILENO, STDERR_FILENO);
   pid_t child = 0;
   const int error = posix_spawn(&child, arguments[0], &actions, nullptr, arguments.data(), environ);
@@ -188,86 +171,156 @@ std::string first_errors(const std::string& log) {
   Words lines = split(log, '\n');
   size_t first = 0;
   while (first < lines.size() && lines[first].find("error") == std::string::npos) ++first;
-  // What comes before the first error says where it was reached from.
-  first = first == lines.size() ? 0 : first - std::min<size_t>(first, 4);
+  if (first == lines.size()) first = 0;
+  // An error in a header is preceded by the lines that reached it. They follow it here.
+  const size_t end = std::min(lines.size(), first + most_lines);
+  Words shown(lines.begin() + first, lines.begin() + end);
+  for (size_t i = first - std::min<size_t>(first, 4); i < first; ++i)
+    if (lines[i].find(" from ") != std::string::npos) shown.push_back(lines[i]);
   std::string text;
-  for (size_t i = first; i < std::min(lines.size(), first + most_lines); ++i) {
-    text += "\n  " + lines[i].substr(0, most_columns);
-  }
+  for (const std::string& line : shown) text += "\n  " + line.substr(0, most_columns);
   return text;
+}
+
+/// One run of the compiler.
+struct Built {
+  std::string bytes;   ///< Of its output.
+  std::string inputs;  ///< As `list_inputs` gives them.
+};
+
+/// Gives `text` to the command on its standard input.
+Built build(const Words& command, const std::string& name, const std::string& text = "") {
+  const TemporaryFolder folder;
+  const std::string input = folder.path + "/in", output = folder.path + "/out",
+                    rule = folder.path + "/out.d", log = folder.path + "/log";
+  if (!File(open(input.c_str(), O_WRONLY | O_CREAT | O_CLOEXEC, 0600)).write_all(text))
+    fail("cannot write ", input, ": ", system_error_text());
+  const timespec started = next_tick();
+  if (!run(command + Words{"-o", output, "-MD", "-MT", "out", "-MF", rule}, input, log))
+    refuse(name, " does not compile:", first_errors(read_whole_file(log)));
+  return {read_whole_file(output), list_inputs(prerequisites(read_whole_file(rule)), started)};
+}
+
+/// Changes with anything that could change what `command` makes, but for the files that it reads.
+std::string key_of(const Words& command) {
+  std::string key;
+  for (const std::string& word : host_compiler())
+    key += identity_of_file(find_program(word)) + '\n';
+  for (const char* name : {"CPATH", "CPLUS_INCLUDE_PATH"}) key += environment(name) + '\n';
+  for (const std::string& word : command) key += word + '\0';
+  return key;
+}
+
+/// Other processes see all of the file or none of it.
+bool publish(const std::string& path, std::string_view bytes) {
+  std::string partial = path + ".XXXXXX.partial";
+  const File file(mkostemps(partial.data(), std::strlen(".partial"), O_CLOEXEC));
+  if (file && file.write_all(bytes) && rename(partial.c_str(), path.c_str()) == 0) return true;
+  unlink(partial.c_str());
+  return false;
+}
+
+/// <kiln/kiln.h>, parsed once. That is most of the time that a kernel's file takes to build.
+struct PrecompiledHeader {
+  Words flags;         ///< Empty if there is none.
+  std::string inputs;  ///< GCC leaves these out of a file's dependencies.
+};
+
+PrecompiledHeader precompiled_header(const Words& compiler, bool may_make) {
+  DiskCache& cache = DiskCache::of_process();
+  const std::string key = "header\n" + key_of(compiler);
+  const DiskCache::Turn turn = may_make ? cache.take_turn(key) : nullptr;
+  // Its name follows from its inputs, so a build that is running never meets a newer one. Clang
+  // refuses it even if one of them was only touched.
+  const auto path_for = [&](const std::string& inputs, const char* suffix) {
+    std::string name = key + inputs;
+    for (const std::string& line : split(inputs, '\n'))
+      name += identity_of_file(line.substr(line.find(' ') + 1));
+    return cache.loose_file(name, suffix);
+  };
+  // The entry is the size of the file, a NUL, and its inputs.
+  const std::string entry = cache.get(key).value_or("");
+  std::string inputs = entry.substr(entry.find('\0') + 1);
+  std::error_code absent;
+  if (entry.empty() || !inputs_are_unchanged(inputs) ||
+      concat(fs::file_size(path_for(inputs, ".h.gch"), absent)) != entry.c_str() ||
+      !fs::exists(path_for(inputs, ".h"), absent)) {
+    if (!may_make || path_for("", ".h").empty()) return {};
+    const std::string source = header_folder() + "/kiln/kiln.h";
+    const Built header = build(compiler + Words{"-x", "c++-header", source}, source);
+    inputs = header.inputs;
+    if (inputs.empty() || !publish(path_for(inputs, ".h"), "#include <kiln/kiln.h>\n") ||
+        !publish(path_for(inputs, ".h.gch"), header.bytes))
+      return {};
+    cache.put(key, "<kiln/kiln.h>, precompiled", concat(header.bytes.size()) + '\0' + inputs);
+  }
+  return {{"-include", path_for(inputs, ".h")}, inputs};
+}
+
+/// Whether reading Kiln's header first leaves the meaning of `text` alone.
+bool can_take_header_first(const std::string& text) {
+  const size_t at = text.find("#include <kiln/kiln.h>");
+  return at < std::min({text.find("#define"), text.find("#if"), text.find("#include \"")});
+}
+
+/// `source` names a file that holds `text`, or standard input.
+std::string cached_library(const std::string& name, const std::string& source,
+                           const std::string& text, const Words& flags) {
+  // The code runs only while tracing, so it is not worth optimising. Hidden symbols keep two
+  // versions of one file apart in one process.
+  const Words compiler =
+      host_compiler() +
+      Words{"-std=c++20", "-O0", "-fPIC", "-fvisibility=hidden", "-Werror=return-type"} + flags +
+      Words{"-I", header_folder()};
+  // These may name libraries, which must follow the source.
+  const Words extra = split(environment("KILN_CXXFLAGS"), ' ');
+  const Words rest = Words{"-x", "c++", source, "-x", "none"} + extra + link_flags();
+  const std::string input = source == "-" ? text : "";
+  std::error_code ignored;
+  const std::string key =
+      concat("library\n", fs::current_path(ignored).string(), "\n", key_of(compiler + rest), input);
+
+  DiskCache& cache = DiskCache::of_process();
+  const DiskCache::Turn turn = cache.take_turn(key);
+  const std::optional<std::string> entry = cache.get(key);
+  if (const size_t end = entry ? entry->find('\0') : 0;
+      entry && inputs_are_unchanged(entry->substr(0, end)))
+    return entry->substr(end + 1);
+
+  // Making the header takes longer than a build, so it waits until someone is seen to be editing.
+  const PrecompiledHeader header = extra.empty() && can_take_header_first(text)
+                                       ? precompiled_header(compiler, entry || source == "-")
+                                       : PrecompiledHeader();
+  Built library = build(compiler + header.flags + rest, name, input);
+  if (!library.inputs.empty())
+    cache.put(key, name, header.inputs + library.inputs + '\0' + library.bytes);
+  return std::move(library.bytes);
 }
 
 }  // namespace
 
+std::string library_folder() { return own_folder; }
+
+// Headers and libraries lie alike in a build tree, an installation and a wheel.
+std::string header_folder() {
+  for (const char* up : {"..", "../.."}) {
+    const fs::path headers = (own_folder / up / "include").lexically_normal();
+    if (!identity_of_file(headers / "kiln/runtime/api.h").empty()) return headers;
+  }
+  fail("Kiln's headers are not installed beside ", own_folder.string());
+}
+
 std::string build_library(const std::string& source, const Words& flags) {
-  Words command = host_compiler();
-  std::error_code ignored;
-  std::string key = concat("library\n", fs::current_path(ignored).string());
-  for (const std::string& word : command) key += "\n" + identity_of_file(find_program(word));
-  for (const char* name : {"CPATH", "CPLUS_INCLUDE_PATH"}) key += "\n" + environment(name);
-  // The code runs only while tracing, so it is not worth optimising. Hidden symbols keep two
-  // versions of one file apart in one process.
-  command.insert(
-      command.end(),
-      {"-std=c++20", "-O0", "-shared", "-fPIC", "-fvisibility=hidden", "-Werror=return-type",
-       source.starts_with('-') || source.starts_with('@') ? "./" + source : source});
-  for (const Words& more : {flags, split(environment("KILN_CXXFLAGS"), ' '), kiln_flags()}) {
-    command.insert(command.end(), more.begin(), more.end());
-  }
-  for (const std::string& word : command) key += '\0' + word;
-
-  DiskCache& cache = DiskCache::of_process();
-  if (const std::optional<std::string> entry = cache.get(key)) {
-    const size_t end = entry->find('\0');
-    if (inputs_are_unchanged(entry->substr(0, end))) return entry->substr(end + 1);
-  }
-
-  const TemporaryFolder folder;
-  const std::string output = folder.path + "/out.so", rule = folder.path + "/out.d";
-  command.insert(command.end(), {"-o", output, "-MD", "-MT", "out", "-MF", rule});
-  const timespec started = next_tick();
-  if (!run(command, folder.path + "/log")) {
-    refuse(source, " does not compile:", first_errors(read_whole_file(folder.path + "/log")));
-  }
-  std::string library = read_whole_file(output);
-  const std::string inputs = list_inputs(prerequisites(read_whole_file(rule)), started);
-  if (!inputs.empty()) cache.put(key, source, inputs + '\0' + library);
-  return library;
+  const bool looks_like_option = source.starts_with('-') || source.starts_with('@');
+  return cached_library(source, looks_like_option ? "./" + source : source, read_whole_file(source),
+                        flags);
 }
 
-void* open_library(std::string_view bytes, const std::string& name) {
-  // From memory, so that neither eviction nor a noexec mount matters. The descriptor stays open:
-  // the loader knows libraries by path, and must never see this one again.
-  File file(memfd_create("kiln-library", MFD_CLOEXEC));
-  if (!file || !file.write_all(bytes)) fail("cannot load ", name, ": ", system_error_text());
-  void* handle = dlopen(concat("/proc/self/fd/", file.release()).c_str(), RTLD_NOW | RTLD_LOCAL);
-  if (handle == nullptr) refuse("cannot load ", name, ": ", dlerror());
-  return handle;
-}
-
-std::string identity_of_library(const void* address) {
-  struct Search {
-    uintptr_t address;
-    std::string build_id;
-  } search{reinterpret_cast<uintptr_t>(address)};
-  const auto visit = [](dl_phdr_info* library, size_t, void* context) {
-    Search& found = *static_cast<Search*>(context);
-    const std::span segments(library->dlpi_phdr, library->dlpi_phnum);
-    const auto holds = [&](const ElfW(Phdr) & segment) {
-      return found.address - (library->dlpi_addr + segment.p_vaddr) < segment.p_memsz;
-    };
-    if (std::ranges::none_of(segments, holds)) return 0;
-    for (const ElfW(Phdr) & segment : segments) {
-      if (segment.p_type != PT_NOTE) continue;
-      const std::string_view notes(
-          reinterpret_cast<const char*>(library->dlpi_addr + segment.p_vaddr), segment.p_memsz);
-      constexpr std::string_view build_id_note("\3\0\0\0GNU\0", 8);
-      if (notes.find(build_id_note) != std::string_view::npos) found.build_id = digest(notes);
-    }
-    return 1;
-  };
-  dl_iterate_phdr(visit, &search);
-  return search.build_id.empty() ? identity_of_file(path_of_library(address)) : search.build_id;
+std::string build_library_from_text(const std::string& text) {
+  constexpr std::string_view byte_order_mark = "\xEF\xBB\xBF";
+  const size_t start = text.starts_with(byte_order_mark) ? byte_order_mark.size() : 0;
+  return cached_library(name_of_text, "-",
+                        concat("#line 1 \"", name_of_text, "\"\n", text.substr(start)), {});
 }
 
 }  // namespace kiln::detail

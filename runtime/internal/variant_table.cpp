@@ -68,6 +68,31 @@ std::string missed_ranges(const GrowingList<Executable>& executables, std::strin
   return lines;
 }
 
+class ExportSource : public VariantSource {
+ public:
+  ExportSource(std::shared_ptr<const VariantSource> source,
+               std::optional<std::vector<int64_t>> fixed_lengths)
+      : source_(std::move(source)), fixed_lengths_(std::move(fixed_lengths)) {}
+
+  std::shared_ptr<const Variant> compile(const Request& request) const override {
+    return source_->compile(amended(request));
+  }
+  std::string ir(const Request& request) const override { return source_->ir(amended(request)); }
+  std::vector<std::shared_ptr<const Variant>> compile_all(const Request& request) const override {
+    return source_->compile_all(amended(request));
+  }
+
+ private:
+  Request amended(Request request) const {
+    request.portable = true;
+    if (fixed_lengths_) request.fixed_lengths = &*fixed_lengths_;
+    return request;
+  }
+
+  std::shared_ptr<const VariantSource> source_;
+  std::optional<std::vector<int64_t>> fixed_lengths_;
+};
+
 }  // namespace
 
 VariantTable::VariantTable(Interface interface, std::shared_ptr<const VariantSource> source,
@@ -254,6 +279,16 @@ std::string VariantTable::ir(const Place& place, const BoundCall& call) const {
 std::shared_ptr<VariantTable> VariantTable::with(const Configuration& configuration) const {
   std::shared_ptr<VariantTable> table(new VariantTable(interface_, source_, {}));
   table->fixed_ = configuration;
+  return table;
+}
+
+std::shared_ptr<VariantTable> VariantTable::for_export(
+    std::optional<std::vector<int64_t>> fixed_lengths) const {
+  if (source_ == nullptr) return std::make_shared<VariantTable>(interface_, nullptr, variants());
+  // Winners were found for aligned tensors, so others get the untuned code.
+  const std::shared_ptr<VariantTable> table = fixed_lengths ? untuned() : with({});
+  if (!fixed_lengths) table->fixed_ = fixed_;
+  table->source_ = std::make_shared<ExportSource>(source_, std::move(fixed_lengths));
   return table;
 }
 

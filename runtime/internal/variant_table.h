@@ -66,6 +66,9 @@ class VariantTable {
   std::shared_ptr<VariantTable> with(const Configuration& configuration) const;
   /// With this one's configuration, but no variants and no winners.
   std::shared_ptr<VariantTable> untuned() const { return with(fixed_.value_or(Configuration())); }
+  /// Compiles as this one does, but for a bundle. `fixed_lengths` is as in `Request`.
+  std::shared_ptr<VariantTable> for_export(
+      std::optional<std::vector<int64_t>> fixed_lengths = {}) const;
   /// Makes later calls look for stored winners again.
   void retire_variants();
 

@@ -11,4 +11,4 @@ foreach(script IN LISTS scripts)
 endforeach()
 
 add_test(NAME figures-are-current
-  COMMAND Python3::Interpreter -B ${PROJECT_SOURCE_DIR}/tools/report --check)
+  COMMAND Python3::Interpreter -B ${PROJECT_SOURCE_DIR}/tools/bench report --check)

@@ -2,8 +2,10 @@
 
 import json
 import operator
+import shutil
 
 import numpy as np
+import pytest
 from conftest import ROOT
 
 X = np.arange(300, dtype=np.float32)
@@ -23,9 +25,50 @@ def test_a_bundle_serves_every_branch_on_every_target(own, library):
 
     words = ["run", "total", "-o", "y.npy", "--load", "k.kiln"]
     library.refuses(*words, library.save("x.npy", X), "--target", "sm_86", cause="not built for")
-    library.refuses(*words, library.save("x.npy", X[1:]), cause="needs 'x' to be a multiple of 16")
     library.refuses(*words, "x.npy", "--dtype", "f16", cause="needs 'x' to be f32")
     library.refuses("tune", "total", "f32[4]", "--load", "k.kiln", cause="comes from a bundle")
+
+
+def test_an_aligned_example_serves_ragged_sizes_unless_told_otherwise(own, library):
+    export(own, "total", "f32[4]")
+    for n in (1, 127, 300):
+        assert library.run("total", X[:n], "--load", "k.kiln")[0] == n * (n - 1) / 2
+    export(own, "total", "f32[4]", "--aligned")
+    words = ["run", "total", library.save("x.npy", X[1:]), "-o", "y.npy", "--load", "k.kiln"]
+    library.refuses(*words, cause="needs 'x' to be a multiple of 16")
+
+
+def test_an_aligned_product_serves_any_matrices(library, rng):
+    shutil.copy(ROOT / "examples/tutorial/3_matmul.cpp", library.folder)
+    export(library, "matmul", "f16[64,64]", "f16[64,64]", "--load", "3_matmul.cpp")
+    for m, k, n in (64, 64, 64), (33, 64, 7), (1, 31, 64), (130, 5, 131):
+        a, b = (rng.integers(-2, 3, shape).astype(np.float16) for shape in ((m, k), (k, n)))
+        assert np.array_equal(library.run("matmul", a, b, "--load", "k.kiln"), a @ b)
+
+
+def test_rows_of_a_specialized_length_get_no_ragged_variant(library):
+    source = (ROOT / "examples/tutorial/1_add.cpp").read_text()
+    (library.folder / "k.cpp").write_text(source.replace("{x.dim(0)}", "{specialize(x.dim(0))}"))
+    words = ["add", "f32[8]", "f32[8]", "--load", "k.cpp", "--emit", "bundle", "-o", "k.kiln"]
+    assert library("compile", *words, "--resources").stderr.count("registers") == 1
+
+
+@pytest.mark.parametrize("example", [["f32[4]"], ["f32[4]", "--only-examples"], ["f32[1..9]"]])
+def test_a_bundle_names_files_without_their_folders(own, library, example):
+    export(own, "total", *example, "+", "library.gelu", "f32[8]")
+    bundle = (own.folder / "k.kiln").read_bytes()
+    assert b"kernels.cpp" in bundle
+    for folder in (ROOT, own.folder):
+        assert bytes(folder) not in bundle
+
+
+def test_long_jobs_show_progress_where_it_is_wanted(own, monkeypatch):
+    bundle = ["compile", "size_class", "f32[101]", "--emit", "bundle", "-o", "k.kiln"]
+    assert own(*bundle).stderr == ""
+    monkeypatch.setenv("KILN_PROGRESS", "1")
+    assert "compiling size_class: 1 of 3 variants" in own(*bundle).stderr
+    words = ["run", "total", own.save("x.npy", X), "-o", "y.npy", "--device", "sim"]
+    assert "simulating: 1 of " in own(*words).stderr
 
 
 def test_a_bundle_may_hold_only_its_examples_branches(own, library):
@@ -63,7 +106,7 @@ def test_a_bundle_for_a_range_of_tokens_serves_cards_with_narrow_clusters(librar
 
 
 def test_a_library_kernel_is_exported_for_all_sizes(library, rng):
-    export(library, "softmax", "f32[64,1024]")
+    export(library, "softmax", "f32[64,1024]", "--aligned")
     for length in (4, 1000, 40000):
         x = rng.normal(size=(3, length)).astype(np.float32)
         expected = np.exp(x) / np.exp(x).sum(-1, keepdims=True)

@@ -50,14 +50,60 @@ def test_nothing_is_compiled_twice_and_nothing_is_stale(library, shift, monkeypa
     assert (shift(), counts()) == (123, (1, 2))
     assert (shift(), counts()) == (123, (1, 2))
     (library.folder / "helper.h").write_text("#define OFFSET 1234")
-    assert (shift(), counts()) == (1234, (2, 4))
+    # The first edit also precompiles Kiln's header.
+    assert (shift(), counts()) == (1234, (3, 5))
 
-    assert len(library("cache", "list").stdout.splitlines()) == 3
+    assert len(library("cache", "list").stdout.splitlines()) == 4
     for file in library.folder.glob("cache/*/*.entry"):
         file.write_bytes(file.read_bytes()[:-1] + b"?")
-    assert (shift(), counts()) == (1234, (3, 6))
-    assert "removed 3 entries" in library("cache", "clear").stdout
+    assert (shift(), counts()) == (1234, (4, 7))
+    assert "removed 4 entries" in library("cache", "clear").stdout
     assert not library("cache", "list").stdout
+
+
+def test_an_edit_reads_a_precompiled_header_and_is_never_stale(library, monkeypatch):
+    monkeypatch.setenv("KILN_CACHE_DIR", str(library.folder / "cache"))
+    (library.folder / "k.cpp").write_text(SOURCE)
+    for offset, headers in (1, 0), (2, 1), (3, 1):
+        (library.folder / "helper.h").write_text(f"#define OFFSET {offset}")
+        assert library.run("add", X, "--load", "k.cpp")[0] == offset
+        assert len(list(library.folder.glob("cache/*/*.gch"))) == headers
+    # A damaged one is passed over or made again.
+    next(library.folder.glob("cache/*/*.gch")).write_bytes(b"")
+    (library.folder / "helper.h").write_text("#define OFFSET 4")
+    assert library.run("add", X, "--load", "k.cpp")[0] == 4
+    library("cache", "clear")
+    assert not list(library.folder.glob("cache/*/*"))
+
+
+def test_a_file_from_windows_loads_and_names_its_lines(library):
+    text = "\ufeff" + SOURCE.lstrip().replace('#include "helper.h"', "#define OFFSET 5")
+    for last in ("", "// An edit.", "int x = ;"):
+        (library.folder / "my k.cpp").write_text(text + last, newline="\r\n")
+        if "int" not in last:
+            assert library.run("add", X, "--load", "my k.cpp")[0] == 5
+    lines = library("list", "--load", "my k.cpp", status=2).stderr.splitlines()
+    assert lines[1].startswith("  my k.cpp:9:9: error")
+
+
+def test_processes_that_share_a_cache_build_a_file_once(library, shift, monkeypatch):
+    compiler = library.folder / "counting compiler"
+    compiler.write_text('#!/bin/sh\necho >> compilations\nexec c++ "$@"\n')
+    compiler.chmod(0o755)
+    monkeypatch.setenv("CXX", str(compiler))
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda _: library("list", "--load", "my $(file); 'a'.cpp"), range(4)))
+    assert (library.folder / "compilations").read_text() == "\n"
+
+
+def test_a_new_project_replaces_nothing(library):
+    library("new", "my project")
+    assert library("list", "--load", "my project/kernel.cpp").stdout == "axpy(x, y, a=1)\n"
+    flags = (library.folder / "my project/compile_flags.txt").read_text().splitlines()
+    subprocess.check_call(["c++", *flags, "-fsyntax-only", library.folder / "my project/test.cpp"])
+    (library.folder / "my project/kernel.cpp").unlink()
+    library.refuses("new", "my project", cause="test.cpp exists already")
+    assert not (library.folder / "my project/kernel.cpp").exists()
 
 
 def test_a_value_captured_at_run_time_is_part_of_the_key(library, shift, monkeypatch):

@@ -75,7 +75,7 @@ def entry(**changes):
         (encode({"x": 3}), "no dtype"),
         (encode(entry(dtype="C64"), bytes(8)), 'no dtype like "C64"'),
         (encode(entry(shape=[-2]), bytes(8)), "no valid shape"),
-        (encode(entry(shape=[2**40, 2**40]), bytes(8)), "2^48"),
+        (encode(entry(shape=[2**40, 2**40]), bytes(8)), "do not fit its shape"),
         (encode(entry(data_offsets=[4, 8]), bytes(8)), "do not fit its shape"),
         (encode({"a": 1, "b": 2}), 'no tensor "x" among its 2'),
     ],

@@ -76,8 +76,8 @@ def test_bad_input_is_named(tmp_path):
     assert "at most 131072 tokens" in refusal(1, "--tokens", 1 << 24)
     whole = (tmp_path / "model.safetensors").read_bytes()
     for content, cause in [
-        (whole[:-1], "the file is truncated"),
-        (whole[:100], "its header is damaged"),
+        (whole[:-1], "it is truncated"),
+        (whole[:100], "it is truncated, in its header"),
         (whole.replace(b"{", b"[", 1), "its JSON is damaged"),
     ]:
         (tmp_path / "model.safetensors").write_bytes(content)
@@ -86,4 +86,4 @@ def test_bad_input_is_named(tmp_path):
 
 def test_the_program_needs_only_the_runtime():
     listing = subprocess.check_output(["readelf", "-d", BIN / "llama"], text=True)
-    assert [word for word in listing.split() if "libkiln" in word] == ["[libkiln-runtime.so]"]
+    assert [word for word in listing.split() if "libkiln" in word] == ["[libkiln-runtime.so.0.2]"]

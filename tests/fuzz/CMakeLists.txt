@@ -11,7 +11,7 @@ function(kiln_add_fuzzer name)
   add_executable(fuzz-${name} EXCLUDE_FROM_ALL ${arg_SOURCES})
   target_compile_options(fuzz-${name} PRIVATE -O1 -gline-tables-only ${sanitizers})
   target_link_options(fuzz-${name} PRIVATE ${sanitizers})
-  target_link_libraries(fuzz-${name} PRIVATE ${arg_LIBRARIES} fmt::fmt-header-only)
+  target_link_libraries(fuzz-${name} PRIVATE ${arg_LIBRARIES} kiln-fmt)
   add_dependencies(fuzzers fuzz-${name})
 endfunction()
 
@@ -19,6 +19,8 @@ file(GLOB layout_sources ${PROJECT_SOURCE_DIR}/compiler/layout/*.cpp)
 kiln_add_fuzzer(layout SOURCES layout_fuzzer.cpp ${layout_sources})
 kiln_add_fuzzer(npy SOURCES npy_fuzzer.cpp ${PROJECT_SOURCE_DIR}/tools/kiln/npy.cpp
   LIBRARIES kiln-runtime)
+kiln_add_fuzzer(safetensors SOURCES safetensors_fuzzer.cpp
+  ${PROJECT_SOURCE_DIR}/runtime/safetensors.cpp LIBRARIES kiln-runtime runtime-dependencies)
 kiln_add_fuzzer(bundle SOURCES bundle_fuzzer.cpp ../runtime/support.cpp
   $<TARGET_PROPERTY:kiln-runtime,KILN_SOURCE_PATHS> LIBRARIES runtime-dependencies)
 

@@ -6,6 +6,7 @@
 
 // Any bytes are read or refused, and a tensor that comes out survives being written and read.
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
+  using namespace kiln;
   using namespace kiln::cli;
   HostTensor tensor;
   try {

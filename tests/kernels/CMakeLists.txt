@@ -1,6 +1,6 @@
 add_library(kernel-harness STATIC harness.cpp)
 target_link_libraries(kernel-harness PUBLIC kiln-kernels kiln-sim kiln-reference Catch2::Catch2
-  fmt::fmt-header-only)
+  kiln-fmt)
 target_compile_options(kernel-harness PRIVATE -O1)
 
 kiln_add_test(kernels-test

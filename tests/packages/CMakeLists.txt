@@ -1,6 +1,7 @@
 find_package(Python3 3.10 REQUIRED COMPONENTS Interpreter)
-add_test(NAME assembler-choice COMMAND Python3::Interpreter -B -m pytest -q -p no:cacheprovider
-  ${CMAKE_CURRENT_SOURCE_DIR}/test_assembler.py)
+add_test(NAME dependencies COMMAND Python3::Interpreter -B -m pytest -q -p no:cacheprovider
+  ${CMAKE_CURRENT_SOURCE_DIR}/test_dependencies.py)
+set_tests_properties(dependencies PROPERTIES ENVIRONMENT KILN_DEPS_DIR=${KILN_DEPS_DIR})
 
 if(NOT TARGET kiln-python OR NOT TARGET kiln-kernels OR NOT TARGET kiln-command)
   return()

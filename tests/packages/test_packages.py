@@ -64,6 +64,12 @@ def test_find_package_after_the_installation_is_moved():
     assert listed.startswith("axpy(x, y, a=1)")
 
 
+def test_a_component_that_kiln_lacks_is_refused():
+    Path("CMakeLists.txt").write_text("project(P NONE)\nfind_package(Kiln REQUIRED sim kernals)")
+    command = ["cmake", "-B", "out", f"-DCMAKE_PREFIX_PATH={BUILD}"]
+    assert "component 'kernals'" in subprocess.run(command, capture_output=True, text=True).stderr
+
+
 def test_the_archive_builds_a_program_that_ships_no_compiler():
     run("cpack", "--config", BUILD / "CPackConfig.cmake", "-B", ".")
     (archive,) = Path().glob("kiln-*.tar.gz")
@@ -71,7 +77,7 @@ def test_the_archive_builds_a_program_that_ships_no_compiler():
     prefix = Path(archive.name.removesuffix(".tar.gz")).resolve()
     build("ahead_of_time", f"-DCMAKE_PREFIX_PATH={prefix}")
     (runtime,) = prefix.glob("**/libkiln-runtime.so")
-    runtime.with_name("libkiln.so").unlink()
+    runtime.with_name("libkiln.so").resolve().unlink()
     assert run("out/app").split() == ["1", "3", "5"]
     assert runtime.stat().st_size <= 1 << 20
     system = {"libc", "libm", "libstdc++", "libgcc_s", "ld-linux-x86-64", "ld-linux-aarch64"}
@@ -83,6 +89,8 @@ def test_the_contents_of_a_full_wheel():
         run("cmake", "--install", BUILD, "--prefix", "site/kiln", "--component", component)
     assert run(sys.executable, "examples/python/app.py", PYTHONPATH="site") == "[1. 3. 5. 7.]\n"
     assert "softmax(" in run(sys.executable, "-m", "kiln", "list", PYTHONPATH="site")
+    assert not [path for path in Path("site").rglob("*") if path.is_symlink()]
+    assert list(Path("site").glob("kiln/share/kiln/mlir-*/**/LICENSE*"))
 
 
 def test_fetch_content_from_git(git_url):

@@ -18,37 +18,29 @@ if(TARGET kiln)
   kiln_add_runtime_test(cuda-test SOURCES cuda_test.cpp LIBRARIES kiln kiln-sim)
 endif()
 
-find_path(KILN_CUDA_INCLUDE_DIR cuda.h HINTS ENV CUDA_HOME /usr/local/cuda
-  PATH_SUFFIXES include targets/x86_64-linux/include)
-if(KILN_CUDA_INCLUDE_DIR)
-  # In a folder of its own, where no other program can take it for the driver.
-  add_library(stand-in-driver SHARED stand_in_driver.cpp)
-  set_target_properties(stand-in-driver PROPERTIES OUTPUT_NAME cuda SOVERSION 1
-    LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/stand-in)
-  target_include_directories(stand-in-driver SYSTEM PRIVATE ${KILN_CUDA_INCLUDE_DIR})
-  kiln_add_runtime_test(driver-test SOURCES driver_test.cpp LIBRARIES kiln-runtime stand-in-driver)
-  # An RPATH, unlike a RUNPATH, comes before a real driver on LD_LIBRARY_PATH.
-  target_link_options(driver-test PRIVATE LINKER:--disable-new-dtags)
-  foreach(machine cuda-11 cuda-12 no-pools blackwell-13-3 blackwell-13-4)
-    add_test(NAME driver-test-${machine} COMMAND driver-test [${machine}])
-  endforeach()
-else()
-  message(STATUS "No cuda.h: the tests with a stand-in driver are left out")
-endif()
+kiln_headers(cudart)
+# In a folder of its own, where no other program can take it for the driver.
+add_library(stand-in-driver SHARED stand_in_driver.cpp)
+set_target_properties(stand-in-driver PROPERTIES OUTPUT_NAME cuda SOVERSION 1
+  LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/stand-in)
+target_link_libraries(stand-in-driver PRIVATE kiln-cudart)
+kiln_add_runtime_test(driver-test SOURCES driver_test.cpp LIBRARIES kiln-runtime stand-in-driver)
+# An RPATH, unlike a RUNPATH, comes before a real driver on LD_LIBRARY_PATH.
+target_link_options(driver-test PRIVATE LINKER:--disable-new-dtags)
+foreach(machine cuda-11 cuda-12 no-pools blackwell-13-3 blackwell-13-4)
+  add_test(NAME driver-test-${machine} COMMAND driver-test [${machine}])
+endforeach()
 
-if(KILN_NVTX_INCLUDE_DIR)
-  add_library(nvtx-tool MODULE nvtx_tool.cpp)
-  target_include_directories(nvtx-tool SYSTEM PRIVATE ${KILN_NVTX_INCLUDE_DIR})
-  add_test(NAME nvtx-ranges COMMAND runtime-test "zeroed workspace is zero at every call")
-  set_tests_properties(nvtx-ranges PROPERTIES PASS_REGULAR_EXPRESSION "<total></><total></>"
-    ENVIRONMENT NVTX_INJECTION64_PATH=$<TARGET_FILE:nvtx-tool>)
-endif()
+add_library(nvtx-tool MODULE nvtx_tool.cpp)
+target_link_libraries(nvtx-tool PRIVATE kiln-nvtx)
+add_test(NAME nvtx-ranges COMMAND runtime-test "zeroed workspace is zero at every call")
+set_tests_properties(nvtx-ranges PROPERTIES PASS_REGULAR_EXPRESSION "<total></><total></>"
+  ENVIRONMENT NVTX_INJECTION64_PATH=$<TARGET_FILE:nvtx-tool>)
 
 include(CheckCXXSourceRuns)
-block()
-  set(CMAKE_REQUIRED_FLAGS -fsanitize=thread)
-  check_cxx_source_runs("int main() {}" KILN_HAVE_TSAN)
-endblock()
+set(CMAKE_REQUIRED_FLAGS -fsanitize=thread)
+check_cxx_source_runs("int main() {}" KILN_HAVE_TSAN)
+unset(CMAKE_REQUIRED_FLAGS)
 
 # It has its own copy of the runtime, built with ThreadSanitizer.
 kiln_add_runtime_test(threads-test

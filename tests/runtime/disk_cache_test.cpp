@@ -105,6 +105,25 @@ TEST_CASE_METHOD(Fixture, "a directory that cannot be used costs one warning") {
   CHECK(cache.entries().empty());
 }
 
+TEST_CASE_METHOD(Fixture, "of the processes that want an entry, one makes it") {
+  DiskCache cache = open();
+  DiskCache::Turn turn = cache.take_turn("a");
+  std::vector<pid_t> children;
+  for (int child = 0; child < 4; ++child) {
+    children.push_back(fork());
+    if (children.back() != 0) continue;
+    _exit(cache.get_or_make("a", "", [] { return "a child's"; }) == "the first" ? 0 : 1);
+  }
+  cache.put("b", "", std::string(20'000'000, 'x'));  // Work that the children could overtake.
+  cache.put("a", "", "the first");
+  turn.reset();
+  for (const pid_t child : children) {
+    int status = -1;
+    waitpid(child, &status, 0);
+    CHECK(status == 0);
+  }
+}
+
 TEST_CASE_METHOD(Fixture, "32 processes fill one cache, and half are killed while writing") {
   constexpr int keys = 8;
   constexpr size_t size = 100'000;

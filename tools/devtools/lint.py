@@ -5,7 +5,6 @@ import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from devtools.setup import DEPS
 from devtools.shell import BUILD, ROOT, DevError, capture, job_count, run
 
 
@@ -33,8 +32,7 @@ def write_compile_commands(sources: list[Path]) -> Path:
     """One command a file: the build's first, or a user's for a file that only a test compiles."""
     built = json.loads((BUILD / "compile_commands.json").read_text())
     commands = {Path(entry["file"]).resolve(): entry for entry in reversed(built)}
-    folders = [f"-I{ROOT}", f"-I{BUILD}/include", "-isystem", f"{DEPS}/include"]
-    flags = ["clang++-22", "-std=c++20", *folders]
+    flags = ["clang++-22", "-std=c++20", f"-I{ROOT}", f"-I{BUILD}/include"]
     entries = [
         commands.get(source)
         or {"directory": str(BUILD), "file": str(source), "arguments": [*flags, "-c", str(source)]}

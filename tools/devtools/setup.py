@@ -1,35 +1,36 @@
-"""Installs what Kiln needs and the machine lacks: from apt, then pip, then conda-forge."""
+"""Installs the tools that building, testing and checking need. None of it needs root.
+
+The build fetches its own libraries; see third_party/packages.txt.
+"""
 
 import os
-import re
 import shutil
 import sys
 import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 
-from devtools.shell import DevError, capture, job_count, run
+from devtools.shell import DevError, capture, run
 
 DEPS = Path(os.environ.get("KILN_DEPS_DIR", Path.home() / ".cache/kiln/deps")).resolve()
 
-APT_PACKAGES = [
-    *("clang-22", "lld-22", "clang-format-22", "clang-tidy-22", "libclang-rt-22-dev"),
-    *("llvm-22-dev", "llvm-22-tools", "libmlir-22-dev", "mlir-22-tools"),
-    *("libfmt-dev", "libxxhash-dev", "libzstd-dev", "nlohmann-json3-dev", "zlib1g-dev"),
-    *("ccache", "cmake", "g++", "git", "ninja-build", "python3-dev", "python3-venv"),
-]
+# Clang builds Kiln several times sooner than GCC does. The linters and fuzzers need it.
+APT_FOR_BUILDING = ["clang-22", "lld-22", "g++", "python3-venv"]
+APT_FOR_CHECKING = ["clang-format-22", "clang-tidy-22", "libclang-rt-22-dev"]
 
 # Module: the requirement that provides it.
-PYTHON_MODULES = {
+FOR_BUILDING = {"cmake": "cmake==3.31.*", "nanobind": "nanobind==3.1.*", "ninja": "ninja==1.13.*"}
+FOR_CHECKING = {
     "lit": "lit",
     "mypy": "mypy",
-    "nanobind": "nanobind",
     "numpy": "numpy",
     "pytest": "pytest",
     "ruff": "ruff",
-    "scikit_build_core": "scikit-build-core",
+    "scikit_build_core": "scikit-build-core==1.2.*",
     "triton": "triton==3.9.*",  # Its PTX tests the simulator.
 }
+FOR_DOCS = {"material": "mkdocs-material==9.*", "cxxheaderparser": "cxxheaderparser==2.*"}
+FOR_WHEELS = {"abi3audit": "abi3audit", "auditwheel": "auditwheel", "wheel": "wheel"}
 
 # What the tests of the Python package run on. PyPI's PyTorch brings gigabytes of CUDA and a Triton
 # of its own, so they get an environment apart, with conda-forge's build for CPUs where possible.
@@ -45,136 +46,61 @@ FRAMEWORKS = {
 CONDA = next(filter(None, map(shutil.which, ["micromamba", "mamba", "conda"])), None)
 CONDA_FORGE = ["--override-channels", "-c", "conda-forge"]
 
-# Wheel: files that show it to be there already, perhaps in a CUDA 13 toolkit.
-NVIDIA_WHEELS = {
-    "nvidia-nvptxcompiler==13.0.*": ["include/nvPTXCompiler.h", "lib/libnvptxcompiler_static.a"],
-    "nvidia-nvvm==13.0.*": ["nvvm/libdevice/libdevice.10.bc"],
-    "nvidia-cuda-nvrtc==13.0.*": ["lib/libnvrtc.so.13", "lib/libnvrtc-builtins.so.13.0"],
-    "nvidia-cuda-runtime==13.0.*": ["include/cuda.h", "include/cuda_fp16.h"],
-    "nvidia-nvtx==13.0.*": ["include/nvtx3"],
-}
-
-# The tests hold Kiln's PTX to this assembler, which is that of the oldest driver supported.
-OLDEST_PTXAS_WHEEL = "nvidia-cuda-nvcc-cu12==12.0.*"
-OLDEST_PTXAS = DEPS / "cuda-12.0/ptxas"
-
-# Debian 12's are too old. Header: the conda-forge package, and the source and its tag.
-CPP_LIBRARIES = {
-    "catch2/catch_all.hpp": ("catch2=3.6.0", "https://github.com/catchorg/Catch2", "v3.6.0"),
-    "dlpack/dlpack.h": ("dlpack=1.3", "https://github.com/dmlc/dlpack", "v1.3"),
-}
+# For the tests of kernels in CUDA C++, where the machine has no toolkit.
+NVRTC_WHEELS = ["nvidia-cuda-nvrtc==13.0.*", "nvidia-cuda-runtime==13.0.*"]
 
 
 def announce(source: str, names: list[str]) -> None:
     print(f"installing from {source}: {' '.join(names)}", flush=True)
 
 
-def install_apt_packages() -> None:
-    if not shutil.which("dpkg-query"):
-        print(f"no apt here, so these must be installed already: {' '.join(APT_PACKAGES)}")
+def install_from_apt(packages: list[str]) -> None:
+    """Only for root, and only those that apt has: Kiln builds without them."""
+    if os.geteuid() != 0 or not shutil.which("dpkg-query"):
         return
-    listed = capture("dpkg-query", "-W", "-f=${Package} ${db:Status-Status}\n", *APT_PACKAGES)
-    installed = listed.stdout.splitlines()
-    missing = [name for name in APT_PACKAGES if f"{name} installed" not in installed]
-    if not missing:
+    listed = capture("dpkg-query", "-W", "-f=${Package} ${db:Status-Status}\n", *packages)
+    missing = [name for name in packages if f"{name} installed" not in listed.stdout.splitlines()]
+    apt = ["env", "DEBIAN_FRONTEND=noninteractive", "apt-get", "-qq"]
+    if not missing or capture(*apt, "update").returncode != 0:
         return
-    announce("apt", missing)
-    root = [] if os.geteuid() == 0 else ["sudo"]
-    if root and not shutil.which("sudo"):
-        raise DevError(f"as root, run: apt-get install {' '.join(missing)}")
-    apt = [*root, "env", "DEBIAN_FRONTEND=noninteractive", "apt-get", "-qq"]
-    run(*apt, "update")
-    unknown = [name for name in missing if not capture("apt-cache", "show", name).stdout]
-    if unknown:
-        raise DevError(f"apt has no {', '.join(unknown)}; add the LLVM project's apt repository")
-    run(*apt, "install", "-y", "--no-install-recommends", *missing)
+    if known := [name for name in missing if capture("apt-cache", "show", name).stdout]:
+        announce("apt", known)
+        run(*apt, "install", "-y", "--no-install-recommends", *known)
 
 
-def missing_modules(python: Path, modules: Iterable[str] = PYTHON_MODULES) -> list[str]:
+def missing_modules(python: Path, modules: Iterable[str]) -> list[str]:
     script = (
         "import importlib.util as u, sys; print(*(m for m in sys.argv[1:] if not u.find_spec(m)))"
     )
-    return capture(python, "-c", script, *modules).stdout.split()
+    # In the checkout, its folder cmake/ would pass for the module.
+    return capture(python, "-I", "-c", script, *modules).stdout.split()
 
 
-def install_python_modules() -> Path:
-    """Gives a Python that has them all: this one, or else one in DEPS that builds on it."""
-    if not missing_modules(Path(sys.executable)):
-        return Path(sys.executable)
-    python = DEPS / "venv/bin/python3"
-    if not python.exists():
-        run(sys.executable, "-m", "venv", "--clear", "--system-site-packages", DEPS / "venv")
-    if missing := [PYTHON_MODULES[module] for module in missing_modules(python)]:
+def install_python_modules(modules: dict[str, str]) -> Path:
+    """Gives a Python in DEPS that builds on this one, and has them all."""
+    folder = DEPS / f"venv-{sys.version_info.major}.{sys.version_info.minor}"
+    python = folder / "bin/python3"
+    if not (folder / "bin/pip").exists():
+        made = capture(sys.executable, "-m", "venv", "--clear", "--system-site-packages", folder)
+        if made.returncode != 0:
+            cause = (made.stdout + made.stderr).strip().splitlines()[0]
+            raise DevError(f"cannot make {folder} ({cause}); use a Python that has venv and pip")
+    if missing := [modules[module] for module in missing_modules(python, modules)]:
         announce("pip", missing)
         run(python, "-m", "pip", "install", "-q", "--disable-pip-version-check", *missing)
+    os.environ["PATH"] = f"{python.parent}{os.pathsep}{os.environ['PATH']}"
     return python
 
 
-def is_cuda_13(toolkit: Path) -> bool:
-    header = toolkit / "include/cuda.h"
-    version = rb"#define CUDA_VERSION +13\d{3}"
-    return header.exists() and re.search(version, header.read_bytes()) is not None
-
-
-def has_cuda_file(name: str) -> bool:
-    """An older toolkit does not count, here or in third_party/assembler.cmake."""
-    toolkits = [Path(os.environ.get("CUDA_HOME", DEPS)), Path("/usr/local/cuda")]
-    places = ("", "targets/x86_64-linux")
-    roots = [DEPS, *(root for root in toolkits if any(is_cuda_13(root / at) for at in places))]
-    return any((root / at / name).exists() for root in roots for at in places)
-
-
-def install_from_wheel(python: Path, wheel: str, part: str, destination: Path) -> None:
-    announce("pip", [wheel])
+def install_nvrtc(python: Path) -> None:
+    roots = [DEPS, Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"))]
+    if any(next(root.glob("lib*/libnvrtc.so.13"), None) for root in roots):
+        return
+    announce("pip", NVRTC_WHEELS)
     with tempfile.TemporaryDirectory(dir=DEPS) as folder:
         pip = [python, "-m", "pip", "install", "-q", "--disable-pip-version-check"]
-        run(*pip, "--no-deps", "--target", folder, wheel)
-        shutil.copytree(Path(folder, part), destination, dirs_exist_ok=True)
-
-
-def install_nvidia_files(python: Path) -> None:
-    for wheel, names in NVIDIA_WHEELS.items():
-        if not all(map(has_cuda_file, names)):
-            install_from_wheel(python, wheel, "nvidia/cu13", DEPS)
-    if not OLDEST_PTXAS.exists():
-        install_from_wheel(python, OLDEST_PTXAS_WHEEL, "nvidia/cuda_nvcc/bin", OLDEST_PTXAS.parent)
-
-
-def build_from_source(url: str, tag: str) -> None:
-    announce("source", [f"{url} {tag}"])
-    with tempfile.TemporaryDirectory() as folder:
-        run(
-            "git",
-            "-c",
-            "advice.detachedHead=false",
-            "clone",
-            "-q",
-            "--depth=1",
-            "-b",
-            tag,
-            url,
-            folder,
-        )
-        options = ["-DCMAKE_BUILD_TYPE=Release", "-DCMAKE_CXX_STANDARD=20", "-DBUILD_TESTING=OFF"]
-        place = [f"-DCMAKE_INSTALL_PREFIX={DEPS}", "-DCMAKE_POSITION_INDEPENDENT_CODE=ON"]
-        run("cmake", "-GNinja", "-S", folder, "-B", f"{folder}/out", *options, *place)
-        run("ninja", "-C", f"{folder}/out", "-j", job_count(), "install")
-
-
-def install_cpp_libraries() -> None:
-    missing = [how for name, how in CPP_LIBRARIES.items() if not (DEPS / "include" / name).exists()]
-    if not missing:
-        return
-    if not CONDA:
-        for _, url, tag in missing:
-            build_from_source(url, tag)
-        return
-    packages = [package for package, _, _ in missing]
-    announce("conda-forge", packages)
-    # This file makes the folder an environment, whatever else it holds already.
-    (DEPS / "conda-meta").mkdir(exist_ok=True)
-    (DEPS / "conda-meta/history").touch()
-    run(CONDA, "install", "-q", "-y", "-p", DEPS, *CONDA_FORGE, "--no-deps", *packages)
+        run(*pip, "--no-deps", "--target", folder, *NVRTC_WHEELS)
+        shutil.copytree(Path(folder, "nvidia/cu13"), DEPS, dirs_exist_ok=True)
 
 
 def install_frameworks(python: Path) -> Path:
@@ -200,13 +126,3 @@ def install_frameworks(python: Path) -> Path:
     run(own, "-c", "import accelerate, jax, pytest, transformers.models.llama.modeling_llama")
     receipt.write_text("\n".join(requirements))
     return own
-
-
-def install_missing() -> Path:
-    """Gives the Python to build and test with."""
-    DEPS.mkdir(parents=True, exist_ok=True)
-    install_apt_packages()
-    python = install_python_modules()
-    install_nvidia_files(python)
-    install_cpp_libraries()
-    return python

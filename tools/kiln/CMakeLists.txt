@@ -1,4 +1,4 @@
-find_package(nlohmann_json 3.11 REQUIRED)
+kiln_headers(cli11)
 
 # The host's references serve `kiln bench` and the library's tests alike.
 add_library(kiln-reference STATIC bench/attention.cpp bench/reference.cpp bench/dense_reference.cpp)
@@ -12,6 +12,7 @@ add_executable(kiln-command
   gradcheck_command.cpp backward.cpp
   layout_command.cpp
   list_command.cpp
+  new_command.cpp
   profile_command.cpp
   run_command.cpp unwritten.cpp
   sim_command.cpp
@@ -19,9 +20,10 @@ add_executable(kiln-command
   bench/buffers.cpp bench/cases.cpp bench/check.cpp bench/cublas.cpp bench/measure.cpp
   bench/rig.cpp bench/worker.cpp)
 set_target_properties(kiln-command PROPERTIES OUTPUT_NAME kiln)
-set_property(SOURCE main.cpp PROPERTY COMPILE_DEFINITIONS KILN_VERSION="${PROJECT_VERSION}")
+# CLI11 is large, and reads a few words once.
+set_property(SOURCE command_line.cpp PROPERTY COMPILE_OPTIONS -O0)
 target_link_libraries(kiln-command PRIVATE kiln-runtime kiln-sim kiln-reference
-  fmt::fmt-header-only nlohmann_json::nlohmann_json Threads::Threads ${CMAKE_DL_LIBS})
+  kiln-fmt kiln-cli11 kiln-json Threads::Threads ${CMAKE_DL_LIBS})
 
 if(TARGET kiln-kernels)
   target_link_libraries(kiln-command PRIVATE kiln-kernels)

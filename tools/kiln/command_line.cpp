@@ -1,5 +1,6 @@
 #include "tools/kiln/command_line.h"
 
+#include <CLI/CLI.hpp>
 #include <algorithm>
 #include <charconv>
 #include <sstream>
@@ -34,32 +35,40 @@ bool is_option(std::string_view word) {
 }  // namespace
 
 CommandLine::CommandLine(std::span<const std::string> arguments, std::span<const Option> options) {
-  for (auto next = arguments.begin(); next != arguments.end();) {
-    const std::string& word = *next++;
-    if (word == "--") {
-      words_.insert(words_.end(), next, arguments.end());
-      return;
-    }
-    if (!is_option(word)) {
-      words_.push_back(word);
-      continue;
-    }
-    const size_t equals = word.find('=');
-    const std::string name = word.substr(0, equals);
-    const auto option = std::ranges::find(options, name, &Option::name);
-    if (option == options.end()) throw Error("unknown option " + name);
-    std::vector<std::string>& values = options_[name];
-    if (option->takes == Option::Takes::nothing) {
-      if (equals != std::string::npos) throw Error(name + " takes no value");
-    } else if (equals != std::string::npos) {
-      values.push_back(word.substr(equals + 1));
-    } else {
-      if (next == arguments.end() || is_option(*next)) throw Error(name + " needs a value");
-      do values.push_back(*next++);
-      while (option->takes == Option::Takes::several && next != arguments.end() &&
-             !is_option(*next) && !is_setting(*next));
-    }
+  CLI::App parser;
+  parser.set_help_flag();
+  parser.allow_extras();
+  for (const auto& [name, takes] : options) {
+    if (takes == Option::Takes::nothing)
+      parser.add_flag(std::string(name))->disable_flag_override();
+    else
+      parser.add_option(std::string(name))->take_all();
   }
+  // CLI11 cannot end a list of values at a KEY=VALUE, so each value gets its option again.
+  const auto end = std::ranges::find(arguments, "--");
+  std::vector<std::string> given;
+  const Option* list = nullptr;
+  for (auto word = arguments.begin(); word != end; ++word) {
+    if (is_option(*word) || is_setting(*word)) list = nullptr;
+    if (list != nullptr && given.back() != list->name) given.emplace_back(list->name);
+    const auto option = std::ranges::find(options, *word, &Option::name);
+    if (option != options.end() && option->takes != Option::Takes::nothing) {
+      if (word + 1 == end || is_option(word[1])) throw Error(*word + " needs a value");
+      if (option->takes == Option::Takes::several) list = &*option;
+    }
+    given.push_back(*word);
+  }
+  try {
+    parser.parse(std::vector(given.rbegin(), given.rend()));
+  } catch (const CLI::ParseError& error) {
+    throw Error(error.what());
+  }
+  words_ = parser.remaining();
+  if (const auto unknown = std::ranges::find_if(words_, is_option); unknown != words_.end())
+    throw Error("unknown option " + unknown->substr(0, unknown->find('=')));
+  if (end != arguments.end()) words_.insert(words_.end(), end + 1, arguments.end());
+  for (const CLI::Option* option : parser.get_options())
+    if (option->count() > 0) options_[option->get_name()] = option->results();
 }
 
 std::optional<std::string> CommandLine::value(const std::string& option) const {

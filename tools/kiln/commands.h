@@ -5,6 +5,7 @@
 // Each is defined in the file of its name, and listed in main.cpp.
 namespace kiln::cli {
 
+Command new_command();
 Command list_command();
 Command run_command();
 Command gradcheck_command();

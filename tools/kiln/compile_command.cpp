@@ -37,7 +37,10 @@ void report(const detail::Variant& variant, bool with_resources) {
 
 void explain([[maybe_unused]] const std::string& ir) {
 #ifdef KILN_HAS_LIBRARY  // Without it, no kernel has IR.
-  for (const std::string& decision : detail::explain_decisions(ir)) std::cout << decision << '\n';
+  // Passes make several operations of one line, and decide alike for each.
+  std::vector<std::string> decisions = detail::explain_decisions(ir);
+  decisions.erase(std::unique(decisions.begin(), decisions.end()), decisions.end());
+  for (const std::string& decision : decisions) std::cout << decision << '\n';
 #endif
 }
 
@@ -45,8 +48,8 @@ void explain([[maybe_unused]] const std::string& ir) {
 int export_bundle(const CommandLine& line) {
   const Catalog kernels(line);
   BundleWriter writer;
-  const auto branches =
-      line.has("--only-examples") ? BundleWriter::Branches::taken : BundleWriter::Branches::all;
+  using enum BundleWriter::Branches;
+  const auto branches = line.has("--only-examples") ? taken : line.has("--aligned") ? aligned : all;
   const std::vector<std::string>& words = line.words();
   for (auto first = words.begin();;) {
     const auto end = std::find(first, words.end(), "+");
@@ -92,7 +95,7 @@ int compile(const CommandLine& line) {
   if (form != "ir" && form != "ptx" && form != "cubin" && form != "bundle")
     throw Error("--emit takes ir, ptx, cubin or bundle, not '" + form + "'");
   if (form != "ir" && form != "ptx" && !line.has("-o")) throw Error("--emit " + form + " needs -o");
-  for (const std::string option : {"--embed", "--only-examples", "--backward"})
+  for (const std::string option : {"--embed", "--only-examples", "--aligned", "--backward"})
     if (line.has(option) && form != "bundle") throw Error(option + " needs --emit bundle");
   if (line.has("--description") && form != "ptx" && form != "cubin")
     throw Error("--description needs --emit cubin or ptx");
@@ -146,6 +149,8 @@ Command compile_command() {
       "A bundle takes several examples, parted by +, and a list such as --target sm_80,sm_90a.\n"
       "An example such as bf16[1..8192,4096] gets only the variants for that range of sizes.\n"
       "  --only-examples  compile the variant that each example takes, not those of all sizes\n"
+      "  --aligned        leave out the variants for rows that are less aligned than the "
+      "example's\n"
       "  --backward       add each example's backward kernel\n"
       "  --embed PATH     also write PATH.h, with typed functions, and PATH.cpp, with the bundle",
       with_common_options({{"--emit"},
@@ -153,6 +158,7 @@ Command compile_command() {
                            {"-o"},
                            {"--description"},
                            {"--embed"},
+                           {"--aligned", Option::Takes::nothing},
                            {"--only-examples", Option::Takes::nothing},
                            {"--backward", Option::Takes::nothing},
                            {"--explain", Option::Takes::nothing},

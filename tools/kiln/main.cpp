@@ -21,8 +21,9 @@ bool asks_for_help(const std::string& word) { return word == "--help" || word ==
 
 int dispatch(std::span<const std::string> arguments) {
   const std::vector<Command> commands = {
-      list_command(), run_command(),     gradcheck_command(), compile_command(), bench_command(),
-      tune_command(), profile_command(), layout_command(),    sim_command(),     cache_command(),
+      new_command(),     list_command(),  run_command(),   gradcheck_command(),
+      compile_command(), bench_command(), tune_command(),  profile_command(),
+      layout_command(),  sim_command(),   cache_command(),
   };
   if (arguments.empty()) {
     print_overview(commands, std::cerr);
@@ -34,7 +35,7 @@ int dispatch(std::span<const std::string> arguments) {
     return 0;
   }
   if (name == "--version") {
-    std::cout << "kiln " KILN_VERSION "\n";
+    std::cout << "kiln " KILN_VERSION_STRING "\n";
     return 0;
   }
   const auto command = std::ranges::find(commands, name, &Command::name);

@@ -5,16 +5,9 @@
 #include <string>
 #include <vector>
 
-#include "runtime/dtype.h"
+#include "runtime/safetensors.h"
 
 namespace kiln::cli {
-
-/// A tensor in host memory: row-major and little-endian.
-struct HostTensor {
-  DType dtype = f32;
-  std::vector<int64_t> shape;
-  std::string bytes;
-};
 
 /// The product of the extents. Throws on more than `max_rank` axes or 2^48 elements.
 int64_t element_count(const std::vector<int64_t>& shape);

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <iosfwd>
 #include <optional>
 #include <string>
 #include <utility>
@@ -20,8 +19,6 @@ struct TensorInFile {
 
 /// Reads one tensor, and none of the others' bytes. With no name, it is the file's only tensor, or
 /// else the one called `fallback`.
-HostTensor parse_safetensors(std::istream& stream, const std::optional<std::string>& name,
-                             const std::string& fallback);
 HostTensor read_safetensors(const TensorInFile& place, const std::string& fallback);
 
 using NamedTensors = std::vector<std::pair<std::string, HostTensor>>;

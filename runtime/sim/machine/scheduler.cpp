@@ -7,6 +7,7 @@
 #include <cstdio>
 #include <thread>
 
+#include "runtime/internal/progress.h"
 #include "runtime/sim/checks/report.h"
 #include "runtime/sim/checks/traffic.h"
 #include "runtime/sim/machine/machine.h"
@@ -90,6 +91,7 @@ class Scheduler {
         add_traffic(*cluster);
         spare = std::move(cluster);
         --resident_;
+        meter_.step(launch_.clusters);
       }
       std::erase(running, nullptr);
       if (progressed) progress_.fetch_add(1, std::memory_order_release);
@@ -156,6 +158,7 @@ class Scheduler {
   }
 
   Launch& launch_;
+  detail::Progress meter_{"simulating", "blocks or clusters"};
   std::atomic<uint64_t> progress_ = 0;
   std::atomic<uint32_t> resident_ = 0;
   std::atomic<bool> stopped_ = false;

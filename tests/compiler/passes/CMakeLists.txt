@@ -1,5 +1,7 @@
 find_package(Python3 3.10 REQUIRED COMPONENTS Interpreter)
-find_program(KILN_FILECHECK FileCheck REQUIRED HINTS /usr/lib/llvm-22/bin)
+kiln_package(llvm)
+find_program(KILN_FILECHECK FileCheck REQUIRED HINTS ${KILN_LLVM_ROOT}
+  PATH_SUFFIXES libexec/llvm bin)
 cmake_path(GET KILN_FILECHECK PARENT_PATH llvm_tools)
 
 add_test(NAME passes COMMAND Python3::Interpreter -B -c "from lit.main import main; main()" -v

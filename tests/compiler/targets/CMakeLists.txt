@@ -5,4 +5,7 @@ kiln_add_test(operators-test SOURCES trials.cpp operators_test.cpp references.cp
   fused_references.cpp
   ../../kernels/attention_reference.cpp small_cards_test.cpp old_drivers_test.cpp
   LIBRARIES kernel-harness)
-target_compile_definitions(operators-test PRIVATE OLDEST_PTXAS="${KILN_DEPS_DIR}/cuda-12.0/ptxas")
+# Kiln's PTX is held to the assembler of the oldest driver that it supports.
+kiln_package(oldest_ptxas)
+set_property(SOURCE old_drivers_test.cpp PROPERTY
+  COMPILE_DEFINITIONS OLDEST_PTXAS="${KILN_OLDEST_PTXAS_ROOT}/bin/ptxas")

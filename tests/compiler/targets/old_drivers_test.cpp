@@ -19,7 +19,7 @@ std::string version_of(const detail::Variant& variant) {
 }
 
 bool oldest_ptxas_takes(const detail::Variant& variant) {
-  if (access(OLDEST_PTXAS, X_OK) != 0) SKIP("needs ptxas 12.0, which `tools/dev setup` installs");
+  if (access(OLDEST_PTXAS, X_OK) != 0) SKIP("needs ptxas 12.0, which the build fetches");
   // Optimising takes most of the time, and refuses nothing.
   const std::string command =
       "'" OLDEST_PTXAS "' -O0 -w -o /dev/null -arch " + variant.target + " /dev/stdin";

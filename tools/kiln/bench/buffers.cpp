@@ -20,16 +20,16 @@ void repeat(Rig& rig, char* memory, size_t filled, size_t total) {
 }  // namespace
 
 Pattern Pattern::random(DType dtype, int64_t bound, int seed) {
-  static std::map<std::pair<DType, int64_t>, std::shared_ptr<const cli::HostTensor>> periods;
+  static std::map<std::pair<DType, int64_t>, std::shared_ptr<const HostTensor>> periods;
   auto& period = periods[{dtype, is_float(dtype) ? 0 : bound}];
   if (!period) {
-    cli::HostTensor values{dtype, {period_length}, std::string(period_length * size_of(dtype), 0)};
+    HostTensor values{dtype, {period_length}, std::string(period_length * size_of(dtype), 0)};
     std::mt19937_64 engine(1);  // NOLINT(bugprone-random-generator-seed): runs must repeat.
     std::normal_distribution<double> normal;
     for (int64_t i = 0; i < period_length; ++i)
       encode(dtype, is_float(dtype) ? normal(engine) : static_cast<double>(engine() % bound),
              &values.bytes[i * size_of(dtype)]);
-    period = std::make_shared<const cli::HostTensor>(std::move(values));
+    period = std::make_shared<const HostTensor>(std::move(values));
   }
   return {period, int64_t{seed} * 200'003 % period_length};
 }

@@ -8,7 +8,7 @@ namespace kiln::bench {
 /// A tensor's memory as a repeating pattern, so that gigabytes cost one small upload and the host
 /// knows every element without a download.
 struct Pattern {
-  std::shared_ptr<const cli::HostTensor> period;
+  std::shared_ptr<const HostTensor> period;
   int64_t start = 0;  ///< The element of the period that memory begins with.
 
   /// Standard normal floats, or integers in [0, bound). The period is prime, so no two rows of a

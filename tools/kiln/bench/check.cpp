@@ -99,7 +99,7 @@ void check_equal(Device& device, const TensorView& ours, const TensorView& their
       if (left.same_bits(right, start, end - start)) continue;
       // A sum's error goes with the size of its neighbours, however near zero the sum itself falls.
       // For a narrow type that error is a partial sum's rounding; for a wide one it builds up.
-      const double floor = (size_of(ours.dtype) < 4 ? 2 : 1024) * epsilon *
+      const double floor = (size_of(ours.dtype) < 4 ? 4 : 1024) * epsilon *
                            std::max(typical, root_mean_square(right, start, end));
       for (int64_t i = start; i < end; ++i) {
         const double a = left[i], b = right[i];

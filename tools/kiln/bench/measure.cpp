@@ -45,16 +45,16 @@ Pattern even_offsets(const Input& offsets, int64_t rows) {
   const DType dtype = offsets.value.tensor.dtype;
   const int64_t count = std::max<int64_t>(offsets.value.tensor.shape[0], 1);
   const int64_t first = offsets.name == "ends" ? 1 : 0;
-  cli::HostTensor values{dtype, {count}, std::string(count * size_of(dtype), 0)};
+  HostTensor values{dtype, {count}, std::string(count * size_of(dtype), 0)};
   for (int64_t i = 0; i < count; ++i) {
     const int64_t offset = rows * (first + i) / std::max<int64_t>(first + count - 1, 1);
     encode(dtype, static_cast<double>(offset), &values.bytes[i * size_of(dtype)]);
   }
-  return {std::make_shared<const cli::HostTensor>(std::move(values))};
+  return {std::make_shared<const HostTensor>(std::move(values))};
 }
 
 Pattern pattern_for(const Input& input, const std::vector<Input>& all, int seed) {
-  if (input.contents) return {std::make_shared<const cli::HostTensor>(*input.contents)};
+  if (input.contents) return {std::make_shared<const HostTensor>(*input.contents)};
   const TensorView& tensor = input.value.tensor;
   if (tensor.rank == 1 && (input.name == "ends" || input.name.ends_with("_starts"))) {
     const auto keys = std::ranges::find(all, "k", &Input::name);
