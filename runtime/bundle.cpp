@@ -1,7 +1,6 @@
 #include "runtime/bundle.h"
 
 #include <algorithm>
-#include <ranges>
 
 #include "runtime/internal/call_range.h"
 #include "runtime/internal/clusters.h"
@@ -114,9 +113,9 @@ void BundleWriter::add(const Kernel& original, std::string_view target, const Ca
   if (branches != Branches::all || kernel.table().source() == nullptr) return;
 
   std::vector<Argument> arguments(bound.arguments().begin(), bound.arguments().end());
-  for (const TensorView& output :
-       kernel.outputs(target, example) | std::views::drop(bound.size() - bound.parameter_count()))
-    arguments.emplace_back(output);
+  const std::vector<TensorView> outputs = kernel.outputs(target, example);
+  for (size_t given = bound.size() - bound.parameter_count(); given < outputs.size(); ++given)
+    arguments.emplace_back(outputs[given]);
   const std::vector<int64_t> fixed = fixed_lengths(kernel, arguments, variants);
   if (std::ranges::none_of(arguments, [&](const Argument& argument) {
         return argument.kind == Argument::Kind::tensor &&
