@@ -20,13 +20,16 @@ std::string version_of(const detail::Variant& variant) {
 
 bool oldest_ptxas_takes(const detail::Variant& variant) {
   if (access(OLDEST_PTXAS, X_OK) != 0) SKIP("needs ptxas 12.0, which the build fetches");
-  // Optimising takes most of the time, and refuses nothing.
-  const std::string command =
-      "'" OLDEST_PTXAS "' -O0 -w -o /dev/null -arch " + variant.target + " /dev/stdin";
-  FILE* input = popen(command.c_str(), "w");  // NOLINT(bugprone-command-processor)
-  REQUIRE(input != nullptr);
-  std::fwrite(variant.ptx.data(), 1, variant.ptx.size(), input);
-  return pclose(input) == 0;
+  const auto assembles = [&](const std::string& level) {
+    const std::string command =
+        "'" OLDEST_PTXAS "' " + level + " -w -o /dev/null -arch " + variant.target + " /dev/stdin";
+    FILE* input = popen(command.c_str(), "w");  // NOLINT(bugprone-command-processor)
+    REQUIRE(input != nullptr);
+    std::fwrite(variant.ptx.data(), 1, variant.ptx.size(), input);
+    return pclose(input) == 0;
+  };
+  // A driver optimises. That is slow, and matters only where the code is short of registers.
+  return assembles("-O0") || assembles("-O3");
 }
 
 TEST_CASE("the library assembles with ptxas 12.0, but for the features that need more") {
