@@ -150,7 +150,7 @@ class Library(Module):
     def attention_plain(
         self, q: Any, k: Any, v: Any, *, causal: bool = False, out: Any = None
     ) -> Any:
-        """`attention` as one plain loop, which the compiler schedules. A head size is at most 256."""
+        """`attention` as one plain loop that the compiler schedules, for head sizes up to 256."""
 
     @_kernel
     def avg_pool2d(
@@ -870,7 +870,7 @@ class Library(Module):
         dilation: int = 1,
         out: Any = None,
     ) -> Any:
-        """The maxima of square windows over the last two axes. The default stride is `kernel_size`."""
+        """The maxima of square windows in the last two axes. `stride` defaults to their size."""
 
     @_kernel
     def mhc_coeffs(
@@ -952,7 +952,7 @@ class Library(Module):
 
     @_kernel
     def mhc_pre(self, x: Any, h_pre: Any, *, out: Any = None) -> Any:
-        """A layer's input under hyper-connections: the sum of the streams, each times its weight."""
+        """A layer's input under hyper-connections: the weighted sum of the streams."""
 
     @_kernel
     def mhc_pre_backward(
@@ -1270,7 +1270,7 @@ class Library(Module):
     def sparsemax_backward(
         self, grad: Any, y: Any, *, axis: int = -1, want_x: bool = True, out: Any = None
     ) -> Any:
-        """The gradient of `x` in `sparsemax`, from `grad`, that of its result. `y` is that result."""
+        """The gradient of `x` in `sparsemax`, from its result `y` and `grad`, that of `y`."""
 
     @_kernel
     def squared_relu(self, x: Any, *, out: Any = None) -> Any:

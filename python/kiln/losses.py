@@ -82,7 +82,8 @@ def linear_jsd(
 
     def losses(logits: Any, rows: slice, grad: Any) -> Any:
         taught = library.matmul(teacher[rows], teacher_weight.T)
-        named = settings | {"labels": None if labels is None else labels.reshape(-1)[rows]}
+        named = settings.copy()
+        named["labels"] = None if labels is None else labels.reshape(-1)[rows]
         found = library.jsd(logits, taught, reduce=False, **named)
         if grad is not None:
             out = (logits, logits.new_empty(0, dtype=torch.float32))

@@ -121,7 +121,10 @@ def main(parser: argparse.ArgumentParser, words: list[str]) -> int:
     parser.add_argument("--check", action="store_true", help="only say whether they are current")
     request = parser.parse_args(words)
     page = DOCS / "performance.md"
-    comment = r"(?P<comment><!-- (?P<form>cases|kinds)(?P<mean>, mean)? (?P<file>\S+)\.json:(?P<pattern>.*) -->)\n"
+    comment = (
+        r"(?P<comment><!-- (?P<form>cases|kinds)(?P<mean>, mean)? "
+        r"(?P<file>\S+)\.json:(?P<pattern>.*) -->)\n"
+    )
     tables = comment + r"(\n(\|.*\n)+\n\[Measured.*\n)?"
     texts = {page: re.sub(tables, table, page.read_text()), DOCS / "headline.svg": plot()}
     stale = [path for path in texts if not path.exists() or path.read_text() != texts[path]]
