@@ -78,7 +78,8 @@ def test_bad_input_is_named(tmp_path):
     for content, cause in [
         (whole[:-1], "it is truncated"),
         (whole[:100], "it is truncated, in its header"),
-        (whole.replace(b"{", b"[", 1), "its JSON is damaged"),
+        (whole.replace(b"{", b"[", 1), "it is not a safetensors file"),
+        (whole.replace(b'":', b'";', 1), "its header is damaged"),
     ]:
         (tmp_path / "model.safetensors").write_bytes(content)
         assert cause in refusal()
