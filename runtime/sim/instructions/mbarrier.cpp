@@ -239,8 +239,9 @@ void acquire_from(Mbarrier& barrier, Warp& warp, const Instruction& in, Lanes la
   warp.has_waited = true;
   const auto own = std::find_if(barrier.waiters.begin(), barrier.waiters.end(),
                                 [&](const Use& use) { return use.stamp.warp == warp.id; });
-  (own != barrier.waiters.end() ? *own : barrier.waiters.emplace_back()) = {warp.stamp(lanes),
-                                                                            warp.pc_of(in)};
+  // These stay two statements: g++ 11 miscompiles an assignment to this conditional.
+  Use& use = own != barrier.waiters.end() ? *own : barrier.waiters.emplace_back();
+  use = {warp.stamp(lanes), warp.pc_of(in)};
   const auto learn = [&](const Clock& clock, Scope needed) {
     if (clock.empty()) return;
     if (acquires(in.order) && in.scope >= needed) return warp.acquire(lanes, clock);
