@@ -3,6 +3,7 @@
 #include "dsl/core/math.h"
 #include "dsl/core/shape.h"
 #include "dsl/trace/offsets.h"
+#include "dsl/trace/tile_layouts.h"
 
 namespace kiln {
 
@@ -17,9 +18,13 @@ std::string to_string(const Value& value) {
   const mlir::Value traced = tracing().peek(value);
   if (llvm::isa<ir::TokenType>(traced.getType())) return "a pending copy";
   if (value.rank() > 0) {
-    const auto held = tracing().layout_of(value);
-    return fmt::format("{}[{}]{}", name_of(value.dtype()), fmt::join(value.shape(), ","),
-                       held ? " o " + to_string(held->layout) : "");
+    Trace& trace = tracing();
+    const auto arranged = trace.layout_of(value);
+    const std::string layout = arranged       ? to_string(arranged->layout)
+                               : trace.launch ? trace.options.layouts->of(traced, trace.builder)
+                                              : "";
+    return fmt::format("{}[{}]{}{}", name_of(value.dtype()), fmt::join(value.shape(), ","),
+                       layout.empty() ? "" : " o ", layout);
   }
   if (llvm::APFloat real(0.0); matchPattern(traced, mlir::m_ConstantFloat(&real)))
     return fmt::format("{} {}", name_of(value.dtype()), real.convertToDouble());

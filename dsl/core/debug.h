@@ -8,10 +8,11 @@
 namespace kiln {
 
 /// What is known while tracing, such as "bf16[128,64]", "i32 7" or "global f32[?,64] o
-/// (?,64):(?,1)". A tile that its author has arranged ends with its thread-value layout in the same
-/// way.
+/// (?,64):(?,1)". A tile ends with its thread-value layout in the same way. If that is the
+/// compiler's choice, the kernel is first traced once with no layout here, to find it.
 KILN_API std::string to_string(const Value& value);
 KILN_API std::string to_string(const Tensor& tensor);
+inline std::string to_string(const Var& var) { return to_string(Value(var)); }
 
 /// Prints a line on the device, with a value in place of each `{}`. With tiles, which broadcast
 /// together, it prints a line for each element, after its index. It slows `mma_async` down.

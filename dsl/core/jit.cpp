@@ -4,8 +4,10 @@
 
 #include "compiler/compile.h"
 #include "compiler/schedule/configuration.h"
+#include "dsl/batch_invariance.h"
 #include "dsl/core/module.h"
 #include "dsl/trace/operands.h"
+#include "dsl/trace/tile_layouts.h"
 #include "llvm/ADT/ScopeExit.h"
 #include "runtime/internal/disk_cache.h"
 #include "runtime/internal/knobs.h"
@@ -70,7 +72,7 @@ class TracingSource : public VariantSource {
     // Tracing each loop twice shows a C++ variable that changes in it. A cached kernel has passed.
     if (request.checked) trace(request, true);
     if (std::vector<Configuration>* schedules = Knobs::wanted_schedules())
-      *schedules = ir::runners_up_of(*trace(request).module);
+      *schedules = ir::runners_up_of(*trace(request).module, !batch_invariant());
     return finish(trace(request), request, [&] {
       if (!request.checked) trace(request, true);
     });
@@ -128,6 +130,17 @@ class TracingSource : public VariantSource {
   /// If it throws, `traced` still has the choices up to there.
   void trace(Traced& traced, const Request& request, const std::vector<bool>& forced,
              bool loops_twice = false) const {
+    TileLayouts layouts;
+    run_body(traced, request, forced, loops_twice, layouts);
+    if (!layouts.is_asked()) return;
+    if (loops_twice) run_body(traced, request, forced, false, layouts);
+    layouts.find(*traced.module);
+    run_body(traced, request, forced, loops_twice, layouts);
+  }
+
+  void run_body(Traced& traced, const Request& request, const std::vector<bool>& forced,
+                bool loops_twice, TileLayouts& layouts) const {
+    traced.module = nullptr;
     Target target = target_named(request.target);
     if (request.max_cluster > 0)
       target.max_cluster = std::min(target.max_cluster, request.max_cluster);
@@ -135,7 +148,7 @@ class TracingSource : public VariantSource {
       try {
         Trace trace(*traced.context,
                     {name_, where_, &target, parameters_, request.arguments, index_type,
-                     loops_twice, forced, request.portable, request.fixed_lengths});
+                     loops_twice, forced, request.portable, request.fixed_lengths, &layouts});
         const llvm::scope_exit keep_choices(
             [&] { traced.choices = std::move(trace.call.choices); });
         try {

@@ -9,6 +9,8 @@
 
 namespace kiln::detail {
 
+class TileLayouts;
+
 struct TraceOptions {
   std::string_view name;
   Location where;
@@ -21,6 +23,7 @@ struct TraceOptions {
   std::vector<bool> forced;
   bool portable = false;                                ///< As in `Request`.
   const std::vector<int64_t>* fixed_lengths = nullptr;  ///< Likewise.
+  TileLayouts* layouts = nullptr;
 };
 
 /// Thrown to start the trace again with 64-bit indices.

@@ -130,7 +130,7 @@ TEST_CASE("print shows scalars and tiles, and check stops the kernel at its line
   const Kernel kernel = kernel_of(1, [](const Tensors& t) {
     launch({}, [&] {
       const Value x = load(t[0].tile({2}, {0}));
-      CHECK(to_string(x) == "f32[2]");
+      CHECK(to_string(x).starts_with("f32[2]"));
       print("100% {} and {}", {sum(x), t[0].dim(0)});
       print("x {}", {x});
       check(x > 0, "x must be positive");

@@ -195,6 +195,41 @@ TEST_CASE("CuTe's everyday expressions give CuTe's layouts") {
       }).empty());
 }
 
+TEST_CASE("to_string shows the layouts that the compiler gives tiles") {
+  std::vector<std::string> shown;
+  const Kernel kernel = jit([&](Tensor a, Tensor b, Tensor bias) {
+    const Tensor c = output({128, 64}, f32);
+    launch({.warps = 8}, [&] {
+      Var acc = zeros({128, 64}, f32);
+      std::string carried;
+      for (const Value& k : range(a.dim(1) / 64)) {
+        carried = to_string(acc);
+        acc = mma(a.tile({128, 64}, {0, k}), b.tile({64, 64}, {k, 0}), acc);
+      }
+      // Only its later use shows that this is held as the accumulator is.
+      const Value term = load(bias.tile({128, 64}, {0, 0}));
+      shown = {carried, to_string(term), to_string(load(bias.tile({4, 256}, {0, 0}))),
+               to_string(arange(100))};
+      store(c, acc + term);
+    });
+  });
+  Device& device = simulator_for("sm_90a");
+  const Array a(device, f16, {128, 128}), b(device, f16, {128, 64}), bias(device, f32, {128, 64});
+  kernel.variant("sm_90a", call_with(a, b, bias));
+  REQUIRE(shown.size() == 4);
+  CHECK(shown[0] == shown[1]);
+  // The PTX ISA's figure for wgmma's accumulator, in each of two warpgroups.
+  const Layout held = parse_layout(shown[0]);
+  for (const int64_t thread : {0, 5, 37, 200}) {
+    const int64_t row = thread / 32 * 16 + thread % 32 / 4, column = thread % 4 * 2;
+    CHECK(held({thread, 0}) == row + 128 * column);
+    CHECK(held({thread, 1}) == row + 128 * (column + 1));
+    CHECK(held({thread, 31}) == row + 8 + 128 * (column + 57));
+  }
+  CHECK(shown[2] == "f32[4,256] o ((32,4,2),4):((16,1,512),4)");
+  CHECK(parse_layout(shown[3]).mode(0).size() == 256);
+}
+
 TEST_CASE("a divisibility that only the call can settle is checked at each call") {
   const Kernel kernel = kernel_of(1, [](const Tensors& t) {
     const Layout runs = composition(t[0].transpose().layout().map([](const Layout::Leaf& leaf) {

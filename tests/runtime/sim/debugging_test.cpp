@@ -27,7 +27,7 @@ TEST_CASE("values and tensors describe themselves while tracing") {
   printed_by([](Tensor x) {
     CHECK(to_string(x).starts_with("global f32[?,?] o "));
     CHECK(to_string(shared({4, 8}, bf16)) == "shared bf16[4,8] o (4,8):(1@0,1@1)");
-    CHECK(to_string(load(x.tile({2, 4}, {0, 0}))) == "f32[2,4]");
+    CHECK(to_string(load(x.tile({2, 4}, {0, 0}))).starts_with("f32[2,4]"));
     CHECK(to_string(cast(3, i32) + 4) == "i32 7");
     CHECK(to_string(thread()) == "i32");
   });
