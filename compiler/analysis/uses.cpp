@@ -91,7 +91,13 @@ ThreadsAttr cp_async_layout(CopyOp copy) {
   SmallVector<int> order{inner};
   for (int axis = global.rank() - 1; axis >= 0; --axis)
     if (axis != inner) order.push_back(axis);
-  return blocked(copy.getContext(), global.shape, order, 16 / global.bytes, Team(copy).threads());
+  // Each gathered row costs a thread an index and an address, so it takes more of fewer rows.
+  Point strip(global.shape);
+  if (const int64_t line = 128 / global.bytes;
+      !copy.getIndices().empty() && strip[inner] % line == 0 &&
+      product(strip) / strip[inner] * 8 >= Team(copy).threads())
+    strip[inner] = line;
+  return blocked(copy.getContext(), strip, order, 16 / global.bytes, Team(copy).threads());
 }
 
 SmallVector<RoleOp> roles_beside(RoleOp role) {

@@ -236,17 +236,28 @@ Tensor Tensor::select(int axis, const Operand& index) const {
 }
 
 Tensor Tensor::take(int axis, const Operand& indices) const {
-  TensorState view = state().is_indexed() ? state() : edited(*this, indices.where, "take");
-  Trace::at(indices.where);
-  axis = checked_axis(axis, rank(), "take");
-  if (indices.rank() != 1) reject("take needs a tile of one axis, not {}", to_string(indices));
-  if (view.is_indexed() && view.layout.stride()[axis] == IntTuple(0))
-    reject("take: axis {} is indexed already", axis);
-  Shape line(rank(), 1);
-  line[axis] = indices.dim(0);
-  const int own = view.own_axis(axis);
-  view.axes[own].index = reshape(as_indices(indices, "take"), line);
-  view.replace_modes(axis, 1, {repeating(indices.dim(0))});
+  return take(axis, Values{indices}, indices.where);
+}
+
+Tensor Tensor::take(int first, const Values& indices, Location where) const {
+  Trace::at(where);
+  const int count = static_cast<int>(indices.size());
+  TensorState view = state().is_indexed() && count == 1 ? state() : edited(*this, where, "take");
+  first = checked_axis(first, rank(), "take");
+  if (count == 0 || count > rank() - first)
+    reject("take: {} has no {} axes from axis {} on", describe(*this), count, first);
+  if (view.is_indexed() && view.layout.stride()[first] == IntTuple(0))
+    reject("take: axis {} is indexed already", first);
+  Shape line(rank() - count + 1, 1);
+  for (int i = 0; i < count; ++i) {
+    if (indices[i].rank() != 1)
+      reject("take needs a tile of one axis, not {}", to_string(indices[i]));
+    if (indices[i].dim(0) != indices[0].dim(0)) reject("take needs tiles of one length");
+    line[first] = indices[i].dim(0);
+    const int own = view.own_axis(first + i);
+    view.axes[own].index = reshape(as_indices(indices[i], "take"), line);
+  }
+  view.replace_modes(first, count, {repeating(line[first])});
   return make_view(view);
 }
 

@@ -81,6 +81,8 @@ class KILN_API Tensor : public by_argument::Found {
   /// Element i of `axis` is the old element `indices[i]`, for a one-dimensional tile of integers.
   /// Apply it to a tile or window: `table.tile({1, 256}, {0, j}).take(0, ids)`.
   Tensor take(int axis, const Operand& indices) const;
+  /// The same with a tile of one length for each axis from `first` on. Those axes become one.
+  Tensor take(int first, const Values& indices, Location where = Location::current()) const;
 
   Tensor permute(const std::vector<int>& order, Location where = Location::current()) const;
   /// Swaps the last two axes.

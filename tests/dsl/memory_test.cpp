@@ -48,6 +48,8 @@ TEST_CASE("views show the right elements, and keep their edges") {
       {6, 6, 7, 7});
   check_read([](X x) { return load(x.tile({1, 2}, {0, 1}).take(0, 3 - arange(3))); },
              {0, 0, 10, 11, 6, 7});
+  check_read([](X x) { return load(x.tile({1, 1}, {0, 0}).take(0, {arange(4), 2 - arange(4)})); },
+             {2, 5, 8, 0});
   check_read([](X x) { return load(x.view(f32)[0][1]) == 0x1p-149; }, {1});
   check_read([](X x) { return valid(x.window({2, 2}, {2, -1})); }, {0, 1, 0, 0});
   check_read([](X x) { return coords(x.tile({2, 3}, {0, 1}), 1); }, {3, 4, 5});
