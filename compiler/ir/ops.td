@@ -247,7 +247,7 @@ def ConcatOp : Kiln_Op<"concat", [Pure]> {
 
 def MapOp : Kiln_Op<"map", [Pure, Elementwise]> {
   let summary = "A libdevice function, if `text` begins with __nv_, or else pure inline PTX";
-  let description = [{ With `paired`, the PTX takes two elements of each operand and result. }];
+  let description = [{ With `paired`, the PTX converts two elements, which share a register where they fit. }];
   let arguments = (ins StrAttr:$text, Variadic<TileOrNumber>:$inputs, UnitAttr:$paired);
   let results = (outs Variadic<TileOrNumber>:$outputs);
   let assemblyFormat = "$text $inputs attr-dict `:` functional-type($inputs, $outputs)";

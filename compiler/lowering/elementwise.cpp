@@ -49,16 +49,14 @@ void for_each_group(Lowering& at, Operation* op, size_t width,
 }
 
 void lower_map(Lowering& at, MapOp op) {
-  const size_t width = op.getPaired() ? 2 : 1;
-  SmallVector<Type> types;
-  for (Value result : op.getResults()) types.append(width, getElementTypeOrSelf(result));
-  for_each_group(at, op, width, [&](ArrayRef<Value> inputs) -> Registers {
+  const auto types =
+      llvm::map_to_vector(op.getResults(), [](Value x) { return getElementTypeOrSelf(x); });
+  for_each_group(at, op, op.getPaired() ? 2 : 1, [&](ArrayRef<Value> inputs) -> Registers {
     if (op.getText().starts_with("__nv_")) return {at.call(op.getText(), types.front(), inputs)};
-    // A pair of bytes comes back in one 16-bit register.
-    if (width == 2 && types.size() == 2 && types.front().isInteger(8))
-      return at.unpack(at.ptx(op.getText().str(), at.getI16Type(), inputs, {.pure = true}),
-                       types.front(), 2);
-    return at.ptx(op.getText().str(), types, inputs, {.pure = true});
+    if (!op.getPaired()) return at.ptx(op.getText().str(), types, inputs, {.pure = true});
+    const Type word = at.getIntegerType(2 * types.front().getIntOrFloatBitWidth());
+    return at.unpack(at.ptx(op.getText().str(), word, at.pack(inputs), {.pure = true}),
+                     types.front(), 2);
   });
 }
 

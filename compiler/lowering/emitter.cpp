@@ -6,15 +6,17 @@ namespace kiln::ir {
 
 namespace {
 
-/// The 16-bit register that two bytes were unpacked from, in this order, or null.
-Value common_pair(Value low, Value high) {
+/// If two bytes were unpacked from one half of a register of `bits`: that register, and which half.
+std::pair<Value, int64_t> common_half(Value low, Value high, unsigned bits) {
   auto a = low.getDefiningOp<LLVM::ExtractElementOp>(),
        b = high.getDefiningOp<LLVM::ExtractElementOp>();
-  if (!a || !b || a.getVector() != b.getVector() || constant_of(a.getPosition()) != 0 ||
-      constant_of(b.getPosition()) != 1)
+  if (!a || !b || a.getVector() != b.getVector() || !low.getType().isInteger(8)) return {};
+  const int64_t place = constant_of(a.getPosition()).value_or(1);
+  auto word = a.getVector().getDefiningOp<LLVM::BitcastOp>();
+  if (place % 2 != 0 || constant_of(b.getPosition()) != place + 1 || !word ||
+      !word.getArg().getType().isInteger(bits))
     return {};
-  auto pair = a.getVector().getDefiningOp<LLVM::BitcastOp>();
-  return pair && pair.getArg().getType().isInteger(16) ? pair.getArg() : Value();
+  return {word.getArg(), place / 2};
 }
 
 char constraint_for(Type type) {
@@ -97,11 +99,15 @@ Registers Emitter::pack(ValueRange elements) {
   const int64_t per_word = std::min<int64_t>(4 / bytes_of(element), std::ssize(elements));
   if (per_word <= 1) return elements;
   const Type word = getIntegerType(8 * per_word * bytes_of(element));
+  // LLVM would take the bytes apart and put them together again.
+  if (const auto [whole, half] = common_half(elements[0], elements[1], 32);
+      whole && elements.size() == 2)
+    return {unpack(whole, word, 2)[half]};
   Registers words;
   for (; !elements.empty(); elements = elements.drop_front(per_word)) {
     // ptxas folds this move into the conversion that made the second pair.
-    const Value low = per_word == 4 ? common_pair(elements[0], elements[1]) : Value();
-    if (const Value high = low ? common_pair(elements[2], elements[3]) : Value()) {
+    const Value low = per_word == 4 ? common_half(elements[0], elements[1], 16).first : Value();
+    if (const Value high = low ? common_half(elements[2], elements[3], 16).first : Value()) {
       words.push_back(ptx("mov.b32 $0, {$1, $2};", word, {low, high}, {.pure = true}).front());
       continue;
     }

@@ -86,11 +86,7 @@ void lower(Operation* op) {
   } else if (isa<arith::TruncFOp>(op) && is_fp8(op->getResult(0).getType())) {
     replace(op, inputs, to_fp8(op), true);
   } else if (isa<arith::ExtFOp>(op) && is_fp8(inputs[0].getType())) {
-    replace(op, inputs,
-            fmt::format("{{\n.reg .b16 pair;\n.reg .b32 wide;\nmad.lo.u16 pair, $3, 256, $2;\n"
-                        "cvt.rn.f16x2.{}x2 wide, pair;\nmov.b32 {{$0, $1}}, wide;\n}}",
-                        ptx_type(inputs[0])),
-            true);
+    replace(op, inputs, fmt::format("cvt.rn.f16x2.{}x2 $0, $1;", ptx_type(inputs[0])), true);
   } else if (isa<arith::MulSIExtendedOp, arith::MulUIExtendedOp>(op)) {
     replace(
         op, inputs,
