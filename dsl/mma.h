@@ -39,6 +39,11 @@ KILN_API Value mma_sparse(const MmaOperand& kept, const Operand& positions, cons
 /// runs so many iterations late, from 0 to 7. It changes no result.
 KILN_API Value lag(int iterations, const Operand& product);
 
+/// Marks any result: warps of its own, as many as the launch names, compute it as role 1, 2 or 3.
+/// What follows from it goes with it, but for products, which are role 0's unless they are marked.
+/// Values pass between roles through shared memory. It changes no result.
+KILN_API Value in_role(int role, const Operand& result);
+
 /// Like `mma`, but the result is pending: it can be the next product's accumulator or live in a
 /// `Var`, and is read through `wait`. Without asynchronous tensor cores it is an ordinary `mma`.
 KILN_API Value mma_async(const MmaOperand& a, const MmaOperand& b, const Operand& accumulator);

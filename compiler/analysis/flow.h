@@ -14,6 +14,14 @@ SmallVector<OpOperand*> predecessors_of(Value value);
 /// The values that decide which of an operation's regions run, and how often.
 SmallVector<Value> conditions_of(Operation* op);
 
+/// An operation's operands, and the values from outside that its regions use.
+llvm::SetVector<Value> all_inputs_of(Operation* op);
+
+using Operations = llvm::SetVector<Operation*>;
+/// Adds the operations of `loop` that `values` come from, each after its own sources. False if they
+/// need a branch, an atomic, or an argument of the loop other than `counter`.
+bool add_sources(ValueRange values, Operation* loop, Value counter, Operations& sources);
+
 /// The operation that defines a value, or whose region has it as an argument.
 inline Operation* owner_of(Value value) {
   return isa<OpResult>(value) ? value.getDefiningOp() : value.getParentBlock()->getParentOp();

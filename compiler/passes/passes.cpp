@@ -32,6 +32,7 @@ ArrayRef<NamedPass> all_passes() {
       {"clean", clean},
       {"choose-warps", choose_warps},
       {"skip-rescaling", skip_rescaling},
+      {"split-roles", split_roles},
       {"choose-schedule", choose_schedule},
       {"pipeline-loops", pipeline_loops},  // After warps: it adds the producer's to them.
       {"lower-pipelines", lower_pipelines},

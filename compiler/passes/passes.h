@@ -22,6 +22,8 @@ void choose_warps(LaunchOp launch);
 void choose_atoms(LaunchOp launch);
 /// Marks the scaling of accumulators' rows, which a warp may often skip.
 void skip_rescaling(LaunchOp launch);
+/// Gives the operations that their author has marked, and what follows from them, to other roles.
+void split_roles(LaunchOp launch);
 /// Finds the schedule of a launch's loops of products.
 void choose_schedule(LaunchOp launch);
 /// Applies it, and lets loops load from global memory ahead of time.

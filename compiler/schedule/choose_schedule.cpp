@@ -15,6 +15,7 @@
 #include "compiler/schedule/producer.h"
 #include "compiler/schedule/schedule.h"
 #include "compiler/schedule/split_rows.h"
+#include "compiler/schedule/split_sums.h"
 #include "compiler/targets/budget.h"
 
 namespace kiln::ir {
@@ -82,6 +83,7 @@ class Search {
     const Blocks blocks(launch, feeds);
     if (no_persisting_.empty()) no_persisting_ = blocks.obstacle_to_persisting();
     can_pair_ = no_persisting_.empty() && blocks.can_pair();
+    no_parts_ = obstacle_to_parts(launch, feeds);
     has_budgets_ = scope == launch;
     is_light_ = llvm::all_of(loops_[0], is_light);
     may_alternate_ = is_light_ && PingPong::has_registers(launch, are_all_tma(feeds));
@@ -116,6 +118,10 @@ class Search {
       other.schedule.pairs = pairs;
       if (obstacle_to(other.schedule).empty()) ranked_.push_back(other);
     }
+    // Nor does it know the grid's size, on which it depends whether parts pay.
+    for (const int parts : {2, 4})
+      if (const Schedule other{.parts = parts}; obstacle_to(other).empty())
+        ranked_.push_back({other});
     return ranked_;
   }
 
@@ -184,6 +190,9 @@ class Search {
     if (s.persistent && !no_persisting_.empty()) return no_persisting_;
     if (s.pairs && !(s.persistent && can_pair_))
       return "pairs need persistent blocks that share an operand";
+    if (s.parts > 1 && !no_parts_.empty()) return no_parts_;
+    if (s.parts > 1 && (s.persistent || s.split || s.alternate || s.occupancy > 1))
+      return "parts exclude persistent, split, alternate and occupancy";
     if (s.split && !no_split_.empty()) return no_split_;
     if ((s.overlap || s.hold || s.deepest_lag() > 0) && !no_overlap_.empty()) return no_overlap_;
     if (s.hold &&
@@ -238,9 +247,10 @@ class Search {
     const auto set = [&](int Schedule::* field, StringRef name, bool wanted) {
       s.*field = is_settled(name) ? given_.*field : static_cast<int>(wanted);
     };
+    s.parts = given_.parts;
     // A loop over tiles takes registers, which warps that load their own operands are short of.
     set(&Schedule::persistent, "persistent",
-        no_persisting_.empty() && by_warpgroups_ &&
+        s.parts < 2 && no_persisting_.empty() && by_warpgroups_ &&
             as_written_.registers + spare_registers <= budget_for(s));
     // Pairs must keep in step, which costs a loop with other work more than it saves.
     set(&Schedule::pairs, "pairs",
@@ -248,14 +258,17 @@ class Search {
             static_cast<double>(bytes) > rates_.l2_bytes * as_written_.period);
     // Only one of two such consumers multiplies at a time, so other work would find no cover.
     set(&Schedule::alternate, "alternate",
-        !reorders && (!s.persistent ||
-                      (may_alternate_ && as_written_.registers <= accumulator_registers * 3 / 2)));
+        !reorders && s.parts < 2 &&
+            (!s.persistent ||
+             (may_alternate_ && as_written_.registers <= accumulator_registers * 3 / 2)));
     if (!s.agrees_with(settled_) || !obstacle_to(s).empty()) return;
     Ranked ranked = estimate(s);
     fewest_registers_ = std::min(fewest_registers_, ranked.registers);
     const bool needs_more = ranked.registers > as_written_.registers || s.occupancy > 1;
     if (needs_more && ranked.registers + fewest_spare_registers > budget_for(s)) return;
     if (needs_more && ranked.registers + spare_registers > budget_for(s)) ranked.period *= 2;
+    // Where every schedule spills, the one that spills least gains more than any overlap would.
+    ranked.period *= 1 + std::max(0, ranked.registers - budget_for(s)) / 16.;
     ranked_.push_back(std::move(ranked));
   }
 
@@ -278,7 +291,7 @@ class Search {
   Schedule given_;
   int warps_, fewest_registers_ = INT32_MAX;
   std::array<std::vector<Dependences>, 2> loops_;  // Without and with `hold`.
-  std::string no_overlap_, no_split_, no_persisting_;
+  std::string no_overlap_, no_split_, no_persisting_, no_parts_;
   bool by_warpgroups_ = false, can_pair_ = false, has_budgets_ = false, is_light_ = false,
        may_alternate_ = false;
   Ranked as_written_;

@@ -9,6 +9,7 @@
 
 #include "compiler/schedule/compact_loops.h"
 
+#include "compiler/analysis/flow.h"
 #include "compiler/analysis/uses.h"
 #include "compiler/passes/passes.h"
 #include "mlir/IR/PatternMatch.h"
@@ -39,22 +40,6 @@ scf::IfOp only_branch(scf::ForOp loop) {
     if (!passes_through && !(argument.use_empty() && result.use_empty())) return nullptr;
   }
   return branch;
-}
-
-/// The operations that find the branch's condition, if that follows from the loop's counter alone.
-std::optional<SmallVector<Operation*>> test_of(scf::IfOp branch, scf::ForOp loop) {
-  llvm::SetVector<Value> needed;
-  needed.insert(branch.getCondition());
-  DenseSet<Operation*> ops;
-  for (size_t next = 0; next < needed.size(); ++next) {
-    const Value value = needed[next];
-    if (loop.isDefinedOutsideOfLoop(value) || value == loop.getInductionVar()) continue;
-    if (!value.getDefiningOp() || is_tile(value)) return std::nullopt;
-    ops.insert(value.getDefiningOp());
-    needed.insert_range(value.getDefiningOp()->getOperands());
-  }
-  return llvm::filter_to_vector(llvm::make_pointer_range(*loop.getBody()),
-                                [&](Operation* op) { return ops.contains(op); });
 }
 
 void compact(scf::ForOp loop, scf::IfOp branch, ArrayRef<Operation*> test) {
@@ -111,7 +96,10 @@ void compact_loops(LaunchOp launch) {
     if (!branch || loop->hasAttr(independent_attribute) || holds<LoopLikeOpInterface>(*branch) ||
         llvm::all_of(collect<MmaOp>(branch), [](MmaOp op) { return comes_from_memory(op.getA()); }))
       continue;
-    if (const auto test = test_of(branch, loop)) compact(loop, branch, *test);
+    Operations test;
+    if (add_sources(branch.getCondition(), loop, loop.getInductionVar(), test) &&
+        llvm::none_of(test, [](Operation* op) { return llvm::any_of(op->getResults(), is_tile); }))
+      compact(loop, branch, test.getArrayRef());
   }
 }
 

@@ -27,7 +27,7 @@ void settle_schedules(ModuleOp module) {
   }
 }
 
-std::vector<Configuration> runners_up_of(ModuleOp module) {
+std::vector<Configuration> runners_up_of(ModuleOp module, bool may_split_sums) {
   const SmallVector<LaunchOp> launches = collect<LaunchOp>(module);
   std::vector<Configuration> all;
   if (llvm::any_of(launches, [](LaunchOp op) { return op->hasAttr(schedule_attribute); }))
@@ -37,6 +37,9 @@ std::vector<Configuration> runners_up_of(ModuleOp module) {
       pass->run(launch);
     const auto list = launch->getAttrOfType<ArrayAttr>(runners_up_attribute);
     for (const Attribute schedule : list ? list.getValue() : ArrayRef<Attribute>()) {
+      if (!may_split_sums &&
+          cast<DictionaryAttr>(schedule).getAs<IntegerAttr>("parts").getInt() > 1)
+        continue;
       Configuration& choices = all.emplace_back();
       for (const NamedAttribute field : cast<DictionaryAttr>(schedule))
         choices.push_back({prefix_for(index) + field.getName().str(),

@@ -12,6 +12,6 @@ namespace kiln::ir {
 void settle_schedules(ModuleOp module);
 
 /// The schedules that rank just below the best, unless any is settled. It uses the module up.
-std::vector<Configuration> runners_up_of(ModuleOp module);
+std::vector<Configuration> runners_up_of(ModuleOp module, bool may_split_sums);
 
 }  // namespace kiln::ir

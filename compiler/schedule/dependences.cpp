@@ -1,7 +1,9 @@
 #include "compiler/schedule/dependences.h"
 
+#include "compiler/analysis/flow.h"
 #include "compiler/analysis/uses.h"
 #include "compiler/ir/math.h"
+#include "compiler/schedule/overlap_products.h"
 #include "mlir/Transforms/RegionUtils.h"
 #include "runtime/dtype.h"
 
@@ -30,6 +32,13 @@ int64_t share_of(int64_t count, Operation* op) {
 bool stays_in_memory(Value operand, bool hold) {
   auto load = operand.getDefiningOp<LoadOp>();
   return comes_from_memory(operand) && !(hold && load && can_hold(load));
+}
+
+/// Where rows are too few to share out, each warpgroup holds all of a left operand.
+int64_t copies_of(Value tile) {
+  auto load = tile.getDefiningOp<LoadOp>();
+  return load && can_hold(load) ? std::max<int64_t>(1, 16 * Team(load).warps / shape_of(tile)[0])
+                                : 1;
 }
 
 double tensor_cycles(MmaOp op, bool hold, const Rates& rates) {
@@ -127,6 +136,12 @@ Dependences::Dependences(Block& block, ArrayRef<Feed> feeds, bool hold) : block_
   for (const Feed& feed : feeds)
     for (LoadOp load : feed.loads) stages_[load] = &feed;
   for (AcquireOp acquire : block.getOps<AcquireOp>()) stages_[acquire] = acquire;
+  // Parts of a loaded tile will be read from its stage too.
+  for (Operation& op : block) {
+    const void* stage =
+        isa<ExtractOp, PermuteOp>(op) ? stages_.lookup(op.getOperand(0).getDefiningOp()) : nullptr;
+    if (stage) stages_[&op] = stage;
+  }
   const Rates rates = rates_of(target_of(block.getParentOp()));
   DenseMap<Value, bool> free_tiles;
   const auto is_cheap = [&](Operation* op) {
@@ -156,9 +171,12 @@ Dependences::Dependences(Block& block, ArrayRef<Feed> feeds, bool hold) : block_
                                                : 0);
     if (auto product = dyn_cast<MmaOp>(op)) {
       products.push_back(product);
-      node.runs_on = is_yielded && op.hasOneUse() && comes_from_memory(product.getA()) &&
-                     product.getAccumulator().hasOneUse() &&
-                     !product.getAccumulator().getDefiningOp();
+      SmallVector<MmaOp, 2> chain = chain_of(product);
+      const Value start = chain.front().getAccumulator();
+      node.runs_on = chain.back()->hasOneUse() &&
+                     *chain.back()->user_begin() == block.getTerminator() && start.hasOneUse() &&
+                     !start.getDefiningOp() &&
+                     llvm::all_of(chain, [](MmaOp each) { return comes_from_memory(each.getA()); });
     }
   }
   int last_ordered = -1;
@@ -180,7 +198,8 @@ Dependences::Dependences(Block& block, ArrayRef<Feed> feeds, bool hold) : block_
     if (is_tile(tile) && !is_free_tile(tile, free_tiles) &&
         !(stays_in_memory(tile, hold) &&
           llvm::all_of(tile.getUsers(), llvm::IsaPred<MmaOp, PermuteOp>)))
-      outside_registers += static_cast<int>(share_of(words_in(tile), &block.front()));
+      outside_registers +=
+          static_cast<int>(share_of(words_in(tile) * copies_of(tile), &block.front()));
 }
 
 std::string Dependences::obstacle() const {
@@ -194,9 +213,8 @@ std::string Dependences::obstacle() const {
 }
 
 SmallVector<Value> Dependences::inputs_of(Operation* op) const {
-  llvm::SetVector<Value> inputs(op->operand_begin(), op->operand_end());
-  getUsedValuesDefinedAbove(op->getRegions(), inputs);
-  return llvm::filter_to_vector(inputs, [&](Value x) { return x.getParentBlock() == block_; });
+  return llvm::filter_to_vector(all_inputs_of(op),
+                                [&](Value x) { return x.getParentBlock() == block_; });
 }
 
 /// Follows `value` back to the nodes that it comes from.

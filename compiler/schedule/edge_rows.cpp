@@ -7,6 +7,7 @@
 
 #include "compiler/schedule/edge_rows.h"
 
+#include "compiler/analysis/flow.h"
 #include "compiler/analysis/tma.h"
 #include "compiler/analysis/uses.h"
 #include "compiler/ir/marks.h"
@@ -19,10 +20,8 @@ namespace {
 constexpr size_t most_copies = 8;
 
 bool is_invariant(Value value, scf::ForOp loop) {
-  if (loop.isDefinedOutsideOfLoop(value)) return true;
-  Operation* op = value.getDefiningOp();
-  return op && op->getNumRegions() == 0 && isMemoryEffectFree(op) &&
-         llvm::all_of(op->getOperands(), [&](Value v) { return is_invariant(v, loop); });
+  Operations sources;
+  return add_sources(value, loop, nullptr, sources) && llvm::all_of(sources, isMemoryEffectFree);
 }
 
 bool fills_stages_in_turn(CopyOp copy, scf::ForOp loop) {

@@ -1,7 +1,9 @@
 #include "compiler/schedule/overlap_products.h"
 
 #include "compiler/analysis/flow.h"
+#include "compiler/analysis/uses.h"
 #include "compiler/ir/builder.h"
+#include "compiler/schedule/stages.h"
 #include "compiler/targets/budget.h"
 
 namespace kiln::ir {
@@ -22,6 +24,17 @@ bool has_room_for_two(MmaOp product) {
           : registers_at_start(Team(launch).warps, static_cast<int>(launch.getOccupancy()));
   return target_of(product).wgmma && shape_of(product)[1] > 16 &&
          needed / team.threads() <= registers - scalar_registers;
+}
+
+/// Whether a product may go on reading an operand after its iteration has ended. Only the
+/// compiler's own stages are released late enough to be written again.
+bool outlasts_iteration(Value operand, scf::ForOp loop) {
+  AllocOp alloc = is_tile(operand) ? nullptr : Access(operand).alloc;
+  return !alloc || alloc->hasAttr(stages_attribute) ||
+         llvm::none_of(touches_on(alloc), [&](const Touch& touch) {
+           return touch.writes &&
+                  (loop->isAncestor(touch.op) || Team(touch.op).role != Team(loop).role);
+         });
 }
 
 /// Makes one iteration of `loop` at the builder's place, and gives what it yields.
@@ -58,11 +71,25 @@ void unroll_by_two(scf::ForOp loop) {
 
 }  // namespace
 
+SmallVector<MmaOp, 2> chain_of(MmaOp product) {
+  const auto next_of = [](MmaOp op) {
+    auto next = op && op->hasOneUse() ? dyn_cast<MmaOp>(*op->user_begin()) : nullptr;
+    return next && next.getAccumulator() == op && next->getBlock() == op->getBlock() ? next
+                                                                                     : nullptr;
+  };
+  while (next_of(product.getAccumulator().getDefiningOp<MmaOp>()))
+    product = product.getAccumulator().getDefiningOp<MmaOp>();
+  SmallVector<MmaOp, 2> chain;
+  for (; product; product = next_of(product)) chain.push_back(product);
+  return chain;
+}
+
 bool overlap_iterations(MmaOp product) {
   if (product.getAsync()) return true;
+  SmallVector<MmaOp, 2> chain = chain_of(product);
   // Under a condition, the other branch must pass the accumulator on as it is.
-  const Value accumulator = product.getAccumulator();
-  Value result = product;
+  const Value accumulator = chain.front().getAccumulator();
+  Value result = chain.back();
   size_t branches = 0;
   for (; result.hasOneUse() && isa<scf::IfOp>(result.getParentBlock()->getParentOp()); ++branches) {
     if (!isa<scf::YieldOp>(*result.user_begin()) ||
@@ -74,11 +101,15 @@ bool overlap_iterations(MmaOp product) {
       return false;
   }
   auto loop = dyn_cast<scf::ForOp>(result.getParentBlock()->getParentOp());
-  const bool reads_registers = is_tile(product.getA()) || product.getPositions();
-  if (!loop || is_tile(product.getB()) || !result.hasOneUse() ||
+  const bool reads_registers =
+      llvm::any_of(chain, [](MmaOp op) { return is_tile(op.getA()) || op.getPositions(); });
+  if (!loop || llvm::any_of(chain, [](MmaOp op) { return is_tile(op.getB()); }) ||
+      !result.hasOneUse() || (chain.size() > 1 && branches > 0) ||
       (reads_registers &&
        (branches > 0 || !has_room_for_two(product) || collect<MmaOp>(loop).size() > 1)))
     return false;
+  for (MmaOp op : chain)
+    if (!outlasts_iteration(op.getA(), loop) || !outlasts_iteration(op.getB(), loop)) return false;
   // An outer loop has one stage, which must be free before the next iteration can start.
   if (collect<LoopLikeOpInterface>(loop).size() > 1) return false;
   OpOperand& use = *result.use_begin();
@@ -86,7 +117,7 @@ bool overlap_iterations(MmaOp product) {
       accumulator.getNumUses() != 1 + branches ||
       accumulator != loop.getRegionIterArgs()[use.getOperandNumber()])
     return false;
-  product.setAsync(true);
+  for (MmaOp op : chain) op.setAsync(true);
   if (reads_registers) loop->setAttr(paired_attribute, UnitAttr::get(loop.getContext()));
 
   result = loop.getResult(use.getOperandNumber());

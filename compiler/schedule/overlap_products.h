@@ -4,6 +4,10 @@
 
 namespace kiln::ir {
 
+/// The products of one block that add to the same accumulator, one after another, with nothing else
+/// that reads it between them.
+SmallVector<MmaOp, 2> chain_of(MmaOp product);
+
 /// Lets a product run on into the next iteration, if all that its loop does with the result is to
 /// pass it back as the accumulator. Says whether the product is asynchronous now.
 bool overlap_iterations(MmaOp product);

@@ -83,18 +83,23 @@ Blocks::Blocks(LaunchOp launch, ArrayRef<Feed> feeds) : launch_(launch) {
   axis_ = bytes[1] > bytes[0] ? 1 : 0;
 }
 
-std::string Blocks::obstacle_to_persisting() const {
+std::string Blocks::obstacle_to_moving() const {
   if (launch_.getCluster() > 1 || launch_.getOccupancy() > 1 || launch_.getCooperative() ||
       launch_.getDependent() || launch_.getBesidePrevious() || asks_about_device(launch_.getGrid()))
     return "the author has placed the blocks";
+  for (Operation* op : collect<Operation*>(launch_))
+    if (knows_its_block(op) || op->hasAttr(independent_attribute))
+      return "what " + describe(op->getLoc()) + " does needs a block of its own";
+  return "";
+}
+
+std::string Blocks::obstacle_to_persisting() const {
+  if (std::string why = obstacle_to_moving(); !why.empty()) return why;
   if (llvm::all_of(launch_.getGrid(), [](Value extent) { return constant_of(extent) == 1; }))
     return "there is only one block";
   if (uneven_ &&
       std::ssize(collect<WorkspaceOp>(launch_->getParentOp())) >= kiln::detail::max_workspaces)
     return "there is no workspace left for a counter";
-  for (Operation* op : collect<Operation*>(launch_))
-    if (knows_its_block(op) || op->hasAttr(independent_attribute))
-      return "what " + describe(op->getLoc()) + " does needs a block of its own";
   return "";
 }
 

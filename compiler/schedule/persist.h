@@ -15,6 +15,8 @@ class Blocks {
  public:
   Blocks(LaunchOp launch, ArrayRef<Feed> feeds);
 
+  /// Why each block must stay where its author has placed it; empty if it need not.
+  std::string obstacle_to_moving() const;
   /// Why one block cannot do the work of several; empty if it can.
   std::string obstacle_to_persisting() const;
   /// Whether neighbours can load operands together.

@@ -21,6 +21,7 @@
 #include "compiler/schedule/reorder.h"
 #include "compiler/schedule/rings.h"
 #include "compiler/schedule/split_rows.h"
+#include "compiler/schedule/split_sums.h"
 #include "compiler/schedule/stages.h"
 #include "compiler/targets/budget.h"
 
@@ -125,13 +126,6 @@ class Pipeliner {
     return !ring.is_innermost && ring.feeds.front().loop();
   }
 
-  static RoleOp new_role(IrBuilder& at, StringRef name, int first_warp, int warps, int copies,
-                         int registers) {
-    auto role = at.emit<RoleOp>(name, first_warp, warps, copies, registers);
-    role.getRegion().emplaceBlock();
-    return role;
-  }
-
   std::pair<RoleOp, RoleOp> make_roles() {
     const int warps = static_cast<int>(launch_.getWarps()) * copies();
     // Overlapped products hold more than one result.
@@ -188,6 +182,8 @@ SharedLoads apply_to_launch(LaunchOp launch) {
   if (schedule.occupancy > 0) launch.setOccupancy(schedule.occupancy);
   const bool persistent = std::exchange(schedule.persistent, 0),
              pairs = std::exchange(schedule.pairs, 0);
+  if (const int parts = std::exchange(schedule.parts, 0); parts > 1)
+    split_sums(launch, quietly_find_feeds(launch), parts);
   launch->setAttr(schedule_attribute, schedule.to_attribute(launch.getContext()));
   launch->removeAttr(runners_up_attribute);
   return persistent ? Blocks(launch, quietly_find_feeds(launch)).persist(pairs) : SharedLoads();

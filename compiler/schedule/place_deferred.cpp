@@ -60,9 +60,14 @@ void delay(AfterOp after, scf::ForOp loop, size_t position) {
 }
 
 void place(AfterOp after) {
-  IrBuilder at(after);
   Value pending = after.getPending();
   auto product = pending.getDefiningOp<MmaOp>();
+  // Only the last product of a chain is waited for, and the others have ended by then.
+  if (product && after.getPatient() && product->getBlock() == after->getBlock()) {
+    pending = product = chain_of(product).back();
+    if (after->isBeforeInBlock(product)) after->moveAfter(product);
+  }
+  IrBuilder at(after);
   if (product && !product.getAsync()) return emit(at, after, Value());
 
   for (Operation* next = after->getNextNode(); next; next = next->getNextNode()) {

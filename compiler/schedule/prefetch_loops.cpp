@@ -9,6 +9,7 @@
 
 #include "compiler/schedule/prefetch_loops.h"
 
+#include "compiler/analysis/flow.h"
 #include "compiler/analysis/tma.h"
 #include "compiler/analysis/uses.h"
 #include "compiler/passes/passes.h"
@@ -22,21 +23,6 @@ namespace {
 
 /// More would hide no more latency, and keep a second block off the SM.
 constexpr int most_stages = 4;
-
-using Operations = llvm::SetVector<Operation*>;
-
-/// Adds what the loop computes for `value`, in order. False if it needs more than the iteration's
-/// index.
-bool add_sources(Value value, scf::ForOp loop, Operations& sources) {
-  if (loop.isDefinedOutsideOfLoop(value) || value == loop.getInductionVar()) return true;
-  Operation* op = value.getDefiningOp();
-  if (!op || op->getNumRegions() > 0 || isa<AtomicOp>(op)) return false;
-  if (sources.contains(op)) return true;
-  for (const Value operand : op->getOperands())
-    if (!add_sources(operand, loop, sources)) return false;
-  sources.insert(op);
-  return true;
-}
 
 struct Prefetch {
   scf::ForOp loop;
@@ -135,8 +121,9 @@ SmallVector<Prefetch> find_rings(ArrayRef<Feed> feeds) {
     auto* known = llvm::find_if(rings, [&](const Prefetch& ring) { return ring.loop == loop; });
     Prefetch& ring = known == rings.end() ? rings.emplace_back(Prefetch{loop}) : *known;
     for (LoadOp load : feed.loads)
-      for (const Value operand : load->getOperands())
-        if (feed.block() != loop.getBody() || !add_sources(operand, loop, ring.sources)) return {};
+      if (feed.block() != loop.getBody() ||
+          !add_sources(load->getOperands(), loop, loop.getInductionVar(), ring.sources))
+        return {};
     ring.loads.append(feed.loads);
     ring.bytes += feed.bytes();
   }
@@ -151,8 +138,8 @@ std::string obstacle_to_streaming(LoadOp load, scf::ForOp loop, Operations& sour
   if (load->getParentOp() != loop) return "it is under a condition";
   if (!suits_cp_async(access)) return "its rows are not known to be aligned to 16 bytes";
   if (has_padding(load) && !access.indices.empty()) return "it has both indices and padding";
-  for (const Value operand : load->getOperands())
-    if (!add_sources(operand, loop, sources)) return "its place depends on an earlier iteration";
+  if (!add_sources(load->getOperands(), loop, loop.getInductionVar(), sources))
+    return "its place depends on an earlier iteration";
   if (llvm::any_of(sources, [](Operation* op) {
         auto source = dyn_cast<LoadOp>(op);
         return source ? !Access::of(op)->global || !Access::of(op)->global.getConstant()

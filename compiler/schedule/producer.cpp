@@ -18,6 +18,13 @@ Block::iterator start_of_consumer(LaunchOp launch) {
   });
 }
 
+RoleOp new_role(IrBuilder& at, StringRef name, int first_warp, int warps, int copies,
+                int registers) {
+  auto role = at.emit<RoleOp>(name, first_warp, warps, copies, registers);
+  role.getRegion().emplaceBlock();
+  return role;
+}
+
 bool involves_whole_block(Operation* op) {
   auto ptx = dyn_cast<PtxOp>(op);
   auto sync = dyn_cast<SyncOp>(op);

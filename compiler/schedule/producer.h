@@ -1,5 +1,6 @@
 #pragma once
 
+#include "compiler/ir/builder.h"
 #include "compiler/schedule/feeds.h"
 
 // Whether the loads of a launch or a role can move to a producer role.
@@ -12,6 +13,8 @@ inline constexpr int most_consumer_warps = 28;
 int64_t accumulator_size(LaunchOp launch);
 /// Instructions at the very start, such as a wait for the previous launch, are for both roles.
 Block::iterator start_of_consumer(LaunchOp launch);
+RoleOp new_role(IrBuilder& at, StringRef name, int first_warp, int warps, int copies,
+                int registers);
 bool involves_whole_block(Operation* op);
 /// Why the code of `scope` rules a producer out; empty if it does not.
 std::string obstacle_to_producer(Operation* scope, LaunchOp launch);

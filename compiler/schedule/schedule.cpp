@@ -17,7 +17,7 @@ constexpr FieldOfSchedule fields[] = {
     {"alternate", &Schedule::alternate},   {"occupancy", &Schedule::occupancy, 2},
     {"split", &Schedule::split},           {"hold", &Schedule::hold},
     {"overlap", &Schedule::overlap},       {"turns", &Schedule::turns},
-    {"stages", &Schedule::stages, 32}};
+    {"stages", &Schedule::stages, 32},     {"parts", &Schedule::parts, 8}};
 
 SmallVector<std::pair<std::string, int>> entries_of(const Schedule& schedule) {
   SmallVector<std::pair<std::string, int>> entries;

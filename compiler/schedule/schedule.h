@@ -11,10 +11,13 @@ inline constexpr llvm::StringLiteral runners_up_attribute = "kiln.runners_up";
 /// On a product: the iterations by which it runs late.
 inline constexpr llvm::StringLiteral lag_attribute = "kiln.lag";
 
-/// How a launch's loops of products run. No field changes a result. docs/schedules.md describes
-/// each.
+/// On any operation: the number of the role that is to run it.
+inline constexpr llvm::StringLiteral role_attribute = "kiln.role";
+
+/// How a launch's loops of products run. Only `parts` changes a result, by the order of its sums.
+/// docs/schedules.md describes each field.
 struct Schedule {
-  static constexpr int most_lag = 7;
+  static constexpr int most_lag = 7, most_roles = 4;
 
   /// Refuses unknown fields and values. Absent fields keep their defaults.
   static Schedule of(LaunchOp launch);
@@ -27,8 +30,9 @@ struct Schedule {
   int lag_of(size_t product) const { return product < lags.size() ? lags[product] : 0; }
   int deepest_lag() const { return lags.empty() ? 0 : *llvm::max_element(lags); }
 
-  int persistent = 0;     ///< Resident blocks loop over the grid.
-  int pairs = 0;          ///< They form clusters of two, which share operands by multicast.
+  int persistent = 0;  ///< Resident blocks loop over the grid.
+  int pairs = 0;       ///< They form clusters of two, which share operands by multicast.
+  int parts = 0;  ///< So many blocks of a cluster share the loop's iterations, and add their sums.
   int alternate = 0;      ///< Two consumers take the tiles in turn, if there is room for both.
   int occupancy = 0;      ///< With 2, two blocks share an SM, if there is room for both.
   int split = 0;          ///< Each warpgroup is a consumer of its own, with a share of the rows.

@@ -22,6 +22,10 @@ bool can_repeat(Operation* op) {
 
 }  // namespace
 
+Slice::Slice(Operation* scope, ArrayRef<Operation*> roots) : scope_(scope), takes_anything_(true) {
+  for (Operation* root : roots) add(root, root->getOperands());
+}
+
 std::optional<std::string> Slice::add(Operation* parent, ValueRange wanted) {
   const size_t ops = ops_.size(), values = values_.size();
   need_control(parent);
@@ -29,15 +33,15 @@ std::optional<std::string> Slice::add(Operation* parent, ValueRange wanted) {
   for (; checked_ < values_.size(); ++checked_) {
     const Value value = values_[checked_];
     Operation* owner = owner_of(value);
-    if (!can_repeat(owner)) {
+    if (!takes_anything_ && !can_repeat(owner)) {
       while (ops_.size() > ops) ops_.pop_back();
       while (values_.size() > values) values_.pop_back();
       checked_ = values;
       return "it depends on what " + describe(owner->getLoc()) + " computes";
     }
     need_control(owner);
-    if (owner->getNumRegions() == 0)
-      for (const Value operand : owner->getOperands()) need(operand);
+    if (!isa<RegionBranchOpInterface>(owner))
+      for (const Value input : all_inputs_of(owner)) need(input);
     for (OpOperand* source : predecessors_of(value)) {
       need(source->get());
       for (const Value sibling : successors_of(*source)) need(sibling);
@@ -66,7 +70,8 @@ SmallVector<AtomicOp> Slice::draws() const {
 void Slice::repeat(IrBuilder& builder, Block& block, IRMapping& values, Visitor visit) const {
   for (Operation& op : block) {
     if (contains(&op))
-      op.getNumRegions() > 0 ? repeat(builder, &op, values, visit) : builder.clone(op, values);
+      isa<RegionBranchOpInterface>(op) ? repeat(builder, &op, values, visit)
+                                       : builder.clone(op, values);
     visit(builder, &op, values);
   }
 }
@@ -78,7 +83,7 @@ Operation* Slice::repeat(IrBuilder& builder, Operation* op, IRMapping& values,
     return values_.contains(value) || predecessors_of(value).empty();
   };
   const auto copy_without_regions = [&](OpBuilder& at, Operation* original) {
-    OperationState state(original->getLoc(), original->getName());
+    OperationState state(original->getLoc(), original->getName(), {}, {}, original->getAttrs());
     for (OpOperand& operand : original->getOpOperands())
       if (llvm::all_of(successors_of(operand), is_kept))
         state.operands.push_back(values.lookupOrDefault(operand.get()));

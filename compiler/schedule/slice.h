@@ -12,6 +12,8 @@ class Slice {
 
   /// What is defined outside `scope` is there for all, and needs no repeating.
   explicit Slice(Operation* scope) : scope_(scope) {}
+  /// Of `roots` themselves, for a caller that knows that all they need can be repeated.
+  Slice(Operation* scope, ArrayRef<Operation*> roots);
 
   /// Adds what `op` needs. If that cannot be repeated, it adds nothing and gives the reason.
   std::optional<std::string> add(Operation* op) {
@@ -36,6 +38,7 @@ class Slice {
   llvm::SetVector<Operation*> ops_;
   llvm::SetVector<Value> values_;  // Those from `checked_` on have not been followed yet.
   size_t checked_ = 0;
+  bool takes_anything_ = false;
 };
 
 }  // namespace kiln::ir

@@ -83,7 +83,9 @@ Value new_stages(IrBuilder at, LoadOp load, int stages) {
   Point shape(shape_of(load));
   shape.insert(shape.begin(), stages);
   at.where = load.getLoc();
-  return new_alloc(at, "stages", shape, getElementTypeOrSelf(load.getType()));
+  const Value buffer = new_alloc(at, "stages", shape, getElementTypeOrSelf(load.getType()));
+  buffer.getDefiningOp()->setAttr(stages_attribute, at.getUnitAttr());
+  return buffer;
 }
 
 Value stage_of(IrBuilder& at, Value buffer, Value slot) {

@@ -22,6 +22,9 @@ class StageRoom {
   SharedRoom room_;  // With two stages and one consumer.
 };
 
+/// On the buffers of a ring that the compiler fills and releases.
+inline constexpr llvm::StringLiteral stages_attribute = "kiln.stages";
+
 /// A shared tensor with room for that many of the load's tiles.
 Value new_stages(IrBuilder at, LoadOp load, int stages);
 Value stage_of(IrBuilder& at, Value buffer, Value slot);

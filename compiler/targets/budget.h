@@ -34,7 +34,7 @@ constexpr RoleRegisters share_registers(const Target& target, int warps, int64_t
     return {};
   const int start = registers_at_start(warps + 4, occupancy);
   const int for_tma = accumulator > accumulator_registers ? 24 : warps > 8 ? 32 : 40;
-  const int producer = std::min(start, by_tma ? for_tma : 88);
+  const int producer = std::min(start, by_tma ? for_tma : occupancy > 1 ? 72 : 88);
   return {std::min(240, (start * (warps + 4) - producer * 4) / warps / 8 * 8), producer};
 }
 

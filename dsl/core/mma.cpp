@@ -171,6 +171,17 @@ Value lag(int iterations, const Operand& product) {
   return product;
 }
 
+Value in_role(int role, const Operand& result) {
+  Trace& trace = Trace::in_launch(result.where, "in_role");
+  mlir::Operation* op = result.rank() > 0 ? trace.get(result).getDefiningOp() : nullptr;
+  if (!op || llvm::isa<mlir::RegionBranchOpInterface>(op))
+    reject("in_role marks a tile where it is computed, and not one that a Var has carried");
+  if (role < 0 || role >= ir::Schedule::most_roles)
+    reject("in_role: roles are numbered from 0 to {}, not {}", ir::Schedule::most_roles - 1, role);
+  op->setAttr(ir::role_attribute, trace.builder.getI64IntegerAttr(role));
+  return result;
+}
+
 Value wait(const Operand& pending) {
   const mlir::Value value = pending_of(pending, "wait");
   Trace& trace = tracing();

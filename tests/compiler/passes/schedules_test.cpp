@@ -31,6 +31,7 @@ struct Recipe {
   bool uneven = false, masks = false, biased = false, rescales = false, skips = false;
   Third third = none;
   std::array<int, 2> marks{-1, -1};
+  std::array<int, 4> roles{};  ///< Of the two products, of the weights and of the keys.
 
   template <class Number>
   Number steps_of(const Number& tile, const Number& head, const Number& steps) const {
@@ -42,7 +43,8 @@ void traced(Tensor q, Tensor k, Tensor v, Tensor bias, Scalar<i32> steps, Recipe
   const int64_t m = recipe.rows;
   const Tensor out = output(q.shape(), f32), tops = output({heads, q.dim(1)}, f32);
   const auto marked = [&](size_t index, const Value& product) {
-    return recipe.marks[index] < 0 ? product : lag(recipe.marks[index], product);
+    if (recipe.roles[index] > 0) return in_role(recipe.roles[index], product);
+    return index >= 2 || recipe.marks[index] < 0 ? product : lag(recipe.marks[index], product);
   };
   launch({.grid = {cdiv(q.dim(1), m), q.dim(0)}}, [&] {
     const Value i = block(0), head = block(1), row = i * m + iota({m, 1}, 0);
@@ -53,13 +55,13 @@ void traced(Tensor q, Tensor k, Tensor v, Tensor bias, Scalar<i32> steps, Recipe
       const auto fetch = [&](const Tensor& x) {
         return load(x.window({side, side}, {head, at, 0}));
       };
-      const Value key = fetch(k);
+      const Value key = marked(3, fetch(k));
       Var s = marked(0, mma(queries, transpose(key)));
       for (auto _ : when(recipe.masks ? j % 2 == 1 : false))
         s = where((row + j + iota({1, side}, 1)) % 3 == 0, s, 0);
       if (recipe.biased) s += load(bias.window({side}, {at}));
       top = maximum(top - 1, max(s, 1, keep_dims));
-      const Value p = cast(clamp(s - top + 9, -2, 2), f16);
+      const Value p = marked(2, cast(clamp(s - top + 9, -2, 2), f16));
       if (recipe.rescales) acc *= where(top > 20, cast(-1, f32), 1);
       if (recipe.third == Recipe::chained) {
         const Value t = marked(1, mma(p, fetch(v)));
@@ -197,6 +199,23 @@ TEST_CASE("random schedules of random loops give the host's results") {
   }
 }
 
+TEST_CASE("random roles for a random loop's values give the host's results") {
+  for (int seed = 0; seed < 12; ++seed) {
+    std::mt19937 engine(seed);
+    const auto flip = [&] { return engine() % 2 == 0; };
+    Recipe recipe{
+        64, flip(), flip(), flip(), flip(), flip(), static_cast<Recipe::Third>(engine() % 4)};
+    for (int& role : recipe.roles) role = static_cast<int>(engine() % 4 % 3);
+    recipe.roles[seed % 4] = 1;
+    const Kernel kernel = jit(traced, recipe);
+    INFO("seed " << seed << "\n" << explained(kernel));
+    CHECK_THAT(explained(kernel), ContainsSubstring("passed from role"));
+    const Problem problem(engine, 70);
+    for (const int64_t steps : {static_cast<int64_t>(seed % 2), most_steps})
+      problem.check(kernel, recipe, steps);
+  }
+}
+
 TEST_CASE("a loop like attention's gets split consumers, whose second product lags") {
   const Kernel kernel = jit(traced, Recipe{.rescales = true});
   CHECK_THAT(explained(kernel), ContainsSubstring("persistent=1") && ContainsSubstring("split=1") &&
@@ -234,7 +253,12 @@ TEST_CASE("marks and settings that cannot hold are refused with the cause") {
   CHECK_THROWS_WITH(explained(jit(traced, Recipe{.rows = 256, .marks = {0, 5}})),
                     refusal("registers in each thread"));
   CHECK_THROWS_WITH(explained(jit(traced, Recipe{.marks = {0, 8}})), refusal("0 to 7 iterations"));
+  CHECK_THROWS_WITH(explained(jit(traced, Recipe{.rows = 256, .roles = {0, 1}})),
+                    refusal("2 roles of 16 warps leave room"));
+  CHECK_THROWS_WITH(explained(jit(traced, Recipe{.roles = {4}})), refusal("from 0 to 3"));
   const Kernel kernel = jit(traced, Recipe{.rows = 64, .uneven = true});
+  CHECK_THROWS_WITH(explained(kernel.with({{"schedule_parts", 2}})),
+                    refusal("(no single loop|than add to it)"));
   CHECK_THROWS_WITH(explained(kernel.with({{"schedule_split", 1}})), refusal("no two warpgroups"));
   CHECK_THROWS_WITH(explained(kernel.with({{"schedule_pairs", 1}})), refusal("share an operand"));
   CHECK_THROWS_WITH(explained(kernel.with({{"schedule_lag3", 1}})), refusal("fewer products"));
@@ -313,6 +337,56 @@ TEST_CASE("wide products assemble, however few registers their block starts with
           Numbers(size_t{256} * n, 256));
 }
 
+/// 3 + a b + a b times a scale for each row and step.
+Tensor scaled_twice(Tensor a, Tensor b, Tensor scales, bool is_scaled) {
+  Tensor c = output({a.dim(0), side}, f32);
+  launch({.grid = cdiv(a.dim(0), side)}, [&] {
+    Var acc = full({side, side}, 3, f32);
+    for (const Value& k : range(0, a.dim(1), side)) {
+      const auto left = [&] { return a.window({side, side}, {block() * side, k}); };
+      acc = mma(left(), b.window({side, side}, {k, 0}), acc);
+      const Tensor other = b.window({side, side}, {k, side});
+      acc = is_scaled ? acc + mma(left(), other) *
+                                  load(scales.window({side, 1}, {block() * side, k / side}))
+                      : mma(left(), other, acc);
+    }
+    store(c.tile({side, side}, {block(), 0}), acc);
+  });
+  return c;
+}
+
+TEST_CASE("any number of parts gives a loop's sum, and a chain of products runs on") {
+  std::mt19937 engine(1);
+  const auto draw = [&](int64_t count) {
+    Numbers numbers(count);
+    for (double& number : numbers) number = static_cast<int>(engine() % 5) - 2;
+    return numbers;
+  };
+  Device& device = has_gpu() && gpu().target() == "sm_90a" ? gpu() : simulator();
+  for (const int64_t depth : {8, 328}) {
+    const int64_t rows = 70, steps = 7;
+    const Numbers a = draw(rows * depth), b = draw(depth * 2 * side), scales = draw(rows * steps);
+    const Array left(device, f16, {rows, depth}, a), right(device, f16, {depth, 2 * side}, b),
+        factors(device, f32, {rows, steps}, scales);
+    for (const bool is_scaled : {false, true}) {
+      Numbers expected(rows * side, 3);
+      for (int64_t i = 0; i < rows * side; ++i)
+        for (int64_t k = 0; k < depth; ++k)
+          expected[i] +=
+              a[i / side * depth + k] * (b[k * 2 * side + i % side] +
+                                         b[(2 * k + 1) * side + i % side] *
+                                             (is_scaled ? scales[i / side * steps + k / side] : 1));
+      const Kernel kernel = jit(scaled_twice, is_scaled);
+      for (const int parts : {0, 2, 5})
+        CHECK(run(kernel.with({{"schedule_parts", parts}}), device, left, right, factors)[0]
+                  .doubles() == expected);
+      if (is_scaled) continue;
+      const std::string ptx = kernel.variant("sm_90a", call_with(left, right, factors))->ptx;
+      CHECK_THAT(ptx, ContainsSubstring("wgmma.wait_group.sync.aligned \t2"));
+    }
+  }
+}
+
 TEST_CASE("persistent pairs do each tile of any grid once") {
   std::mt19937 engine(1);
   for (const auto [m, n] : {std::pair<int64_t, int64_t>(64, 128), {128, 64}}) {
@@ -338,6 +412,47 @@ TEST_CASE("persistent pairs do each tile of any grid once") {
         return line.ends_with("multicast to the cluster");
       }));
     }
+  }
+}
+
+/// Each step multiplies by both halves of one tile of b, or by the second from the author's buffer.
+Tensor by_halves(Tensor a, Tensor b, bool is_staged) {
+  Tensor c = output({side, side}, f32);
+  launch({}, [&] {
+    const Tensor staged = shared({side, side}, f16);
+    const Value left = load(a.tile({side, side}, {0, 0}));
+    Var acc = zeros({side, side}, f32);
+    for (const Value& k : range(b.dim(0) / side)) {
+      const Values halves = split(load(b.tile({side, 2 * side}, {k, 0})), 1, 2);
+      if (is_staged) store(staged, halves[1]);
+      acc = is_staged ? mma(left, staged, acc)
+                      : mma(cast(clamp(mma(left, halves[0]), -2, 2), f16), halves[1], acc);
+    }
+    store(c.tile({side, side}, {0, 0}), acc);
+  });
+  return c;
+}
+
+TEST_CASE("no product outlasts the stage or the buffer that it reads") {
+  std::mt19937 engine(2);
+  Numbers a(side * side), b(most_steps * side * 2 * side);
+  for (Numbers* numbers : {&a, &b})
+    for (double& number : *numbers) number = static_cast<int>(engine() % 3) - 1;
+  const Array left(simulator(), f16, {side, side}, a),
+      right(simulator(), f16, {most_steps * side, 2 * side}, b);
+  for (const bool is_staged : {false, true}) {
+    Numbers expected(side * side);
+    for (int64_t i = 0; i < side; ++i) {
+      for (int64_t k = 0; k < most_steps * side; ++k) {
+        double first = 0;
+        for (int64_t d = 0; d < side; ++d)
+          first += a[i * side + d] * b[(k / side * side + d) * 2 * side + k % side];
+        const double weight = is_staged ? a[i * side + k % side] : std::clamp(first, -2.0, 2.0);
+        for (int64_t j = 0; j < side; ++j)
+          expected[i * side + j] += weight * b[(2 * k + 1) * side + j];
+      }
+    }
+    CHECK(run(jit(by_halves, is_staged), simulator(), left, right)[0].doubles() == expected);
   }
 }
 
