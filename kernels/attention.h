@@ -42,6 +42,14 @@ struct AttentionOptions {
   std::vector<Tensor> learned;
   /// A query sees no key that is more than so many places before it, or after it.
   std::optional<int64_t> reach_left, reach_right;
+  /// Integers for each block of 128 queries by 128 keys, as [batch, heads, queries, keys], where
+  /// the first two extents may be 1. A block with 0 is skipped, and one with 1 is seen whole. One
+  /// with 2 + n is seen where `patterns[n]`, of [128, 128] bools, is true, or else where `mask` is.
+  std::optional<Tensor> blocks, patterns;
+  std::function<Value(const ScorePlace&)> mask;
+  /// More columns of q and k, in tensors of their own, as MLA's rotary parts are. `more_k` may have
+  /// one head. Only the forward pass takes them.
+  std::optional<Tensor> more_q, more_k;
 };
 
 struct Attended {

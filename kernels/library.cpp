@@ -33,6 +33,10 @@ std::span<const Kernel> library() {
     kernels::add_indexing_kernels(list);
     kernels::add_loss_kernels(list);
     kernels::add_matmul_kernels(list);
+    kernels::add_append_kernels(list);
+    kernels::add_indexer_kernels(list);
+    kernels::add_neighborhood_kernels(list);
+    kernels::add_serving_kernels(list);
     kernels::add_norm_kernels(list);
     kernels::add_pooling_kernels(list);
     kernels::add_sample_kernels(list);

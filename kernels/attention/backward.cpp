@@ -42,7 +42,7 @@ Value count_parts(const Value& blocks, const Value& steps, bool is_even) {
 }  // namespace
 
 Backward::Backward(const Problem& problem, const Tensor& given, bool deterministic)
-    : p(problem), grad(given), type(given.dtype()) {
+    : p(problem), by_queries(p, false), by_keys(p, true), grad(given), type(given.dtype()) {
   const int64_t size = std::max(p.key_size, p.value_size), bytes = size * size_of(type);
   warpgroups = p.suits_warpgroups() && size <= 256 && has_aligned_rows({grad});
   if (warpgroups) {
@@ -123,9 +123,10 @@ Value QueryTile::fetch(const Tensor& x, const Value& j, const Shape& shape) cons
       problem.keys_of(x, scoring.sequence, problem.key_head(scoring.head), j * shape[0], shape));
 }
 
-TileRange QueryTile::key_tiles(int64_t width) const {
+Walk QueryTile::walk(const BlockLists& lists, int64_t width) const {
   const auto [begin, end] = scoring.key_tiles(first, count, width);
-  return {begin, where(first < scoring.sequence.queries, end, begin)};
+  return lists.walk(scoring, first, width,
+                    {begin, where(first < scoring.sequence.queries, end, begin)});
 }
 
 namespace {
@@ -189,14 +190,17 @@ void find_query_gradients(const Backward& pass, const Tensor& dq,
     const Value level = statistic(0), mean = statistic(1), top = statistic(2);
     const Value q = load(rows.of(p.q, p.key_size)), grad = load(rows.of(pass.grad, p.value_size));
     Var acc = zeros({m, p.key_size}, f32);
-    const auto [first, end] = rows.key_tiles(n);
-    for (Value j : range(first, end)) {
+    const Walk walk = rows.walk(pass.by_queries, n);
+    for (Value step : range(walk.steps.begin, walk.steps.end)) {
+      const Value j = walk.tile(step);
       const Value query = rows.first + iota({m, n}, 0), key = j * n + iota({m, n}, 1);
       const Value k = rows.fetch(p.k, j, {n, p.key_size}), products = mma(q, transpose(k));
       const Value logits = Backward::below_tops(scoring.logits(products, query, key), is_refined,
                                                 [&] { return top; });
-      const Value weights = pass.weights(
-          scoring.masked(logits, query, key, scoring.misses_any(rows.first, m, j * n, n)), level);
+      const Value weights =
+          pass.weights(scoring.masked(walk.masked(logits, step, query), query, key,
+                                      scoring.misses_any(rows.first, m, j * n, n)),
+                       level);
       const Value derivatives = pass.derivatives(scoring, products, query, key, weights);
       const Value weight_grads = mma(grad, transpose(rows.fetch(p.v, j, {n, p.value_size})));
       acc = mma(cast(derivatives * (weight_grads - mean), pass.type), k, acc);
@@ -217,10 +221,11 @@ void library_backward(Tensor grad, Tensor q, Tensor k, Tensor v, Tensor out, Ten
                       bool causal, bool align_end, std::optional<double> scale,
                       std::optional<int64_t> window, std::optional<double> softcap, Optional alibi,
                       Optional query_starts, Optional key_starts, bool deterministic,
-                      std::optional<int64_t> reach_left, std::optional<int64_t> reach_right) {
-  const AttentionOptions options{causal, align_end,  scale,      window,       {},
-                                 {},     {},         {},         query_starts, key_starts,
-                                 {},     reach_left, reach_right};
+                      std::optional<int64_t> reach_left, std::optional<int64_t> reach_right,
+                      Optional blocks, Optional patterns) {
+  const AttentionOptions options{causal, align_end,  scale,       window,       {},
+                                 {},     {},         {},          query_starts, key_starts,
+                                 {},     reach_left, reach_right, blocks,       patterns};
   attention_backward(grad, q, k, v, out, lse, with_biases(options, q, softcap, alibi),
                      deterministic);
 }
@@ -232,6 +237,7 @@ void attention_backward(const Tensor& grad, const Tensor& q, const Tensor& k, co
                         bool deterministic) {
   const Problem p(q, k, v, options);
   require(q.dtype() != e4m3, "there is no backward pass for fp8");
+  require(!options.more_q, "the backward pass needs q and k whole; join their parts");
   require(grad.dtype() == q.dtype() && out.dtype() == q.dtype(), "grad and out must have q's type");
   Values shape = q.shape();
   shape.back() = v.dim(-1);
@@ -285,7 +291,9 @@ void add_attention_backward_kernels(std::vector<Kernel>& library) {
                             "key_starts",
                             {"deterministic", false},
                             "reach_left",
-                            "reach_right"}));
+                            "reach_right",
+                            "blocks",
+                            "patterns"}));
 }
 
 }  // namespace kiln::kernels

@@ -23,7 +23,7 @@ void detail::decode_by_tiles(Paged& paged, const Tensor& k, const std::optional<
       tunable("stages", {2, 3, 4, 5},
               std::clamp<int64_t>((target().shared_bytes / occupancy - others) / (keys * key_bytes),
                                   1, 4)));
-  const bool by_tma = target().tma && has_aligned_rows({k, v.value_or(k)});
+  const bool by_tma = target().tma && !paged.gathers() && has_aligned_rows({k, v.value_or(k)});
   const auto waves = static_cast<int>(tunable("waves", {2, 1, 4}));
 
   paged.run({rows, keys, occupancy, waves}, [&](const Paged::Share& share) {
@@ -35,9 +35,10 @@ void detail::decode_by_tiles(Paged& paged, const Tensor& k, const std::optional<
       OnlineSoftmax softmax = paged.start_softmax(share, 1);
       Var out = zeros({rows, width}, f32);
       for (Value j : range(share.first, share.end)) {
+        const auto logits_of = paged.masking(share, j);
         const Stage stage = cache.consume();
         const Tensor values = v ? stage[1] : stage[0].tile({keys, width}, {0, 0});
-        const Value logits = paged.logits(share, mma(q, stage[0].transpose()), j);
+        const Value logits = logits_of(mma(q, stage[0].transpose()));
         out *= softmax.make_room_for(logits);
         paged.clear_unused(share, j, {values});
         out = mma(cast(softmax.weigh(logits), type), values, out);
@@ -47,9 +48,10 @@ void detail::decode_by_tiles(Paged& paged, const Tensor& k, const std::optional<
     });
     role({.warps = by_tma ? 1 : 4, .name = "producer"}, [&] {
       for (Value j : range(share.first, share.end)) {
+        const Paged::Fetch fetch = paged.look_up(share, j);
         const Stage stage = cache.produce();
-        paged.fetch(share, k, j, 0, stage[0]);
-        if (v) paged.fetch(share, *v, j, 0, stage[1]);
+        fetch(k, 0, stage[0]);
+        if (v) fetch(*v, 0, stage[1]);
       }
     });
   });
@@ -61,13 +63,11 @@ void attention_decode(Tensor q, Tensor k, Tensor v, Tensor page_table, Tensor le
                       std::optional<double> scale, std::optional<int64_t> window,
                       std::optional<double> softcap, std::optional<Tensor> alibi,
                       std::optional<Tensor> sinks) {
-  require(k.rank() == 4 && v.rank() == 4, "k and v must be [pages, heads, page size, size]");
-  require_shape(v, {k.dim(0), k.dim(1), k.dim(2), v.dim(3)}, "the pages of k and v differ");
-  require(k.dtype() == v.dtype(), "k and v must have one type");
-  require(minimum(k.dim(3), v.dim(3)) >= 1 && maximum(k.dim(3), v.dim(3)) <= 256,
-          "a head size must be from 1 to 256");
-  Paged paged(q, k, v.dim(3), page_table, lengths,
-              with_biases({.scale = scale, .window = window, .sinks = sinks}, q, softcap, alibi));
+  check_cache(k, v, k.dtype());
+  const Attended result = decoded(q, v.dim(3));
+  Paged paged(q, k, {page_table, lengths, k},
+              with_biases({.scale = scale, .window = window, .sinks = sinks}, q, softcap, alibi),
+              result);
   decode_by_tiles(paged, k, v, specialize(v.dim(3)));
 }
 

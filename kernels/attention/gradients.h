@@ -1,6 +1,6 @@
 #pragma once
 
-#include "kernels/attention/problem.h"
+#include "kernels/attention/block_lists.h"
 
 // The backward pass. A block keeps a tile of keys and values with their gradients, and goes through
 // the queries that see them. Its part of the gradient of q is added to a workspace, in no fixed
@@ -31,6 +31,7 @@ struct Backward {
                     const Value& key, const Value& weights) const;
 
   const Problem& p;
+  BlockLists by_queries, by_keys;
   Tensor grad;
   DType type;
   bool warpgroups = false, adds = false;
@@ -56,7 +57,7 @@ struct QueryTile {
   /// Tile `j` of this head's keys or values.
   Value fetch(const Tensor& x, const Value& j, const Shape& shape) const;
   /// The tiles of `width` keys that it may see.
-  TileRange key_tiles(int64_t width) const;
+  Walk walk(const BlockLists& lists, int64_t width) const;
 
   const Problem& problem;
   Scoring scoring;

@@ -18,7 +18,8 @@ struct Step {
 
   Stage stage;
   const Scoring& scoring;
-  Value index;
+  const Walk& walk;
+  Value number, index;  ///< Of the walk's step, and of its tile.
   int64_t rows;
 };
 
@@ -58,7 +59,8 @@ class KeyBlock {
            loaded_[0]);
       copy(p_.keys_of(p_.v, at_, key_head_, first_key_, {pass_.keys, p_.value_size}), v,
            loaded_[0]);
-      for_each_tile([&](const Scoring& scoring, const Value& i) {
+      for_each_tile([&](const Scoring& scoring, const Walk& walk, const Value& number) {
+        const Value i = walk.tile(number);
         const auto rows_of = [&](const Tensor& x, int64_t width) {
           return p_.queries_of(x, at_, scoring.head, i * pass_.rows, {pass_.rows, width});
         };
@@ -74,8 +76,9 @@ class KeyBlock {
 
   void for_each_step(const std::function<void(const Step&)>& body) const {
     loaded_[0].wait(0);
-    for_each_tile([&](const Scoring& scoring, const Value& i) {
-      const Step step{qs_.consume(), scoring, i, pass_.rows};
+    for_each_tile([&](const Scoring& scoring, const Walk& walk, const Value& number) {
+      const Value index = walk.tile(number);
+      const Step step{qs_.consume(), scoring, walk, number, index, pass_.rows};
       body(step);
       step.stage.release();
     });
@@ -91,7 +94,9 @@ class KeyBlock {
     const Value level = step.level();
     const Value logits = Backward::below_tops(step.scoring.logits(products, query, key),
                                               is_refined_, [&] { return step.top(); });
-    const Value weights = pass_.weights(step.scoring.masked(logits, query, key, at_edge), level);
+    const Value weights = pass_.weights(
+        step.scoring.masked(step.walk.masked(logits, step.number, key), query, key, at_edge),
+        level);
     return {weights, pass_.derivatives(step.scoring, products, query, key, weights)};
   }
 
@@ -110,15 +115,18 @@ class KeyBlock {
   const Tensor k, v;
 
  private:
-  void for_each_tile(const std::function<void(const Scoring&, const Value&)>& body) const {
+  void for_each_tile(
+      const std::function<void(const Scoring&, const Walk&, const Value&)>& body) const {
     const Value group = p_.q.dim(1) / maximum(p_.k.dim(1), 1);
     for (Value head : range(key_head_ * group, (key_head_ + 1) * group)) {
       const Scoring scoring{p_.options, at_, head};
-      const auto [begin, end] = scoring.query_tiles(first_key_, pass_.keys, pass_.rows);
+      const Walk walk = pass_.by_keys.walk(scoring, first_key_, pass_.rows,
+                                           scoring.query_tiles(first_key_, pass_.keys, pass_.rows));
+      const auto [begin, end] = walk.steps;
       // The parts take a head's tiles in turn, and each head starts with another part.
       const Value parts = pass_.parts.value_or(1);
       for (Value i : range(pass_.parts ? begin + (own_head_ + head) % parts : begin, end, parts))
-        body(scoring, i);
+        body(scoring, walk, i);
     }
   }
 

@@ -59,41 +59,43 @@ void KeySplit::join(const Value& extra_blocks,
   const Value blocks = extra_blocks + partial_out_.dim(0) * heads * tiles;
   launch_early({.grid = blocks, .warps = 4, .stages = 1}, [&] {
     const Value i = block() - extra_blocks;
-    for (auto _ : when(i >= 0))
-      join_rows({i / tiles / heads, i / tiles % heads, i % tiles}, {rows, lines / rows, width});
+    for (auto _ : when(i >= 0)) {
+      const Value b = i / tiles / heads, h = i / tiles % heads, index = i % tiles;
+      const auto [joined, lse] = join_rows(partial_out_[b][h], partial_softmax_[b][h], index,
+                                           {rows, lines / rows, width}, softmax_);
+      store(out.tile({rows, width}, {b, h, index, 0}), cast(joined, out.dtype()));
+      if (result_.lse) store(result_.lse->tile({rows}, {b, h, index}), lse);
+    }
     if (extra)
       for (auto _ : otherwise()) extra(block());
   });
 }
 
-/// `tile` has the rows, the shares that are loaded together, and the columns. Weights are divided
-/// before they are used, which gives a lone share exactly 1, and so the bits of a call with no
-/// split.
-void KeySplit::join_rows(const Values& at, const Shape& tile) const {
+// Weights are divided before they are used, which gives a lone share exactly 1, and so the bits of
+// a call with no split.
+std::pair<Value, Value> KeySplit::join_rows(const Tensor& partial, const Tensor& softmaxes,
+                                            const Value& index, const Shape& tile,
+                                            const SoftmaxOptions& options) {
   const int64_t rows = tile[0];
   const Shape column{rows, tile[1], 1};
   const auto divisor = [](const Value& total) { return where(total == 0, 1, total); };
   Var outs = zeros(tile, f32), totals = zeros(column, f32);
   Var tops = full(column, OnlineSoftmax::lowest_level, f32);
-  for (Value i : range(cdiv(shares_, tile[1]))) {
+  for (Value i : range(cdiv(partial.dim(0), tile[1]))) {
     const auto part = [&](const Tensor& x, const Shape& shape, int field) {
-      return x[at[0]][at[1]].permute({1, 0, 2}).tile(shape, {at[2], i, field});
+      return x.permute({1, 0, 2}).tile(shape, {index, i, field});
     };
-    const Value level =
-        load(part(partial_softmax_, column, 0), {.padding = OnlineSoftmax::lowest_level});
+    const Value level = load(part(softmaxes, column, 0), {.padding = OnlineSoftmax::lowest_level});
     const Value higher = maximum(tops, level), old = totals * exp2(tops - higher, fast);
-    const Value weight = load(part(partial_softmax_, column, 1)) * exp2(level - higher, fast);
+    const Value weight = load(part(softmaxes, column, 1)) * exp2(level - higher, fast);
     tops = higher, totals = add(old, weight, {});
-    outs = outs * (old / divisor(totals)) +
-           load(part(partial_out_, tile, 0)) * (weight / divisor(totals));
+    outs =
+        outs * (old / divisor(totals)) + load(part(partial, tile, 0)) * (weight / divisor(totals));
   }
   const Value top = max(tops, 1, keep_dims), weights = multiply(totals, exp2(tops - top, fast), {});
   const Value total = sum(weights, 1, keep_dims);
-  store(result_.out.tile({rows, tile[2]}, {at[0], at[1], at[2], 0}),
-        cast(sum(outs * (weights / divisor(total)), 1), result_.out.dtype()));
-  if (!result_.lse) return;
-  const Value lse = (log2(total, fast) + LogitScale(softmax_).from_level(top)) * std::numbers::ln2;
-  store(result_.lse->tile({rows}, at), reshape(lse, {rows}));
+  const Value lse = (log2(total, fast) + LogitScale(options).from_level(top)) * std::numbers::ln2;
+  return {sum(outs * (weights / divisor(total)), 1), reshape(lse, {rows})};
 }
 
 }  // namespace kiln::kernels::detail

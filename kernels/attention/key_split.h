@@ -29,9 +29,14 @@ class KeySplit {
   void join(const Value& extra_blocks = 0,
             const std::function<void(const Value&)>& extra = {}) const;
 
- private:
-  void join_rows(const Values& at, const Shape& tile) const;
+  /// Joins tile `index` of the rows of `partial`[shares, rows, size], whose levels and totals are
+  /// in `softmaxes`[shares, rows, 2]. `tile` has the rows, the shares that are loaded together, and
+  /// the columns. Gives the results, and their log-sum-exps.
+  static std::pair<Value, Value> join_rows(const Tensor& partial, const Tensor& softmaxes,
+                                           const Value& index, const Shape& tile,
+                                           const SoftmaxOptions& options);
 
+ private:
   Attended result_;
   Value shares_;
   SoftmaxOptions softmax_;

@@ -14,27 +14,28 @@ Value own_batch() { return block(2); }
 
 }  // namespace
 
-Paged::Paged(const Tensor& q, const Tensor& cache, const Value& value_size,
-             const Tensor& page_table, const Tensor& lengths, AttentionOptions options)
-    : options_(std::move(options)), cache_(cache), page_table_(page_table), lengths_(lengths) {
+Attended decoded(const Tensor& q, const Value& value_size) {
   require(q.rank() == 4, "q must be [batch, heads, tokens, size]");
+  return {output({q.dim(0), q.dim(1), q.dim(2), value_size}, q.dtype())};
+}
+
+Paged::Paged(const Tensor& q, const Tensor& cache, PageTable table, AttentionOptions options,
+             const Attended& result)
+    : options_(std::move(options)), table_(std::move(table)), cache_(cache) {
   require(q.dtype() == bf16 || q.dtype() == f16 || q.dtype() == f32, "q must be bf16, f16 or f32");
   require(cache.dtype() == q.dtype(), "q and the cache must have one type");
   require(cache.dim(1) > 0 && q.dim(1) % maximum(cache.dim(1), 1) == 0,
           "the head count of the cache must divide that of q");
   require(cache.dim(3) == q.dim(3), "the head sizes of q and the cache differ");
-  require(page_table.rank() == 2 && is_integer(page_table.dtype()),
-          "page_table must be integers, [batch, pages of a sequence]");
-  require(page_table.dim(0) == q.dim(0), "page_table must have a row for each batch entry");
-  require(is_integer(lengths.dtype()), "lengths must be integers");
-  require_shape(lengths, {q.dim(0)}, "lengths must be [batch]");
-  page_size_ = specialize(cache.dim(2));
-  require(page_size_ > 0 && page_size_ % 8 == 0, "the page size must be a multiple of 8");
+  require(table_.sequences() == q.dim(0), table_.has_holes()
+                                              ? "indices must have a row for each token"
+                                              : "page_table must have a row for each batch entry");
   options_.causal = options_.align_end = true;
   options_ = resolved(options_, q.dim(1), specialize(q.dim(3)));
   tokens_ = q.dim(2);
   q_ = by_rows(q);
-  out_ = by_rows(output({q.dim(0), q.dim(1), q.dim(2), value_size}, q.dtype()));
+  result_.out = by_rows(result.out);
+  if (result.lse) result_.lse = by_rows(*result.lse);
 }
 
 Tensor Paged::by_rows(const Tensor& x) const {
@@ -54,8 +55,7 @@ Value Paged::count_shares(const Value& keys) const {
 }
 
 Paged::Share Paged::own_share() const {
-  const Value limit = page_table_.dim(1) * page_size_;
-  const Value length = cast(clamp(load(lengths_[own_batch()]), 0, limit), index_type());
+  const Value length = table_.length_of(own_batch());
   const Scoring scoring{options_, {own_batch(), own_batch(), 0, tokens_, 0, length}, {}};
   const Value begin = scoring.visible(0).begin;
   const Value first = begin.defined() ? maximum(begin, 0) / tiles_.keys : 0;
@@ -80,7 +80,8 @@ OnlineSoftmax Paged::start_softmax(const Share& share, int parts) const {
 
 void Paged::run(Tiles tiles, const std::function<void(const Share&)>& body) {
   tiles_ = tiles;
-  split_.emplace(Attended{out_}, count_shares(page_table_.dim(1) * page_size_), SoftmaxOptions{});
+  split_.emplace(result_, count_shares(table_.room()),
+                 SoftmaxOptions{log2_scale(options_), q_.dtype()});
   launch({.grid = {cdiv(q_.dim(2), tiles.rows), q_.dim(1) * split_->shares(), q_.dim(0)},
           .occupancy = tiles.occupancy,
           .dependent = true},
@@ -89,57 +90,53 @@ void Paged::run(Tiles tiles, const std::function<void(const Share&)>& body) {
            wait_for_previous_launch();
            body(own_share());
          });
-  split_->join(q_.dim(0), [&](const Value& batch) { check_sequence(batch); });
-}
-
-void Paged::check_sequence(const Value& batch) const {
-  constexpr int64_t width = 512;
-  const Value given = load(lengths_[batch]), limit = page_table_.dim(1) * page_size_;
-  check(given >= 0 && given <= limit, "lengths[{}] is {}, but page_table has room for 0 to {} keys",
-        {batch, given, limit});
-  const Value length = cast(given, index_type()), end = cdiv(length, page_size_);
-  const Value begin = Scoring{options_, {batch, batch, 0, tokens_, 0, length}, {}}.visible(0).begin;
-  for (Value first : range(begin.defined() ? maximum(begin, 0) / page_size_ : 0, end, width)) {
-    const Value page = load(page_table_.window({width}, {batch, first}));
-    const Value place = first + arange(width);
-    check(place >= end || (page >= 0 && page < cache_.dim(0)),
-          "page_table[{}][{}] is {}, but the cache has {} pages",
-          {batch, place, page, cache_.dim(0)});
-  }
+  split_->join(q_.dim(0), [&](const Value& batch) {
+    const Scoring scoring{options_, {batch, batch, 0, tokens_, 0, table_.length_of(batch)}, {}};
+    const Value begin = scoring.visible(0).begin;
+    table_.check_sequence(batch, begin.defined() ? begin : 0);
+  });
 }
 
 Tensor Paged::queries(int64_t width) const {
   return q_.tile({tiles_.rows, width}, {own_batch(), block(1) % q_.dim(1), block(), 0});
 }
 
-Value Paged::page_of(const Share& share, const Value& key) const {
-  const Value page = load(page_table_[own_batch()][key / page_size_]);
-  const Value exists = key < share.scoring.sequence.keys && page >= 0 && page < cache_.dim(0);
-  return where(exists, cast(page, index_type()), cache_.dim(0));
-}
-
-void Paged::fetch(const Share& share, const Tensor& cache, const Value& tile, const Value& column,
-                  const Tensor& to) const {
-  const int64_t run = std::gcd(page_size_, tiles_.keys), width = specialize(to.dim(1));
+Paged::Fetch Paged::look_up(const Share& share, const Value& tile) const {
+  const int64_t run = gathers() ? tiles_.keys : std::gcd(table_.page_size(), tiles_.keys);
+  Values keys, pages;
   for (int64_t row = 0; row < tiles_.keys; row += run) {
-    const Value key = tile * tiles_.keys + row;
-    const Values origin{page_of(share, key), block(1) % q_.dim(1), key % page_size_, column};
-    copy(cache.window({run, width}, origin), to.window({run, width}, {row, 0}),
-         {.cache = Cache::streaming});
+    keys.push_back(tile * tiles_.keys + (gathers() ? arange(run) : row));
+    pages.push_back(
+        table_.pages_of(own_batch(), keys.back(), keys.back() < share.scoring.sequence.keys));
   }
+  return [=, this](const Tensor& cache, const Value& column, const Tensor& to) {
+    const Value head = block(1) % q_.dim(1);
+    const int64_t width = specialize(to.dim(1));
+    for (int64_t i = 0; i < std::ssize(keys); ++i)
+      copy(gathers()
+               ? table_.rows_of(cache, head, pages[i], keys[i], column, width)
+               : cache.window({run, width}, {pages[i], head, keys[i] % table_.page_size(), column}),
+           to.window({run, width}, {i * run, 0}),
+           {.cache = table_.has_holes() ? Cache::standard : Cache::streaming});
+  };
 }
 
-Value Paged::logits(const Share& share, const Value& products, const Value& tile) const {
-  const auto [scoring, token] = own_rows(share);
-  const Value first = tile * tiles_.keys, key = first + iota(products.shape(), 1);
-  const Value at_edge = tile >= share.end || scoring.misses_any(0, tokens_, first, tiles_.keys);
-  // A tile past the share's end is nobody's.
-  const Value seer = where(tile < share.end, token, -scoring.sequence.keys - 1);
-  return scoring.masked(scoring.logits(products, token, key), seer, key, at_edge);
+std::function<Value(const Value&)> Paged::masking(const Share& share, const Value& tile) const {
+  const Value first = tile * tiles_.keys, key = first + iota({1, tiles_.keys}, 1);
+  const Value pages = table_.has_holes() ? table_.row_of(own_batch(), first, tiles_.keys) : Value();
+  return [=, this, &share](const Value& products) {
+    const auto [scoring, token] = own_rows(share);
+    const Value at_edge = tile >= share.end || scoring.misses_any(0, tokens_, first, tiles_.keys);
+    // A tile past the share's end is nobody's.
+    const Value seer = where(tile < share.end, token, -scoring.sequence.keys - 1);
+    const Value logits = scoring.masked(scoring.logits(products, token, key), seer, key, at_edge);
+    return pages.defined() ? where(pages >= 0, logits, -infinity) : logits;
+  };
 }
 
 void Paged::clear_unused(const Share& share, const Value& tile,
                          const std::vector<Tensor>& values) const {
+  if (table_.has_holes()) return;  // What is not a key has been read as zeros.
   const Value seen_from = share.scoring.visible(0).begin, first = tile * tiles_.keys;
   const Value begin = seen_from.defined() ? seen_from : 0, end = share.scoring.sequence.keys;
   for (auto _ : when(first < begin || first + tiles_.keys > end)) {
@@ -154,9 +151,12 @@ void Paged::finish(const Value& out, const OnlineSoftmax& softmax, const Value& 
               row = block() * tiles_.rows;
   const Value result = out * softmax.normaliser();
   for (auto _ : when(split_->shares() == 1)) {
-    const Tensor to = out_.window(out.shape(), {own_batch(), head, row, column});
+    const Tensor to = result_.out.window(out.shape(), {own_batch(), head, row, column});
     store(staging.value_or(to), cast(result, to.dtype()), {.allow_tma = false});
     if (staging) copy(*staging, to);
+    if (result_.lse)
+      store(result_.lse->expand_dims(-1).window({tiles_.rows, 1}, {own_batch(), head, row, 0}),
+            softmax.log_sum_exp(), {.mask = column == 0});
   }
   for (auto _ : otherwise())
     split_->store_share(

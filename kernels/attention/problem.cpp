@@ -49,6 +49,12 @@ void fill_rows(const Filling& filling, const Value& begin, const Value& end) {
 
 }  // namespace
 
+void fill_outside(const Tensor& starts, const Filling& filling) {
+  const Value total = filling.output.dim(2);
+  fill_rows(filling, 0, start_of(starts, 0, total));
+  fill_rows(filling, start_of(starts, starts.dim(0) - 1, total), total);
+}
+
 ScorePlace Scoring::place(const Value& query, const Value& key) const {
   const Value shift = options.align_end ? sequence.keys - sequence.queries : 0;
   return {sequence.index, head, query + shift, key};
@@ -137,7 +143,19 @@ Problem::Problem(const Tensor& queries, const Tensor& keys, const Tensor& values
   require(std::min(size, out_size) >= 1 && std::max(size, out_size) <= 512,
           "a head size must be from 1 to 512");
   key_size = cdiv(size, 32) * 32, value_size = cdiv(out_size, 32) * 32;
-  options = resolved(options, q.dim(1), size);
+  int64_t more = 0;
+  if (options.more_q && options.more_k) {
+    for (const Tensor& x : {*options.more_q, *options.more_k})
+      require(x.rank() == rank && x.dtype() == type, "rotary parts must have q's rank and type");
+    more_q = unpacked(*options.more_q), more_k = unpacked(*options.more_k);
+    more = specialize(more_q.dim(3)), more_size = cdiv(more, 32) * 32;
+    require(more >= 1 && size + more <= 512, "a head size must be from 1 to 512");
+    require_shape(more_q, {q.dim(0), q.dim(1), q.dim(2), more}, "q and its rotary part differ");
+    require_shape(more_k, {k.dim(0), where(more_k.dim(1) == 1, 1, k.dim(1)), k.dim(2), more},
+                  "k's rotary part must have k's tokens, its heads or one, and the size of q's");
+  }
+  require(!options.more_q == !options.more_k, "q and k must both have more columns, or neither");
+  options = resolved(options, q.dim(1), size + more);
   require(is_packed() || !options.key_starts, "key_starts needs query_starts");
   if (!is_packed()) return;
   if (!options.key_starts) options.key_starts = options.query_starts;
@@ -184,10 +202,7 @@ void Problem::check_starts_and_fill(const std::vector<Filling>& by_query,
   const auto cover = [](const Tensor& starts, const char* name, const Value& total,
                         const std::vector<Filling>& outputs) {
     check_offsets(starts, name, total);
-    for (const Filling& filling : outputs) {
-      fill_rows(filling, 0, start_of(starts, 0, total));
-      fill_rows(filling, start_of(starts, starts.dim(0) - 1, total), total);
-    }
+    for (const Filling& filling : outputs) fill_outside(starts, filling);
   };
   launch({.grid = sm_count(), .warps = 8}, [&] {
     cover(*options.query_starts, "query_starts", q.dim(2), by_query);
@@ -243,7 +258,8 @@ bool Problem::suits_tensor_memory() const {
 }
 
 void Problem::declare_work(int products, int passes) const {
-  const Value sizes = q.dim(3) + v.dim(3), rows = cast(q.dim(0) * q.dim(1), i64) * q.dim(2);
+  const Value sizes = q.dim(3) + v.dim(3) + more_size,
+              rows = cast(q.dim(0) * q.dim(1), i64) * q.dim(2);
   const Value keys = is_packed() ? k.dim(2) / maximum(sequence_count(), 1) : k.dim(2);
   work(rows * keys * sizes * products / (options.causal ? 2 : 1),
        (rows * sizes + k.numel() + v.numel()) * passes * size_of(q.dtype()));

@@ -49,6 +49,10 @@ struct Filling {
   double value = 0;
 };
 
+/// In a launch, whose blocks along x share the work: fills the rows before the first of the packed
+/// `starts`, and from the last on.
+void fill_outside(const Tensor& starts, const Filling& filling);
+
 /// A checked call. Its tensors are [batch, heads, length, size]; packed ones have one batch entry.
 struct Problem {
   Problem(const Tensor& queries, const Tensor& keys, const Tensor& values, AttentionOptions given);
@@ -62,7 +66,11 @@ struct Problem {
   /// About how many keys a tile of queries sees, at most.
   Value most_keys_seen() const;
   /// Whether some query may not see all keys of its sequence.
-  bool hides_keys() const { return options.reach_left || options.reach_right || options.keys; }
+  bool hides_keys() const {
+    return options.reach_left || options.reach_right || options.keys || options.blocks;
+  }
+  /// Whether only the tile-level loop can serve the forward pass.
+  bool needs_tiles() const { return options.blocks || options.more_q; }
   /// Past the last sequence, nothing is inside the tensors.
   Sequence sequence(const Value& index) const;
   /// If packed, launches a check of the starts, which also fills the rows that no sequence has.
@@ -94,8 +102,8 @@ struct Problem {
   void declare_work(int products, int passes) const;
 
   AttentionOptions options;
-  Tensor q, k, v;
-  int64_t key_size = 0, value_size = 0;  ///< Head sizes, rounded up to what tiles have.
+  Tensor q, k, v, more_q, more_k;
+  int64_t key_size = 0, value_size = 0, more_size = 0;  ///< Rounded up to what tiles have.
 };
 
 /// Checked, with the default scale filled in, and with `causal` and `window` as reaches.

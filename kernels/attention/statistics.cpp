@@ -36,8 +36,9 @@ RowSums sum_over_keys(const Backward& pass, const QueryTile& rows) {
   const double scale = log2_scale(p.options);
   Var top = full({m, 1}, std::numeric_limits<float>::lowest(), f32);
   Var total = zeros({m, 1}, f32), weight_grads = zeros({m, 1}, f32);
-  const auto [first, end] = rows.key_tiles(n);
-  for (Value j : range(first, end)) {
+  const Walk walk = rows.walk(pass.by_queries, n);
+  for (Value i : range(walk.steps.begin, walk.steps.end)) {
+    const Value j = walk.tile(i);
     const auto times = [&](const Tensor& own, const Tensor& others, int64_t width) {
       const Sequence& at = rows.scoring.sequence;
       const Tensor keys = p.keys_of(others, at, p.key_head(rows.scoring.head), j * n, {n, width});
@@ -50,8 +51,8 @@ RowSums sum_over_keys(const Backward& pass, const QueryTile& rows) {
       return Value(acc);
     };
     const Value query = rows.first + iota({m, n}, 0), key = j * n + iota({m, n}, 1);
-    const Value logits = rows.scoring.masked(
-        rows.scoring.logits(times(p.q, p.k, p.key_size), query, key), query, key);
+    const Value all = rows.scoring.logits(times(p.q, p.k, p.key_size), query, key);
+    const Value logits = rows.scoring.masked(walk.masked(all, i, query), query, key);
     const Value higher = maximum(top, max(logits, 1, keep_dims));
     const Value factor = exp2((top - higher) * scale);
     const Value weights = exp2(subtract(logits, higher, {}) * scale);

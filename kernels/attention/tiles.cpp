@@ -5,6 +5,7 @@
 #include <bit>
 
 #include "dsl/launch_early.h"
+#include "kernels/attention/block_lists.h"
 #include "kernels/attention/fp8.h"
 #include "kernels/attention/key_split.h"
 #include "kernels/gemm/blocking.h"
@@ -23,10 +24,14 @@ struct Tiles {
 
 Tiles choose_tiles(const Problem& p, const Value& rows, bool packs) {
   const DType type = p.q.dtype();
-  const int64_t size = std::max(p.key_size, p.value_size);
+  const int64_t size = std::max(p.key_size + p.more_size, p.value_size);
   const int64_t columns = p.value_size > 256 ? cdiv(p.value_size, 64) * 32 : p.value_size;
   const bool is_small_card = target().shared_bytes < 128 * 1024;
   if (p.suits_warpgroups() && type != e4m3) {
+    // Other calls with so many rows have the schedule with roles.
+    if (p.needs_tiles() && size <= 256 && choose(rows > 64))
+      return {128, tunable("keys", {32, 64, 128}, size + p.value_size > 320 ? 64 : 128), columns,
+              8};
     const int64_t keys = tunable("keys", {32, 64, 128}, size > 256 ? 32 : size > 64 ? 64 : 128);
     const int occupancy = size <= 128 && size * keys <= 128 * 64 ? 2 : 1;
     return {64, keys, columns, 4, occupancy};
@@ -45,8 +50,8 @@ Tiles choose_tiles(const Problem& p, const Value& rows, bool packs) {
 /// A checked call as blocks see it. With heads packed, row r is query r / group of head r % group.
 struct Rows {
   explicit Rows(const Problem& p)
-      // An author's `keys` may differ from head to head.
-      : packs(!p.is_packed() && !p.options.keys &&
+      // An author's `keys` and `blocks` may differ from head to head.
+      : packs(!p.is_packed() && !p.options.keys && !p.needs_tiles() &&
               choose(p.q.dim(1) > p.k.dim(1) && p.q.dim(2) <= most_packed_queries)),
         group(packs ? p.q.dim(1) / p.k.dim(1) : 1) {}
 
@@ -62,7 +67,7 @@ struct Rows {
 };
 
 std::optional<KeySplit> choose_split(const Problem& p, const Attended& result, const Tiles& t) {
-  if (p.is_packed()) return {};
+  if (p.is_packed() || (p.needs_tiles() && t.rows > 64)) return {};
   const Tensor& out = result.out;
   const Value blocks =
       p.planned_batch() * out.dim(1) * cdiv(out.dim(2), t.rows) * cdiv(p.value_size, t.columns);
@@ -122,7 +127,10 @@ void attend_by_tiles(const Problem& p, const Attended& given) {
   const bool reads_once = !p.is_packed() && choose(q.dim(1) == p.k.dim(1) && q.dim(2) <= m);
   const Cache cache = reads_once ? Cache::streaming : Cache::standard;
   const Grid grid{tiles * bands, q.dim(1) * shares, q.dim(0)};
-  launch_early({.grid = grid, .warps = t.warps, .occupancy = t.occupancy, .stages = t.stages}, [&] {
+  const BlockLists lists(p, false);
+  // Long launches are left for the compiler to make persistent.
+  const bool is_long = p.suits_warpgroups() && m > 64;
+  const auto body = [&] {
     const Value head = block(1) / shares, share = block(1) % shares;
     const Value column = block() % bands * t.columns;
     const auto [index, top] =
@@ -140,17 +148,24 @@ void attend_by_tiles(const Problem& p, const Attended& given) {
                   {.cache = cache});
     };
     const Value queries = load(own(q, p.key_size, 0));
+    const Value more = p.more_size ? load(own(p.more_q, p.more_size, 0)) : Value();
     OnlineSoftmax softmax(m, {log2_scale(p.options), q.dtype(), p.suits_warpgroups() ? 4 : 1});
     if (p.options.sinks) softmax.restart(where(share == 0, scoring.sink(), -infinity));
     Var acc = zeros({m, t.columns}, f32);
-    const TileRange seen = scoring.key_tiles(first, count, n);
-    const auto [begin, end] = split ? KeySplit::share_of(seen, share, shares) : seen;
-    for (Value j : range(begin, where(first < at.queries, end, begin))) {
-      const Value key = j * n + iota({m, n}, 1);
-      const Value products = mma(queries, transpose(fetch(p.k, p.key_size, j, 0)));
-      const Value logits = scoring.masked(scoring.logits(products, query, key), query, key,
-                                          scoring.misses_any(first, count, j * n, n));
-      acc *= softmax.make_room_for(logits);
+    const Walk walk = lists.walk(scoring, top, n, scoring.key_tiles(first, count, n));
+    const auto [begin, end] = split ? KeySplit::share_of(walk.steps, share, shares) : walk.steps;
+    for (Value step : range(begin, where(first < at.queries, end, begin))) {
+      const Value j = walk.tile(step), key = j * n + iota({m, n}, 1);
+      Value products = mma(queries, transpose(fetch(p.k, p.key_size, j, 0)));
+      if (more.defined()) {
+        const Value own_head = where(p.more_k.dim(1) == 1, 0, p.key_head(head));
+        const Tensor keys = p.keys_of(p.more_k, at, own_head, j * n, {n, p.more_size});
+        products = mma(more, keys.transpose(), products);
+      }
+      const Value logits =
+          scoring.masked(walk.masked(scoring.logits(products, query, key), step, row), query, key,
+                         scoring.misses_any(first, count, j * n, n));
+      acc *= is_long ? softmax.make_room_quickly(logits) : softmax.make_room_for(logits);
       acc = add_product(cast(softmax.weigh(logits), q.dtype()), fetch(p.v, t.columns, j, column),
                         acc);
     }
@@ -163,7 +178,9 @@ void attend_by_tiles(const Problem& p, const Attended& given) {
     if (split)
       for (auto _ : otherwise())
         split->store_share({block(2), head, share, top, column}, out, softmax);
-  });
+  };
+  const LaunchOptions options{grid, t.warps, 1, t.occupancy, t.stages};
+  is_long ? launch(options, body) : launch_early(options, body);
   if (split) split->join();
 }
 

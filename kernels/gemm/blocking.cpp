@@ -61,7 +61,8 @@ void launch_blocks(const Blocking& blocking, const Value& rows, const Value& col
   const Value tiles = cdiv(rows, blocking.cluster) * blocking.cluster * columns;
   launch({.grid = minimum(resident_blocks(), tiles),
           .warps = blocking.warps,
-          .cluster = blocking.cluster},
+          .cluster = blocking.cluster,
+          .occupancy = blocking.occupancy},
          body, where);
 }
 

@@ -14,6 +14,7 @@ struct Blocking {
   int warps;
   int cluster = 1;
   bool split = false;  ///< As in `Tiling`; only `launch_product` can.
+  int occupancy = 0;
 };
 
 /// What decides how long a blocking takes.

@@ -65,7 +65,7 @@ struct Cached {
 };
 
 TEST_CASE("decoding reads ragged sequences from their pages") {
-  const int64_t page_size = GENERATE(16, 128);
+  const int64_t page_size = GENERATE(3, 16, 128);
   Cached(bf16, {8, 2, 1, 128, page_size, {0, 1, 700, 129}}).check();
   Cached(bf16, {8, 2, 1, 128, page_size, {64, 100}}).check();
 }
@@ -166,7 +166,7 @@ TEST_CASE("decoding refuses what does not fit, by name") {
     check_refused({"attention_decode", {c.q, c.k, c.v, c.table, c.lengths}}, cause);
   };
   refused({8, 3, 1, 64, 16, {5}}, "head count of the cache must divide that of q");
-  refused({8, 2, 1, 64, 12, {5}}, "page size must be a multiple of 8");
+  refused({8, 2, 1, 264, 16, {5}}, "a head size must be from 1 to 256");
 }
 
 }  // namespace

@@ -1,8 +1,10 @@
 import pytest
 
 torch = pytest.importorskip("torch")
+from torch.nn.attention.flex_attention import create_block_mask, create_mask  # noqa: E402
+
 from kiln import library  # noqa: E402
-from kiln.attention import attention  # noqa: E402
+from kiln.attention import attention, multi_token_attention  # noqa: E402
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 
@@ -46,3 +48,87 @@ def test_alibis_slopes_raise_for_want_of_a_gradient(function):
     q, slopes = torch.ones(1, 1, 3, 64).bfloat16(), torch.ones(1, requires_grad=True)
     with pytest.raises(RuntimeError, match="no gradient for 'alibi'"):
         function(q, q, q, alibi=slopes).sum().backward()
+
+
+def check_masked(function, seen, shape, keys, device, gain=1):
+    """Both passes. A great `gain` makes the backward pass find its statistics again."""
+    torch.manual_seed(0)
+    q, k, v = (torch.randn(*shape[:2], n, shape[3]) for n in (shape[2], keys, keys))
+    inputs = [x.bfloat16().to(device).requires_grad_() for x in (q * gain, k, v)]
+    q, k, v = exact = [x.detach().double().requires_grad_() for x in inputs]
+    scores = (q @ k.mT / shape[3] ** 0.5).masked_fill(~seen, -1e30)
+    out, expected = function(*inputs), scores.softmax(-1) * seen @ v
+    grad = torch.randn_like(out)
+    found = [out, *torch.autograd.grad(out, inputs, grad)]
+    wanted = [expected, *torch.autograd.grad(expected, exact, grad.double())]
+    for actual, truth in zip(found, wanted, strict=True):
+        assert (actual - truth).norm() < (0.01 if gain == 1 else 0.1) * truth.norm()
+
+
+def documents(batch, head, query, key):
+    return (query // (140 + 130 * head) == key // (140 + 130 * head)) & (query != 5)
+
+
+def diagonal_blocks(batch, head, query, key):
+    return query // 128 == key // 128 + batch
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
+@pytest.mark.parametrize(
+    ("mask", "shape", "side", "gain"),
+    [
+        (documents, (1, 2, 300, 128), 128, 1),
+        (documents, (1, 2, 270, 64), (48, 80), 1),
+        (documents, (1, 1, 150, 32), 256, 1000),
+        (diagonal_blocks, (2, 1, 256, 64), 128, 1),
+    ],
+)
+def test_a_block_mask_means_what_it_does_to_flex_attention(device, mask, shape, side, gain):
+    sizes = (*shape[:3], 290, device)
+    blocks = create_block_mask(mask, *sizes, BLOCK_SIZE=side)
+    seen = create_mask(mask, *sizes)
+    check_masked(lambda *x: attention(*x, block_mask=blocks), seen, shape, 290, device, gain)
+
+
+def test_a_block_with_no_pattern_is_refused():
+    q = torch.ones(1, 1, 3, 64).bfloat16()
+    with pytest.raises(RuntimeError, match="blocks holds 2, but its patterns allow 0 to 1"):
+        library.attention(q, q, q, blocks=torch.full((1, 1, 1, 1), 2))
+
+
+def neighbours(extent, window, dilation):
+    seen = torch.zeros(extent, extent, dtype=torch.bool)
+    for query in range(extent):
+        kin = range(query % dilation, extent, dilation)
+        first = min(max(kin.index(query) - window // 2, 0), len(kin) - window)
+        seen[query, list(kin[first : first + window])] = True
+    return seen
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
+@pytest.mark.parametrize(
+    ("axes", "options"),
+    [
+        ([(401, 9)], {"window": 9, "dilation": 3}),
+        (
+            [(7, 2), (5, 3), (11, 5)],
+            {"window": 5, "width": 11, "height": 5, "window_h": 3, "window_d": 2},
+        ),
+    ],
+)
+def test_neighborhoods_keep_their_size_at_the_edges(device, axes, options):
+    seen = torch.ones(1, 1, dtype=torch.bool)
+    for extent, window in axes:
+        seen = torch.kron(seen, neighbours(extent, window, options.get("dilation", 1)))
+
+    def ours(*given):
+        return library.neighborhood_attention(*given, **options)[0]
+
+    check_masked(ours, seen.to(device), (1, 1, len(seen), 64), len(seen), device)
+
+
+def test_multi_token_attention_convolves_the_weights():
+    scores, weight, bias = torch.randn(1, 4, 9, 9), torch.randn(4, 4, 3, 3), torch.randn(4)
+    weights = (scores - 1e9 * torch.ones(9, 9).triu(1)).softmax(-1)
+    expected = torch.nn.functional.conv2d(weights, weight, bias, padding=1).tril()
+    torch.testing.assert_close(multi_token_attention(scores, weight, bias, padding=1), expected)
