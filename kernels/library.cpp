@@ -37,6 +37,9 @@ std::span<const Kernel> library() {
     kernels::add_indexer_kernels(list);
     kernels::add_neighborhood_kernels(list);
     kernels::add_serving_kernels(list);
+    kernels::add_moe_kernels(list);
+    kernels::add_router_kernels(list);
+    kernels::add_quantize_kernels(list);
     kernels::add_norm_kernels(list);
     kernels::add_pooling_kernels(list);
     kernels::add_sample_kernels(list);

@@ -17,13 +17,15 @@ Value quick_normal_cdf(const Value& x) {
   return where(x < 0, tail, 1 - tail);
 }
 
+Value gelu_of(const Value& x, bool approximate, DType type) {
+  if (approximate) return tanh_gelu_of(x, math_for(type));
+  if (size_of(type) < 4) return x * quick_normal_cdf(x);
+  return 0.5 * x * (1 + erf(x * (1 / std::numbers::sqrt2)));
+}
+
 auto gelu(Tensor x, bool approximate) {
   require_float(x);
-  return row_map({x}, [=, type = x.dtype()](Value v) {
-    if (approximate) return tanh_gelu_of(v, math_for(type));
-    if (size_of(type) < 4) return v * quick_normal_cdf(v);
-    return 0.5 * v * (1 + erf(v * (1 / std::numbers::sqrt2)));
-  });
+  return row_map({x}, [=, type = x.dtype()](Value v) { return gelu_of(v, approximate, type); });
 }
 
 auto relu(Tensor x) {
@@ -39,20 +41,31 @@ auto squared_relu(Tensor x) {
   });
 }
 
-auto gated(const Tensor& gate, const Tensor& up, Value (*activation)(const Value&, MathOptions)) {
+auto gated(const Tensor& gate, const Tensor& up,
+           const std::function<Value(const Value&, DType)>& activation) {
   require_float(gate);
   const DType type = result_type(gate, up);
-  return row_map({gate, up}, [=](Value g, Value u) { return activation(g, math_for(type)) * u; },
+  return row_map({gate, up}, [=](Value g, Value u) { return activation(g, type) * u; },
                  {.types = {type}});
 }
 
-auto swiglu(Tensor gate, Tensor up) { return gated(gate, up, silu_of); }
-auto geglu(Tensor gate, Tensor up) { return gated(gate, up, tanh_gelu_of); }
+auto glu(Tensor gate, Tensor up) {
+  return gated(gate, up, [](const Value& g, DType type) { return sigmoid(g, math_for(type)); });
+}
+
+auto swiglu(Tensor gate, Tensor up) {
+  return gated(gate, up, [](const Value& g, DType type) { return silu_of(g, math_for(type)); });
+}
+
+auto geglu(Tensor gate, Tensor up, bool approximate) {
+  return gated(gate, up, [=](const Value& g, DType type) { return gelu_of(g, approximate, type); });
+}
 
 }  // namespace
 
 void add_activation_kernels(std::vector<Kernel>& library) {
-  add_pair(library, define_fused("geglu", geglu, {"gate", "up"}));
+  add_pair(library, define_fused("geglu", geglu, {"gate", "up", {"approximate", true}}));
+  add_pair(library, define_fused("glu", glu, {"gate", "up"}));
   add_pair(library, define_fused("gelu", gelu, {"x", {"approximate", false}}));
   add_pair(library, define_fused("relu", relu, {"x"}));
   add_pair(library, define_fused("squared_relu", squared_relu, {"x"}));

@@ -1,3 +1,5 @@
+#include "kernels/gemm/int4.h"
+
 #include <bit>
 
 #include "kernels/common.h"
@@ -42,23 +44,12 @@ int count_parts(const Value& tiles, const Value& depth) {
   return parts;
 }
 
-/// Tiles of the transposed result: the weights are the first operand, which may be in registers.
-Tiling int4_tiling(const Value& tokens, const Value& outputs, const Value& depth, int group_size) {
-  // Warps that sit side by side each unpack a whole group, which must fit in their registers.
-  const int64_t widest = target().wgmma ? 128 : group_size > 128 ? 32 : 64;
-  const int64_t n = std::bit_ceil<uint64_t>(std::max<int64_t>(8, choose_extent(tokens, widest)));
-  const int64_t m = tunable("rows", {64, 128}, n > (target().wgmma ? 16 : 32) ? 128 : 64);
-  const Value tiles = cdiv(outputs, m) * cdiv(tokens, n);
-  const bool may_split = !batch_invariant(), is_light = target().wgmma && n <= 16;
-  Tiling t{.m = m,
-           .n = n,
-           .k = std::max(n > 32 ? 128 : 256, group_size),
-           .warps = static_cast<int>(m / 16),
-           .split = tunable("split", {0, 1},
-                            may_split && !is_light && should_split(m, tiles, depth)) == 1,
-           .transposed = true,
-           .cluster_axis = ClusterAxis::k,
-           .occupancy = target().wgmma && m == 64 && n <= 32 ? 2 : 1};
+/// Also shares out the steps along K, where the tiles alone would leave SMs idle.
+Tiling split_if_few(Tiling t, const Value& tokens, const Value& outputs, const Value& depth) {
+  const Value tiles = cdiv(outputs, t.m) * cdiv(tokens, t.n);
+  const bool may_split = !batch_invariant(), is_light = target().wgmma && t.n <= 16;
+  t.split =
+      tunable("split", {0, 1}, may_split && !is_light && should_split(t.m, tiles, depth)) == 1;
   if (!is_light || t.split) return t;
   t.cluster =
       static_cast<int>(tunable("parts", {1, 2, 4, 8}, may_split ? count_parts(tiles, depth) : 1));
@@ -66,47 +57,28 @@ Tiling int4_tiling(const Value& tokens, const Value& outputs, const Value& depth
   // With no second block on its SM to hide its waits, a tile takes longer steps.
   if (choose(blocks_an_sm <= 1))
     t.k = 512;
-  else if (m == 64 && t.cluster > 1 && choose(blocks_an_sm > 2))
+  else if (t.m == 64 && t.cluster > 1 && choose(blocks_an_sm > 2))
     t.occupancy = 3;
   return t;
 }
 
-/// x[M,K] times the transpose of the weight [N,K] that `quantize_int4` packed. The integers are
-/// exact as 16-bit floats, so a group's scale is applied to its accumulator and not to each weight.
-Tensor int4_matmul(Tensor x, Tensor packed, Tensor scales, std::optional<Tensor> zeros_given,
+/// x[M,K] times the transpose of the weight [N,K] that `quantize_int4` packed.
+Tensor int4_matmul(Tensor x, Tensor packed, Tensor scales, std::optional<Tensor> zeros,
                    int group_size) {
-  require(x.rank() == 2 && is_half(x.dtype()), "x must be a matrix of f16 or bf16");
-  require_group_size(group_size);
-  require(packed.rank() == 2 && packed.dtype() == i32, "packed must be a matrix of i32");
-  require(packed.dim(1) == words_for(x.dim(1)), "packed must have 4 words for each 32 of K");
-  const Values groups{cdiv(x.dim(1), group_size), packed.dim(0)};
-  require_shape(scales, groups, "scales must be [K / group_size, N], rounded up");
-  require(is_half(scales.dtype()) || scales.dtype() == f32, "scales must be f16, bf16 or f32");
-  if (zeros_given) require_shape(*zeros_given, groups, "zeros must have the shape of scales");
-  require(!zeros_given || zeros_given->dtype() == u8, "zeros must be u8");
+  require(packed.rank() == 2, "packed must be a matrix of i32");
+  const Int4Weights weights(x, packed.expand_dims(0), scales.expand_dims(0),
+                            zeros ? std::optional(zeros->expand_dims(0)) : std::nullopt,
+                            group_size);
   const Tensor y = output({x.dim(0), packed.dim(0)}, x.dtype());
   work(2 * cast(y.numel(), i64) * x.dim(1),
        4 * cast(packed.numel(), i64) + 2 * (cast(x.numel(), i64) + y.numel() + scales.numel()));
 
   x = aligned(x);
-  const Tiling t = int4_tiling(x.dim(0), y.dim(1), x.dim(1), group_size);
-  const int64_t parts = t.k / group_size;
-  const AccessOptions weights{.cache = t.n <= 32 ? Cache::streaming : Cache::standard};
+  const Tiling t = split_if_few(weights.tiling(x.dim(0)), x.dim(0), y.dim(1), x.dim(1));
   const TileScheduler tiles(t, 1, y.dim(0), y.dim(1), x.dim(1), f32,
                             [&](const Value& acc, const ProductTile& tile) {
                               store(tile.of(y.expand_dims(0)), cast(acc, y.dtype()));
                             });
-  const auto step = [&](const Value& i, const Value& j, const Value& k, Var& acc) {
-    const auto by_group = [&](const Tensor& table) {
-      return split(load(table.transpose().tile({t.m, parts}, {i, k})), 1, parts);
-    };
-    const Values words = split(load(packed.tile({t.m, t.k / 8}, {i, k}), weights), 1, parts);
-    const Values inputs = split(load(x.transpose().tile({t.k, t.n}, {k, j})), 0, parts);
-    const Values scale = by_group(scales);
-    const Values zero = zeros_given ? by_group(*zeros_given) : Values(parts, 8);
-    for (int64_t p = 0; p < parts; ++p)
-      acc += mma(unpack_int4(words[p], zero[p], x.dtype()), inputs[p]) * widen(scale[p]);
-  };
   launch({.grid = tiles.grid(),
           .warps = t.warps,
           .cluster = t.cluster,
@@ -115,12 +87,9 @@ Tensor int4_matmul(Tensor x, Tensor packed, Tensor scales, std::optional<Tensor>
          [&] {
            // Started early, the blocks that add the parts up would crowd onto the first idle SMs.
            if (t.split) wait_for_previous_launch();
-           for (const TileWork& work : tiles.my_work()) {
-             Var acc = zeros({t.m, t.n}, f32);
-             for (Value k : range(work.first_step, work.end_step))
-               step(work.row, work.column, k, acc);
-             tiles.deliver(work, acc);
-           }
+           for (const TileWork& w : tiles.my_work())
+             tiles.deliver(
+                 w, weights.product(t, x, 0, w.row, w.column * t.n, w.first_step, w.end_step));
          });
   tiles.finish();
   return y;
@@ -151,6 +120,53 @@ void quantize_int4(Tensor w, int group_size) {
 }
 
 }  // namespace
+
+Int4Weights::Int4Weights(const Tensor& x, const Tensor& packed, const Tensor& scales,
+                         const std::optional<Tensor>& zeros, int group_size)
+    : packed_(packed), scales_(scales), zeros_(zeros), group_size_(group_size) {
+  require(x.rank() == 2 && is_half(x.dtype()), "x must be a matrix of f16 or bf16");
+  require_group_size(group_size);
+  require(packed.dtype() == i32, "packed must be a matrix of i32");
+  require(packed.dim(2) == words_for(x.dim(1)), "packed must have 4 words for each 32 of K");
+  const Values groups{packed.dim(0), cdiv(x.dim(1), group_size), packed.dim(1)};
+  require_shape(scales, groups, "scales must be [K / group_size, N], rounded up");
+  require(is_half(scales.dtype()) || scales.dtype() == f32, "scales must be f16, bf16 or f32");
+  if (zeros) require_shape(*zeros, groups, "zeros must have the shape of scales");
+  require(!zeros || zeros->dtype() == u8, "zeros must be u8");
+}
+
+Tiling Int4Weights::tiling(const Value& tokens) const {
+  // Warps that sit side by side each unpack a whole group, which must fit in their registers.
+  const int64_t widest = target().wgmma ? 128 : group_size_ > 128 ? 32 : 64;
+  const int64_t n = std::bit_ceil<uint64_t>(std::max<int64_t>(8, choose_extent(tokens, widest)));
+  const int64_t m = tunable("rows", {64, 128}, n > (target().wgmma ? 16 : 32) ? 128 : 64);
+  return {.m = m,
+          .n = n,
+          .k = std::max(n > 32 ? 128 : 256, group_size_),
+          .warps = static_cast<int>(m / 16),
+          .transposed = true,
+          .cluster_axis = ClusterAxis::k,
+          .occupancy = target().wgmma && m == 64 && n <= 32 ? 2 : 1};
+}
+
+Value Int4Weights::product(const Tiling& t, const Tensor& x, const Value& matrix, const Value& i,
+                           const Value& token, const Value& first_step,
+                           const Value& end_step) const {
+  const int64_t parts = t.k / group_size_;
+  const AccessOptions once{.cache = t.n <= 32 ? Cache::streaming : Cache::standard};
+  Var acc = zeros({t.m, t.n}, f32);
+  for (Value k : range(first_step, end_step)) {
+    const auto by_group = [&](const Tensor& table) {
+      return split(load(table.transpose().tile({t.m, parts}, {matrix, i, k})), 1, parts);
+    };
+    const Values words = split(load(packed_.tile({t.m, t.k / 8}, {matrix, i, k}), once), 1, parts);
+    const Values inputs = split(load(x.transpose().window({t.k, t.n}, {k * t.k, token})), 0, parts);
+    const Values scale = by_group(scales_), zero = zeros_ ? by_group(*zeros_) : Values(parts, 8);
+    for (int64_t p = 0; p < parts; ++p)
+      acc += mma(unpack_int4(words[p], zero[p], x.dtype()), inputs[p]) * widen(scale[p]);
+  }
+  return acc;
+}
 
 void add_int4_kernels(std::vector<Kernel>& library) {
   library.push_back(

@@ -146,8 +146,8 @@ Tensor linear_activation_gradient(Tensor grad, Tensor x, Tensor weight, std::opt
   return gradient;
 }
 
-/// total += a b
-void add_matmul(Tensor total, Tensor a, Tensor b) {
+/// total = beta total + alpha a b
+void add_matmul(Tensor total, Tensor a, Tensor b, double alpha, double beta) {
   require(a.rank() == 2 && b.rank() == 2, "the operands must be matrices");
   require(a.dim(1) == b.dim(0), "the inner extents differ");
   require_float(a);
@@ -157,11 +157,12 @@ void add_matmul(Tensor total, Tensor a, Tensor b) {
   const DType type = total.dtype();
   // TMA adds while the next tile is multiplied, if the card has shared memory to spare for that.
   // Each element has one term, so results repeat.
-  const bool by_tma = target().tma && target().shared_bytes > 128 << 10 && type != f64 &&
-                      total.is_contiguous(1) && suits_async_copies(total);
-  const auto add = [&](const Value& acc, const ProductTile& tile) {
+  const bool by_tma = beta == 1 && target().tma && target().shared_bytes > 128 << 10 &&
+                      type != f64 && total.is_contiguous(1) && suits_async_copies(total);
+  const auto add = [&](const Value& product, const ProductTile& tile) {
     const Tensor own = tile.of(total.expand_dims(0));
-    if (!by_tma) return store(own, cast(acc + widen(load(own)), type));
+    const Value acc = alpha == 1 ? product : product * alpha;
+    if (!by_tma) return store(own, cast(beta == 0 ? acc : acc + beta * widen(load(own)), type));
     constexpr int64_t slice_bytes = 16 << 10;
     const int64_t rows = tile.shape[0];
     const int64_t width = std::gcd(
@@ -187,7 +188,8 @@ void add_matmul_kernels(std::vector<Kernel>& library) {
   library.push_back(
       define("linear_activation_gradient", linear_activation_gradient,
              {"grad", "x", "weight", "bias", {"relu", false}, {"gelu", false}, {"swiglu", false}}));
-  library.push_back(define("add_matmul", add_matmul, {"total", "a", "b"}));
+  library.push_back(
+      define("add_matmul", add_matmul, {"total", "a", "b", {"alpha", 1.0}, {"beta", 1.0}}));
   library.push_back(define("matmul", matmul, {"a", "b", {"tf32", false}}));
   library.push_back(define("matmul_plain", matmul_plain, {"a", "b"}));
 }

@@ -186,9 +186,11 @@ def attention(
     key_starts: Any,
     reach_left: Any,
     reach_right: Any,
+    blocks: Any,
+    patterns: Any,
 ) -> Gradients:
     options = {"causal": causal, "align_end": align_end, "scale": scale, "window": window}
-    options |= {"softcap": softcap, "alibi": alibi}
+    options |= {"softcap": softcap, "alibi": alibi, "blocks": blocks, "patterns": patterns}
     options |= {"reach_left": reach_left, "reach_right": reach_right}
     options |= {"query_starts": query_starts, "key_starts": key_starts}
     lse = second_result

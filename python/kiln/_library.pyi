@@ -22,8 +22,10 @@ class Library(Module):
         """`x + y`, with broadcasting and promotion."""
 
     @_kernel
-    def add_matmul(self, total: Any, a: Any, b: Any, *, out: Any = None) -> Any:
-        """Adds the product of the matrices `a` and `b` to `total`, in place."""
+    def add_matmul(
+        self, total: Any, a: Any, b: Any, *, alpha: float = 1.0, beta: float = 1.0, out: Any = None
+    ) -> Any:
+        """Makes `total` into `beta * total + alpha * a @ b`, in place, as `addmm_` does."""
 
     @_kernel
     def add_rms_norm(
@@ -62,6 +64,29 @@ class Library(Module):
         """
 
     @_kernel
+    def append_to_cache(
+        self,
+        q: Any,
+        k: Any,
+        v: Any,
+        k_cache: Any,
+        v_cache: Any,
+        page_table: Any,
+        lengths: Any,
+        query_starts: Any,
+        *,
+        cos: Any = None,
+        sin: Any = None,
+        interleaved: bool = False,
+        k_scale: Any = None,
+        v_scale: Any = None,
+        out: Any = None,
+    ) -> Any:
+        """Writes new tokens to the cache that `attention_paged` reads, and gives q. With `cos` and
+        `sin`, of [positions, pairs], it rotates q and k first.
+        """
+
+    @_kernel
     def argmax(self, x: Any, *, axis: int = -1, keepdim: bool = False, out: Any = None) -> Any:
         """The i64 index of the greatest element along `axis`. The first NaN wins, or else the first
         of equals.
@@ -86,6 +111,8 @@ class Library(Module):
         lse: bool = False,
         reach_left: int | None = None,
         reach_right: int | None = None,
+        blocks: Any = None,
+        patterns: Any = None,
         out: Any = None,
     ) -> Any:
         """Scaled dot-product attention of [batch, heads, length, size], or with `query_starts`, of
@@ -117,6 +144,8 @@ class Library(Module):
         deterministic: bool = False,
         reach_left: int | None = None,
         reach_right: int | None = None,
+        blocks: Any = None,
+        patterns: Any = None,
     ) -> Any:
         """The gradients of q, k and v, from that of the result, and the `out` and `lse` of
         `attention`.
@@ -144,6 +173,34 @@ class Library(Module):
 
         k and v are [pages, heads, page size, size]. `page_table[b][i]` is the i-th page of sequence
         b, and `lengths[b]` counts its keys, with the new tokens.
+        """
+
+    @_kernel
+    def attention_paged(
+        self,
+        q: Any,
+        k: Any,
+        v: Any,
+        page_table: Any,
+        lengths: Any,
+        query_starts: Any,
+        *,
+        causal: bool = True,
+        scale: float | None = None,
+        window: int | None = None,
+        softcap: float | None = None,
+        alibi: Any = None,
+        sinks: Any = None,
+        k_scale: Any = None,
+        v_scale: Any = None,
+        lse: bool = False,
+        out: Any = None,
+    ) -> Any:
+        """Attention of q[tokens, heads, size] over a paged cache, for any mix of prompts and single
+        tokens.
+
+        k and v are [pages, heads, page size, size], and may hold fp8. `query_starts` says where
+        each sequence starts in q, and `lengths` counts its keys, with the new tokens.
         """
 
     @_kernel
@@ -426,6 +483,19 @@ class Library(Module):
         """The running sum along `axis`. Integers and bools give i64."""
 
     @_kernel
+    def dequantize_fp8(
+        self,
+        q: Any,
+        scale: Any,
+        *,
+        block_rows: int = 0,
+        block_columns: int = 0,
+        dtype: Any = "bf16",
+        out: Any = None,
+    ) -> Any:
+        """The reverse of `quantize_fp8`: q times the scale of its block."""
+
+    @_kernel
     def dropout(self, x: Any, seed: int = ..., *, p: float = 0.5, out: Any = None) -> Any:
         """Zeroes each element with probability `p`, and scales the rest by 1 / (1 - p). With no
         `seed`, one is drawn from the framework's generator.
@@ -563,7 +633,7 @@ class Library(Module):
         """
 
     @_kernel
-    def geglu(self, gate: Any, up: Any, *, out: Any = None) -> Any:
+    def geglu(self, gate: Any, up: Any, *, approximate: bool = True, out: Any = None) -> Any:
         """`gelu(gate) * up`, with GELU in its tanh form."""
 
     @_kernel
@@ -573,6 +643,7 @@ class Library(Module):
         gate: Any,
         up: Any,
         *,
+        approximate: bool = True,
         share_gradients: bool = False,
         with_outputs: bool = False,
         want_gate: bool = True,
@@ -601,6 +672,25 @@ class Library(Module):
     @_kernel
     def gemv(self, a: Any, x: Any, *, out: Any = None) -> Any:
         """The product of the matrix `a` and the vector `x`."""
+
+    @_kernel
+    def glu(self, gate: Any, up: Any, *, out: Any = None) -> Any:
+        """`sigmoid(gate) * up`."""
+
+    @_kernel
+    def glu_backward(
+        self,
+        grad: Any,
+        gate: Any,
+        up: Any,
+        *,
+        share_gradients: bool = False,
+        with_outputs: bool = False,
+        want_gate: bool = True,
+        want_up: bool = True,
+        out: Any = None,
+    ) -> Any:
+        """The gradients of `gate` and `up` in `glu`, from `grad`, that of its result."""
 
     @_kernel
     def group_norm(
@@ -634,9 +724,53 @@ class Library(Module):
         """
 
     @_kernel
+    def grouped_int4_matmul(
+        self,
+        x: Any,
+        packed: Any,
+        scales: Any,
+        ends: Any,
+        *,
+        zeros: Any = None,
+        group_size: int = 128,
+        out: Any = None,
+    ) -> Any:
+        """`int4_matmul` for groups of rows, as in `grouped_matmul`. Each group has its own weights."""
+
+    @_kernel
     def grouped_matmul(self, a: Any, b: Any, ends: Any, *, out: Any = None) -> Any:
         """Multiplies rows `ends[g - 1]` to `ends[g]` of a[M, K] by b[g], of b[G, K, N]. Rows after
         the last end become zero.
+        """
+
+    @_kernel
+    def grouped_matmul_backward(
+        self,
+        grad: Any,
+        a: Any,
+        b: Any,
+        ends: Any,
+        *,
+        want_a: bool = True,
+        want_b: bool = True,
+        out: Any = None,
+    ) -> Any:
+        """The gradients of a and b, for packed groups of rows."""
+
+    @_kernel
+    def grouped_scaled_matmul(
+        self,
+        a: Any,
+        b: Any,
+        a_scale: Any,
+        b_scale: Any,
+        ends: Any,
+        *,
+        dtype: Any = "bf16",
+        out: Any = None,
+    ) -> Any:
+        """`scaled_matmul` for groups of rows, as in `grouped_matmul`. Each row of a has its own
+        scales, and each group its own b and `b_scale`.
         """
 
     @_kernel
@@ -985,6 +1119,26 @@ class Library(Module):
         """
 
     @_kernel
+    def mla_prefill(
+        self,
+        q: Any,
+        q_rope: Any,
+        k: Any,
+        k_rope: Any,
+        v: Any,
+        *,
+        causal: bool = True,
+        scale: float | None = None,
+        query_starts: Any = None,
+        key_starts: Any = None,
+        lse: bool = False,
+        out: Any = None,
+    ) -> Any:
+        """`attention` whose q and k each come in two parts. `k_rope` may have one head for all. The
+        last query is at the last key.
+        """
+
+    @_kernel
     def modulated_rms_norm(
         self,
         x: Any,
@@ -1023,10 +1177,42 @@ class Library(Module):
 
     @_kernel
     def moe(
-        self, x: Any, gate: Any, up: Any, down: Any, experts: Any, weights: Any, *, out: Any = None
+        self,
+        x: Any,
+        gate: Any,
+        up: Any,
+        down: Any,
+        experts: Any,
+        weights: Any,
+        *,
+        save: bool = False,
+        out: Any = None,
     ) -> Any:
         """For each token of x[T, H], the sum over its `experts[T, C]` of `(silu(x @ gate) * (x @
         up)) @ down`, times `weights`. A choice of -1 adds nothing.
+        """
+
+    @_kernel
+    def moe_backward(
+        self,
+        grad: Any,
+        x: Any,
+        gate: Any,
+        up: Any,
+        down: Any,
+        experts: Any,
+        weights: Any,
+        *,
+        out1: Any = None,
+        want_x: bool = True,
+        want_gate: bool = True,
+        want_up: bool = True,
+        want_down: bool = True,
+        want_weights: bool = True,
+        out: Any = None,
+    ) -> Any:
+        """The gradients of `moe`. `out1` is what it gives with `save`; without it, two products are
+        repeated.
         """
 
     @_kernel
@@ -1050,6 +1236,51 @@ class Library(Module):
         out: Any = None,
     ) -> Any:
         """The gradient of `x` in `mrope`, from `grad`, that of its result."""
+
+    @_kernel
+    def neighborhood_attention(
+        self,
+        q: Any,
+        k: Any,
+        v: Any,
+        *,
+        window: int = 7,
+        width: int | None = None,
+        height: int | None = None,
+        window_h: int | None = None,
+        window_d: int | None = None,
+        dilation: int = 1,
+        scale: float | None = None,
+        out: Any = None,
+    ) -> Any:
+        """NATTEN's attention, in which each token sees a window around itself. Gives the result and
+        its log-sum-exp. With `width`, and `height` too, the tokens are the rows of an image or a
+        video.
+        """
+
+    @_kernel
+    def neighborhood_attention_backward(
+        self,
+        grad: Any,
+        q: Any,
+        k: Any,
+        v: Any,
+        result: Any,
+        lse: Any,
+        *,
+        window: int = 7,
+        width: int | None = None,
+        height: int | None = None,
+        window_h: int | None = None,
+        window_d: int | None = None,
+        dilation: int = 1,
+        scale: float | None = None,
+        want_q: bool = True,
+        want_k: bool = True,
+        want_v: bool = True,
+        out: Any = None,
+    ) -> Any:
+        """The gradients of q, k and v, from both outputs of `neighborhood_attention`."""
 
     @_kernel
     def poly_norm(
@@ -1095,6 +1326,12 @@ class Library(Module):
     def quantize_int4(self, w: Any, *, group_size: int = 128, out: Any = None) -> Any:
         """Rounds each group of a row of w[N, K] to 16 steps. Gives `packed`, `scales` and `zeros`,
         for `int4_matmul`.
+        """
+
+    @_kernel
+    def quantize_nvfp4(self, x: Any, *, scale: Any = None, out: Any = None) -> Any:
+        """Rounds a matrix to NVFP4. Gives u8 codes, two to a byte, an e4m3 scale for each 16, and
+        the f32 scale of the whole.
         """
 
     @_kernel
@@ -1198,6 +1435,40 @@ class Library(Module):
         """The gradient of `x` in `rope_fp8`, from `grad`, that of its result."""
 
     @_kernel
+    def route_experts(
+        self,
+        logits: Any,
+        *,
+        k: int = 2,
+        sigmoid: bool = False,
+        normalize: bool = True,
+        scale: float = 1.0,
+        bias: Any = None,
+        groups: int = 1,
+        top_groups: int | None = None,
+        out: Any = None,
+    ) -> Any:
+        """Each token's k best experts, by the softmax or sigmoid of its logits. Gives their weights
+        and their numbers. `bias` and `top_groups` steer the choice, as in DeepSeek-V3.
+        """
+
+    @_kernel
+    def route_experts_backward(
+        self,
+        grad: Any,
+        out1: Any,
+        logits: Any,
+        *,
+        k: int = 2,
+        sigmoid: bool = False,
+        normalize: bool = True,
+        scale: float = 1.0,
+        want_logits: bool = True,
+        out: Any = None,
+    ) -> Any:
+        """The gradient of the logits, from that of the weights. `out1` is the chosen experts."""
+
+    @_kernel
     def sample(
         self,
         logits: Any,
@@ -1261,6 +1532,40 @@ class Library(Module):
     @_kernel
     def sparse_matmul(self, kept: Any, positions: Any, b: Any, *, out: Any = None) -> Any:
         """The 2:4 sparse matrix that `compress_sparse` gives, times b[K, N]."""
+
+    @_kernel
+    def sparse_mla(
+        self,
+        q: Any,
+        cache: Any,
+        indices: Any,
+        *,
+        scale: float | None = None,
+        lse: bool = False,
+        out: Any = None,
+    ) -> Any:
+        """FlashMLA's sparse attention: each token of q[tokens, heads, 576] sees the keys of the
+        cache that its row of `indices` names. An index of -1 is skipped.
+        """
+
+    @_kernel
+    def sparse_mla_indexer(
+        self,
+        q: Any,
+        k: Any,
+        weights: Any,
+        *,
+        top_k: int = 2048,
+        k_scale: Any = None,
+        begins: Any = None,
+        ends: Any = None,
+        page_table: Any = None,
+        scores: bool = False,
+        out: Any = None,
+    ) -> Any:
+        """The `top_k` keys of each token for `sparse_mla`, padded with -1. A key scores the sum
+        over heads of `weights * relu(q . k)`.
+        """
 
     @_kernel
     def sparsemax(self, x: Any, *, axis: int = -1, out: Any = None) -> Any:

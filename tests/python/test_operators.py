@@ -143,6 +143,11 @@ OPERATORS = {
         lambda x, w, b: F.group_norm(x, 2, w, b),
     ),
     "geglu": ("X X", library.geglu, lambda g, u: F.gelu(g, approximate="tanh") * u),
+    "exact_geglu": (
+        "X X",
+        lambda g, u: library.geglu(g, u, approximate=False),
+        lambda g, u: F.gelu(g) * u,
+    ),
     "gelu": ("X", library.gelu, F.gelu),
     "relu": ("X", library.relu, F.relu),
     "squared_relu": ("X", library.squared_relu, lambda x: x.relu().square()),
@@ -375,3 +380,13 @@ def test_a_product_is_added_once_to_each_element(device, m, n, k):
     expected = total.float() + (a.T.float() @ b.float()).bfloat16().float()
     library.add_matmul(total, a.T, b)
     torch.testing.assert_close(total.float(), expected, rtol=2**-7, atol=0)
+
+
+@pytest.mark.parametrize(("alpha", "beta"), [(0.5, 1), (2, -0.25), (1, 0)])
+def test_both_terms_of_a_sum_have_a_factor(device, alpha, beta):
+    total, a, b = torch.randn(70, 40), torch.randn(70, 24).half(), torch.randn(24, 40).half()
+    if beta == 0:
+        total[3] = math.nan
+    expected = torch.addmm(total, a.float(), b.float(), alpha=alpha, beta=beta)
+    library.add_matmul(total, a, b, alpha=alpha, beta=beta)
+    torch.testing.assert_close(total, expected, rtol=1e-5, atol=1e-5)

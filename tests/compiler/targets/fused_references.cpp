@@ -11,11 +11,6 @@
 namespace kiln::test {
 namespace {
 
-using Numbers = std::vector<double>;
-using Tensors = const std::vector<Data>&;
-/// Gives each output. It has the settings of its trial.
-using Forward = std::function<std::vector<Numbers>(Tensors)>;
-
 double silu(double x) { return x / (1 + std::exp(-x)); }
 
 Numbers tabulate(size_t count, const std::function<double(size_t)>& element) {
@@ -288,6 +283,7 @@ const std::map<std::string, Forward>& definitions() {
        })},
       {"gelu",
        by_element([](double x, double) { return x * std::erfc(-x / std::numbers::sqrt2) / 2; })},
+      {"glu", by_element([](double g, double u) { return u / (1 + std::exp(-g)); })},
       {"group_norm", group_norm},
       {"grpo_loss", [](Tensors in) { return grpo_loss(in); }},
       {"jsd", mean_row_sum([](double x, double y) {
@@ -317,34 +313,6 @@ const std::map<std::string, Forward>& definitions() {
       {"swiglu", by_element([](double g, double u) { return silu(g) * u; })},
       {"tvd", mean_row_sum([](double p, double q) { return std::abs(p - q) / 2; })}};
   return all;
-}
-
-/// Some elements of each gradient, the greatest among them, since it may be sparse.
-void check_gradients(const Forward& forward, std::vector<Data> in, const Data& grad,
-                     Tensors gradients, double tolerance = 2e-3) {
-  const auto total = [&] {
-    const Numbers y = forward(in)[0];
-    return std::inner_product(y.begin(), y.end(), grad.values.begin(), 0.0);
-  };
-  for (size_t k = 0; k < gradients.size(); ++k) {
-    const Numbers& found = gradients[k].values;
-    if (k >= in.size() && found.empty()) continue;  // Of an input that was left out.
-    REQUIRE(found.size() == in[k].values.size());
-    Data sampled{gradients[k].dtype};
-    Numbers expected;
-    const size_t last = found.size() - 1,
-                 greatest = std::ranges::max_element(found) - found.begin();
-    for (const size_t i : {size_t{0}, last / 3, last / 2, last, greatest}) {
-      constexpr double step = 0x1p-20;
-      in[k].values[i] += step;
-      const double above = total();
-      in[k].values[i] -= 2 * step;
-      expected.push_back((above - total()) / (2 * step));
-      in[k].values[i] += step;
-      sampled.values.push_back(found[i]);
-    }
-    check_close(sampled, expected, tolerance);
-  }
 }
 
 void check_backward(const std::string& name, Tensors given, Tensors outputs) {
@@ -377,6 +345,33 @@ void check_activation_gradient(Tensors in, const Data& found) {
 }
 
 }  // namespace
+
+void check_gradients(const Forward& forward, std::vector<Data> in, const Data& grad,
+                     Tensors gradients, double tolerance) {
+  const auto total = [&] {
+    const Numbers y = forward(in)[0];
+    return std::inner_product(y.begin(), y.end(), grad.values.begin(), 0.0);
+  };
+  for (size_t k = 0; k < gradients.size(); ++k) {
+    const Numbers& found = gradients[k].values;
+    if (k >= in.size() && found.empty()) continue;  // Of an input that was left out.
+    REQUIRE(found.size() == in[k].values.size());
+    Data sampled{gradients[k].dtype};
+    Numbers expected;
+    const size_t last = found.size() - 1,
+                 greatest = std::ranges::max_element(found) - found.begin();
+    for (const size_t i : {size_t{0}, last / 3, last / 2, last, greatest}) {
+      constexpr double step = 0x1p-20;
+      in[k].values[i] += step;
+      const double above = total();
+      in[k].values[i] -= 2 * step;
+      expected.push_back((above - total()) / (2 * step));
+      in[k].values[i] += step;
+      sampled.values.push_back(found[i]);
+    }
+    check_close(sampled, expected, tolerance);
+  }
+}
 
 bool check_fused(const Trial& trial, const std::vector<Data>& outputs) {
   const std::string& name = trial.kernel;

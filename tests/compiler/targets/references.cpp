@@ -1,52 +1,15 @@
 #include "tests/compiler/targets/references.h"
 
 #include <array>
-#include <map>
+#include <numeric>
 
-#include "tests/kernels/attention_reference.h"
 #include "tests/kernels/product_reference.h"
 
 // Each takes the settings that its trial has, which are the kernel's defaults unless it says so.
 namespace kiln::test {
 namespace {
 
-using Tensors = const std::vector<Data>&;
-
-int64_t whole(double value) { return static_cast<int64_t>(value); }
 double sigmoid(double x) { return 1 / (1 + std::exp(-x)); }
-
-void attention_backward(Tensors in, Tensors out) {
-  const Data &q = in[1], &k = in[2];
-  std::vector<HeadRows> heads;
-  for (int64_t head = 0; head < q.shape[1]; ++head) {
-    HeadRows& rows = heads.emplace_back(HeadRows{head});
-    for (int64_t i = 0; i < q.shape[2]; ++i) rows.queries.push_back(head * q.shape[2] + i);
-    for (int64_t i = 0; i < k.shape[2]; ++i) rows.keys.push_back(head * k.shape[2] + i);
-  }
-  const Truth truth = attend(heads, q, k, in[3], q.shape[3], {}, in.data());
-  check_rows(out[0], truth.dq, q.dtype, 5);
-  check_rows(out[1], truth.dk, q.dtype, 5);
-  check_rows(out[2], truth.dv, q.dtype, 3);
-}
-
-/// One token for each sequence. A latent cache has one head, and holds the values too.
-void decode(Tensors in, Tensors out) {
-  const bool latent = in.size() == 4;
-  const Data &q = in[0], &k = in[1], &table = in.rbegin()[1], &lengths = in.back();
-  const int64_t key_heads = latent ? 1 : k.shape[1], page_size = k.shape.rbegin()[1];
-  std::vector<HeadRows> heads;
-  for (int64_t i = 0; i < q.shape[0] * q.shape[1]; ++i) {
-    const int64_t sequence = i / q.shape[1], head = i % q.shape[1];
-    HeadRows& rows = heads.emplace_back(HeadRows{head, {i}});
-    for (int64_t j = 0; j < whole(lengths.values[sequence]); ++j) {
-      const int64_t page = whole(at(table, sequence, j / page_size));
-      rows.keys.push_back((page * key_heads + head * key_heads / q.shape[1]) * page_size +
-                          j % page_size);
-    }
-  }
-  check_rows(out[0], attend(heads, q, k, latent ? k : in[2], latent ? 512 : q.shape[3], {}).out,
-             q.dtype);
-}
 
 /// Calls `term` with the three indices of each product in a square convolution of stride 1, where
 /// `larger` is the input, or if it is transposed, the result.
@@ -87,17 +50,73 @@ void conv_backward(Tensors in, Tensors out) {
   check_close(out[1], dw);
 }
 
-void grouped_matmul(Tensors in, Tensors out) {
-  const Data &a = in[0], &b = in[1];
-  const std::vector<double>& ends = in[2].values;
-  check_close(
-      out[0], sums_of(a.shape[0], b.shape[2], a.shape[1], [&](int64_t i, int64_t j, int64_t k) {
-        const int64_t group = std::ranges::upper_bound(ends, static_cast<double>(i)) - ends.begin();
-        return at(a, i, k) * at(b, group * a.shape[1] + k, j);
-      }));
+/// The sums over k of `term(group, i, j, k)`, where row i is in `group`.
+template <class Term>
+Numbers grouped_sums(const Data& a, int64_t columns, const Data& ends, Term term) {
+  return sums_of(a.shape[0], columns, a.shape[1], [&](int64_t i, int64_t j, int64_t k) {
+    const auto end = std::ranges::upper_bound(ends.values, static_cast<double>(i));
+    return at(a, i, k) * term(end - ends.values.begin(), i, j, k);
+  });
 }
 
-void moe(Tensors in, Tensors out) {
+std::vector<Numbers> grouped_product(Tensors in) {
+  const Data& b = in[1];
+  return {grouped_sums(in[0], b.shape[2], in[2], [&](int64_t group, int64_t, int64_t j, int64_t k) {
+    return at(b, group * b.shape[1] + k, j);
+  })};
+}
+
+void grouped_matmul(Tensors in, Tensors out) { check_close(out[0], grouped_product(in)[0]); }
+
+void grouped_matmul_backward(Tensors in, Tensors out) {
+  check_gradients(grouped_product, {in.begin() + 1, in.end()}, in[0], out);
+}
+
+/// With one block of columns.
+void grouped_scaled_matmul(Tensors in, Tensors out) {
+  const Data& b = in[1];
+  const auto term = [&](int64_t group, int64_t i, int64_t j, int64_t k) {
+    return at(b, group * b.shape[1] + k, j) * at(in[2], i, k / 128) *
+           at(in[3], group * in[3].shape[1] + k / 128, 0);
+  };
+  check_close(out[0], grouped_sums(in[0], b.shape[2], in[4], term), 2e-3);
+}
+
+void grouped_int4_matmul(Tensors in, Tensors out) {
+  const int64_t columns = in[1].shape[1];
+  const auto term = [&](int64_t group, int64_t, int64_t j, int64_t k) {
+    return (int4_at(in[1], group * columns + j, k) - 8) *
+           at(in[2], group * in[2].shape[1] + k / 128, j);
+  };
+  check_close(out[0], grouped_sums(in[0], columns, in[3], term));
+}
+
+/// The weights of each token's best two experts, and their numbers.
+std::vector<Numbers> routes(Tensors in) {
+  std::vector<Numbers> found(2);
+  for (int64_t token = 0; token < in[0].shape[0]; ++token) {
+    const auto logit = [&](int64_t expert) { return at(in[0], token, expert); };
+    std::vector<int64_t> order(in[0].shape[1]);
+    std::iota(order.begin(), order.end(), 0);
+    std::ranges::sort(order, std::greater(), logit);
+    for (const int place : {0, 1}) {
+      found[0].push_back(sigmoid(logit(order[place]) - logit(order[1 - place])));
+      found[1].push_back(static_cast<double>(order[place]));
+    }
+  }
+  return found;
+}
+
+void route_experts(Tensors in, Tensors out) {
+  check_close(out[0], routes(in)[0]);
+  CHECK(out[1].values == routes(in)[1]);
+}
+
+void route_experts_backward(Tensors in, Tensors out) {
+  check_gradients(routes, {in[2]}, in[0], out);
+}
+
+std::vector<Numbers> mixture(Tensors in) {
   const Data &x = in[0], &experts = in[4];
   const int64_t width = x.shape[1], inner = in[1].shape[2], choices = experts.shape[1];
   const auto project = [&](const Data& weight) {
@@ -112,8 +131,15 @@ void moe(Tensors in, Tensors out) {
     return in[5].values[slot] * gate[unit] * sigmoid(gate[unit]) * up[unit] *
            at(in[3], whole(experts.values[slot]) * inner + k % inner, j);
   };
-  // The hidden units, and each expert's result, are rounded to bf16.
-  check_close(out[0], sums_of(x.shape[0], width, choices * inner, term), 3e-2);
+  return {sums_of(x.shape[0], width, choices * inner, term)};
+}
+
+// The hidden units, and each expert's result, are rounded to bf16.
+void moe(Tensors in, Tensors out) { check_close(out[0], mixture(in)[0], 3e-2); }
+
+void moe_backward(Tensors in, Tensors out) {
+  const auto forward = [&](Tensors v) { return mixture({v[0], v[1], v[2], v[3], in[5], v[4]}); };
+  check_gradients(forward, {in[1], in[2], in[3], in[4], in[6]}, in[0], out, 3e-2);
 }
 
 void int4_matmul(Tensors in, Tensors out) {
@@ -146,6 +172,31 @@ void quantize_fp8(Tensors in, Tensors out) {
   CHECK(std::ranges::equal(out[0].values, in[0].values, [&](double found, double x) {
     return std::abs(found - x / scale) <= std::abs(x / scale) / 16 + 0x1p-10;
   }));
+}
+
+void dequantize_fp8(Tensors in, Tensors out) {
+  Numbers x = in[0].values;
+  const int64_t width = in[0].shape[1];
+  for (int64_t i = 0; i < std::ssize(x); ++i) x[i] *= at(in[1], i / width, i % width / 128);
+  check_close(out[0], x);
+}
+
+void quantize_nvfp4(Tensors in, Tensors out) {
+  constexpr std::array sizes{0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0};
+  int wrong = 0;
+  for (int64_t i = 0; i < in[0].shape[0]; ++i) {
+    for (int64_t k = 0; k < in[0].shape[1]; ++k) {
+      const double x = at(in[0], i, k) / (at(out[1], i, k / 16) * out[2].values[0]);
+      const int64_t code = whole(at(out[0], i, k / 2)) >> k % 2 * 4 & 15;
+      const auto error = [&](double size) { return std::abs(std::abs(x) - size); };
+      // A scale of e4m3 may be a sixteenth too small.
+      const bool is_right =
+          error(sizes[code & 7]) <= error(std::ranges::min(sizes, {}, error)) + 1e-5 &&
+          (code >= 8) == (x < 0) && std::abs(x) < 6.4;
+      wrong += is_right ? 0 : 1;
+    }
+  }
+  CHECK(wrong == 0);
 }
 
 void scaled_matmul(Tensors in, Tensors out) {
@@ -217,26 +268,31 @@ void rescale(Tensors in, Tensors out) {
 
 }  // namespace
 
-void check_on_host(const Trial& trial, const std::vector<Data>& outputs) {
-  static const std::map<std::string, void (*)(Tensors, Tensors)> checks{
-      {"add_matmul", add_matmul},
-      {"attention_backward", attention_backward},
-      {"attention_decode", decode},
-      {"compress_sparse", compress_sparse},
-      {"conv", conv<false>},
-      {"conv_backward", conv_backward<false>},
-      {"conv_transpose", conv<true>},
-      {"conv_transpose_backward", conv_backward<true>},
-      {"grouped_matmul", grouped_matmul},
-      {"int4_matmul", int4_matmul},
-      {"matmul_mx", matmul_mx},
-      {"mla_decode", decode},
-      {"moe", moe},
-      {"quantize_fp8", quantize_fp8},
-      {"quantize_int4", quantize_int4},
-      {"rescale", rescale},
-      {"scaled_matmul", scaled_matmul},
-      {"sparse_matmul", sparse_matmul}};
+void check_on_host(const Trial& trial, Tensors outputs) {
+  References checks{{"add_matmul", add_matmul},
+                    {"compress_sparse", compress_sparse},
+                    {"conv", conv<false>},
+                    {"conv_backward", conv_backward<false>},
+                    {"conv_transpose", conv<true>},
+                    {"conv_transpose_backward", conv_backward<true>},
+                    {"dequantize_fp8", dequantize_fp8},
+                    {"grouped_int4_matmul", grouped_int4_matmul},
+                    {"grouped_matmul", grouped_matmul},
+                    {"grouped_matmul_backward", grouped_matmul_backward},
+                    {"grouped_scaled_matmul", grouped_scaled_matmul},
+                    {"int4_matmul", int4_matmul},
+                    {"matmul_mx", matmul_mx},
+                    {"moe", moe},
+                    {"moe_backward", moe_backward},
+                    {"quantize_fp8", quantize_fp8},
+                    {"quantize_int4", quantize_int4},
+                    {"quantize_nvfp4", quantize_nvfp4},
+                    {"rescale", rescale},
+                    {"route_experts", route_experts},
+                    {"route_experts_backward", route_experts_backward},
+                    {"scaled_matmul", scaled_matmul},
+                    {"sparse_matmul", sparse_matmul}};
+  checks.merge(attention_references());
   if (check_fused(trial, outputs)) return;
   INFO("add a reference for " << trial.kernel << " to references.cpp if it has none");
   REQUIRE(checks.contains(trial.kernel));

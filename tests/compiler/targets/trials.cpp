@@ -7,7 +7,7 @@ namespace kiln::test {
 Data half(const std::vector<int64_t>& shape) { return normal(bf16, shape); }
 
 bool needs_fp8(const Trial& trial) {
-  return trial.kernel.find("fp8") != std::string::npos ||
+  return trial.kernel.find("fp8") != std::string::npos || trial.kernel.ends_with("nvfp4") ||
          std::ranges::count(trial.inputs, e4m3, &Data::dtype) > 0;
 }
 
@@ -65,7 +65,6 @@ std::vector<Trial> library_trials() {
       {"embedding", {integers(i64, {9}, 0, 4), rows}},
       {"gemv", {rows, weight}},
       {"group_norm", {image, half({16}), half({16})}, {{"groups", 4}}},
-      {"grouped_matmul", {a, half({2, 200, 72}), {i32, {2}, {20, 150}}}},
       {"int4_matmul",
        {half({9, 256}), integers(i32, {80, 32}, INT32_MIN, INT32_MAX), half({2, 80})}},
       {"layer_norm", {rows, weight, half({1500})}},
@@ -79,9 +78,6 @@ std::vector<Trial> library_trials() {
       {"max", {rows}},
       {"max_pool2d", {image}},
       {"mla_decode", {half({2, 16, 1, 576}), half({4, 64, 576}), pages, lengths}},
-      {"moe",
-       {half({20, 64}), half({3, 64, 72}), half({3, 64, 72}), half({3, 72, 64}),
-        integers(i32, {20, 2}, 0, 2), half({20, 2})}},
       {"quantize_fp8", {a}},
       {"quantize_int4", {a}},
       {"rope", {q, normal(f32, {150, 32}), normal(f32, {150, 32})}},
@@ -109,6 +105,38 @@ std::vector<Trial> library_trials() {
          normal(f32, {3, 2, 32, 24})}},
        {"sample", {normal(f32, {5, 1500}).with(60, {7, 1500, 4499, 4600, 7000})}, {{"seed", 1}}},
        {"ssd_step", {value, gate, rates, key, half(key.shape), normal(f32, {3, 2, 24, 32})}}});
+  const Data cache = half({4, 2, 64, 64}), starts{i32, {3}, {0, 19, 20}}, ends{i32, {2}, {20, 150}};
+  const Data logits = normal(f32, {9, 11}), near = half(q.shape);
+  const std::vector<Data> nearby =
+      results({"neighborhood_attention", {q, near, q}, {{"width", 15}}});
+  trials.insert(
+      trials.end(),
+      {{"append_to_cache",
+        {half({20, 4, 64}), half({20, 2, 64}), half({20, 2, 64}), cache, half(cache.shape), pages,
+         lengths, starts}},
+       {"attention_paged", {half({20, 4, 64}), cache, half(cache.shape), pages, lengths, starts}},
+       {"dequantize_fp8",
+        {normal(e4m3, {70, 160}), normal(f32, {70, 2})},
+        {{"block_rows", 1}, {"block_columns", 128}}},
+       {"grouped_int4_matmul",
+        {half({30, 256}),
+         integers(i32, {2, 80, 32}, INT32_MIN, INT32_MAX),
+         half({2, 2, 80}),
+         {i32, {2}, {9, 30}}}},
+       {"grouped_scaled_matmul",
+        {normal(e4m3, {150, 160}), normal(e4m3, {2, 160, 90}).stored(Storage::transposed),
+         normal(f32, {150, 2}), normal(f32, {2, 2, 1}), ends}},
+       {"mla_prefill", {q, half({1, 2, 150, 32}), k, half({1, 1, 170, 32}), v}},
+       {"neighborhood_attention", {q, near, q}, {{"width", 15}}},
+       {"neighborhood_attention_backward",
+        {half(q.shape), q, near, q, nearby[0], nearby[1]},
+        {{"width", 15}}},
+       {"quantize_nvfp4", {a}},
+       {"route_experts", {logits}},
+       {"route_experts_backward",
+        {normal(f32, {9, 2}), results({"route_experts", {logits}})[1], logits}},
+       {"sparse_mla", {half({2, 16, 576}), half({90, 576}), integers(i32, {2, 70}, -1, 89)}},
+       {"sparse_mla_indexer", {half({3, 8, 64}), half({150, 64}), half({3, 8})}, {{"top_k", 5}}}});
   // These backward kernels take a gradient, and then their forward kernels' arguments.
   const std::pair<Trial, Data> fused[] = {
       {{"add_rms_norm", {rows, others, weight}}, others},
@@ -121,6 +149,8 @@ std::vector<Trial> library_trials() {
       {{"gated_rms_norm", {rows, others, weight}}, others},
       {{"geglu", {rows, others}}, others},
       {{"gelu", {rows}}, others},
+      {{"glu", {rows, others}}, others},
+      {{"grouped_matmul", {a, half({2, 200, 72}), ends}}, half({150, 72})},
       {{"grpo_loss", {sequences, tokens, half({2})}, {{"beta", 0}}}, half({2, 3})},
       {{"jsd", {rows, others}}, one},
       {{"kl_div", {rows, others}}, one},
@@ -128,6 +158,10 @@ std::vector<Trial> library_trials() {
        half(streams.shape)},
       {{"mhc_pre", {streams, half({2, 4})}}, half({2, 512})},
       {{"modulated_rms_norm", {sequences, half({2, 1, 1500})}}, half(sequences.shape)},
+      {{"moe",
+        {half({20, 64}), half({3, 64, 72}), half({3, 64, 72}), half({3, 72, 64}),
+         integers(i32, {20, 2}, 0, 2), half({20, 2})}},
+       half({20, 64})},
       {{"poly_norm", {rows, half({3}), one}}, others},
       {{"relu", {rows}}, others},
       {{"rms_norm", {rows, weight}}, others},
