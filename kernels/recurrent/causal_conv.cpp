@@ -54,8 +54,11 @@ struct Filter {
 
   /// Each tap, and then the bias.
   Values parameters() const {
-    Values all;
-    for (int i = 0; i < width; ++i) all.push_back(read(weight.transpose(), i));
+    // A channel's taps lie side by side. Loaded one by one, they would cost more than a chunk of x.
+    const Value taps = load(weight.flatten().tile({channels * width}, {block(0)}));
+    Values all = split(transpose(reshape(taps, {channels, width})), 0, width);
+    const ThreadValueLayout runs{{1, channels}, Layout({128, channels / 128}, {channels / 128, 1})};
+    for (Value& tap : all) tap = cast(arrange(tap, runs), arithmetic_type(type));
     all.push_back(bias ? read(bias->expand_dims(0), 0) : zeros_like(all[0]));
     return all;
   }
@@ -109,14 +112,14 @@ void causal_conv1d(Tensor x, Tensor weight, Optional bias, bool silu, Optional i
                    Optional starts, bool final_state) {
   require(x.rank() == 3, "x must be [batch, length, channels]");
   const Filter filter(x, weight, bias, silu, tunable("bytes", {16, 8}, 16));
-  const int64_t tokens = tunable("tokens", {16, 32, 64, 128}, 32);
+  const int64_t tokens = tunable("tokens", {16, 32, 64, 128}, 64);
   const int unrolled = static_cast<int>(tunable("unrolled", {4, 8}));
   const Sequences sequences(x, starts, tokens);
   const Tensor initial = filter.checked_state(initial_state, sequences.count());
   const Tensor y = output(x.shape(), x.dtype());
   const Tensor final =
       final_state ? output(filter.state_shape(sequences.count()), x.dtype()) : Tensor();
-  launch({.grid = {filter.blocks(), sequences.slots()}, .warps = 4, .stages = 1}, [&] {
+  launch({.grid = {filter.blocks(), sequences.slots()}, .warps = 4, .stages = 3}, [&] {
     const auto [sequence, chunk] = sequences.in_slot(block(1));
     const Value first = chunk * tokens;
     const Values parameters = filter.parameters();
@@ -145,9 +148,9 @@ void causal_conv1d_backward(Tensor grad, Optional grad1, Tensor x, Tensor weight
   require(x.rank() == 3, "x must be [batch, length, channels]");
   require_float(grad);
   require_shape(grad, x.shape(), "grad and x must have one shape");
-  const Filter filter(x, weight, bias, silu, tunable("bytes", {8, 4}, 8));
-  const int64_t tokens = tunable("tokens", {64, 128, 256}, 128);
-  const int unrolled = static_cast<int>(tunable("unrolled", {8, 4}));
+  const Filter filter(x, weight, bias, silu, tunable("bytes", {8, 16}, 16));
+  const int64_t tokens = tunable("tokens", {64, 128, 256}, 256);
+  const int unrolled = static_cast<int>(tunable("unrolled", {4, 2}));
   const int width = filter.width;
   const Sequences sequences(x, starts, tokens);
   const Tensor initial = filter.checked_state(initial_state, sequences.count()),
@@ -157,7 +160,7 @@ void causal_conv1d_backward(Tensor grad, Optional grad1, Tensor x, Tensor weight
                d_initial = output_gradient("initial_state", initial);
   const Tensor parts =
       workspace({sequences.slots(), width + 1, x.dim(2)}, arithmetic_type(x.dtype()));
-  launch({.grid = {filter.blocks(), sequences.slots()}, .warps = 4, .stages = 1}, [&] {
+  launch({.grid = {filter.blocks(), sequences.slots()}, .warps = 4, .stages = 3}, [&] {
     const auto [sequence, chunk] = sequences.in_slot(block(1));
     const Value first = chunk * tokens, end = clamp(sequence.length, first, first + tokens);
     const Values parameters = filter.parameters();

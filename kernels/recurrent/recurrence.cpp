@@ -13,21 +13,23 @@ void carry(const Tiles& t, const Tensor& first, const Tensor& last, const Tensor
   const Tensor& v = t.r.in.v;
   const Grid grid{cdiv(v.dim(3), t.size), v.dim(2), t.sequences.count()};
   // The delta rule's chain of products needs more registers than two blocks on an SM would have.
-  launch({.grid = grid, .warps = 4, .occupancy = t.r.erases ? 1 : 0}, [&] {
-    const Sequences::Sequence sequence = t.sequences[block(2)];
-    const auto own = [&](const Tensor& x, const Value& i) {
-      return x.tile({t.size, t.keys}, {i, block(1), block(0), 0});
-    };
-    Var state = first.defined() ? cast(load(own(first, block(2))), t.r.arithmetic())
-                                : zeros({t.size, t.keys}, t.r.arithmetic());
-    for (Value i : range(sequence.chunks)) {
-      const Place at{sequence, backward ? sequence.chunks - 1 - i : i, block(1),
-                     block(1) / t.r.heads_in_group()};
-      if (saved.defined()) store(own(saved, at.slot()), cast(state, t.type));
-      state = next(at, state);
-    }
-    if (last.defined()) store(own(last, block(2)), cast(state, last.dtype()));
-  });
+  // The backward scan needs nothing of the forward one before it, and each may leave SMs idle.
+  launch({.grid = grid, .warps = 4, .occupancy = t.r.erases ? 1 : 0, .beside_previous = backward},
+         [&] {
+           const Sequences::Sequence sequence = t.sequences[block(2)];
+           const auto own = [&](const Tensor& x, const Value& i) {
+             return x.tile({t.size, t.keys}, {i, block(1), block(0), 0});
+           };
+           Var state = first.defined() ? cast(load(own(first, block(2))), t.r.arithmetic())
+                                       : zeros({t.size, t.keys}, t.r.arithmetic());
+           for (Value i : range(sequence.chunks)) {
+             const Place at{sequence, backward ? sequence.chunks - 1 - i : i, block(1),
+                            block(1) / t.r.heads_in_group()};
+             if (saved.defined()) store(own(saved, at.slot()), cast(state, t.type));
+             state = next(at, state);
+           }
+           if (last.defined()) store(own(last, block(2)), cast(state, last.dtype()));
+         });
 }
 
 Values advance_transposed(const Tiles& t, const SavedFactors& factors, const Place& at,
@@ -53,7 +55,8 @@ SavedFactors find_factors(const Tiles& t, const Tensor& inverses) {
       const Place at = first.with_head(share + i * shares);
       const Values gates = t.gates(at);
       const Values found = factors_of(t.r, pairs, gates[0], gates[1], gates[2]);
-      saved.write(at, {found.begin(), found.end() - t.r.erases});
+      for (size_t which = 0; which < found.size() - t.r.erases; ++which)
+        saved.write(which, at, found[which]);
       if (!t.r.erases) return;
       const Value inverse = unit_inverse(found[solves], t.type);
       store(saved.tile(solves, at), cast(inverse * gates[1], t.type));

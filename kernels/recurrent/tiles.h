@@ -96,9 +96,8 @@ class SavedFactors {
     }
     return all;
   }
-  void write(const Place& at, const Values& all, Form form = Form::found) const {
-    for (size_t i = 0; i < all.size(); ++i)
-      store(tile(i, at, form), cast(all[i], tensors_[i].dtype()));
+  void write(size_t i, const Place& at, const Value& factor, Form form = Form::found) const {
+    store(tile(i, at, form), cast(factor, tensors_[i].dtype()));
   }
   Tensor tile(size_t i, const Place& at, Form form = Form::found) const {
     const Tensor own = tensors_[i].tile(shapes_[i], {at.slot(), at.head, 0, 0});
