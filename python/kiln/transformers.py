@@ -12,6 +12,7 @@ import functools
 import importlib
 import inspect
 import itertools
+import re
 import sys
 from types import FunctionType
 from typing import Any
@@ -25,7 +26,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.loss import loss_utils
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
-from kiln import library
+from kiln import _mixers, library
 from kiln._autograd import is_capturing
 from kiln._errors import InputError
 from kiln._layers import GatedMlp, NormBesideResidual, Rotation
@@ -37,7 +38,10 @@ _LOSS = loss_utils.ForCausalLMLoss
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 # Each is what its classes' names begin with.
 _FAMILIES = ["Llama", "Mistral", "Qwen2", "Qwen3", "Gemma", "Gemma2", "Gemma3", "Phi3"]
-_FAMILIES += ["Olmo", "Olmo2", "Olmo3"]
+_FAMILIES += ["Olmo", "Olmo2", "Olmo3", "Qwen3_5", "DeepseekV3"]
+# These return more than a loss and logits, or name their parts otherwise.
+_OTHER_HEADS = ["Qwen3Moe", "Qwen3_5Moe", "Mamba2"]
+_FAMILIES += _OTHER_HEADS
 # These have Llama's layers, with one norm before attention and one before the MLP.
 _PRE_NORM_FAMILIES = {"Llama", "Mistral", "Qwen2", "Qwen3", "Gemma"}
 _GATED = {torch.nn.SiLU: "swiglu", type(ACT2FN["silu"]): "swiglu"}
@@ -49,11 +53,12 @@ _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_
 # What models pass to attention, and sdpa ignores. Any other argument may change the result.
 _IGNORED_BY_SDPA = {"position_ids", "cache_position", "use_cache", "num_items_in_batch"}
 _IGNORED_BY_SDPA |= {"output_attentions", "output_hidden_states", "shift_labels", "ignore_index"}
+_IGNORED_BY_SDPA |= {"output_router_logits"}
 _IGNORED_BY_SDPA |= {"sliding_window", "softcap"}  # A window that matters comes as a mask.
 
 
 def accelerate(model: Any, *, logits: bool = True) -> Any:
-    """Swaps the norms, RoPE, MLP, attention and loss of `model` where it can, and returns it.
+    """Swaps the norms, RoPE, MLP or experts, token mixers and loss of `model`, and returns it.
 
     With `logits=False`, a training step that is given labels returns no logits, and never holds
     them all.
@@ -63,9 +68,10 @@ def accelerate(model: Any, *, logits: bool = True) -> Any:
     if family is None:
         raise InputError(f"a {type(model).__name__} is not a model of {', '.join(_FAMILIES)}")
     home = sys.modules[_home_of(family)]
-    skipped = {"ForCausalLM": logits, "DecoderLayer": family not in _PRE_NORM_FAMILIES}
-    parts = [part for part in _PARTS if not skipped.get(part)]
-    part_of = {getattr(home, family + part): part for part in parts if hasattr(home, family + part)}
+    skipped = {"DecoderLayer": family not in _PRE_NORM_FAMILIES}
+    skipped["ForCausalLM"] = logits or family in _OTHER_HEADS
+    names = {_name_of(family, part): part for part in _PARTS if not skipped.get(part)}
+    part_of = {getattr(home, name): part for name, part in names.items() if hasattr(home, name)}
     for module in model.modules():
         base = type(module)
         if base not in part_of:
@@ -80,12 +86,17 @@ def accelerate(model: Any, *, logits: bool = True) -> Any:
 
 
 def _home_of(family: str) -> str:
-    return f"transformers.models.{family.lower()}.modeling_{family.lower()}"
+    name = re.sub("(Moe|V3)$", r"_\1", family).lower()
+    return f"transformers.models.{name}.modeling_{name}"
+
+
+def _name_of(family: str, part: str) -> str:
+    return (family + part).replace("Mamba2RMSNormGated", "MambaRMSNormGated")
 
 
 @functools.cache
 def _subclass(family: str, part: str) -> Any:
-    base = getattr(importlib.import_module(_home_of(family)), family + part)
+    base = getattr(importlib.import_module(_home_of(family)), _name_of(family, part))
     function = _PARTS[part]
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -104,7 +115,7 @@ def _subclass(family: str, part: str) -> Any:
 def __getattr__(name: str) -> Any:
     """Finds a subclass for `pickle`."""
     for family, part in itertools.product(_FAMILIES, _PARTS):
-        if name == family + part:
+        if name == _name_of(family, part):
             return _subclass(family, part)
     raise AttributeError(f"module '{__name__}' has no attribute '{name}'")
 
@@ -169,6 +180,15 @@ def _norm(module: Any, own: Any, *args: Any, **kwargs: Any) -> Any:
     return library.rms_norm(*args, module.weight, **settings)
 
 
+def _gated_norm(module: Any, own: Any, *args: Any, **kwargs: Any) -> Any:
+    """Qwen's gates its norm, and Mamba's norms its gated input."""
+    is_plain = not kwargs and len(args) == 2 and getattr(module, "activation", "silu") == "silu"
+    if not (is_plain and _suits_kernels(*args, module.weight) and _is_original(functional.silu)):
+        return own(*args, **kwargs)
+    is_mambas, eps = type(module).__name__.startswith("Mamba"), module.variance_epsilon
+    return library.gated_rms_norm(*args, module.weight, eps=eps, gate_first=is_mambas)
+
+
 def _gating(module: Any) -> Any:
     """The kernel that applies an MLP's activation to its gate, and multiplies; if there is one."""
     activation = module.activation_fn if hasattr(module, "gate_up_proj") else module.act_fn
@@ -201,6 +221,39 @@ def _mlp(module: Any, own: Any, *args: Any, **kwargs: Any) -> Any:
         activation = module.activation_fn if is_joined else module.act_fn
         return _project(module.down_proj, activation(gate) * up)
     return _project(module.down_proj, kernel(gate, up))
+
+
+def _router(module: Any, own: Any, *args: Any, **kwargs: Any) -> Any:
+    fits = len(module.weight) <= 1024 and module.top_k <= 32 and _is_original(functional.linear)
+    if kwargs or len(args) != 1 or not (fits and _suits_kernels(*args, module.weight)):
+        return own(*args, **kwargs)
+    x = args[0].reshape(-1, module.hidden_dim)
+    settings = {"k": module.top_k, "normalize": bool(getattr(module, "norm_topk_prob", True))}
+    if not hasattr(module, "e_score_correction_bias"):
+        logits = functional.linear(x, module.weight)
+        weights, experts = library.route_experts(logits, **settings)
+        return logits, weights.to(logits.dtype), experts
+    logits = functional.linear(x.float(), module.weight.float())
+    settings |= {"groups": module.num_group, "top_groups": module.topk_group, "sigmoid": True}
+    settings |= {"bias": module.e_score_correction_bias.detach()}
+    return logits, *library.route_experts(logits, scale=module.routed_scaling_factor, **settings)
+
+
+def _experts(module: Any, own: Any, *args: Any, **kwargs: Any) -> Any:
+    both, down = module.gate_up_proj, module.down_proj
+    is_swiglu = _GATED.get(type(module.act_fn)) == "swiglu" and _is_untouched(module.act_fn)
+    if kwargs or len(args) != 3 or not (is_swiglu and _suits_kernels(args[0], both, down)):
+        return own(*args, **kwargs)
+    x, experts, weights = args
+    if x.dtype == torch.float32 or len(down) > 1024 or torch.is_autocast_enabled(x.device.type):
+        return own(*args, **kwargs)
+    # One past the last stands for an expert of another rank.
+    experts = experts.masked_fill(experts == len(down), -1)
+    save = torch.is_grad_enabled() and any(t.requires_grad for t in (x, both, down, weights))
+    result = library.moe(
+        x, *(half.mT for half in both.chunk(2, 1)), down.mT, experts, weights, save=save
+    )
+    return result[0] if save else result
 
 
 def _may_bypass(module: Any) -> bool:
@@ -252,21 +305,45 @@ def _tables(module: Any, own: Any, *args: Any, **kwargs: Any) -> Any:
     return tables if module._forward_hooks else _RepeatedTables(tables)
 
 
-def _attention(module: Any, own: Any, *args: Any, **kwargs: Any) -> Any:
-    """Runs transformers' own code, which changes with each release, with two names rebound."""
+def _rebound(own: Any, names: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+    """Runs transformers' own code, which changes with each release, with some names rebound."""
     inner = inspect.unwrap(own.__func__)
-    home = inner.__globals__
     # The wrappers that this skips accept the cache under its former name.
     caches = (n for n, value in kwargs.items() if isinstance(value, transformers.Cache))
     if any(name not in inner.__code__.co_varnames for name in caches):
         return own(*args, **kwargs)
-    names = dict(home)
+    names = inner.__globals__ | names
+    rebound = FunctionType(inner.__code__, names, None, inner.__defaults__, inner.__closure__)
+    return rebound(own.__self__, *args, **kwargs)
+
+
+def _attention(module: Any, own: Any, *args: Any, **kwargs: Any) -> Any:
+    names: dict[str, Any] = {}
     if isinstance(kwargs.get("position_embeddings"), _RepeatedTables):
+        home = inspect.unwrap(own.__func__).__globals__
         names["apply_rotary_pos_emb"] = functools.partial(_rotate, home)
     if module.config._attn_implementation == "sdpa":
         names["ALL_ATTENTION_FUNCTIONS"] = _ATTENTION_FUNCTIONS
-    rebound = FunctionType(inner.__code__, names, None, inner.__defaults__, inner.__closure__)
-    return rebound(module, *args, **kwargs)
+    return _rebound(own, names, *args, **kwargs)
+
+
+def _mixer(module: Any, own: Any, *args: Any, **kwargs: Any) -> Any:
+    """A recurrent layer. Its wrapper runs the hooks of its convolution, if there are any."""
+    if _is_watched(module.conv1d):
+        return own(*args, **kwargs)
+    home = inspect.unwrap(own.__func__).__globals__
+    names = {
+        name: functools.partial(_mix, ours, home[name])
+        for name, ours in _mixers.FUNCTIONS.items()
+        if name in home and _is_original(home[name])
+    }
+    return _rebound(own, names, *args, **kwargs)
+
+
+def _mix(ours: Any, own: Any, *args: Any, **kwargs: Any) -> Any:
+    floats = [x for x in (*args, *kwargs.values()) if torch.is_tensor(x) and x.is_floating_point()]
+    result = ours(*args, **kwargs) if all(map(_suits_kernels, floats)) else NotImplemented
+    return own(*args, **kwargs) if result is NotImplemented else result
 
 
 def _rotate(home: dict[str, Any], q: Any, k: Any, cos: Any, sin: Any) -> Any:
@@ -304,8 +381,8 @@ def _attend(
     is_causal = kwargs["is_causal"] if "is_causal" in given else module.is_causal
     # With no mask, one query sees every key, and several are the first of their sequence.
     causal = bool(is_causal) and q.shape[2] > 1
-    out = library.attention(q, k, v, causal=causal, scale=scaling, out=torch.empty_like(q))
-    return out.transpose(1, 2), None
+    out = q.new_empty(len(q), q.shape[2], q.shape[1], v.shape[-1]).transpose(1, 2)
+    return library.attention(q, k, v, causal=causal, scale=scaling, out=out).transpose(1, 2), None
 
 
 _ATTENTION_FUNCTIONS = transformers.AttentionInterface()
@@ -377,3 +454,5 @@ def _causal_lm(model: Any, own: Any, *args: Any, **kwargs: Any) -> Any:
 
 _PARTS: dict[str, Any] = {"RMSNorm": _norm, "MLP": _mlp, "RotaryEmbedding": _tables}
 _PARTS |= {"Attention": _attention, "DecoderLayer": _layer, "ForCausalLM": _causal_lm}
+_PARTS |= {"GatedDeltaNet": _mixer, "Mixer": _mixer, "RMSNormGated": _gated_norm}
+_PARTS |= {"Experts": _experts, "TopKRouter": _router, "TopkRouter": _router}
