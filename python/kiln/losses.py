@@ -64,7 +64,7 @@ def linear_jsd(
     beta: float = 0.5,
     temperature: float = 1.0,
     ignore_index: int = -100,
-    chunk_bytes: int = CHUNK_BYTES,
+    chunk_bytes: int = 2 * CHUNK_BYTES,
 ) -> Any:
     """The kernel `jsd` of a student's logits and a teacher's, which is a constant."""
     _check("linear_jsd", hidden, weight, labels)
@@ -84,12 +84,12 @@ def linear_jsd(
         taught = library.matmul(teacher[rows], teacher_weight.T)
         named = settings.copy()
         named["labels"] = None if labels is None else labels.reshape(-1)[rows]
-        found = library.jsd(logits, taught, reduce=False, **named)
-        if grad is not None:
-            out = (logits, logits.new_empty(0, dtype=torch.float32))
-            library.jsd_backward(
-                grad, logits, taught, reduce=False, want_log_p=False, out=out, **named
-            )
+        if grad is None:
+            return library.jsd(logits, taught, reduce=False, **named)
+        found = grad.new_empty(len(logits))
+        out = (logits, logits.new_empty(0, dtype=torch.float32), found)
+        named |= {"reduce": False, "want_log_p": False, "with_outputs": True}
+        library.jsd_backward(grad, logits, taught, out=out, **named)
         return found
 
     count = max(len(teacher), 1) if labels is None else (labels != ignore_index).sum().clamp(min=1)
