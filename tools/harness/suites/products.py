@@ -115,6 +115,74 @@ def moe(tokens: int, experts: int, choices: int, width: int, inner: int) -> Setu
     return Setup("moe", inputs, {}, flops, {"PyTorch layer": peer}, some_rows, truth)
 
 
+def moe_training(tokens: int, experts: int, choices: int, width: int, inner: int) -> Setup:
+    x, grad = normal(tokens, width) * width**-0.5, normal(tokens, width)
+    both, down = normal(experts, 2 * inner, width), normal(experts, width, inner)
+    weights, chosen = normal(tokens, experts).softmax(-1).topk(choices)
+    leaves = [t.requires_grad_() for t in (x, both, down, weights)]
+    gate, up = (half.detach().contiguous().mT.requires_grad_() for half in both.chunk(2, 1))
+
+    @torch.compile(dynamic=False)  # type: ignore[misc, untyped-decorator, unused-ignore]
+    def layer(x: Any, both: Any, down: Any, weights: Any) -> Any:
+        by_expert, order = chosen.flatten().sort()
+        everyone = torch.arange(experts, device=DEVICE)
+        ends = torch.searchsorted(by_expert, everyone, right=True, out_int32=True)
+        g, u = torch._grouped_mm(x[order // choices], both.mT, ends).chunk(2, 1)
+        results = torch._grouped_mm(F.silu(g) * u, down.mT, ends)[order.argsort()]
+        return (weights[..., None] * results.view(tokens, choices, width)).sum(1)
+
+    def ours() -> Any:
+        y = library("moe")(x, gate, up, down.mT, chosen, weights, save=True)[0]
+        return torch.autograd.grad(y, [x, gate, up, down, weights], grad)
+
+    def truth() -> Any:
+        rows = some_rows(x.detach()).requires_grad_()
+        for e in range(experts):
+            g, u = (rows @ both[e].detach().double().T).chunk(2, 1)
+            share = some_rows(weights.detach() * (chosen == e)).sum(1, keepdim=True)
+            (share * (F.silu(g) * u) @ down[e].detach().double().T).backward(some_rows(grad))
+        return rows.grad
+
+    peers = {"torch.compile": lambda: torch.autograd.grad(layer(*leaves), leaves, grad)}
+    peers["torch.compile"]()
+    flops = 18 * tokens * choices * width * inner
+    return Setup(
+        "moe", [], {}, flops, peers, lambda found: some_rows(found[0]), truth, through=ours
+    )
+
+
+def grouped_fp8(experts: int, m: int, n: int, k: int) -> Setup:
+    """With DeepGEMM's sizes of groups, which lie within 30% of their mean."""
+    shares = torch.rand(experts, generator=torch.Generator().manual_seed(experts)) * 0.6 + 0.7
+    ends = (shares.cumsum(0) / shares.sum() * m).round().int()
+    a, a_scale = library("quantize_fp8")(normal(m, k), block_rows=1, block_columns=128)
+    b, b_scale = library("quantize_fp8")(normal(experts * n, k), block_rows=128, block_columns=128)
+    inputs = [a, b.view(experts, n, k).mT, a_scale.T.contiguous().T]
+    inputs += [b_scale.view(experts, n // 128, -1).mT, ends.to(DEVICE)]
+
+    def truth() -> Any:
+        right = b[-n:].double() * spread(b_scale[-n // 128 :], b[-n:], (128, 128))
+        return (a[-16:].double() * spread(a_scale[-16:], a, (1, 128))) @ right.T
+
+    return Setup("grouped_scaled_matmul", inputs, {}, 2 * m * n * k, {}, lambda c: c[-16:], truth)
+
+
+def grouped_int4(experts: int, m: int, n: int, k: int) -> Setup:
+    setup, dense = int4(m, n, k), grouped(experts, m, n, k)
+    x, ends, given = setup.inputs[0], dense.inputs[2], [*setup.inputs[1:], setup.settings["zeros"]]
+    packed, scales, zeros = (t.repeat(experts, 1, 1) for t in given)
+    setup.kernel, setup.inputs, setup.settings = (
+        "grouped_int4_matmul",
+        [x, packed, scales, ends],
+        {"zeros": zeros},
+    )
+    setup.peers = {
+        "bf16 grouped_matmul": functools.partial(library("grouped_matmul"), *dense.inputs)
+    }
+    setup.bytes, setup.rotation, setup.scales = setup.bytes * experts, 1, {"bf16 grouped_matmul": 1}
+    return setup
+
+
 def int4(m: int, n: int, k: int) -> Setup:
     x = normal(m, k)
     packed, scales, zeros = library("quantize_int4")(normal(n, k))
@@ -238,6 +306,17 @@ def standard_cases(kind: str) -> list[str]:
             "tokens=4096 experts=8 choices=2 width=4096 inner=14336",
             "tokens=4096 experts=64 choices=6 width=2048 inner=1408",
         ],
+        "moe_training": [
+            "tokens=16384 experts=128 choices=8 width=2048 inner=768",
+            "tokens=8192 experts=8 choices=2 width=4096 inner=14336",
+            "tokens=8192 experts=64 choices=6 width=2048 inner=1408",
+        ],
+        "grouped_fp8": [
+            f"experts={experts} m=32768 n={n} k={k}"
+            for experts in (4, 8)
+            for n, k in ((4096, 7168), (7168, 2048))
+        ],
+        "grouped_int4": ["experts=8 m=64 n=14336 k=4096", "experts=64 m=1024 n=1408 k=2048"],
         "int4": products(
             (16, 14336, 4096),
             (16, 4096, 14336),
@@ -262,6 +341,9 @@ SUITE = Suite(
         "fp8_blocks": functools.partial(fp8, (1, 128), (128, 128)),
         "grouped": grouped,
         "moe": moe,
+        "moe_training": moe_training,
+        "grouped_fp8": grouped_fp8,
+        "grouped_int4": grouped_int4,
         "int4": int4,
         "sparse": sparse,
         "conv": conv,

@@ -43,7 +43,7 @@ def setup(
         return [(x[:1, tokens] if x.dim() > 2 else x).double() for x in inputs]
 
     if not name.endswith("_backward"):
-        peers: dict[str, Run] = {"fla": functools.partial(peer, *inputs)} if peer else {}
+        peers: dict[str, Run] = {"Triton": functools.partial(peer, *inputs)} if peer else {}
         first = slice(CHECKED)
         return Setup(
             name, inputs, {}, 0, peers, lambda y: y[:1, first], lambda: plain(*exact(first))
@@ -60,7 +60,7 @@ def setup(
 
     leaves = [x.detach().requires_grad_() for x in inputs]
     forward = functools.cache(lambda: peer and peer(*leaves))
-    peers = {"fla": lambda: torch.autograd.grad(forward(), leaves, grad, retain_graph=True)}
+    peers = {"Triton": lambda: torch.autograd.grad(forward(), leaves, grad, retain_graph=True)}
     return Setup(name, [grad, *inputs], {}, 0, peers if peer else {}, checked, truth)
 
 
@@ -84,7 +84,11 @@ def ssd(name: str, batch: int, length: int, heads: int, size: int = 64, state: i
     def plain(x: Any, dt: Any, a: Any, b: Any, c: Any) -> Any:
         return loop(c, b, x, dt * a, dt, erases=False)
 
-    return setup(name, [normal(batch, length, heads, size), dt, a, b, c], 0, plain, None)
+    def peer(*given: Any) -> Any:
+        module = importlib.import_module("mamba_ssm.ops.triton.ssd_combined")
+        return module.mamba_chunk_scan_combined(*given, chunk_size=256)
+
+    return setup(name, [normal(batch, length, heads, size), dt, a, b, c], 0, plain, peer)
 
 
 def causal_conv1d(name: str, batch: int, length: int, channels: int, width: int = 4) -> Setup:
@@ -105,24 +109,34 @@ def sample(rows: int, vocabulary: int, top_k: int, percent: int) -> Setup:
     settings = {"top_k": torch.full((rows,), top_k, device=DEVICE) if top_k else None, "seed": 1}
     settings["top_p"] = torch.full((rows,), p, device=DEVICE) if p < 1 else None
 
-    def kept() -> Any:
-        values, tokens = logits.topk(k) if top_k else logits.sort(descending=True)
+    def kept(values: Any) -> Any:
         weights = values.float().softmax(-1)
-        return weights * (weights.cumsum(-1) - weights < p), values, tokens
+        return weights * (weights.cumsum(-1) - weights < p)
 
     def peer() -> Any:
-        weights, _, tokens = kept()
+        values, tokens = logits.topk(k) if top_k else logits.sort(descending=True)
+        weights = kept(values)
         return tokens.gather(
             1, (weights / torch.empty_like(weights).exponential_()).argmax(-1, True)
         )
 
     def is_kept(tokens: Any) -> Any:
-        weights, values, _ = kept()
-        least = values.gather(1, (weights > 0).sum(-1, True).clamp(max=k - 1))
+        # Equal logits stay together, and the count allows one more for the sum's rounding.
+        values = logits.sort(descending=True)[0]
+        count = (kept(values.masked_fill(values < values[:, k - 1 : k], -torch.inf)) > 0).sum(
+            -1, True
+        )
+        least = values.gather(1, count.clamp(max=vocabulary - 1))
         return (logits.gather(1, tokens.view(-1, 1)) >= least).float()
 
-    truth = torch.ones(rows, 1, device=DEVICE)
-    return Setup("sample", [logits], settings, 0, {"PyTorch": peer}, is_kept, lambda: truth)
+    def flashinfer() -> Any:
+        sampling = importlib.import_module("flashinfer.sampling")
+        if top_k:
+            return sampling.top_k_top_p_sampling_from_logits(logits.float(), k, p).long()
+        return sampling.top_p_sampling_from_probs(sampling.softmax(logits.float()), p).long()
+
+    truth, peers = torch.ones(rows, 1, device=DEVICE), {"PyTorch": peer, "FlashInfer": flashinfer}
+    return Setup("sample", [logits], settings, 0, peers, is_kept, lambda: truth)
 
 
 SIZES = {
