@@ -1,5 +1,6 @@
 // The layout algebra on run-time values and on tensors.
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <catch2/matchers/catch_matchers_string.hpp>
 #include <numeric>
@@ -217,9 +218,13 @@ TEST_CASE("to_string shows the layouts that the compiler gives tiles") {
   const Array a(device, f16, {128, 128}), b(device, f16, {128, 64}), bias(device, f32, {128, 64});
   kernel.variant("sm_90a", call_with(a, b, bias));
   REQUIRE(shown.size() == 4);
+  INFO(fmt::format("{}", fmt::join(shown, "\n")));
   CHECK(shown[0] == shown[1]);
   // The PTX ISA's figure for wgmma's accumulator, in each of two warpgroups.
-  const Layout held = parse_layout(shown[0]);
+  const auto layout_in = [](const std::string& text) {
+    return parse_layout(text.substr(text.find(" o ") + 3));
+  };
+  const Layout held = layout_in(shown[0]);
   for (const int64_t thread : {0, 5, 37, 200}) {
     const int64_t row = thread / 32 * 16 + thread % 32 / 4, column = thread % 4 * 2;
     CHECK(held({thread, 0}) == row + 128 * column);
@@ -227,7 +232,7 @@ TEST_CASE("to_string shows the layouts that the compiler gives tiles") {
     CHECK(held({thread, 31}) == row + 8 + 128 * (column + 57));
   }
   CHECK(shown[2] == "f32[4,256] o ((32,4,2),4):((16,1,512),4)");
-  CHECK(parse_layout(shown[3]).mode(0).size() == 256);
+  CHECK(layout_in(shown[3]).mode(0).size() == 256);
 }
 
 TEST_CASE("a divisibility that only the call can settle is checked at each call") {

@@ -5,9 +5,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
 
 import kiln
+
+torch = pytest.importorskip("torch")
 
 DEVICES = ["cpu"] + ["cuda"] * torch.cuda.is_available()
 FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]

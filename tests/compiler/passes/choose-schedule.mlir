@@ -3,7 +3,7 @@
 
 // CHECK: kiln.schedule = {
 // CHECK-SAME: lag1 = 0 : i64, lag2 = 1 : i64
-// CHECK-SAME: overlap = 1 : i64, pairs = 0 : i64, persistent = 1 : i64, split = 1 : i64
+// CHECK-SAME: overlap = 1 : i64, pairs = 0 : i64, parts = 0 : i64, persistent = 1 : i64, split = 1 : i64
 // CHECK-NOT: kiln.role
 
 // APPLIED: kiln.query resident_blocks

@@ -2,6 +2,7 @@
 #include <fmt/format.h>
 
 #include <map>
+#include <regex>
 
 #include "tests/runtime/sim/mutants.h"
 #include "tests/runtime/sim/subject.h"
@@ -84,8 +85,15 @@ std::vector<Trial> long_trials() {
 
 std::vector<Trial> mutated_trials() {
   std::vector<Trial> trials = long_trials();
+  // These repeat the loops of kernels above, and their trials are too short for a ring to wrap
+  // round.
+  const std::regex repeats(
+      "append_.*|attention_paged|causal_conv1d.*|gated_delta_rule.*|grouped_(scaled_matmul|matmul_"
+      "backward)|"
+      "mla_prefill|moe_backward|neighborhood_.*|quantize_nvfp4|sparse_mla.*|ssd.*");
   for (const Trial& trial : library_trials())
-    if (std::ranges::find(trials, trial.kernel, &Trial::kernel) == trials.end())
+    if (!std::regex_match(trial.kernel, repeats) &&
+        std::ranges::count(trials, trial.kernel, &Trial::kernel) == 0)
       trials.push_back(trial);
   return trials;
 }
