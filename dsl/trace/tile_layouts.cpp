@@ -59,7 +59,7 @@ TileLayouts::Key TileLayouts::key_of(mlir::Location where, mlir::Type type) {
 std::string TileLayouts::of(mlir::Value tile, mlir::OpBuilder& builder) {
   if (!is_found_) {
     is_asked_ = true;
-    Question::create(builder, tile.getLoc(), mlir::TypeRange(), tile);
+    Question::create(builder, tile.getLoc(), tile.getType(), tile);
     return "";
   }
   auto& [layouts, next] = answers_[key_of(tile.getLoc(), tile.getType())];
