@@ -168,7 +168,8 @@ BATCHES = [
 BATCHES += ["decodes=128 length=4096 prompts=1 new=256", "decodes=0 length=0 prompts=4 new=4096"]
 CASES = {
     "paged": [f"{batch} page={page}" for batch in BATCHES for page in (1, 16, 64)]
-    + [f"{batch} page=16 fp8=1" for batch in BATCHES[:3:2]],
+    + [f"{batch} page=16 fp8=1" for batch in BATCHES[:3:2]]
+    + ["decodes=24 length=8192 page=16", "decodes=32 length=2048 prompts=1 new=512 page=16"],
     "sparse_mla": ["tokens=4096 keys=8192", "tokens=4096 keys=32768", "tokens=64 keys=65536"],
     "indexer": ["tokens=4096 keys=8192", "tokens=2048 keys=32768"],
     "mla_prefill": ["length=2048", "length=16384"],
