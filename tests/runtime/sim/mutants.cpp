@@ -28,10 +28,10 @@ std::set<std::string> registers_in(const std::string& operands) {
   return {std::sregex_token_iterator(operands.begin(), operands.end(), name), {}};
 }
 
-/// A use of the accumulators or the first factor of the products from `first` to the next commit.
-Matcher touches_products(const Statement& first) {
+/// A use of the accumulators or the first factor of the products from `first` to the next `end`.
+Matcher touches_products(const Statement& first, const Matcher& end) {
   std::set<std::string> guarded;
-  for (const Statement* next = &first; !next->mnemonic.starts_with("wgmma.commit"); ++next)
+  for (const Statement* next = &first; !end(*next); ++next)
     if (next->mnemonic.starts_with("wgmma.mma"))
       guarded.merge(registers_in(next->operands.substr(0, next->operands.rfind('}'))));
   return [guarded](const Statement& other) {
@@ -155,7 +155,7 @@ std::vector<Hazard> hazards_without(const Statement& mutant) {
   if (name.starts_with("fence.mbarrier_init"))  // An arrival that is not relaxed releases all.
     return {{is(R"(mbarrier\.init)"), is(R"(barrier\.cluster\.arrive$)"), is(any_use)}};
   if (name.starts_with("wgmma.fence"))
-    return {{touches_products(mutant), twin, is(R"(wgmma\.mma)")}};
+    return {{touches_products(mutant, is("wgmma.commit")), twin, is(R"(wgmma\.mma)")}};
   if (name == "griddepcontrol.wait")  // What a producer has fetched tells of its own wait.
     return {{is(R"(\.entry)"), is(R"(griddepcontrol\.wait|wgmma\.mma|ldmatrix)"),
              is(R"((ld|st|atom|red)\.global|cp\.|ret)")}};
@@ -174,10 +174,13 @@ std::vector<Hazard> hazards_without(const Statement& mutant) {
   const Matcher commits = is(queue + "commit"), waits = is(queue + "wait");
   const Matcher drains = [waits](const Statement& s) { return waits(s) && s.operands == "0"; };
   const Matcher counts = [waits](const Statement& s) { return waits(s) && s.operands != "0"; };
-  if (drains(mutant) && queue == "wgmma.") {
-    const Statement* last = &mutant;
-    while (!last->mnemonic.starts_with("wgmma.mma") && last->mnemonic != ".entry") --last;
-    return {{commits, drains, is(any_use)}, {commits, drains, touches_products(*last)}};
+  if (waits(mutant) && queue == "wgmma.") {
+    // It guards the products since the last wait, or if it leaves some running, the oldest group.
+    const Statement* first = &mutant;
+    while (!waits(first[-1]) && first->mnemonic != ".entry") --first;
+    return {{commits, drains, is(any_use)},
+            {commits, drains,
+             touches_products(*first, drains(mutant) ? waits : is("wgmma.(commit|wait)"))}};
   }
   if (waits(mutant)) return {{commits, drains, is(any_use)}};
   // The next commit takes the operations over, but a wait that counts groups is then misled.
