@@ -735,7 +735,7 @@ class Library(Module):
         group_size: int = 128,
         out: Any = None,
     ) -> Any:
-        """`int4_matmul` for groups of rows, as in `grouped_matmul`. Each group has its own weights."""
+        """`int4_matmul` for groups of rows, as in `grouped_matmul`, each with its own weights."""
 
     @_kernel
     def grouped_matmul(self, a: Any, b: Any, ends: Any, *, out: Any = None) -> Any:

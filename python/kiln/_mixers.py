@@ -47,8 +47,10 @@ def torch_chunk_gated_delta_rule(q: Any, k: Any, v: Any, g: Any, beta: Any, **op
     state, normalize = options["initial_state"], options["use_qk_l2norm_in_kernel"]
     if q.shape[1] == 1 and state is not None and not _needs_gradient(q, k, v, g, beta, state):
         state = state.to(torch.float32, copy=True)
-        tokens = (x[:, 0] for x in (q, k, v, g, beta))
-        return library.gated_delta_rule_step(*tokens, state, normalize=normalize)[:, None], state
+        q, k, v, g, beta = (x[:, 0] for x in (q, k, v, g, beta))
+        return library.gated_delta_rule_step(q, k, v, g, beta, state, normalize=normalize)[
+            :, None
+        ], state
     final = options["output_final_state"]
     result = library.gated_delta_rule(
         q, k, v, g, beta, initial_state=state, normalize=normalize, final_state=final

@@ -250,9 +250,8 @@ def _experts(module: Any, own: Any, *args: Any, **kwargs: Any) -> Any:
     # One past the last stands for an expert of another rank.
     experts = experts.masked_fill(experts == len(down), -1)
     save = torch.is_grad_enabled() and any(t.requires_grad for t in (x, both, down, weights))
-    result = library.moe(
-        x, *(half.mT for half in both.chunk(2, 1)), down.mT, experts, weights, save=save
-    )
+    gate, up = both.mT.chunk(2, 2)
+    result = library.moe(x, gate, up, down.mT, experts, weights, save=save)
     return result[0] if save else result
 
 
