@@ -1,5 +1,6 @@
 #include "dsl/core/jit.h"
 
+#include <array>
 #include <atomic>
 
 #include "compiler/compile.h"
@@ -22,17 +23,21 @@ namespace {
 
 constexpr size_t max_variants = 4096, traces_in_memory = 64;
 
-/// Making a context takes longer than tracing a kernel, so one is kept for the next trace. It is
-/// dropped now and then, since it never frees its types and attributes.
+/// Making a context takes longer than tracing a kernel, so two are kept: for the next trace, and
+/// for its check. Each is dropped now and then, since it never frees its types and attributes.
 class BorrowedContext {
  public:
-  BorrowedContext() : owned_(spare().exchange(nullptr)) {
+  BorrowedContext() {
+    for (auto& spare : spares())
+      if (!owned_) owned_.reset(spare.exchange(nullptr));
     if (!owned_) owned_ = std::make_unique<Counted>();
   }
   BorrowedContext(BorrowedContext&&) = default;
   ~BorrowedContext() {
     constexpr int most_uses = 64;
-    if (owned_ && ++owned_->uses < most_uses) delete spare().exchange(owned_.release());
+    if (!owned_ || ++owned_->uses == most_uses) return;
+    for (auto& spare : spares())
+      if (owned_) owned_.reset(spare.exchange(owned_.release()));
   }
 
   mlir::MLIRContext& operator*() const { return *owned_->context; }
@@ -43,8 +48,8 @@ class BorrowedContext {
     int uses = 0;
   };
 
-  static std::atomic<Counted*>& spare() {
-    static std::atomic<Counted*> kept = nullptr;
+  static std::array<std::atomic<Counted*>, 2>& spares() {
+    static std::array<std::atomic<Counted*>, 2> kept{};
     return kept;
   }
 
