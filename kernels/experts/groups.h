@@ -27,7 +27,7 @@ struct GroupTile {
 class Groups {
  public:
   /// Of packed rows, with `ends` that are known to be right.
-  Groups(Tensor ends, const Value& rows) : ends_(std::move(ends)), rows_(rows) {}
+  Groups(const Tensor& ends, const Value& rows) : ends_(ends), rows_(rows) {}
   /// Of a[M, K], or masked, of a[groups, M, K]. It launches a check of `ends`.
   static Groups checked(const Tensor& a, const Value& count, const Tensor& ends);
 
