@@ -7,15 +7,8 @@ import kiln
 torch = pytest.importorskip("torch")
 from kiln import library  # noqa: E402
 
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
+pytestmark = pytest.mark.usefixtures("default_device")
 ENDS, ROWS = [70, 70, 203, 210], 230
-
-
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_gpu)], autouse=True)
-def device(request):
-    torch.manual_seed(0)
-    with torch.device(request.param):
-        yield request.param
 
 
 def normal(*shape):
@@ -196,8 +189,8 @@ def test_8_bit_integers_round_to_the_nearest_step(rows, columns):
     )
 
 
-def test_a_count_past_its_room_is_named(device):
-    if device == "cuda":
+def test_a_count_past_its_room_is_named(default_device):
+    if default_device == "cuda":
         pytest.skip("on a GPU, a failed check ends the context")
     with pytest.raises(kiln.Error, match=r"ends\[1\] is 9, but must be from 0 to 8"):
         library.grouped_matmul(normal(2, 8, 16), normal(2, 16, 16), torch.tensor([8, 9]))

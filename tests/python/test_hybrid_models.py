@@ -39,20 +39,6 @@ MODELS = {
 }
 
 
-@pytest.fixture
-def launched(monkeypatch):
-    names = set()
-
-    class Spy:
-        def __getattr__(self, name):
-            names.add(name)
-            return kiln.library[name]
-
-    for module in (kiln.transformers, kiln._mixers):
-        monkeypatch.setattr(module, "library", Spy())
-    return names
-
-
 def model_of(kind, **changes):
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(kind, **COMMON | MODELS[kind][0] | changes)

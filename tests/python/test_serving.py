@@ -9,15 +9,8 @@ import kiln
 torch = pytest.importorskip("torch")
 from kiln import library  # noqa: E402
 
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
+pytestmark = pytest.mark.usefixtures("default_device")
 FP8 = torch.float8_e4m3fn
-
-
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_gpu)], autouse=True)
-def device(request):
-    torch.manual_seed(0)
-    with torch.device(request.param):
-        yield request.param
 
 
 def normal(*shape):
@@ -229,8 +222,8 @@ def test_mla_prefill_joins_the_rotary_parts(is_packed):
     assert_rows_close(out, truth)
 
 
-def test_an_index_out_of_range_is_named(device):
-    if device == "cuda":
+def test_an_index_out_of_range_is_named(default_device):
+    if default_device == "cuda":
         pytest.skip("on a GPU, a failed check ends the context")
     batch = Batch([1, 2], [20, 9], 4)
     batch.table[1, 2] = 99

@@ -26,21 +26,6 @@ def device(request):
 
 
 @pytest.fixture
-def launched(monkeypatch):
-    """The names of the kernels that the model has called."""
-    names = set()
-
-    class Spy:
-        def __getattr__(self, name):
-            names.add(name)
-            return kiln.library[name]
-
-    for module in (kiln.transformers, kiln._layers):
-        monkeypatch.setattr(module, "library", Spy())
-    return names
-
-
-@pytest.fixture
 def models(device):
     """Kiln's in bf16, and the same weights in f32 on the model's own code."""
     torch.manual_seed(0)
