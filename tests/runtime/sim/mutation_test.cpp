@@ -88,9 +88,8 @@ std::vector<Trial> mutated_trials() {
   // These repeat the loops of kernels above, and their trials are too short for a ring to wrap
   // round.
   const std::regex repeats(
-      "append_.*|attention_paged|causal_conv1d.*|gated_delta_rule.*|grouped_(scaled_matmul|matmul_"
-      "backward)|"
-      "mla_prefill|moe_backward|neighborhood_.*|quantize_nvfp4|sparse_mla.*|ssd.*");
+      "append_.*|attention_paged|grouped_(scaled_matmul|matmul_backward)|"
+      "mla_prefill|moe_backward|neighborhood_.*|quantize_nvfp4|sparse_mla.*");
   for (const Trial& trial : library_trials())
     if (!std::regex_match(trial.kernel, repeats) &&
         std::ranges::count(trials, trial.kernel, &Trial::kernel) == 0)
