@@ -117,7 +117,10 @@ void assemble(Variant& variant) {
   };
 
   const std::string target = "--gpu-name=" + variant.target;
-  const std::array options{target.c_str(), "--verbose", "--generate-line-info"};
+  // A thread for each entry, which changes no instruction.
+  const std::string threads =
+      fmt::format("--split-compile={}", std::clamp<size_t>(variant.plan.launches.size(), 1, 8));
+  const std::array options{target.c_str(), threads.c_str(), "--verbose", "--generate-line-info"};
   if (nvPTXCompilerCompile(handle, options.size(), options.data()) != NVPTXCOMPILE_SUCCESS) {
     const std::string errors = text(nvPTXCompilerGetErrorLogSize, nvPTXCompilerGetErrorLog);
     if (!raise_version(variant, errors)) report_failure(variant, errors);
