@@ -125,6 +125,18 @@ Value sub_window(IrBuilder& at, Value window, ArrayRef<int64_t> offset, ArrayRef
                            whole.window.getEnd(), whole.window.getPeer(), whole.axes);
 }
 
+Value share_of_window(IrBuilder& at, Value window, int axis, int64_t parts, Value index) {
+  Access whole(window);
+  Point shape(whole.shape);
+  shape[axis] /= parts;
+  if (const int along = whole.axes[axis]; along >= 0)
+    whole.origin[along] = at.add(whole.origin[along], at.mul(index, shape[axis]));
+  auto part = cast<WindowOp>(at.clone(*whole.window));
+  part.getOriginMutable().assign(whole.origin);
+  part.getResult().setType(at.getType<WindowType>(RankedTensorType::get(shape, whole.element)));
+  return part;
+}
+
 LoadOp load_window(IrBuilder& at, Value window, Attribute layout) {
   RankedTensorType tile = cast<WindowType>(window.getType()).getTile();
   return at.emit<LoadOp>(tile.cloneWithEncoding(layout), window, ValueRange(), Value(), Value());

@@ -61,6 +61,8 @@ Value new_window(IrBuilder& at, Value root, ValueRange origin, ArrayRef<int> axe
                  ArrayRef<int64_t> shape);
 /// The part of `window` that has this shape and starts `offset` from its origin.
 Value sub_window(IrBuilder& at, Value window, ArrayRef<int64_t> offset, ArrayRef<int64_t> shape);
+/// Number `index` of so many equal parts of `window` along `axis`.
+Value share_of_window(IrBuilder& at, Value window, int axis, int64_t parts, Value index);
 LoadOp load_window(IrBuilder& at, Value window, Attribute layout = {});
 StoreOp store_window(IrBuilder& at, Value window, Value value);
 

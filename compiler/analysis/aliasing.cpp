@@ -90,12 +90,9 @@ class Intervals {
     if (scf::ForOp loop = scf::getForInductionVarOwner(value);
         loop && value == loop.getInductionVar())
       return counter(operand(0), operand(1));
-    if (auto id = dyn_cast<IdOp>(op);
-        id && id.getId() >= Id::block_x && id.getId() <= Id::block_z) {
-      const int axis = static_cast<int>(id.getId()) - static_cast<int>(Id::block_x);
+    if (const int axis = isa<IdOp>(op) ? grid_axis_of(cast<IdOp>(op)) : -1; axis >= 0)
       return counter(between({}, {}),
                      completed(op->getParentOfType<LaunchOp>().getGrid()[axis], {}));
-    }
     const std::optional<int64_t> by = constant_factor(op);
     if (!by && !isa<AssumeOp, arith::ExtSIOp, arith::AddIOp, arith::SubIOp>(op)) return {};
     Interval a = operand(0);

@@ -44,7 +44,7 @@ LayoutCost::LayoutCost(LaunchOp launch) {
       exchanges += frequency_of(op) * (barrier_cost + in() + out());
     else if (isa<ReduceOp, ScanOp>(op))
       total += frequency_of(op) * cost_of_combining(op);
-    else if (op->hasTrait<OpTrait::Elementwise>() || isa<LoadOp, StoreOp, AtomicOp>(op))
+    else if (is_elementwise(op) || isa<LoadOp, StoreOp, AtomicOp>(op))
       total += frequency_of(op) * std::max(in(), out());
   });
   total += exchanges;

@@ -60,8 +60,8 @@ Facts of_argument(ArgumentOp op) {
 }
 
 Facts of_id(IdOp op) {
-  if (op.getId() < Id::block_x || op.getId() > Id::block_z) return {1, 0, 1023};
-  const int axis = static_cast<int>(op.getId()) - static_cast<int>(Id::block_x);
+  const int axis = grid_axis_of(op);
+  if (axis < 0) return {1, 0, 1023};
   const int64_t blocks = host_facts_of(op->getParentOfType<LaunchOp>().getGrid()[axis]).high;
   return {1, 0, std::clamp<int64_t>(blocks, 1, INT32_MAX) - 1};
 }

@@ -66,6 +66,16 @@ bool outlives(const Liveness& liveness, Value value, Operation* point) {
   }
 }
 
+bool is_free_tile(Value tile, DenseMap<Value, bool>& known) {
+  if (const auto found = known.find(tile); found != known.end()) return found->second;
+  Operation* op = tile.getDefiningOp();
+  const bool is_free = op &&
+                       (is_elementwise(op) || only_rearranges(op) || isa<SplatOp, IotaOp>(op)) &&
+                       llvm::all_of(op->getOperands(),
+                                    [&](Value x) { return !is_tile(x) || is_free_tile(x, known); });
+  return known[tile] = is_free;
+}
+
 int64_t most_live_words(LaunchOp launch) {
   return most_live_in(*launch.getBody(), Liveness(launch), 0);
 }

@@ -26,6 +26,9 @@ class ProgramOrder {
 /// Whether `value` exists before `point`, and is used after it or inside it.
 bool outlives(const Liveness& liveness, Value value, Operation* point);
 
+/// Whether a tile follows from indices and scalars alone, so that no registers need hold it.
+bool is_free_tile(Value tile, DenseMap<Value, bool>& known);
+
 /// The most words of tiles that a launch's threads hold at once, all together. It leaves out tiles
 /// that are cheap to make again, and those that products can read from memory.
 int64_t most_live_words(LaunchOp launch);

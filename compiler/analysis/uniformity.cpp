@@ -1,6 +1,6 @@
 #include "compiler/analysis/uniformity.h"
 
-#include "compiler/analysis/access.h"
+#include "compiler/analysis/uses.h"
 
 namespace kiln::ir {
 
@@ -46,9 +46,9 @@ Varies derive(Value value, Lookup of) {
   if (!launch || names_cluster(op, launch.getCluster())) return Varies::by_cluster;
   if (isa<RegionBranchOpInterface>(op)) return most_of(conditions_of(op), of);
   if (auto id = dyn_cast<IdOp>(op))
-    return id.getId() <= Id::warp && !id.getUniform()               ? Varies::by_thread
-           : id.getId() == Id::block_y || id.getId() == Id::block_z ? Varies::by_cluster
-                                                                    : Varies::by_block;
+    return id.getId() <= Id::warp && !id.getUniform() ? Varies::by_thread
+           : grid_axis_of(id) > 0                     ? Varies::by_cluster
+                                                      : Varies::by_block;
   if (isa<AssembleOp>(op)) return Varies::by_block;
   if (isa<FragmentOp>(op) || (isa<PtxOp>(op) && !cast<PtxOp>(op).getUniform()))
     return Varies::by_thread;
@@ -56,8 +56,7 @@ Varies derive(Value value, Lookup of) {
   if (isMemoryEffectFree(op) && op->getNumRegions() == 0) return operands;
   // Under a condition that differs, each thread makes an access of its own.
   if (isa<LoadOp, AtomicOp>(op) && reaching(op, of) == Varies::by_thread) return Varies::by_thread;
-  GlobalOp tensor = isa<LoadOp>(op) ? Access::of(op)->global : nullptr;
-  return tensor && tensor.getConstant() ? operands : std::max(operands, Varies::by_block);
+  return loads_constant(op) ? operands : std::max(operands, Varies::by_block);
 }
 
 }  // namespace

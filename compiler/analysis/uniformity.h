@@ -21,6 +21,11 @@ class Uniformity {
   /// Of how often `op` is reached.
   Varies of_reaching(Operation* op) const;
 
+  /// Whether all blocks of a cluster make this load alike.
+  bool is_shared(LoadOp load) const {
+    return of(load.getWindow()) == Varies::by_cluster && of_reaching(load) == Varies::by_cluster;
+  }
+
  private:
   DataFlow<Varies> values_;
 };

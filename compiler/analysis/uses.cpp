@@ -107,6 +107,11 @@ SmallVector<RoleOp> roles_beside(RoleOp role) {
   return roles;
 }
 
+bool loads_constant(Operation* op) {
+  GlobalOp tensor = isa<LoadOp>(op) ? Access::of(op)->global : nullptr;
+  return tensor && tensor.getConstant();
+}
+
 bool is_single_threaded(RoleOp role) {
   const WalkResult result = role.getBody()->walk([](Operation* op) {
     if (auto id = dyn_cast<IdOp>(op); id && !id.getUniform() && id.getId() <= Id::warp)
@@ -120,7 +125,7 @@ bool is_single_threaded(RoleOp role) {
       return WalkResult(success(!is_tile(atomic) && atomic.getOrdering() == Ordering::relaxed));
     const bool scalar =
         llvm::none_of(op->getResults(), is_tile) &&
-        (isMemoryEffectFree(op) || isa<scf::SCFDialect>(op->getDialect()) ||
+        (isMemoryEffectFree(op) || is_control(op) ||
          isa<AwaitOp, ArriveOp, WaitOp, WaitGroupOp, FenceOp, TmemMmaOp, TmemCommitOp>(op));
     return WalkResult(success(scalar));
   });

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "compiler/analysis/access.h"
+#include "compiler/ir/builder.h"
 #include "compiler/ir/distribution.h"
 
 // Who touches which memory, and how.
@@ -39,6 +40,14 @@ SmallVector<RoleOp> roles_beside(RoleOp role);
 inline int warp_after(RoleOp role) {
   return static_cast<int>(role.getFirstWarp() + role.getWarps() * role.getCopies());
 }
+/// Which copy of its role a thread of `team` is in.
+inline Value copy_of_role(IrBuilder& at, const Team& team) {
+  return at.div(at.add(at.emit<IdOp>(Id::warp, true), -team.first_warp), team.warps);
+}
+
+/// Whether it loads from a global tensor that stays the same while the launch runs.
+bool loads_constant(Operation* op);
+
 /// Whether a role only waits on barriers and issues TMA copies, so that one thread can play it.
 bool is_single_threaded(RoleOp role);
 bool reaches_other_blocks(Operation* op);

@@ -69,4 +69,25 @@ Registers IrBuilder::when(Value condition, ValueRange otherwise, function_ref<Re
   return branch.getResults();
 }
 
+void take_always(scf::IfOp branch) {
+  scf::YieldOp results = branch.thenYield();
+  IRRewriter builder(branch);
+  builder.inlineBlockBefore(branch.thenBlock(), branch);
+  builder.replaceOp(branch, results.getOperands());
+  results.erase();
+}
+
+void skip_if_empty(scf::ForOp loop) {
+  using enum arith::CmpIPredicate;
+  IrBuilder at(loop);
+  const SmallVector<OpOperand*> uses(llvm::make_pointer_range(loop->getUses()));
+  const Value runs =
+      at.compare(loop.getUnsignedCmp() ? ult : slt, loop.getLowerBound(), loop.getUpperBound());
+  const Registers results = at.when(runs, loop.getInitArgs(), [&] {
+    loop->moveBefore(at.getInsertionBlock(), at.getInsertionPoint());
+    return Registers(loop.getResults());
+  });
+  for (OpOperand* use : uses) use->set(results[cast<OpResult>(use->get()).getResultNumber()]);
+}
+
 }  // namespace kiln::ir

@@ -60,4 +60,9 @@ class IrBuilder : public OpBuilder {
   Location where;
 };
 
+/// Replaces a branch by its first side.
+void take_always(scf::IfOp branch);
+/// Moves a loop under the condition that it has an iteration.
+void skip_if_empty(scf::ForOp loop);
+
 }  // namespace kiln::ir

@@ -71,6 +71,16 @@ Team::Team(Operation* op) : role(op->getParentOfType<RoleOp>()) {
   }
 }
 
+std::pair<Operation*, Operation*> span_in(Block& block, ArrayRef<Operation*> ops) {
+  Operation *first = nullptr, *last = nullptr;
+  for (Operation* op : ops) {
+    op = block.findAncestorOpInBlock(*op);
+    if (op && (!first || op->isBeforeInBlock(first))) first = op;
+    if (op && (!last || last->isBeforeInBlock(op))) last = op;
+  }
+  return {first, last};
+}
+
 std::string describe(Location where) {
   auto line = where->findInstanceOf<FileLineColLoc>();
   return line ? fmt::format("{}:{}", line.getFilename().str(), line.getLine()) : "kernel";

@@ -26,6 +26,16 @@ inline constexpr llvm::StringLiteral registers_attribute = "nvvm.maxnreg";
 inline constexpr llvm::StringLiteral occupancy_attribute = "nvvm.minctasm";
 
 inline bool is_tile(Value value) { return isa<RankedTensorType>(value.getType()); }
+inline bool is_elementwise(Operation* op) { return op->hasTrait<OpTrait::Elementwise>(); }
+inline bool only_rearranges(Operation* op) { return isa<BroadcastOp, ReshapeOp, PermuteOp>(op); }
+/// A loop, a branch or one of their terminators.
+inline bool is_control(Operation* op) { return isa<scf::SCFDialect>(op->getDialect()); }
+/// The grid's axis whose block index it gives, or -1.
+inline int grid_axis_of(IdOp op) {
+  return op.getId() >= Id::block_x && op.getId() <= Id::block_z
+             ? static_cast<int>(op.getId()) - static_cast<int>(Id::block_x)
+             : -1;
+}
 /// Of a tile or a window; empty for a scalar.
 ArrayRef<int64_t> shape_of(Value value);
 ThreadsAttr layout_of(Value tile);
@@ -76,6 +86,9 @@ SmallVector<Op> collect(Operation* root) {
   root->walk<WalkOrder::PreOrder>([&](Op op) { found.push_back(op); });
   return found;
 }
+
+/// The first and the last operation of `block` that is, or holds, one of `ops`; null if none does.
+std::pair<Operation*, Operation*> span_in(Block& block, ArrayRef<Operation*> ops);
 
 /// Whether `op` is, or has within it, an operation of one of these kinds.
 template <class... Ops>

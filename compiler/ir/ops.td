@@ -397,14 +397,16 @@ def MmaOp : Kiln_Op<"mma", [AllTypesMatch<["accumulator", "result"]>, AttrSizedO
   let description = [{
     `atom` names the instruction, repeated over `along_m` by `along_n` groups of threads. With
     `async` the result is pending. If `keep` is false, the accumulator counts as zero. With
-    `positions`, a has two of each four elements along K, as for `mma_sparse`.
+    `positions`, a has two of each four elements along K, as for `mma_sparse`. With `pair`, each
+    block of a cluster of two gives half of b's columns.
   }];
   let arguments = (ins Reads<AnyTypeOf<[Tile, WindowType]>>:$a,
                        Reads<AnyTypeOf<[Tile, WindowType]>>:$b, Tile:$accumulator,
                        Optional<Tile>:$positions, Optional<I1>:$keep, StrAttr:$dtype,
                        UnitAttr:$async,
                        OptionalAttr<StrAttr>:$atom, DefaultValuedAttr<I32Attr, "1">:$along_m,
-                       DefaultValuedAttr<I32Attr, "1">:$along_n, UnitAttr:$interleaved);
+                       DefaultValuedAttr<I32Attr, "1">:$along_n, UnitAttr:$interleaved,
+                       UnitAttr:$pair);
   let results = (outs Tile:$result);
   let assemblyFormat = [{
     $dtype $a `,` $b `,` $accumulator (`at` `(` $positions^ `:` type($positions) `)`)?

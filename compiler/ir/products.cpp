@@ -46,8 +46,8 @@ Product::Product(MmaAtom atom, int along_m, int along_n, int64_t m, int64_t n, i
     : atom(std::move(atom)), along_m(along_m), along_n(along_n), m(m), n(n), k(k) {}
 
 Product::Product(MmaOp op)
-    : Product(atom_of(op), op.getAlongM(), op.getAlongN(), shape_of(op.getA())[0],
-              shape_of(op.getB())[1], shape_of(op.getB())[0]) {
+    : Product(atom_of(op), op.getAlongM(), op.getAlongN(), shape_of(op.getA())[0], shape_of(op)[1],
+              shape_of(op.getB())[0]) {
   interleaved = op.getInterleaved();
 }
 

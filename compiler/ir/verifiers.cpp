@@ -139,7 +139,7 @@ LogicalResult AtomicOp::verify() {
 LogicalResult MmaOp::verify() {
   const ArrayRef<int64_t> a = shape_of(getA()), b = shape_of(getB()), c = shape_of(getResult());
   if (a.size() != 2 || b.size() != 2 || c.size() != 2 || a[0] != c[0] ||
-      a[1] * (getPositions() ? 2 : 1) != b[0] || b[1] != c[1])
+      a[1] * (getPositions() ? 2 : 1) != b[0] || b[1] * (getPair() ? 2 : 1) != c[1])
     return emitOpError("needs shapes [M,K], [K,N] and [M,N]");
   return expect(*this,
                 !getPositions() ||

@@ -171,7 +171,7 @@ void Lowering::lower_block(Block& block) {
 
 void Lowering::lower_operation(Operation* op) {
   if (op == entry_ || isa<YieldOp>(op)) return;
-  if (isa<scf::SCFDialect>(op->getDialect())) return lower_control(*this, op);
+  if (is_control(op)) return lower_control(*this, op);
   if (isa<UnrealizedConversionCastOp>(op)) {  // Barriers convert to their address.
     finished.push_back(op);
     return set(op->getResult(0), {shared_address(op->getOperand(0).getDefiningOp())});
@@ -191,8 +191,7 @@ void Lowering::lower_operation(Operation* op) {
       // Their users look through them, so they last until the end.
       .Case<AssumeOp, GlobalOp, AllocOp, WindowOp, BarriersOp, TmemAllocOp, NoTokenOp>([](auto) {})
       .Default([&](Operation*) {
-        if (!op->hasTrait<OpTrait::Elementwise>())
-          fail(op, "cannot lower {}", op->getName().getStringRef().str());
+        if (!is_elementwise(op)) fail(op, "cannot lower {}", op->getName().getStringRef().str());
         lower_elementwise(*this, op);
       });
 }

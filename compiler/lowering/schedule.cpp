@@ -1,4 +1,5 @@
 #include "compiler/analysis/uses.h"
+#include "compiler/ir/marks.h"
 #include "compiler/lowering/lowering.h"
 #include "compiler/targets/budget.h"
 #include "mlir/Dialect/LLVMIR/NVVMDialect.h"
@@ -28,7 +29,7 @@ void wait_group(Lowering& at, Queue queue, uint32_t pending, bool per_thread) {
 bool hides_arithmetic(WaitGroupOp wait) {
   for (Operation* op = wait->getPrevNode(); op && !isa<MmaOp, WaitGroupOp>(op);
        op = op->getPrevNode())
-    if (op->hasTrait<OpTrait::Elementwise>() && is_tile(op->getResult(0)) &&
+    if (is_elementwise(op) && is_tile(op->getResult(0)) &&
         Distribution(op->getResult(0).getType()).register_count() >= 16)
       return true;
   return false;
@@ -49,8 +50,9 @@ void arrive(Lowering& at, ArriveOp op) {
     if (!rank || blocks == 1) {
       at.ptx("mbarrier.arrive.shared.b64 _, [$0];", {}, address, {predicate});
     } else {
-      at.ptx("mbarrier.arrive.shared::cluster.b64 _, [$0];", {}, at.in_block(address, rank),
-             {predicate});
+      at.ptx(fmt::format("mbarrier.arrive{}.shared::cluster.b64 _, [$0];",
+                         op->hasAttr(publishes_attribute) ? ".release.cluster" : ""),
+             {}, at.in_block(address, rank), {predicate});
     }
   };
   if (op.getPerThread() || op.getOnce() || at.single_threaded) {
@@ -117,11 +119,13 @@ void lower_schedule(Lowering& at, Operation* op) {
   } else if (auto arrival = dyn_cast<ArriveOp>(op)) {
     arrive(at, arrival);
   } else if (auto await = dyn_cast<AwaitOp>(op)) {
-    at.ptx(fmt::format(
-               "{{\n.reg .pred done;\nagain:\nmbarrier.{}_wait.parity.shared.b64 done, [$0], $1;\n"
-               "@!done bra again;\n}}",
-               at.target.tma ? "try" : "test"),
-           {}, {at.barrier_address(await.getBarriers(), await.getIndex()), await.getParity()});
+    at.ptx(
+        fmt::format(
+            "{{\n.reg .pred done;\nagain:\nmbarrier.{}_wait.parity{}.shared.b64 done, [$0], $1;\n"
+            "@!done bra again;\n}}",
+            at.target.tma ? "try" : "test",
+            op->hasAttr(publishes_attribute) ? ".acquire.cluster" : ""),
+        {}, {at.barrier_address(await.getBarriers(), await.getIndex()), await.getParity()});
   } else if (auto fence = dyn_cast<FenceOp>(op)) {
     const auto shared = at.getAttr<NVVM::SharedSpaceAttr>(NVVM::SharedSpace::shared_cta);
     if (at.target.tma)

@@ -24,7 +24,7 @@ SmallVector<Allocation> find_matrices(LaunchOp launch) {
     Allocation matrix{.op = tmem,
                       .size = round_up(columns_taken(tmem), column_alignment) * team.copies,
                       .owner = team.role};
-    if (tmem.getTransient() && uses_pairs(launch))
+    if (tmem.getTransient() && !tmem.getPair() && uses_pairs(launch))
       fail(tmem, "mma: a launch with paired tensor memory can have no other kind of product");
     // Nothing orders a role's last use of its columns before the block's next.
     if (tmem.getTransient() && team.copies == 1 && (team.role || collect<RoleOp>(launch).empty())) {

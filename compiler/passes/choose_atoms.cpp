@@ -15,12 +15,12 @@ namespace {
 
 /// Whether each warpgroup can have an equal share of the product, in whole atoms.
 bool divides_among_warpgroups(MmaOp op, int warps) {
-  const int64_t m = shape_of(op.getA())[0], n = shape_of(op.getB())[1];
+  const int64_t m = shape_of(op.getA())[0], n = shape_of(op)[1];
   return warps % 4 == 0 && m % 64 == 0 && m / 64 * (n / 8) % (warps / 4) == 0;
 }
 
 std::optional<Product> warpgroup_product(MmaOp op, DType input, int warps) {
-  const int64_t m = shape_of(op.getA())[0], k = shape_of(op.getB())[0], n = shape_of(op.getB())[1];
+  const int64_t m = shape_of(op.getA())[0], k = shape_of(op.getB())[0], n = shape_of(op)[1];
   const int groups = warps / 4;
   if (!divides_among_warpgroups(op, warps)) return std::nullopt;
   if (target_of(op).tensor_memory && !op.getPositions())
@@ -45,7 +45,7 @@ std::optional<Product> warpgroup_product(MmaOp op, DType input, int warps) {
 /// With `by_rows`, each warp keeps whole rows, so that a result can be the next product's operand.
 Product warp_product(MmaOp op, DType input, bool by_rows) {
   const int warps = Team(op).warps;
-  const int64_t m = shape_of(op.getA())[0], k = shape_of(op.getB())[0], n = shape_of(op.getB())[1];
+  const int64_t m = shape_of(op.getA())[0], k = shape_of(op.getB())[0], n = shape_of(op)[1];
   std::optional<MmaAtom> atom = warp_atom(target_of(op), input);
   if (op.getPositions()) atom = sparse_atom(target_of(op), atom);
   if (!atom || k % atom->k != 0) atom = scalar_atom();

@@ -31,7 +31,7 @@ Value first_element(OpBuilder& builder, Value tile) {
   const Type type = getElementTypeOrSelf(tile);
   if (isa_and_nonnull<SplatOp, BroadcastOp, ReshapeOp>(op))
     return first_element(builder, op->getOperand(0));
-  if (!op || !(isa<IotaOp>(op) || op->hasTrait<OpTrait::Elementwise>()))
+  if (!op || !(isa<IotaOp>(op) || is_elementwise(op)))
     fail(tile.getLoc(), "copy: these are not the indices of patches");
   const OpBuilder::InsertionGuard guard(builder);
   builder.setInsertionPoint(op);

@@ -5,7 +5,7 @@
 //   =>   load(x.tile({64}, {k}))
 
 #include "compiler/analysis/access.h"
-#include "compiler/analysis/linear.h"
+#include "compiler/analysis/ramps.h"
 #include "compiler/passes/passes.h"
 
 namespace kiln::ir {
@@ -13,41 +13,6 @@ namespace kiln::ir {
 namespace {
 
 constexpr int most_depth = 12;
-constexpr int64_t most_offset = 1 << 20;
-
-/// For each axis of a tile, the axis of the window that it ends up on.
-using Axes = SmallVector<int>;
-
-/// A tile whose element is `start` plus each index times its axis's step.
-struct Ramp {
-  Linear start;
-  SmallVector<int64_t> steps;
-
-  Ramp& add(const Ramp& other, int64_t factor) {
-    start.add(other.start, factor);
-    for (auto [step, more] : llvm::zip(steps, other.steps)) step += more * factor;
-    return *this;
-  }
-  bool is_constant() const {
-    return start.terms.empty() && llvm::all_of(steps, [](int64_t s) { return s == 0; });
-  }
-};
-
-/// The axes of the source of an operation that only repeats elements, or adds or drops unit axes.
-std::optional<Axes> source_axes(Operation* op, const Axes& axes) {
-  if (isa<SplatOp, BroadcastOp>(op)) return axes;
-  if (!isa<ReshapeOp>(op)) return std::nullopt;
-  const ArrayRef<int64_t> from = shape_of(op->getOperand(0)), to = shape_of(op->getResult(0));
-  Axes source(from.size(), -1);
-  size_t next = 0;
-  for (auto [axis, extent] : llvm::zip(source, from)) {
-    if (extent == 1) continue;
-    while (to[next] == 1) ++next;
-    if (to[next] != extent) return std::nullopt;
-    axis = axes[next++];
-  }
-  return source;
-}
 
 class Simplifier {
  public:
@@ -65,30 +30,6 @@ class Simplifier {
 
  private:
   Ramp flat(Linear start) const { return {std::move(start), SmallVector<int64_t>(access_.rank())}; }
-
-  std::optional<Ramp> ramp_of(Value value, const Axes& axes, int depth) const {
-    if (!is_tile(value)) return flat(forms_.of(value));
-    Operation* op = value.getDefiningOp();
-    if (!op || depth == 0) return std::nullopt;
-    if (auto iota = dyn_cast<IotaOp>(op)) {
-      Ramp ramp = flat({});
-      if (shape_of(iota)[iota.getAxis()] > 1) ramp.steps[axes[iota.getAxis()]] = 1;
-      return ramp;
-    }
-    if (const std::optional<Axes> source = source_axes(op, axes))
-      return ramp_of(op->getOperand(0), *source, depth - 1);
-    if (!isa<arith::AddIOp, arith::SubIOp, arith::ExtSIOp>(op)) return std::nullopt;
-    std::optional<Ramp> first = ramp_of(op->getOperand(0), axes, depth - 1);
-    if (!first || isa<arith::ExtSIOp>(op)) return first && is_small(*first) ? first : std::nullopt;
-    const std::optional<Ramp> second = ramp_of(op->getOperand(1), axes, depth - 1);
-    if (!second) return std::nullopt;
-    return first->add(*second, isa<arith::AddIOp>(op) ? 1 : -1);
-  }
-
-  static bool is_small(const Ramp& ramp) {
-    return ramp.start.terms.empty() && std::abs(ramp.start.constant) <= most_offset &&
-           llvm::all_of(ramp.steps, [](int64_t step) { return std::abs(step) <= 1; });
-  }
 
   /// Whether `a - b <= most` wherever the element is inside the edges.
   bool follows_from_edges(const Ramp& a, const Ramp& b, int64_t most, Type type) const {
@@ -110,9 +51,9 @@ class Simplifier {
         const Ramp gap = Ramp(a).add(b, -1).add(coordinate, -sign).add(edge, sign);
         // With one side close to 0 or to the edge, neither can have overflowed.
         const bool exact = llvm::any_of(std::array{a, b}, [&](Ramp side) {
-          return is_small(side) || is_small(side.add(edge, -1));
+          return side.is_small() || side.add(edge, -1).is_small();
         });
-        if (exact && gap.is_constant() && is_small(gap) &&
+        if (exact && gap.is_flat() && gap.is_small() &&
             gap.start.constant - (sign > 0 ? 1 : 0) <= most)
           return true;
       }
@@ -134,8 +75,8 @@ class Simplifier {
     if (!compare || !llvm::is_contained({slt, sle, sgt, sge}, compare.getPredicate()) ||
         bytes_of(getElementTypeOrSelf(compare.getLhs())) < 4)
       return false;
-    std::optional<Ramp> a = ramp_of(compare.getLhs(), axes, most_depth),
-                        b = ramp_of(compare.getRhs(), axes, most_depth);
+    std::optional<Ramp> a = Ramp::of(compare.getLhs(), axes, access_.rank(), forms_),
+                        b = Ramp::of(compare.getRhs(), axes, access_.rank(), forms_);
     if (compare.getPredicate() >= sgt) std::swap(a, b);
     return a && b &&
            follows_from_edges(*a, *b,

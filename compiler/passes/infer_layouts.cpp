@@ -16,6 +16,7 @@
 
 #include "compiler/analysis/cost.h"
 #include "compiler/analysis/flow.h"
+#include "compiler/analysis/liveness.h"
 #include "compiler/analysis/uses.h"
 #include "compiler/ir/products.h"
 #include "compiler/passes/coalescing.h"
@@ -25,8 +26,6 @@
 namespace kiln::ir {
 
 namespace {
-
-bool is_elementwise(Operation* op) { return op->hasTrait<OpTrait::Elementwise>(); }
 
 /// The tile that a load, store or atomic moves.
 Value data_of(Operation* op) { return Access::of(op)->data; }
@@ -96,9 +95,8 @@ class Inference {
   ThreadsAttr layout_for(Value tile) { return layouts_.lookup(classes_.getLeaderValue(tile)); }
 
   void find_free(Operation* op) {
-    if ((is_elementwise(op) || isa<SplatOp, IotaOp, BroadcastOp, ReshapeOp, PermuteOp>(op)) &&
-        is_tile(op->getResult(0)) &&
-        llvm::none_of(op->getOperands(), [&](Value operand) { return is_held(operand); })) {
+    if (op->getNumResults() > 0 && is_tile(op->getResult(0)) &&
+        is_free_tile(op->getResult(0), known_)) {
       free_.insert(op);
       return;
     }
@@ -124,7 +122,7 @@ class Inference {
   }
 
   void form_classes(Operation* op) {
-    if (isa<scf::SCFDialect>(op->getDialect())) {
+    if (is_control(op)) {
       for (OpOperand& operand : op->getOpOperands())
         if (is_tile(operand.get()))
           for (const Value successor : successors_of(operand))
@@ -334,7 +332,7 @@ class Inference {
   void reconcile(Operation* op) {
     if (llvm::none_of(op->getOperands(), is_tile) && llvm::none_of(op->getResults(), is_tile))
       return;
-    if (isa<scf::SCFDialect>(op->getDialect())) {
+    if (is_control(op)) {
       for (OpOperand& operand : op->getOpOperands())
         if (is_tile(operand.get()))
           operand.set(in_layout(operand.get(), layout_of(successors_of(operand).front()), op));
@@ -365,6 +363,7 @@ class Inference {
   SmallVector<Operation*> ops_;
   SmallVector<Value> tiles_;
   DenseSet<Operation*> free_;
+  DenseMap<Value, bool> known_;
   llvm::EquivalenceClasses<Value> classes_;
   DenseMap<Value, ThreadsAttr> layouts_;
   std::deque<Value> decided_;

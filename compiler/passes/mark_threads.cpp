@@ -17,7 +17,7 @@ void mark_threads(LaunchOp launch) {
     if (isa<LoadOp, StoreOp, AtomicOp, CopyOp, PrintOp>(op) ||
         (some_threads && isa<ArriveOp, CommitOp, ReleaseOp, WaitOp>(op)))
       op->setAttr("per_thread", UnitAttr::get(op->getContext()));
-    if (isa<scf::SCFDialect>(op->getDialect()) || isa<AssembleOp>(op)) return;
+    if (is_control(op) || isa<AssembleOp>(op)) return;
     if (llvm::none_of(op->getOperands(), is_tile) && llvm::none_of(op->getResults(), is_tile))
       return;
     fail(op, "{}",

@@ -5,8 +5,11 @@
 //   %p = kiln.mma async %a, %b, %acc     =>     kiln.tmem_mma %a, %b to %tmem; kiln.tmem_commit
 //   %c = kiln.wait %p                           kiln.await ...; %c = kiln.tmem_load %tmem
 
+#include "compiler/analysis/access.h"
 #include "compiler/analysis/flow.h"
 #include "compiler/analysis/liveness.h"
+#include "compiler/analysis/uses.h"
+#include "compiler/ir/marks.h"
 #include "compiler/ir/tensor_memory.h"
 #include "compiler/passes/passes.h"
 #include "compiler/schedule/carried.h"
@@ -15,6 +18,12 @@
 namespace kiln::ir {
 
 namespace {
+
+bool is_stored_by_threads(Value operand) {
+  return is_tile(operand) ||
+         llvm::any_of(touches_on(Access(operand).alloc),
+                      [](const Touch& touch) { return touch.writes && !touch.async_proxy; });
+}
 
 /// Makes a team's products into groups that end in order, as wgmma's do. Each is a stage of a
 /// pipeline, which the product fills and every thread then takes.
@@ -27,9 +36,29 @@ class Groups {
     pipeline_ = at.emit<PipelineOp>(ring, Sharing::all);
   }
 
-  void commit(IrBuilder& at) {
-    const Value slot = at.emit<AcquireOp>(pipeline_, Side::producer).getSlot();
-    at.emit<CommitOp>(pipeline_, slot, Signal::mma);
+  /// Runs `start` as the next group. Of a pair, block 0 does so once both blocks have got here.
+  void commit(IrBuilder& at, MmaOp product, function_ref<void()> start) {
+    const bool is_pair = product.getPair();
+    // The order across blocks is slow, and what TMA has written needs none.
+    const auto scope = [&](Operation* op) {
+      if (is_stored_by_threads(product.getA()) || is_stored_by_threads(product.getB()))
+        op->setAttr(publishes_attribute, at.getUnitAttr());
+    };
+    auto group = at.emit<AcquireOp>(pipeline_, Side::producer);
+    Value index;
+    if (is_pair) {
+      const Team team(group);
+      if (!both_ready_)
+        both_ready_ = IrBuilder(&group->getParentOfType<LaunchOp>().getBody()->front())
+                          .emit<BarriersOp>("both ready", ring * team.copies, 2, IntegerAttr());
+      index = at.add(group.getSlot(), at.mul(copy_of_role(at, team), ring));
+      scope(at.emit<ArriveOp>(both_ready_, index, at.i32(0), false, true));
+    }
+    at.when(is_pair ? at.equal(at.emit<IdOp>(Id::cluster_rank), 0) : Value(), [&] {
+      if (is_pair) scope(at.emit<AwaitOp>(both_ready_, index, group.getParity()));
+      start();
+      at.emit<CommitOp>(pipeline_, group.getSlot(), Signal::mma);
+    });
     running_.write(at, at.add(running_.read(at, at.getI32Type()).front(), 1));
   }
 
@@ -48,7 +77,7 @@ class Groups {
 
  private:
   Block& body_;
-  Value pipeline_;
+  Value pipeline_, both_ready_;
   Carried running_;  // How many groups no wait has passed yet.
 };
 
@@ -143,15 +172,13 @@ class Placer {
     for (OpOperand* entry : chain.entries) users.push_back(entry->getOwner());
     for (const Value value : chain.values) llvm::append_range(users, value.getUsers());
     Operation* first = users.front();
-    for (Operation* user : users) {
+    for (Operation* user : users)
       while (!first->getBlock()->findAncestorOpInBlock(*user)) first = first->getParentOp();
-      if (Operation* here = first->getBlock()->findAncestorOpInBlock(*user);
-          here->isBeforeInBlock(first))
-        first = here;
-    }
+    first = span_in(*first->getBlock(), users).first;
     IrBuilder at(OpBuilder(first), chain.products.front()->getLoc());
     const ArrayRef<int64_t> shape = shape_of(chain.values.front());
-    return at.emit<TmemAllocOp>("accumulator", shape[0], shape[1], false, true, IntegerAttr());
+    return at.emit<TmemAllocOp>("accumulator", shape[0], shape[1],
+                                MmaOp(chain.products.front()).getPair(), true, IntegerAttr());
   }
 
   void store(Operation* before, Value tile, Value tmem) {
@@ -174,6 +201,29 @@ class Placer {
     return tmem;
   }
 
+  /// A result that is only read in slices of columns is loaded so, each slice where it is needed.
+  static void load(WaitOp wait, Value tmem) {
+    const SmallVector<Operation*> users(wait->getUsers());
+    const auto is_slice = [](Operation* op) {
+      auto slice = dyn_cast<ExtractOp>(op);
+      return slice && slice.getAxis() == 1 && slice.getBegin() % 8 == 0 &&
+             shape_of(slice)[1] % 8 == 0;
+    };
+    const Operation* last = span_in(*wait->getBlock(), users).second;
+    bool in_slices = last && llvm::all_of(users, is_slice);
+    for (Operation* op = wait; in_slices && op != last;)
+      in_slices = !holds<MmaOp, TmemMmaOp, TmemStoreOp>(*(op = op->getNextNode()));
+    for (Operation* op : in_slices ? users : SmallVector<Operation*>{wait}) {
+      IrBuilder at(op);
+      const Value tile = op->getResult(0);
+      const Value column =
+          at.i32(in_slices ? static_cast<int64_t>(cast<ExtractOp>(op).getBegin()) : 0);
+      op->replaceAllUsesWith(at.emit<TmemLoadOp>(tile.getType(), tmem, column, layout_of(tile)));
+      op->erase();
+    }
+    if (in_slices) wait.erase();
+  }
+
   void place(const Chain& chain) {
     const Value tmem = new_matrix(chain);
     for (OpOperand* entry : chain.entries) {
@@ -182,13 +232,8 @@ class Placer {
         store(entry->getOwner(), entry->get(), tmem);
     }
     for (const Value value : chain.values) {
-      for (Operation* user : llvm::make_early_inc_range(value.getUsers())) {
-        if (!isa<WaitOp>(user)) continue;
-        IrBuilder at(user);
-        user->replaceAllUsesWith(
-            at.emit<TmemLoadOp>(value.getType(), tmem, at.i32(0), layout_of(value)));
-        user->erase();
-      }
+      for (Operation* user : llvm::make_early_inc_range(value.getUsers()))
+        if (auto wait = dyn_cast<WaitOp>(user)) load(wait, tmem);
     }
     for (MmaOp product : chain.products) {
       const Value a = is_tile(product.getA()) ? operand_matrix(product) : product.getA();
@@ -197,9 +242,10 @@ class Placer {
       // One thread starts it, once all are done with its accumulator and its barrier's last phase.
       groups_.wait(at, Groups::ring - 1);
       at.emit<SyncOp>();
-      at.emit<TmemMmaOp>(a, product.getB(), tmem, zero, zero, keep, ValueRange(),
-                         product.getDtype(), product.getDtype());
-      groups_.commit(at);
+      groups_.commit(at, product, [&] {
+        at.emit<TmemMmaOp>(a, product.getB(), tmem, zero, zero, keep, ValueRange(),
+                           product.getDtype(), product.getDtype());
+      });
       product.getResult().replaceAllUsesWith(product.getAccumulator());
       product.erase();
     }

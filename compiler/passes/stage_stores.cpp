@@ -87,9 +87,8 @@ class Slicer {
     const ArrayRef<int64_t> own = shape_of(op->getResult(0));
     if (own.size() != shape.size() || own[axis_] != shape[axis_]) return false;
     auto load = dyn_cast<LoadOp>(op);
-    if (!load) return op->hasTrait<OpTrait::Elementwise>() || isa<BroadcastOp, SplatOp>(op);
-    GlobalOp tensor = Access(load.getWindow()).global;
-    return tensor && load.getIndices().empty() && !load.getMask() && tensor.getConstant();
+    if (!load) return is_elementwise(op) || isa<BroadcastOp, SplatOp>(op);
+    return loads_constant(load) && load.getIndices().empty() && !load.getMask();
   }
 
   int axis_;

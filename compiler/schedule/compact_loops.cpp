@@ -19,9 +19,7 @@ namespace kiln::ir {
 namespace {
 
 bool is_idle(Operation& op) {
-  auto load = dyn_cast<LoadOp>(op);
-  GlobalOp tensor = load ? Access::of(load)->global : nullptr;
-  return op.getNumRegions() == 0 && (isMemoryEffectFree(&op) || (tensor && tensor.getConstant()));
+  return op.getNumRegions() == 0 && (isMemoryEffectFree(&op) || loads_constant(&op));
 }
 
 /// The branch that has several products and all the loop's work; null if there is none.
@@ -77,10 +75,7 @@ void compact(scf::ForOp loop, scf::IfOp branch, ArrayRef<Operation*> test) {
   llvm::append_range(arguments, compacted.getRegionIterArgs().drop_back());
   IRRewriter builder(at);
   builder.mergeBlocks(loop.getBody(), compacted.getBody(), arguments);
-  scf::YieldOp results = branch.thenYield();
-  builder.inlineBlockBefore(branch.thenBlock(), branch);
-  builder.replaceOp(branch, results.getOperands());
-  results.erase();
+  take_always(branch);
   builder.replaceOp(loop, compacted.getResults().drop_back());
   explain(compacted, "the iterations that multiply are counted before the loop starts");
 }

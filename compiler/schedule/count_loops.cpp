@@ -10,6 +10,7 @@
 //   }
 
 #include "compiler/analysis/access.h"
+#include "compiler/analysis/uses.h"
 #include "compiler/passes/passes.h"
 #include "compiler/schedule/carried.h"
 #include "compiler/schedule/compact_loops.h"
@@ -28,10 +29,8 @@ bool has_own_product(Operation* loop) {
 bool is_stream(Operation* loop) {
   return loop->getParentOfType<LaunchOp>().getStages() != 1 &&
          collect<LoopLikeOpInterface>(loop).size() == 1 && !holds<MmaOp, CopyOp>(*loop) &&
-         llvm::any_of(collect<LoadOp>(loop), [](LoadOp load) {
-           return is_tile(load) && Access::of(load)->global &&
-                  Access::of(load)->global.getConstant();
-         });
+         llvm::any_of(collect<LoadOp>(loop),
+                      [](LoadOp op) { return is_tile(op) && loads_constant(op); });
 }
 
 /// If the iteration that leaves does nothing else, the branch that holds the other iterations'
@@ -86,12 +85,7 @@ void count_iterations(scf::WhileOp loop) {
   IRRewriter builder(at);
   yield->eraseOperand(yield->getNumOperands() - 1);
   builder.mergeBlocks(loop.getAfterBody(), counted.getBody(), counted.getRegionIterArgs());
-  if (rest) {
-    scf::YieldOp results = rest.thenYield();
-    builder.inlineBlockBefore(rest.thenBlock(), rest);
-    builder.replaceOp(rest, results.getOperands());
-    results.erase();
-  }
+  if (rest) take_always(rest);
   builder.replaceOp(loop, counted);
   count.resolve(*counted->getBlock(), zero);
   explain(counted, "the loop's iterations are counted before it starts");

@@ -1,6 +1,7 @@
 #include "compiler/schedule/dependences.h"
 
 #include "compiler/analysis/flow.h"
+#include "compiler/analysis/liveness.h"
 #include "compiler/analysis/uses.h"
 #include "compiler/ir/math.h"
 #include "compiler/schedule/overlap_products.h"
@@ -15,8 +16,6 @@ using Kind = modulo::Edge::Kind;
 
 /// The graph's algorithms take time that grows with the square of this.
 constexpr size_t most_nodes = 512;
-
-bool only_rearranges(Operation* op) { return isa<BroadcastOp, ReshapeOp, PermuteOp>(op); }
 
 /// Whether it is a multiplication that becomes part of the addition after it.
 bool is_fused(Operation* op) {
@@ -72,7 +71,7 @@ void add_cost(modulo::Node& node, Operation* op, double often, bool hold, const 
              (isa<math::MathDialect>(op->getDialect()) && !isa<math::AbsFOp, math::FmaOp>(op))) {
     node.special += count * rates.special_cycles;
     node.issue += count * (rounding && rounding == "approximate" ? 1 : 8);
-  } else if (op->hasTrait<OpTrait::Elementwise>()) {
+  } else if (is_elementwise(op)) {
     if (!is_fused(op)) node.issue += op->hasAttr(mostly_one_attribute) ? count / 8 : count;
   } else if (isa<RegionBranchOpInterface>(op)) {
     // A branch in a loop is mostly for its edges.
@@ -115,22 +114,10 @@ bool can_move(Operation* op, Block* block) {
     return op->getBlock() == block && !product.getAsync() && !product.getAtom();
   if (auto ptx = dyn_cast<PtxOp>(op)) return ptx.getEffect() <= PtxEffect::index;
   if (isa<StoreOp, AtomicOp>(op)) return Access::of(op)->global && op->use_empty();
-  return isMemoryEffectFree(op) || isa<scf::SCFDialect>(op->getDialect()) ||
-         isa<LoadOp, CheckOp>(op);
+  return isMemoryEffectFree(op) || is_control(op) || isa<LoadOp, CheckOp>(op);
 }
 
 }  // namespace
-
-bool is_free_tile(Value tile, DenseMap<Value, bool>& known) {
-  if (const auto found = known.find(tile); found != known.end()) return found->second;
-  Operation* op = tile.getDefiningOp();
-  const bool is_free =
-      op &&
-      (op->hasTrait<OpTrait::Elementwise>() || only_rearranges(op) || isa<SplatOp, IotaOp>(op)) &&
-      llvm::all_of(op->getOperands(),
-                   [&](Value x) { return !is_tile(x) || is_free_tile(x, known); });
-  return known[tile] = is_free;
-}
 
 Dependences::Dependences(Block& block, ArrayRef<Feed> feeds, bool hold) : block_(&block) {
   for (const Feed& feed : feeds)

@@ -36,7 +36,4 @@ class Dependences {
   DenseMap<const void*, int> first_of_group_;
 };
 
-/// Whether a tile follows from indices and scalars alone, so that no registers need hold it.
-bool is_free_tile(Value tile, DenseMap<Value, bool>& known);
-
 }  // namespace kiln::ir

@@ -12,8 +12,8 @@ namespace {
 void find_products(Value tile, llvm::SmallSetVector<Operation*, 8>& seen) {
   for (OpOperand& use : tile.getUses()) {
     Operation* user = use.getOwner();
-    const bool passes_on = user->hasTrait<OpTrait::Elementwise>() ||
-                           isa<PermuteOp, ReshapeOp, BroadcastOp, ExtractOp, ConcatOp>(user);
+    const bool passes_on =
+        is_elementwise(user) || isa<PermuteOp, ReshapeOp, BroadcastOp, ExtractOp, ConcatOp>(user);
     if (!(passes_on || (isa<MmaOp>(user) && use.getOperandNumber() != 2)) || !seen.insert(user))
       continue;
     if (passes_on)

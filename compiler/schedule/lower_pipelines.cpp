@@ -106,13 +106,8 @@ class Ring {
     return now;
   }
 
-  Value copy_of_role(Operation* op) {
-    const Team team(op);
-    return at_.div(at_.add(at_.emit<IdOp>(Id::warp, true), -team.first_warp), team.warps);
-  }
-
   Value barrier_of(Operation* op, Value slot) {
-    return rings_ == 1 ? slot : at_.add(slot, at_.mul(copy_of_role(op), stages_));
+    return rings_ == 1 ? slot : at_.add(slot, at_.mul(copy_of_role(at_, Team(op)), stages_));
   }
 
   /// Only the threads of a role know how far it got.
@@ -201,14 +196,14 @@ class Ring {
     } else {
       auto release = cast<ReleaseOp>(op);
       signal(release, empty_,
-             takes_turns_ ? next_slot(copy_of_role(op)) : Value(release.getSlot()));
+             takes_turns_ ? next_slot(copy_of_role(at_, Team(op))) : Value(release.getSlot()));
     }
     op->erase();
   }
 
   /// A new barrier passes parity 1, which lets copy 0 begin.
   Position take_turn(Operation* op) {
-    const Position now{copy_of_role(op), read(Side::consumer)[1]};
+    const Position now{copy_of_role(at_, Team(op)), read(Side::consumer)[1]};
     at_.emit<AwaitOp>(full_, now[0], flipped(now[1], at_.equal(now[0], 0)));
     reading_.write(at_, {at_.i32(0), flipped(now[1], at_.flag(true))});
     return now;

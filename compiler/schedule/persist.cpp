@@ -12,8 +12,10 @@
 
 #include "compiler/analysis/flow.h"
 #include "compiler/analysis/uses.h"
+#include "compiler/ir/marks.h"
 #include "compiler/ir/math.h"
 #include "compiler/passes/passes.h"
+#include "compiler/schedule/cta_pairs.h"
 #include "runtime/plan.h"
 
 namespace kiln::ir {
@@ -24,11 +26,9 @@ namespace {
 constexpr int band_rows = 16;
 constexpr int64_t most_blocks = int64_t{1} << 30;
 
-int axis_of(IdOp id) { return static_cast<int>(id.getId()) - static_cast<int>(Id::block_x); }
-
 bool depends_on(const Slice& slice, LaunchOp launch, int axis) {
   return llvm::any_of(collect<IdOp>(launch),
-                      [&](IdOp id) { return axis_of(id) == axis && slice.contains(id); });
+                      [&](IdOp id) { return grid_axis_of(id) == axis && slice.contains(id); });
 }
 
 bool asks_about_device(ValueRange values) {
@@ -49,6 +49,13 @@ bool knows_its_block(Operation* op) {
     return !op->use_empty() || atomic.getOrdering() != Ordering::relaxed;
   return isa<AllocOp, PrintOp, GridControlOp, TryCancelOp>(op) ||
          op->hasAttr(reads_place_attribute);
+}
+
+void write_only_if(Block& work, Value condition) {
+  work.walk([&](Operation* op) {
+    if (isa<StoreOp, AtomicOp>(op))
+      op->moveBefore(IrBuilder(op).emit<scf::IfOp>(condition).thenYield());
+  });
 }
 
 Value quotient(IrBuilder& at, Value a, Value b) { return at.make<arith::DivSIOp>(a, b); }
@@ -81,6 +88,10 @@ Blocks::Blocks(LaunchOp launch, ArrayRef<Feed> feeds) : launch_(launch) {
     }
   }
   axis_ = bytes[1] > bytes[0] ? 1 : 0;
+  if (uneven_ || !llvm::all_of(collect<LoadOp>(launch), loads_constant)) return;
+  for (const int axis : {0, 1})
+    if (can_pair_products(launch, [&](LoadOp op) { return llvm::is_contained(alike_[axis], op); }))
+      axis_ = axis, pairs_products_ = true;
 }
 
 std::string Blocks::obstacle_to_moving() const {
@@ -163,8 +174,13 @@ SharedLoads Blocks::persist(bool pairs) {
   const int cluster = pairs ? 2 : 1;
   IrBuilder host(launch_);
   const Type word = host.getI32Type(), wide = host.getI64Type();
+  // Paired products need both blocks, so an odd extent gets one more, which repeats the last.
+  const bool pads = pairs && pairs_products_;
+  SmallVector<Value> extents = launch_.getGrid();
+  const Value last = host.add(host.resize(extents[axis_], word), -1);
+  if (pads) extents[axis_] = host.bit_and(host.add(host.wide(extents[axis_]), 1), -2);
   Value total = host.constant(wide, 1);
-  for (auto [extent, own] : llvm::zip(launch_.getGrid(), grid_)) {
+  for (auto [extent, own] : llvm::zip(extents, grid_)) {
     total = times(host, total, host.make<arith::MaxSIOp>(host.wide(extent), host.zero(wide)));
     own = host.resize(extent, word);
   }
@@ -194,18 +210,27 @@ SharedLoads Blocks::persist(bool pairs) {
     at.emit<scf::YieldOp>(draw(at));
   } else {
     auto loop = at.emit<scf::ForOp>(first, count_, blocks);
-    loop->setAttr(independent_attribute, at.getUnitAttr());
+    for (const StringRef promise : {independent_attribute, unordered_attribute})
+      loop->setAttr(promise, at.getUnitAttr());
     body = loop.getBody();
   }
   at.setInsertionPointToStart(body);
   const auto known = [&](Value index) { return at.emit<AssumeOp>(index, 1, true).getResult(); };
   std::array<Value, 3> place = locate(at, known(body->getArgument(0)));
+  if (pads) {
+    write_only_if(work, at.compare(sle, place[axis_], last));
+    place[axis_] = at.make<arith::MinSIOp>(place[axis_], last);
+  }
   for (Value& index : place) index = known(index);
   body->getOperations().splice(at.getInsertionPoint(), work.getOperations());
   for (IdOp id : ids)
-    if (axis_of(id) >= 0) id.replaceAllUsesWith(place[axis_of(id)]);
+    if (grid_axis_of(id) >= 0) id.replaceAllUsesWith(place[grid_axis_of(id)]);
   explain(launch_, fmt::format("persistent: {} {}", pairs ? "pairs of blocks" : "blocks",
                                uneven_ ? "draw their tiles from a counter" : "loop over the grid"));
+  if (pads) {
+    pair_products(launch_, alike_[axis_]);
+    return {};
+  }
   // With an odd extent, the two blocks of a pair have nothing to do with each other.
   return pairs ? SharedLoads{alike_[axis_], host.equal(host.bit_and(grid_[axis_], 1), 0)}
                : SharedLoads();

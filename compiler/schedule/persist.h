@@ -32,7 +32,8 @@ class Blocks {
   bool uneven_ = false;  // Some blocks have more iterations than others.
   // Blocks that differ only along x, and only along y, have these loads of the inner loops alike.
   std::array<SmallVector<LoadOp>, 2> alike_;
-  int axis_ = 0;  // The one of those two with more bytes.
+  int axis_ = 0;  // The one of those two with more bytes, or along which products can pair.
+  bool pairs_products_ = false;
   std::array<Value, 3> grid_;
   Value count_, resident_;
 };

@@ -2,7 +2,10 @@
 
 #include "compiler/analysis/liveness.h"
 #include "compiler/analysis/uses.h"
+#include "compiler/ir/marks.h"
+#include "compiler/ir/tensor_memory.h"
 #include "compiler/passes/passes.h"
+#include "compiler/schedule/cta_pairs.h"
 #include "compiler/schedule/producer.h"
 #include "compiler/targets/budget.h"
 
@@ -26,6 +29,7 @@ std::optional<std::string> obstacle_to(scf::ForOp loop, LaunchOp launch, Block::
         return "both would do what " + describe(op->getLoc()) + " does";
       if (auto ptx = dyn_cast<PtxOp>(op); ptx && ptx.getEffect() != PtxEffect::thread)
         return "the PTX at " + describe(op->getLoc()) + " reads the thread's or the block's index";
+      if (loop->isAncestor(op) && loop->hasAttr(unordered_attribute)) continue;
       for (const Touch& touch : touches_of(op))
         if (auto tensor = touch.root.getDefiningOp<GlobalOp>();
             tensor && !touch.writes && !tensor.getConstant())
@@ -35,12 +39,22 @@ std::optional<std::string> obstacle_to(scf::ForOp loop, LaunchOp launch, Block::
   return std::nullopt;
 }
 
+bool fits_twice_in_tensor_memory(LaunchOp launch) {
+  int64_t columns = 0;
+  for (MmaOp op : collect<MmaOp>(launch)) {
+    if (!only_sums_in_tensor_memory(op)) return false;
+    columns += ceil_div(shape_of(op)[0], 128) * shape_of(op)[1];
+  }
+  return PingPong::copies * columns <= tensor_memory_columns;
+}
+
 }  // namespace
 
 std::optional<PingPong> PingPong::find(LaunchOp launch, Block::iterator start, ArrayRef<Feed> feeds,
                                        Slice slice) {
   scf::ForOp loop = independent_loop_around(feeds);
-  if (!loop || !target_of(launch).wgmma) return std::nullopt;
+  if (!loop || !(target_of(launch).wgmma || fits_twice_in_tensor_memory(launch)))
+    return std::nullopt;
   std::optional<std::string> obstacle = obstacle_to(loop, launch, start);
   if (launch.getWarps() % 4 != 0) obstacle = "each would need whole warpgroups";
   if (launch.getOccupancy() > 1) obstacle = "another block shares the SM";
@@ -82,7 +96,7 @@ void PingPong::split_iterations(RoleOp consumer, Slice::Visitor skip) {
   at.setInsertionPoint(first);
   const Value turn = whose_turn_.read(at, at.getI32Type()).front();
   whose_turn_.write(at, at.make<arith::XOrIOp>(turn, at.i32(1)));
-  const Value copy = at.div(at.emit<IdOp>(Id::warp, true), consumer.getWarps());
+  const Value copy = copy_of_role(at, Team(loop_));
   const Value mine = at.compare(arith::CmpIPredicate::eq, turn, copy);
   auto branch = at.emit<scf::IfOp>(yield->getOperandTypes(), mine, false, false);
   iteration_ = &branch.getThenRegion().emplaceBlock();

@@ -14,6 +14,7 @@
 
 #include "compiler/analysis/uses.h"
 #include "compiler/passes/passes.h"
+#include "compiler/schedule/cta_pairs.h"
 #include "compiler/schedule/overlap_launches.h"
 #include "compiler/schedule/ping_pong.h"
 #include "compiler/schedule/prefetch_loops.h"
@@ -128,8 +129,12 @@ class Pipeliner {
 
   std::pair<RoleOp, RoleOp> make_roles() {
     const int warps = static_cast<int>(launch_.getWarps()) * copies();
-    // Overlapped products hold more than one result.
-    const int64_t held = accumulator_size(launch_) * (schedule_.overlap && warps <= 8 ? 4 : 1);
+    // Overlapped products hold more than one result, and those in tensor memory none.
+    const int results = target_of(launch_).tensor_memory  ? 0
+                        : schedule_.overlap && warps <= 8 ? 4
+                                                          : 1;
+    const int64_t held =
+        schedule_.occupancy > 1 && warps > 4 ? INT32_MAX : accumulator_size(launch_) * results;
     const RoleRegisters budget = share_registers(target_of(launch_), warps, held, all_tma_,
                                                  static_cast<int>(launch_.getOccupancy()));
     const int helpers = all_tma_ && budget.producer == 0 ? 1 : 4;
@@ -215,6 +220,7 @@ void pipeline(Operation* scope, LaunchOp launch, const SharedLoads& shared) {
 }  // namespace
 
 void pipeline_loops(LaunchOp launch) {
+  pair_products(launch, {});
   const SharedLoads shared = apply_to_launch(launch);
   const SmallVector<RoleOp> roles = collect<RoleOp>(launch);
   if (roles.empty()) pipeline(launch, launch, shared);

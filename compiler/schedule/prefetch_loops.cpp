@@ -56,21 +56,8 @@ SmallVector<Value> fetch_ahead(IrBuilder& at, Prefetch& ring, Value index, int d
   return tokens;
 }
 
-/// Moves the loop under the condition that it has an iteration.
-void guard(scf::ForOp loop) {
-  IrBuilder at(loop);
-  const SmallVector<OpOperand*> uses(llvm::make_pointer_range(loop->getUses()));
-  const Value runs =
-      at.compare(arith::CmpIPredicate::slt, loop.getLowerBound(), loop.getUpperBound());
-  const Registers results = at.when(runs, loop.getInitArgs(), [&] {
-    loop->moveBefore(at.getInsertionBlock(), at.getInsertionPoint());
-    return Registers(loop.getResults());
-  });
-  for (OpOperand* use : uses) use->set(results[cast<OpResult>(use->get()).getResultNumber()]);
-}
-
 void rewrite(Prefetch& ring, int stages) {
-  guard(ring.loop);
+  skip_if_empty(ring.loop);
   IrBuilder at(OpBuilder(ring.loop), ring.loads.front().getLoc());
   const auto wait = [&](ValueRange tokens) {
     for (const Value token : llvm::reverse(tokens)) at.emit<WaitOp>(token);
@@ -140,11 +127,8 @@ std::string obstacle_to_streaming(LoadOp load, scf::ForOp loop, Operations& sour
   if (has_padding(load) && !access.indices.empty()) return "it has both indices and padding";
   if (!add_sources(load->getOperands(), loop, loop.getInductionVar(), sources))
     return "its place depends on an earlier iteration";
-  if (llvm::any_of(sources, [](Operation* op) {
-        auto source = dyn_cast<LoadOp>(op);
-        return source ? !Access::of(op)->global || !Access::of(op)->global.getConstant()
-                      : !isMemoryEffectFree(op);
-      }))
+  if (!llvm::all_of(sources,
+                    [](Operation* op) { return loads_constant(op) || isMemoryEffectFree(op); }))
     return "its place depends on memory that changes";
   return "";
 }

@@ -28,20 +28,17 @@ class Rotation {
   }
 
   scf::ForOp rewrite() {
-    using enum arith::CmpIPredicate;
-    const Value first = loop_.getLowerBound(), end = loop_.getUpperBound();
-    scf::ForOp steady;
-    const Value runs = at_.compare(loop_.getUnsignedCmp() ? ult : slt, first, end);
-    loop_->replaceAllUsesWith(at_.when(runs, loop_.getInitArgs(), [&] {
-      const Registers begun = begin(first, loop_.getInitArgs());
-      steady = at_.emit<scf::ForOp>(at_.add(first, loop_.getStep()), end, loop_.getStep(), begun,
-                                    nullptr, loop_.getUnsignedCmp());
-      at_.setInsertionPointToStart(steady.getBody());
-      const Registers next = begin(steady.getInductionVar(), finish(steady.getRegionIterArgs()));
-      if (!next.empty()) at_.emit<scf::YieldOp>(next);
-      at_.setInsertionPointAfter(steady);
-      return finish(steady.getResults());
-    }));
+    skip_if_empty(loop_);
+    at_.setInsertionPoint(loop_);
+    const Value first = loop_.getLowerBound(), step = loop_.getStep();
+    const Registers begun = begin(first, loop_.getInitArgs());
+    auto steady = at_.emit<scf::ForOp>(at_.add(first, step), loop_.getUpperBound(), step, begun,
+                                       nullptr, loop_.getUnsignedCmp());
+    at_.setInsertionPointToStart(steady.getBody());
+    const Registers next = begin(steady.getInductionVar(), finish(steady.getRegionIterArgs()));
+    if (!next.empty()) at_.emit<scf::YieldOp>(next);
+    at_.setInsertionPointAfter(steady);
+    loop_->replaceAllUsesWith(finish(steady.getResults()));
     loop_.erase();
     return steady;
   }

@@ -27,9 +27,7 @@ bool interrupts(const Feed& feed, const Feed& other) {
   there = block->findAncestorOpInBlock(*other.loads.front());
   SmallVector<Operation*> readers(feed.products.begin(), feed.products.end());
   for (LoadOp load : feed.loads) llvm::append_range(readers, load->getUsers());
-  return llvm::any_of(readers, [&](Operation* reader) {
-    return !block->findAncestorOpInBlock(*reader)->isBeforeInBlock(there);
-  });
+  return !span_in(*block, readers).second->isBeforeInBlock(there);
 }
 
 }  // namespace
@@ -55,9 +53,7 @@ std::vector<Ring> form_rings(ArrayRef<Feed> feeds, LaunchOp launch, const Shared
     if (!can_multicast(launch) || load.getNoTma() || !load.getIndices().empty() ||
         !TmaFit(*Access::of(load), false).possible())
       return Value();
-    if (uniformity.of(load.getWindow()) == Varies::by_cluster &&
-        uniformity.of_reaching(load) == Varies::by_cluster)
-      return always;
+    if (uniformity.is_shared(load)) return always;
     return llvm::is_contained(shared.loads, load) ? shared.condition : Value();
   };
   std::vector<Ring> rings;
@@ -110,15 +106,12 @@ void Ring::skip(IrBuilder at) const { at.emit<SkipOp>(pipeline_, at.i32(1)); }
 void Ring::consume(bool hold) {
   for (const Feed& feed : feeds) {
     // The wait goes where the stage is first needed.
-    Operation* first = nullptr;
+    SmallVector<Operation*> users;
     for (LoadOp load : feed.loads) {
       restore_padding(load);
-      for (Operation* user : load->getUsers()) {
-        Operation* here = feed.block()->findAncestorOpInBlock(*user);
-        if (!first || here->isBeforeInBlock(first)) first = here;
-      }
+      llvm::append_range(users, load->getUsers());
     }
-    IrBuilder at(OpBuilder(first), feed.loads.front()->getLoc());
+    IrBuilder at(OpBuilder(span_in(*feed.block(), users).first), feed.loads.front()->getLoc());
     const Value slot = at.emit<AcquireOp>(pipeline_, Side::consumer).getSlot();
     // An operation that is about to go must not be the builder's place.
     at.setInsertionPoint(at.i32(0).getDefiningOp());
@@ -128,11 +121,8 @@ void Ring::consume(bool hold) {
 }
 
 void Ring::release_in(Block& block, ArrayRef<Operation*> readers, Value slot) const {
-  Operation* next = &block.front();
-  for (Operation* reader : readers)
-    if (Operation* here = block.findAncestorOpInBlock(*reader);
-        here && !here->isBeforeInBlock(next))
-      next = here->getNextNode();
+  Operation* last = span_in(block, readers).second;
+  Operation* next = last ? last->getNextNode() : &block.front();
   while (isa<WaitOp>(next)) next = next->getNextNode();
   IrBuilder(OpBuilder(next), slot.getLoc()).emit<ReleaseOp>(pipeline_, slot, Signal::warps);
 }
@@ -142,11 +132,9 @@ void Ring::release() {
     if (acquire.getPipeline() != pipeline_ || acquire.getSide() != Side::consumer) continue;
     Value slot = acquire.getSlot();
     Block* block = slot.getParentBlock();
-    Operation* last = nullptr;
+    const SmallVector<Operation*> readers = readers_of_stage(slot);
+    Operation* last = span_in(*block, readers).second;
     Value pending;
-    SmallVector<Operation*> readers;
-    for (Operation* window : slot.getUsers())
-      if (isa<WindowOp>(window)) llvm::append_range(readers, window->getUsers());
     for (Operation* reader : readers) {
       Operation* here = block->findAncestorOpInBlock(*reader);
       auto product = dyn_cast<MmaOp>(reader);
@@ -155,7 +143,6 @@ void Ring::release() {
           product && overlap_iterations(product) ? passed_out_to(block, product) : Value();
       if (running && (!pending || pending.getDefiningOp()->isBeforeInBlock(here)))
         pending = running;
-      if (!last || last->isBeforeInBlock(here)) last = here;
     }
     // A branch may have much to do after its last reader.
     if (auto branch = dyn_cast<scf::IfOp>(last); branch && !pending && branch.elseBlock()) {

@@ -22,12 +22,6 @@ namespace kiln::ir {
 
 namespace {
 
-bool is_control(Operation* op) { return isa<scf::SCFDialect>(op->getDialect()); }
-
-bool is_constant_load(Operation* op) {
-  return isa<LoadOp>(op) && Access::of(op)->global && Access::of(op)->global.getConstant();
-}
-
 bool is_tile_level(Operation* op) {
   if (auto id = dyn_cast<IdOp>(op)) return id.getId() > Id::warp;
   if (auto product = dyn_cast<MmaOp>(op)) return !product.getAsync();
@@ -45,7 +39,7 @@ class Assignment {
       ops.push_back(op);
       if (const auto mark = op->getAttrOfType<IntegerAttr>(role_attribute))
         assign(op, static_cast<int>(mark.getInt()));
-      else if (isa<MmaOp, AtomicOp>(op) || (isa<LoadOp>(op) && !is_constant_load(op)))
+      else if (isa<MmaOp, AtomicOp>(op) || (isa<LoadOp>(op) && !loads_constant(op)))
         assign(op, 0);
       return is_control(op) ? WalkResult::advance() : WalkResult::skip();
     });
@@ -134,7 +128,7 @@ class Splitter {
       if (!is_tile_level(op)) refuse(op, "schedules by hand");
       if (!roles_.of_ops.contains(op)) continue;
       const int role = roles_.of_ops.at(op);
-      if (Access::of(op) && !is_constant_load(op) &&
+      if (Access::of(op) && !loads_constant(op) &&
           writers.try_emplace(Access::of(op)->global.getResource(), role).first->second != role)
         refuse(op, "shares a written tensor with another role");
       for (Operation* around = op->getParentOp(); around != body_; around = around->getParentOp())
@@ -158,22 +152,14 @@ class Splitter {
     const Value buffer = new_alloc(at, "between roles", shape, element);
     const Value ring = at.emit<PipelineOp>(stages, Sharing::all);
 
-    Operation* first = block->findAncestorOpInBlock(*uses.front()->getOwner());
-    for (OpOperand* use : uses)
-      if (Operation* user = block->findAncestorOpInBlock(*use->getOwner());
-          user->isBeforeInBlock(first))
-        first = user;
-    at.setInsertionPoint(first);
+    at.setInsertionPoint(
+        span_in(*block, llvm::map_to_vector(uses, std::mem_fn(&OpOperand::getOwner))).first);
     const Value read = at.emit<AcquireOp>(ring, Side::consumer).getSlot();
     LoadOp load = load_window(at, stage_of(at, buffer, read));
     for (OpOperand* use : uses) use->set(load);
     at.setInsertionPoint(load);
     read_from_stage(at, load, buffer, read);
-    Operation* last = read.getDefiningOp();
-    for (Operation* window : read.getUsers())
-      for (Operation* reader : window->getUsers())
-        if (Operation* here = block->findAncestorOpInBlock(*reader); last->isBeforeInBlock(here))
-          last = here;
+    Operation* last = span_in(*block, readers_of_stage(read)).second;
     roles_.of_ops[IrBuilder::after(last).emit<ReleaseOp>(ring, read, Signal::warps)] = to;
 
     at.setInsertionPointAfterValue(value);

@@ -8,16 +8,14 @@
 #include "compiler/schedule/split_rows.h"
 
 #include "compiler/analysis/flow.h"
+#include "compiler/analysis/liveness.h"
 #include "compiler/analysis/uses.h"
-#include "compiler/schedule/dependences.h"
 
 namespace kiln::ir {
 
 namespace {
 
 constexpr int whole = -1;
-
-bool is_control(Operation* op) { return isa<scf::SCFDialect>(op->getDialect()); }
 
 /// The axis of an operand that must be split for its operation to be split along `axis`. It may be
 /// `whole`; there is none if the operation mixes the elements along `axis`.
@@ -38,7 +36,7 @@ std::optional<int> axis_of(OpOperand& use, int axis) {
   }
   const bool splits = isa<ReduceOp, ScanOp, ExtractOp, ConcatOp>(op)
                           ? op->getAttrOfType<IntegerAttr>("axis").getInt() != axis
-                          : op->hasTrait<OpTrait::Elementwise>() ||
+                          : is_elementwise(op) ||
                                 isa<BroadcastOp, LoadOp, StoreOp, AtomicOp, CheckOp>(op) ||
                                 (isa<AnyNearbyOp>(op) && axis == 0);
   return splits ? std::optional(shape[axis] == 1 ? whole : axis) : std::nullopt;
@@ -182,15 +180,8 @@ class Splitter {
     at_.setInsertionPointAfter(op);
     at_.where = op->getLoc();
     const Value first_row = at_.mul(copy_, shape_of(value)[axis] / parts_);
-    if (auto window = dyn_cast<WindowOp>(op)) {
-      const int along = window.getAxes()[axis];
-      const Value origin = along < 0 ? Value() : at_.add(window.getOrigin()[along], first_row);
-      auto part = cast<WindowOp>(at_.clone(*op));
-      if (origin) part.getOriginMutable()[along].set(origin);
-      part.getResult().setType(
-          at_.getType<WindowType>(part_of(value, axis, Access(value).element)));
-      return made_[{value, axis}] = part;
-    }
+    if (isa<WindowOp>(op))
+      return made_[{value, axis}] = share_of_window(at_, value, axis, parts_, copy_);
     Operation* copy = at_.clone(*op, parts);
     for (Value result : copy->getResults())
       result.setType(part_of(value, axis, getElementTypeOrSelf(result)));

@@ -93,6 +93,13 @@ Value stage_of(IrBuilder& at, Value buffer, Value slot) {
   return permuted_stage(at, buffer, slot, llvm::to_vector(llvm::seq<int>(rank)));
 }
 
+SmallVector<Operation*> readers_of_stage(Value slot) {
+  SmallVector<Operation*> readers;
+  for (Operation* window : slot.getUsers())
+    if (isa<WindowOp>(window)) llvm::append_range(readers, window->getUsers());
+  return readers;
+}
+
 CopyOp copy_to_stage(IrBuilder at, LoadOp load, const IRMapping& values, Value buffer, Value slot) {
   const auto repeated = [&](Value v) { return v ? values.lookupOrDefault(v) : v; };
   at.where = load.getLoc();

@@ -28,6 +28,8 @@ inline constexpr llvm::StringLiteral stages_attribute = "kiln.stages";
 /// A shared tensor with room for that many of the load's tiles.
 Value new_stages(IrBuilder at, LoadOp load, int stages);
 Value stage_of(IrBuilder& at, Value buffer, Value slot);
+/// What reads the stages in this slot.
+SmallVector<Operation*> readers_of_stage(Value slot);
 /// Copies to a stage what `load` would load, had it the operands that `values` gives.
 CopyOp copy_to_stage(IrBuilder at, LoadOp load, const IRMapping& values, Value buffer, Value slot);
 /// Erases `load`. Its products read the stage where it lies, and other users a load from it. With
