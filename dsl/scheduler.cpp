@@ -2,12 +2,14 @@
 
 #include <bit>
 
+#include "compiler/ir/marks.h"
 #include "dsl/cluster_sum.h"
 #include "dsl/core/host.h"
 #include "dsl/core/math.h"
 #include "dsl/core/reduce.h"
 #include "dsl/core/shape.h"
 #include "dsl/pipeline.h"
+#include "dsl/trace/operands.h"
 
 namespace kiln {
 
@@ -86,8 +88,13 @@ TileWork TileScheduler::work_at(const Value& turn) const {
     work.first_step = steps_ * cluster_rank() / tiling_.cluster;
     work.end_step = steps_ * (cluster_rank() + 1) / tiling_.cluster;
   }
-  if (const int copies = current_role().copies; copies > 1)
+  if (const int copies = current_role().copies; copies > 1) {
     work.skipped_steps = steps_before(turn) - steps_before(maximum(turn - (copies - 1), 0));
+  } else if (tiling_.copies > 1) {
+    independent_trips();
+    mlir::OpBuilder& builder = detail::tracing().builder;
+    builder.getBlock()->getParentOp()->setAttr(ir::unordered_attribute, builder.getUnitAttr());
+  }
   locate(work, cluster_rank());
   return work;
 }

@@ -46,7 +46,8 @@ class KILN_API TileScheduler {
                 const Operand& k, DType accumulator, Epilogue epilogue);
 
   Value grid() const;
-  /// A traced range over this block's work. The copies of a role get it in turn.
+  /// A traced range over this block's work. The copies of a role get it in turn. In a plain
+  /// loop, the compiler makes those copies if the tiling has two.
   auto my_work(Location where = Location::current()) const {
     const Values bounds = my_bounds(where);
     return mapped_range(bounds[0], {bounds[1], where}, bounds[2],

@@ -46,8 +46,38 @@ struct TilingOptions {
 KILN_API Tiling choose_product_tiling(const Operand& m, const Operand& n, const Operand& k,
                                       DType input, const TilingOptions& options = {});
 
-/// How many clusters of so many blocks an H100 runs at once, with one block on each SM. It is for
-/// rules that choose a variant: those cannot ask the device, and an error costs them only speed.
+/// A product of [m,k] by [k,n], as the cost model sees it.
+struct Workload {
+  struct Side {
+    bool along_k = true;  ///< K has stride 1.
+    /// In percent of a plain operand's: its size, and the time that an SM takes to fetch a tile.
+    int bytes = 100, time = bytes;
+  };
+
+  Value m, n, k;
+  DType input = bf16;
+  Side a, b;
+  Value batches = 1;
+  Value groups = 0;  ///< Of rows, each with a `b` of its own and a partial last tile.
+  int64_t taps = 1;  ///< So many elements of `a` are one in memory, as in a convolution.
+};
+
+/// A tiling, and by how many percent the model must find it faster than the others. Each that is
+/// chosen costs a compilation, so those that seldom win by much get a margin.
+struct TilingChoice {
+  TilingChoice(const Tiling& t, std::optional<int> percent = 0) : tiling(t), margin(percent) {}
+
+  Tiling tiling;
+  std::optional<int> margin;  ///< With none, only the tuner takes it.
+};
+
+/// The same model's choice among your own tilings, of which the first must have no split and no
+/// cluster. It is the tunable `name`, if that is not empty. Stages are left to the compiler.
+KILN_API Tiling choose_tiling(const std::vector<TilingChoice>& choices, const Workload& load,
+                              std::string_view name, Location where = Location::current());
+
+/// About how many clusters of so many blocks `target()` runs at once, with one block on each SM. It
+/// is for rules that choose a variant, which a bundle must do before it knows its device.
 KILN_API int typical_clusters(int blocks);
 
 /// Whether a global tensor is known to have an axis of stride 1 whose runs all start on 16-byte

@@ -55,6 +55,7 @@ struct LaunchConfig {
 struct Card {
   size_t l2_bytes = 0;
   double hertz = 0, bytes_a_second = 0;  ///< At its highest clocks.
+  int sms = 0;                           ///< Of the whole GPU, also for a partition.
 };
 
 }  // namespace detail

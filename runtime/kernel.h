@@ -29,6 +29,7 @@ struct Request {
   bool checked = false;   ///< Look for tracing mistakes that take longer to find.
   bool timed = false;     ///< Put a timer around each wait.
   int max_cluster = 0;    ///< If not 0, the device takes fewer blocks in a cluster than its target.
+  int sms = 0;            ///< If not 0, those of the card that is to run it.
   bool portable = false;  ///< Name source files without this machine's folders.
   /// If set, rows may have any length and pitch, but for those whose length is in the list.
   const std::vector<int64_t>* fixed_lengths = nullptr;

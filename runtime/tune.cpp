@@ -46,7 +46,7 @@ Candidate compile(const Kernel& kernel, Device& device, const Call& call,
   Knobs knobs(first, Knobs::Misfit::refuse);
   knobs.collect_schedules(candidate.schedules);
   try {
-    const detail::Request request{device.target(), bound.arguments(), device.is_simulator()};
+    const detail::Request request = detail::Place(device).request_for(bound);
     const std::array variants{compile_to_fit(*table.source(), request, &device).variant};
     for (const detail::Resources& used : variants[0]->resources) {
       candidate.spilled_bytes = std::max(candidate.spilled_bytes, used.spilled_bytes);

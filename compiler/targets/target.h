@@ -12,6 +12,7 @@ struct Target {
   std::string_view name;
   int ptx_version = 0;   ///< Times ten. Code that needs a later version is stamped with that.
   int shared_bytes = 0;  ///< The most that one block can have.
+  int sms = 0;           ///< Of a typical card; while a kernel is traced for a GPU, of that one.
   int max_cluster = 1;   ///< While a kernel is traced, no more than its device takes.
   bool fp8 = false;
   bool tma = false;  ///< Comes with `stmatrix`, `elect`, `try_wait` and byte counts on barriers.

@@ -147,6 +147,7 @@ class TracingSource : public VariantSource {
                 bool loops_twice, TileLayouts& layouts) const {
     traced.module = nullptr;
     Target target = target_named(request.target);
+    if (request.sms > 0) target.sms = request.sms;
     if (request.max_cluster > 0)
       target.max_cluster = std::min(target.max_cluster, request.max_cluster);
     for (const DType index_type : {i32, i64}) {

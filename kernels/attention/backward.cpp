@@ -2,7 +2,6 @@
 #include "kernels/attention/gradients.h"
 #include "kernels/common.h"
 #include "kernels/families.h"
-#include "kernels/gemm/blocking.h"
 #include "kernels/map.h"
 
 namespace kiln::kernels {
@@ -27,13 +26,13 @@ Value count_parts(const Value& blocks, const Value& steps, bool is_even) {
   // In steps: a block's start and end take as long as 4, and adding the parts as 2 for each wave.
   const auto duration = [&](const Value& parts) {
     const Value longest = cdiv(steps, parts), count = cast(blocks, i64) * parts;
-    const Value own = is_even ? cdiv(count, typical_sms) * (longest + 4)
-                              : maximum(longest + 4, count * (longest / 2 + 4) / typical_sms);
-    return own + where(parts > 1, 1 + 2 * count / typical_sms, 0);
+    const Value own = is_even ? cdiv(count, target().sms) * (longest + 4)
+                              : maximum(longest + 4, count * (longest / 2 + 4) / target().sms);
+    return own + where(parts > 1, 1 + 2 * count / target().sms, 0);
   };
   Value best = 1;
   for (int waves = 1; waves <= 4; ++waves) {
-    const Value other = clamp(waves * typical_sms / maximum(blocks, 1), 1, maximum(steps / 4, 1));
+    const Value other = clamp(waves * target().sms / maximum(blocks, 1), 1, maximum(steps / 4, 1));
     best = where(duration(other) < duration(best), other, best);
   }
   return cast(best, index_type());
@@ -58,7 +57,7 @@ Backward::Backward(const Problem& problem, const Tensor& given, bool determinist
   dq_size = adds ? cdiv(p.key_size, 64) * 64 : p.key_size;
   tiles = p.tile_count(p.q, rows);
   const Value blocks = p.k.dim(0) * p.k.dim(1) * p.tile_count(p.k, keys);
-  has_few_blocks = choose(blocks < 6 * typical_sms);
+  has_few_blocks = choose(blocks < 6 * target().sms);
   const Value steps = p.q.dim(1) / maximum(p.k.dim(1), 1) *
                       (p.is_packed() ? tiles / maximum(p.sequence_count(), 1) : tiles);
   const Value best = count_parts(blocks, steps, !p.hides_keys());

@@ -10,7 +10,6 @@
 #include "dsl/tile_queue.h"
 #include "kernels/attention/fp8.h"
 #include "kernels/attention/problem.h"
-#include "kernels/gemm/blocking.h"
 
 namespace kiln::kernels::detail {
 namespace {
@@ -38,7 +37,7 @@ Schedule choose_schedule(const Problem& p, bool even, bool lse) {
   const auto two_are_faster = [&](int more) {
     const auto time = [&](int groups) {
       const Value tiles = cast(p.planned_batch() * p.q.dim(1), i64) * cdiv(length, rows * groups);
-      return (even ? cdiv(tiles, typical_sms) * typical_sms : maximum(tiles, 2 * typical_sms)) *
+      return (even ? cdiv(tiles, target().sms) * target().sms : maximum(tiles, 2 * target().sms)) *
              groups;
     };
     return choose(length <= 128 || (!p.is_packed() && 5 * time(2) < 4 * time(more)));

@@ -8,7 +8,6 @@
 #include "kernels/attention/key_split.h"
 #include "kernels/common.h"
 #include "kernels/families.h"
-#include "kernels/gemm/blocking.h"
 
 namespace kiln::kernels {
 namespace {
@@ -165,7 +164,7 @@ void attention_paged(Tensor q, Tensor k, Tensor v, Tensor page_table, Tensor len
 
   const Tiles t = choose_tiles(q, k, v, s.table.sequences());
   const Jobs jobs(s.options, s.table, query_starts, q.dim(0), s.heads(), s.group(), t.rows,
-                  typical_sms * std::max(t.occupancy, 1));
+                  target().sms * std::max(t.occupancy, 1));
   const Tensor partial = workspace({s.heads(), jobs.parts(), t.rows, specialize(v.dim(3))}, f32);
   const Tensor softmaxes = workspace({s.heads(), jobs.parts(), t.rows, 2}, f32);
   const auto body = [&] {

@@ -8,7 +8,6 @@
 #include "kernels/attention/block_lists.h"
 #include "kernels/attention/fp8.h"
 #include "kernels/attention/key_split.h"
-#include "kernels/gemm/blocking.h"
 
 namespace kiln::kernels::detail {
 namespace {
@@ -71,7 +70,7 @@ std::optional<KeySplit> choose_split(const Problem& p, const Attended& result, c
   const Tensor& out = result.out;
   const Value blocks =
       p.planned_batch() * out.dim(1) * cdiv(out.dim(2), t.rows) * cdiv(p.value_size, t.columns);
-  if (!choose(blocks < 4 * typical_sms && p.k.dim(2) > 256)) return {};
+  if (!choose(blocks < 4 * target().sms && p.k.dim(2) > 256)) return {};
   const int64_t tuned = tunable("shares", {1, 2, 4, 8, 16, 32, 64}, 0);
   // Where keys are read only once, one block on each SM takes all the bandwidth that it has.
   const Value places = sm_count() * where(out.dim(2) > t.rows, std::max(t.occupancy, 1), 1);
@@ -103,8 +102,8 @@ bool is_faster_by_tiles(const Problem& p) {
     return maximum(block_time(keys), rounds * block_time(mean_keys) / 10);
   };
   const Value by_roles =
-      5700 + duration(heads * cdiv(queries, 128), 1, typical_sms, 700 + size * 75 / 16, 1000);
-  const int places = typical_sms * (size <= 128 ? 2 : 1);
+      5700 + duration(heads * cdiv(queries, 128), 1, target().sms, 700 + size * 75 / 16, 1000);
+  const int places = target().sms * (size <= 128 ? 2 : 1);
   const Value blocks = where(queries <= most_packed_queries,
                              heads / group * cdiv(queries * group, 64), heads * cdiv(queries, 64));
   const Value shares = KeySplit::count_shares(blocks, 64, keys, places);

@@ -5,7 +5,7 @@
 
 #include "kernels/conv/convolution.h"
 #include "kernels/families.h"
-#include "kernels/gemm/blocking.h"
+#include "kernels/gemm/product.h"
 #include "kernels/reduction.h"
 
 namespace kiln::kernels {

@@ -6,7 +6,7 @@
 
 #include "dsl/launch_early.h"
 #include "kernels/conv/convolution.h"
-#include "kernels/gemm/blocking.h"
+#include "kernels/gemm/product.h"
 #include "kernels/map.h"
 
 namespace kiln::kernels::detail {
@@ -24,7 +24,7 @@ struct Strips {
     count = c.places() / across * cdiv(across, length);
     channels = c.groups % 64 == 0 && c.taps() <= 128 ? 64 : 32;
     const bool is_light =
-        last.size > 8 || last.phases() > 2 || choose(count * c.groups < 1024 * typical_sms);
+        last.size > 8 || last.phases() > 2 || choose(count * c.groups < 1024 * target().sms);
     rows = 128 * tunable("channels", {2, 4}, is_light ? 2 : 4) / channels;
     Slide& slide = inputs.back();
     const int more = (length - 1) * slide.step;

@@ -6,7 +6,7 @@
 #include "dsl/launch_early.h"
 #include "kernels/conv/convolution.h"
 #include "kernels/gemm.h"
-#include "kernels/gemm/blocking.h"
+#include "kernels/gemm/product.h"
 
 namespace kiln::kernels::detail {
 namespace {
@@ -16,20 +16,20 @@ int64_t chunk_of(const Convolution& c) {
   return c.inputs() <= 32 || !target().wgmma ? 32 : 64;
 }
 
-std::vector<Blocking> conv_blockings(const Convolution& c, bool may_split) {
+Tilings conv_tilings(const Convolution& c, bool may_split) {
   const int64_t k = chunk_of(c);
-  if (c.x.dtype() == f32) return {{128, 64, k, 8}, {32, 64, k, 2}};
-  if (!target().wgmma) return {{128, 128, k, 8}, {128, 64, k, 4}, {64, 64, k, 4}};
-  std::vector<Blocking> all{{128, 256, k, 8}, {192, 128, k, 4}, {128, 128, k, 4}, {64, 256, k, 4},
-                            {128, 64, k, 4},  {64, 128, k, 4},  {64, 64, k, 4}};
+  if (c.x.dtype() == f32) return {whole(128, 64, k, 8), whole(32, 64, k, 2)};
+  if (!target().wgmma) return {whole(128, 128, k, 8), whole(128, 64, k, 4), whole(64, 64, k, 4)};
+  Tilings all{{whole(128, 256, k, 8), 4}, in_turn(192, 128, k), in_turn(128, 128, k),
+              in_turn(64, 256, k),        in_turn(128, 64, k),  in_turn(64, 128, k),
+              in_turn(64, 64, k)};
   if (may_split)
-    all.insert(all.end(), {{128, 256, k, 8, 1, true},
-                           {128, 128, k, 8, 1, true},
-                           {64, 128, k, 4, 1, true},
-                           {64, 64, k, 4, 1, true}});
+    for (const Tiling& t :
+         {all[0].tiling, whole(128, 128, k, 8), whole(64, 128, k, 4), whole(64, 64, k, 4)})
+      all.push_back(with_split(t));
   // TMA is slow to fill a whole box past the edge with zeros, so tiles that would need it narrow.
   const int64_t outputs = specialize(c.outputs());
-  for (Blocking& t : all)
+  for (auto& [t, margin] : all)
     for (const int64_t narrower : {192, 160, 128, 64})
       if (cdiv(outputs, t.n) * t.n - outputs >= 64) t.n = std::min(t.n, narrower);
   return all;
@@ -43,12 +43,15 @@ void multiply_patches(const Convolution& c, const std::optional<Tensor>& found_n
   const int phases = Phase::count(c.axes);
   const bool is_one_product = c.groups == 1 && phases == 1 && !found_nan;
   // TMA finds the rows of an im2col tile at about one in four cycles.
-  const Blocking t = choose_blocking(conv_blockings(c, is_one_product),
-                                     {.m = c.places() * c.groups * phases,
-                                      .n = outputs,
-                                      .k = cdiv(cdiv(inputs, 64) * c.taps(), phases) * 64,
-                                      .row_cost = 40,
-                                      .column_cost = 5});
+  Workload sizes{.m = c.places(),
+                 .n = outputs,
+                 .k = cdiv(cdiv(inputs, 64) * c.taps(), phases) * 64,
+                 .input = c.x.dtype(),
+                 .a = {.time = 250},
+                 .b = {.time = 30},
+                 .batches = c.groups * phases,
+                 .taps = c.taps()};
+  const Tiling t = choose_tiling(conv_tilings(c, is_one_product), sizes, "blocking");
   const int64_t chunks = cdiv(inputs, t.k);
   const auto of_group = [&](const Tensor& all, const Value& group) {
     return all.unflatten(-1, {c.groups, outputs}).select(-2, group);
@@ -66,12 +69,13 @@ void multiply_patches(const Convolution& c, const std::optional<Tensor>& found_n
     return acc + widen(load(of_group(*c.bias, group).tile({t.n}, {j}), {.mask = first_step == 0}));
   };
   // With a constant count of steps, the assembler may unroll them all and run out of registers.
-  if (is_one_product)
-    return launch_product(
-        t, y, weights.dim(1) * chunks * t.k,
-        [&](const Value& i, const Value& j, const Value& first, const Value& end) {
-          return product(i, j, 0, Phase(c.axes, 0), first, end);
-        });
+  if (is_one_product) {
+    sizes.k = weights.dim(1) * chunks * t.k;
+    const auto tile = [&](const TileWork& w) {
+      return product(w.row, w.column, 0, Phase(c.axes, 0), w.first_step, w.end_step);
+    };
+    return launch_product(t, sizes, tile, store_to(y));
+  }
 
   std::vector<Slide> interleaved;
   for (const SpatialAxis& axis : c.axes) interleaved.push_back(axis.output_slide());

@@ -4,7 +4,7 @@
 
 #include "dsl/launch_early.h"
 #include "kernels/conv/convolution.h"
-#include "kernels/gemm/blocking.h"
+#include "kernels/gemm/product.h"
 
 namespace kiln::kernels::detail {
 namespace {
@@ -43,7 +43,7 @@ void add_parts(const Convolution& c, const Tensor& parts, int count) {
   const Tensor result = c.weight.flatten();
   const int64_t inputs = c.inputs();
   // A small result has many parts, and needs more blocks than its elements would fill.
-  const Shape tile = choose(result.dim(0) < 256 * typical_sms) ? Shape{32, 32} : Shape{4, 256};
+  const Shape tile = choose(result.dim(0) < 256 * target().sms) ? Shape{32, 32} : Shape{4, 256};
   launch_early({.grid = cdiv(result.dim(0), tile[1]), .warps = 8, .stages = 1}, [&] {
     Value rest = block() * tile[1] + iota(tile, 1);
     const Value input = take_digit(rest, inputs), tap = take_digit(rest, c.taps()), channel = rest;

@@ -5,20 +5,24 @@
 #include "kernels/families.h"
 #include "kernels/gemm/fp8.h"
 #include "kernels/gemm/int4.h"
-#include "kernels/gemm/paired.h"
 
 namespace kiln::kernels {
 
-std::vector<Blocking> group_blockings() {
-  if (!target().wgmma) return {{128, 128, 32, 8}, {64, 128, 32, 4}};
-  return {
-      {128, 256, 64, 8}, {64, 256, 64, 4}, {128, 128, 64, 4}, {64, 128, 64, 4}, {128, 192, 64, 4}};
+Tilings group_tilings() {
+  if (target().tensor_memory)
+    return {in_turn(128, 128, 64), in_turn(64, 128, 64), in_pairs(whole(128, 256, 64, 8)),
+            in_pairs(in_turn(128, 192, 64))};
+  if (!target().wgmma) return {whole(128, 128, 32, 8), whole(64, 128, 32, 4)};
+  // The widest tiles lose the most to groups that are less even than the model takes them to be.
+  return {{whole(128, 256, 64, 8), 4},
+          {in_turn(64, 256, 64), 2},
+          in_turn(128, 128, 64),
+          {in_turn(64, 128, 64), 3},
+          in_turn(128, 192, 64)};
 }
 
 void multiply_groups(const Groups& groups, const Tensor& a, const Tensor& b, const Tensor& c) {
-  if (!groups.is_masked() && suits_paired_products(a.dtype(), c.dim(0) / maximum(b.dim(0), 1)))
-    return paired_grouped_gemm(a, b, groups.ends(), c);
-  const Blocking t = choose_blocking(group_blockings(), groups.workload(c.dim(1), a.dim(1)));
+  const Tiling t = choose_tiling(group_tilings(), groups.workload(c.dim(1), a.dim(1)), "blocking");
   groups.fill(t, c, [&](const GroupTile& tile) {
     Var acc = zeros({t.m, t.n}, f32);
     for (Value k : range(tile.steps(a.dim(1), t.k)))
@@ -29,25 +33,23 @@ void multiply_groups(const Groups& groups, const Tensor& a, const Tensor& b, con
 }
 
 void multiply_along_k(const Tensor& ends, const Tensor& a, const Tensor& b, const Tensor& c) {
-  const Blocking t = choose_blocking(
-      group_blockings(),
-      {.m = c.dim(0) * c.dim(1), .n = c.dim(2), .k = a.dim(1) / maximum(c.dim(0), 1)},
-      "along_k_blocking");
-  const Value rows = cdiv(c.dim(1), t.m), columns = cdiv(c.dim(2), t.n);
-  launch_blocks(t, c.dim(0) * rows, columns, [&] {
-    for (Value number : range(block(), c.dim(0) * rows * columns, block_count())) {
-      independent_trips();
-      const Value group = number / (rows * columns);
-      const auto [i, j] = banded_tile(number % (rows * columns), rows, columns, 16);
-      const Value begin = cast(load(ends[group - 1]), index_type()),
-                  end = cast(load(ends[group]), index_type());
-      Var acc = zeros({t.m, t.n}, f32);
-      for (Value k : range(begin, end, t.k))
-        acc = mma(a.slice(1, 0, end).window({t.m, t.k}, {i * t.m, maximum(k, 0)}),
-                  b.slice(0, 0, end).window({t.k, t.n}, {maximum(k, 0), j * t.n}), acc);
-      store(c.tile({t.m, t.n}, {group, i, j}), cast(acc, c.dtype()));
-    }
-  });
+  const Workload sizes{.m = c.dim(1),
+                       .n = c.dim(2),
+                       .k = a.dim(1) / maximum(c.dim(0), 1),
+                       .a = {.along_k = false},
+                       .b = {.along_k = false},
+                       .batches = c.dim(0)};
+  const Tiling t = choose_tiling(group_tilings(), sizes, "along_k_blocking");
+  const auto product = [&](const TileWork& w) -> Value {
+    const Value begin = cast(load(ends[w.batch - 1]), index_type()),
+                end = cast(load(ends[w.batch]), index_type());
+    Var acc = zeros({t.m, t.n}, f32);
+    for (Value k : range(begin, end, t.k))
+      acc = mma(a.slice(1, 0, end).window({t.m, t.k}, {w.row * t.m, maximum(k, 0)}),
+                b.slice(0, 0, end).window({t.k, t.n}, {maximum(k, 0), w.column * t.n}), acc);
+    return acc;
+  };
+  launch_product(t, sizes, product, store_to(c));
 }
 
 namespace {
@@ -97,11 +99,12 @@ Tensor align_scales(const Groups& groups, const Tensor& scales) {
   const Shape shape{128, 32};
   const Tensor moved =
       aligned_workspace({scales.dim(1), scales.dim(0) + 4 * groups.ends().dim(0)}, f32).transpose();
-  groups.for_tiles({shape[0], shape[1], 0, 8}, scales.dim(1), [&](const GroupTile& tile) {
-    const Tensor own = tile.in(scales, shape);
-    store(moved.window(shape, {aligned_row(tile), tile.column * shape[1]}), load(own),
-          {.mask = tile.is_real && coords(own, 0) < tile.end});
-  });
+  groups.for_tiles({.m = shape[0], .n = shape[1], .warps = 8, .stages = 0}, scales.dim(1),
+                   [&](const GroupTile& tile) {
+                     const Tensor own = tile.in(scales, shape);
+                     store(moved.window(shape, {aligned_row(tile), tile.column * shape[1]}),
+                           load(own), {.mask = tile.is_real && coords(own, 0) < tile.end});
+                   });
   return moved;
 }
 
@@ -118,11 +121,13 @@ void grouped_scaled_matmul(Tensor a, Tensor b, Tensor a_scale, Tensor b_scale, T
   ScaledProduct product(a, b, a_scale, b_scale, dtype, false);
   const bool moves = target().tma && choose(a_scale.dim(1) > 1 && a.dim(0) > 1);
   if (moves) product.move_row_scales(align_scales(groups, a_scale));
-  std::vector<Blocking> choices = product.blockings();
-  std::erase_if(choices, [](const Blocking& t) { return t.split || t.cluster > 1; });
-  Workload load = groups.workload(c.dim(1), a.dim(1));
-  load.unit = ScaledProduct::block_side;
-  const Blocking t = choose_blocking(choices, load);
+  // Tuning records hold places in this list, where the pairs come last.
+  Tilings choices;
+  for (const int cluster : {1, 2})
+    for (const TilingChoice& choice : product.tilings())
+      if (!choice.tiling.split && choice.tiling.cluster == cluster) choices.push_back(choice);
+  const Tiling t =
+      choose_tiling(choices, groups.workload(c.dim(1), a.dim(1), a.dtype()), "blocking");
   groups.fill(t, c, [&](const GroupTile& tile) {
     const Value sum = product.tile(t, tile.group, tile.row, moves ? aligned_row(tile) : tile.row,
                                    tile.column, 0, tile.steps(a.dim(1), t.k), Cache::standard);
@@ -141,7 +146,8 @@ void grouped_int4_matmul(Tensor x, Tensor packed, Tensor scales, Tensor ends,
   x = aligned(groups.as_matrix(x));
   // Groups differ, so a tile has room for twice their mean.
   const Tiling w = weights.tiling(cdiv(2 * x.dim(0), maximum(packed.dim(0), 1)));
-  const Blocking t{.m = w.n, .n = w.m, .k = w.k, .warps = w.warps, .occupancy = w.occupancy};
+  Tiling t = w;
+  std::swap(t.m, t.n);
   groups.fill(t, y, [&](const GroupTile& tile) {
     return transpose(
         weights.product(w, x, tile.group, tile.column, tile.row, 0, tile.steps(x.dim(1), t.k)));

@@ -39,23 +39,24 @@ Tensor Groups::output(const Value& columns, DType type) const {
 }
 
 // Unused rows count as groups too: one after the last, or if masked, one after each.
-void Groups::for_tiles(const Blocking& t, const Value& width,
+void Groups::for_tiles(const Tiling& t, const Value& width,
                        const std::function<void(const GroupTile&)>& body) const {
   const Value columns = cdiv(width, t.n), count = is_masked() ? 2 * ends_.dim(0) : ends_.dim(0) + 1;
-  launch_blocks(t, cdiv(rows_, t.m) + count, columns, [&] {
-    Var begin = 0, next = block();
+  launch_blocks(t, cdiv(rows_, t.m) + count * t.cluster, columns, [&] {
+    const Value clusters = block_count() / t.cluster;
+    Var begin = 0, next = block() / t.cluster;
     for (Value i : range(count)) {
       const Value group = is_masked() ? i / 2 : i,
                   is_real = is_masked() ? i % 2 == 0 : i + 1 < count;
       const Value given = cast(load(ends_[group]), index_type());
       const Value end =
           is_masked() ? group * room_ + where(is_real, given, room_) : where(is_real, given, rows_);
-      const Value rows = cdiv(end - begin, t.m);
-      for (Value number : range(next, rows * columns, block_count())) {
+      const Value rows = cdiv(end - begin, t.m * t.cluster);
+      for (Value number : range(next, rows * columns, clusters)) {
         independent_trips();
-        const auto [row, column] = banded_tile(number, rows, columns, 16);
-        body({group, is_real, begin + row * t.m, end, column});
-        next += block_count();
+        const auto [row, column] = banded_tile(number, rows, columns, 16 / t.cluster);
+        body({group, is_real, begin + (row * t.cluster + cluster_rank()) * t.m, end, column});
+        next += clusters;
       }
       next -= rows * columns;
       begin = end;
@@ -63,7 +64,7 @@ void Groups::for_tiles(const Blocking& t, const Value& width,
   });
 }
 
-void Groups::fill(const Blocking& t, const Tensor& c,
+void Groups::fill(const Tiling& t, const Tensor& c,
                   const std::function<Value(const GroupTile&)>& product) const {
   for_tiles(t, c.dim(1), [&](const GroupTile& tile) {
     store(tile.in(c, {t.m, t.n}), cast(product(tile), c.dtype()));

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "kernels/gemm/blocking.h"
+#include "kernels/gemm/product.h"
 
 namespace kiln::kernels {
 
@@ -37,15 +37,15 @@ class Groups {
   Tensor as_matrix(const Tensor& x) const;
   /// Declares the result, and gives it as a matrix.
   Tensor output(const Value& columns, DType type) const;
-  Workload workload(const Value& n, const Value& k) const {
-    return {.m = rows_, .n = n, .k = k, .groups = ends_.dim(0)};
+  Workload workload(const Value& n, const Value& k, DType input = bf16) const {
+    return {.m = rows_, .n = n, .k = k, .input = input, .groups = ends_.dim(0)};
   }
 
   /// Launches `body` on each tile of a result that is so wide, also for the rows of no group.
-  void for_tiles(const Blocking& blocking, const Value& width,
+  void for_tiles(const Tiling& tiling, const Value& width,
                  const std::function<void(const GroupTile&)>& body) const;
   /// Fills the matrix `c` with the f32 tiles that `product` gives.
-  void fill(const Blocking& blocking, const Tensor& c,
+  void fill(const Tiling& tiling, const Tensor& c,
             const std::function<Value(const GroupTile&)>& product) const;
 
  private:
@@ -54,7 +54,7 @@ class Groups {
 };
 
 /// For 16-bit operands.
-std::vector<Blocking> group_blockings();
+Tilings group_tilings();
 /// Each group's rows of `a` times its matrix of b[groups, K, N].
 void multiply_groups(const Groups& groups, const Tensor& a, const Tensor& b, const Tensor& c);
 /// c[g] is a[M, K] times b[K, N] over group g's part of K, as a weight's gradient is.

@@ -110,11 +110,12 @@ struct Layer {
 /// Stores whichever are defined: each row's `hidden` units, and its two `products`[2, rows, I].
 void gated_products(const Layer& l, const Tensor& hidden, const Tensor& products) {
   // A producer that gathers is slow, and takes registers from the widest tile of four warps.
-  std::vector<Blocking> choices = group_blockings();
-  std::erase_if(choices, [](const Blocking& t) { return t.n == 192; });
+  Tilings choices = group_tilings();
+  std::erase_if(choices,
+                [](const TilingChoice& c) { return c.tiling.n == 192 || c.tiling.cluster > 1; });
   Workload workload = l.routing.groups().workload(2 * l.inner(), l.width());
-  workload.row_cost = 40;
-  Blocking t = choose_blocking(choices, workload, "gated_blocking");
+  workload.a.time = 250;
+  Tiling t = choose_tiling(choices, workload, "gated_blocking");
   t.n /= 2;
   l.routing.groups().for_tiles(t, l.inner(), [&](const GroupTile& tile) {
     const Tensor own = l.routing.token.slice(0, 0, where(tile.is_real, tile.end, 0));
@@ -231,8 +232,8 @@ void moe_backward(Tensor grad, std::optional<Tensor> saved, Tensor x, Tensor gat
   if (d_up.defined()) multiply_along_k(groups.ends(), inputs.transpose(), of_products[1], d_up);
   if (!dx.defined()) return;
 
-  Blocking t = choose_blocking(group_blockings(), groups.workload(l.width(), 2 * l.inner()),
-                               "input_blocking");
+  Tiling t =
+      choose_tiling(group_tilings(), groups.workload(l.width(), 2 * l.inner()), "input_blocking");
   t.k = 32;
   groups.fill(t, grads, [&](const GroupTile& tile) {
     Var acc = zeros({t.m, t.n}, f32);

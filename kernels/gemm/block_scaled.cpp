@@ -1,6 +1,6 @@
 #include "kernels/families.h"
 #include "kernels/gemm/paired.h"
-#include "kernels/map.h"
+#include "kernels/gemm/product.h"
 
 namespace kiln::kernels {
 namespace {
@@ -19,15 +19,6 @@ BlockFormat format_of(DType elements, DType scales, int fp6_exponent_bits) {
   return scales == u8 ? mxfp4 : nvfp4;
 }
 
-/// An operand's bytes, copied unless asynchronous copies can read them along K.
-Tensor readable_bytes(const Tensor& operand) {
-  Tensor bytes = operand.view(u8);
-  if (bytes.is_contiguous(1) && suits_async_copies(bytes)) return bytes;
-  const Tensor copied = aligned_workspace(bytes.shape(), u8);
-  map_elements({bytes}, {copied}, [](const Values& same) { return same; });
-  return copied;
-}
-
 Tensor matmul_mx(Tensor a, Tensor a_scales, Tensor b, Tensor b_scales, DType to,
                  int fp6_exponent_bits) {
   require(a.rank() == 2 && b.rank() == 2 && a_scales.rank() == 2 && b_scales.rank() == 2,
@@ -43,15 +34,9 @@ Tensor matmul_mx(Tensor a, Tensor a_scales, Tensor b, Tensor b_scales, DType to,
             "each row needs a scale for each 32 elements, or for each 16 with e4m3 scales");
   const Tensor c = output({a.dim(0), b.dim(0)}, to);
   work(cast(c.numel(), i64) * a.dim(1) * (elements_in_16_bytes(format) / 8), 0);
-  a = readable_bytes(a);
-  b = readable_bytes(b);
-  if (suits_paired_products(e4m3, c.dim(0))) {
-    paired_gemm(
-        a.expand_dims(0), b.transpose().expand_dims(0),
-        [&](const Value& acc, const ProductTile& tile) {
-          store(tile.of(c.expand_dims(0)), cast(acc, to));
-        },
-        OperandScales{format, a_scales.view(u8), b_scales.view(u8)});
+  a = in_aligned_rows(a.view(u8)), b = in_aligned_rows(b.view(u8));
+  if (target().tensor_memory && choose(c.dim(0) > side)) {
+    multiply_in_pairs(format, a, a_scales.view(u8), b, b_scales.view(u8), c);
     return c;
   }
   const Value rows = cdiv(c.dim(0), side), columns = cdiv(c.dim(1), side),

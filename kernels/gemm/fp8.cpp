@@ -37,24 +37,24 @@ ScaledProduct::ScaledProduct(const Tensor& a, const Tensor& b, const Tensor& a_s
   a_ = in_aligned_rows(a), b_ = in_aligned_rows(b.transpose()).transpose();
 }
 
-std::vector<Blocking> ScaledProduct::blockings() const {
+Tilings ScaledProduct::tilings() const {
   constexpr int64_t k = block_side;
-  if (!target().wgmma) return {{128, 128, k, 8}, {64, 64, k, 4}};
+  if (!target().wgmma) return {whole(128, 128, k, 8), whole(64, 64, k, 4)};
   // Two warpgroups on one tile hide each other's promotions, which two that take turns cannot.
-  std::vector<Blocking> list{
-      {128, 128, k, promotes_ ? 8 : 4}, {128, 64, k, 8}, {64, 128, k, 8}, {64, 64, k, 8}};
+  Tilings list{promotes_ ? whole(128, 128, k, 8) : in_turn(128, 128, k), whole(128, 64, k, 8),
+               whole(64, 128, k, 8), whole(64, 64, k, 8)};
   // The widest tile has no registers left for a scale for each column.
   if (!right_.varies_along_k || right_.lines_for_each != 1)
-    list.insert(list.begin(), {{128, 256, k, 8}, {128, 256, k, 8, 2}});
+    list.insert(list.begin(), {whole(128, 256, k, 8), {in_pairs(whole(128, 256, k, 8)), 4}});
   // Few rows make few tiles, each of which waits for every step's promotion.
   if (choose(a_.dim(0) <= 256))
-    list.insert(list.end(), {{64, 128, k, 8, 1, true}, {128, 128, k, 8, 1, true}});
+    list.insert(list.end(), {with_split(whole(64, 128, k, 8)), with_split(whole(128, 128, k, 8))});
   return list;
 }
 
 // Hopper's fp8 accumulator keeps about 14 bits, so each step's product is added to an f32 tile.
 // That takes registers for both, so a wide tile goes in parts.
-Value ScaledProduct::tile(const Blocking& t, const Value& group, const Value& row,
+Value ScaledProduct::tile(const Tiling& t, const Value& group, const Value& row,
                           const Value& scale_row, const Value& j, const Value& first_step,
                           const Value& end_step, Cache of_b) const {
   const int64_t width = promotes_ ? std::min(t.n, block_side) : t.n, parts = t.n / width;
@@ -98,12 +98,13 @@ Tensor scaled_matmul(Tensor a, Tensor b, Tensor a_scale, Tensor b_scale, DType d
   const Tensor c = output({a.dim(0), b.dim(1)}, dtype);
   work(2 * cast(c.numel(), i64) * a.dim(1),
        cast(a.numel(), i64) + b.numel() + cast(c.numel(), i64) * size_of(dtype));
-  const Blocking t = choose_blocking(product.blockings(),
-                                     {c.dim(0), c.dim(1), a.dim(1), ScaledProduct::block_side});
+  const Workload sizes{c.dim(0), c.dim(1), a.dim(1), a.dtype()};
+  const Tiling t = choose_tiling(product.tilings(), sizes, "blocking");
   const Cache once = choose(c.dim(0) <= t.m) ? Cache::streaming : Cache::standard;
-  launch_product(t, c, a.dim(1), [&](Value i, Value j, Value first_step, Value end_step) {
-    return product.tile(t, 0, i * t.m, i * t.m, j, first_step, end_step, once);
-  });
+  const auto tile = [&](const TileWork& w) {
+    return product.tile(t, 0, w.row * t.m, w.row * t.m, w.column, w.first_step, w.end_step, once);
+  };
+  launch_product(t, sizes, tile, store_to(c));
   return c;
 }
 

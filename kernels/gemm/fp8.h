@@ -1,6 +1,6 @@
 #pragma once
 
-#include "kernels/gemm/blocking.h"
+#include "kernels/gemm/product.h"
 
 namespace kiln::kernels {
 
@@ -15,14 +15,14 @@ class ScaledProduct {
   ScaledProduct(const Tensor& a, const Tensor& b, const Tensor& a_scale, const Tensor& b_scale,
                 DType result, bool fast_accumulation);
 
-  std::vector<Blocking> blockings() const;
+  Tilings tilings() const;
   /// Whether some scales meet the finished sum, and not each step.
   bool has_late_scales() const { return !left_.varies_along_k || !right_.varies_along_k; }
   /// Reads the scales of a's rows from this matrix instead.
   void move_row_scales(const Tensor& scales) { left_.scales = scales.expand_dims(0); }
   /// The tile that starts at `row`, and is number `j` along N, over some steps along K. Its scales
   /// start at `scale_row`.
-  Value tile(const Blocking& blocking, const Value& group, const Value& row, const Value& scale_row,
+  Value tile(const Tiling& tiling, const Value& group, const Value& row, const Value& scale_row,
              const Value& j, const Value& first_step, const Value& end_step, Cache of_b) const;
 
  private:

@@ -4,7 +4,7 @@
 
 #include "kernels/common.h"
 #include "kernels/families.h"
-#include "kernels/gemm/blocking.h"
+#include "kernels/gemm/product.h"
 
 namespace kiln::kernels {
 namespace {
@@ -16,44 +16,21 @@ void require_group_size(int size) {
 
 Value words_for(const Value& depth) { return cdiv(depth, 32) * 4; }
 
-/// Whether to share out the steps along K too, which costs a second launch. A tile takes about a
-/// cycle for each 32 weights, and a little more when it has an SM to itself.
-bool should_split(int64_t rows, const Value& tiles, const Value& depth) {
-  constexpr int second_launch = 4500;
-  const Value tile = cast(depth, i64) * rows / 32;
-  const Value uneven = maximum(cdiv(tiles, typical_sms) * tile, tile * 7 / 6);
-  return choose(uneven > tiles * tile / typical_sms + second_launch);
-}
-
-/// Into how many parts a cluster should cut each tile, to leave the least work to the busiest SM.
-int count_parts(const Value& tiles, const Value& depth) {
-  // Starting a block and adding its part take as long as so much of K.
-  constexpr int shortest_part = 512, overhead = 192;
-  const auto load = [&](int parts) {
-    const Value blocks = cast(cdiv(tiles, typical_clusters(parts)), i64);
-    return where(depth >= (parts > 1 ? shortest_part * parts : 0),
-                 where(blocks == 1, 7, 6 * blocks) * (depth / parts + overhead), highest(i64));
-  };
-  int parts = 1;
-  for (; parts < std::min(8, target().max_cluster); parts *= 2) {
-    Value is_least = true;
-    for (int more = 2 * parts; more <= std::min(8, target().max_cluster); more *= 2)
-      is_least = is_least && load(parts) <= load(more);
-    if (choose(is_least)) break;
-  }
-  return parts;
-}
-
-/// Also shares out the steps along K, where the tiles alone would leave SMs idle.
-Tiling split_if_few(Tiling t, const Value& tokens, const Value& outputs, const Value& depth) {
-  const Value tiles = cdiv(outputs, t.m) * cdiv(tokens, t.n);
-  const bool may_split = !batch_invariant(), is_light = target().wgmma && t.n <= 16;
-  t.split =
-      tunable("split", {0, 1}, may_split && !is_light && should_split(t.m, tiles, depth)) == 1;
-  if (!is_light || t.split) return t;
+/// Also shares out the steps along K, where the tiles alone would leave SMs idle: a light tile's
+/// within a cluster, and another's with a second launch.
+Tiling split_if_few(Tiling t, const Workload& sizes) {
+  const bool is_light = target().wgmma && t.n <= 16;
+  Tilings choices{t};
+  if (!is_light) choices.push_back(with_split(t));
+  for (int parts = 2; is_light && parts <= 8; parts *= 2)
+    choices.emplace_back(t).tiling.cluster = parts;
+  t = choose_tiling(choices, sizes, "");
+  t.split = tunable("split", {0, 1}, t.split) == 1;
   t.cluster =
-      static_cast<int>(tunable("parts", {1, 2, 4, 8}, may_split ? count_parts(tiles, depth) : 1));
-  const Value blocks_an_sm = cdiv(tiles, typical_clusters(t.cluster));
+      is_light && !t.split ? static_cast<int>(tunable("parts", {1, 2, 4, 8}, t.cluster)) : 1;
+  if (!is_light || t.split) return t;
+  const Value blocks_an_sm =
+      cdiv(cdiv(sizes.n, t.m) * cdiv(sizes.m, t.n), typical_clusters(t.cluster));
   // With no second block on its SM to hide its waits, a tile takes longer steps.
   if (choose(blocks_an_sm <= 1))
     t.k = 512;
@@ -74,24 +51,13 @@ Tensor int4_matmul(Tensor x, Tensor packed, Tensor scales, std::optional<Tensor>
        4 * cast(packed.numel(), i64) + 2 * (cast(x.numel(), i64) + y.numel() + scales.numel()));
 
   x = aligned(x);
-  const Tiling t = split_if_few(weights.tiling(x.dim(0)), x.dim(0), y.dim(1), x.dim(1));
-  const TileScheduler tiles(t, 1, y.dim(0), y.dim(1), x.dim(1), f32,
-                            [&](const Value& acc, const ProductTile& tile) {
-                              store(tile.of(y.expand_dims(0)), cast(acc, y.dtype()));
-                            });
-  launch({.grid = tiles.grid(),
-          .warps = t.warps,
-          .cluster = t.cluster,
-          .occupancy = t.occupancy,
-          .dependent = t.split},
-         [&] {
-           // Started early, the blocks that add the parts up would crowd onto the first idle SMs.
-           if (t.split) wait_for_previous_launch();
-           for (const TileWork& w : tiles.my_work())
-             tiles.deliver(
-                 w, weights.product(t, x, 0, w.row, w.column * t.n, w.first_step, w.end_step));
-         });
-  tiles.finish();
+  // Unpacking a row of weights takes longer than fetching a plain one would.
+  const Workload sizes{y.dim(0), y.dim(1), x.dim(1), x.dtype(), {}, {.bytes = 26, .time = 125}};
+  const Tiling t = split_if_few(weights.tiling(x.dim(0)), sizes);
+  const auto product = [&](const TileWork& w) {
+    return weights.product(t, x, 0, w.row, w.column * t.n, w.first_step, w.end_step);
+  };
+  launch_product(t, sizes, product, store_to(y));
   return y;
 }
 
@@ -144,6 +110,7 @@ Tiling Int4Weights::tiling(const Value& tokens) const {
           .n = n,
           .k = std::max(n > 32 ? 128 : 256, group_size_),
           .warps = static_cast<int>(m / 16),
+          .stages = 0,
           .transposed = true,
           .cluster_axis = ClusterAxis::k,
           .occupancy = target().wgmma && m == 64 && n <= 32 ? 2 : 1};

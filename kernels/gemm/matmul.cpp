@@ -5,6 +5,7 @@
 #include "kernels/common.h"
 #include "kernels/families.h"
 #include "kernels/gemm.h"
+#include "kernels/gemm/product.h"
 
 namespace kiln::kernels {
 namespace {
@@ -65,9 +66,7 @@ Tensor matmul(Tensor a, Tensor b, bool allow_tf32) {
   };
   Tensor result = b.rank() > 1 ? c : c.expand_dims(-1);
   result = (a.rank() > 1 ? result : result.expand_dims(-2)).merge_axes(0, batch_axes);
-  gemm(batched(left), batched(right), input, [&](const Value& acc, const ProductTile& tile) {
-    store(tile.of(result), cast(acc, c.dtype()));
-  });
+  gemm(batched(left), batched(right), input, store_to(result));
   return c;
 }
 

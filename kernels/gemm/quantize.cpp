@@ -2,7 +2,7 @@
 
 #include "kernels/common.h"
 #include "kernels/families.h"
-#include "kernels/gemm/blocking.h"
+#include "kernels/gemm/product.h"
 
 namespace kiln::kernels {
 namespace {

@@ -1,17 +1,17 @@
 #include "kernels/common.h"
 #include "kernels/families.h"
-#include "kernels/gemm/blocking.h"
+#include "kernels/gemm/product.h"
 
 namespace kiln::kernels {
 namespace {
 
-std::vector<Blocking> sparse_blockings() {
-  if (!target().wgmma) return {{128, 64, 64, 4}, {64, 64, 64, 4}};
-  return {{128, 256, 64, 8},
-          {128, 256, 64, 8, 2},
-          {128, 256, 64, 8, 2, true},
-          {128, 128, 128, 8},
-          {64, 64, 128, 4}};
+Tilings sparse_tilings() {
+  if (!target().wgmma) return {whole(128, 64, 64, 4), whole(64, 64, 64, 4)};
+  return {whole(128, 256, 64, 8),
+          {in_pairs(whole(128, 256, 64, 8)), 5},
+          with_split(in_pairs(whole(128, 256, 64, 8))),
+          whole(128, 128, 128, 8),
+          in_turn(64, 64, 128)};
 }
 
 // Positions are stored for each 64 by 64 block in the order of the threads that need them, since
@@ -49,22 +49,22 @@ Tensor sparse_matmul(Tensor kept, Tensor positions, Tensor b) {
   work(2 * cast(c.numel(), i64) * b.dim(0), 2 * (cast(kept.numel(), i64) + b.numel() + c.numel()));
 
   kept = aligned(kept), positions = aligned(positions), b = aligned(b);
-  const Blocking t = choose_blocking(sparse_blockings(), {.m = c.dim(0),
-                                                          .n = c.dim(1),
-                                                          .k = b.dim(0),
-                                                          .unit = 128,
-                                                          .row_cost = 18,
-                                                          .column_cost = 32});
-  launch_product(t, c, b.dim(0), [&](Value i, Value j, Value first_step, Value end_step) {
+  // It takes as long as a dense product of half the depth, with twice as much of b to fetch.
+  Workload sizes{c.dim(0), c.dim(1), kept.dim(1), b.dtype(), {.bytes = 112}, {.bytes = 200}};
+  const Tiling t = choose_tiling(sparse_tilings(), sizes, "blocking");
+  sizes.k = b.dim(0);
+  const auto product = [&](const TileWork& w) -> Value {
+    const Value i = w.row, j = w.column;
     Var acc = zeros({t.m, t.n}, f32);
-    for (Value k : range(first_step, end_step)) {
+    for (Value k : range(w.first_step, w.end_step)) {
       const Tensor blocks =
           positions.view(u16).tile({t.m / block_side, t.k / block_side * block_words}, {i, k});
       acc = mma_sparse(kept.tile({t.m, t.k / 2}, {i, k}), unpack_positions(load(blocks)),
                        b.tile({t.k, t.n}, {k, j}), acc);
     }
-    return Value(acc);
-  });
+    return acc;
+  };
+  launch_product(t, sizes, product, store_to(c));
   return c;
 }
 

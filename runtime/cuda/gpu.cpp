@@ -316,7 +316,8 @@ class Gpu final : public Device {
     const double transfers = 2e3 * attribute(DeviceAttribute::memory_kilohertz);
     return detail::Card{static_cast<size_t>(attribute(DeviceAttribute::l2_bytes)),
                         1e3 * attribute(DeviceAttribute::kilohertz),
-                        transfers * attribute(DeviceAttribute::memory_bits) / 8};
+                        transfers * attribute(DeviceAttribute::memory_bits) / 8,
+                        attribute(DeviceAttribute::sm_count)};
   }
 
   double time(const std::function<void()>& launch, int runs) override {

@@ -95,6 +95,11 @@ class ExportSource : public VariantSource {
 
 }  // namespace
 
+Request Place::request_for(const BoundCall& call) const {
+  const int sms = device ? device->card().value_or(Card()).sms : 0;
+  return {target, call.arguments(), checked, timed, max_cluster, sms};
+}
+
 VariantTable::VariantTable(Interface interface, std::shared_ptr<const VariantSource> source,
                            std::span<const std::shared_ptr<const Variant>> variants)
     : interface_(std::move(interface)), source_(std::move(source)) {
@@ -207,8 +212,7 @@ Fitted VariantTable::compile_winner(const Winner& winner, const Request& request
 }
 
 Fitted VariantTable::make_variant(const Place& place, const BoundCall& call) const {
-  const Request request{place.target, call.arguments(), place.checked, place.timed,
-                        place.max_cluster};
+  const Request request = place.request_for(call);
   const std::vector<Winner> stored = winners(place, call);
   for (const Winner& winner : stored) {
     if (!same_class_of_sizes(winner.arguments, call.arguments())) continue;
@@ -272,8 +276,7 @@ std::string VariantTable::ir(const Place& place, const BoundCall& call) const {
       configuration = winner.configuration;
   }
   const Knobs knobs(configuration, fixed_ ? Knobs::Misfit::refuse : Knobs::Misfit::ignore);
-  return source_->ir(
-      {.target = place.target, .arguments = call.arguments(), .max_cluster = place.max_cluster});
+  return source_->ir(place.request_for(call));
 }
 
 std::shared_ptr<VariantTable> VariantTable::with(const Configuration& configuration) const {

@@ -21,6 +21,7 @@ struct Place {
     place.launches_on = &on;
     return place;
   }
+  Request request_for(const BoundCall& call) const;
 
   std::string_view target;
   bool checked = false, timed = false;

@@ -1,6 +1,8 @@
 // The parts that `gemm` is built from, in kernels as an author would write them.
 
 #include "dsl/kiln.h"
+#include "runtime/internal/knobs.h"
+#include "runtime/internal/variant_table.h"
 #include "runtime/plan.h"
 #include "tests/kernels/harness.h"
 
@@ -63,6 +65,72 @@ TEST_CASE("a plain loop that a cluster splits keeps its producer") {
     check_plain_linear(
         {.m = 128, .n = 96, .k = 64, .warps = warps, .cluster = 4, .cluster_axis = ClusterAxis::k},
         130, 104, 584);
+}
+
+void product_in_turn(Tensor a, Tensor b) {
+  const Tiling t{.m = 64, .n = 64, .k = 64, .copies = 2, .split = true};
+  const Tensor c = output({1, a.dim(0), b.dim(1)}, f32);
+  const TileScheduler tiles(
+      t, 1, a.dim(0), b.dim(1), a.dim(1), f32,
+      [&](const Value& acc, const ProductTile& tile) { store(tile.of(c), acc); });
+  launch({.grid = tiles.grid(), .occupancy = 1}, [&] {
+    const Pipeline ab =
+        pipeline(20, {shared({t.m, 32}, f16), shared({32, t.n}, f16)}, {.in_turn = true});
+    Turns turns(t.copies);
+    role({.copies = t.copies}, [&] {
+      for (const TileWork& w : tiles.my_work()) {
+        Var acc = zeros({t.m, t.n}, f32);
+        ab.skip(2 * w.skipped_steps);
+        turns.take();
+        for ([[maybe_unused]] Value k : range(2 * w.first_step, 2 * w.end_step)) {
+          const Stage s = ab.consume();
+          acc = mma(s[0], s[1], acc);
+          s.release();
+        }
+        turns.pass();
+        tiles.deliver(w, acc);
+      }
+    });
+    role({.warps = 1}, [&] {
+      for (const TileWork& w : tiles.my_work())
+        for (Value k : range(2 * w.first_step, 2 * w.end_step)) {
+          const Stage s = ab.produce();
+          copy(a.tile({t.m, 32}, {w.row, k}), s[0]);
+          copy(b.tile({32, t.n}, {k, w.column}), s[1]);
+        }
+    });
+  });
+  tiles.finish();
+}
+
+TEST_CASE("the copies of an author's role take whole and cut tiles in turn") {
+  constexpr int64_t m = 130, n = 440, k = 328;
+  const Kernel kernel = jit(product_in_turn);
+  const Data a = integers(f16, {m, k}, -3, 3), b = integers(f16, {k, n}, -3, 3);
+  std::vector<double> product(m * n);
+  for (int64_t i = 0; i < m * n * k; ++i)
+    product[i / k] += a.values[i / k / n * k + i % k] * b.values[i % k * n + i / k % n];
+  for_each_result({.kernel = "product_in_turn", .inputs = {a, b}, .own = &kernel},
+                  [&](const std::vector<Data>& out) { CHECK(out[0].values == product); });
+}
+
+TEST_CASE("the cost model ranks an author's tilings for the card's count of SMs") {
+  const auto rows_chosen = [](int64_t m, int sms) {
+    int64_t rows = 0;
+    const Kernel kernel = jit([&](Tensor a) {
+      rows = choose_tiling({Tiling{128, 128, 64, 8}, Tiling{64, 128, 64, 4}},
+                           {a.dim(0), 128, a.dim(1)}, "")
+                 .m;
+    });
+    const detail::Knobs knobs({}, detail::Knobs::Misfit::refuse);
+    const Argument a = row_major(nullptr, bf16, {m, 4096});
+    kernel.table().source()->ir({.target = "sm_90a", .arguments = {&a, 1}, .sms = sms});
+    return rows;
+  };
+  // The smaller tile pays only while the larger would leave SMs idle.
+  CHECK(rows_chosen(64 * 132, 132) == 64);
+  CHECK(rows_chosen(64 * 132, 66) == 128);
+  CHECK(rows_chosen(128 * 132, 132) == 128);
 }
 
 TEST_CASE("rows past the edge are zeros in every step, though only the first steps pad them") {
