@@ -35,6 +35,7 @@ ArrayRef<NamedPass> all_passes() {
       {"split-roles", split_roles},
       {"choose-schedule", choose_schedule},
       {"pipeline-loops", pipeline_loops},  // After warps: it adds the producer's to them.
+      {"skip-masks", skip_masks},  // After the rows are split, so that each share has its own test.
       {"lower-pipelines", lower_pipelines},
       {"order-launches", order_launches},  // After pipelining, which makes launches dependent.
       {"clean", clean},

@@ -28,6 +28,8 @@ void split_roles(LaunchOp launch);
 void choose_schedule(LaunchOp launch);
 /// Applies it, and lets loops load from global memory ahead of time.
 void pipeline_loops(LaunchOp launch);
+/// Puts a mask in a loop of products under a test of whether it hides anything.
+void skip_masks(LaunchOp launch);
 /// Turns pipelines into barriers, and into slots and parities that loops carry.
 void lower_pipelines(LaunchOp launch);
 /// Keeps a dependent launch from releasing the next one, or ending, before it has waited itself.
