@@ -111,7 +111,7 @@ void skip_masks(LaunchOp launch) {
         !is_tile(select.getCondition()) || !holds<MmaOp>(*loop))
       continue;
     // An author's own branch is as good, unless warpgroups have split the rows since.
-    if (select->getParentOp() != loop && !Schedule::of(launch).split) continue;
+    if (!holds<MmaOp>(*select->getParentOp()) && !Schedule::of(launch).split) continue;
     const bool keeps_first = is_free_tile(select.getFalseValue(), free_tiles);
     if (keeps_first == is_free_tile(select.getTrueValue(), free_tiles)) continue;
     const Axes axes = llvm::to_vector(llvm::seq<int>(std::ssize(shape_of(select))));

@@ -198,9 +198,9 @@ class Search {
     if (s.hold &&
         llvm::none_of(feeds_, [](const Feed& feed) { return llvm::any_of(feed.loads, can_hold); }))
       return "no left operand stays the same in the loop";
-    if (s.occupancy > 1 && (warps_ != 4 || !no_persisting_.empty() || !no_overlap_.empty() ||
+    if (s.occupancy > 1 && (warps_ > 8 || !no_persisting_.empty() || !no_overlap_.empty() ||
                             LaunchOp(launch_).getOccupancy() > 0 || s.alternate))
-      return "only a lone warpgroup whose blocks the compiler places can share an SM";
+      return "only blocks of one or two warpgroups that the compiler places can share an SM";
     if (s.turns && !(s.split && s.overlap)) return "turns need split and overlap";
     if (s.alternate && (s.split || s.overlap || s.deepest_lag() > 0))
       return "alternate excludes split, overlap and lags";
@@ -265,7 +265,10 @@ class Search {
     Ranked ranked = estimate(s);
     fewest_registers_ = std::min(fewest_registers_, ranked.registers);
     const bool needs_more = ranked.registers > as_written_.registers || s.occupancy > 1;
-    if (needs_more && ranked.registers + fewest_spare_registers > budget_for(s)) return;
+    // Four warpgroups on an SM have so few registers that addresses and counters would spill.
+    const bool is_crowded = s.occupancy > 1 && warps_ > 4 && !is_settled("occupancy");
+    const int spare = fewest_spare_registers + (is_crowded ? spare_registers : 0);
+    if (needs_more && ranked.registers + spare > budget_for(s)) return;
     if (needs_more && ranked.registers + spare_registers > budget_for(s)) ranked.period *= 2;
     // Where every schedule spills, the one that spills least gains more than any overlap would.
     ranked.period *= 1 + std::max(0, ranked.registers - budget_for(s)) / 16.;

@@ -127,8 +127,8 @@ def test_timers_show_each_roles_waits_and_are_otherwise_absent(library):
     library("profile", *words, "--trace", "t.json", "--svg", "t.svg")
     events = json.loads((library.folder / "t.json").read_text())["traceEvents"]
     names = [event["name"] for event in events if event["ph"] == "X"]
-    # Eight steps of 64, round a ring of stages.
-    assert sum(name.startswith("wait for full[") for name in names) == 8
+    # Each of two consumers takes eight steps of 64, round a ring of stages.
+    assert sum(name.startswith("wait for full[") for name in names) == 2 * 8
     assert {"wait for full[1]", "wait for empty[1]", "work"} <= set(names)
     assert all(event["ts"] >= 0 and event["dur"] >= 0 for event in events if event["ph"] == "X")
     assert "producer" in "".join(ElementTree.parse(library.folder / "t.svg").getroot().itertext())

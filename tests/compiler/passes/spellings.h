@@ -138,14 +138,14 @@ inline Tensor spelled_attention(Tensor q, Tensor k, Tensor v, AttentionSpelling 
     const Value i = block_count() - 1 - block(), head = block(1);
     const Value queries = load(q.tile({m, size}, {head, i, 0})), row = i * m + iota({m, n}, 0);
     Var top = full({m, 1}, -infinity, f32), total = zeros({m, 1}, f32), acc = zeros({m, size}, f32);
-    const auto step = [&](const Value& j, const Value& is_diagonal) {
+    const auto step = [&](const Value& j, bool may_be_diagonal) {
       const auto fetch = [&](const Tensor& x) {
         return load(x.tile({n, size}, {head, j, 0}),
                     {.mask = s.masked ? j * n + iota({n, size}, 0) < q.dim(1) : Value()});
       };
-      Var logits = mma(queries, transpose(fetch(k)));
-      for (auto _ : when(is_diagonal))
-        logits = where(j * n + iota({m, n}, 1) <= row, logits, -infinity);
+      const Value products = mma(queries, transpose(fetch(k)));
+      const Value logits =
+          may_be_diagonal ? where(j * n + iota({m, n}, 1) <= row, products, -infinity) : products;
       const Value higher = maximum(top, max(logits, 1, keep_dims) * scale);
       const Value weights = exp2(logits * scale - higher, fast), factor = exp2(top - higher, fast);
       top = higher;
@@ -158,9 +158,9 @@ inline Tensor spelled_attention(Tensor q, Tensor k, Tensor v, AttentionSpelling 
       for (const Value& j : range(below, steps)) step(j, true);
     } else if (s.conditional) {
       for (const Value& j : range(cdiv(q.dim(1), n)))
-        for (auto _ : when(j < steps)) step(j, j >= below);
+        for (auto _ : when(j < steps)) step(j, true);
     } else {
-      repeat(s.loop, steps, [&](const Value& j) { step(j, j >= below); });
+      repeat(s.loop, steps, [&](const Value& j) { step(j, true); });
     }
     store(out.tile({m, size}, {head, i, 0}), cast(acc * divide(1, total, fast), f16));
   };
