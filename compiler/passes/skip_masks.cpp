@@ -7,7 +7,6 @@
 #include "compiler/analysis/liveness.h"
 #include "compiler/analysis/ramps.h"
 #include "compiler/passes/passes.h"
-#include "compiler/schedule/schedule.h"
 
 namespace kiln::ir {
 namespace {
@@ -106,12 +105,11 @@ void skip_masks(LaunchOp launch) {
   constexpr int64_t fewest_elements = 16;
   DenseMap<Value, bool> free_tiles;
   for (arith::SelectOp select : collect<arith::SelectOp>(launch)) {
-    auto loop = select->getParentOfType<LoopLikeOpInterface>();
-    if (!loop || product(shape_of(select)) < fewest_elements * Team(select).threads() ||
-        !is_tile(select.getCondition()) || !holds<MmaOp>(*loop))
+    // With no product beside it, the mask already has a branch of its own.
+    if (!select->getParentOfType<LoopLikeOpInterface>() || !is_tile(select.getCondition()) ||
+        product(shape_of(select)) < fewest_elements * Team(select).threads() ||
+        !holds<MmaOp>(*select->getParentOp()))
       continue;
-    // An author's own branch is as good, unless warpgroups have split the rows since.
-    if (!holds<MmaOp>(*select->getParentOp()) && !Schedule::of(launch).split) continue;
     const bool keeps_first = is_free_tile(select.getFalseValue(), free_tiles);
     if (keeps_first == is_free_tile(select.getTrueValue(), free_tiles)) continue;
     const Axes axes = llvm::to_vector(llvm::seq<int>(std::ssize(shape_of(select))));

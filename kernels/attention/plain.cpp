@@ -14,10 +14,11 @@ namespace {
 std::pair<int64_t, int64_t> choose_tile(const Tensor& q, int64_t size, bool causal) {
   if (!target().wgmma || size_of(q.dtype()) != 2)
     return {64, size <= (q.dtype() == f32 ? 64 : 128) ? 64 : 32};
-  const bool is_long = size <= 64 && choose(q.dim(2) > (causal ? 4096 : 2048));
-  const int64_t m = choose(q.dim(2) <= 64) ? 64 : size > 64 ? 128 : is_long ? 192 : 256;
+  // A short causal row wastes much of a high tile, so there two blocks share an SM instead.
+  const bool is_long = size <= 64 && choose(q.dim(2) > (causal ? 8192 : 2048));
+  const int64_t m = choose(q.dim(2) <= 64) ? 64 : is_long ? 192 : size > 64 || causal ? 128 : 256;
   return {tunable("m", {128, 192, 256}, m),
-          tunable("n", {64, 96, 128}, size > 128 || m == 256 ? 64 : 128)};
+          tunable("n", {64, 96, 128}, size > 128 || (size <= 64 && !is_long && m > 64) ? 64 : 128)};
 }
 
 Tensor attend(Tensor q, Tensor k, Tensor v, bool causal) {
@@ -32,13 +33,11 @@ Tensor attend(Tensor q, Tensor k, Tensor v, bool causal) {
     const Tensor keys = k[b][key_head], values = v[b][key_head];
     const Value queries = load(q.tile({m, d}, {b, h, i, 0})), row = i * m + iota({m, 1}, 0);
     const Value end = causal ? minimum(k.dim(2), (i + 1) * m) : k.dim(2);
-    const Value tiles = cdiv(end, n), whole = (causal ? minimum(end, i * m) : end) / n;
     OnlineSoftmax softmax(m, {std::numbers::log2e / std::sqrt(size), v.dtype(), 4});
     Var acc = zeros({m, e}, f32);
-    for (Value j : range(tiles - 1, -1, -1)) {
+    for (Value j : range(cdiv(end, n) - 1, -1, -1)) {
       Var s = mma(queries, transpose(load(keys.tile({n, d}, {j, 0}))));
-      for (auto _ : when(j >= whole))
-        s = where(j * n + iota({1, n}, 1) < (causal ? minimum(end, row + 1) : end), s, -infinity);
+      s = where(j * n + iota({1, n}, 1) < (causal ? minimum(end, row + 1) : end), s, -infinity);
       acc *= softmax.make_room_quickly(s);
       const Value weights = cast(softmax.weigh(s), v.dtype());
       acc = detail::add_product(weights, load(values.tile({n, e}, {j, 0})), acc);
