@@ -69,7 +69,7 @@ class CostModel {
     const Term step = maximum(shortest_step(t), fetching) + (t.m + t.n) / 8;
     const Term busy = busy_for(t, tiles, step);
     const Term l2 = tiles * lines_ * requests / (100 / (high * wide));
-    const Term dram = where(counts[down] > 1, memory_[1], memory_[0]);
+    const Term dram = where(counts[down] > 1, memory_[1], memory_[0]) + tail_of(t, tiles, requests);
     // Neither wholly hides the other.
     const Term fetch = maximum(l2, dram) + minimum(l2, dram) / 6;
     const Term total =
@@ -85,10 +85,24 @@ class CostModel {
     return 120 + t.m * t.n / t.blocks_along(ClusterAxis::k) / 20;
   }
 
+  /// Blocks whose threads work on an operand hide each other's waits, if they share an SM.
+  bool unpacks_beside_others(const Tiling& t) const {
+    return t.occupancy > 1 && load_.b.time > load_.b.bytes;
+  }
+
   int64_t paid_once(const Tiling& t) const {
     const bool multicasts = t.cluster > 1 && t.cluster_axis != ClusterAxis::k;
     return rates_.launch_latency + (t.copies > 1 ? store_of(t) * 3 / 4 : 0) +
            (multicasts ? 520 : 0) + (t.split ? 2400 + t.m * t.n * 9 / 16 : 0);
+  }
+
+  /// SMs share the memory evenly, so those with one more block finish theirs alone.
+  Term tail_of(const Tiling& t, Term tiles, Term requests) const {
+    if (t.split || unpacks_beside_others(t)) return 0;
+    const int64_t sms = target().sms;
+    const Term blocks = tiles * t.cluster, idle = cdiv(blocks, sms) * sms + blocks * -1;
+    return where(blocks > sms,
+                 idle * lines_ * requests / (sms * t.blocks_along(ClusterAxis::k) * 8 / 5), 0);
   }
 
   /// TMA is slow to zero the rows of `a` past its end, once for each stage.
@@ -125,8 +139,7 @@ class CostModel {
   Term busy_for(const Tiling& t, Term tiles, Term step) {
     const int64_t store = store_of(t), units = typical_clusters(t.cluster);
     const int parts_in_cluster = t.blocks_along(ClusterAxis::k);
-    // Blocks whose threads work on an operand hide each other's waits, if they share an SM.
-    if (t.occupancy > 1 && load_.b.time > load_.b.bytes && !t.split) {
+    if (unpacks_beside_others(t) && !t.split) {
       constexpr int start_and_sum = 384;
       const Term blocks = cdiv(tiles, units);
       return maximum(blocks * 6, 7) * (cdiv(lines_, parts_in_cluster) * step + start_and_sum) / 6;
