@@ -50,6 +50,7 @@ class CostModel {
     // Blocks that read the same part of `b` do not all find it in L2.
     const int64_t rate = int64_t{rates_.memory_bytes} * target().sms;
     memory_ = {all / rate, (all + b / 5) / rate};
+    b_overflows_l2_ = b > (int64_t{24} << 20);
   }
 
   Term of(const Tiling& t) {
@@ -69,14 +70,15 @@ class CostModel {
     const Term step = maximum(shortest_step(t), fetching) + (t.m + t.n) / 8;
     const Term busy = busy_for(t, tiles, step);
     const Term l2 = tiles * lines_ * requests / (100 / (high * wide));
-    const Term dram = where(counts[down] > 1, memory_[1], memory_[0]) + tail_of(t, tiles, requests);
+    const Term dram = where(counts[down] > 1, memory_[1] + rereading_of(t, tiles), memory_[0]) +
+                      tail_of(t, tiles, requests);
     // Neither wholly hides the other.
     const Term fetch = maximum(l2, dram) + minimum(l2, dram) / 6;
     const Term total =
         maximum(busy, fetch) + minimum(busy, fetch) * 3 / 8 + padding_of(t) + paid_once(t);
     // These fill one wave. In more, they draw so much power that the card slows down.
-    const bool fills_a_wave =
-        wide > 1 || (t.split && t.copies == 1 && target().wgmma && is_narrow(load_.input));
+    const bool fills_a_wave = wide > 1 || (t.split && t.copies == 1 && t.m * t.n <= 128 * 128 &&
+                                           target().wgmma && is_narrow(load_.input));
     return fills_a_wave ? where(tiles > typical_clusters(t.cluster), total * 2, total) : total;
   }
 
@@ -94,6 +96,17 @@ class CostModel {
     const bool multicasts = t.cluster > 1 && t.cluster_axis != ClusterAxis::k;
     return rates_.launch_latency + (t.copies > 1 ? store_of(t) * 3 / 4 : 0) +
            (multicasts ? 520 : 0) + (t.split ? 2400 + t.m * t.n * 9 / 16 : 0);
+  }
+
+  /// Stream-K's blocks start at different steps, so each reads a large `b` from memory for itself.
+  Term rereading_of(const Tiling& t, Term tiles) {
+    if (!t.split || t.transposed) return 0;
+    const int64_t units = typical_clusters(t.cluster);
+    const Term rest = tiles % units;
+    const Term bytes =
+        percent_of(rest * lines_ * minimum(sizes_[1], t.n) * line_bytes, load_.b.bytes);
+    return where(rest > units / 2,
+                 b_overflows_l2_ * bytes / (int64_t{rates_.memory_bytes} * target().sms), 0);
   }
 
   /// SMs share the memory evenly, so those with one more block finish theirs alone.
@@ -177,7 +190,7 @@ class CostModel {
   Rates rates_;
   int64_t line_;  // The elements in one of L2's lines.
   std::array<Workload::Side, 2> operands_;
-  Term batches_, groups_, lines_;
+  Term batches_, groups_, lines_, b_overflows_l2_;
   std::array<Term, 2> sizes_, requests_, memory_;
   std::map<std::pair<int, int64_t>, Term> counts_, rows_;
 };

@@ -26,7 +26,7 @@ Tilings conv_tilings(const Convolution& c, bool may_split) {
   if (may_split)
     for (const Tiling& t :
          {all[0].tiling, whole(128, 128, k, 8), whole(64, 128, k, 4), whole(64, 64, k, 4)})
-      all.push_back(with_split(t));
+      all.emplace_back(with_split(t), 4);
   // TMA is slow to fill a whole box past the edge with zeros, so tiles that would need it narrow.
   const int64_t outputs = specialize(c.outputs());
   for (auto& [t, margin] : all)

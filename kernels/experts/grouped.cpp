@@ -121,11 +121,12 @@ void grouped_scaled_matmul(Tensor a, Tensor b, Tensor a_scale, Tensor b_scale, T
   ScaledProduct product(a, b, a_scale, b_scale, dtype, false);
   const bool moves = target().tma && choose(a_scale.dim(1) > 1 && a.dim(0) > 1);
   if (moves) product.move_row_scales(align_scales(groups, a_scale));
-  // Tuning records hold places in this list, where the pairs come last.
+  // Pairs seldom gain on uneven groups. They come last, as tuning records hold places in this list.
   Tilings choices;
   for (const int cluster : {1, 2})
     for (const TilingChoice& choice : product.tilings())
-      if (!choice.tiling.split && choice.tiling.cluster == cluster) choices.push_back(choice);
+      if (!choice.tiling.split && choice.tiling.cluster == cluster)
+        choices.emplace_back(choice.tiling, cluster == 1 ? choice.margin : std::nullopt);
   const Tiling t =
       choose_tiling(choices, groups.workload(c.dim(1), a.dim(1), a.dtype()), "blocking");
   groups.fill(t, c, [&](const GroupTile& tile) {
