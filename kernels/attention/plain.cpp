@@ -14,11 +14,11 @@ namespace {
 std::pair<int64_t, int64_t> choose_tile(const Tensor& q, int64_t size, bool causal) {
   if (!target().wgmma || size_of(q.dtype()) != 2)
     return {64, size <= (q.dtype() == f32 ? 64 : 128) ? 64 : 32};
-  // A short causal row wastes much of a high tile, so there two blocks share an SM instead.
   const bool is_long = size <= 64 && choose(q.dim(2) > (causal ? 8192 : 2048));
+  // Short causal rows would waste much of a high tile. Two blocks share an SM there instead.
   const int64_t m = choose(q.dim(2) <= 64) ? 64 : is_long ? 192 : size > 64 || causal ? 128 : 256;
-  return {tunable("m", {128, 192, 256}, m),
-          tunable("n", {64, 96, 128}, size > 128 || (size <= 64 && !is_long && m > 64) ? 64 : 128)};
+  const bool has_few_keys = size > 128 || (size <= 64 && !is_long && m > 64);
+  return {tunable("m", {128, 192, 256}, m), tunable("n", {64, 96, 128}, has_few_keys ? 64 : 128)};
 }
 
 Tensor attend(Tensor q, Tensor k, Tensor v, bool causal) {
@@ -36,8 +36,9 @@ Tensor attend(Tensor q, Tensor k, Tensor v, bool causal) {
     OnlineSoftmax softmax(m, {std::numbers::log2e / std::sqrt(size), v.dtype(), 4});
     Var acc = zeros({m, e}, f32);
     for (Value j : range(cdiv(end, n) - 1, -1, -1)) {
-      Var s = mma(queries, transpose(load(keys.tile({n, d}, {j, 0}))));
-      s = where(j * n + iota({1, n}, 1) < (causal ? minimum(end, row + 1) : end), s, -infinity);
+      const Value products = mma(queries, transpose(load(keys.tile({n, d}, {j, 0}))));
+      const Value is_seen = j * n + iota({1, n}, 1) < (causal ? minimum(end, row + 1) : end);
+      const Value s = where(is_seen, products, -infinity);
       acc *= softmax.make_room_quickly(s);
       const Value weights = cast(softmax.weigh(s), v.dtype());
       acc = detail::add_product(weights, load(values.tile({n, e}, {j, 0})), acc);
