@@ -36,7 +36,11 @@ Tiling light(Tiling t) {
 }
 
 /// Tuning records hold places in this list, so new tilings go at its end.
-std::vector<TilingChoice> warpgroup_candidates() {
+std::vector<TilingChoice> warpgroup_candidates(bool along_k) {
+  // Tiles of any width suit operands that lie along K. Other orders need other tilings.
+  const auto by_order = [&](std::optional<int> if_along_k, std::optional<int> otherwise) {
+    return along_k ? if_along_k : otherwise;
+  };
   // Only the columns of a tile can be cut finely, so these have M there.
   const auto swapped = [](Tiling t) {
     t.transposed = true;
@@ -55,13 +59,13 @@ std::vector<TilingChoice> warpgroup_candidates() {
       {pair(whole(128, 256, 8)), only_if_tuned},
       {pair(in_turn(128, 192)), 8},
       {split(pair(in_turn(128, 192))), only_if_tuned},
-      {pair(whole(64, 128)), 8},
+      {pair(whole(64, 128)), by_order(8, only_if_tuned)},
       {in_turn(128, 128)},
       {split(in_turn(128, 128)), only_if_tuned},
       {whole(64, 192), 4},
       {whole(64, 64)},
       {split(whole(64, 64)), 8},
-      {whole(192, 96, 12), 8},
+      {whole(192, 96, 12), by_order(8, 4)},
       {whole(192, 64, 12)},
       {swapped(in_turn(128, 176))},
       {swapped(in_turn(128, 160))},
@@ -79,10 +83,10 @@ std::vector<TilingChoice> warpgroup_candidates() {
       {whole(64, 32), 4},
       {in_parts(swapped(whole(64, 64)), 2)},
       {in_parts(light(whole(64, 64)), 8), 4},
-      {whole(64, 96), only_if_tuned},
+      {whole(64, 96), by_order(only_if_tuned, 0)},
       {pair_in_row(swapped(whole(64, 96))), 8},
       {in_parts(whole(64, 128), 2), only_if_tuned},
-      {pair_in_row(swapped(whole(64, 128))), only_if_tuned},
+      {pair_in_row(swapped(whole(64, 128))), by_order(only_if_tuned, 8)},
       {split(whole(128, 64, 8)), 4},
       {in_parts(whole(128, 64, 8), 4), 4},
       {pair_in_row(swapped(whole(128, 96, 8)))},
@@ -90,9 +94,9 @@ std::vector<TilingChoice> warpgroup_candidates() {
       {in_parts(whole(128, 128, 8), 4), 4},
       {in_parts(swapped(whole(128, 144, 8)), 2), only_if_tuned},
       {in_parts(swapped(whole(128, 176, 8)), 2), 8},
-      {whole(192, 192, 12), only_if_tuned},
+      {whole(192, 192, 12), by_order(only_if_tuned, 8)},
       {swapped(whole(192, 112, 12)), 4},
-      {whole(64, 48)},
+      {whole(64, 48), by_order(0, only_if_tuned)},
       {pair(whole(128, 160, 8)), 8},
       {pair_in_row(swapped(whole(64, 48))), 4},
       {swapped(whole(128, 208, 8)), only_if_tuned},
@@ -100,8 +104,8 @@ std::vector<TilingChoice> warpgroup_candidates() {
   };
 }
 
-std::vector<TilingChoice> candidates_for(DType input) {
-  if (is_narrow(input) && target().wgmma) return warpgroup_candidates();
+std::vector<TilingChoice> candidates_for(DType input, bool along_k) {
+  if (is_narrow(input) && target().wgmma) return warpgroup_candidates(along_k);
   // Where only one block's stages fit on an SM, it needs more warps to keep the SM busy.
   const int warps = target().shared_bytes < 128 * 1024 && !target().register_budgets ? 8 : 4;
   std::vector<Tiling> list = {{128, 128, 0, warps}, {64, 128, 0}, {64, 64, 0}};
@@ -151,7 +155,7 @@ int typical_clusters(int blocks) {
 
 Tiling choose_product_tiling(const Operand& m, const Operand& n, const Operand& k, DType input,
                              const TilingOptions& options) {
-  std::vector<TilingChoice> list = candidates_for(input);
+  std::vector<TilingChoice> list = candidates_for(input, options.a_along_k && options.b_along_k);
   std::erase_if(list, [&](const TilingChoice& c) { return !is_offered(c.tiling, options); });
   for (TilingChoice& candidate : list) candidate.tiling.k = depth_of_step(candidate.tiling, input);
   const Workload load{m, n, k, input, {options.a_along_k}, {options.b_along_k}, options.batches};
