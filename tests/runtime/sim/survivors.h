@@ -12,8 +12,13 @@ struct Survivors {
   int count;  ///< In each program.
 };
 
-inline const std::vector<const char*> paired_products = {
-    "matmul for sm_100a", "matmul_mx for sm_100a", "grouped_matmul for sm_100a"};
+inline const std::vector<const char*> in_tensor_memory = {"matmul for sm_100a",
+                                                          "grouped_matmul for sm_100a"};
+
+/// Their calls are so small that a cluster splits K.
+inline const std::vector<const char*> split_products = {
+    "add_matmul for sm_90a", "int4_matmul for sm_90a", "linear for sm_90a",
+    "linear_activation_gradient for sm_90a"};
 
 inline const std::vector<const char*> conv_gradients = {"conv_backward for sm_90a",
                                                         "conv_transpose_backward for sm_90a"};
@@ -25,12 +30,17 @@ inline const Survivors listed_survivors[] = {
     // The next barrier comes before any use of what was set up.
     {{"cumsum for sm_90a", "softmax for sm_90a"}, "bar.sync", 1},
     {{"attention for sm_100a"}, "barrier.sync", 1},
+    {in_tensor_memory, "barrier.sync", 1},
+    // A lone consumer has met after its last load of tensor memory, to store the result.
+    {{"matmul for sm_100a"}, "barrier.sync", 1},
+    // The operands have come from a producer that waited for the last launch itself.
+    {{"int4_matmul for sm_90a", "matmul for sm_100a"}, "griddepcontrol.wait", 1},
     // Two barriers follow the set-up, with only one load between them.
     {{"attention_backward for sm_90a", "attention_decode for sm_90a", "mla_decode for sm_90a"},
      "bar.sync",
      2},
     // The last of two cluster barriers, with nothing between them.
-    {paired_products, "barrier.cluster.wait", 1},
+    {{"matmul_mx for sm_100a"}, "barrier.cluster.wait", 1},
     // Either barrier parts the threads' waits and copies from the leader's last arrival.
     {{"moe for sm_90a"}, "bar.sync", 2},
 
@@ -42,7 +52,7 @@ inline const Survivors listed_survivors[] = {
     // Five part stores to different columns, and two a producer's copies to different buffers.
     {{"mhc_coeffs_backward for sm_90a"}, "bar.sync", 7},
     // The wait for the cluster covers the set-up; and a block stores one tile, so its slice is new.
-    {{"int4_matmul for sm_90a"}, "bar.sync", 2},
+    {split_products, "bar.sync", 2},
     // It parts two reductions, and the second does not overwrite what the first still reads.
     {{"sample for sm_90a"}, "bar.sync", 1},
     // Two outputs may each be an input, so they count as one tensor, but they are never the same.
@@ -51,9 +61,8 @@ inline const Survivors listed_survivors[] = {
     {{"dyt_backward for sm_90a", "modulated_rms_norm_backward for sm_90a"}, "bar.sync", 1},
     // Both of those; and the barrier between the outputs also comes before the sums are read.
     {{"add_rms_norm_backward for sm_90a", "gated_rms_norm_backward for sm_90a"}, "bar.sync", 3},
-    // The ring does not wrap round in this call, so nobody waits for the release.
-    {{"linear_activation_gradient for sm_90a"}, "bar.warp.sync", 1},
-    // Nor does that of the weight's gradient, so no stage is waited for, released or used again.
+    // The ring of the weight's gradient does not wrap round, so no stage is waited for or used
+    // again.
     {conv_gradients, "mbarrier.try_wait.parity.shared.b64", 1},
     {conv_gradients, "mbarrier.arrive.shared.b64", 2},
     {conv_gradients, "wgmma.wait_group.sync.aligned", 1},
@@ -62,6 +71,9 @@ inline const Survivors listed_survivors[] = {
     // Since its last barrier the role has read only its own scratch, which the arrival is not
     // about.
     {{"attention for sm_100a"}, "bar.warp.sync", 1},
+    // These arrivals free the barrier of a group of products, and the next start waits for all
+    // threads.
+    {in_tensor_memory, "bar.warp.sync", 2},
     // What was read since the last fence is the next stage, not the one that is released.
     {{"sparse_matmul for sm_90a"}, "fence.proxy.async.shared::cta", 2},
     {{"sparse_matmul for sm_90a"}, "bar.warp.sync", 2},
@@ -79,8 +91,10 @@ inline const Survivors listed_survivors[] = {
     {{"attention_backward for sm_90a"}, "mbarrier.try_wait.parity.shared.b64", 1},
     {{"attention_backward for sm_90a", "mla_decode for sm_90a"}, "mbarrier.arrive.shared.b64", 1},
     // A block's share of K does not fill its ring in this call, so no stage is used again.
-    {int4_products, "mbarrier.try_wait.parity.shared.b64", 1},
-    {int4_products, "mbarrier.arrive.shared.b64", 1},
+    {split_products, "mbarrier.try_wait.parity.shared.b64", 1},
+    {split_products, "mbarrier.arrive.shared.b64", 1},
+    {{"grouped_int4_matmul for sm_90a"}, "mbarrier.try_wait.parity.shared.b64", 1},
+    {{"grouped_int4_matmul for sm_90a"}, "mbarrier.arrive.shared.b64", 1},
     {int4_products, "fence.proxy.async.shared::cta", 1},
     {int4_products, "bar.warp.sync", 1},
     // Nor is one here, where the loops have a single iteration.
@@ -99,6 +113,9 @@ inline const Survivors listed_survivors[] = {
 
     // No other thread has used tensor memory since the start, or since the last such fence.
     {{"attention for sm_100a"}, "tcgen05.fence::after_thread_sync", 2},
+    {in_tensor_memory, "tcgen05.fence::after_thread_sync", 1},
+    // The warp's next use of tensor memory is a store, which has such a fence too.
+    {in_tensor_memory, "tcgen05.fence::before_thread_sync", 1},
     // The load has been waited for, and only `dealloc` follows, which is not asynchronous.
     {{"attention for sm_100a"}, "tcgen05.fence::before_thread_sync", 1},
     // The first correction loads other columns, and its own store waits for both.
