@@ -135,7 +135,12 @@ class Pipeliner {
                                                           : 1;
     const int64_t held =
         schedule_.occupancy > 1 && warps > 4 ? INT32_MAX : accumulator_size(launch_) * results;
-    const RoleRegisters budget = share_registers(target_of(launch_), warps, held, all_tma_,
+    size_t loads = 0;
+    for (const Ring& ring : rings_)
+      loads += ring.is_innermost ? ring.feeds.front().loads.size() : 0;
+    // Beside tensor memory, consumers can spare what a producer of many operands needs.
+    const bool is_light = all_tma_ && (results > 0 || loads <= 3);
+    const RoleRegisters budget = share_registers(target_of(launch_), warps, held, is_light,
                                                  static_cast<int>(launch_.getOccupancy()));
     const int helpers = all_tma_ && budget.producer == 0 ? 1 : 4;
 
