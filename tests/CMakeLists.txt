@@ -8,7 +8,9 @@ function(kiln_add_test name)
   target_link_libraries(${name} PRIVATE ${arg_LIBRARIES} Catch2::Catch2WithMain kiln-fmt)
   target_compile_options(${name} PRIVATE -O1)
   add_test(NAME ${name} COMMAND ${name})
-  set_tests_properties(${name} PROPERTIES SKIP_RETURN_CODE 4)
+  # Catch2's status is 4 both when all cases skip and when four assertions fail, so read its summary.
+  set_tests_properties(${name} PROPERTIES SKIP_REGULAR_EXPRESSION
+    "test cases: +[0-9]+ \\|( +0 passed \\|)? +[0-9]+ skipped")
 endfunction()
 
 set(KILN_FRAMEWORKS_PYTHON "" CACHE FILEPATH
