@@ -1,8 +1,11 @@
 // The launches of `for_rows`.
 
+#include <deque>
+
 #include "dsl/core/host.h"
 #include "dsl/core/shape.h"
 #include "dsl/launch_early.h"
+#include "dsl/mma.h"
 #include "dsl/schedule.h"
 #include "dsl/trace/operands.h"
 #include "dsl/trace/row_tiling.h"
@@ -69,6 +72,26 @@ auto shifted_copies_of(const std::vector<Tensor>& vectors, const Tensor& x) {
   return copies;
 }
 
+/// A block's running totals of a column sum: in a `table` in shared memory, or else in registers.
+class Totals {
+ public:
+  Totals(Tensor table, const Value& zero) : table_(std::move(table)), held_(zero) {
+    if (table_.defined()) store(table_, zero);
+  }
+
+  Value read() const { return table_.defined() ? load(table_) : Value(held_); }
+
+  void add(const Value& terms) {
+    const Value total = read() + cast(terms, held_.dtype());
+    if (table_.defined()) return store(table_, total);
+    held_ = total;
+  }
+
+ private:
+  Tensor table_;
+  Var held_;
+};
+
 class Launches {
  public:
   Launches(const Tensor& x, int axis, const std::function<void(Rows&)>& body,
@@ -77,7 +100,8 @@ class Launches {
         view_(as_rows(x, axis)),
         body_(body),
         sums_(options.column_sums),
-        vectors_(options.per_column) {
+        vectors_(options.per_column),
+        inputs_(options.inputs) {
     if (const Tensor* matrix = sums_by_run(options)) {
       runs_ = matrix->dim(0);
       Value fits = axis == x.rank() - 1 && view_.dim(1) == view_.dim(1) / *runs_ * *runs_;
@@ -137,7 +161,7 @@ class Launches {
   }
 
   State with_staged_vectors(State state) const {
-    if (!stages_vectors()) return state;
+    if (!stages_vectors() && !state.tiling.ahead) return state;
     const RowTiling& t = state.tiling;
     const Value origin = state.origin_of(0);
     for (const Tensor& vector : vectors_) {
@@ -157,9 +181,12 @@ class Launches {
   void launch_blocks(const Value& count, const std::function<void()>& each) const {
     const RowTiling& t = base_.tiling;
     // Two registers for each element of a chunk, or four with column sums, where a light chunk is
-    // held to 96 so that one more block fits.
+    // held to 96 so that one more block fits. Sums that stay in registers take up to four more.
     const int64_t elements = cdiv(t.rows * t.columns, 32 * t.warps);
-    const int64_t budget = sums_.empty() ? 1024 : elements <= 16 ? 640 : 512;
+    const int64_t budget = sums_.empty()    ? 1024
+                           : t.ahead        ? (elements <= 16 ? 512 : 256)
+                           : elements <= 16 ? 640
+                                            : 512;
     const int warps_an_sm = static_cast<int>(budget / std::max<int64_t>(32, elements));
     // Rows prefetch into L2 for themselves, which leaves shared memory to more blocks.
     const LaunchOptions options{count, t.warps, t.cluster, std::max(warps_an_sm / t.warps, 1),
@@ -212,6 +239,15 @@ class Launches {
     });
   }
 
+  /// Copies the chunks of the inputs to `buffers`.
+  Values fetch(const State& state, const std::vector<Tensor>& buffers) const {
+    Values pending;
+    for (auto [input, buffer] : llvm::zip(inputs_, buffers))
+      pending.push_back(copy(state.window(input, state.first_row, state.origin_of(0)), buffer,
+                             {.allow_tma = false}));
+    return pending;
+  }
+
   Tensor new_totals(DType type) const {
     const int64_t rows = base_.tiling.rows, columns = base_.tiling.columns;
     if (view_.is_contiguous(2)) return shared({rows, columns}, type, "column sums");
@@ -239,25 +275,50 @@ class Launches {
       const Value first = runs_ ? team % teams : team;
       const Value skipped = runs_ ? team / teams * run_rows : Value(0);
       const Shape chunk = {tiling.rows, tiling.columns};
-      std::vector<Tensor> totals;
-      for (const Tensor& partial : partials) {
-        totals.push_back(new_totals(partial.dtype()));
-        store(totals.back(), zeros(chunk, partial.dtype()));
+      const auto state_at = [&](const Value& tile) {
+        State state = state_of(tile, place, tile + teams, skipped);
+        if (runs_ && (tiling.rows > 1 || tiling.ahead)) state.end_row = skipped + run_rows;
+        return state;
+      };
+      std::deque<Totals> totals;
+      for (const Tensor& partial : partials)
+        totals.emplace_back(tiling.ahead ? Tensor() : new_totals(partial.dtype()),
+                            zeros(chunk, partial.dtype()));
+      std::vector<Tensor> buffers;
+      std::vector<Var> pending;
+      if (tiling.ahead) {
+        for (const Tensor& input : inputs_)
+          buffers.push_back(shared(chunk, input.dtype(), "the next rows"));
+        for (const Value& copied : fetch(state_at(first), buffers)) pending.emplace_back(copied);
       }
+      std::vector<State::Staged> staged;
+      if (tiling.ahead || (tiling.shifted && sums_.size() == 1 && !base_.saved))
+        staged = with_staged_vectors(state_at(first)).staged;
+      for (State::Staged& vector : staged) wait(*std::exchange(vector.pending, std::nullopt));
       // These limits are never reached. They show that the counter cannot overflow, which spares a
       // register where the loop also reduces its rows.
       constexpr int most_teams = 1 << 24;
       const Value end = minimum(count, highest(index_type()) - most_teams);
       for (Value tile : base_.saved ? range(first, count, teams)
                                     : range(first, end, clamp(teams, 1, most_teams))) {
-        State state = state_of(tile, place, tile + teams, skipped);
-        state.totals = totals;
-        if (runs_ && tiling.rows > 1) state.end_row = skipped + run_rows;
+        State state = state_at(tile);
+        state.staged = staged;
+        for (Totals& own : totals)
+          state.totals.emplace_back([&own](const Value& terms) { own.add(terms); });
+        if (tiling.ahead) {
+          for (const Var& copied : pending) wait(copied);
+          for (auto [input, buffer] : llvm::zip(inputs_, buffers))
+            state.loaded.push_back({input, 0, load(buffer)});
+          const Values next = fetch(state_at(tile + teams), buffers);
+          for (auto [copied, value] : llvm::zip(pending, next)) copied = Operand(value);
+          state.next_row.reset();
+        }
         run_body(std::move(state));
       }
-      const Value origin = state_of(first, place, first, skipped).origin_of(0);
+      for (const Var& copied : pending) wait(copied);
+      const Value origin = state_at(first).origin_of(0);
       for (auto [partial, total] : llvm::zip(partials, totals))
-        store(partial.window({tiling.columns}, {team, origin}), sum(load(total), 0));
+        store(partial.window({tiling.columns}, {team, origin}), sum(total.read(), 0));
     });
     for (const bool by_run : {false, true}) {
       std::vector<Tensor> parts, outs;
@@ -273,7 +334,7 @@ class Launches {
   State base_;
   Tensor view_;
   const std::function<void(Rows&)>& body_;
-  std::vector<Tensor> sums_, vectors_;
+  std::vector<Tensor> sums_, vectors_, inputs_;
   std::optional<Value> runs_;  ///< How many runs of rows have column sums of their own.
 };
 

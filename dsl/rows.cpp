@@ -222,7 +222,7 @@ Value Rows::load(const Tensor& tensor, double padding, Location where) {
     nearer = s.shifted_window(tensor, origin);
     for (const State::Staged& staged : s.staged) {
       if (&staged.vector.state() != &tensor.state()) continue;
-      wait(staged.pending);
+      if (staged.pending) wait(*staged.pending);
       nearer = staged.chunk;
     }
   }
@@ -323,11 +323,10 @@ void Rows::add_to_columns(int which, const Operand& value) {
   s.origin(value.where);
   if (which < 0 || which >= std::ssize(s.totals))
     reject("the options' column_sums has no number {}, or this pass reduces", which);
-  const Tensor& totals = s.totals[which];
-  Value terms = cast(value, totals.dtype());
   const Value end = s.end_row.value_or(as_rows(s.x, s.axis).dim(1));
-  if (s.tiling.rows > 1) terms = where(s.first_row + iota({s.tiling.rows, 1}, 0) < end, terms, 0);
-  kiln::store(totals, kiln::load(totals) + terms);
+  s.totals[which](s.tiling.rows == 1
+                      ? Value(value)
+                      : where(s.first_row + iota({s.tiling.rows, 1}, 0) < end, value, 0));
 }
 
 }  // namespace kiln

@@ -104,6 +104,9 @@ struct RowsOptions {
   /// matrix receives a sum for each of as many equal runs of rows, along the last axis, as it has.
   /// Streamed rows then run the body in two launches, so it must write through `Rows` alone.
   std::vector<Tensor> column_sums;
+  /// Tensors of the rows' shape that the body loads, padded with 0. With `column_sums`, a block
+  /// goes round many rows, and fetches the next of these while it works on one.
+  std::vector<Tensor> inputs;
 };
 
 /// Launches `body` over the rows along `axis` of `x`, with tiling chosen from their length.

@@ -5,6 +5,7 @@
 
 #include "dsl/batch_invariance.h"
 #include "dsl/core/host.h"
+#include "dsl/tiling.h"
 
 namespace kiln::detail {
 
@@ -107,9 +108,11 @@ bool shifts_like(const Tensor& other, const Tensor& x) {
   return choose(alike);
 }
 
+namespace {
+
 // Every thread gets about the same number of elements. As rows lengthen, a block takes fewer of
 // them, then more warps, then a cluster shares one, and at last they are streamed.
-RowTiling choose_row_tiling(const Tensor& x, int axis, const RowsOptions& options) {
+RowTiling cut_rows(const Tensor& x, int axis, const RowsOptions& options) {
   const int width = size_of(x.dtype());
   const int64_t per_thread = elements_per_thread(x, options);
   const int64_t per_warp = 32 * per_thread;
@@ -188,6 +191,43 @@ RowTiling choose_row_tiling(const Tensor& x, int axis, const RowsOptions& option
   while (tiling.cluster < widest && choose(length > tiling.cluster * share / tiling.rows))
     tiling.cluster *= 2;
   return tiling;
+}
+
+std::optional<RowTiling> tiling_ahead(const Tensor& x, int axis, RowsOptions options) {
+  const size_t sums = options.column_sums.size();
+  // Copies are slow at an unaligned row's ends.
+  const auto is_copied = [&](const Tensor& tensor) {
+    return tensor.rank() == x.rank() && size_of(tensor.dtype()) <= 4 && tensor.is_contiguous(-1) &&
+           suits_async_copies(as_rows(tensor, axis)[0]);
+  };
+  // A body that asks for its own share of elements has no registers to spare.
+  if (sums == 0 || sums > 2 || options.elements_per_thread > 0 || axis != x.rank() - 1 ||
+      batch_invariant() || options.inputs.empty() || !llvm::all_of(options.inputs, is_copied))
+    return std::nullopt;
+  // Alone on its SM, a block of a wide cluster gains only where its work was the limit.
+  const bool is_narrow = size_of(x.dtype()) <= 2;
+  const Value length = x.dim(axis);
+  if (!choose(length > 512 && length <= (is_narrow && sums == 1 ? 32768 : 131072)))
+    return std::nullopt;
+  // Narrow rows leave little time for each instruction, so they need more warps on an SM.
+  if (is_narrow && choose(length > (sums == 1 ? 4096 : 512) && length <= 65536))
+    options.elements_per_thread = 16;
+  RowTiling tiling = cut_rows(x, axis, options);
+  int64_t bytes = 0;
+  for (const Tensor& input : options.inputs)
+    bytes += tiling.rows * tiling.columns * size_of(input.dtype());
+  for (const Tensor& vector : options.per_column) bytes += tiling.columns * size_of(vector.dtype());
+  // More elements than this would not fit in a block's registers, with their sums.
+  tiling.ahead = tiling.held && !tiling.shifted && tiling.rows * tiling.columns <= 8192 &&
+                 bytes <= target().shared_bytes * 3 / 4;
+  return tiling.ahead ? std::optional(tiling) : std::nullopt;
+}
+
+}  // namespace
+
+RowTiling choose_row_tiling(const Tensor& x, int axis, const RowsOptions& options) {
+  const std::optional<RowTiling> ahead = tiling_ahead(x, axis, options);
+  return ahead ? *ahead : cut_rows(x, axis, options);
 }
 
 }  // namespace kiln::detail

@@ -34,6 +34,9 @@ struct RowTiling {
   bool shifted = false;
   /// Short rows move as one run, through shared memory, and each thread holds whole rows.
   bool packed = false;
+  /// A block with column sums copies its next chunks to shared memory while it works. They take the
+  /// place of the sums, which go to registers.
+  bool ahead = false;
 };
 
 RowTiling choose_row_tiling(const Tensor& x, int axis, const RowsOptions& options);
@@ -50,10 +53,10 @@ struct kiln::Rows::State {
     Value chunk;
   };
 
-  /// A vector's chunk on its way to shared memory.
+  /// A vector's chunk in shared memory.
   struct Staged {
     Tensor vector, chunk;
-    Value pending;
+    std::optional<Value> pending;  ///< Its copy, if that may still be on its way.
   };
 
   /// Where this block's chunk starts in round `round` of a pass.
@@ -87,8 +90,8 @@ struct kiln::Rows::State {
   /// Each of the options' `per_column`, and a table whose row s is that tensor after s zeros.
   std::vector<std::pair<Tensor, Tensor>> shifted_copies;
   std::vector<Staged> staged;
-  /// This block's running totals for each column sum.
-  std::vector<Tensor> totals;
+  /// For each column sum, what adds a chunk to this block's running totals.
+  std::vector<std::function<void(const Value&)>> totals;
   std::optional<Value> current;
   std::vector<Loaded> loaded;
 };

@@ -434,6 +434,8 @@ void launch_passes(RowJob job, const Tensor& lead, int axis, Location where) {
   RowsOptions options;
   for (const auto& [node, input] : job.inputs)
     if (needed[node] && input.form == Form::columns) options.per_column.push_back(input.tensor);
+  for (const auto& [node, input] : job.inputs)
+    if (needed[node] && input.form == Form::rows) options.inputs.push_back(input.tensor);
   for (const RowJob::Output& output : job.outputs)
     if (output.to.form == Form::columns) options.column_sums.push_back(output.to.tensor);
   if (options.column_sums.empty() && levels.size() + !are_all(Form::each) <= 1)

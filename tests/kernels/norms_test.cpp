@@ -26,6 +26,17 @@ TEST_CASE("a cluster goes round many rows for a weight's gradient, or streams lo
     shape.check("layer_norm_backward", {shape.matrix(), shape.matrix(3), shape.vector()});
 }
 
+TEST_CASE("a block fetches its next aligned rows while it adds to a weight's gradient") {
+  for (const RowShape& shape : {RowShape{bf16, 203, 776},
+                                {f16, 45, 5128},
+                                {f32, 37, 9004},
+                                {bf16, 41, 6000, Storage::dense, "sm_80"}}) {
+    shape.check("layer_norm_backward", {shape.matrix(), shape.matrix(3), shape.vector()});
+    shape.check("rms_norm_backward", {shape.matrix(), shape.matrix(), shape.vector()},
+                {{"eps", 0.01}});
+  }
+}
+
 TEST_CASE("a cluster keeps its weights for a run of rows, the last of which are short or empty") {
   for (const RowShape& shape : {RowShape{bf16, 75, 17003}, {f16, 67, 17000}})
     shape.check("layer_norm", {shape.matrix(3), shape.vector(), shape.vector()});
