@@ -116,11 +116,9 @@ void assemble(Variant& variant) {
     return log;
   };
 
+  // With --split-compile, its threads would print what it reports, and leave that out of the log.
   const std::string target = "--gpu-name=" + variant.target;
-  // A thread for each entry, which changes no instruction.
-  const std::string threads =
-      fmt::format("--split-compile={}", std::clamp<size_t>(variant.plan.launches.size(), 1, 8));
-  const std::array options{target.c_str(), threads.c_str(), "--verbose", "--generate-line-info"};
+  const std::array options{target.c_str(), "--verbose", "--generate-line-info"};
   if (nvPTXCompilerCompile(handle, options.size(), options.data()) != NVPTXCOMPILE_SUCCESS) {
     const std::string errors = text(nvPTXCompilerGetErrorLogSize, nvPTXCompilerGetErrorLog);
     if (!raise_version(variant, errors)) report_failure(variant, errors);

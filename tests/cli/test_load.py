@@ -145,6 +145,26 @@ def test_a_bad_source_is_named(library, source, cause):
     assert cause in library("list", "--load", "bad.cpp", status=2).stderr
 
 
+def test_the_assembler_speaks_only_through_warnings_however_many_the_launches(library):
+    (library.folder / "k.cpp").write_text("""#include <kiln/kiln.h>
+    using namespace kiln;
+    const Kernel twice = define("twice", [](Tensor a, Tensor c) {
+      for (int i = 0; i < 2; ++i)
+        launch({.warps = 4}, [&] {
+          Var acc = zeros({64, 64}, f32);
+          for (Value k : range(a.dim(1) / 64)) {
+            acc = mma(a.tile({64, 64}, {0, k}), a.tile({64, 64}, {k, 0}), acc);
+            print("step {}", {k});
+          }
+          store(c.tile({64, 64}, {0, 0}), acc);
+        });
+    }, {"a", "c"});""")
+    words = ["twice", "bf16[512,512]", "f32[64,64]", "--load", "k.cpp", "--target", "sm_90a"]
+    lines = library("compile", *words, "--emit", "cubin", "-o", "a").stderr.splitlines()
+    assert lines
+    assert all(line.startswith("warning: ") and "k.cpp:9: print" in line for line in lines)
+
+
 def test_a_shared_library_is_checked_before_it_runs(library):
     (library.folder / "k.cpp").write_text(SOURCE.replace('#include "helper.h"', "#define OFFSET 5"))
     flags = ["-std=c++20", "-shared", "-fPIC", f"-I{BUILD}/include", "k.cpp", "-o", "k.so"]
