@@ -58,10 +58,19 @@ Backward::Backward(const Problem& problem, const Tensor& given, bool determinist
   tiles = p.tile_count(p.q, rows);
   const Value blocks = p.k.dim(0) * p.k.dim(1) * p.tile_count(p.k, keys);
   has_few_blocks = choose(blocks < 6 * target().sms);
-  const Value steps = p.q.dim(1) / maximum(p.k.dim(1), 1) *
-                      (p.is_packed() ? tiles / maximum(p.sequence_count(), 1) : tiles);
+  const Value group = p.q.dim(1) / maximum(p.k.dim(1), 1);
+  const Value steps = group * (p.is_packed() ? tiles / maximum(p.sequence_count(), 1) : tiles);
   const Value best = count_parts(blocks, steps, !p.hides_keys());
-  if (has_few_blocks && choose(best > 1)) parts = best;
+  // Under a mask, blocks that go through several heads fall out of step, and share nothing in L2
+  // once the queries and their gradients are a few times its size. Narrow heads have time for that.
+  by_heads = has_few_blocks && adds && size > 64 && p.hides_keys() &&
+             tunable("by_heads", {0, 1},
+                     choose(group > 1 && cast(p.q.numel(), i64) * 8 > int64_t{150} << 20)) == 1;
+  if (by_heads) {
+    parts = group;
+  } else if (has_few_blocks && choose(best > 1)) {
+    parts = best;
+  }
   statistics = workspace({p.q.dim(0), p.q.dim(1), tiles, 3, rows}, f32);
   refined = workspace({}, i32, {.zeroed = true});
   if (adds) dq_acc = workspace({p.q.dim(0), p.q.dim(1), tiles * dq_lines(), 128}, f32);
@@ -152,7 +161,7 @@ void add_parts(const Backward& pass, const std::array<Tensor, 2>& parts,
   const Problem& p = pass.p;
   constexpr int64_t rows = 16, together = 4;
   const Grid grid{p.tile_count(p.k, rows), p.k.dim(1), p.k.dim(0)};
-  launch_early({.grid = grid, .warps = 8, .stages = 1}, [&] {
+  launch_early({.grid = grid, .warps = 8, .occupancy = 4, .stages = 1}, [&] {
     const auto [index, key] = p.locate(p.options.key_starts, block(2), block(), rows);
     const Sequence at = p.sequence(index);
     for (const int which : {0, 1}) {

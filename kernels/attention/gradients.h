@@ -40,6 +40,7 @@ struct Backward {
   bool has_few_blocks = false;
   /// So many blocks share the heads and queries that see a tile of keys. A launch adds their parts.
   std::optional<Value> parts;
+  bool by_heads = false;  ///< Each part is one head of queries.
   /// If `adds`, the gradient of q and the keys that it comes from are padded to this width, so that
   /// each of two warpgroups can take half.
   int64_t dq_size = 0;

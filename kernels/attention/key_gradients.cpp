@@ -27,7 +27,7 @@ struct Step {
 /// together, to share its queries in L2. Where blocks are few, the first tiles of all heads start
 /// first, since under a causal mask they take longest.
 std::array<int, 3> grid_axes(const Backward& pass) {
-  return pass.has_few_blocks ? std::array{2, 0, 1} : std::array{0, 1, 2};
+  return pass.has_few_blocks && !pass.by_heads ? std::array{2, 0, 1} : std::array{0, 1, 2};
 }
 
 /// A block's keys and values, and the role that feeds it queries.
@@ -118,14 +118,16 @@ class KeyBlock {
   void for_each_tile(
       const std::function<void(const Scoring&, const Walk&, const Value&)>& body) const {
     const Value group = p_.q.dim(1) / maximum(p_.k.dim(1), 1);
-    for (Value head : range(key_head_ * group, (key_head_ + 1) * group)) {
+    for (Value head : pass_.by_heads ? range(own_head_, own_head_ + 1)
+                                     : range(key_head_ * group, (key_head_ + 1) * group)) {
       const Scoring scoring{p_.options, at_, head};
       const Walk walk = pass_.by_keys.walk(scoring, first_key_, pass_.rows,
                                            scoring.query_tiles(first_key_, pass_.keys, pass_.rows));
       const auto [begin, end] = walk.steps;
       // The parts take a head's tiles in turn, and each head starts with another part.
-      const Value parts = pass_.parts.value_or(1);
-      for (Value i : range(pass_.parts ? begin + (own_head_ + head) % parts : begin, end, parts))
+      const bool in_turn = pass_.parts && !pass_.by_heads;
+      const Value parts = in_turn ? *pass_.parts : Value(1);
+      for (Value i : range(in_turn ? begin + (own_head_ + head) % parts : begin, end, parts))
         body(scoring, walk, i);
     }
   }

@@ -78,13 +78,15 @@ struct Inputs {
     });
   }
 
-  void check_backward(Rules rules = {}, bool deterministic = false) const {
+  void check_backward(Rules rules = {}, bool deterministic = false,
+                      const Kernel* own = nullptr) const {
     std::vector<int64_t> shape = q.shape;
     shape.back() = v.shape.back();
     const Data grad = normal(q.dtype, shape);
     const Truth truth = attend(heads, q, k, v, v.shape.back(), rules, &grad);
     rules.sinks.reset();  // They reach the backward pass through lse.
     Trial call = trial("attention_backward", {grad, q, k, v, truth.out, truth.lse}, rules);
+    call.own = own;
     call.settings.push_back({"deterministic", deterministic});
     for_each_result(call, [&](const std::vector<Data>& outputs) {
       check_rows(outputs[0], truth.dq, q.dtype, 5);
@@ -313,6 +315,13 @@ TEST_CASE("attention takes heads of up to 512") {
 TEST_CASE("blocks share out the heads and queries that see few keys") {
   Inputs(bf16, {1, 7, 1, 260, 260, 128}).check_backward({.causal = true});
   Inputs(f16, {1, 1, 1, 1100, 77, 72}).check_backward();
+}
+
+TEST_CASE("each head of long grouped queries may have blocks of its own") {
+  const Kernel by_heads = library_kernel("attention_backward").with({{"by_heads", 1}});
+  Inputs(bf16, {2, 6, 2, 150, 150, 128}).check_backward({.causal = true}, false, &by_heads);
+  Inputs(f16, 128, {0, 140, 140, 200}, {0, 140, 150, 290})
+      .check_backward({.causal = true}, false, &by_heads);
 }
 
 TEST_CASE("packed sequences keep to themselves") {
