@@ -88,7 +88,7 @@ Value OnlineSoftmax::rise_to(const Operand& higher) {
 Value OnlineSoftmax::level_for(const Value& top, const Value& level) const {
   const double headroom = options_.weights == e4m3 ? 6 : 0;
   const Value wanted = scale_.level_of(top, headroom);
-  return where(wanted - level > greatest_exponent - headroom, wanted, level);
+  return where(wanted - level > (options_.tight ? 0 : greatest_exponent - headroom), wanted, level);
 }
 
 Value OnlineSoftmax::make_room_for(const Operand& logits) {
@@ -103,6 +103,7 @@ Value OnlineSoftmax::make_room_quickly(const Operand& logits) {
 // All that a rise takes is behind one branch, so that nothing parts the exponentials that follow
 // from their uses.
 Value OnlineSoftmax::make_room_quickly(const Operand& logits, const Operand& acc) {
+  if (options_.tight) return acc * make_room_for(logits);
   // Each of the four lanes that share a row of a product looks at its own elements. Hopper compares
   // three integers at once, and floats that are not negative order as their bits.
   const Value pairs = reshape(bitcast(logits, i32), {logits.dim(0), -1, 4, 2});

@@ -13,6 +13,9 @@ struct SoftmaxOptions {
   DType weights = bf16;  ///< What the caller rounds weights to.
   /// With 4, each lane of a tensor core's result keeps its own share of a row's sum.
   int parts = 1;
+  /// Whether the level is each row's greatest logit. Its weight then rounds exactly, which makes a
+  /// result's error about 3% smaller, but rows are rescaled far more often.
+  bool tight = false;
 };
 
 /// The arithmetic of a softmax's weights, at one fused instruction and an exponential each:

@@ -38,7 +38,9 @@ struct Serving {
   Value group() const { return q.dim(1) / heads(); }
   /// What the tensor cores multiply. One instruction widens fp8 to f16, and four to bf16.
   DType type() const { return k.dtype() != q.dtype() && q.dtype() == bf16 ? f16 : q.dtype(); }
-  SoftmaxOptions softmax() const { return {log2_scale(options), type(), target().wgmma ? 4 : 1}; }
+  SoftmaxOptions softmax() const {
+    return {log2_scale(options), type(), target().wgmma ? 4 : 1, /*tight=*/true};
+  }
 
   /// Some of a job's rows of x[tokens, heads, size].
   Tensor rows_of(const Tensor& x, const Job& job, const Value& head, const Shape& shape,
@@ -99,7 +101,7 @@ void attend(const Serving& s, const Job& job, const Value& head, const Tiles& t,
     if (s.k_scale || s.type() != s.q.dtype()) products = products * unit;
     const Value logits = scoring.masked(scoring.logits(products, query, key), query, key,
                                         scoring.misses_any(first, count, j * n, n));
-    acc *= target().wgmma ? softmax.make_room_quickly(logits) : softmax.make_room_for(logits);
+    acc *= softmax.make_room_for(logits);
     const Value sum =
         mma(cast(softmax.weigh(logits), s.type()), s.fetch(s.v, scoring, head, j, n), acc);
     // Where memory sets the pace, a late product would only hold a stage longer.

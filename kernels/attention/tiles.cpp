@@ -148,7 +148,8 @@ void attend_by_tiles(const Problem& p, const Attended& given) {
     };
     const Value queries = load(own(q, p.key_size, 0));
     const Value more = p.more_size ? load(own(p.more_q, p.more_size, 0)) : Value();
-    OnlineSoftmax softmax(m, {log2_scale(p.options), q.dtype(), p.suits_warpgroups() ? 4 : 1});
+    OnlineSoftmax softmax(m, {log2_scale(p.options), q.dtype(), p.suits_warpgroups() ? 4 : 1,
+                              /*tight=*/p.options.blocks.has_value()});
     if (p.options.sinks) softmax.restart(where(share == 0, scoring.sink(), -infinity));
     Var acc = zeros({m, t.columns}, f32);
     const Walk walk = lists.walk(scoring, top, n, scoring.key_tiles(first, count, n));

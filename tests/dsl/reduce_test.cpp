@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "dsl/online_softmax.h"
 #include "tests/dsl/support.h"
 
 namespace kiln::test {
@@ -15,6 +16,21 @@ Values compose(const Values& first, const Values& then) {
 }
 
 }  // namespace
+
+TEST_CASE("a softmax's level follows a small rise only if it is tight") {
+  const HostTile h = random_tile(f32, {16, 8}, -9, 9);
+  for (const bool tight : {false, true}) {
+    const auto level = [&](const Index& i) {
+      return std::ranges::max(h.line(i, 1)) + (tight ? 3 : 0);
+    };
+    check_tiles({h}, [&](const Values& v) {
+      OnlineSoftmax softmax(16, {.tight = tight});
+      softmax.make_room_for(v[0]);
+      softmax.make_room_quickly(v[0] + 3);
+      return Claims{{softmax.level(), HostTile::make(f32, {16, 1}, level)}};
+    });
+  }
+}
 
 TEST_CASE("reductions and scans are right on each axis, for any extents and warps") {
   for (const auto& [shape, type, warps] : {std::tuple(Shape{3, 5, 7}, i32, 3),
