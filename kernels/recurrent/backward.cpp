@@ -20,59 +20,74 @@ LaunchOptions options_for(const Tiles& t) {
           .stages = target().tensor_memory ? 1 : 0};
 }
 
-/// Differentiates `advance`. A block takes all the heads that share its keys, so that their parts
-/// of the gradients of q and k need no atomics. It finds the gradients of the `wanted` inputs: q,
-/// k, v and then the factors.
-void through_states(const Tiles& t, const std::function<bool(size_t)>& wanted,
-                    const SavedFactors& factors, const Tensor& grad, const Tensor& states,
-                    const Tensor& of_states, const SavedFactors& of_factors, const Tensor& of_keys,
-                    const Tensor& dv) {
+/// What `advance` is differentiated from, and into.
+struct Saved {
+  SavedFactors factors, of_factors;
+  Tensor grad, states, of_states, of_keys, dv;
+};
+
+/// Differentiates `advance` for all the heads that share a chunk's keys, so that their parts of the
+/// gradients of q and k need no atomics. It finds the gradients of the `wanted` inputs: q, k, v and
+/// then the factors.
+void through_heads(const Tiles& t, const Saved& s, const Place& first, const Values& qk,
+                   const std::function<bool(size_t)>& wanted) {
   const Recurrence& r = t.r;
   const int64_t rows = t.size, size = specialize(r.in.v.dim(3));
-  // The gradient of `keeps` is the trace of a product of the states, which then need no registers.
-  const bool by_trace = r.erases && wanted(3 + keeps);
-  launch(options_for(t), [&] {
-    const Place first = t.place(block(1), block(0));
-    const Values qk = t.queries_and_keys(first);
-    std::vector<Var> dqk = totals_like(qk, r.arithmetic());
-    for (Value h : range(first.count(r.heads_in_group()))) {
-      const Place at = first.with_head(h);
-      const Values own = factors.read(at, Form::plain);
-      std::vector<Var> totals = totals_like(own, r.arithmetic());
-      Var overlap = zeros({rows, rows}, r.arithmetic());
-      repeat(size <= rows, cdiv(size, rows), [&](const Value& part) {
-        const auto state = [&](const Tensor& x) {
-          return transpose(load(x.tile({rows, t.keys}, {at.slot(), at.head, part, 0})));
-        };
-        const Value before = state(states), of_after = state(of_states);
-        const auto values = [&](const Tensor& x) { return load(t.value(x, at, rows, part)); };
-        Values inputs{qk[0], qk[1], values(r.in.v)};
-        inputs.insert(inputs.end(), own.begin(), own.end());
-        const auto function = [&](const Values& x) {
-          Values results = advance(r, {x.begin() + 3, x.end()}, x[0], x[1], x[2], before, false);
-          // As results, these take the totals as gradients, which products add to directly.
-          results.insert(results.end(), x.begin(), x.end());
-          return results;
-        };
-        Values given{values(grad), of_after, dqk[0], dqk[1], {}};
-        given.insert(given.end(), totals.begin(), totals.end());
-        const Values found = vjp(function, inputs).pullback(given);
-        for (const int i : {0, 1})
-          if (wanted(i)) dqk[i] = found[i];
-        if (dv.defined() && wanted(2)) store(t.value(dv, at, rows, part), cast(found[2], t.type));
-        for (size_t i = 0; i < totals.size(); ++i)
-          if (wanted(3 + i) && (i != keeps || !by_trace)) totals[i] = found[3 + i];
-        if (by_trace) overlap = mma(transpose(before), of_after, overlap);
-      });
-      if (by_trace)
-        totals[keeps] =
-            sum(where(iota({rows, 1}, 0) == iota({1, rows}, 1), overlap, 0), {}, keep_dims);
+  std::vector<Var> dqk = totals_like(qk, r.arithmetic());
+  for (Value h : range(first.count(r.heads_in_group()))) {
+    const Place at = first.with_head(h);
+    const Values own = s.factors.read(at, Form::plain);
+    std::vector<Var> totals = totals_like(own, r.arithmetic());
+    repeat(size <= rows, cdiv(size, rows), [&](const Value& part) {
+      const auto state = [&](const Tensor& x) {
+        return transpose(load(x.tile({rows, t.keys}, {at.slot(), at.head, part, 0})));
+      };
+      const Value before = state(s.states), of_after = state(s.of_states);
+      const auto values = [&](const Tensor& x) { return load(t.value(x, at, rows, part)); };
+      Values inputs{qk[0], qk[1], values(r.in.v)};
+      inputs.insert(inputs.end(), own.begin(), own.end());
+      const auto function = [&](const Values& x) {
+        Values results = advance(r, {x.begin() + 3, x.end()}, x[0], x[1], x[2], before, false);
+        // As results, these take the totals as gradients, which products add to directly.
+        results.insert(results.end(), x.begin(), x.end());
+        return results;
+      };
+      Values given{values(s.grad), of_after, dqk[0], dqk[1], {}};
+      given.insert(given.end(), totals.begin(), totals.end());
+      const Values found = vjp(function, inputs).pullback(given);
+      for (const int i : {0, 1})
+        if (wanted(i)) dqk[i] = found[i];
+      if (s.dv.defined() && wanted(2)) store(t.value(s.dv, at, rows, part), cast(found[2], t.type));
       for (size_t i = 0; i < totals.size(); ++i)
-        if (wanted(3 + i)) of_factors.write(i, at, totals[i], Form::plain);
-    }
-    for (const int i : {0, 1})
-      if (wanted(i)) store(of_keys.tile({t.size, t.keys}, {block(1), block(0), i, 0}), dqk[i]);
-  });
+        if (wanted(3 + i)) totals[i] = found[3 + i];
+    });
+    for (size_t i = 0; i < totals.size(); ++i)
+      if (wanted(3 + i)) s.of_factors.write(i, at, totals[i], Form::plain);
+  }
+  for (const int i : {0, 1})
+    if (wanted(i)) store(s.of_keys.tile({t.size, t.keys}, {block(1), block(0), i, 0}), dqk[i]);
+}
+
+void through_states(const Tiles& t, const Saved& saved) {
+  using Wanted = std::function<bool(size_t)>;
+  const auto find = [&](const std::vector<Wanted>& passes) {
+    launch(options_for(t), [&] {
+      const Place first = t.place(block(1), block(0));
+      const Values qk = t.queries_and_keys(first);
+      for (const Wanted& wanted : passes) through_heads(t, saved, first, qk, wanted);
+    });
+  };
+  if (!t.r.erases) return find({[](size_t) { return true; }});
+  // All of the delta rule's gradients at once would spill, so those of the outputs' terms go first.
+  // Where tensor cores read shared memory, q and k stay there for the rest, which then find most of
+  // their operands in L2. Elsewhere the rest have no registers for `keeps`.
+  const bool together = target().wgmma;
+  const Wanted early = [=](size_t i) {
+    return i == 0 || i == 3 + reads || i == 3 + attends || (i == 3 + keeps && !together);
+  };
+  if (together) return find({early, std::not_fn(early)});
+  find({early});
+  find({std::not_fn(early)});
 }
 
 /// Differentiates `factors_of` for each head, and then `pairs_of`.
@@ -155,14 +170,7 @@ void Recurrence::backward(const Tensor& grad, const Tensor& of_final,
                    workspace({t.sequences.slots(), in.k.dim(2), 2 * t.size, t.keys}, arithmetic());
   scan(t, factors, {}, {}, states);
   scan_back(t, factors, grad, of_final, gradients.initial, of_states);
-  // All of the delta rule's gradients at once would spill, so those of the outputs' terms go first.
-  for (int pass = 0; pass < (erases ? 2 : 1); ++pass) {
-    const auto wanted = [&](size_t i) {
-      return !erases ||
-             (pass == 0) == (i == 0 || i == 3 + reads || i == 3 + keeps || i == 3 + attends);
-    };
-    through_states(t, wanted, factors, grad, states, of_states, of_factors, of_keys, gradients.v);
-  }
+  through_states(t, {factors, of_factors, grad, states, of_states, of_keys, gradients.v});
   through_factors(t, inverses, of_factors, of_keys, gradients);
 }
 
