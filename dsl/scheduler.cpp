@@ -184,8 +184,10 @@ void TileScheduler::finish(Location where) const {
                           : add_few_parts(work, first, last, height),
                  work, block(0) * height);
   };
+  // With more blocks on an SM, the assembler would save registers by waiting for each load in turn.
   launch({.grid = {tiling_.m / height, tiling_.cluster, tiles_ - whole_tiles_},
           .warps = are_many ? 8 : 4,
+          .occupancy = are_many ? 0 : 4,
           .stages = are_many ? 1 : 0,
           .dependent = true},
          add_parts, where);

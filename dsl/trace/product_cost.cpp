@@ -182,7 +182,11 @@ class CostModel {
   /// The requests to L2 for one step of such a tile.
   Term rows(int axis, int64_t extent) {
     const auto [entry, is_new] = rows_.try_emplace({axis, extent});
-    if (is_new) entry->second = minimum(sizes_[axis], extent) * requests_[axis];
+    if (!is_new) return entry->second;
+    // Across K, such a tile is fetched in half lines.
+    const bool is_cut = target().wgmma && is_narrow(load_.input) && !operands_[axis].along_k &&
+                        extent > 64 && extent % 64 == 32;
+    entry->second = percent_of(minimum(sizes_[axis], extent) * requests_[axis], is_cut ? 125 : 100);
     return entry->second;
   }
 
