@@ -31,6 +31,7 @@ add_library(kiln-runtime SHARED
   internal/launcher.cpp
   internal/parallel.cpp
   internal/progress.cpp
+  internal/race.cpp
   internal/rehearsal.cpp
   internal/replay.cpp
   internal/shared_library.cpp

@@ -1,11 +1,11 @@
 #include "runtime/internal/rehearsal.h"
 
 #include <algorithm>
-#include <chrono>
 #include <cmath>
 #include <random>
 
 #include "runtime/internal/launcher.h"
+#include "runtime/internal/race.h"
 #include "runtime/internal/text.h"
 
 namespace kiln::detail {
@@ -197,35 +197,14 @@ std::string Rehearsal::difference(const Results& results, const Results& expecte
 }
 
 std::vector<double> Rehearsal::race(std::span<const Kernel* const> kernels, double seconds) {
-  constexpr double batch_seconds = 1e-3, longest_batch = 48;
-  const auto time = [&](const Kernel& kernel, int runs) {
-    const auto launch = [&] {
-      with_call(turn_++, [&](const Call& call) { kernel.launch(device_, call); });
-    };
-    return device_.time(launch, runs);
-  };
-  std::vector<int> runs;
+  std::vector<std::function<void()>> contenders;
   for (const Kernel* kernel : kernels) {
     reserve_workspace(*kernel);
-    const double estimate = time(*kernel, 1) + 1e-9;
-    runs.push_back(static_cast<int>(std::clamp(batch_seconds / estimate, 1.0, longest_batch)));
+    contenders.emplace_back([this, kernel] {
+      with_call(turn_++, [&](const Call& call) { kernel->launch(device_, call); });
+    });
   }
-
-  using Clock = std::chrono::steady_clock;
-  const auto deadline = Clock::now() + std::chrono::duration<double>(seconds);
-  std::vector<std::vector<double>> samples(kernels.size());
-  for (size_t round = 0; round < 3 || (round < 1000 && Clock::now() < deadline); ++round) {
-    for (size_t place = 0; place < kernels.size(); ++place) {
-      const size_t i = (round + place) % kernels.size();
-      samples[i].push_back(time(*kernels[i], runs[i]));
-    }
-  }
-  std::vector<double> medians;
-  for (std::vector<double>& times : samples) {
-    std::ranges::sort(times);
-    medians.push_back(times[times.size() / 2]);
-  }
-  return medians;
+  return detail::race(device_, contenders, seconds);
 }
 
 }  // namespace kiln::detail

@@ -77,7 +77,7 @@ void Rotation::fill(const Pattern& pattern) const {
 }
 
 void Rotation::poison() const {
-  rig_->device().fill(memory_.get(), 0xff, pitch_ * copies_, rig_->stream());
+  rig_->device().fill(memory_.get(), 0xff, pitch_ * copies_, nullptr);
 }
 
 }  // namespace kiln::bench

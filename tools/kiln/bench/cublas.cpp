@@ -109,7 +109,8 @@ Contender Cublas::contender(const std::shared_ptr<const Product>& product,
     library_.call("cublasLtMatmul", handle_, product->operation.get(), alpha, b[turn].data,
                   product->first.get(), a[turn].data, product->second.get(), beta, result.data,
                   product->result.get(), result.data, product->result.get(),
-                  &candidate.algorithm[0], workspace_[0].data, workspace_bytes, rig_.stream());
+                  &candidate.algorithm[0], workspace_[0].data, workspace_bytes,
+                  static_cast<void*>(nullptr));
   };
 }
 

@@ -112,7 +112,7 @@ struct Tensors {
     const Rotation workspace(rig, {.dtype = u8, .rank = 1, .shape = {static_cast<int64_t>(size)}},
                              1);
     for (OwnedCall& call : *calls) call.workspace = {workspace[0].data, size};
-    return [kernel, calls, workspace, stream = Stream(rig.device(), rig.stream())](size_t turn) {
+    return [kernel, calls, workspace, stream = Stream(rig.device())](size_t turn) {
       kernel.launch(stream, (*calls)[turn % calls->size()]);
     };
   }
@@ -120,7 +120,7 @@ struct Tensors {
   /// Runs `peer` on the second copy, and compares that with what the first holds.
   void compare_with(const Contender& peer, const std::string& name) const {
     peer(1);
-    rig.device().synchronize(rig.stream());
+    rig.device().synchronize(nullptr);
     for (const Rotation& output : outputs) check_equal(rig.device(), output[0], output[1], name);
   }
 
@@ -142,10 +142,10 @@ std::vector<Contender> copies_of(Rig& rig, [[maybe_unused]] const cli::Catalog& 
     rig.copy(to[turn].data, from[turn].data, size);
   }};
 #ifdef KILN_HAS_LIBRARY
-  copies.emplace_back([copy = kernels.find("library.copy"), from, to,
-                       stream = Stream(rig.device(), rig.stream())](size_t turn) {
-    copy(stream, from[turn], to[turn]);
-  });
+  copies.emplace_back(
+      [copy = kernels.find("library.copy"), from, to, stream = Stream(rig.device())](size_t turn) {
+        copy(stream, from[turn], to[turn]);
+      });
 #endif
   return copies;
 }
@@ -153,7 +153,9 @@ std::vector<Contender> copies_of(Rig& rig, [[maybe_unused]] const cli::Catalog& 
 }  // namespace
 
 Bench::Bench(Device& device, cli::Catalog kernels, Settings settings)
-    : kernels_(std::move(kernels)), settings_(std::move(settings)), rig_(make_rig(device)) {}
+    : kernels_(std::move(kernels)),
+      settings_(std::move(settings)),
+      rig_(std::make_unique<Rig>(device)) {}
 
 void Bench::compile_ahead(std::span<const Case> cases) const {
   std::atomic<size_t> next = 0;
@@ -190,7 +192,7 @@ Measurement Bench::measure(const Case& words) {
 
   std::vector<Contender> contenders = {tensors.contender(kernel, inputs)};
   contenders[0](0);
-  device.synchronize(rig_->stream());
+  device.synchronize(nullptr);
   tensors.problem.set_numbers(kernel.parameters(), query.named);
   if (const Reference reference = reference_for(kernel.name(), tensors.problem)) {
     for (size_t i = 0; i < tensors.outputs.size(); ++i)
