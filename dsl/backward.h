@@ -31,9 +31,10 @@ template <class Function>
 Kernel define_backward(const Kernel& forward, Function function,
                        const std::vector<ParameterName>& names,
                        const std::vector<std::string>& gradients) {
-  const auto [parameters, body] = detail::bound_call(std::function(function));
-  return detail::remember(detail::make_backward(forward, parameters, names, gradients, body),
-                          detail::abi_stamp);
+  const detail::Binding bound = detail::bind(function);
+  return detail::remember(
+      detail::make_backward(forward, bound.parameters, names, gradients, bound.body),
+      detail::abi_stamp);
 }
 
 /// In a backward kernel, declares the next output as the gradient of the input `name`, which is

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "compiler/layout/explained.h"
+#include "compiler/layout/modes.h"
 
 namespace kiln {
 namespace {
@@ -329,6 +330,18 @@ Layout downcast(const Layout& layout, int64_t factor) {
         layout.offset() * factor);
   };
   return explained("downcast", compute, layout, Int(factor));
+}
+
+Layout by_argument::append(const Layout& x, const Layout& mode) {
+  std::vector<Layout> modes = x.plain().modes();
+  modes.push_back(mode);
+  return detail::keeping_swizzle(x, Layout::of(modes));
+}
+
+Layout by_argument::prepend(const Layout& x, const Layout& mode) {
+  std::vector<Layout> modes = x.plain().modes();
+  modes.insert(modes.begin(), mode);
+  return detail::keeping_swizzle(x, Layout::of(modes));
 }
 
 }  // namespace kiln

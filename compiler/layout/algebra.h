@@ -23,8 +23,7 @@ class KILN_API Tiler {
   Tiler(const std::vector<T>& extents, Where at = Where::current())
       : Tiler(IntTuple(extents), at) {}
   Tiler(std::same_as<detail::Nothing> auto) {}
-  Tiler(std::initializer_list<Tiler> modes, Where at = Where::current())
-      : where(at), modes_(modes) {}
+  Tiler(std::initializer_list<Tiler> modes, Where at = Where::current());
   static Tiler by_mode(std::vector<Tiler> modes);
 
   const std::optional<Layout>& layout() const { return layout_; }

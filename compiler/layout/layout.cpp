@@ -59,6 +59,9 @@ void add_terms(const IntTuple& coordinate, const IntTuple& shape, const IntTuple
 
 }  // namespace
 
+IntTuple::IntTuple(std::initializer_list<IntTuple> modes)
+    : IntTuple(of(std::vector<IntTuple>(modes))) {}
+
 IntTuple IntTuple::of(std::vector<IntTuple> modes) {
   IntTuple tuple;
   for (const IntTuple& mode : modes) {

@@ -43,7 +43,7 @@ class KILN_API IntTuple : public by_argument::Found {
   /// The empty tuple.
   IntTuple() = default;
   IntTuple(const detail::IntLike auto& value) : value_(value), leaf_count_(1), depth_(0) {}
-  IntTuple(std::initializer_list<IntTuple> modes) : IntTuple(of(std::vector<IntTuple>(modes))) {}
+  IntTuple(std::initializer_list<IntTuple> modes);
   IntTuple(std::same_as<detail::Nothing> auto) : IntTuple(wildcard()) {}
   /// A flat tuple, such as a tensor's `shape()`.
   template <detail::IntLike T>

@@ -87,16 +87,8 @@ Layout select(const std::same_as<Layout> auto& x) {
   return detail::keeping_swizzle(x, Layout::of({x.plain().mode(modes)...}));
 }
 /// With one more mode, last or first.
-inline Layout append(const Layout& x, const Layout& mode) {
-  std::vector<Layout> modes = x.plain().modes();
-  modes.push_back(mode);
-  return detail::keeping_swizzle(x, Layout::of(modes));
-}
-inline Layout prepend(const Layout& x, const Layout& mode) {
-  std::vector<Layout> modes = x.plain().modes();
-  modes.insert(modes.begin(), mode);
-  return detail::keeping_swizzle(x, Layout::of(modes));
-}
+KILN_API Layout append(const Layout& x, const Layout& mode);
+KILN_API Layout prepend(const Layout& x, const Layout& mode);
 /// Each leaf as a mode of its own.
 inline Layout flatten(const Layout& x) {
   return detail::keeping_swizzle(x, Layout::from_leaves(x.leaves()));

@@ -113,6 +113,8 @@ Tiler::Tiler(Layout layout, Where at) : where(at), layout_(std::move(layout)) {
     throw LayoutError(to_string(*layout_) + " is swizzled, so it cannot be the right side", at);
 }
 
+Tiler::Tiler(std::initializer_list<Tiler> modes, Where at) : where(at), modes_(modes) {}
+
 Tiler::Tiler(const IntTuple& extents, Where at) : where(at) {
   if (extents.is_tuple())
     modes_.assign(extents.modes().begin(), extents.modes().end());

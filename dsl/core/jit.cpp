@@ -265,4 +265,18 @@ Kernel make_kernel(std::string name, std::vector<Parameter> parameters,
   return {std::move(name), std::move(parameters), std::move(source)};
 }
 
+Binding::Binding(std::function<void()> traces) : body(std::move(traces)) {}
+Binding::Binding(Binding&& other) noexcept = default;
+Binding::~Binding() = default;
+
+void Binding::add(const Parameter& parameter) { parameters.push_back(parameter); }
+
+Kernel Binding::kernel(std::string_view name, ParameterNames names) const {
+  return make_kernel(std::string(name), parameters, {names.first, names.first + names.count}, body);
+}
+
 }  // namespace kiln::detail
+
+kiln::ParameterName::ParameterName(const char* text, Location at) : name(text), where(at) {}
+kiln::ParameterName::ParameterName(const char* text, Argument value, Location at)
+    : name(text), default_value(value), where(at) {}

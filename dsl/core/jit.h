@@ -19,14 +19,24 @@
 namespace kiln {
 
 /// A parameter's name. One that has a default is passed by name, and so is an optional one.
-struct ParameterName {
-  ParameterName(const char* text, Location at = Location::current()) : name(text), where(at) {}
-  ParameterName(const char* text, Argument value, Location at = Location::current())
-      : name(text), default_value(value), where(at) {}
+struct KILN_API ParameterName {
+  ParameterName(const char* text, Location at = Location::current());
+  ParameterName(const char* text, Argument value, Location at = Location::current());
 
   std::string name;
   std::optional<Argument> default_value;
   Location where;
+};
+
+/// Names in braces, or in a vector.
+struct ParameterNames {
+  ParameterNames(std::initializer_list<ParameterName> names)
+      : first(std::data(names)), count(names.size()) {}
+  ParameterNames(const std::vector<ParameterName>& names)
+      : first(names.data()), count(names.size()) {}
+
+  const ParameterName* first;
+  size_t count;
 };
 
 namespace detail {
@@ -113,31 +123,54 @@ struct ParameterOf<Scalar<type>> {
   static Scalar<type> get(int index) { return {scalar_parameter(index)}; }
 };
 
-/// The parameters that a call passes, and what traces `function` on its arguments.
-template <class Result, class... Parameters, class... Bound>
-std::pair<std::vector<Parameter>, std::function<void()>> bound_call(
-    std::function<Result(Parameters...)> function, Bound... bound) {
-  using Types = std::tuple<std::remove_cvref_t<Parameters>...>;
+/// A function's parameters, and what traces it on a call's arguments. Its members are not inline,
+/// since each template that an author's file instantiates lengthens every edit's build.
+struct KILN_API Binding {
+  explicit Binding(std::function<void()> traces);
+  Binding(Binding&& other) noexcept;
+  ~Binding();
+
+  void add(const Parameter& parameter);
+  Kernel kernel(std::string_view name, ParameterNames names) const;
+
+  std::vector<Parameter> parameters;
+  std::function<void()> body;
+};
+
+template <size_t i, class... Parameters>
+using Passed = std::remove_cvref_t<std::tuple_element_t<i, std::tuple<Parameters...>>>;
+
+/// Braces give a constructor its arguments in order, which a call would not.
+template <class... Types>
+struct InOrder {
+  template <class Function, class... Bound>
+  InOrder(Function& function, Types... passed, const Bound&... bound) {
+    if constexpr (std::is_void_v<decltype(function(passed..., bound...))>) {
+      function(passed..., bound...);
+    } else {
+      Returned returned;
+      add_tensors(returned, function(passed..., bound...));
+      returned.check();
+    }
+  }
+};
+
+/// The first argument only names the function's parameters.
+template <class Result, class... Parameters, class Function, class... Bound>
+Binding bind_as(std::function<Result(Parameters...)>*, Function function, Bound... bound) {
   return [&]<size_t... i>(std::index_sequence<i...>) {
-    const std::function<void()> body = [=] {
-      // Braces fix the order of evaluation.
-      std::tuple<std::tuple_element_t<i, Types>...> passed{
-          ParameterOf<std::tuple_element_t<i, Types>>::get(i)...};
-      if constexpr (std::is_void_v<Result>)
-        function(std::get<i>(passed)..., bound...);
-      else
-        check_returned(tensors_in(function(std::get<i>(passed)..., bound...)));
-    };
-    return std::pair(
-        std::vector<Parameter>{ParameterOf<std::tuple_element_t<i, Types>>::describe()...}, body);
+    Binding binding([=]() mutable {
+      InOrder<Passed<i, Parameters...>...>{
+          function, ParameterOf<Passed<i, Parameters...>>::get(i)..., bound...};
+    });
+    (binding.add(ParameterOf<Passed<i, Parameters...>>::describe()), ...);
+    return binding;
   }(std::make_index_sequence<sizeof...(Parameters) - sizeof...(Bound)>());
 }
 
 template <class Function, class... Bound>
-Kernel bind(std::string name, Function function, const std::vector<ParameterName>& names,
-            Bound... bound) {
-  auto [parameters, body] = bound_call(function, bound...);
-  return make_kernel(std::move(name), std::move(parameters), names, std::move(body));
+Binding bind(Function function, Bound... bound) {
+  return bind_as(static_cast<decltype(std::function(function))*>(nullptr), function, bound...);
 }
 
 }  // namespace detail
@@ -146,15 +179,13 @@ Kernel bind(std::string name, Function function, const std::vector<ParameterName
 /// then the outputs, in the order of their `output` declarations.
 template <class Function, class... Bound>
 Kernel jit(Function function, Bound... bound) {
-  return detail::bind("kernel", std::function(function), {}, bound...);
+  return detail::bind(function, bound...).kernel("kernel", {});
 }
 
 /// Like `jit`, with the names that errors, the command line and Python use.
 template <class Function, class... Bound>
-Kernel define(std::string name, Function function, const std::vector<ParameterName>& names,
-              Bound... bound) {
-  return detail::remember(detail::bind(std::move(name), std::function(function), names, bound...),
-                          detail::abi_stamp);
+Kernel define(std::string_view name, Function function, ParameterNames names, Bound... bound) {
+  return detail::remember(detail::bind(function, bound...).kernel(name, names), detail::abi_stamp);
 }
 
 }  // namespace kiln

@@ -35,7 +35,15 @@ std::string name_in_error(const std::optional<Tensor>& returned) {
 
 }  // namespace
 
-void check_returned(const Returned& returned) {
+Returned::Returned() = default;
+Returned::~Returned() = default;
+
+void Returned::add(const Tensor* tensor) {
+  parts_.push_back(tensor ? std::optional(*tensor) : std::nullopt);
+}
+
+void Returned::check() const {
+  const std::vector<std::optional<Tensor>>& returned = parts_;
   Trace& trace = tracing();
   const std::vector<TracedCall::Output>& outputs = trace.call.outputs;
   const auto [wrong, missed] =

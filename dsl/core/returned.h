@@ -10,10 +10,21 @@
 // returns anything, that must say the same.
 namespace kiln::detail {
 
-/// Null stands for something that is no tensor.
-using Returned = std::vector<std::optional<Tensor>>;
+/// What a function returned, part by part.
+class KILN_API Returned {
+ public:
+  Returned();
+  Returned(const Returned&) = delete;
+  Returned& operator=(const Returned&) = delete;
+  ~Returned();
 
-KILN_API void check_returned(const Returned& returned);
+  /// Null stands for something that is no tensor.
+  void add(const Tensor* tensor);
+  void check() const;
+
+ private:
+  std::vector<std::optional<Tensor>> parts_;
+};
 
 struct AnyMember {
   template <class T>
@@ -28,16 +39,13 @@ constexpr size_t member_count() {
     return sizeof...(Members);
 }
 
-/// The tensors in a tensor, an optional, a container, a tuple or a struct of up to four members.
+/// Adds the tensors in a tensor, an optional, a container, a tuple or a struct of up to four
+/// members.
 template <class T>
-Returned tensors_in(const T& value) {
-  Returned all;
-  const auto add = [&](const auto&... parts) {
-    for (const Returned& more : std::vector<Returned>{tensors_in(parts)...})
-      all.insert(all.end(), more.begin(), more.end());
-  };
+void add_tensors(Returned& all, const T& value) {
+  [[maybe_unused]] const auto add = [&](const auto&... parts) { (add_tensors(all, parts), ...); };
   if constexpr (std::same_as<T, Tensor>) {
-    if (value.defined()) all.emplace_back(value);
+    if (value.defined()) all.add(&value);
   } else if constexpr (requires { value.has_value(), *value; }) {
     if (value.has_value()) add(*value);
   } else if constexpr (std::ranges::range<T>) {
@@ -45,7 +53,7 @@ Returned tensors_in(const T& value) {
   } else if constexpr (requires { std::tuple_size<T>::value; }) {
     std::apply(add, value);
   } else if constexpr (!std::is_aggregate_v<T> || std::derived_from<T, Value>) {
-    all.emplace_back();
+    all.add(nullptr);
   } else if constexpr (member_count<T>() == 1) {
     const auto& [a] = value;
     add(a);
@@ -59,9 +67,8 @@ Returned tensors_in(const T& value) {
     const auto& [a, b, c, d] = value;
     add(a, b, c, d);
   } else {
-    all.emplace_back();
+    all.add(nullptr);
   }
-  return all;
 }
 
 }  // namespace kiln::detail
