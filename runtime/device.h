@@ -41,6 +41,8 @@ struct Region {
   /// For memory that starts unwritten: where the device notes, from one launch of a call to the
   /// next, which bytes have been written. It starts empty.
   std::vector<uint16_t>* written = nullptr;
+  /// The call only reads it, and the caller or an earlier launch has waited for what wrote it.
+  bool is_settled = false;
 };
 
 struct LaunchConfig {

@@ -27,6 +27,9 @@ struct KILN_API TensorView {
   bool read_only = false;
   /// Of an output that holds nothing yet. The simulator reports any element that a call leaves so.
   bool fresh = false;
+  /// Promises that no work in flight writes it, as for a model's weights. The simulator then lets a
+  /// dependent launch read it before it waits.
+  bool settled = false;
 };
 
 /// Such as "bf16[128,64]".

@@ -57,8 +57,12 @@ void KeySplit::join(const Value& extra_blocks,
   const int64_t rows = choose(out.dim(2) > 16) ? lines / 2 : 1;
   const Value tiles = cdiv(out.dim(2), rows), heads = out.dim(1);
   const Value blocks = extra_blocks + partial_out_.dim(0) * heads * tiles;
-  launch_early({.grid = blocks, .warps = 4, .stages = 1}, [&] {
+  launch({.grid = blocks, .warps = 4, .stages = 1, .dependent = true}, [&] {
     const Value i = block() - extra_blocks;
+    if (extra)
+      for (auto _ : when(i < 0)) extra(block());
+    wait_for_previous_launch();
+    start_next_launch();
     for (auto _ : when(i >= 0)) {
       const Value b = i / tiles / heads, h = i / tiles % heads, index = i % tiles;
       const auto [joined, lse] = join_rows(partial_out_[b][h], partial_softmax_[b][h], index,
@@ -66,8 +70,6 @@ void KeySplit::join(const Value& extra_blocks,
       store(out.tile({rows, width}, {b, h, index, 0}), cast(joined, out.dtype()));
       if (result_.lse) store(result_.lse->tile({rows}, {b, h, index}), lse);
     }
-    if (extra)
-      for (auto _ : otherwise()) extra(block());
   });
 }
 

@@ -275,6 +275,7 @@ class Launcher {
       const bool fresh = i >= call_.parameter_count() && call_.tensor(i).fresh;
       regions.push_back({names[i], call_.tensor(i), fresh ? written(i) : nullptr});
       regions.back().tensor.read_only = !is_written(i);
+      regions.back().is_settled = (has_launched_ || call_.tensor(i).settled) && !is_written(i);
     }
     for (size_t i = 0; i < plan_.workspaces.size(); ++i) {
       const Workspace& workspace = plan_.workspaces[i];
@@ -284,6 +285,7 @@ class Launcher {
                          workspace.zeroed ? nullptr : written(call_.size() + i)});
     }
     config.regions = regions;
+    has_launched_ = true;
     device_.launch(function, config, arguments, stream);
   }
 
@@ -310,6 +312,7 @@ class Launcher {
   Values& values_;
   const Replay& replay_;
   std::vector<std::vector<uint16_t>> written_;
+  bool has_launched_ = false;
 };
 
 const Loaded& advance_to_device(const Executable& executable, const BoundCall& call, Device& device,

@@ -51,6 +51,7 @@ View::View(std::string_view name, const TensorView& tensor) : name(name), tensor
 }
 
 View::View(const detail::Region& region, bool checks) : View(region.name, region.tensor) {
+  is_settled = region.is_settled;
   if (!checks || region.written == nullptr) return;
   region.written->resize((end - begin) / Shadow::cell_bytes + 2);
   defined = region.written->data();
@@ -126,6 +127,11 @@ const Arena* GlobalMemory::find(uint64_t address, uint64_t bytes) const {
   if (found == arenas_.end() || address < found->begin || bytes > found->end - address)
     return nullptr;
   return &*found;
+}
+
+bool GlobalMemory::is_settled(uint64_t address) const {
+  return std::ranges::all_of(
+      views_, [&](const View& view) { return view.is_settled || !view.holds(address, 1); });
 }
 
 std::string GlobalMemory::describe(uint64_t address) const {

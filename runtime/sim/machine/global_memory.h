@@ -30,6 +30,7 @@ class View {
   uint64_t begin = 0, end = 0;
   /// A mask for each 16 bytes, if some may be unwritten.
   uint16_t* defined = nullptr;
+  bool is_settled = false;  ///< No launch that may still run writes it.
 
  private:
   struct Axis {
@@ -56,6 +57,7 @@ class GlobalMemory {
 
   /// Null unless one arena holds all of the range.
   const Arena* find(uint64_t address, uint64_t bytes) const;
+  bool is_settled(uint64_t address) const;
   /// The element at an address, or where the address lies from the nearest tensor.
   std::string describe(uint64_t address) const;
 

@@ -60,11 +60,13 @@ std::string describe_range(Warp& warp, const Instruction& in, const Range& range
                   : "check the index, and mask the lanes that lie past an edge"});
 }
 
-/// Any argument may be what the launch before this one is still writing.
+/// Before a call's first launch, another may still be writing any argument.
 void check_follows_last_launch(const Access& access, const Place& place) {
   Warp& warp = *access.warp;
   const Lanes lanes = access.record.stamp.lanes & ~warp.follow_last_launch;
-  if (lanes == 0 || !warp.checks) return;
+  if (lanes == 0 || !warp.checks ||
+      warp.launch->global.is_settled(reinterpret_cast<Word>(place.data)))
+    return;
   const Stamp end_of_last{warp.cluster->index, 1, all_lanes, warp.cluster->last_launch};
   if (warp.knows(lanes, Layer::ordered, end_of_last) == 0)
     fail(Finding::race,
