@@ -16,40 +16,53 @@ struct Projection {
   Tensor x, weight;
   std::optional<Tensor> norm;
   Value eps;
-  int64_t rows = tunable("rows", {2, 4, 8}, 4);
-  int64_t columns = tunable("columns", {512, 1024, 2048, 4096}, 2048);
-  int warps = static_cast<int>(tunable("warps", {2, 4, 8}, 4));
+  int64_t usual_rows;  ///< Where rows are short.
+  bool is_long = choose(x.dim(0) > 2048);
+  int64_t rows = tunable("rows", {2, 4, 8}, is_long ? 4 : usual_rows);
+  int64_t columns = tunable("columns", {512, 1024, 2048, 4096}, is_long ? 4096 : 2048);
+  int warps = static_cast<int>(tunable("warps", {2, 4, 8}, is_long ? 8 : 4));
 
   void launch_blocks(const std::function<void()>& body) const {
     require(x.dim(0) == weight.dim(1), "x must be as long as a row of weight");
     work(2 * cast(weight.numel(), i64), cast(weight.numel(), i64) * size_of(weight.dtype()));
     const Value blocks = cdiv(weight.dim(0), rows);
     // With few warps on an SM, the assembler has the registers to issue all loads first.
-    launch({.grid = blocks, .warps = warps, .occupancy = 16 / warps, .dependent = true}, body);
+    launch({.grid = blocks,
+            .warps = warps,
+            .occupancy = (is_long || rows == 2 ? 24 : 16) / warps,
+            .dependent = true},
+           body);
   }
 
   /// The product with each of the rows that `numbers` name. It waits for the previous launch, and
   /// then calls `meanwhile`, whose loads travel with the first of its own.
   Values products(const Values& numbers, const std::function<void()>& meanwhile) const {
     start_next_launch();
+    // Rows are loaded apart, so that a thread has the same columns of each, and converts x once.
+    const auto fetch = [&](const Value& k) {
+      Values parts;
+      for (const Value& row : numbers)
+        parts.push_back(load(weight[row].tile({columns}, {k}), {.cache = Cache::streaming}));
+      if (norm) parts.push_back(load(norm->tile({columns}, {k})));
+      return parts;
+    };
+    // The weights must be `settled`. Their first part then keeps the memory busy during the wait.
+    const Values first = fetch(0);
     wait_for_previous_launch();
     meanwhile();
-    // Rows are loaded apart, so that a thread has the same columns of each, and converts x once.
     // The last sum is that of x's squares.
     std::vector<Var> sums;
-    for (int64_t i = 0; i < rows + (norm ? 1 : 0); ++i)
-      sums.emplace_back(zeros({columns / 8}, f32));
-    for (Value k : range(cdiv(x.dim(0), columns))) {
-      const auto part = [&](const Tensor& vector, Cache cache = Cache::standard) {
-        return cast(load(vector.tile({columns}, {k}), {.cache = cache}), f32);
-      };
+    for (size_t i = 0; i < first.size(); ++i) sums.emplace_back(zeros({columns / 8}, f32));
+    const auto add = [&](const Values& parts, const Value& k) {
       const auto by_eights = [](const Value& v) { return sum(reshape(v, {-1, 8}), 1); };
-      Values weights;
-      for (const Value& row : numbers) weights.push_back(part(weight[row], Cache::streaming));
-      const Value v = part(x), scaled = norm ? v * part(*norm) : v;
-      for (int64_t i = 0; i < rows; ++i) sums[i] += by_eights(weights[i] * scaled);
+      const Value v = cast(load(x.tile({columns}, {k})), f32);
+      const Value scaled = norm ? v * cast(parts.back(), f32) : v;
+      for (int64_t i = 0; i < rows; ++i) sums[i] += by_eights(cast(parts[i], f32) * scaled);
       if (norm) sums.back() += by_eights(v * v);
-    }
+    };
+    add(first, 0);
+    if (choose(x.dim(0) > columns))
+      for (Value k : range(1, cdiv(x.dim(0), columns))) add(fetch(k), k);
     Values totals =
         reduce({sums.begin(), sums.end()}, {}, Values(sums.size(), cast(0, f32)), add_each);
     if (!norm) return totals;
@@ -71,7 +84,7 @@ Value picked(const Values& scalars, size_t first, size_t step) {
 /// between SwiGLU's gate and its other factor.
 Tensor project(Tensor x, Tensor weight, std::optional<Tensor> norm, std::optional<Tensor> residual,
                Scalar<f32> eps, bool gated, DType to) {
-  const Projection projection{x, weight, norm, eps};
+  const Projection projection{x, weight, norm, eps, 2};
   const int step = gated ? 2 : 1;
   const Shape own{projection.rows / step};
   Tensor y = output({weight.dim(0) / step}, to);
@@ -108,11 +121,13 @@ void store_heads(const Values& halves, const Value& head, const Value& column, c
 }
 
 /// `project` and then `rotate_and_cache` in one launch, for the last token before `length`. It
-/// gives the queries.
+/// gives the queries. Attention follows and leaves the memory idle, so it then starts to fetch the
+/// `upcoming` weight into L2.
 Tensor project_heads(Tensor x, Tensor weight, Tensor norm, Tensor cos, Tensor sin, Tensor length,
-                     Tensor keys, Tensor values, Scalar<f32> eps) {
-  const Projection projection{x, weight, norm, eps};
+                     Tensor keys, Tensor values, Tensor upcoming, Scalar<f32> eps) {
+  const Projection projection{x, weight, norm, eps, 4};
   const int64_t size = specialize(keys.dim(2)), pairs = projection.rows / 2;
+  const int64_t ahead = tunable("ahead", {0, 3072, 6144}, 6144);
   require(size % projection.rows == 0, "a block's rows must divide a head");
   Tensor queries = output({weight.dim(0) / size - 2 * keys.dim(0), size}, x.dtype());
   projection.launch_blocks([&] {
@@ -132,6 +147,7 @@ Tensor project_heads(Tensor x, Tensor weight, Tensor norm, Tensor cos, Tensor si
     };
     store_heads({half(0), half(1)}, head, column, c, s, queries, keys.select(1, position),
                 values.select(1, position));
+    if (ahead > 0) prefetch(upcoming.flatten().tile({ahead}, {block()}));
   });
   return queries;
 }
@@ -188,23 +204,27 @@ Tensor normalize(Tensor x, Tensor weight, Scalar<f32> eps) {
 /// nothing from the host.
 Tensor choose_token(Tensor logits, Tensor embeddings, Tensor text, Tensor length) {
   constexpr int64_t together = 16384;
+  const int blocks = std::min(target().max_cluster, 8);
+  const ReduceOptions of_all{.cluster = blocks > 1};
   Tensor x = output({embeddings.dim(1)}, embeddings.dtype());
-  launch({.warps = 32, .dependent = true}, [&] {
+  launch({.grid = blocks, .warps = 32, .cluster = blocks, .stages = 1, .dependent = true}, [&] {
     start_next_launch();
     wait_for_previous_launch();
     Var top = full({together}, -infinity, f32), round = zeros({together}, index_type());
-    for (Value k : range(cdiv(logits.dim(0), together))) {
+    for (Value k : range(block(), cdiv(logits.dim(0), together), blocks)) {
       const Value v = load(logits.tile({together}, {k}), {.padding = -infinity});
       round = where(v > top, k, round);
       top = where(v > top, v, top);
     }
-    const Value token =
-        min(where(top == max(top), round * together + arange(together), logits.dim(0)));
-    const Value count = load(length[0]);
-    store(text[count], cast(token, text.dtype()));
-    store(length[0], count + 1);
-    for (Value k : range(cdiv(x.dim(0), 8192)))
-      store(x.tile({8192}, {k}), load(embeddings[token].tile({8192}, {k})));
+    const Value place = round * together + arange(together);
+    const Value token = min(where(top == max(top, 0, of_all), place, logits.dim(0)), 0, of_all);
+    for (auto _ : when(block() == 0)) {
+      const Value count = load(length[0]);
+      store(text[count], cast(token, text.dtype()));
+      store(length[0], count + 1);
+      for (Value k : range(cdiv(x.dim(0), 8192)))
+        store(x.tile({8192}, {k}), load(embeddings[token].tile({8192}, {k})));
+    }
   });
   return x;
 }
@@ -213,7 +233,16 @@ const Kernel kernels[] = {
     define("project", project,
            {"x", "weight", "norm", "residual", {"eps", 0.0}, {"gated", false}, {"to", bf16}}),
     define("project_heads", project_heads,
-           {"x", "weight", "norm", "cos", "sin", "length", "keys", "values", {"eps", 0.0}}),
+           {"x",
+            "weight",
+            "norm",
+            "cos",
+            "sin",
+            "length",
+            "keys",
+            "values",
+            "upcoming",
+            {"eps", 0.0}}),
     define("rotate_and_cache", rotate_and_cache,
            {"heads", "cos", "sin", "length", "keys", "values"}),
     define("normalize", normalize, {"x", "weight", {"eps", 0.0}}),

@@ -34,6 +34,12 @@ Array row_of(const Array& rows, int64_t index = 0) {
   return rows.strided({width}, {1}, index * width);
 }
 
+/// A projection starts to read its weights before the launch before it has ended.
+kiln::TensorView settled(kiln::TensorView weight) {
+  weight.settled = true;
+  return weight;
+}
+
 }  // namespace
 
 Model::Model(const kiln::Module& kernels, kiln::Device& device, const Config& config,
@@ -155,22 +161,24 @@ void Model::decode(Stream stream) const {
   const kiln::Kernel& project = kernels_["project"];
   const Named eps{"eps", config_.eps};
   for (const Layer& layer : layers_) {
-    kernels_["project_heads"](stream, x, layer.qkv, layer.attention_norm, cos_, sin_, length_,
-                              layer.keys, layer.values, queries, eps);
+    kernels_["project_heads"](stream, x, settled(layer.qkv), settled(layer.attention_norm), cos_,
+                              sin_, length_, layer.keys, layer.values, settled(layer.out), queries,
+                              eps);
     kernels_["attention_decode"](stream, by_heads(step_.qkv), pages_of(layer.keys),
                                  pages_of(layer.values), page_table_, length_,
                                  by_heads(step_.attended), workspace());
-    project(stream, row_of(step_.attended), layer.out, middle, Named{"residual", x});
-    project(stream, middle, layer.gate_up, gated, Named{"norm", layer.mlp_norm}, eps,
-            Named{"gated", true});
-    project(stream, gated, layer.down, x, Named{"residual", middle});
+    project(stream, row_of(step_.attended), settled(layer.out), middle, Named{"residual", x});
+    project(stream, middle, settled(layer.gate_up), gated, Named{"norm", settled(layer.mlp_norm)},
+            eps, Named{"gated", true});
+    project(stream, gated, settled(layer.down), x, Named{"residual", middle});
   }
   choose_next(stream, x);
 }
 
 void Model::choose_next(Stream stream, const Array& last_row) const {
-  kernels_["project"](stream, last_row, last_projection_, logits_, Named{"norm", last_norm_},
-                      Named{"eps", config_.eps}, Named{"to", kiln::f32});
+  kernels_["project"](stream, last_row, settled(last_projection_), logits_,
+                      Named{"norm", settled(last_norm_)}, Named{"eps", config_.eps},
+                      Named{"to", kiln::f32});
   kernels_["choose_token"](stream, logits_, embeddings_, text_, length_, row_of(step_.x));
 }
 
