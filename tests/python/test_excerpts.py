@@ -174,12 +174,21 @@ def test_a_range_is_prepared(torch):
 def test_training_from_python(torch, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     Path("norm.cpp").write_text(CPP["gradients_0"])
-    x, residual, weight = torch.randn(3, 40, requires_grad=True), torch.randn(3, 40), torch.randn(40)
+    x, residual, weight = (
+        torch.randn(3, 40, requires_grad=True),
+        torch.randn(3, 40),
+        torch.randn(40),
+    )
     run("gradients_0", x=x, residual=residual, weight=weight)
     close(x.grad, torch.autograd.grad((normed(x + residual) * weight).sum(), x)[0])
 
     hidden, weight, labels = torch.randn(5, 16), torch.randn(30, 16), torch.arange(5)
-    layers = {"hidden": hidden, "weight": weight, "teacher_hidden": hidden, "teacher_weight": weight}
+    layers = {
+        "hidden": hidden,
+        "weight": weight,
+        "teacher_hidden": hidden,
+        "teacher_weight": weight,
+    }
     # A student that equals its teacher has nothing to learn.
     assert abs(run("gradients_1", target=labels, labels=labels, **layers)["loss"]) < 1e-6
 
