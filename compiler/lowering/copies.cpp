@@ -171,7 +171,8 @@ class ShortBoxes {
     end_ = host.resize(GlobalOp(global.global).getExtents()[global.axes[boxes.outer]],
                        host.getI32Type());
     last_rows_ = host.add(host.rem(host.add(end_, rows_ - 1), rows_), 1);
-    last_ = host.sub(end_, last_rows_);
+    // A change of maps in the middle of a loop delays it, so a whole box keeps the first.
+    last_ = host.select(host.equal(last_rows_, rows_), end_, host.sub(end_, last_rows_));
   }
 
   // Each takes the row at which a box starts.
