@@ -36,10 +36,10 @@ Tiling light(Tiling t) {
 }
 
 /// Tuning records hold places in this list, so new tilings go at its end.
-std::vector<TilingChoice> warpgroup_candidates(bool along_k) {
+std::vector<TilingChoice> warpgroup_candidates(const TilingOptions& options) {
   // Tiles of any width suit operands that lie along K. Other orders need other tilings.
   const auto by_order = [&](std::optional<int> if_along_k, std::optional<int> otherwise) {
-    return along_k ? if_along_k : otherwise;
+    return options.a_along_k && options.b_along_k ? if_along_k : otherwise;
   };
   // Only the columns of a tile can be cut finely, so these have M there.
   const auto swapped = [](Tiling t) {
@@ -57,9 +57,9 @@ std::vector<TilingChoice> warpgroup_candidates(bool along_k) {
       {whole(64, 128), by_order(4, 0)},
       {split(whole(64, 128)), only_if_tuned},
       {pair(whole(128, 256, 8)), only_if_tuned},
-      {pair(in_turn(128, 192)), by_order(8, 0)},
+      {pair(in_turn(128, 192)), by_order(8, 1)},
       {split(pair(in_turn(128, 192))), only_if_tuned},
-      {pair(whole(64, 128)), 8},
+      {pair(whole(64, 128)), options.a_along_k ? by_order(8, 6) : only_if_tuned},
       {in_turn(128, 128), by_order(0, 4)},
       {split(in_turn(128, 128)), only_if_tuned},
       {whole(64, 192), 4},
@@ -101,17 +101,17 @@ std::vector<TilingChoice> warpgroup_candidates(bool along_k) {
       {pair_in_row(swapped(whole(64, 48))), 4},
       {swapped(whole(128, 208, 8)), only_if_tuned},
       {pair_in_row(swapped(whole(128, 112, 8))), by_order(only_if_tuned, 0)},
-      {in_parts(whole(128, 128, 8), 2), by_order(only_if_tuned, 0)},
+      {in_parts(whole(128, 128, 8), 2), by_order(only_if_tuned, 10)},
       {in_parts(whole(128, 64, 8), 8), only_if_tuned},
       {swapped(whole(128, 192, 8)), by_order(only_if_tuned, 0)},
-      {whole(128, 64, 8), by_order(only_if_tuned, 0)},
+      {whole(128, 64, 8), by_order(only_if_tuned, 2)},
       {split(pair(whole(128, 64, 8))), 4},
       {in_turn(128, 64), only_if_tuned},
   };
 }
 
-std::vector<TilingChoice> candidates_for(DType input, bool along_k) {
-  if (is_narrow(input) && target().wgmma) return warpgroup_candidates(along_k);
+std::vector<TilingChoice> candidates_for(DType input, const TilingOptions& options) {
+  if (is_narrow(input) && target().wgmma) return warpgroup_candidates(options);
   // Where only one block's stages fit on an SM, it needs more warps to keep the SM busy.
   const int warps = target().shared_bytes < 128 * 1024 && !target().register_budgets ? 8 : 4;
   std::vector<Tiling> list = {{128, 128, 0, warps}, {64, 128, 0}, {64, 64, 0}};
@@ -161,7 +161,7 @@ int typical_clusters(int blocks) {
 
 Tiling choose_product_tiling(const Operand& m, const Operand& n, const Operand& k, DType input,
                              const TilingOptions& options) {
-  std::vector<TilingChoice> list = candidates_for(input, options.a_along_k && options.b_along_k);
+  std::vector<TilingChoice> list = candidates_for(input, options);
   std::erase_if(list, [&](const TilingChoice& c) { return !is_offered(c.tiling, options); });
   for (TilingChoice& candidate : list) candidate.tiling.k = depth_of_step(candidate.tiling, input);
   const Workload load{m, n, k, input, {options.a_along_k}, {options.b_along_k}, options.batches};

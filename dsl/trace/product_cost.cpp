@@ -186,7 +186,7 @@ class CostModel {
     // Across K, such a tile is fetched in half lines.
     const bool is_cut = target().wgmma && is_narrow(load_.input) && !operands_[axis].along_k &&
                         extent > 64 && extent % 64 == 32;
-    entry->second = percent_of(minimum(sizes_[axis], extent) * requests_[axis], is_cut ? 125 : 100);
+    entry->second = percent_of(minimum(sizes_[axis], extent) * requests_[axis], is_cut ? 150 : 100);
     return entry->second;
   }
 
