@@ -204,14 +204,15 @@ std::optional<RowTiling> tiling_ahead(const Tensor& x, int axis, RowsOptions opt
   if (sums == 0 || sums > 2 || options.elements_per_thread > 0 || axis != x.rank() - 1 ||
       batch_invariant() || options.inputs.empty() || !llvm::all_of(options.inputs, is_copied))
     return std::nullopt;
-  // Alone on its SM, a block of a wide cluster gains only where its work was the limit.
+  // A lone sum keeps up with the memory as it is, unless its row takes a cluster. And alone on its
+  // SM, a block of a wide cluster gains only where its work was the limit.
   const bool is_narrow = size_of(x.dtype()) <= 2;
   const Value length = x.dim(axis);
-  if (!choose(length > 512 && length <= (is_narrow && sums == 1 ? 32768 : 131072)))
+  if (!choose(length > (sums == 1 ? 8192 : 512) &&
+              length <= (is_narrow && sums == 1 ? 32768 : 131072)))
     return std::nullopt;
   // Narrow rows leave little time for each instruction, so they need more warps on an SM.
-  if (is_narrow && choose(length > (sums == 1 ? 4096 : 512) && length <= 65536))
-    options.elements_per_thread = 16;
+  if (is_narrow && choose(length <= 65536)) options.elements_per_thread = 16;
   RowTiling tiling = cut_rows(x, axis, options);
   int64_t bytes = 0;
   for (const Tensor& input : options.inputs)

@@ -28,7 +28,7 @@ TEST_CASE("a cluster goes round many rows for a weight's gradient, or streams lo
 
 TEST_CASE("a block fetches its next aligned rows while it adds to a weight's gradient") {
   for (const RowShape& shape : {RowShape{bf16, 203, 776},
-                                {f16, 45, 5128},
+                                {f16, 45, 9128},
                                 {f32, 37, 9004},
                                 {bf16, 41, 6000, Storage::dense, "sm_80"}}) {
     shape.check("layer_norm_backward", {shape.matrix(), shape.matrix(3), shape.vector()});
