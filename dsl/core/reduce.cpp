@@ -179,6 +179,11 @@ Value any(const Operand& x, const Axes& axes, ReduceOptions options) {
 Value all(const Operand& x, const Axes& axes, ReduceOptions options) {
   return fold(x, axes, options, boolean, true, std::bit_and());
 }
+Value is_max(const Operand& x, const Operand& top) {
+  const DType type = working_type(x.dtype());
+  return is_extreme(cast(x, type), cast(top, type), true, Nan::propagate);
+}
+
 Value argmax(const Operand& x, int axis, ReduceOptions options) {
   return index_of_extreme(x, axis, options, true);
 }

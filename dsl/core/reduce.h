@@ -44,6 +44,8 @@ KILN_API Value all(const Operand& x, const Axes& axes = {}, ReduceOptions option
 /// The first of equal elements wins, and the first NaN wins over all numbers.
 KILN_API Value argmax(const Operand& x, int axis, ReduceOptions options = {});
 KILN_API Value argmin(const Operand& x, int axis, ReduceOptions options = {});
+/// Where `x` is `top`, its own `max`. If that is NaN, these are the NaNs. It takes one comparison.
+KILN_API Value is_max(const Operand& x, const Operand& top);
 /// Of two (value, index) pairs, the one that `argmax` would choose.
 KILN_API Values keep_greater(const Values& a, const Values& b);
 KILN_API Value cumsum(const Operand& x, int axis, bool reverse = false);

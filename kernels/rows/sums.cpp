@@ -64,7 +64,7 @@ Tensor argmax_kernel(Tensor x, int axis, bool keepdim) {
   };
   const auto first_greatest = [&](const Values& v) {
     const Value top = max(v[0], 1, keep_dims);
-    return Values{top, min(where(v[0] == top || isnan(v[0]), v[1], highest(place)), 1, keep_dims)};
+    return Values{top, min(where(is_max(v[0], top), v[1], highest(place)), 1, keep_dims)};
   };
   return reduced({x}, axis, keepdim, i64,
                  {.lift = term,
