@@ -27,7 +27,7 @@ foreach(size 64 128)
   set(heads "bf16[1,8,4096,${size}]")
   set(pages "bf16[64,8,64,${size}]")
   list(APPEND examples
-    "project_heads ${row} ${rows} ${row} f32[64,${half}] f32[64,${half}] i32[1] ${cache} ${cache} ${rows}"
+    "project_heads ${row} ${rows} ${row} f32[64,${half}] f32[64,${half}] i32[1] ${cache} ${cache}"
     "rotate_and_cache ${cache} f32[64,${half}] f32[64,${half}] i32[1] ${cache} ${cache}"
     "library.attention ${heads} ${heads} ${heads} causal=true"
     "library.attention_decode bf16[1,32,1,${size}] ${pages} ${pages} i32[1,63] i32[1]")

@@ -16,22 +16,19 @@ struct Projection {
   Tensor x, weight;
   std::optional<Tensor> norm;
   Value eps;
-  int64_t usual_rows;  ///< Where rows are short.
+  /// A block's, where rows are short.
+  int64_t usual_rows, usual_warps;
   bool is_long = choose(x.dim(0) > 2048);
   int64_t rows = tunable("rows", {2, 4, 8}, is_long ? 4 : usual_rows);
   int64_t columns = tunable("columns", {512, 1024, 2048, 4096}, is_long ? 4096 : 2048);
-  int warps = static_cast<int>(tunable("warps", {2, 4, 8}, is_long ? 8 : 4));
+  int warps = static_cast<int>(tunable("warps", {2, 4, 8}, is_long ? 8 : usual_warps));
 
   void launch_blocks(const std::function<void()>& body) const {
     require(x.dim(0) == weight.dim(1), "x must be as long as a row of weight");
     work(2 * cast(weight.numel(), i64), cast(weight.numel(), i64) * size_of(weight.dtype()));
     const Value blocks = cdiv(weight.dim(0), rows);
     // With few warps on an SM, the assembler has the registers to issue all loads first.
-    launch({.grid = blocks,
-            .warps = warps,
-            .occupancy = (is_long || rows == 2 ? 24 : 16) / warps,
-            .dependent = true},
-           body);
+    launch({.grid = blocks, .warps = warps, .occupancy = 24 / warps, .dependent = true}, body);
   }
 
   /// The product with each of the rows that `numbers` name. It waits for the previous launch, and
@@ -84,7 +81,7 @@ Value picked(const Values& scalars, size_t first, size_t step) {
 /// between SwiGLU's gate and its other factor.
 Tensor project(Tensor x, Tensor weight, std::optional<Tensor> norm, std::optional<Tensor> residual,
                Scalar<f32> eps, bool gated, DType to) {
-  const Projection projection{x, weight, norm, eps, 2};
+  const Projection projection{x, weight, norm, eps, norm ? 2 : 8, norm ? 4 : 8};
   const int step = gated ? 2 : 1;
   const Shape own{projection.rows / step};
   Tensor y = output({weight.dim(0) / step}, to);
@@ -121,13 +118,11 @@ void store_heads(const Values& halves, const Value& head, const Value& column, c
 }
 
 /// `project` and then `rotate_and_cache` in one launch, for the last token before `length`. It
-/// gives the queries. Attention follows and leaves the memory idle, so it then starts to fetch the
-/// `upcoming` weight into L2.
+/// gives the queries.
 Tensor project_heads(Tensor x, Tensor weight, Tensor norm, Tensor cos, Tensor sin, Tensor length,
-                     Tensor keys, Tensor values, Tensor upcoming, Scalar<f32> eps) {
-  const Projection projection{x, weight, norm, eps, 4};
+                     Tensor keys, Tensor values, Scalar<f32> eps) {
+  const Projection projection{x, weight, norm, eps, 2, 2};
   const int64_t size = specialize(keys.dim(2)), pairs = projection.rows / 2;
-  const int64_t ahead = tunable("ahead", {0, 3072, 6144}, 6144);
   require(size % projection.rows == 0, "a block's rows must divide a head");
   Tensor queries = output({weight.dim(0) / size - 2 * keys.dim(0), size}, x.dtype());
   projection.launch_blocks([&] {
@@ -147,7 +142,6 @@ Tensor project_heads(Tensor x, Tensor weight, Tensor norm, Tensor cos, Tensor si
     };
     store_heads({half(0), half(1)}, head, column, c, s, queries, keys.select(1, position),
                 values.select(1, position));
-    if (ahead > 0) prefetch(upcoming.flatten().tile({ahead}, {block()}));
   });
   return queries;
 }
@@ -233,16 +227,7 @@ const Kernel kernels[] = {
     define("project", project,
            {"x", "weight", "norm", "residual", {"eps", 0.0}, {"gated", false}, {"to", bf16}}),
     define("project_heads", project_heads,
-           {"x",
-            "weight",
-            "norm",
-            "cos",
-            "sin",
-            "length",
-            "keys",
-            "values",
-            "upcoming",
-            {"eps", 0.0}}),
+           {"x", "weight", "norm", "cos", "sin", "length", "keys", "values", {"eps", 0.0}}),
     define("rotate_and_cache", rotate_and_cache,
            {"heads", "cos", "sin", "length", "keys", "values"}),
     define("normalize", normalize, {"x", "weight", {"eps", 0.0}}),

@@ -162,8 +162,7 @@ void Model::decode(Stream stream) const {
   const Named eps{"eps", config_.eps};
   for (const Layer& layer : layers_) {
     kernels_["project_heads"](stream, x, settled(layer.qkv), settled(layer.attention_norm), cos_,
-                              sin_, length_, layer.keys, layer.values, settled(layer.out), queries,
-                              eps);
+                              sin_, length_, layer.keys, layer.values, queries, eps);
     kernels_["attention_decode"](stream, by_heads(step_.qkv), pages_of(layer.keys),
                                  pages_of(layer.values), page_table_, length_,
                                  by_heads(step_.attended), workspace());
