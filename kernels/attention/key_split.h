@@ -26,7 +26,8 @@ class KeySplit {
   /// Stores a block's normalised result. `at` is its batch entry, head, share, row and column.
   void store_share(const Values& at, const Value& result, const OnlineSoftmax& softmax) const;
   /// Launches the join. Its first `extra_blocks` run `extra` instead, with their number.
-  /// They do so beside the launch before, so they may only read the call's inputs.
+  /// They do so beside the launch before, and must wait for it to use anything but the call's
+  /// inputs.
   void join(const Value& extra_blocks = 0,
             const std::function<void(const Value&)>& extra = {}) const;
 

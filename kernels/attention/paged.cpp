@@ -91,6 +91,8 @@ void Paged::run(Tiles tiles, const std::function<void(const Share&)>& body) {
            body(own_share());
          });
   split_->join(q_.dim(0), [&](const Value& batch) {
+    // Chosen keys may be listed by a launch of this call.
+    if (table_.has_holes()) wait_for_previous_launch();
     const Scoring scoring{options_, {batch, batch, 0, tokens_, 0, table_.length_of(batch)}, {}};
     const Value begin = scoring.visible(0).begin;
     table_.check_sequence(batch, begin.defined() ? begin : 0);

@@ -319,7 +319,8 @@ TEST_CASE("blocks share out the heads and queries that see few keys") {
 
 TEST_CASE("each head of long grouped queries may have blocks of its own") {
   const Kernel by_heads = library_kernel("attention_backward").with({{"by_heads", 1}});
-  Inputs(bf16, {2, 6, 2, 150, 150, 128}).check_backward({.causal = true}, false, &by_heads);
+  Inputs(bf16, {2, 6, 2, 150, 200, 128})
+      .check_backward({.causal = true, .align_end = true}, false, &by_heads);
   Inputs(f16, 128, {0, 140, 140, 200}, {0, 140, 150, 290})
       .check_backward({.causal = true}, false, &by_heads);
 }

@@ -76,9 +76,9 @@ void hand_rows_on(Tensor x, Fault fault) {
 void two_launches(Tensor x, Fault fault) {
   const Tensor y = output({64, 64}, f32), scratch = workspace({64, 64}, f32);
   launch({.grid = 64, .dependent = true}, [&] {
-    if (fault != "first_starts_early") wait_for_previous_launch();
+    if (fault != "reads_input_early") wait_for_previous_launch();
     start_next_launch();
-    const Value row = load(x.tile({64}, {block(), 0}));  // finds: first_starts_early
+    const Value row = load(x.tile({64}, {block(), 0}));  // finds: reads_input_early
     wait_for_previous_launch();
     store(scratch.tile({64}, {block(), 0}), flip(row, 0) + row);
   });
@@ -176,7 +176,7 @@ const std::vector<Twins> all_twins = {
       {"half_fetched", "uninitialized: row["}}},
     {swap_rows_in_cluster, {{"no_cluster_barrier", "race"}}},
     {hand_rows_on, {{"no_grid_barrier", "race"}, {"workspace_unwritten", "uninitialized"}}},
-    {two_launches, {{"starts_early", "race"}, {"first_starts_early", "race"}}},
+    {two_launches, {{"starts_early", "race"}, {"reads_input_early", "race"}}},
     {ring_of_rows,
      {{"stage_not_freed", "race"}, {"wrong_parity", "race"}, {"one_arrival_short", "deadlock"}}},
     {pipelined_product,
@@ -207,7 +207,7 @@ TEST_CASE("a tensor that the caller says is settled may be read before the first
   const Array x = counting(simulator(), f32, {64, 64}, 2048);
   TensorView settled = x;
   settled.settled = true;
-  CHECK(run(jit(two_launches, Fault("first_starts_early")), simulator(), settled)[0].integers() ==
+  CHECK(run(jit(two_launches, Fault("reads_input_early")), simulator(), settled)[0].integers() ==
         table(4096, [](int i) { return (i ^ 63) % 2048; }));
 }
 

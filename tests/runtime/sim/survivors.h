@@ -34,7 +34,13 @@ inline const Survivors listed_survivors[] = {
     // A lone consumer has met after its last load of tensor memory, to store the result.
     {{"matmul for sm_100a"}, "barrier.sync", 1},
     // The operands have come from a producer that waited for the last launch itself.
-    {{"int4_matmul for sm_90a", "matmul for sm_100a"}, "griddepcontrol.wait", 1},
+    {{"int4_matmul for sm_90a", "matmul for sm_100a", "scaled_matmul for sm_90a"},
+     "griddepcontrol.wait",
+     1},
+    // After the launch that checks the groups, the inputs are settled.
+    {{"grouped_int4_matmul for sm_90a", "grouped_matmul for sm_90a", "grouped_matmul for sm_100a"},
+     "griddepcontrol.wait",
+     2},
     // Two barriers follow the set-up, with only one load between them.
     {{"attention_backward for sm_90a", "attention_decode for sm_90a", "mla_decode for sm_90a"},
      "bar.sync",
@@ -130,9 +136,9 @@ inline const Survivors listed_survivors[] = {
     {{"gated_delta_rule for sm_90a"}, "wgmma.wait_group.sync.aligned", 3},
     {{"gated_delta_rule_backward for sm_90a"}, "bar.sync", 3},
     {{"gated_delta_rule_backward for sm_90a"}, "bar.warp.sync", 14},
-    {{"gated_delta_rule_backward for sm_90a"}, "fence.proxy.async.shared::cta", 12},
-    {{"gated_delta_rule_backward for sm_90a"}, "mbarrier.arrive.shared.b64", 23},
-    {{"gated_delta_rule_backward for sm_90a"}, "mbarrier.try_wait.parity.shared.b64", 23},
+    {{"gated_delta_rule_backward for sm_90a"}, "fence.proxy.async.shared::cta", 13},
+    {{"gated_delta_rule_backward for sm_90a"}, "mbarrier.arrive.shared.b64", 12},
+    {{"gated_delta_rule_backward for sm_90a"}, "mbarrier.try_wait.parity.shared.b64", 12},
     {{"gated_delta_rule_backward for sm_90a"}, "wgmma.commit_group.sync.aligned", 5},
     {{"gated_delta_rule_backward for sm_90a"}, "wgmma.wait_group.sync.aligned", 5},
     {{"ssd for sm_90a"}, "bar.warp.sync", 1},
