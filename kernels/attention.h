@@ -45,6 +45,7 @@ struct AttentionOptions {
   /// Integers for each block of 128 queries by 128 keys, as [batch, heads, queries, keys], where
   /// the first two extents may be 1. A block with 0 is skipped, and one with 1 is seen whole. One
   /// with 2 + n is seen where `patterns[n]`, of [128, 128] bools, is true, or else where `mask` is.
+  /// With packed sequences the first axis counts those, and each one's blocks begin at its start.
   std::optional<Tensor> blocks, patterns;
   std::function<Value(const ScorePlace&)> mask;
   /// More columns of q and k, in tensors of their own, as MLA's rotary parts are. `more_k` may have

@@ -9,13 +9,16 @@ BlockLists::BlockLists(const Problem& p, bool by_keys) : options_(p.options), by
   require(options_.blocks || !(options_.patterns || options_.mask), "a mask needs its blocks");
   if (!options_.blocks) return;
   const Tensor& given = *options_.blocks;
-  constexpr const char* rule =
-      "blocks must be integers, [batch or 1, heads or 1, queries / 128, keys / 128], rounded up";
-  require(!p.is_packed(), "packed sequences take no blocks");
+  const char* rule =
+      p.is_packed()
+          ? "blocks must be integers, [sequences or 1, heads or 1, queries / 128, keys / 128]"
+          : "blocks must be integers, [batch or 1, heads or 1, queries / 128, keys / 128], rounded "
+            "up";
   require(given.rank() == 4 && (is_integer(given.dtype()) || given.dtype() == boolean), rule);
-  for (const int axis : {0, 1})
-    require(given.dim(axis) == 1 || given.dim(axis) == p.q.dim(axis), rule);
-  require(given.dim(2) == cdiv(p.q.dim(2), side) && given.dim(3) == cdiv(p.k.dim(2), side), rule);
+  require(given.dim(0) == 1 || given.dim(0) == p.sequence_count(), rule);
+  require(given.dim(1) == 1 || given.dim(1) == p.q.dim(1), rule);
+  if (!p.is_packed())
+    require(given.dim(2) == cdiv(p.q.dim(2), side) && given.dim(3) == cdiv(p.k.dim(2), side), rule);
   if (const auto& patterns = options_.patterns) {
     require(patterns->rank() == 3 && patterns->dtype() == boolean, "patterns must be bools");
     require_shape(*patterns, {patterns->dim(0), side, side}, "patterns must be [count, 128, 128]");
@@ -23,33 +26,49 @@ BlockLists::BlockLists(const Problem& p, bool by_keys) : options_(p.options), by
   }
 
   const Tensor kinds = by_keys ? given.transpose() : given;
-  lengths_ = workspace({kinds.dim(0), kinds.dim(1), kinds.dim(2)}, index_type());
-  lists_ = workspace({kinds.dim(0), kinds.dim(1), kinds.dim(2), kinds.dim(3), 2}, index_type());
+  // A list ends with its sequence, so packed ones share none. A first row always checks the
+  // lengths.
+  lengths_ = workspace({p.is_packed() ? p.sequence_count() : kinds.dim(0), kinds.dim(1),
+                        maximum(kinds.dim(2), p.is_packed() ? 1 : 0)},
+                       index_type());
+  lists_ =
+      workspace({lengths_.dim(0), kinds.dim(1), lengths_.dim(2), kinds.dim(3), 2}, index_type());
   const Value rows = lengths_.numel();
   launch_early({.grid = rows + (bits_.defined() ? bits_.dim(0) : 0), .warps = 8}, [&] {
-    for (auto _ : when(block() < rows)) list_row(kinds, block(), (by_keys ? p.q : p.k).dim(2));
+    for (auto _ : when(block() < rows)) list_row(p, kinds, block());
     if (bits_.defined())
       for (auto _ : otherwise()) pack_pattern(block() - rows);
   });
 }
 
-void BlockLists::list_row(const Tensor& kinds, const Value& number, const Value& length) const {
+void BlockLists::list_row(const Problem& p, const Tensor& kinds, const Value& number) const {
   constexpr int64_t width = 256;
-  const auto own = [&](const Tensor& x) { return x.merge_axes(0, 3)[number]; };
+  const Value row = number % lengths_.dim(2), head = number / lengths_.dim(2) % lengths_.dim(1);
+  const Sequence at = p.sequence(number / lengths_.dim(2) / lengths_.dim(1));
+  if (p.is_packed())
+    check(cdiv(at.queries, side) <= options_.blocks->dim(2) &&
+              cdiv(at.keys, side) <= options_.blocks->dim(3),
+          "blocks are too few for sequence {}, of {} queries and {} keys",
+          {at.index, at.queries, at.keys});
+  const Value height = by_keys_ ? at.keys : at.queries;
+  const Value length = where(row * side < height, by_keys_ ? at.queries : at.keys, 0);
+  const Tensor own = kinds[where(kinds.dim(0) == 1, 0, at.index)][head][row];
   const Value most = options_.patterns ? bits_.dim(0) + 1 : options_.mask ? 2 : 1;
   Var count = 0, covered = 0;
-  for (Value i : range(cdiv(kinds.dim(3), width))) {
-    const Value kind = cast(load(own(kinds).tile({width}, {i})), i64);
+  for (Value i : range(cdiv(length, width * side))) {
+    const Value column = i * width + arange(width);
+    const Value kind =
+        cast(load(own.tile({width}, {i}), {.mask = column < cdiv(length, side)}), i64);
     check(kind >= 0 && kind <= most, "blocks holds {}, but its patterns allow 0 to {}",
           {kind, most});
-    const Value is_listed = kind != 0, column = i * width + arange(width);
-    const Value place = count + cumsum(cast(is_listed, i32), 0) - 1;
+    const Value is_listed = kind != 0, place = count + cumsum(cast(is_listed, i32), 0) - 1;
     for (int field = 0; const Value& value : {column, kind})
-      scatter(own(lists_), {place, field++}, cast(value, index_type()), {.mask = is_listed});
+      scatter(lists_[at.index][head][row], {place, field++}, cast(value, index_type()),
+              {.mask = is_listed});
     count += sum(is_listed);
     covered += sum(where(is_listed, minimum(length - column * side, side), 0));
   }
-  store(own(lengths_), covered);
+  store(lengths_[at.index][head][row], covered);
 }
 
 void BlockLists::pack_pattern(const Value& number) const {
@@ -83,7 +102,7 @@ Walk BlockLists::walk(const Scoring& scoring, const Value& first_row, int64_t wi
             [](const Value& logits, const Value&, const Value&) { return logits; }};
   if (!options_.blocks) return walk;
   const auto own = [&](const Tensor& x) {
-    return x[where(x.dim(0) == 1, 0, scoring.sequence.batch)][where(x.dim(1) == 1, 0, scoring.head)]
+    return x[where(x.dim(0) == 1, 0, scoring.sequence.index)][where(x.dim(1) == 1, 0, scoring.head)]
             [first_row / side];
   };
   const int64_t each = side / width;

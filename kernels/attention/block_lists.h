@@ -28,7 +28,7 @@ class BlockLists {
             const TileRange& otherwise) const;
 
  private:
-  void list_row(const Tensor& kinds, const Value& number, const Value& length) const;
+  void list_row(const Problem& problem, const Tensor& kinds, const Value& number) const;
   void pack_pattern(const Value& number) const;
   Value is_seen(const Scoring& scoring, const Value& kind, const Value& rows, const Value& first,
                 int64_t width) const;

@@ -1251,6 +1251,7 @@ class Library(Module):
         window_d: int | None = None,
         dilation: int = 1,
         scale: float | None = None,
+        starts: Any = None,
         out: Any = None,
     ) -> Any:
         """NATTEN's attention, in which each token sees a window around itself. Gives the result and
@@ -1275,6 +1276,7 @@ class Library(Module):
         window_d: int | None = None,
         dilation: int = 1,
         scale: float | None = None,
+        starts: Any = None,
         want_q: bool = True,
         want_k: bool = True,
         want_v: bool = True,

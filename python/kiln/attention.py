@@ -24,7 +24,8 @@ def attention(
     FlexAttention's; to use one many times, pass what `blocks_of` makes of it instead.
     """
     if block_mask is not None:
-        if tuple(block_mask.seq_lengths) != (q.shape[-2], k.shape[-2]):
+        is_packed = options.get("query_starts") is not None
+        if not is_packed and tuple(block_mask.seq_lengths) != (q.shape[-2], k.shape[-2]):
             raise kiln.InputError(f"the block mask is for the lengths {block_mask.seq_lengths}")
         options |= blocks_of(block_mask)
     out, log_sums = _forward(q, k, v, lse=True, **options)

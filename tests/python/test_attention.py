@@ -90,6 +90,37 @@ def test_a_block_mask_means_what_it_does_to_flex_attention(device, mask, shape, 
     check_masked(lambda *x: attention(*x, block_mask=blocks), seen, shape, 290, device, gain)
 
 
+def stripes(sequence, head, query, key):
+    return ((query // 128 + key // 128 + sequence + head) % 3 > 0) & (key <= query + 140)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
+@pytest.mark.parametrize(("masks", "size"), [(4, 128), (1, 32)])
+def test_each_packed_sequence_has_blocks_from_its_own_start(device, masks, size):
+    queries, keys = [0, 0, 135, 140, 400], [0, 7, 290, 290, 430]
+    blocks = create_block_mask(stripes, masks, 2, 260, 283, device)
+    each = create_mask(stripes, masks, 2, 260, 283, device).expand(4, 2, -1, -1)
+    seen = torch.zeros(2, 400, 430, dtype=torch.bool, device=device)
+    for i, own in enumerate(each):
+        place = seen[:, queries[i] : queries[i + 1], keys[i] : keys[i + 1]]
+        place[:] = own[:, : place.shape[1], : place.shape[2]]
+    starts = {"query_starts": queries, "key_starts": keys}
+    starts = {name: torch.tensor(x, device=device) for name, x in starts.items()}
+
+    def packed(*inputs):
+        tokens = (x[0].transpose(0, 1) for x in inputs)
+        return attention(*tokens, block_mask=blocks, **starts).transpose(0, 1)[None]
+
+    check_masked(packed, seen, (1, 2, 400, size), 430, device)
+
+
+@pytest.mark.parametrize("blocks", [(1, 2), (2, 1), (0, 0)])
+def test_too_few_blocks_for_a_packed_sequence_are_refused(blocks):
+    q, starts = torch.ones(129, 1, 64).bfloat16(), torch.tensor([0, 0, 129])
+    with pytest.raises(RuntimeError, match="too few for sequence 1, of 129 queries and 129 keys"):
+        library.attention(q, q, q, query_starts=starts, blocks=torch.ones(1, 1, *blocks).int())
+
+
 def test_a_block_with_no_pattern_is_refused():
     q = torch.ones(1, 1, 3, 64).bfloat16()
     with pytest.raises(RuntimeError, match="blocks holds 2, but its patterns allow 0 to 1"):
@@ -125,6 +156,32 @@ def test_neighborhoods_keep_their_size_at_the_edges(device, axes, options):
         return library.neighborhood_attention(*given, **options)[0]
 
     check_masked(ours, seen.to(device), (1, 1, len(seen), 64), len(seen), device)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
+@pytest.mark.parametrize(
+    ("extents", "width", "window", "dilation"),
+    [([0, 263, 27, 0, 140], 1, 9, 3), ([31, 4], 9, 2, 2)],
+)
+def test_packed_sequences_have_neighborhoods_of_their_own(device, extents, width, window, dilation):
+    inner = neighbours(width, window if width > 1 else 1, dilation)
+    seen = torch.block_diag(*(torch.kron(neighbours(n, window, dilation), inner) for n in extents))
+    starts = torch.tensor([0, *extents], device=device).cumsum(0) * width
+    options = {"window": window, "dilation": dilation, "width": width if width > 1 else None}
+
+    def packed(*inputs):
+        tokens = (x[0].transpose(0, 1) for x in inputs)
+        out, _ = library.neighborhood_attention(*tokens, starts=starts, **options)
+        return out.transpose(0, 1)[None]
+
+    check_masked(packed, seen.to(device), (1, 2, len(seen), 64), len(seen), device)
+
+
+@pytest.mark.parametrize("length", [8, 13])
+def test_a_packed_sequence_that_fills_no_grid_is_refused(length):
+    q, starts = torch.ones(40, 1, 64).bfloat16(), torch.tensor([0, 12, 12 + length])
+    with pytest.raises(RuntimeError, match=f"sequence 1 has {length} tokens"):
+        library.neighborhood_attention(q, q, q, window=3, width=4, starts=starts)
 
 
 def test_multi_token_attention_convolves_the_weights():
