@@ -91,14 +91,18 @@ auto cross_entropy_lse(Tensor logits, Tensor target, Scalar<i64> ignore_index, d
 /// Each token's loss in group relative policy optimisation: PPO's clipped objective, plus `beta`
 /// times an estimate of the KL divergence from a reference policy. With the two other outputs, its
 /// log-probability and its row's log-sum-exp, the backward kernel has no reduction.
+/// `cap` chooses CISPO's objective, and the two `tau`s SAPO's.
 auto grpo_loss(Tensor logits, Tensor tokens, Tensor advantages, Optional old_logp,
                Optional ref_logp, Optional mask, double temperature, double beta, double eps_low,
-               double eps_high) {
+               double eps_high, std::optional<double> cap, std::optional<double> tau_positive,
+               std::optional<double> tau_negative) {
   require_float(logits);
   require(logits.rank() == 3, "logits must be [sequences, tokens, vocabulary]");
   require(is_integer(tokens.dtype()), "tokens must hold integers");
   require(temperature > 0, "the temperature must be positive");
   require(beta == 0 || ref_logp.has_value(), "ref_logp is needed unless beta is 0");
+  require((!tau_positive && !tau_negative) || (!cap && tau_positive > 0 && tau_negative > 0),
+          "tau_positive and tau_negative must both be positive, and exclude cap");
   require_shape(advantages, {logits.dim(0)}, "advantages must have one element for each sequence");
   for (const Optional& each : {Optional(tokens), old_logp, ref_logp, mask})
     if (each)
@@ -106,6 +110,13 @@ auto grpo_loss(Tensor logits, Tensor tokens, Tensor advantages, Optional old_log
                     "tokens, old_logp, ref_logp and mask must be [sequences, tokens]");
   const MathOptions math = math_for(logits.dtype());
 
+  const auto objective = [=](Value logp, Value ratio, Value advantage) {
+    if (cap) return stop_gradient(minimum(ratio, *cap)) * advantage * logp;
+    if (!tau_positive)
+      return minimum(ratio * advantage, clamp(ratio, 1 - eps_low, 1 + eps_high) * advantage);
+    const auto gate = [&](double tau) { return sigmoid((ratio - 1) * tau) * (4 / tau); };
+    return where(advantage > 0, gate(*tau_positive), gate(*tau_negative)) * advantage;
+  };
   const auto function = [=](Value x, Value token, Value advantage, std::optional<Value> old,
                             std::optional<Value> reference, std::optional<Value> given) {
     const Value counts = given ? cast(*given, boolean) : Value(true);
@@ -113,7 +124,7 @@ auto grpo_loss(Tensor logits, Tensor tokens, Tensor advantages, Optional old_log
     if (temperature != 1) x = x * (1 / temperature);
     const Value lse = logsumexp(x, math), logp = pick(x, token) - lse;
     const Value ratio = exp(logp - old.value_or(stop_gradient(logp)));
-    Value loss = -minimum(ratio * advantage, clamp(ratio, 1 - eps_low, 1 + eps_high) * advantage);
+    Value loss = -objective(logp, ratio, advantage);
     if (beta != 0) loss = loss + beta * (expm1(*reference - logp) - (*reference - logp));
     return std::array{given ? where(counts, loss, 0) : loss, logp, lse};
   };
@@ -153,7 +164,10 @@ void add_loss_kernels(std::vector<Kernel>& library) {
                                   {"temperature", 0.9},
                                   {"beta", 0.04},
                                   {"eps_low", 0.2},
-                                  {"eps_high", 0.4}},
+                                  {"eps_high", 0.4},
+                                  "cap",
+                                  "tau_positive",
+                                  "tau_negative"},
                                  {"logits"}));
 }
 

@@ -787,10 +787,13 @@ class Library(Module):
         beta: float = 0.04,
         eps_low: float = 0.2,
         eps_high: float = 0.4,
+        cap: float | None = None,
+        tau_positive: float | None = None,
+        tau_negative: float | None = None,
         out: Any = None,
     ) -> Any:
         """Each token's GRPO loss, as in Liger, from logits[sequences, tokens, vocabulary]; also its
-        log-probability and its row's log-sum-exp.
+        log-probability and its row's log-sum-exp. `cap` chooses CISPO, and the `tau`s SAPO.
         """
 
     @_kernel
@@ -808,6 +811,9 @@ class Library(Module):
         beta: float = 0.04,
         eps_low: float = 0.2,
         eps_high: float = 0.4,
+        cap: float | None = None,
+        tau_positive: float | None = None,
+        tau_negative: float | None = None,
         grad1: Any = None,
         out1: Any = None,
         grad2: Any = None,

@@ -85,19 +85,32 @@ def grpo_arguments(x):
     return (labels(x), steps[:, 1].cos() * 2), named
 
 
-def grpo(x):
+def ppo(logp, ratio, advantage):
+    return torch.minimum(ratio * advantage, ratio.clamp(0.8, 1.4) * advantage)
+
+
+def cispo(logp, ratio, advantage):
+    return ratio.detach().clamp(max=1.2) * advantage * logp
+
+
+def sapo(logp, ratio, advantage):
+    tau = torch.where(advantage > 0, 1.0, 1.5)
+    return 4 / tau * (tau * (ratio - 1)).sigmoid() * advantage
+
+
+def grpo(x, objective=ppo):
     (tokens, advantages), named = grpo_arguments(x)
     logp = (x / 0.9).log_softmax(-1).gather(-1, tokens.clamp(min=0)[..., None])[..., 0]
     ratio, gap = (logp - named["old_logp"]).exp(), named["ref_logp"] - logp
-    gain = torch.minimum(ratio * advantages[:, None], ratio.clamp(0.8, 1.4) * advantages[:, None])
+    gain = objective(logp, ratio, advantages[:, None])
     return (0.04 * (gap.exp() - gap - 1) - gain) * named["mask"]
 
 
-def grpo_loss(x):
+def grpo_loss(x, **settings):
     positional, named = grpo_arguments(x)
     exact = torch.promote_types(x.dtype, torch.float32)
     named = {name: t.to(exact) if t.is_floating_point() else t for name, t in named.items()}
-    return library.grpo_loss(x, positional[0], positional[1].to(exact), **named)[0]
+    return library.grpo_loss(x, positional[0], positional[1].to(exact), **named, **settings)[0]
 
 
 # The inputs' shapes, where X is [2, rows, N]; Kiln's function; and PyTorch's.
@@ -185,6 +198,12 @@ OPERATORS = {
         cross_entropy,
     ),
     "grpo_loss": ("X", grpo_loss, grpo),
+    "cispo": ("X", lambda x: grpo_loss(x, cap=1.2), lambda x: grpo(x, cispo)),
+    "sapo": (
+        "X",
+        lambda x: grpo_loss(x, tau_positive=1, tau_negative=1.5),
+        lambda x: grpo(x, sapo),
+    ),
 }
 # Several short rows to a block; and a cluster's row, which starts at every misalignment.
 ROWS = [(torch.float64, 37, 21), (torch.bfloat16, 3, 8301)]
