@@ -4,21 +4,24 @@
 
 namespace kiln::ir {
 
-MmaAtom scalar_atom() {
-  return {.name = "fma",
-          .m = 16,
-          .n = 32,
+MmaAtom scalar_atom(int side) {
+  const int m = 4 * side, n = 8 * side;
+  return {.name = fmt::format("fma.m{}n{}", m, n),
+          .m = m,
+          .n = n,
           .k = 1,
-          .a = Layout({{8, 4}, 4}, {{0, 4}, 1}),
-          .b = Layout({{8, 4}, 4}, {{4, 0}, 1}),
-          .c = Layout({{8, 4}, {4, 4}}, {{64, 4}, {1, 16}})};
+          .a = Layout({{8, 4}, side}, {{0, side}, 1}),
+          .b = Layout({{8, 4}, side}, {{side, 0}, 1}),
+          .c = Layout({{8, 4}, {side, side}}, {{side * m, side}, {1, m}})};
 }
 
 namespace {
 
 MmaAtom atom_of(MmaOp op) {
   const std::string name = op.getAtom()->str();
-  if (name == scalar_atom().name) return scalar_atom();
+  if (name.starts_with("fma"))
+    for (const int side : {4, 2, 1})
+      if (MmaAtom atom = scalar_atom(side); atom.name == name) return atom;
   std::optional<MmaAtom> atom = atom_named(target_of(op), name);
   if (!atom) fail(op, "mma: {} has no atom '{}'", target_of(op).name, name);
   return *atom;

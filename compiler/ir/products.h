@@ -5,8 +5,9 @@
 
 namespace kiln::ir {
 
-/// Plain multiply-adds, which serve any type and shape. A warp covers 16x32, in 4x4 blocks.
-MmaAtom scalar_atom();
+/// Plain multiply-adds, which serve any type and shape. A warp's lanes stand 4 by 8, and each has a
+/// square of 4, 2 or 1 elements a `side`.
+MmaAtom scalar_atom(int side);
 
 /// An atom repeated over groups of threads to cover an [M,K] by [K,N] product.
 struct Product {

@@ -42,13 +42,23 @@ std::optional<Product> warpgroup_product(MmaOp op, DType input, int warps) {
   return std::nullopt;
 }
 
+/// Of those that give every thread elements of its own. Larger ones load less for each product.
+MmaAtom largest_scalar_atom(int64_t m, int64_t n, int warps) {
+  for (const int side : {4, 2}) {
+    MmaAtom atom = scalar_atom(side);
+    if (m >= atom.m && n >= atom.n && ceil_div(m, atom.m) * ceil_div(n, atom.n) >= warps)
+      return atom;
+  }
+  return scalar_atom(1);
+}
+
 /// With `by_rows`, each warp keeps whole rows, so that a result can be the next product's operand.
 Product warp_product(MmaOp op, DType input, bool by_rows) {
   const int warps = Team(op).warps;
   const int64_t m = shape_of(op.getA())[0], k = shape_of(op.getB())[0], n = shape_of(op)[1];
   std::optional<MmaAtom> atom = warp_atom(target_of(op), input);
   if (op.getPositions()) atom = sparse_atom(target_of(op), atom);
-  if (!atom || k % atom->k != 0) atom = scalar_atom();
+  if (!atom || k % atom->k != 0) atom = largest_scalar_atom(m, n, warps);
   if (by_rows && m % (atom->m * warps) == 0) return {*atom, warps, 1, m, n, k};
   // The least work in a warp, then the least to load for it.
   auto cost = [&](int along_m) {

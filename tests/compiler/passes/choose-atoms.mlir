@@ -55,3 +55,21 @@ kiln.program "test" for "sm_80" {
     kiln.store %sum, %out of !kiln.window<tensor<64x64xf32>> from tensor<64x64xf32>
   }
 }
+
+// A product of plain multiply-adds gives every thread elements of its own.
+// CHECK-LABEL: "sm_89"
+kiln.program "test" for "sm_89" {
+  %c1 = arith.constant 1 : i32
+  kiln.launch[%c1, %c1, %c1 : i32, i32, i32] attributes {warps = 4 : i32} {
+    %one = arith.constant 1.0 : f32
+    // CHECK: kiln.mma {{.*}}atom = "fma.m16n32"{{.*}}tensor<64x64xf32>
+    %x64 = kiln.splat %one : f32 to tensor<64x64xf32>
+    %y64 = kiln.mma "f32" %x64, %x64, %x64 : tensor<64x64xf32>, tensor<64x64xf32>, tensor<64x64xf32>
+    // CHECK: kiln.mma {{.*}}atom = "fma.m8n16"{{.*}}tensor<32x32xf32>
+    %x32 = kiln.splat %one : f32 to tensor<32x32xf32>
+    %y32 = kiln.mma "f32" %x32, %x32, %x32 : tensor<32x32xf32>, tensor<32x32xf32>, tensor<32x32xf32>
+    // CHECK: kiln.mma {{.*}}atom = "fma.m4n8"{{.*}}tensor<16x16xf32>
+    %x16 = kiln.splat %one : f32 to tensor<16x16xf32>
+    %y16 = kiln.mma "f32" %x16, %x16, %x16 : tensor<16x16xf32>, tensor<16x16xf32>, tensor<16x16xf32>
+  }
+}
