@@ -33,6 +33,8 @@ struct Request {
   bool portable = false;  ///< Name source files without this machine's folders.
   /// If set, rows may have any length and pitch, but for those whose length is in the list.
   const std::vector<int64_t>* fixed_lengths = nullptr;
+  /// Refuse arguments that break a `require` at once, and compile nothing for them.
+  bool checks_call = false;
 };
 
 /// Makes a kernel's variants on demand. The compiler provides it; a bundle's kernel has none.

@@ -58,7 +58,10 @@ void check_options(const LaunchOptions& options) {
 void require(const Operand& condition, std::string_view message) {
   Trace& trace = Trace::at(condition.where);
   const Value holds = on_host(as_condition(condition, "require"), "require");
-  if (constant_of(holds) == 0) reject("{}{}", message, trace.call.describe_inputs());
+  const bool is_known =
+      constant_of(holds) || (trace.options.checks_call && trace.call.can_decide(holds));
+  if (is_known && trace.call.evaluate(holds) == 0)
+    reject("{}{}", message, trace.call.describe_inputs());
   if (!constant_of(holds)) trace.emit_on_host<ir::RequireOp>(trace.get(holds), message);
 }
 

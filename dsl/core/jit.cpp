@@ -152,9 +152,9 @@ class TracingSource : public VariantSource {
       target.max_cluster = std::min(target.max_cluster, request.max_cluster);
     for (const DType index_type : {i32, i64}) {
       try {
-        Trace trace(*traced.context,
-                    {name_, where_, &target, parameters_, request.arguments, index_type,
-                     loops_twice, forced, request.portable, request.fixed_lengths, &layouts});
+        Trace trace(*traced.context, {name_, where_, &target, parameters_, request.arguments,
+                                      index_type, loops_twice, forced, request.portable,
+                                      request.fixed_lengths, request.checks_call, &layouts});
         const llvm::scope_exit keep_choices(
             [&] { traced.choices = std::move(trace.call.choices); });
         try {

@@ -23,6 +23,7 @@ struct TraceOptions {
   std::vector<bool> forced;
   bool portable = false;                                ///< As in `Request`.
   const std::vector<int64_t>* fixed_lengths = nullptr;  ///< Likewise.
+  bool checks_call = false;                             ///< Likewise.
   TileLayouts* layouts = nullptr;
 };
 

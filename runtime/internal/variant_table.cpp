@@ -173,7 +173,7 @@ const Executable& VariantTable::compile(const Place& place, const BoundCall& cal
 }
 
 void VariantTable::add_variant(const Place& place, const BoundCall& call) {
-  Fitted compiled = make_variant(place, call);
+  Fitted compiled = make_variant(place, call, /*checks_call=*/false);
   const std::lock_guard lock(mutex_);
   keep(std::move(compiled), place, call, *std::make_unique<Values>());
 }
@@ -211,8 +211,10 @@ Fitted VariantTable::compile_winner(const Winner& winner, const Request& request
   return {};
 }
 
-Fitted VariantTable::make_variant(const Place& place, const BoundCall& call) const {
-  const Request request = place.request_for(call);
+Fitted VariantTable::make_variant(const Place& place, const BoundCall& call,
+                                  bool checks_call) const {
+  Request request = place.request_for(call);
+  request.checks_call = checks_call;
   const std::vector<Winner> stored = winners(place, call);
   for (const Winner& winner : stored) {
     if (!same_class_of_sizes(winner.arguments, call.arguments())) continue;

@@ -61,7 +61,7 @@ class VariantTable {
                                                                const BoundCall& call, int widest,
                                                                bool all_sizes) const;
   /// The winner's or the untuned one, which it does not keep.
-  Fitted make_variant(const Place& place, const BoundCall& call) const;
+  Fitted make_variant(const Place& place, const BoundCall& call, bool checks_call = true) const;
   std::string ir(const Place& place, const BoundCall& call) const;
 
   std::shared_ptr<VariantTable> with(const Configuration& configuration) const;

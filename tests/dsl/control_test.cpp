@@ -121,7 +121,7 @@ TEST_CASE("choose and specialize make variants, and require refuses a call") {
     CHECK(facts(11) == std::vector<float>{1, 1012, 42});
     CHECK_THROWS_AS(facts(100), Error);
   }
-  CHECK(kernel.known_variants().size() == 3);
+  CHECK(kernel.known_variants().size() == 2);
 }
 
 TEST_CASE("print shows scalars and tiles, and check stops the kernel at its line") {

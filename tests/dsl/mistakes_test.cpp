@@ -1,5 +1,6 @@
 #include <catch2/matchers/catch_matchers_string.hpp>
 
+#include "runtime/sim/simulator.h"
 #include "tests/dsl/support.h"
 
 namespace kiln::test {
@@ -181,6 +182,17 @@ TEST_CASE("what is past a limit is refused at its line") {
     };
     nest();
   });
+}
+
+TEST_CASE("a first call that breaks a requirement compiles nothing") {
+  const Kernel kernel = jit([](Tensor x) {
+    require(x.dim(0) % 2 == 0, "x has an odd length");
+    launch({}, [&] { store(x[0], 1); });
+  });
+  const auto device = make_simulator();
+  CHECK_THROWS_WITH(run(kernel, *device, Array(*device, f32, {3})),
+                    ContainsSubstring("x has an odd length\n  arg0 is f32[3]"));
+  CHECK(kernel.known_variants().empty());
 }
 
 }  // namespace kiln::test
