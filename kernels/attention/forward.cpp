@@ -48,7 +48,8 @@ Schedule choose_schedule(const Problem& p, bool even, bool lse) {
                        : 4;
   const int fitting = most > 2 && two_are_faster(most) ? 2 : most;
   const auto groups = static_cast<int>(tuned_groups() > 0 ? tuned_groups() : fitting);
-  const int64_t keys = tunable("keys", {64, 96, 128}, bytes > 256 || groups == 4 ? 64 : 128);
+  const bool is_cramped = bytes > 256 || groups == 4 || (p.options.score && p.options.keys);
+  const int64_t keys = tunable("keys", {64, 96, 128}, is_cramped ? 64 : 128);
   // Masks, packing and statistics all take registers.
   const bool is_light = is_simple && !lse && even;
   const bool overlaps = tunable("overlap", {0, 1}, groups == 2 || (size <= 64 && is_light));
@@ -58,13 +59,21 @@ Schedule choose_schedule(const Problem& p, bool even, bool lse) {
   return {groups, keys, overlaps, tunable("hold_q", {0, 1}, has_room) != 0, staggers};
 }
 
+/// Heads are padded to a multiple of 32, which TMA copies in fewer boxes. Where products take most
+/// of the time and the last 32 would be nearly all padding, 16 are faster.
+int64_t tile_width(const Tensor& x, int64_t padded) {
+  const bool is_wasted = padded > 64 && padded <= 128 && padded - specialize(x.dim(3)) >= 24;
+  return is_wasted && size_of(x.dtype()) == 2 ? padded - 16 : padded;
+}
+
 }  // namespace
 
 void attend_by_warpgroups(const Problem& p, const Attended& result) {
   const bool even = !p.hides_keys() && !p.is_packed();
   const Schedule s = choose_schedule(p, even, result.lse.has_value());
   const DType type = p.q.dtype();
-  const int64_t d = p.key_size, e = p.value_size, height = rows * s.groups;
+  const int64_t d = tile_width(p.q, p.key_size), e = tile_width(p.v, p.value_size);
+  const int64_t height = rows * s.groups;
   const int64_t row_bytes = std::max(d, e) * size_of(type);
   const int stages = row_bytes <= 128 ? 3 : 2;
   const int q_stages = !s.holds_q && height * row_bytes <= 32 * 1024 && e <= 128 ? 2 : 1;

@@ -172,6 +172,7 @@ TEST_CASE("attention for inference is right and does not spill") {
 TEST_CASE("attention takes other head sizes") {
   Inputs(f16, {1, 2, 1, 70, 200, 8}).check_forward({.scale = -0.5});
   Inputs(f16, {1, 2, 1, 70, 200, 184, 72}).check_forward({.causal = true});
+  Inputs(bf16, {1, 1, 1, 150, 300, 72, 104}).check_forward();
 }
 
 TEST_CASE("attention takes lengths 0 and 1, and a row that sees nothing gives zeros") {
