@@ -12,6 +12,7 @@
 #include "compiler/ir/math.h"
 #include "compiler/lowering/emitter.h"
 #include "compiler/passes/passes.h"
+#include "compiler/targets/budget.h"
 #include "mlir/Dialect/LLVMIR/LLVMDialect.h"
 #include "mlir/IR/Verifier.h"
 #include "mlir/Parser/Parser.h"
@@ -84,6 +85,18 @@ void run(const NamedPass& pass, ModuleOp module) {
   for (LaunchOp launch : collect<LaunchOp>(module)) pass.run(launch);
 }
 
+/// Each try assembles the module again, so this passes over counts that would still spill: one more
+/// register saves at most about 20 bytes of stores. With no count asked for, the assembler spills a
+/// little to fit one more block, and 1 stops that.
+int next_occupancy(Operation* entry, int blocks, const kiln::detail::Resources& used) {
+  const int warps = entry->getAttrOfType<DenseI32ArrayAttr>("nvvm.reqntid")[0] / 32;
+  const int needed = used.registers + used.spilled_bytes / 20;
+  do {
+    blocks = std::max(1, blocks - std::max(1, blocks / 6));
+  } while (blocks > 1 && registers_at_start(warps, blocks) < std::min(needed, 248));
+  return blocks;
+}
+
 /// Asks for fewer blocks on an SM for each entry that spills, or else warns of the spill. Says
 /// whether it asked, and then forgets what the assembler reported.
 bool lower_occupancy(ModuleOp module, kiln::detail::Variant& variant) {
@@ -100,8 +113,7 @@ bool lower_occupancy(ModuleOp module, kiln::detail::Variant& variant) {
                       used.spilled_bytes));
       continue;
     }
-    // Left to itself, the assembler spills a little to fit one more block.
-    const int fewer = std::max(1, blocks - std::max(1, blocks / 6));
+    const int fewer = next_occupancy(entry, blocks, used);
     entry->setAttr(occupancy_attribute, Builder(entry).getI32IntegerAttr(fewer));
     lowered = true;
   }

@@ -14,6 +14,13 @@ def test_reports_resources(library):
     assert " registers, 0 bytes spilled" in report
 
 
+def test_a_large_spill_takes_few_tries_to_end(library, monkeypatch):
+    monkeypatch.setenv("KILN_DUMP", "dump")
+    report = library("compile", "cross_entropy", "bf16[8192,64]", "i64[8192]").stderr
+    assert "warning" not in report
+    assert 2 <= len(list(library.folder.glob("dump/*/*.ptx"))) <= 3
+
+
 @pytest.mark.parametrize(
     ("description", "cause"),
     [
