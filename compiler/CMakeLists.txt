@@ -25,6 +25,8 @@ list(FILTER sources EXCLUDE REGEX "/compiler/layout/[^/]*$")
 add_library(kiln SHARED ${sources} ${generated})
 target_include_directories(kiln SYSTEM PRIVATE ${generated_dir} ${KILN_PTX_COMPILER_INCLUDE})
 target_compile_options(kiln PRIVATE -O1 -Wno-deprecated-declarations -ffunction-sections -fdata-sections)
+# Inlining MLIR's larger templates would add a tenth to the build, and save a cold JIT about 1%.
+target_compile_options(kiln PRIVATE "$<$<CXX_COMPILER_ID:Clang>:SHELL:-mllvm -inline-threshold=15>")
 target_precompile_headers(kiln PRIVATE <fmt/ranges.h> <map> <numeric> <llvm/ADT/TypeSwitch.h>
   <mlir/Dialect/LLVMIR/LLVMDialect.h> <mlir/Dialect/Math/IR/Math.h> <mlir/Transforms/RegionUtils.h>
   ir/builder.h ir/facts.h)
