@@ -84,3 +84,7 @@ def main() -> None:
 
 if __name__ == "__main__":
     main()
+    # PyTorch's caches keep the mesh, and so Gloo's threads. One that frees a tensor while Python
+    # shuts down aborts the process, so the shutdown is skipped.
+    sys.stdout.flush()
+    os._exit(0)
