@@ -75,7 +75,7 @@ auto shifted_copies_of(const std::vector<Tensor>& vectors, const Tensor& x) {
 /// A block's running totals of a column sum: in a `table` in shared memory, or else in registers.
 class Totals {
  public:
-  Totals(Tensor table, const Value& zero) : table_(std::move(table)), held_(zero) {
+  Totals(const Tensor& table, const Value& zero) : table_(table), held_(zero) {
     if (table_.defined()) store(table_, zero);
   }
 
