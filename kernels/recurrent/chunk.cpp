@@ -58,8 +58,13 @@ Values advance(const Recurrence& r, const Values& factors, const Value& q, const
   };
   const Value updates =
       r.erases ? product(factors[solves], widen(v) - product(k, state) * factors[erases]) : v;
-  return {product(factors[attends], updates, product(q, state) * factors[reads]),
-          product(transpose(k), widen(updates) * factors[writes], widen(state) * factors[keeps])};
+  const Value out = product(factors[attends], updates, product(q, state) * factors[reads]);
+  const Value written = widen(updates) * factors[writes];
+  const Value next = product(transpose(k), written, widen(state) * factors[keeps]);
+  if (!transposed || r.erases || size_of(k.dtype()) > 2) return {out, next};
+  // A scan also adds what rounding took from the updates, so that the state has f32's precision.
+  // The delta rule's updates have greater errors from their own products.
+  return {out, product(transpose(k), written - widen(cast(written, k.dtype())), next)};
 }
 
 }  // namespace kiln::kernels

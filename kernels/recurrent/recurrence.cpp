@@ -76,14 +76,21 @@ void scan(const Tiles& t, const SavedFactors& factors, const Tensor& out, const 
   });
 }
 
-// The state's gradient does not depend on the state or on v, so zeros stand in for them.
 void scan_back(const Tiles& t, const SavedFactors& factors, const Tensor& grad,
                const Tensor& of_final, const Tensor& of_initial, const Tensor& of_states) {
   carry(t, of_final, of_initial, of_states, true, [&](const Place& at, const Value& later) {
+    const Value given = transpose(load(t.value(grad, at, t.size, block(0))));
+    if (!t.r.erases) {
+      // It is the same recurrence, with the queries as keys, and as precise.
+      Values swapped = factors.read(at, Form::transposed);
+      std::swap(swapped[reads], swapped[writes]);
+      const Value q = transpose(load(t.key(t.r.in.q, at)));
+      return advance(t.r, swapped, q, q, given, later, true)[1];
+    }
+    // The state's gradient does not depend on the state or on v, so zeros stand in for them.
     const auto function = [&](const Values& state) {
       return advance_transposed(t, factors, at, zeros({t.size, t.size}, t.type), state[0]);
     };
-    const Value given = transpose(load(t.value(grad, at, t.size, block(0))));
     return vjp(function, {zeros_like(later)}).pullback({given, later})[0];
   });
 }

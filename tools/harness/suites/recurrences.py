@@ -12,7 +12,7 @@ from harness.measure import DEVICE, Run, as_tuple
 from harness.suite import Setup, Suite
 
 Function = Callable[..., Any]
-CHECKED = 160  # Tokens. The first need none after them, and the gradients of the last none before.
+CHECKED = 600  # Tokens. The first need none after them, and the gradients of the last none before.
 
 
 def normal(*shape: int) -> Any:
