@@ -124,6 +124,23 @@ bool lower_occupancy(ModuleOp module, kiln::detail::Variant& variant) {
   return lowered;
 }
 
+/// Where threads load their own operands, the assembler does so as early as registers allow, and
+/// can overshoot by a few. A thrifty try often fits then.
+void avoid_small_spills(kiln::detail::Variant& variant) {
+  const auto most_spilled = [](const kiln::detail::Variant& of) {
+    return std::ranges::max(of.resources, {}, &kiln::detail::Resources::spilled_bytes)
+        .spilled_bytes;
+  };
+  if (target_named(variant.target).register_budgets || variant.warnings.empty() ||
+      most_spilled(variant) > 64)
+    return;
+  kiln::detail::Variant other = variant;
+  other.resources.clear();
+  other.warnings.clear();
+  kiln::detail::assemble(other, true);
+  if (most_spilled(other) == 0) variant = std::move(other);
+}
+
 OwningOpRef<ModuleOp> parse(const std::string& text, const std::string& name, MLIRContext& context,
                             const Diagnostics& diagnostics) {
   OwningOpRef<ModuleOp> module = parseSourceString<ModuleOp>(text, &context, name);
@@ -173,6 +190,7 @@ kiln::detail::Variant compile(ModuleOp module, bool checked) {
     dump.stage("kernel", "ptx", [&] { return variant.ptx; });
     kiln::detail::assemble(variant);
   } while (lower_occupancy(module, variant));
+  avoid_small_spills(variant);
   dump.stage("kernel", "cubin",
              [&] { return std::string(variant.cubin.begin(), variant.cubin.end()); });
   return variant;

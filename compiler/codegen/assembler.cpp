@@ -101,7 +101,7 @@ void read_report(Variant& variant, StringRef log) {
 
 }  // namespace
 
-void assemble(Variant& variant) {
+void assemble(Variant& variant, bool thrifty) {
   nvPTXCompilerHandle handle = nullptr;
   if (nvPTXCompilerCreate(&handle, variant.ptx.size(), variant.ptx.c_str()) != NVPTXCOMPILE_SUCCESS)
     throw Error("the assembler could not start", Error::Kind::failure);
@@ -118,11 +118,13 @@ void assemble(Variant& variant) {
 
   // With --split-compile, its threads would print what it reports, and leave that out of the log.
   const std::string target = "--gpu-name=" + variant.target;
-  const std::array options{target.c_str(), "--verbose", "--generate-line-info"};
-  if (nvPTXCompilerCompile(handle, options.size(), options.data()) != NVPTXCOMPILE_SUCCESS) {
+  std::vector options{target.c_str(), "--verbose", "--generate-line-info"};
+  if (thrifty) options.push_back("--register-usage-level=2");
+  if (nvPTXCompilerCompile(handle, static_cast<int>(options.size()), options.data()) !=
+      NVPTXCOMPILE_SUCCESS) {
     const std::string errors = text(nvPTXCompilerGetErrorLogSize, nvPTXCompilerGetErrorLog);
     if (!raise_version(variant, errors)) report_failure(variant, errors);
-    return assemble(variant);
+    return assemble(variant, thrifty);
   }
   size_t size = 0;
   nvPTXCompilerGetCompiledProgramSize(handle, &size);
