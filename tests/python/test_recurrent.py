@@ -165,6 +165,14 @@ def test_a_causal_convolution_gives_what_a_loop_does(dtype, tokens, starts, widt
     assert_agree(conv, conv_step, *conv_inputs(dtype, tokens, sequences, width, channels), starts)
 
 
+def test_ssds_last_state_is_more_precise_than_its_inputs_type():
+    state, tokens, shared = ssd_inputs(torch.bfloat16, (1, 150), 1, 16, 16)
+    exact = [[x.double() for x in group] for group in (tokens, shared)]
+    _, expected = loop(ssd_step, state.double(), *exact, None)
+    _, found = ssd(state, *tokens, *shared, final_state=True)
+    assert (found - expected).norm() < 1e-4 * expected.norm()
+
+
 def test_what_is_left_out_has_its_default():
     state, tokens, _ = delta_inputs(torch.float64, (1, 20), 1, 8, 8)
     tokens[1] = tokens[1] / 4
