@@ -213,11 +213,15 @@ void stage_stores(LaunchOp launch) {
     for_each_converted(trial,
                        [](StoreOp store, Value tile) { store.getValueMutable().assign(tile); });
   };
-  std::optional<int64_t> room;
+  // Each role that stores gets an equal share, or the first would leave the others only slivers.
+  llvm::SmallDenseMap<Operation*, int64_t> rooms;
+  for_each_converted(launch, [&](StoreOp store, Value) { rooms[Team(store).role] = 0; });
+  if (rooms.empty()) return;
+  const int64_t all = measure_room(launch, expand_exchanges, store_directly).without_slices;
+  for (auto& [role, room] : rooms) room = all / rooms.size();
   Stagings stagings;
   for_each_converted(launch, [&](StoreOp store, Value tile) {
-    if (!room) room = measure_room(launch, expand_exchanges, store_directly).without_slices;
-    stage(store, tile, launch, has_products, stagings, *room);
+    stage(store, tile, launch, has_products, stagings, rooms[Team(store).role]);
   });
 }
 

@@ -14,6 +14,7 @@
 #include "compiler/schedule/ping_pong.h"
 #include "compiler/schedule/producer.h"
 #include "compiler/schedule/schedule.h"
+#include "compiler/schedule/split_roles.h"
 #include "compiler/schedule/split_rows.h"
 #include "compiler/schedule/split_sums.h"
 #include "compiler/targets/budget.h"
@@ -25,8 +26,6 @@ namespace {
 /// Lags are tried for so many products of a loop.
 constexpr size_t most_searched = 6;
 constexpr size_t runners_up = 3;
-/// The registers beside those of tiles with which a loop rarely spills, and without which it must.
-constexpr int spare_registers = 16, fewest_spare_registers = 8;
 
 struct Ranked {
   Schedule schedule;
@@ -227,7 +226,8 @@ class Search {
       // Of schedules that the model cannot tell apart, the simplest wins. Split consumers gain
       // outside the loop, where one can store while another multiplies, but alternate ones gain
       // more.
-      const double bias = 1 + (s.overlap + s.turns + s.occupancy + s.deepest_lag()) / 100. +
+      const double bias = 1 +
+                          (s.hold + s.overlap + s.turns + s.occupancy + s.deepest_lag()) / 100. +
                           s.split * (may_alternate_ ? 0.01 : -0.02);
       const int blocks = std::max(1, s.occupancy);
       ranked.period +=
@@ -313,7 +313,8 @@ void choose_schedule(LaunchOp launch) {
     const SmallVector<Feed> feeds = quietly_find_feeds(scope);
     if (llvm::any_of(feeds, std::mem_fn(&Feed::loop))) fed.emplace_back(scope, feeds);
   }
-  if (fed.size() != 1 || !can_have_producer(fed.front().first, launch, fed.front().second)) {
+  if (fed.size() != 1 || count_marked_roles(launch) > 1 ||
+      !can_have_producer(fed.front().first, launch, fed.front().second)) {
     if (launch->hasAttr(schedule_attribute))
       fail(launch, "this launch has no loop of products that the compiler schedules");
     for (MmaOp product : collect<MmaOp>(launch))

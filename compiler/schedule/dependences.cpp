@@ -33,13 +33,6 @@ bool stays_in_memory(Value operand, bool hold) {
   return comes_from_memory(operand) && !(hold && load && can_hold(load));
 }
 
-/// Where rows are too few to share out, each warpgroup holds all of a left operand.
-int64_t copies_of(Value tile) {
-  auto load = tile.getDefiningOp<LoadOp>();
-  return load && can_hold(load) ? std::max<int64_t>(1, 16 * Team(load).warps / shape_of(tile)[0])
-                                : 1;
-}
-
 double tensor_cycles(MmaOp op, bool hold, const Rates& rates) {
   const auto bytes = static_cast<double>(size_of(dtype_named(op.getDtype()).value_or(f32)));
   const double rows = static_cast<double>(shape_of(op)[0]) / std::max(1, Team(op).warps / 4);
@@ -107,6 +100,18 @@ llvm::SetVector<Value> live_throughout(scf::ForOp loop) {
         live.insert(value);
   }
   return live;
+}
+
+/// A row that is spread over a product's rows takes far more than its share: a thread has every
+/// fourth column. Such rows are loaded early, so they all count.
+int registers_for_rows(Block& block) {
+  int64_t total = 0;
+  DenseMap<Value, bool> free_tiles;
+  for (BroadcastOp op : block.getOps<BroadcastOp>())
+    if (shape_of(op).size() == 2 && product(shape_of(op.getSource())) == shape_of(op)[1] &&
+        shape_of(op.getSource()).back() > 1 && !is_free_tile(op.getSource(), free_tiles))
+      total += words_in(op.getSource()) / 4;
+  return static_cast<int>(total);
 }
 
 bool can_move(Operation* op, Block* block) {
@@ -181,12 +186,12 @@ Dependences::Dependences(Block& block, ArrayRef<Feed> feeds, bool hold) : block_
     last_ordered = node;
   }
   if (!loop()) return;
+  outside_registers = registers_for_rows(block);
   for (const Value tile : live_throughout(loop()))
     if (is_tile(tile) && !is_free_tile(tile, free_tiles) &&
         !(stays_in_memory(tile, hold) &&
           llvm::all_of(tile.getUsers(), llvm::IsaPred<MmaOp, PermuteOp>)))
-      outside_registers +=
-          static_cast<int>(share_of(words_in(tile) * copies_of(tile), &block.front()));
+      outside_registers += static_cast<int>(share_of(words_to_hold(tile), &block.front()));
 }
 
 std::string Dependences::obstacle() const {

@@ -125,4 +125,12 @@ bool can_hold(LoadOp load) {
   });
 }
 
+// Where rows are too few to share out, several warps hold each.
+int64_t words_to_hold(Value tile) {
+  auto load = tile.getDefiningOp<LoadOp>();
+  const bool is_left = load && can_hold(load);
+  return words_in(tile) *
+         (is_left ? std::max<int64_t>(1, 16 * Team(load).warps / shape_of(tile)[0]) : 1);
+}
+
 }  // namespace kiln::ir

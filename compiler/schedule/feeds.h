@@ -35,5 +35,7 @@ bool are_all_tma(ArrayRef<Feed> feeds);
 llvm::SmallSetVector<Block*, 2> innermost_blocks(ArrayRef<Feed> feeds);
 /// Whether a load is only the left operand of products in a loop that comes after it.
 bool can_hold(LoadOp load);
+/// In the registers of all threads together.
+int64_t words_to_hold(Value tile);
 
 }  // namespace kiln::ir

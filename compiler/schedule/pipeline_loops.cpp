@@ -21,6 +21,7 @@
 #include "compiler/schedule/producer.h"
 #include "compiler/schedule/reorder.h"
 #include "compiler/schedule/rings.h"
+#include "compiler/schedule/split_roles.h"
 #include "compiler/schedule/split_rows.h"
 #include "compiler/schedule/split_sums.h"
 #include "compiler/schedule/stages.h"
@@ -39,6 +40,7 @@ class Pipeliner {
         launch_(isa<LaunchOp>(scope) ? cast<LaunchOp>(scope) : scope->getParentOfType<LaunchOp>()),
         slice_(std::move(slice)),
         schedule_(Schedule::of(launch_)),
+        marked_roles_(count_marked_roles(launch_)),
         all_tma_(are_all_tma(feeds)),
         blocks_(innermost_blocks(feeds).takeVector()),
         rings_(form_rings(feeds, launch_, shared)) {
@@ -107,7 +109,8 @@ class Pipeliner {
       });
     for (Ring& ring : rings_) ring.consume(schedule_.hold != 0);
     if (schedule_.split) split_rows(consumer);
-    builder.setInsertionPoint(roles_beside(consumer).front());
+    if (marked_roles_ > 1) follow_marks(consumer);
+    builder.setInsertionPoint(roles_beside(producer).front());
     const Value turns = schedule_.turns
                             ? builder.emit<PipelineOp>(consumer.getCopies(), Sharing::ping_pong)
                             : Value();
@@ -116,7 +119,8 @@ class Pipeliner {
     for (Ring& ring : rings_) ring.release();
     if (ping_pong_) ping_pong_->order_products(consumer);
     // Other copies would lose their read-only loads.
-    if (all_tma_ && scope_ == launch_) overlap_launches(launch_, consumer, producer);
+    if (all_tma_ && scope_ == launch_ && marked_roles_ == 1)
+      overlap_launches(launch_, consumer, producer);
     for (Relay& relay : relays) relay.receive();
   }
 
@@ -128,18 +132,17 @@ class Pipeliner {
   }
 
   std::pair<RoleOp, RoleOp> make_roles() {
-    const int warps = static_cast<int>(launch_.getWarps()) * copies();
-    // Overlapped products hold more than one result, and those in tensor memory none.
-    const int results = target_of(launch_).tensor_memory  ? 0
-                        : schedule_.overlap && warps <= 8 ? 4
-                                                          : 1;
-    const int64_t held =
-        schedule_.occupancy > 1 && warps > 4 ? INT32_MAX : accumulator_size(launch_) * results;
+    const int own = static_cast<int>(launch_.getWarps()), warps = own * copies() * marked_roles_;
+    // Consumers with other work beside their products take all the registers that they can get.
+    const bool takes_all = (schedule_.occupancy > 1 && warps > 4) ||
+                           ((schedule_.overlap || marked_roles_ > 1) && warps <= 8);
+    const bool in_registers = !target_of(launch_).tensor_memory;
+    const int64_t held = !in_registers ? 0 : takes_all ? INT32_MAX : accumulator_size(launch_);
     size_t loads = 0;
     for (const Ring& ring : rings_)
       loads += ring.is_innermost ? ring.feeds.front().loads.size() : 0;
     // Beside tensor memory, consumers can spare what a producer of many operands needs.
-    const bool is_light = all_tma_ && (results > 0 || loads <= 3);
+    const bool is_light = all_tma_ && (in_registers || loads <= 3);
     const RoleRegisters budget = share_registers(target_of(launch_), warps, held, is_light,
                                                  static_cast<int>(launch_.getOccupancy()));
     const int helpers = all_tma_ && budget.producer == 0 ? 1 : 4;
@@ -147,12 +150,12 @@ class Pipeliner {
     Block& body = *launch_.getBody();
     const Block::iterator start = start_of_consumer(launch_);
     IrBuilder at(OpBuilder::atBlockEnd(&body), launch_.getLoc());
-    RoleOp consumer = new_role(at, "consumer", 0, warps / copies(), copies(), budget.consumer);
+    RoleOp consumer = new_role(at, "consumer", 0, own, copies(), budget.consumer);
     RoleOp producer = new_role(at, "producer", warps, helpers, 1, budget.producer);
     consumer.getBody()->getOperations().splice(consumer.getBody()->end(), body.getOperations(),
                                                start, consumer->getIterator());
     launch_.setWarps(warps + helpers);
-    const int consumers = schedule_.split ? warps / 4 : copies();
+    const int consumers = schedule_.split ? warps / 4 : warps / own;
     explain(launch_, fmt::format("roles: {} of {} warps and a producer of {}",
                                  consumers > 2    ? fmt::format("{} consumers", consumers)
                                  : consumers == 2 ? "two consumers"
@@ -177,6 +180,7 @@ class Pipeliner {
   LaunchOp launch_;
   Slice slice_;
   Schedule schedule_;
+  int marked_roles_;
   bool all_tma_;
   SmallVector<Block*, 2> blocks_;
   std::optional<PingPong> ping_pong_;
@@ -230,6 +234,8 @@ void pipeline_loops(LaunchOp launch) {
   const SmallVector<RoleOp> roles = collect<RoleOp>(launch);
   if (roles.empty()) pipeline(launch, launch, shared);
   for (RoleOp role : roles) pipeline(role, launch, shared);
+  follow_marks(launch);  // If they got no producer after all.
+  stage_held_operands(launch);
   prefetch_streams(launch);
 }
 

@@ -10,10 +10,12 @@
 #include "compiler/schedule/prefetch_loops.h"
 
 #include "compiler/analysis/flow.h"
+#include "compiler/analysis/liveness.h"
 #include "compiler/analysis/tma.h"
 #include "compiler/analysis/uses.h"
 #include "compiler/passes/passes.h"
 #include "compiler/schedule/padding.h"
+#include "compiler/schedule/producer.h"
 #include "compiler/schedule/stages.h"
 #include "compiler/targets/budget.h"
 
@@ -165,6 +167,14 @@ void prefetch_stream(LaunchOp launch, Operation* op, std::optional<int64_t>& roo
   rewrite(ring, stages);
 }
 
+SmallVector<LoadOp> find_held_operands(LaunchOp launch) {
+  const auto has_atom = [](Operation* user) { return cast<MmaOp>(user).getAtom().has_value(); };
+  return llvm::filter_to_vector(collect<LoadOp>(launch), [&](LoadOp load) {
+    return is_tile(load) && loads_constant(load) && !has_padding(load) && can_hold(load) &&
+           llvm::none_of(load->getUsers(), has_atom);
+  });
+}
+
 }  // namespace
 
 void prefetch_streams(LaunchOp launch) {
@@ -176,6 +186,27 @@ void prefetch_streams(LaunchOp launch) {
         llvm::none_of(collect<PtxOp>(loop),
                       [](PtxOp ptx) { return ptx.getEffect() >= PtxEffect::block; }))
       prefetch_stream(launch, loop, room);
+}
+
+void stage_held_operands(LaunchOp launch) {
+  const SmallVector<LoadOp> held = find_held_operands(launch);
+  if (held.empty() || holds<RoleOp>(*launch)) return;
+  int64_t words = most_live_words(launch);
+  for (LoadOp load : held) words += words_to_hold(load);
+  const Team team(launch);
+  const int start = registers_at_start(team.warps, static_cast<int>(launch.getOccupancy()));
+  if (words / team.threads() + spare_registers <= start) return;
+  const auto stage = [](LaunchOp scope) {
+    for (LoadOp load : find_held_operands(scope)) {
+      IrBuilder at(load);
+      const Value buffer = new_stages(at, load, 1), slot = at.i32(0);
+      at.emit<WaitOp>(copy_to_stage(at, load, {}, buffer, slot));
+      read_from_stage(at, load, buffer, slot);
+    }
+  };
+  if (measure_room(launch, lower_pipelines, stage).with_thinnest_slices < 0) return;
+  for (LoadOp load : held) explain(load, "operand kept in shared memory, as registers are short");
+  stage(launch);
 }
 
 bool prefetch_loops(LaunchOp launch, ArrayRef<Feed> feeds) {

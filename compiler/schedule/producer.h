@@ -8,6 +8,8 @@ namespace kiln::ir {
 
 /// A block has 32, and a producer needs up to four.
 inline constexpr int most_consumer_warps = 28;
+/// The registers beside those of tiles with which a loop rarely spills, and without which it must.
+inline constexpr int spare_registers = 16, fewest_spare_registers = 8;
 
 /// The registers that each thread needs for the largest accumulator.
 int64_t accumulator_size(LaunchOp launch);

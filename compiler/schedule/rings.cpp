@@ -6,6 +6,7 @@
 #include "compiler/passes/passes.h"
 #include "compiler/schedule/overlap_products.h"
 #include "compiler/schedule/padding.h"
+#include "compiler/schedule/split_roles.h"
 #include "compiler/schedule/stages.h"
 
 namespace kiln::ir {
@@ -56,11 +57,13 @@ std::vector<Ring> form_rings(ArrayRef<Feed> feeds, LaunchOp launch, const Shared
     if (uniformity.is_shared(load)) return always;
     return llvm::is_contained(shared.loads, load) ? shared.condition : Value();
   };
+  // Each role that reads a ring must take all of its stages.
+  const bool may_merge = count_marked_roles(launch) == 1;
   std::vector<Ring> rings;
   for (const Feed& feed : feeds) {
     const auto multicast = llvm::map_to_vector<2>(feed.loads, may_multicast);
-    auto ring =
-        llvm::find_if(rings, [&](const Ring& known) { return known.can_take(feed, multicast); });
+    auto ring = llvm::find_if(
+        rings, [&](const Ring& known) { return may_merge && known.can_take(feed, multicast); });
     if (ring == rings.end())
       ring = rings.emplace(ring, feed, multicast);
     else

@@ -8,6 +8,10 @@
 //
 // Every wait is for something earlier in the author's order, so there can be no deadlock.
 
+#include "compiler/schedule/split_roles.h"
+
+#include <set>
+
 #include "compiler/analysis/flow.h"
 #include "compiler/analysis/liveness.h"
 #include "compiler/analysis/uses.h"
@@ -22,6 +26,12 @@ namespace kiln::ir {
 
 namespace {
 
+Operation* first_mark(Operation* scope) {
+  for (Operation* op : collect<Operation*>(scope))
+    if (op->hasAttr(role_attribute)) return op;
+  return nullptr;
+}
+
 bool is_tile_level(Operation* op) {
   if (auto id = dyn_cast<IdOp>(op)) return id.getId() > Id::warp;
   if (auto product = dyn_cast<MmaOp>(op)) return !product.getAsync();
@@ -31,15 +41,16 @@ bool is_tile_level(Operation* op) {
 }
 
 /// Who runs each operation. What has no role follows from indices and constant tensors alone, and
-/// any role can repeat it.
+/// any role can repeat it. So it can take a producer's stage, and read it.
 class Assignment {
  public:
-  explicit Assignment(RoleOp body) {
-    body.getBody()->walk<WalkOrder::PreOrder>([&](Operation* op) {
+  explicit Assignment(Operation* scope) {
+    scope->getRegion(0).walk<WalkOrder::PreOrder>([&](Operation* op) {
       ops.push_back(op);
       if (const auto mark = op->getAttrOfType<IntegerAttr>(role_attribute))
         assign(op, static_cast<int>(mark.getInt()));
-      else if (isa<MmaOp, AtomicOp>(op) || (isa<LoadOp>(op) && !loads_constant(op)))
+      else if (isa<MmaOp, AtomicOp>(op) ||
+               (isa<LoadOp>(op) && Access::of(op)->global && !loads_constant(op)))
         assign(op, 0);
       return is_control(op) ? WalkResult::advance() : WalkResult::skip();
     });
@@ -58,6 +69,14 @@ class Assignment {
       op = op->getParentOp();
     if (!is_control(op)) return of_ops.at(op);
     return successors_of(use).empty() ? std::nullopt : of(successors_of(use).front());
+  }
+
+  /// How many roles run an operation that `counts`.
+  int count(function_ref<bool(Operation*)> counts) const {
+    std::set<int> roles;
+    for (const auto& [op, role] : of_ops)
+      if (counts(op)) roles.insert(role);
+    return static_cast<int>(roles.size());
   }
 
   SmallVector<Operation*> ops;
@@ -89,13 +108,34 @@ class Assignment {
   DenseMap<Value, int> of_values_;
 };
 
+[[noreturn]] void refuse(Operation* mark, Operation* op, std::string_view cause) {
+  fail(mark, "in_role: this mark cannot hold, since {} {}", describe(op->getLoc()), cause);
+}
+
+void check(const Assignment& roles, LaunchOp launch, Operation* mark) {
+  DenseMap<uint32_t, int> writers;
+  // What is before the start runs in all roles.
+  for (Operation* op :
+       llvm::make_range(llvm::find(roles.ops, &*start_of_consumer(launch)), roles.ops.end())) {
+    if (!is_tile_level(op)) refuse(mark, op, "schedules by hand");
+    if (!roles.of_ops.contains(op)) continue;
+    const int role = roles.of_ops.at(op);
+    if (Access::of(op) && !loads_constant(op) &&
+        writers.try_emplace(Access::of(op)->global.getResource(), role).first->second != role)
+      refuse(mark, op, "shares a written tensor with another role");
+    for (Operation* around = op->getParentOp(); around != launch; around = around->getParentOp())
+      for (const Value condition : conditions_of(around))
+        if (roles.of(condition).value_or(role) != role)
+          refuse(mark, op, "is under a condition that another role computes");
+  }
+}
+
 class Splitter {
  public:
   Splitter(RoleOp body, Operation* mark) : body_(body), mark_(mark), roles_(body) {}
 
   /// Gives each role's operations that have effects.
   std::map<int, SmallVector<Operation*>> connect() {
-    check();
     SmallVector<Value> values;
     for (Operation* op : roles_.ops) {
       llvm::append_range(values, op->getResults());
@@ -118,34 +158,17 @@ class Splitter {
   }
 
  private:
-  [[noreturn]] void refuse(Operation* op, std::string_view cause) const {
-    fail(mark_, "in_role: this mark cannot hold, since {} {}", describe(op->getLoc()), cause);
-  }
-
-  void check() const {
-    DenseMap<uint32_t, int> writers;
-    for (Operation* op : roles_.ops) {
-      if (!is_tile_level(op)) refuse(op, "schedules by hand");
-      if (!roles_.of_ops.contains(op)) continue;
-      const int role = roles_.of_ops.at(op);
-      if (Access::of(op) && !loads_constant(op) &&
-          writers.try_emplace(Access::of(op)->global.getResource(), role).first->second != role)
-        refuse(op, "shares a written tensor with another role");
-      for (Operation* around = op->getParentOp(); around != body_; around = around->getParentOp())
-        for (const Value condition : conditions_of(around))
-          if (roles_.of(condition).value_or(role) != role)
-            refuse(op, "is under a condition that another role computes");
-    }
-  }
-
   void send(Value value, int to, ArrayRef<OpOperand*> uses) {
     const Type element = getElementTypeOrSelf(value);
     if (!element.isIntOrFloat() || element.isInteger(1))
-      refuse(owner_of(value), "would have to pass a view or a mask to another role");
+      refuse(mark_, owner_of(value), "would have to pass a view or a mask to another role");
     Block* block = value.getParentBlock();
-    const int stages =
-        owner_of(value)->getParentOfType<LoopLikeOpInterface>() || isa<BlockArgument>(value) ? 2
-                                                                                             : 1;
+    const bool repeats =
+        owner_of(value)->getParentOfType<LoopLikeOpInterface>() || isa<BlockArgument>(value);
+    // A large tile that goes to registers frees its stage at once, so a second would be wasted.
+    const bool goes_to_registers = llvm::none_of(
+        uses, [](OpOperand* use) { return isa<MmaOp, PermuteOp, ExtractOp>(use->getOwner()); });
+    const int stages = repeats && !(goes_to_registers && words_in(value) > 2048) ? 2 : 1;
     IrBuilder at(OpBuilder(body_), value.getLoc());
     Point shape(shape_of(value));
     shape.insert(shape.begin(), stages);
@@ -177,40 +200,67 @@ class Splitter {
 
 }  // namespace
 
-void split_roles(LaunchOp launch) {
-  const SmallVector<Operation*> marks = llvm::filter_to_vector(
-      collect<Operation*>(launch), [](Operation* op) { return op->hasAttr(role_attribute); });
-  if (marks.empty()) return;
-  if (holds<RoleOp>(*launch)) fail(marks.front(), "in_role: the launch has roles of its own");
-  const int warps = static_cast<int>(launch.getWarps());
-  Block& all = *launch.getBody();
-  const Block::iterator start = start_of_consumer(launch);
-  IrBuilder at(OpBuilder::atBlockEnd(&all), launch.getLoc());
-  RoleOp body = new_role(at, "all", 0, warps, 1, 0);
-  body.getBody()->getOperations().splice(body.getBody()->end(), all.getOperations(), start,
-                                         body->getIterator());
+int count_marked_roles(LaunchOp launch) {
+  return first_mark(launch) ? Assignment(launch).count([](Operation*) { return true; }) : 1;
+}
 
-  const Location where = marks.front()->getLoc();
+void follow_marks(RoleOp body) {
+  auto launch = body->getParentOfType<LaunchOp>();
+  Operation* mark = first_mark(body);
+  const Location where = mark->getLoc();
+  const int warps = static_cast<int>(body.getWarps()),
+            budget = static_cast<int>(body.getRegisters());
   int taken = 0;
-  for (const auto& [number, roots] : Splitter(body, marks.front()).connect()) {
-    RoleOp role = new_role(at, fmt::format("role {}", number), taken, warps, 1, 0);
+  for (const auto& [number, roots] : Splitter(body, mark).connect()) {
+    IrBuilder at(body);
+    RoleOp role = new_role(at, fmt::format("role {}", number), taken, warps, 1, budget);
     IrBuilder inside(OpBuilder::atBlockEnd(role.getBody()), launch.getLoc());
     IRMapping values;
     Slice(body, roots)
         .repeat(inside, *body.getBody(), values, [](IrBuilder&, Operation*, IRMapping&) {});
     taken += warps;
   }
+  auto producer = dyn_cast_or_null<RoleOp>(body->getNextNode());
+  if (producer) producer.setFirstWarp(taken);
   body.erase();
   launch.walk([](Operation* op) { op->removeAttr(role_attribute); });
-  launch.setWarps(std::max(taken, warps));
-  // Each role may get a producer's warp too.
-  const int room =
-      registers_at_start(taken + 4, static_cast<int>(launch.getOccupancy())) - scalar_registers;
+  launch.setWarps(producer ? warp_after(producer) : std::max(taken, warps));
+  // Each role may yet get a producer's warp.
+  const int start = registers_at_start(taken + 4, static_cast<int>(launch.getOccupancy()));
+  const int room = std::max(budget, start) - fewest_spare_registers;
   const int64_t needed = most_live_words(launch) / 32 / warps;
   if (taken > most_consumer_warps || needed > room)
     fail(where, fmt::format("in_role: {} roles of {} warps leave room for {} registers in each "
                             "thread, and tiles need {}",
                             taken / warps, warps, room, needed));
+}
+
+void follow_marks(LaunchOp launch) {
+  if (!first_mark(launch)) return;
+  Block& all = *launch.getBody();
+  const Block::iterator start = start_of_consumer(launch);
+  IrBuilder at(OpBuilder::atBlockEnd(&all), launch.getLoc());
+  RoleOp body = new_role(at, "all", 0, static_cast<int>(launch.getWarps()), 1, 0);
+  body.getBody()->getOperations().splice(body.getBody()->end(), all.getOperations(), start,
+                                         body->getIterator());
+  follow_marks(body);
+}
+
+void split_roles(LaunchOp launch) {
+  Operation* mark = first_mark(launch);
+  if (!mark) return;
+  if (holds<RoleOp>(*launch)) fail(mark, "in_role: the launch has roles of its own");
+  const Assignment roles(launch);
+  check(roles, launch, mark);
+  const SmallVector<Feed> feeds = quietly_find_feeds(launch);
+  Slice producer(launch);
+  for (const Feed& feed : feeds)
+    for (LoadOp load : feed.loads) producer.add(load);
+  const bool share_producer =
+      roles.count([](Operation* op) { return isa<MmaOp>(op); }) > 1 &&
+      count_marked_roles(launch) * launch.getWarps() <= most_consumer_warps &&
+      producer.draws().empty() && can_have_producer(launch, launch, feeds);
+  if (!share_producer) follow_marks(launch);
 }
 
 }  // namespace kiln::ir

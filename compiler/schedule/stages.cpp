@@ -45,8 +45,12 @@ void read_in_place(IrBuilder& at, Value tile, Value buffer, Value slot, ArrayRef
       Point moved = origin;
       moved[order[part.getAxis()]] += static_cast<int64_t>(part.getBegin());
       if (is_coarse(part)) read_in_place(at, part, buffer, slot, order, moved);
-      // Loaded by itself, a part can have the layout that its users want.
-      if (!part->use_empty()) part->replaceAllUsesWith(load_window(at, window_on(part, moved)));
+      // Loaded by itself, a part can have the layout that its users want, and takes no registers
+      // before they need it. An inner loop would only load it again.
+      const bool is_repeated = part->getParentOfType<LoopLikeOpInterface>() !=
+                               at.getInsertionPoint()->getParentOfType<LoopLikeOpInterface>();
+      IrBuilder here = is_repeated ? at : IrBuilder(part);
+      if (!part->use_empty()) part->replaceAllUsesWith(load_window(here, window_on(part, moved)));
       part.erase();
     }
   }
@@ -118,6 +122,7 @@ void read_from_stage(IrBuilder at, LoadOp load, Value buffer, Value slot, bool h
   if (!load->use_empty()) {
     const LoadOp staged = load_window(at, stage_of(at, buffer, slot));
     if (hold) staged->setAttr(held_attribute, at.getUnitAttr());
+    if (const Attribute mark = load->getAttr(role_attribute)) staged->setAttr(role_attribute, mark);
     load->replaceAllUsesWith(staged);
   }
   load.erase();

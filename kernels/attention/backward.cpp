@@ -43,17 +43,23 @@ Value count_parts(const Value& blocks, const Value& steps, bool is_even) {
 Backward::Backward(const Problem& problem, const Tensor& given, bool deterministic)
     : p(problem), by_queries(p, false), by_keys(p, true), grad(given), type(given.dtype()) {
   const int64_t size = std::max(p.key_size, p.value_size), bytes = size * size_of(type);
-  warpgroups = p.suits_warpgroups() && size <= 256 && has_aligned_rows({grad});
-  if (warpgroups) {
-    rows = size <= 64 && !p.options.score ? 128 : 64;
+  const bool aligned = has_aligned_rows({grad});
+  warpgroups = p.suits_warpgroups() && size <= 256 && aligned;
+  // Up to this size, tensor memory holds both gradients of 128 keys beside the scores.
+  has_large_tiles = warpgroups || (p.suits_tensor_memory() && size <= 128 && aligned);
+  if (has_large_tiles) {
     // A slope takes as many registers as the weights.
     keys = size <= (has_varying_slope(p.options) ? 64 : 128) ? 128 : 64;
+    // With fewer keys in a block, adding would swamp L2.
+    adds = warpgroups && keys == 128 && !deterministic && p.key_size >= 64;
+    rows = adds && size <= 64 && !p.options.score ? 128 : 64;
   } else {
-    rows = bytes <= 256 ? 32 : 16;
     keys = bytes <= 256 ? 64 : bytes <= 512 ? 32 : 16;
+    // The larger tile would spill with a block's mask, and on small cards, whose tensor cores are
+    // too slow to need it.
+    const int64_t most = target().shared_bytes < 128 * 1024 ? 192 : 256;
+    rows = bytes <= most && !p.options.blocks ? 32 : 16;
   }
-  // With fewer keys in a block, adding would swamp L2.
-  adds = keys == 128 && !deterministic && p.key_size >= 64;
   dq_size = adds ? cdiv(p.key_size, 64) * 64 : p.key_size;
   tiles = p.tile_count(p.q, rows);
   const Value blocks = p.k.dim(0) * p.k.dim(1) * p.tile_count(p.k, keys);
@@ -183,10 +189,10 @@ void find_query_gradients(const Backward& pass, const Tensor& dq,
   const Problem& p = pass.p;
   const int64_t size = std::max(p.key_size, p.value_size);
   // Each atomic has an address in registers.
-  const int64_t m = pass.warpgroups ? 128 : learned.empty() ? pass.keys : 16;
-  const int64_t n = pass.warpgroups ? (size <= 128 && learned.empty() ? 64 : 32) : 16;
+  const int64_t m = pass.has_large_tiles ? 128 : learned.empty() ? pass.keys : 16;
+  const int64_t n = pass.has_large_tiles ? (size <= 128 && learned.empty() ? 64 : 32) : 16;
   const Grid grid{p.tile_count(p.q, m), p.q.dim(1), p.q.dim(0)};
-  launch_early({.grid = grid, .warps = pass.warpgroups ? 8 : 4}, [&] {
+  launch_early({.grid = grid, .warps = pass.has_large_tiles ? 8 : 4}, [&] {
     const QueryTile rows(p, block(2), block(1), block_count() - 1 - block(), m);
     const Scoring& scoring = rows.scoring;
     const Value is_refined = pass.is_refined();

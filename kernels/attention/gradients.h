@@ -34,7 +34,7 @@ struct Backward {
   BlockLists by_queries, by_keys;
   Tensor grad;
   DType type;
-  bool warpgroups = false, adds = false;
+  bool warpgroups = false, has_large_tiles = false, adds = false;
   int64_t rows = 0, keys = 0;  ///< In a tile.
   /// Keys are so few that their tiles fill the device only a few times, or not at all.
   bool has_few_blocks = false;

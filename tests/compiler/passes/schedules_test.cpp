@@ -200,7 +200,7 @@ TEST_CASE("random schedules of random loops give the host's results") {
 }
 
 TEST_CASE("random roles for a random loop's values give the host's results") {
-  for (int seed = 0; seed < 12; ++seed) {
+  for (int seed = 0; seed < 24; ++seed) {
     std::mt19937 engine(seed);
     const auto flip = [&] { return engine() % 2 == 0; };
     Recipe recipe{
@@ -214,6 +214,15 @@ TEST_CASE("random roles for a random loop's values give the host's results") {
     for (const int64_t steps : {static_cast<int64_t>(seed % 2), most_steps})
       problem.check(kernel, recipe, steps);
   }
+}
+
+TEST_CASE("roles that multiply by the same tile share its stages, and one producer") {
+  const Recipe recipe{.rows = 64, .third = Recipe::shares_stage, .roles = {1, 0, 0, 0}};
+  const Kernel kernel = jit(traced, recipe);
+  CHECK_THAT(explained(kernel), ContainsSubstring("two consumers of 4 warps and a producer of 4"));
+  std::mt19937 engine(1);
+  for (const int64_t steps : {int64_t{0}, int64_t{1}, most_steps})
+    Problem(engine, 70).check(kernel, recipe, steps);
 }
 
 TEST_CASE("a loop like attention's gets split consumers, whose second product lags") {
