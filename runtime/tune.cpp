@@ -23,6 +23,8 @@ constexpr size_t most_configurations = 1024, finalists = 5;
 constexpr size_t most_with_schedules = 128;
 /// Timing is no more exact than this, so a smaller gain leaves the untuned configuration in place.
 constexpr double least_gain = 1.005;
+/// A few spilled registers may still pay for themselves.
+constexpr int tolerated_bytes = 64;
 
 struct Candidate {
   Trial trial;
@@ -91,6 +93,8 @@ std::vector<Candidate> compile_all(const Kernel& kernel, Device& device, const C
       refuse(kernel.name(), " has more than ", most_configurations, " configurations");
     }
     for (const Candidate& made : std::span(all).subspan(start)) {
+      // The first schedule is the one that spills least, and the others are slow to assemble.
+      if (!made.kernel || made.spilled_bytes > all[0].spilled_bytes + tolerated_bytes) continue;
       for (const Configuration& schedule : made.schedules) {
         if (all.size() + next.size() >= most_with_schedules) break;
         Configuration& other = next.emplace_back(made.trial.configuration);
@@ -107,8 +111,7 @@ void prune_spills(std::vector<Candidate>& candidates) {
   for (const Candidate& candidate : candidates) {
     if (candidate.kernel) fewest = std::min(fewest, candidate.spilled_bytes);
   }
-  // The untuned one always runs. A few spilled registers may still pay for themselves.
-  constexpr int tolerated_bytes = 64;
+  // The untuned one always runs.
   for (Candidate& candidate : std::span(candidates).subspan(1)) {
     if (!candidate.kernel || candidate.spilled_bytes - tolerated_bytes <= fewest) continue;
     rule_out(candidate.trial, Outcome::skipped,

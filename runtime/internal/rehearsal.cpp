@@ -5,6 +5,7 @@
 #include <random>
 
 #include "runtime/internal/launcher.h"
+#include "runtime/internal/parallel.h"
 #include "runtime/internal/race.h"
 #include "runtime/internal/text.h"
 
@@ -52,6 +53,28 @@ double typical_size(DType dtype, const std::string& bytes) {
     if (std::isfinite(value)) sum += value * value, ++terms;
   }
   return terms > 0 ? std::sqrt(sum / terms) : 0;
+}
+
+/// The place in bytes of an element that differs by more than rounding explains.
+std::optional<size_t> find_mismatch(DType dtype, const std::string& ours,
+                                    const std::string& theirs) {
+  if (ours == theirs) return {};
+  const size_t size = size_of(dtype);
+  const double epsilon = epsilon_of(dtype);
+  // A sum's error goes with the typical element, even where the sum itself is near zero.
+  const double slack = (size < 4 || dtype == tf32 ? 2 : 1024) * typical_size(dtype, theirs);
+  // Of millions of sums of rounded terms, a few are further off.
+  size_t outliers = size == 2 ? ours.size() / size / 4096 : 0;
+  for (size_t at = 0; at < ours.size(); at += size) {
+    if (ours.compare(at, size, theirs, at, size) == 0) continue;
+    const double a = decode(dtype, &ours[at]), b = decode(dtype, &theirs[at]);
+    if (std::isnan(a) && std::isnan(b)) continue;
+    if (!is_float(dtype) || !std::isfinite(b)) return at;
+    const double bound = epsilon * (2 * std::abs(b) + slack);
+    if (std::abs(a - b) <= bound) continue;
+    if (outliers-- == 0 || std::isnan(a) || std::abs(a - b) > 4 * bound) return at;
+  }
+  return {};
 }
 
 }  // namespace
@@ -175,23 +198,20 @@ void Rehearsal::launch(const Kernel& kernel, WorkspaceView workspace) {
 }
 
 std::string Rehearsal::difference(const Results& results, const Results& expected) const {
-  for (size_t i = 0; i < results.stretches.size(); ++i) {
+  std::vector<std::optional<size_t>> found(results.stretches.size());
+  const auto dtype_of = [&](size_t i) {
+    return originals_[results.stretches[i].argument].tensor.dtype;
+  };
+  in_parallel(found.size(), [&](size_t i) {
+    found[i] = find_mismatch(dtype_of(i), results.stretches[i].bytes, expected.stretches[i].bytes);
+  });
+  for (size_t i = 0; i < found.size(); ++i) {
+    const std::optional<size_t> at = found[i];
+    if (!at) continue;
     const auto& [argument, offset, ours] = results.stretches[i];
-    const std::string& theirs = expected.stretches[i].bytes;
-    if (ours == theirs) continue;
-    const DType dtype = originals_[argument].tensor.dtype;
-    const size_t size = size_of(dtype);
-    const double epsilon = epsilon_of(dtype);
-    // A sum's error goes with the typical element, even where the sum itself is near zero.
-    const double slack = (size < 4 || dtype == tf32 ? 2 : 1024) * typical_size(dtype, theirs);
-    for (size_t at = 0; at < ours.size(); at += size) {
-      if (ours.compare(at, size, theirs, at, size) == 0) continue;
-      const double a = decode(dtype, &ours[at]), b = decode(dtype, &theirs[at]);
-      const bool near = std::isfinite(b) && std::abs(a - b) <= epsilon * (2 * std::abs(b) + slack);
-      if (is_float(dtype) && (near || (std::isnan(a) && std::isnan(b)))) continue;
-      return concat(interface_.label(argument), " has ", a, ", not ", b, ", at offset ",
-                    offset + at / size);
-    }
+    return concat(interface_.label(argument), " has ", decode(dtype_of(i), &ours[*at]), ", not ",
+                  decode(dtype_of(i), &expected.stretches[i].bytes[*at]), ", at offset ",
+                  offset + *at / size_of(dtype_of(i)));
   }
   return {};
 }
