@@ -114,8 +114,12 @@ Value OnlineSoftmax::make_room_quickly(const Operand& logits, const Operand& acc
   Var scaled(acc, logits.where), fitted(logits, logits.where);
   for (auto _ : when(any_nearby(may_rise))) {
     scaled *= make_room_for(logits);
-    const Value exponent = logits * scale_.factor_at(level_) - level_;
-    fitted = where(scale_.is_huge(level_), (exponent + stand_in_level) * (1 / scale), logits);
+    // The first tile of every row rises, but hardly ever to a huge level.
+    const Value is_huge = scale_.is_huge(level_);
+    for (auto _ : when(any_nearby(is_huge))) {
+      const Value exponent = logits * scale_.factor_at(level_) - level_;
+      fitted = where(is_huge, (exponent + stand_in_level) * (1 / scale), logits);
+    }
   }
   fitted_.emplace(Fitted{fitted, state_with(logits)});
   return scaled;
