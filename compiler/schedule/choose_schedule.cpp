@@ -218,6 +218,8 @@ class Search {
 
   Ranked estimate(const Schedule& s) const {
     Ranked ranked{s};
+    // With a lag, a consumer starts all its products together, so its turn holds up no other.
+    const int waits = s.deepest_lag() > 0 ? 0 : s.turns;
     for (const Dependences& loop : loops_[s.hold]) {
       const modulo::Graph graph = retimed(loop, s).value_or(loop.graph);
       const auto steps = s.overlap ? modulo::overlapped(graph) : modulo::in_program_order(graph);
@@ -226,13 +228,12 @@ class Search {
       // Of schedules that the model cannot tell apart, the simplest wins. Split consumers gain
       // outside the loop, where one can store while another multiplies, but alternate ones gain
       // more.
-      const double bias = 1 +
-                          (s.hold + s.overlap + s.turns + s.occupancy + s.deepest_lag()) / 100. +
+      const double bias = 1 + (s.overlap + waits + s.occupancy + s.deepest_lag()) / 100. +
                           s.split * (may_alternate_ ? 0.01 : -0.02);
       const int blocks = std::max(1, s.occupancy);
       ranked.period +=
           bias *
-          modulo::period_of(graph, steps, std::max(1, warps_ / 4) * blocks, s.turns != 0, rates_) /
+          modulo::period_of(graph, steps, std::max(1, warps_ / 4) * blocks, waits != 0, rates_) /
           blocks;
     }
     return ranked;
@@ -242,6 +243,8 @@ class Search {
   void consider(Schedule s) {
     const bool reorders = s.split || s.overlap || s.deepest_lag() > 0 || s.occupancy > 1;
     if (s.deepest_lag() > 0 && !s.overlap && !is_settled("overlap")) return;
+    // Consumers with a lag can fall into step for good, which costs up to a sixth of their speed.
+    if (s.split && s.overlap && s.deepest_lag() > 0 && !s.turns && !is_settled("turns")) return;
     int64_t bytes = 0;
     for (const Feed& feed : feeds_) bytes += feed.is_innermost(feeds_) ? feed.bytes() : 0;
     const auto set = [&](int Schedule::* field, StringRef name, bool wanted) {
@@ -269,7 +272,9 @@ class Search {
     const bool is_crowded = s.occupancy > 1 && warps_ > 4 && !is_settled("occupancy");
     const int spare = fewest_spare_registers + (is_crowded ? spare_registers : 0);
     if (needs_more && ranked.registers + spare > budget_for(s)) return;
-    if (needs_more && ranked.registers + spare_registers > budget_for(s)) ranked.period *= 2;
+    // Holding gains too little to risk a spill for.
+    const int safe = s.hold && warps_ > 4 ? scalar_registers : spare_registers;
+    if (needs_more && ranked.registers + safe > budget_for(s)) ranked.period *= 2;
     // Where every schedule spills, the one that spills least gains more than any overlap would.
     ranked.period *= 1 + std::max(0, ranked.registers - budget_for(s)) / 16.;
     ranked_.push_back(std::move(ranked));

@@ -102,15 +102,17 @@ llvm::SetVector<Value> live_throughout(scf::ForOp loop) {
   return live;
 }
 
-/// A row that is spread over a product's rows takes far more than its share: a thread has every
-/// fourth column. Such rows are loaded early, so they all count.
+/// A row that is broadcast over a product's rows takes far more than its share, since a thread has
+/// every fourth column. Short ones fit in the spare registers.
 int registers_for_rows(Block& block) {
   int64_t total = 0;
   DenseMap<Value, bool> free_tiles;
-  for (BroadcastOp op : block.getOps<BroadcastOp>())
-    if (shape_of(op).size() == 2 && product(shape_of(op.getSource())) == shape_of(op)[1] &&
-        shape_of(op.getSource()).back() > 1 && !is_free_tile(op.getSource(), free_tiles))
+  for (BroadcastOp op : block.getOps<BroadcastOp>()) {
+    const int64_t columns = shape_of(op.getSource()).back();
+    if (columns > 64 && product(shape_of(op.getSource())) == columns &&
+        !is_free_tile(op.getSource(), free_tiles))
       total += words_in(op.getSource()) / 4;
+  }
   return static_cast<int>(total);
 }
 
@@ -186,7 +188,8 @@ Dependences::Dependences(Block& block, ArrayRef<Feed> feeds, bool hold) : block_
     last_ordered = node;
   }
   if (!loop()) return;
-  outside_registers = registers_for_rows(block);
+  // A lone product's result frees registers as it is used, and they can take the row.
+  if (products.size() > 1) outside_registers = registers_for_rows(block);
   for (const Value tile : live_throughout(loop()))
     if (is_tile(tile) && !is_free_tile(tile, free_tiles) &&
         !(stays_in_memory(tile, hold) &&

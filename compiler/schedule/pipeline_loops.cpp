@@ -134,8 +134,9 @@ class Pipeliner {
   std::pair<RoleOp, RoleOp> make_roles() {
     const int own = static_cast<int>(launch_.getWarps()), warps = own * copies() * marked_roles_;
     // Consumers with other work beside their products take all the registers that they can get.
-    const bool takes_all = (schedule_.occupancy > 1 && warps > 4) ||
-                           ((schedule_.overlap || marked_roles_ > 1) && warps <= 8);
+    const bool takes_all =
+        (schedule_.occupancy > 1 && warps > 4) ||
+        ((schedule_.overlap || schedule_.split || marked_roles_ > 1) && warps <= 8);
     const bool in_registers = !target_of(launch_).tensor_memory;
     const int64_t held = !in_registers ? 0 : takes_all ? INT32_MAX : accumulator_size(launch_);
     size_t loads = 0;

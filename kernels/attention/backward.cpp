@@ -52,7 +52,7 @@ Backward::Backward(const Problem& problem, const Tensor& given, bool determinist
     keys = size <= (has_varying_slope(p.options) ? 64 : 128) ? 128 : 64;
     // With fewer keys in a block, adding would swamp L2.
     adds = warpgroups && keys == 128 && !deterministic && p.key_size >= 64;
-    rows = adds && size <= 64 && !p.options.score ? 128 : 64;
+    rows = warpgroups && size <= 64 && !p.options.score ? 128 : 64;
   } else {
     keys = bytes <= 256 ? 64 : bytes <= 512 ? 32 : 16;
     // The larger tile would spill with a block's mask, and on small cards, whose tensor cores are

@@ -29,9 +29,9 @@ void through_queries(const KeyBlock& own, const Tensor& dk, const Tensor& dv) {
     const Value statistics = load(own.statistics(step));
     const auto statistic = [&](int which) { return slice(statistics, 0, which, 1); };
     const auto [weights, derivatives] = own.weigh(step, mma(k, transpose(q)), statistic);
+    value_acc = mma(cast(weights, pass.type), grad, value_acc);
     const Value centred = for_keys(mma(v, transpose(grad))) - statistic(1);
     const Value gradients = cast(centred * derivatives, pass.type);
-    value_acc = mma(cast(weights, pass.type), grad, value_acc);
     key_acc = for_keys(mma(gradients, q, key_acc));
   });
   store(own.result(dv, p.value_size), cast(value_acc, pass.type));

@@ -228,7 +228,7 @@ TEST_CASE("roles that multiply by the same tile share its stages, and one produc
 TEST_CASE("a loop like attention's gets split consumers, whose second product lags") {
   const Kernel kernel = jit(traced, Recipe{.rescales = true});
   CHECK_THAT(explained(kernel), ContainsSubstring("persistent=1") && ContainsSubstring("split=1") &&
-                                    ContainsSubstring("overlap=1 lag2=1"));
+                                    ContainsSubstring("overlap=1 turns=1 lag2=1"));
   CHECK(with_example([&](const Call& call) {
           return kernel.variant("sm_90a", call)->warnings;
         }).empty());
