@@ -70,8 +70,9 @@ class CostModel {
     const Term step = maximum(shortest_step(t), fetching) + (t.m + t.n) / 8;
     const Term busy = busy_for(t, tiles, step);
     const Term l2 = tiles * lines_ * requests / (100 / (high * wide));
-    const Term dram = where(counts[down] > 1, memory_[1] + rereading_of(t, tiles), memory_[0]) +
-                      tail_of(t, tiles, requests);
+    Term dram = where(counts[down] > 1, memory_[1] + rereading_of(t, tiles), memory_[0]) +
+                tail_of(t, tiles, requests);
+    if (!t.split && t.n > 16) dram = maximum(dram, streaming_of(t, tiles));
     // Neither wholly hides the other.
     const Term fetch = maximum(l2, dram) + minimum(l2, dram) / 6;
     const Term total =
@@ -107,6 +108,14 @@ class CostModel {
         percent_of(rest * lines_ * minimum(sizes_[1], t.n) * line_bytes, load_.b.bytes);
     return where(rest > units / 2,
                  b_overflows_l2_ * bytes / (int64_t{rates_.memory_bytes} * target().sms), 0);
+  }
+
+  /// An SM can draw only about half as much again as its share of the memory's bandwidth, so few
+  /// blocks fall short of it. The parts of a short K are over before that shows.
+  Term streaming_of(const Tiling& t, Term tiles) const {
+    const Term time = memory_[0] * (target().sms * 2 / 3) / maximum(tiles * t.cluster, 1);
+    const int parts = t.blocks_along(ClusterAxis::k);
+    return parts > 1 ? where(lines_ > int64_t{96} * parts, time, 0) : time;
   }
 
   /// SMs share the memory evenly, so those with one more block finish theirs alone.
