@@ -51,7 +51,7 @@ Value unit_inverse(const Value& lower, DType type, const Value& known) {
 }
 
 Values advance(const Recurrence& r, const Values& factors, const Value& q, const Value& k,
-               const Value& v, const Value& state, bool transposed) {
+               const Value& v, const Value& state, bool transposed, bool precise) {
   const auto product = [&](const Value& a, const Value& b, const auto&... total) {
     const Value narrow = cast(b, a.dtype());
     return transposed ? mma(narrow, a, total...) : mma(a, narrow, total...);
@@ -61,9 +61,8 @@ Values advance(const Recurrence& r, const Values& factors, const Value& q, const
   const Value out = product(factors[attends], updates, product(q, state) * factors[reads]);
   const Value written = widen(updates) * factors[writes];
   const Value next = product(transpose(k), written, widen(state) * factors[keeps]);
-  if (!transposed || r.erases || size_of(k.dtype()) > 2) return {out, next};
-  // A scan also adds what rounding took from the updates, so that the state has f32's precision.
   // The delta rule's updates have greater errors from their own products.
+  if (!precise || r.erases || size_of(k.dtype()) > 2) return {out, next};
   return {out, product(transpose(k), written - widen(cast(written, k.dtype())), next)};
 }
 

@@ -36,8 +36,9 @@ Value unit_inverse(const Value& lower, DType type, const Value& known = {});
 /// [1, tokens] come as [tokens, 1].
 ///
 /// With `transposed`, every tile comes and goes transposed. Each product's left operand is then the
-/// result of another, and stays in registers, which suits a scan.
+/// result of another, and stays in registers, which suits a scan. With `precise`, the state also
+/// gets what rounding takes from the updates, at the cost of one more product.
 Values advance(const Recurrence& r, const Values& factors, const Value& q, const Value& k,
-               const Value& v, const Value& state, bool transposed);
+               const Value& v, const Value& state, bool transposed, bool precise = false);
 
 }  // namespace kiln::kernels

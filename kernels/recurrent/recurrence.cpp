@@ -33,10 +33,10 @@ void carry(const Tiles& t, const Tensor& first, const Tensor& last, const Tensor
 }
 
 Values advance_transposed(const Tiles& t, const SavedFactors& factors, const Place& at,
-                          const Value& v, const Value& state) {
+                          const Value& v, const Value& state, bool precise = false) {
   const Values qk = t.queries_and_keys(at);
   return advance(t.r, factors.read(at, Form::transposed), transpose(qk[0]), transpose(qk[1]), v,
-                 state, true);
+                 state, true, precise);
 }
 
 }  // namespace
@@ -70,7 +70,7 @@ void scan(const Tiles& t, const SavedFactors& factors, const Tensor& out, const 
           const Tensor& states) {
   carry(t, t.r.in.initial, final, states, false, [&](const Place& at, const Value& state) {
     const Value v = transpose(load(t.value(t.r.in.v, at, t.size, block(0))));
-    const Values next = advance_transposed(t, factors, at, v, state);
+    const Values next = advance_transposed(t, factors, at, v, state, out.defined());
     if (out.defined()) store(t.value(out, at, t.size, block(0)), transpose(cast(next[0], t.type)));
     return next[1];
   });
@@ -85,7 +85,7 @@ void scan_back(const Tiles& t, const SavedFactors& factors, const Tensor& grad,
       Values swapped = factors.read(at, Form::transposed);
       std::swap(swapped[reads], swapped[writes]);
       const Value q = transpose(load(t.key(t.r.in.q, at)));
-      return advance(t.r, swapped, q, q, given, later, true)[1];
+      return advance(t.r, swapped, q, q, given, later, true, true)[1];
     }
     // The state's gradient does not depend on the state or on v, so zeros stand in for them.
     const auto function = [&](const Values& state) {
