@@ -103,13 +103,13 @@ llvm::SetVector<Value> live_throughout(scf::ForOp loop) {
 }
 
 /// A row that is broadcast over a product's rows takes far more than its share, since a thread has
-/// every fourth column. Short ones fit in the spare registers.
-int registers_for_rows(Block& block) {
+/// every fourth column. Short ones fit in the spare registers, unless an operand is held there.
+int registers_for_rows(Block& block, bool counts_short) {
   int64_t total = 0;
   DenseMap<Value, bool> free_tiles;
   for (BroadcastOp op : block.getOps<BroadcastOp>()) {
     const int64_t columns = shape_of(op.getSource()).back();
-    if (columns > 64 && product(shape_of(op.getSource())) == columns &&
+    if (columns > (counts_short ? 1 : 64) && product(shape_of(op.getSource())) == columns &&
         !is_free_tile(op.getSource(), free_tiles))
       total += words_in(op.getSource()) / 4;
   }
@@ -189,7 +189,7 @@ Dependences::Dependences(Block& block, ArrayRef<Feed> feeds, bool hold) : block_
   }
   if (!loop()) return;
   // A lone product's result frees registers as it is used, and they can take the row.
-  if (products.size() > 1) outside_registers = registers_for_rows(block);
+  if (products.size() > 1) outside_registers = registers_for_rows(block, hold);
   for (const Value tile : live_throughout(loop()))
     if (is_tile(tile) && !is_free_tile(tile, free_tiles) &&
         !(stays_in_memory(tile, hold) &&

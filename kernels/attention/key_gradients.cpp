@@ -24,14 +24,14 @@ void through_queries(const KeyBlock& own, const Tensor& dk, const Tensor& dv) {
   const Value k = load(own.of(p.k, p.key_size)), v = load(own.of(p.v, p.value_size));
   Var key_acc = zeros(k.shape(), f32), value_acc = zeros(v.shape(), f32);
   own.for_each_tile([&](const KeyBlock::Step& step) {
+    const Value statistics = load(own.statistics(step));
     const Value q = load(own.rows_of(p.q, step, p.key_size));
     const Value grad = load(own.rows_of(pass.grad, step, p.value_size));
-    const Value statistics = load(own.statistics(step));
     const auto statistic = [&](int which) { return slice(statistics, 0, which, 1); };
     const auto [weights, derivatives] = own.weigh(step, mma(k, transpose(q)), statistic);
-    value_acc = mma(cast(weights, pass.type), grad, value_acc);
     const Value centred = for_keys(mma(v, transpose(grad))) - statistic(1);
     const Value gradients = cast(centred * derivatives, pass.type);
+    value_acc = mma(cast(weights, pass.type), grad, value_acc);
     key_acc = for_keys(mma(gradients, q, key_acc));
   });
   store(own.result(dv, p.value_size), cast(value_acc, pass.type));
@@ -111,7 +111,9 @@ void find_key_gradients(const Backward& pass, const Tensor& dk, const Tensor& dv
     return launch_early({.grid = grid}, [&] { find_all_gradients(KeyBlock(pass), dk, dv); });
   // Small tiles leave room for more blocks on an SM, unless they take more than two stages.
   const int stages = pass.has_large_tiles || pass.keys < 32 ? 0 : 2;
-  launch_early({.grid = grid, .warps = pass.keys == 128 ? 8 : 4, .stages = stages},
+  const int64_t bytes = (pass.p.key_size + pass.p.value_size) * size_of(pass.type);
+  const int occupancy = !target().register_budgets && bytes <= 256 ? 2 : 0;
+  launch_early({grid, pass.keys == 128 ? 8 : 4, 1, occupancy, stages},
                [&] { through_queries(KeyBlock(pass), dk, dv); });
 }
 

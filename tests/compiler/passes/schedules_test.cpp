@@ -243,6 +243,43 @@ TEST_CASE("a left operand in registers outlasts another product of its shape") {
   Problem(engine, 130).check(kernel, {}, most_steps);
 }
 
+TEST_CASE("with no producer, a left operand leaves the registers only if they are short") {
+  const auto kept = ContainsSubstring("operand kept in shared memory");
+  CHECK_THAT(explained(jit(traced, Recipe{}), "sm_80"), !kept);
+  CHECK_THAT(explained(jit(traced, Recipe{.rows = 768}), "sm_80"), kept);
+}
+
+TEST_CASE("an accumulator stays in tensor memory though its left operand is computed") {
+  const std::vector<std::string> all = detail::pass_names();
+  const std::string ir = detail::run_passes(
+      with_example([](const Call& call) { return jit(traced, Recipe{}).ir("sm_100a", call); }), "",
+      std::span(all.begin(), std::ranges::find(all, "choose-storage")), false);
+  // The loop ends between the last product and the load of its result.
+  const size_t product = ir.rfind("kiln.tmem_mma"), load = ir.rfind("kiln.tmem_load");
+  const auto depth = [&](size_t at) {
+    const size_t line = ir.rfind('\n', at);
+    return ir.find_first_not_of(' ', line + 1) - line;
+  };
+  CHECK(load > product);
+  CHECK(depth(load) < depth(product));
+}
+
+TEST_CASE("the tuner takes a few large rounding errors for right, but not many") {
+  const Kernel kernel = jit([](Tensor x) {
+    const int64_t period = tunable("period", {0, 8192, 64});
+    Tensor y = output(x.shape(), bf16);
+    launch({.grid = cdiv(x.dim(0), 1024)}, [&] {
+      const Value i = block() * 1024 + iota({1024}, 0);
+      const Value value = where(i % std::max<int64_t>(period, 1) == 1, cast(1.0625, f32), 1);
+      store(y.tile({1024}, {block()}), cast(value, bf16));
+    });
+    return y;
+  });
+  const Tuning tuning = tune(kernel, simulator(), call_with(row_major(nullptr, bf16, {32768})));
+  CHECK(tuning.trials[1].outcome == Trial::Outcome::right);
+  CHECK(tuning.trials[2].outcome == Trial::Outcome::wrong);
+}
+
 TEST_CASE("marks are followed, however few the iterations") {
   std::mt19937 engine(1);
   const Recipe recipe{.third = Recipe::chained, .marks = {0, 3}};
