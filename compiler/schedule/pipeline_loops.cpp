@@ -133,15 +133,17 @@ class Pipeliner {
 
   std::pair<RoleOp, RoleOp> make_roles() {
     const int own = static_cast<int>(launch_.getWarps()), warps = own * copies() * marked_roles_;
-    // Consumers with other work beside their products take all the registers that they can get.
-    const bool takes_all =
-        (schedule_.occupancy > 1 && warps > 4) ||
-        ((schedule_.overlap || schedule_.split || marked_roles_ > 1) && warps <= 8);
-    const bool in_registers = !target_of(launch_).tensor_memory;
-    const int64_t held = !in_registers ? 0 : takes_all ? INT32_MAX : accumulator_size(launch_);
     size_t loads = 0;
     for (const Ring& ring : rings_)
       loads += ring.is_innermost ? ring.feeds.front().loads.size() : 0;
+    // Consumers with other work hold several results. They take all the registers that they can
+    // get, unless the producer needs some for its many operands.
+    const bool is_busy = warps <= 8 && (schedule_.overlap || schedule_.split || marked_roles_ > 1 ||
+                                        (schedule_.occupancy > 1 && warps > 4));
+    const bool in_registers = !target_of(launch_).tensor_memory;
+    const int64_t held = !in_registers           ? 0
+                         : is_busy && loads <= 4 ? INT32_MAX
+                                                 : accumulator_size(launch_) * (is_busy ? 4 : 1);
     // Beside tensor memory, consumers can spare what a producer of many operands needs.
     const bool is_light = all_tma_ && (in_registers || loads <= 3);
     const RoleRegisters budget = share_registers(target_of(launch_), warps, held, is_light,

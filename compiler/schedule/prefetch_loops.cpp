@@ -170,7 +170,7 @@ void prefetch_stream(LaunchOp launch, Operation* op, std::optional<int64_t>& roo
 SmallVector<LoadOp> find_held_operands(LaunchOp launch) {
   const auto has_atom = [](Operation* user) { return cast<MmaOp>(user).getAtom().has_value(); };
   return llvm::filter_to_vector(collect<LoadOp>(launch), [&](LoadOp load) {
-    return is_tile(load) && loads_constant(load) && !has_padding(load) && can_hold(load) &&
+    return !load->use_empty() && loads_constant(load) && !has_padding(load) && can_hold(load) &&
            llvm::none_of(load->getUsers(), has_atom);
   });
 }

@@ -38,7 +38,8 @@ class KeyBlock {
   Value first_key_, is_refined_;
 };
 
-/// Hopper's schedule for a pass that `adds` to the gradient of q.
-void find_all_gradients(const KeyBlock& own, const Tensor& dk, const Tensor& dv);
+/// Hopper's schedule for 128 keys, made by hand. The compiler's is 4 to 8% slower, and cannot add
+/// to the gradient of q.
+void find_by_warpgroups(const KeyBlock& own, const Tensor& dk, const Tensor& dv);
 
 }  // namespace kiln::kernels::detail

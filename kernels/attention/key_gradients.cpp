@@ -18,9 +18,9 @@ std::array<int, 3> grid_axes(const Backward& pass) {
 void through_queries(const KeyBlock& own, const Tensor& dk, const Tensor& dv) {
   const Backward& pass = own.pass;
   const Problem& p = pass.p;
-  // With wide heads, one gradient fills a warpgroup's registers, so that of k gets its own.
-  const bool has_two_roles = pass.warpgroups && pass.keys == 64;
-  const auto for_keys = [&](const Value& x) { return has_two_roles ? in_role(1, x) : x; };
+  // Hopper comes here with wide heads. One gradient then fills a warpgroup's registers, so that of
+  // k gets its own.
+  const auto for_keys = [&](const Value& x) { return pass.warpgroups ? in_role(1, x) : x; };
   const Value k = load(own.of(p.k, p.key_size)), v = load(own.of(p.v, p.value_size));
   Var key_acc = zeros(k.shape(), f32), value_acc = zeros(v.shape(), f32);
   own.for_each_tile([&](const KeyBlock::Step& step) {
@@ -107,8 +107,8 @@ void find_key_gradients(const Backward& pass, const Tensor& dk, const Tensor& dv
   const auto [tile, head, batch] = grid_axes(pass);
   grid.extents[tile] = pass.p.tile_count(k, pass.keys);
   grid.extents[head] = dk.dim(1), grid.extents[batch] = k.dim(0);
-  if (pass.adds)
-    return launch_early({.grid = grid}, [&] { find_all_gradients(KeyBlock(pass), dk, dv); });
+  if (pass.warpgroups && pass.keys == 128)
+    return launch_early({.grid = grid}, [&] { find_by_warpgroups(KeyBlock(pass), dk, dv); });
   // Small tiles leave room for more blocks on an SM, unless they take more than two stages.
   const int stages = pass.has_large_tiles || pass.keys < 32 ? 0 : 2;
   const int64_t bytes = (pass.p.key_size + pass.p.value_size) * size_of(pass.type);

@@ -64,11 +64,11 @@ def test_version_1_wrote_numbers_for_what_a_call_left_out(library, monkeypatch):
 def test_a_stored_schedule_is_followed_only_where_it_fits(library, monkeypatch):
     words = ["compile", "attention_plain", *["bf16[1,1,128,128]"] * 3, "--target", "sm_90a"]
     untuned = library(*words).stdout
-    wanted = library(*words, "--config", "schedule_turns=1").stdout
+    wanted = library(*words, "--config", "schedule_turns=0").stdout
     monkeypatch.setenv("KILN_TUNING_FILE", "winners.tsv")
     call = "1\tattention_plain\tsm_90a\tcard\t" + "bf16+0,1:0,1:0,128:128,128:1 " * 3 + "0"
     for more, expected in [("", wanted), (" schedule_lag3=1", untuned)]:
-        (library.folder / "winners.tsv").write_text(f"{call}\tschedule_turns=1{more}\t1e-06\tend\n")
+        (library.folder / "winners.tsv").write_text(f"{call}\tschedule_turns=0{more}\t1e-06\tend\n")
         assert library(*words).stdout == expected
     assert wanted != untuned
 

@@ -1,12 +1,12 @@
-// Two warpgroups have 64 keys each. Each computes half of the gradient of q, from both halves of
-// the scores'. It does so one step late, so that the two can run out of step, with one's softmax
-// beside the other's products. A step of zeros comes before the first.
+// Two warpgroups have 64 keys each. If the pass `adds`, each computes half of the gradient of q,
+// from both halves of the scores'. It does so one step late, so that the two can run out of step,
+// with one's softmax beside the other's products. A step of zeros comes before the first.
 
 #include "kernels/attention/key_block.h"
 
 namespace kiln::kernels::detail {
 
-void find_all_gradients(const KeyBlock& own, const Tensor& dk, const Tensor& dv) {
+void find_by_warpgroups(const KeyBlock& own, const Tensor& dk, const Tensor& dv) {
   const Backward& pass = own.pass;
   const Problem& p = pass.p;
   const int64_t d = p.key_size, e = p.value_size, rows = pass.rows;
@@ -17,7 +17,8 @@ void find_all_gradients(const KeyBlock& own, const Tensor& dk, const Tensor& dv)
   const Pipeline qs = pipeline(
       rows == 128 ? 2 : 3, {shared({rows, d}, pass.type, "q"), shared({rows, e}, pass.type, "grad"),
                             shared({3, rows}, f32, "statistics")});
-  const Pipeline handed = pipeline(2, {shared({128, rows}, pass.type, "score gradients")});
+  std::optional<Pipeline> handed;
+  if (pass.adds) handed = pipeline(2, {shared({128, rows}, pass.type, "score gradients")});
   const Barriers done(1, 8, "done with k");
 
   role({.registers = 24, .name = "producer"}, [&] {
@@ -34,16 +35,16 @@ void find_all_gradients(const KeyBlock& own, const Tensor& dk, const Tensor& dv)
   role({.registers = 240, .copies = 2, .name = "consumer"}, [&] {
     const Value me = role_copy();
     const Tensor k = keys.tile({64, d}, {me, 0}), v = values.tile({64, e}, {me, 0});
-    const Tensor staged = shared({pass.dq_lines() / 2, 128}, f32, "dq");
+    const Tensor staged = pass.adds ? shared({pass.dq_lines() / 2, 128}, f32, "dq") : Tensor();
     Var key_acc = zeros({64, d}, f32), value_acc = zeros({64, e}, f32);
     Var adding = nothing_pending(), old_head = p.q.dim(1), old_tile = 0;
     const auto hand_over = [&](const Value& gradients) {
-      const Stage slot = handed.produce();
+      const Stage slot = handed->produce();
       store(slot[0].tile({64, rows}, {me, 0}), gradients);
       slot.commit();
     };
     const auto start_query_acc = [&] {
-      const Stage slot = handed.consume();
+      const Stage slot = handed->consume();
       const Value pending =
           rows == 128
               ? mma_async(slot[0].tile({128, 64}, {0, me}).transpose(), keys, 0)
@@ -62,7 +63,7 @@ void find_all_gradients(const KeyBlock& own, const Tensor& dk, const Tensor& dv)
       store(staging, cast(acc, pass.type));
       copy(staging, own.result(to, acc.dim(1)).tile(acc.shape(), {me, 0}));
     };
-    hand_over(zeros({64, rows}, pass.type));
+    if (pass.adds) hand_over(zeros({64, rows}, pass.type));
     loaded[0].wait(0);
     own.for_each_tile([&](const KeyBlock::Step& step) {
       const Stage stage = qs.consume();
@@ -75,20 +76,20 @@ void find_all_gradients(const KeyBlock& own, const Tensor& dk, const Tensor& dv)
       const Value gradients = cast(derivatives * (weight_grads - statistic(1)), pass.type);
       const Value weights = cast(exact, pass.type);
       // Handing over beside the products is faster, where there are registers for it.
-      if (is_cramped) hand_over(gradients);
-      const Value query_acc = start_query_acc();
+      if (pass.adds && is_cramped) hand_over(gradients);
+      const Value query_acc = pass.adds ? start_query_acc() : Value();
       value_acc = mma_async(weights, grad, value_acc);
       key_acc = mma_async(gradients, q, key_acc);
-      if (!is_cramped) hand_over(gradients);
-      add_query_acc(query_acc);
+      if (pass.adds && !is_cramped) hand_over(gradients);
+      if (pass.adds) add_query_acc(query_acc);
       old_head = step.scoring.head, old_tile = step.index;
       key_acc = wait(key_acc);
       value_acc = wait(value_acc);
       stage.release();
     });
-    const Value last = start_query_acc();
+    const Value last = pass.adds ? start_query_acc() : Value();
     store_gradient(dv, value_acc, v);
-    add_query_acc(last);
+    if (pass.adds) add_query_acc(last);
     done[0].arrive();
     done[0].wait(0);
     store_gradient(dk, key_acc * *p.options.scale, k);
