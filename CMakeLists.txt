@@ -15,6 +15,7 @@ option(KILN_BUILD_COMPILER "Build the compiler, for which LLVM and MLIR are fetc
 option(KILN_BUILD_COMMAND "Build the kiln command" ON)
 option(KILN_BUILD_PYTHON "Build the Python package, which needs nanobind" OFF)
 option(KILN_BUILD_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
+option(KILN_UNITY_BUILD "Compile each of the compiler's folders as one file" ON)
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)

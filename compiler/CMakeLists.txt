@@ -30,6 +30,12 @@ target_compile_options(kiln PRIVATE "$<$<CXX_COMPILER_ID:Clang>:SHELL:-mllvm -in
 target_precompile_headers(kiln PRIVATE <fmt/ranges.h> <map> <numeric> <llvm/ADT/TypeSwitch.h>
   <mlir/Dialect/LLVMIR/LLVMDialect.h> <mlir/Dialect/Math/IR/Math.h> <mlir/Transforms/RegionUtils.h>
   ir/builder.h ir/facts.h)
+set_target_properties(kiln PROPERTIES UNITY_BUILD ${KILN_UNITY_BUILD} UNITY_BUILD_MODE GROUP)
+foreach(source ${sources})
+  cmake_path(GET source PARENT_PATH folder)
+  cmake_path(GET folder FILENAME folder)
+  set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${folder})
+endforeach()
 set_source_files_properties(codegen/libdevice.cpp PROPERTIES
                             COMPILE_DEFINITIONS KILN_LIBDEVICE="${KILN_LIBDEVICE}")
 target_link_libraries(kiln PUBLIC kiln-runtime PRIVATE

@@ -37,7 +37,7 @@ Varies reaching(Operation* op, Lookup of) {
   return most;
 }
 
-Varies derive(Value value, Lookup of) {
+Varies derive_variation(Value value, Lookup of) {
   if (scf::ForOp loop = scf::getForInductionVarOwner(value);
       loop && value == loop.getInductionVar())
     return most_of({loop.getLowerBound(), loop.getStep()}, of);
@@ -62,7 +62,7 @@ Varies derive(Value value, Lookup of) {
 }  // namespace
 
 Uniformity::Uniformity(LaunchOp launch)
-    : values_(launch->getParentOfType<ProgramOp>(), derive, true) {}
+    : values_(launch->getParentOfType<ProgramOp>(), derive_variation, true) {}
 
 Varies Uniformity::of(ValueRange values) const {
   return most_of(values, [&](Value value) { return values_.of(value); });

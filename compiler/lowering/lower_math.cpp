@@ -76,7 +76,7 @@ void lower_rounded(Operation* op, StringRef rounding) {
   replace(op, inputs, text + ";");
 }
 
-void lower(Operation* op) {
+void lower_math_op(Operation* op) {
   if (op->getNumOperands() == 0 || op->getNumResults() == 0) return;
   const ValueRange inputs = op->getOperands();
   if (auto rounding = op->getAttrOfType<StringAttr>(rounding_attribute)) {
@@ -107,7 +107,7 @@ void lower(Operation* op) {
 void lower_math(LaunchOp launch) {
   // Launches share the program's constants, so the first one does all of them.
   Operation* program = launch->getParentOp();
-  program->walk(lower);
+  program->walk(lower_math_op);
   const Type byte = IntegerType::get(launch.getContext(), 8);
   program->walk([&](arith::ConstantOp op) {
     if (is_fp8(op.getType()))

@@ -46,8 +46,8 @@ Value row_offset(Lowering& at, Value matrix, Value row) {
 /// The instructions that move a tile. Each takes a band of 16 rows and some repeats of a pattern in
 /// which a thread has, of two rows, one cell or two each. Or each thread has a row, and a warp
 /// takes a band of 32.
-struct Transfer {
-  Transfer(Lowering& at, Value tile, Value matrix, Value column) {
+struct TmemTransfer {
+  TmemTransfer(Lowering& at, Value tile, Value matrix, Value column) {
     const Distribution threads(tile.getType());
     const bool by_rows = threads.digits_on(1).empty();
     const SmallVector<int64_t> rows =
@@ -88,11 +88,11 @@ struct Transfer {
 };
 
 void load(Lowering& at, TmemLoadOp op) {
-  const Transfer transfer(at, op, op.getMatrix(), op.getColumn());
+  const TmemTransfer transfer(at, op, op.getMatrix(), op.getColumn());
   const Type element = op.getType().getElementType();
   const size_t words = transfer.registers.size() * bytes_of(element) / 4;
   std::string text = enter;
-  for (size_t first = 0, index = 0; const Transfer::Part& part : transfer.parts)
+  for (size_t first = 0, index = 0; const TmemTransfer::Part& part : transfer.parts)
     text += fmt::format("tcgen05.ld.{} {}, [${}];\n", part.form,
                         operand_list(std::exchange(first, first + part.words), part.words),
                         words + index++);
@@ -107,13 +107,13 @@ void load(Lowering& at, TmemLoadOp op) {
 }
 
 void store(Lowering& at, TmemStoreOp op) {
-  const Transfer transfer(at, op.getValue(), op.getMatrix(), op.getColumn());
+  const TmemTransfer transfer(at, op.getValue(), op.getMatrix(), op.getColumn());
   const Registers held = at.registers_of(op.getValue());
   Registers operands =
       at.pack(llvm::map_to_vector(transfer.registers, [&](int64_t i) { return held[i]; }));
   for (Value& word : operands) word = at.bitcast(word, at.getI32Type());
   std::string text = enter;
-  for (size_t first = 0, index = 0; const Transfer::Part& part : transfer.parts)
+  for (size_t first = 0, index = 0; const TmemTransfer::Part& part : transfer.parts)
     text += fmt::format("tcgen05.st.{} [${}], {};\n", part.form, operands.size() + index++,
                         operand_list(std::exchange(first, first + part.words), part.words));
   operands.append(transfer.addresses);

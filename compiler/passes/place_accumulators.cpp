@@ -134,9 +134,9 @@ SmallVector<Chain> find_chains(Block& body, ArrayRef<MmaOp> products) {
   return llvm::to_vector(llvm::make_second_range(chains));
 }
 
-class Placer {
+class AccumulatorPlacer {
  public:
-  Placer(LaunchOp launch, ArrayRef<MmaOp> products)
+  AccumulatorPlacer(LaunchOp launch, ArrayRef<MmaOp> products)
       : team_(products.front()),
         body_(team_.role ? *team_.role.getBody() : *launch.getBody()),
         groups_(body_),
@@ -265,7 +265,7 @@ void place_accumulators(LaunchOp launch) {
   for (MmaOp product : collect<MmaOp>(launch))
     if (product.getAsync() && accumulates_in_tmem(Product(product).atom))
       by_role[Team(product).role].push_back(product);
-  for (const auto& [role, products] : by_role) Placer(launch, products).run();
+  for (const auto& [role, products] : by_role) AccumulatorPlacer(launch, products).run();
   lower_pipelines(launch);
 }
 

@@ -121,9 +121,9 @@ bool conflict(const Touch& a, const Touch& b) {
          overlap(a, b);
 }
 
-class Placer {
+class BarrierPlacer {
  public:
-  explicit Placer(LaunchOp launch) {
+  explicit BarrierPlacer(LaunchOp launch) {
     launch.walk([&](Operation* op) {
       for (const Touch& touch : touches_of(op))
         if (touch.async_proxy) async_touches_.push_back(touch);
@@ -277,7 +277,7 @@ class Placer {
 void place_barriers(LaunchOp launch) {
   State state;
   Block& body = *launch.getBody();
-  Placer(launch).visit(body, state);
+  BarrierPlacer(launch).visit(body, state);
   if (launch.getCluster() == 1 || !collect<ClusterStartedOp>(launch).empty()) return;
 
   // No block may touch another before that one starts, or after it exits.

@@ -11,7 +11,7 @@
 namespace kiln::ir {
 namespace {
 
-constexpr int most_depth = 6;
+constexpr int most_corner_depth = 6;
 /// Sides that start and spread within this distance of 0 cannot overflow, nor can their difference.
 constexpr int64_t reach = 1 << 28;
 
@@ -37,7 +37,7 @@ class CornerTest {
     if (!llvm::is_contained({slt, sle, sgt, sge}, order)) return at_.flag(false);
     const int lower = order >= sgt ? 1 : 0;
     return is_below({op->getOperand(lower), axes}, {op->getOperand(1 - lower), axes},
-                    order == slt || order == sgt ? -1 : 0, most_depth);
+                    order == slt || order == sgt ? -1 : 0, most_corner_depth);
   }
 
  private:
@@ -114,7 +114,7 @@ void skip_masks(LaunchOp launch) {
     if (keeps_first == is_free_tile(select.getTrueValue(), free_tiles)) continue;
     const Axes axes = llvm::to_vector(llvm::seq<int>(std::ssize(shape_of(select))));
     const Value hides_nothing =
-        CornerTest(select).is_all(keeps_first, select.getCondition(), axes, most_depth);
+        CornerTest(select).is_all(keeps_first, select.getCondition(), axes, most_corner_depth);
     if (constant_of(hides_nothing) == 0) continue;
 
     IrBuilder at(select);

@@ -53,9 +53,9 @@ std::optional<Side> side_of(Operation* op) {
   return isa<SkipOp>(op) ? std::optional(Side::consumer) : std::nullopt;
 }
 
-class Ring {
+class BarrierRing {
  public:
-  Ring(LaunchOp launch, PipelineOp pipeline)
+  BarrierRing(LaunchOp launch, PipelineOp pipeline)
       : launch_(launch),
         pipeline_(pipeline),
         at_(pipeline),
@@ -303,7 +303,7 @@ void fold_slots(LaunchOp launch) {
 
 void lower_pipelines(LaunchOp launch) {
   const SmallVector<PipelineOp> pipelines = collect<PipelineOp>(launch);
-  for (PipelineOp pipeline : pipelines) Ring(launch, pipeline).lower();
+  for (PipelineOp pipeline : pipelines) BarrierRing(launch, pipeline).lower();
   if (!pipelines.empty()) fold_slots(launch);
 }
 

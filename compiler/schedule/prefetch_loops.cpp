@@ -24,7 +24,7 @@ namespace kiln::ir {
 namespace {
 
 /// More would hide no more latency, and keep a second block off the SM.
-constexpr int most_stages = 4;
+constexpr int most_own_stages = 4;
 
 struct Prefetch {
   scf::ForOp loop;
@@ -154,13 +154,13 @@ void prefetch_stream(LaunchOp launch, Operation* op, std::optional<int64_t>& roo
   const std::optional<APInt> iterations = ring.loop.getStaticTripCount();
   const int asked = static_cast<int>(launch.getStages());
   const char* why = nullptr;
-  if (!asked && iterations && iterations->ule(most_stages)) why = "it is too short";
+  if (!asked && iterations && iterations->ule(most_own_stages)) why = "it is too short";
   if (!asked && ring.bytes >= enough) why = "one iteration's loads keep the memory busy";
   if (asked == 1) why = "the author asked for one stage";
   if (!why && !room) room = measure_room(launch, lower_pipelines).without_slices;
-  const int stages =
-      std::min(asked ? asked : std::clamp(static_cast<int>(enough / ring.bytes), 2, most_stages),
-               stages_that_fit(room.value_or(0) / Team(op).copies, ring.bytes));
+  const int stages = std::min(
+      asked ? asked : std::clamp(static_cast<int>(enough / ring.bytes), 2, most_own_stages),
+      stages_that_fit(room.value_or(0) / Team(op).copies, ring.bytes));
   if (!why && stages < 2) why = "two stages do not fit in shared memory";
   if (why) return explain(ring.loads.back(), std::string("loop not pipelined: ") + why);
   *room -= stages * ring.bytes * Team(op).copies;
@@ -217,7 +217,7 @@ bool prefetch_loops(LaunchOp launch, ArrayRef<Feed> feeds) {
   int64_t bytes = 0;
   for (const Prefetch& ring : rings)
     bytes = copies == 1 ? std::max(bytes, ring.bytes) : bytes + copies * ring.bytes;
-  const int stages = StageRoom(launch, bytes, 0).stages(most_stages);
+  const int stages = StageRoom(launch, bytes, 0).stages(most_own_stages);
   if (stages < 2) return false;
   for (Prefetch& ring : rings) rewrite(ring, stages);
   return true;

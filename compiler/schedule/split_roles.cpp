@@ -130,9 +130,9 @@ void check(const Assignment& roles, LaunchOp launch, Operation* mark) {
   }
 }
 
-class Splitter {
+class RoleSplitter {
  public:
-  Splitter(RoleOp body, Operation* mark) : body_(body), mark_(mark), roles_(body) {}
+  RoleSplitter(RoleOp body, Operation* mark) : body_(body), mark_(mark), roles_(body) {}
 
   /// Gives each role's operations that have effects.
   std::map<int, SmallVector<Operation*>> connect() {
@@ -211,7 +211,7 @@ void follow_marks(RoleOp body) {
   const int warps = static_cast<int>(body.getWarps()),
             budget = static_cast<int>(body.getRegisters());
   int taken = 0;
-  for (const auto& [number, roots] : Splitter(body, mark).connect()) {
+  for (const auto& [number, roots] : RoleSplitter(body, mark).connect()) {
     IrBuilder at(body);
     RoleOp role = new_role(at, fmt::format("role {}", number), taken, warps, 1, budget);
     IrBuilder inside(OpBuilder::atBlockEnd(role.getBody()), launch.getLoc());

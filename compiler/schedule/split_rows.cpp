@@ -157,9 +157,9 @@ bool suits_copies(Operation* op, const Rows& rows, LaunchOp launch) {
          (isMemoryEffectFree(op) && !isa<ArrangeOp, FragmentOp, AssembleOp>(op));
 }
 
-class Splitter {
+class RowSplitter {
  public:
-  explicit Splitter(RoleOp role) : at_(&role.getBody()->front()), parts_(role.getWarps() / 4) {
+  explicit RowSplitter(RoleOp role) : at_(&role.getBody()->front()), parts_(role.getWarps() / 4) {
     copy_ = at_.div(at_.emit<IdOp>(Id::warp, true), 4);
   }
 
@@ -213,7 +213,7 @@ std::string obstacle_to_split(LaunchOp launch, ArrayRef<AtomicOp> draws) {
 void split_rows(RoleOp consumer) {
   Rows rows(consumer);
   if (rows.mixer) fail(rows.mixer, "the schedule splits rows that this mixes");
-  Splitter splitter(consumer);
+  RowSplitter splitter(consumer);
   for (auto [use, axis] : rows.uses)
     if (axis != whole && !rows.tiles.contains(use->get()))
       use->set(splitter.remade(use->get(), axis));

@@ -40,7 +40,7 @@ Layout thread_value_layout(mlir::RankedTensorType held, llvm::ArrayRef<int64_t> 
 
 /// Passes replace loops and branches, but copy other operations with their attributes. What a loop
 /// carries has the layout of what its body hands on.
-mlir::OpResult source_of(mlir::Value tile) {
+mlir::OpResult made_by(mlir::Value tile) {
   llvm::SetVector<mlir::Value> sources;
   sources.insert(tile);
   for (size_t next = 0;; ++next) {
@@ -79,7 +79,7 @@ void TileLayouts::find(mlir::ModuleOp module) {
   std::vector<Asked> asked;
   for (Question question : ir::collect<Question>(module)) {
     const mlir::Value tile = question.getOperand(0);
-    const mlir::OpResult source = source_of(tile);
+    const mlir::OpResult source = made_by(tile);
     asked.push_back({fmt::format("kiln.asked{}", asked.size()),
                      key_of(question.getLoc(), tile.getType()),
                      llvm::cast<mlir::RankedTensorType>(tile.getType()), source.getResultNumber()});

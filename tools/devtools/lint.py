@@ -1,6 +1,8 @@
 """The formatters and linters, on every file that git does not ignore, or on the given ones."""
 
 import json
+import re
+import shlex
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -29,9 +31,17 @@ def python_files(files: list[Path]) -> list[Path]:
 
 
 def write_compile_commands(sources: list[Path]) -> Path:
-    """One command a file: the build's first, or a user's for a file that only a test compiles."""
+    """One command a file: the build's first, or a user's for a file that only a test compiles.
+
+    The files of a unity build are checked one by one, which shows that each stands alone.
+    """
     built = json.loads((BUILD / "compile_commands.json").read_text())
     commands = {Path(entry["file"]).resolve(): entry for entry in reversed(built)}
+    for unity in [file for file in commands if file.parent.name == "Unity"]:
+        for name in re.findall(r'#include "(.*)"', unity.read_text()):
+            words = shlex.split(commands[unity]["command"])[:-1]
+            entry = {"directory": str(BUILD), "file": name, "arguments": [*words, name]}
+            commands[Path(name).resolve()] = entry
     flags = ["clang++-22", "-std=c++20", f"-I{ROOT}", f"-I{BUILD}/include"]
     entries = [
         commands.get(source)
