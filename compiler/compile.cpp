@@ -5,6 +5,7 @@
 #include <fstream>
 
 #include "compiler/codegen/assembler.h"
+#include "compiler/codegen/foreign_ptx.h"
 #include "compiler/codegen/plan.h"
 #include "compiler/codegen/ptx.h"
 #include "compiler/inspect.h"
@@ -98,7 +99,7 @@ int next_occupancy(Operation* entry, int blocks, const kiln::detail::Resources& 
 }
 
 /// Asks for fewer blocks on an SM for each entry that spills, or else warns of the spill. Says
-/// whether it asked, and then forgets what the assembler reported.
+/// whether it asked.
 bool lower_occupancy(ModuleOp module, kiln::detail::Variant& variant) {
   bool lowered = false;
   for (const kiln::detail::Resources& used : variant.resources) {
@@ -117,28 +118,7 @@ bool lower_occupancy(ModuleOp module, kiln::detail::Variant& variant) {
     entry->setAttr(occupancy_attribute, Builder(entry).getI32IntegerAttr(fewer));
     lowered = true;
   }
-  if (lowered) {
-    variant.resources.clear();
-    variant.warnings.clear();
-  }
   return lowered;
-}
-
-/// Where threads load their own operands, the assembler does so as early as registers allow, and
-/// can overshoot by a few. A thrifty try often fits then.
-void avoid_small_spills(kiln::detail::Variant& variant) {
-  const auto most_spilled = [](const kiln::detail::Variant& of) {
-    return std::ranges::max(of.resources, {}, &kiln::detail::Resources::spilled_bytes)
-        .spilled_bytes;
-  };
-  if (target_named(variant.target).register_budgets || variant.warnings.empty() ||
-      most_spilled(variant) > 64)
-    return;
-  kiln::detail::Variant other = variant;
-  other.resources.clear();
-  other.warnings.clear();
-  kiln::detail::assemble(other, true);
-  if (most_spilled(other) == 0) variant = std::move(other);
 }
 
 OwningOpRef<ModuleOp> parse(const std::string& text, const std::string& name, MLIRContext& context,
@@ -185,14 +165,15 @@ kiln::detail::Variant compile(ModuleOp module, bool checked) {
 
   convert_to_llvm(module);
   dump.stage("llvm", module);
+  // Foreign code may have variables, which all entries must share.
+  kiln::detail::Assembler assembler(!module->hasAttr(kiln::detail::foreign_ptx_attribute));
   do {
     variant.ptx = emit_ptx(module, target_named(variant.target));
     dump.stage("kernel", "ptx", [&] { return variant.ptx; });
-    kiln::detail::assemble(variant);
+    assembler.fill_in(variant);
   } while (lower_occupancy(module, variant));
-  avoid_small_spills(variant);
-  dump.stage("kernel", "cubin",
-             [&] { return std::string(variant.cubin.begin(), variant.cubin.end()); });
+  for (const std::string& cubin : variant.cubins)
+    dump.stage("kernel", "cubin", [&] { return cubin; });
   return variant;
 }
 

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "runtime/api.h"
+#include "runtime/plan.h"
 
 // The compiler's workings, as text, for tools.
 namespace kiln::detail {
@@ -18,5 +18,8 @@ KILN_API std::string run_passes(const std::string& ir, const std::string& name,
 
 /// What the passes decide for the program `ir`, a line each, after the author's file and line.
 KILN_API std::vector<std::string> explain_decisions(const std::string& ir);
+
+/// One cubin with all of the variant's entries.
+KILN_API std::string assemble_together(const Variant& variant);
 
 }  // namespace kiln::detail

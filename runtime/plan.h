@@ -15,7 +15,7 @@ namespace kiln::detail {
 
 // A launch keeps everything on the stack, so a plan past these limits is refused.
 inline constexpr int max_arguments = 64;  ///< Parameters and outputs together.
-inline constexpr int max_expressions = 4096;
+inline constexpr int max_expressions = 8192;
 inline constexpr int max_workspaces = 32;
 inline constexpr int max_kernel_arguments = 512;
 inline constexpr int max_tensor_maps = 24;  ///< For one launch.
@@ -145,9 +145,14 @@ struct Variant {
   std::string target;  ///< Such as "sm_90a".
   Plan plan;
   std::string ptx;
-  std::vector<char> cubin;
+  std::vector<std::string> cubins;  ///< None, one for all entries, or one for each launch.
   std::vector<Resources> resources;
   std::vector<std::string> warnings;  ///< Spills, serialised wgmma, an ignored register budget.
+
+  std::string_view cubin_of(size_t launch) const {
+    if (cubins.size() == 1) launch = 0;
+    return launch < cubins.size() ? cubins[launch] : std::string_view();
+  }
 };
 
 /// Throws unless every index in `plan` is in range and every limit is kept.

@@ -5,11 +5,15 @@
 
 #include <memory>
 
+#include "compiler/inspect.h"
+#include "compiler/targets/target.h"
+#include "llvm/ADT/STLExtras.h"
 #include "llvm/ADT/SmallVector.h"
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/ADT/StringRef.h"
 #include "runtime/cuda/ptx_version.h"
 #include "runtime/error.h"
+#include "runtime/internal/parallel.h"
 
 namespace kiln::detail {
 
@@ -52,16 +56,22 @@ std::string first_call(StringRef ptx) {
                           variant.target, (reason.empty() ? first : reason).str()));
 }
 
+std::pair<int, int> version_in(StringRef text) {
+  return {number_after(text, ".version "), number_after(text.split(".version ").second, ".")};
+}
+
+StringRef version_line(StringRef ptx) {
+  return ptx.substr(ptx.find(".version ")).split('\n').first;
+}
+
+void set_version(std::string& ptx, StringRef line) {
+  ptx.replace(ptx.find(".version "), version_line(ptx).size(), line);
+}
+
 /// Raises the PTX's version to the latest that the assembler's errors ask for, and notes the cause
 /// for an older driver's refusal. Returns whether they ask for any.
 bool raise_version(Variant& variant, StringRef log) {
-  const size_t start = variant.ptx.find(".version "),
-               length = variant.ptx.find('\n', start) - start;
-  const auto version_in = [](StringRef text) {
-    const StringRef number = text.split(".version ").second;
-    return std::pair(number_after(text, ".version "), number_after(number, "."));
-  };
-  std::pair<int, int> latest = version_in(StringRef(variant.ptx).substr(start, length));
+  std::pair<int, int> latest = version_in(variant.ptx);
   std::string cause;
   for (StringRef line : llvm::split(log, '\n')) {
     const auto [feature, need] = line.split(" requires PTX ISA");
@@ -71,9 +81,8 @@ bool raise_version(Variant& variant, StringRef log) {
                         feature.rsplit(" : ").second.trim().str());
   }
   if (cause.empty()) return false;
-  variant.ptx.replace(start, length,
-                      fmt::format(".version {}.{} {}{}", latest.first, latest.second,
-                                  cuda::ptx_version_note, cause));
+  set_version(variant.ptx, fmt::format(".version {}.{} {}{}", latest.first, latest.second,
+                                       cuda::ptx_version_note, cause));
   return true;
 }
 
@@ -99,8 +108,7 @@ void read_report(Variant& variant, StringRef log) {
   }
 }
 
-}  // namespace
-
+/// If `thrifty`, the assembler leaves out the optimisations that cost the most registers.
 void assemble(Variant& variant, bool thrifty) {
   nvPTXCompilerHandle handle = nullptr;
   if (nvPTXCompilerCreate(&handle, variant.ptx.size(), variant.ptx.c_str()) != NVPTXCOMPILE_SUCCESS)
@@ -128,10 +136,66 @@ void assemble(Variant& variant, bool thrifty) {
   }
   size_t size = 0;
   nvPTXCompilerGetCompiledProgramSize(handle, &size);
-  variant.cubin.resize(size);
-  nvPTXCompilerGetCompiledProgram(handle, variant.cubin.data());
+  nvPTXCompilerGetCompiledProgram(handle, variant.cubins.emplace_back(size, '\0').data());
   // Lost speed is reported as mere information.
   read_report(variant, text(nvPTXCompilerGetInfoLogSize, nvPTXCompilerGetInfoLog));
+}
+
+int most_spilled(const Variant& variant) {
+  return std::ranges::max(variant.resources, {}, &Resources::spilled_bytes).spilled_bytes;
+}
+
+/// Where threads load their own operands, the assembler does so as early as registers allow, and
+/// can overshoot by a few. A thrifty try often fits then, if the entry has all the registers that
+/// it can get.
+Variant assembled(const std::string& target, const std::string& ptx) {
+  Variant first{.target = target, .ptx = ptx}, second = first;
+  assemble(first, false);
+  const int spilled = most_spilled(first);
+  if (target_named(target).register_budgets || spilled == 0 || spilled > 64 ||
+      !(StringRef(ptx).contains(".minnctapersm 1\n") || StringRef(ptx).contains(".maxnreg")))
+    return first;
+  assemble(second, true);
+  return most_spilled(second) == 0 ? second : first;
+}
+
+/// The PTX without the other entries.
+std::string only(StringRef ptx, const std::string& entry) {
+  constexpr StringRef start = "\n.visible .entry ";
+  const size_t own = ptx.find((start + entry + "(").str()), tail = ptx.rfind("\n}\n") + 2;
+  return (ptx.take_front(ptx.find(start)) +
+          ptx.slice(own, std::min(ptx.find(start, own + 1), tail)) + ptx.drop_front(tail))
+      .str();
+}
+
+}  // namespace
+
+void Assembler::fill_in(Variant& variant) {
+  std::vector<std::string> texts;
+  if (apart_)
+    for (const Launch& launch : variant.plan.launches)
+      texts.push_back(only(variant.ptx, launch.entry));
+  else
+    texts.push_back(variant.ptx);
+  std::vector<Variant> parts(texts.size());
+  in_parallel(parts.size(), [&](size_t i) {
+    const auto known = known_.find(texts[i]);
+    parts[i] = known != known_.end() ? known->second : assembled(variant.target, texts[i]);
+  });
+
+  variant.cubins.clear(), variant.resources.clear(), variant.warnings.clear();
+  for (auto [text, part] : llvm::zip(texts, parts)) {
+    llvm::append_range(variant.cubins, part.cubins);
+    llvm::append_range(variant.resources, part.resources);
+    llvm::append_range(variant.warnings, part.warnings);
+    if (version_in(part.ptx) > version_in(variant.ptx))
+      set_version(variant.ptx, version_line(part.ptx));
+    known_.try_emplace(std::move(text), std::move(part));
+  }
+}
+
+std::string assemble_together(const Variant& variant) {
+  return assembled(variant.target, variant.ptx).cubins.front();
 }
 
 }  // namespace kiln::detail

@@ -125,7 +125,7 @@ std::optional<std::string> DiskCache::get(std::string_view key) {
   if (!file) return std::nullopt;
   try {
     const std::string bytes = file.read_all();
-    const std::string_view payload = unseal(magic, bytes);
+    const std::string_view payload = unseal(magic, bytes).payload;
     const size_t newline = payload.find('\n');
     if (!payload.starts_with(name) || newline == std::string_view::npos) return std::nullopt;
     futimens(file.get(), nullptr);

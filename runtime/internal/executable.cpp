@@ -46,8 +46,9 @@ Loaded load_variant(const Variant& variant, Device& device) {
     };
     const bool is_wide = blocks_in_cluster(launch) > narrowest_cluster_limit;
     const bool is_counted = is_wide || std::ranges::any_of(plan.expressions, is_its_count);
+    const std::string_view cubin = variant.cubin_of(loaded.functions.size());
     const Function function = loaded.functions.emplace_back(
-        device.load(variant.ptx, variant.cubin, launch.entry, launch.shared_bytes));
+        device.load(variant.ptx, cubin, launch.entry, launch.shared_bytes));
     const int blocks = loaded.resident_blocks.emplace_back(
         is_counted ? device.resident_blocks(function, config_of(launch)) : 0);
     if (!is_counted || blocks > 0) continue;

@@ -59,7 +59,13 @@ void fields(Archive& io, T& x) {
   } else if constexpr (std::same_as<Record, Resources>) {
     io(x.entry, x.registers, x.spilled_bytes);
   } else if constexpr (std::same_as<Record, Variant>) {
-    io(x.target, x.plan, x.ptx, x.cubin, x.resources, x.warnings);
+    io(x.target, x.plan, x.ptx);
+    if constexpr (std::is_const_v<T>) {
+      io(x.cubins);
+    } else {
+      io.version < 3 ? io(x.cubins.emplace_back()) : io(x.cubins);
+    }
+    io(x.resources, x.warnings);
   } else {
     static_assert(std::same_as<Record, BundledKernel>);
     io(x.name, x.parameters, x.variants);
@@ -89,14 +95,12 @@ class Writer {
     put_count(list.size());
     for (const T& element : list) put(element);
   }
-  void put(const std::string& text) { put_text(text); }
-  void put(const std::vector<char>& text) { put_text({text.data(), text.size()}); }
-  void put(const std::shared_ptr<const Variant>& variant) { put(*variant); }
-
-  void put_text(std::string_view text) {
+  void put(const std::string& text) {
     put_count(text.size());
     bytes += text;
   }
+  void put(const std::shared_ptr<const Variant>& variant) { put(*variant); }
+
   void put_count(size_t count) {
     if (count > UINT32_MAX) refuse("a bundle cannot hold a field of ", count, " elements");
     put(static_cast<uint32_t>(count));
@@ -105,7 +109,8 @@ class Writer {
 
 class Reader {
  public:
-  explicit Reader(std::string_view bytes) : rest_(bytes) {}
+  explicit Reader(std::string_view bytes, uint32_t version = format_version)
+      : version(version), rest_(bytes) {}
 
   template <class... Fields>
   void operator()(Fields&... values) {
@@ -119,6 +124,8 @@ class Reader {
     if (!rest_.empty()) refuse("it is damaged: bytes follow its end");
     return value;
   }
+
+  const uint32_t version;
 
  private:
   template <class T>
@@ -141,10 +148,6 @@ class Reader {
     for (uint32_t left = count(); left > 0; --left) get(list.emplace_back());
   }
   void get(std::string& text) { text = take(count()); }
-  void get(std::vector<char>& text) {
-    const std::string_view taken = take(count());
-    text.assign(taken.begin(), taken.end());
-  }
   void get(std::shared_ptr<const Variant>& variant) {
     auto made = std::make_shared<Variant>();
     get(*made);
@@ -173,18 +176,21 @@ std::string written(const T& value) {
   return std::move(writer.bytes);
 }
 
-uint64_t checksum(std::string_view bytes) { return XXH3_64bits(bytes.data(), bytes.size()); }
+/// The seed shows damage to the version, which decides how the payload is read.
+uint64_t checksum(std::string_view payload, uint32_t version) {
+  return XXH3_64bits_withSeed(payload.data(), payload.size(), version < 3 ? 0 : version);
+}
 
 }  // namespace
 
-std::string seal(std::string_view magic, std::string_view payload) {
+std::string seal(std::string_view magic, std::string_view payload, uint32_t version) {
   Writer writer{std::string(magic)};
-  writer(format_version, uint32_t{0}, uint64_t{payload.size()}, checksum(payload));
+  writer(version, uint32_t{0}, uint64_t{payload.size()}, checksum(payload, version));
   writer.bytes += payload;
   return std::move(writer.bytes);
 }
 
-std::string_view unseal(std::string_view magic, std::string_view bytes) {
+Unsealed unseal(std::string_view magic, std::string_view bytes) {
   if (bytes.empty()) refuse("it is empty");
   if (!magic.starts_with(bytes.substr(0, magic.size()))) refuse("it is some other kind of file");
   if (bytes.size() < envelope_bytes) refuse("it is truncated");
@@ -199,10 +205,11 @@ std::string_view unseal(std::string_view magic, std::string_view bytes) {
   if (payload.size() < length) {
     refuse("it is truncated: ", payload.size(), " of ", length, " bytes are there");
   }
-  if (version == 0 || reserved != 0 || payload.size() != length || checksum(payload) != sum) {
+  if (version == 0 || reserved != 0 || payload.size() != length ||
+      checksum(payload, version) != sum) {
     refuse("it is damaged: its checksum is wrong");
   }
-  return payload;
+  return {version, payload};
 }
 
 std::string digest(std::string_view bytes) {
@@ -218,8 +225,8 @@ std::string serialize(const std::vector<Parameter>& parameters) { return written
 std::string serialize(const std::vector<BundledKernel>& kernels) { return written(kernels); }
 std::string serialize(const Variant& variant) { return written(variant); }
 
-std::vector<BundledKernel> parse_kernels(std::string_view payload) {
-  return Reader(payload).all<std::vector<BundledKernel>>();
+std::vector<BundledKernel> parse_kernels(const Unsealed& bundle) {
+  return Reader(bundle.payload, bundle.version).all<std::vector<BundledKernel>>();
 }
 
 Variant parse_variant(std::string_view payload) { return Reader(payload).all<Variant>(); }

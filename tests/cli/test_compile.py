@@ -9,6 +9,15 @@ def test_emits_each_form(library):
     assert (library.folder / "softmax.cubin").read_bytes().startswith(b"\x7fELF")
 
 
+def test_one_cubin_has_the_entries_of_all_launches(library):
+    words = ["compile", "linear", "f16[9,40000]", "f16[72,40000]", "--target", "sm_90a"]
+    library(*words, "--emit", "cubin", "-o", "split.cubin")
+    cubin = (library.folder / "split.cubin").read_bytes()
+    assert cubin.count(b"\x7fELF") == 1
+    assert b".text.kiln_linear\0" in cubin
+    assert b".text.kiln_linear_1\0" in cubin
+
+
 def test_reports_resources(library):
     report = library("compile", "add", "f32[99]", "f32[99]", "--resources").stderr
     assert " registers, 0 bytes spilled" in report

@@ -37,8 +37,11 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   test::error_of([&] {
     // With the checksum put right, as no mutation could do.
     const std::string_view payload = bytes.substr(std::min(size, detail::envelope_bytes));
-    const Module module = parse_bundle(detail::seal(detail::bundle_magic, payload));
-    for (const detail::BundledKernel& kernel : detail::parse_kernels(payload)) {
+    const uint32_t version = size > 8 ? data[8] : detail::format_version;
+    const std::string sealed = detail::seal(detail::bundle_magic, payload, version);
+    const Module module = parse_bundle(sealed);
+    for (const detail::BundledKernel& kernel :
+         detail::parse_kernels(detail::unseal(detail::bundle_magic, sealed))) {
       for (const auto& variant : kernel.variants) {
         test::error_of([&] { call(module[kernel.name], *variant); });
       }

@@ -73,7 +73,7 @@ TEST_CASE("every truncation and every changed byte of a bundle is refused") {
   CHECK_ERROR("truncated", parse_bundle(bytes.substr(0, 100)));
   CHECK_ERROR("damaged", parse_bundle(bytes + "x"));
   CHECK_ERROR("other kind of file", parse_bundle("\177ELF"));
-  CHECK_ERROR("format version 3", parse_bundle(std::string(bytes).replace(8, 1, "\3")));
+  CHECK_ERROR("format version 4", parse_bundle(std::string(bytes).replace(8, 1, "\4")));
   CHECK_ERROR("cannot read /no/such: No such file", read_bundle("/no/such"));
   CHECK_ERROR("not a regular file", read_bundle("/"));
 }

@@ -180,8 +180,16 @@ TEST_CASE_METHOD(Fixture, "a green context's narrow clusters are its own") {
                    "launch 8/8 x 32, 0 shared on GPU 0, stream 9"});
 }
 
+TEST_CASE_METHOD(Fixture, "each launch loads its own cubin, if it has one") {
+  like_input([](Builder& b) {
+    b.launch("second", b.constant(1), 32);
+    b.variant.cubins = {"first's", "second's"};
+  }).prepare(gpu(), call_with(x));
+  CHECK(log == Log{"load first's", "load second's"});
+}
+
 TEST_CASE_METHOD(Fixture, "an image is loaded once, however many handles use it") {
-  const auto with_cubin = [](Builder& b) { b.variant.cubin = {'o', 'n', 'c', 'e'}; };
+  const auto with_cubin = [](Builder& b) { b.variant.cubins = {"once"}; };
   for (int i = 0; i < 2; ++i) like_input(with_cubin).prepare(gpu(), call_with(x));
   CHECK(log == Log{"load once"});
 }
@@ -261,7 +269,7 @@ TEST_CASE_METHOD(Fixture, "a driver older than the assembler is given PTX", "[.c
   stand_in().version = 12080;
   like_input([](Builder& b) {
     b.variant.ptx = "ptx";
-    b.variant.cubin = {'c'};
+    b.variant.cubins = {"c"};
   }).prepare(gpu(), call_with(x));
   CHECK(log == Log{"load ptx"});
 }

@@ -399,7 +399,7 @@ TEST_CASE("a plan that is out of range or past a limit is refused") {
   CHECK_ERROR("axis that does not exist", with([](Builder& b) { b.op(Op::extent, 0, 1); }));
   CHECK_ERROR("a guard may not depend on the device",
               with([](Builder& b) { b.plan.guards = {b.op(Op::sm_count)}; }));
-  CHECK_ERROR("the most is 4096", with([](Builder& b) { b.plan.expressions.resize(4097); }));
+  CHECK_ERROR("the most is 8192", with([](Builder& b) { b.plan.expressions.resize(8193); }));
 }
 
 }  // namespace

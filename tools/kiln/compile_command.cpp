@@ -35,6 +35,15 @@ void report(const detail::Variant& variant, bool with_resources) {
   }
 }
 
+std::string one_cubin(const detail::Variant& variant) {
+  if (variant.cubins.size() <= 1) return std::string(variant.cubin_of(0));
+#ifdef KILN_HAS_LIBRARY
+  return detail::assemble_together(variant);
+#else
+  throw Error("each launch has a cubin of its own, and this build has no compiler to join them");
+#endif
+}
+
 void explain([[maybe_unused]] const std::string& ir) {
 #ifdef KILN_HAS_LIBRARY  // Without it, no kernel has IR.
   // Passes make several operations of one line, and decide alike for each.
@@ -121,8 +130,7 @@ int compile(const CommandLine& line) {
     kernel.outputs(target, call);  // Holds the inputs to the kernel's requirements.
     const auto variant = kernel.variant(target, call);
     report(*variant, line.has("--resources"));
-    file.bytes =
-        form == "ptx" ? variant->ptx : std::string(variant->cubin.begin(), variant->cubin.end());
+    file.bytes = form == "ptx" ? variant->ptx : one_cubin(*variant);
     if (const auto path = line.value("--description"))
       files.push_back({*path, describe_launches(kernel, *variant)});
   }

@@ -94,7 +94,7 @@ void measure(const char* name, const std::vector<int64_t>& shape) {
 
   constexpr int most_shared_bytes = 8;
   void *module = nullptr, *function = nullptr;
-  driver_function<void**, const void*>("cuModuleLoadData")(&module, variant->cubin.data());
+  driver_function<void**, const void*>("cuModuleLoadData")(&module, variant->cubins[0].data());
   driver_function<void**, void*, const char*>("cuModuleGetFunction")(&function, module,
                                                                      planned.entry.c_str());
   driver_function<void*, int, int>("cuFuncSetAttribute")(function, most_shared_bytes,
