@@ -419,13 +419,14 @@ def CopyOp : Kiln_Op<"copy", [AttrSizedOperandSegments]> {
   let summary = "An asynchronous copy, which ends as one arrival on a barrier or else in a `wait`";
   let description = [{
     `indices` and `mask` select from a global source as a load's do. By TMA, the source has `sweeps`
-    and the indices are scalars, those of its first row.
+    and the indices are scalars, those of its first row. With `prefetch`, TMA only brings the source
+    into L2.
   }];
   let arguments = (ins Reads<WindowType>:$source, Writes<WindowType>:$destination,
                        Optional<BarriersType>:$barriers, Optional<I32>:$index,
                        DefaultValuedAttr<EngineAttr, "Engine::any">:$engine,
                        DefaultValuedAttr<CachingAttr, "Caching::standard">:$caching,
-                       UnitAttr:$multicast, UnitAttr:$add, UnitAttr:$per_thread,
+                       UnitAttr:$multicast, UnitAttr:$add, UnitAttr:$per_thread, UnitAttr:$prefetch,
                        Variadic<TileOrNumber>:$indices, Optional<TileOrNumber>:$mask,
                        DefaultValuedAttr<DenseI32ArrayAttr, "{}">:$index_axes);
   let results = (outs TokenType:$token);
@@ -434,7 +435,7 @@ def CopyOp : Kiln_Op<"copy", [AttrSizedOperandSegments]> {
          "mlir::Value":$barriers, "mlir::Value":$index, "Engine":$engine, "Caching":$caching,
          CArg<"bool", "false">:$multicast, CArg<"bool", "false">:$add),
     [{ build($_builder, $_state, token, source, destination, barriers, index, engine, caching,
-             multicast, add, false, mlir::ValueRange(), mlir::Value()); }]>];
+             multicast, add, false, false, mlir::ValueRange(), mlir::Value()); }]>];
   let assemblyFormat = [{
     $source `,` $destination (`on` $barriers^ `[` $index `]`)?
     (`at` `(` $indices^ `:` type($indices) `)`)? (`if` `(` $mask^ `:` type($mask) `)`)? attr-dict

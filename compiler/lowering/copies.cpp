@@ -252,8 +252,9 @@ void issue_tma(Lowering& at, CopyOp op, const Access& global, const Access& shar
     origin = at.sub(at.i32(far), inside);
   }
   const Value address = unswizzled_address(at, to), policy = at.cache_policy(op.getCaching());
-  const Value barrier = loads ? at.barrier_address(op.getBarriers(), op.getIndex()) : Value();
-  if (loads)
+  const Value barrier =
+      op.getBarriers() ? at.barrier_address(op.getBarriers(), op.getIndex()) : Value();
+  if (barrier)
     at.ptx("mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], $1;", {}, {barrier, expected});
 
   for (int64_t index = 0; index < boxes.across * boxes.down; ++index) {
@@ -286,6 +287,11 @@ void issue_tma(Lowering& at, CopyOp op, const Access& global, const Access& shar
     std::string opcode =
                     fmt::format("cp{}.async.bulk.tensor.{}d", op.getAdd() ? ".reduce" : "", rank),
                 text;
+    if (op.getPrefetch()) {
+      at.ptx(fmt::format("cp.async.bulk.prefetch.tensor.{}d.L2.global {};", rank, box), {},
+             operands, {is_loaded});
+      continue;
+    }
     if (loads) {
       // On sm_120a a copy to `shared::cluster` becomes a call, which undoes register budgets. But
       // `shared::cta` came with PTX 8.6, which many of Hopper's drivers lack.

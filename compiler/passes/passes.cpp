@@ -52,6 +52,7 @@ ArrayRef<NamedPass> all_passes() {
       {"allocate-shared", allocate_shared},
       {"allocate-tensor-memory", allocate_tensor_memory},
       {"place-barriers", place_barriers},  // After allocation: reused bytes are hazards too.
+      {"prefetch-early", prefetch_early},  // After barriers, which must not take these for writes.
       {"lower-math", lower_math},
       {"lower-tiles", lower_tiles},
       {"prepare-divisors", prepare_divisors},

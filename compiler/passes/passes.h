@@ -34,6 +34,7 @@ void skip_masks(LaunchOp launch);
 void lower_pipelines(LaunchOp launch);
 /// Keeps a dependent launch from releasing the next one, or ending, before it has waited itself.
 void order_launches(LaunchOp launch);
+void prefetch_early(LaunchOp launch);
 /// Gives each `copy` to TMA or `cp.async`, or turns it into a load and a store.
 void choose_copies(LaunchOp launch);
 /// Moves each `after` to the first point where its operand is known to be done.

@@ -110,7 +110,7 @@ CopyOp copy_to_stage(IrBuilder at, LoadOp load, const IRMapping& values, Value b
   return at.emit<CopyOp>(at.getType<TokenType>(), repeated(load.getWindow()),
                          stage_of(at, buffer, slot), Value(), Value(),
                          load.getNoTma() ? Engine::no_tma : Engine::any, load.getCaching(), false,
-                         false, false, llvm::map_to_vector(load.getIndices(), repeated),
+                         false, false, false, llvm::map_to_vector(load.getIndices(), repeated),
                          repeated(load.getMask()), load.getIndexAxes());
 }
 

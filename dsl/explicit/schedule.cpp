@@ -97,7 +97,7 @@ Value start_copy(const Tensor& source, const Tensor& destination, const Barrier*
                           trace.builder.getType<ir::TokenType>(), from.window, to.window, group,
                           index, options.allow_tma ? ir::Engine::any : ir::Engine::no_tma,
                           static_cast<ir::Caching>(options.cache), options.multicast, options.add,
-                          false, from.indices, from.mask, from.index_axes),
+                          false, false, from.indices, from.mask, from.index_axes),
                       boolean);
   const Value tile = load(source, {.cache = loads ? options.cache : Cache::standard});
   if (options.add)

@@ -124,7 +124,7 @@ Value Int4Weights::product(const Tiling& t, const Tensor& x, const Value& matrix
   Var acc = zeros({t.m, t.n}, f32);
   for (Value k : range(first_step, end_step)) {
     const auto by_group = [&](const Tensor& table) {
-      return split(load(table.transpose().tile({t.m, parts}, {matrix, i, k})), 1, parts);
+      return split(load(table.transpose().tile({t.m, parts}, {matrix, i, k}), once), 1, parts);
     };
     const Values words = split(load(packed_.tile({t.m, t.k / 8}, {matrix, i, k}), once), 1, parts);
     const Values inputs = split(load(x.transpose().window({t.k, t.n}, {k * t.k, token})), 0, parts);
