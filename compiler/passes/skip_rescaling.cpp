@@ -5,7 +5,7 @@
 //   %scaled = arith.mulf %acc, <factors>     =>     %scaled = arith.mulf ... {kiln.mostly_one}
 //   kiln.mma %a, %b, %scaled
 
-#include "compiler/ir/facts.h"
+#include "compiler/analysis/flow.h"
 #include "compiler/ir/math.h"
 #include "compiler/passes/passes.h"
 
@@ -17,6 +17,12 @@ void skip_rescaling(LaunchOp launch) {
     auto broadcast = factors.getDefiningOp<BroadcastOp>();
     return broadcast && shape_of(broadcast.getSource()).back() == 1;
   };
+  // A factor that comes from the inputs alone, such as a decay, is hardly ever 1.
+  const auto follows_state = [](Value factors, Operation* loop) {
+    auto counted = dyn_cast<scf::ForOp>(loop);
+    Operations sources;
+    return !add_sources(factors, loop, counted ? counted.getInductionVar() : Value(), sources);
+  };
   for (MmaOp product : collect<MmaOp>(launch)) {
     auto scaled = product.getAccumulator().getDefiningOp<arith::MulFOp>();
     if (!scaled || !getElementTypeOrSelf(scaled.getType()).isF32() ||
@@ -25,7 +31,8 @@ void skip_rescaling(LaunchOp launch) {
         words_in(scaled) < fewest_registers * Team(product).threads())
       continue;
     if (is_by_rows(scaled.getLhs())) scaled->setOperands({scaled.getRhs(), scaled.getLhs()});
-    if (isa<BlockArgument>(scaled.getLhs()) && is_by_rows(scaled.getRhs()))
+    if (isa<BlockArgument>(scaled.getLhs()) && is_by_rows(scaled.getRhs()) &&
+        follows_state(scaled.getRhs(), owner_of(scaled.getLhs())))
       scaled->setAttr(mostly_one_attribute, UnitAttr::get(launch.getContext()));
   }
 }

@@ -1,6 +1,6 @@
 // RUN: kiln-opt --skip-rescaling %s | FileCheck %s
 
-// CHECK: iter_args(%[[ACC:.*]] =
+// CHECK: iter_args(%[[ACC:[a-z0-9]+]] =
 // CHECK: arith.mulf %[[ACC]], %{{.*}} {kiln.mostly_one}
 // CHECK: iter_args
 // CHECK-NOT: kiln.mostly_one
@@ -16,6 +16,14 @@ kiln.program "test" for "sm_90a" {
     %start = kiln.splat %half : f32 to tensor<64x64xf32>
     %column = kiln.splat %half : f32 to tensor<64x1xf32>
     %by_rows = kiln.broadcast %column : tensor<64x1xf32> to tensor<64x64xf32>
+    %running:2 = scf.for %k = %c0 to %n step %c1 iter_args(%acc = %start, %level = %column) -> (tensor<64x64xf32>, tensor<64x1xf32>) : i32 {
+      %factors = kiln.broadcast %level : tensor<64x1xf32> to tensor<64x64xf32>
+      %scaled = arith.mulf %factors, %acc : tensor<64x64xf32>
+      %next = kiln.mma "bf16" %a, %a, %scaled : tensor<64x64xbf16>, tensor<64x64xbf16>, tensor<64x64xf32>
+      %lower = arith.mulf %level, %column : tensor<64x1xf32>
+      scf.yield %next, %lower : tensor<64x64xf32>, tensor<64x1xf32>
+    }
+    // A decay is hardly ever 1.
     %first = scf.for %k = %c0 to %n step %c1 iter_args(%acc = %start) -> tensor<64x64xf32> : i32 {
       %scaled = arith.mulf %by_rows, %acc : tensor<64x64xf32>
       %next = kiln.mma "bf16" %a, %a, %scaled : tensor<64x64xbf16>, tensor<64x64xbf16>, tensor<64x64xf32>
