@@ -20,10 +20,10 @@ LaunchOptions options_for(const Tiles& t) {
           .stages = target().tensor_memory ? 1 : 0};
 }
 
-/// What `advance` is differentiated from, and into.
+/// What the chunks are differentiated from, and into.
 struct Saved {
   SavedFactors factors, of_factors;
-  Tensor grad, states, of_states, of_keys, dv;
+  Tensor terms, grad, states, of_states, of_keys, dv;
 };
 
 /// Differentiates `advance` for all the heads that share a chunk's keys, so that their parts of the
@@ -36,7 +36,7 @@ void through_heads(const Tiles& t, const Saved& s, const Place& first, const Val
   std::vector<Var> dqk = totals_like(qk, r.arithmetic());
   for (Value h : range(first.count(r.heads_in_group()))) {
     const Place at = first.with_head(h);
-    const Values own = s.factors.read(at, Form::plain);
+    const Values own = s.factors.read(at);
     std::vector<Var> totals = totals_like(own, r.arithmetic());
     repeat(size <= rows, cdiv(size, rows), [&](const Value& part) {
       const auto state = [&](const Tensor& x) {
@@ -62,7 +62,7 @@ void through_heads(const Tiles& t, const Saved& s, const Place& first, const Val
         if (wanted(3 + i)) totals[i] = found[3 + i];
     });
     for (size_t i = 0; i < totals.size(); ++i)
-      if (wanted(3 + i)) s.of_factors.write(i, at, totals[i], Form::plain);
+      if (wanted(3 + i)) s.of_factors.write(i, at, totals[i]);
   }
   for (const int i : {0, 1})
     if (wanted(i)) store(s.of_keys.tile({t.size, t.keys}, {block(1), block(0), i, 0}), dqk[i]);
@@ -90,66 +90,90 @@ void through_states(const Tiles& t, const Saved& saved) {
   find({std::not_fn(early)});
 }
 
-/// Differentiates `factors_of` for each head, and then `pairs_of`.
-void through_factors(const Tiles& t, const Tensor& inverses, const SavedFactors& of_factors,
-                     const Tensor& of_keys, const Recurrence::Tensors& to) {
-  const Recurrence& r = t.r;
-  const Tensor by_solves = r.erases ? t.for_slots({2, t.size}, r.arithmetic()) : Tensor();
-  launch(options_for(t), [&] {
-    const Place first = t.place(block(1), block(0));
-    // Registers are short. So the pairs are found again for each use, and `solves` has a loop of
-    // its own, which leaves its part of the gates' gradients in `by_solves`.
-    const auto pairs = [&] {
-      return vjp([&](const Values& x) { return pairs_of(r, x[0], x[1]); },
-                 t.queries_and_keys(first));
-    };
-    std::vector<Var> totals = totals_like(pairs().results, r.arithmetic());
-    const auto pull = [&](const Place& at, const Values& given) {
-      Values inputs = t.gates(at);
-      const Values shared = pairs().results;
-      inputs.insert(inputs.end(), shared.begin(), shared.end());
-      const auto function = [&](const Values& x) {
-        Values all = factors_of(r, {x.begin() + 3, x.end()}, x[0], x[1], x[2]);
-        if (r.erases)
-          all[solves] = unit_inverse(all[solves], t.type, load(t.square(inverses, at))) * x[1];
-        return all;
-      };
-      Values found = vjp(function, inputs).pullback(given);
-      // Only `solves` depends on k k'.
-      for (size_t i = 0; i < totals.size(); ++i)
-        if (i != 1 || (r.erases && given[solves].defined())) totals[i] += found[3 + i];
-      return found;
-    };
-    const auto part = [&](const Place& at, int i) {
-      return by_solves.tile({1, t.size}, {at.slot(), at.head, i, 0});
-    };
-    const Value heads = first.count(r.heads_in_group());
-    if (r.erases) {
-      for (Value h : range(heads)) {
-        const Place at = first.with_head(h);
-        Values given(solves);
-        given.push_back(load(of_factors.tile(solves, at)));
-        const Values found = pull(at, given);
-        for (const int i : {0, 1}) store(part(at, i), found[i]);
+/// The gradients of what a square is made of.
+struct OfSquare {
+  Factor square;
+  Tensor uses;   ///< A row for each of `uses_in`.
+  Tensor pairs;  ///< Summed over a group's heads.
+};
+
+Value pairs_for(Factor square, const Values& qk) {
+  return mma(qk[square == attends ? 0 : 1], transpose(qk[1]));
+}
+
+OfSquare through_square(const Tiles& t, const Saved& s, Factor square) {
+  const std::vector<Use> uses = uses_in(t.r, square);
+  OfSquare of{square, for_terms(t, static_cast<int>(uses.size())),
+              workspace({t.sequences.slots(), t.r.in.k.dim(2), t.size, t.size}, t.type)};
+  // Sums down columns wait at barriers, which other blocks on the SM hide.
+  launch({.grid = options_for(t).grid, .warps = 4, .occupancy = 2, .stages = options_for(t).stages},
+         [&] {
+           const Place first = t.place(block(1), block(0));
+           const Value pairs = pairs_for(square, t.queries_and_keys(first));
+           Var total = zeros_like(pairs);
+           for (Value h : range(first.count(t.r.heads_in_group()))) {
+             const Place at = first.with_head(h);
+             Values inputs = read_terms(t, s.terms, square, at);
+             inputs.push_back(pairs);
+             const auto function = [&](const Values& x) -> Values {
+               const Value found = square_of(t.r, square, read_logs(t, s.terms, at), x, x.back());
+               if (square == attends) return {found};
+               return {unit_inverse(found, t.type, load(s.factors.tile(solves, at)))};
+             };
+             const Values found =
+                 vjp(function, inputs).pullback({load(s.of_factors.tile(square, at))});
+             total += found.back();
+             for (int i = 0; i < std::ssize(uses); ++i)
+               store(t.term(of.uses, i, at, uses[i].down), found[i]);
+           }
+           store(of.pairs[block(1)][block(0)].tile(pairs.shape(), {0, 0}), cast(total, t.type));
+         });
+  return of;
+}
+
+/// Differentiates `vectors_of` for a group of heads, and gives the gradients of the `scales`.
+Values through_vectors(const Tiles& t, const Saved& s, const std::vector<OfSquare>& squares,
+                       const Place& first, const Values& scales, const Recurrence::Tensors& to) {
+  std::vector<Var> totals = totals_like(scales, t.r.arithmetic());
+  for (Value band : range(first.count(cdiv(t.r.heads_in_group(), t.band)))) {
+    Values given(term_count);
+    for (const OfSquare& of : squares) {
+      for (int row = 0; const Use& use : uses_in(t.r, of.square)) {
+        const Value part = load(t.rows(of.uses, row++, first, band, t.size));
+        given[use.term] = given[use.term].defined() ? given[use.term] + part : part;
       }
     }
-    for (Value h : range(heads)) {
-      const Place at = first.with_head(h);
-      Values given = of_factors.read(at);
-      if (r.erases) given.pop_back(), given.emplace_back();
-      const Values found = pull(at, given);
-      const std::array gates{to.g, to.beta, to.skip};
-      for (int i = 0; i < std::ssize(gates); ++i)
-        if (gates[i].defined())
-          store(t.gate(gates[i], at),
-                cast(r.erases ? found[i] + load(part(at, i)) : found[i], gates[i].dtype()));
-    }
-    const Values found =
-        pairs().pullback({totals[0], r.erases ? Value(totals[1]) : Value(), totals[2], totals[3]});
+    for (const Tensor& x : s.of_factors.vectors(t, first, band)) given.push_back(load(x));
+    const auto function = [&](const Values& x) { return vectors_of(t.r, x); };
+    const Values found = vjp(function, t.with_gates(scales, first, band)).pullback(given);
+    for (const int i : {0, 1}) totals[i] += found[i];
+    const std::array gates{to.g, to.beta, to.skip};
+    for (int i = 0; i < std::ssize(gates); ++i)
+      if (gates[i].defined())
+        store(t.gate(gates[i], first, band), cast(found[2 + i], gates[i].dtype()));
+  }
+  return {totals[0], totals[1]};
+}
+
+void through_factors(const Tiles& t, const Saved& s, const Recurrence::Tensors& to) {
+  std::vector<OfSquare> squares{through_square(t, s, attends)};
+  if (t.r.erases) squares.push_back(through_square(t, s, solves));
+  launch({.grid = options_for(t).grid, .warps = 8, .stages = 1}, [&] {
+    const Place first = t.place(block(1), block(0));
+    const auto scales = [&](const Values& x) { return scales_of(t.r, x[0], x[1]); };
+    Values given = through_vectors(t, s, squares, first, scales(t.queries_and_keys(first)), to);
+    for (const OfSquare& of : squares)
+      given.push_back(load(of.pairs.tile({t.size, t.size}, {block(1), block(0), 0, 0})));
+    const auto function = [&](const Values& x) {
+      Values all = scales(x);
+      for (const OfSquare& of : squares) all.push_back(pairs_for(of.square, x));
+      return all;
+    };
+    const Values found = vjp(function, t.queries_and_keys(first)).pullback(given);
     for (const int i : {0, 1}) {
       const Tensor& gradient = i == 0 ? to.q : to.k;
       const Value total =
-          found[i] + load(of_keys.tile({t.size, t.keys}, {block(1), block(0), i, 0}));
+          found[i] + load(s.of_keys.tile({t.size, t.keys}, {block(1), block(0), i, 0}));
       if (gradient.defined()) store(t.key(gradient, first), cast(total, t.type));
     }
   });
@@ -162,16 +186,17 @@ void Recurrence::backward(const Tensor& grad, const Tensor& of_final,
   require(grad.dtype() == in.v.dtype(), "grad must have the output's type");
   require_shape(grad, in.v.shape(), "grad must have the output's shape");
   const Tiles t(*this);
-  const Tensor inverses = erases ? t.for_slots({t.size, t.size}, t.type) : Tensor();
-  const SavedFactors factors = find_factors(t, inverses), of_factors(t);
+  const Tensor terms = for_terms(t, term_count);
+  const SavedFactors factors = find_factors(t, terms), of_factors(t);
   const Tensor states = t.for_slots({in.v.dim(3), t.keys}, t.type),
                of_states = workspace(states.shape(), t.type),
                of_keys =
                    workspace({t.sequences.slots(), in.k.dim(2), 2 * t.size, t.keys}, arithmetic());
   scan(t, factors, {}, {}, states);
   scan_back(t, factors, grad, of_final, gradients.initial, of_states);
-  through_states(t, {factors, of_factors, grad, states, of_states, of_keys, gradients.v});
-  through_factors(t, inverses, of_factors, of_keys, gradients);
+  const Saved saved{factors, of_factors, terms, grad, states, of_states, of_keys, gradients.v};
+  through_states(t, saved);
+  through_factors(t, saved, gradients);
 }
 
 }  // namespace kiln::kernels

@@ -2,31 +2,50 @@
 
 namespace kiln::kernels {
 
-Values pairs_of(const Recurrence& r, const Value& q, const Value& k) {
-  return {mma(q, transpose(k)), mma(k, transpose(k)),
-          r.inverse_norm(q) * cast(r.scale, r.arithmetic()), r.inverse_norm(k)};
+namespace {
+
+Value decay(const Recurrence& r, const Value& x) {
+  return exp(cast(x, r.arithmetic()), math_for(r.in.v.dtype()));
 }
 
-Values factors_of(const Recurrence& r, const Values& pairs, const Value& g, const Value& beta,
-                  const Value& skip) {
-  const DType type = r.in.v.dtype();
-  const Value &qk = pairs[0], &kk = pairs[1], &of_q = pairs[2], &of_k = pairs[3];
-  const Value row = iota(qk.shape(), 0), column = iota(qk.shape(), 1);
+}  // namespace
+
+std::vector<Use> uses_in(const Recurrence& r, Factor square) {
+  std::vector<Use> uses{{square == attends ? of_queries : of_own, true}, {of_updates, false}};
+  if (!r.erases) uses.push_back({of_own, true});
+  return uses;
+}
+
+Values scales_of(const Recurrence& r, const Value& q, const Value& k) {
+  return {transpose(r.inverse_norm(q)) * cast(r.scale, r.arithmetic()),
+          transpose(r.inverse_norm(k))};
+}
+
+Values vectors_of(const Recurrence& r, const Values& inputs) {
+  const Value &of_q = inputs[0], &of_k = inputs[1], &g = inputs[2], &beta = inputs[3];
   // Decays are differences of running sums, which a huge term would rob of their digits. Nothing
   // is left of the state at this floor anyway.
-  const Value steps = size_of(type) == 2 ? maximum(g, -40) : maximum(cast(g, f64), -750);
+  const Value steps = size_of(r.in.v.dtype()) == 2 ? maximum(g, -40) : maximum(cast(g, f64), -750);
   const Value so_far = cumsum(steps, 1), total = sum(steps, 1, keep_dims);
-  const auto decay = [&](const Value& x) { return exp(cast(x, r.arithmetic()), math_for(type)); };
+  const Value columns = r.erases ? of_k : of_k * beta;
+  // A decay between tokens is a row's scale over a column's. Through this zero, those scales carry
+  // its gradient, which saves each square two sums.
+  const Value zero = cast(so_far - stop_gradient(so_far), r.arithmetic());
+  Values all{so_far, columns * (1 - zero), of_q * (1 + zero),
+             r.erases ? of_k * beta * (1 + zero) : inputs[4]};
+  all.insert(all.end(),
+             {decay(r, so_far) * of_q, decay(r, total - so_far) * columns, decay(r, total)});
+  if (r.erases) all.insert(all.end(), {beta, decay(r, so_far) * of_k * beta});
+  return all;
+}
 
-  const Value of_update = r.erases ? transpose(of_k) : transpose(of_k) * beta;
-  const Value between = where(row >= column, decay(transpose(so_far) - so_far), 0) * of_update;
-  const Value weights = qk * between * of_q;
-  Values factors{decay(so_far) * transpose(of_q), decay(total - so_far) * of_update, decay(total),
-                 cast(r.erases ? weights : weights + where(row == column, skip, 0), type)};
-  if (!r.erases) return factors;
-  factors.insert(factors.end(), {decay(so_far) * of_update,
-                                 where(row > column, kk * between * (of_k * transpose(beta)), 0)});
-  return factors;
+Value square_of(const Recurrence& r, Factor square, const Values& logs, const Values& terms,
+                const Value& pairs) {
+  const Value row = iota(pairs.shape(), 0), column = iota(pairs.shape(), 1);
+  const auto term = [&](int i) { return cast(terms[i], r.arithmetic()); };
+  const Value is_seen = square == attends ? row >= column : row > column;
+  const Value weights = where(is_seen, decay(r, logs[0] - logs[1]), 0) * pairs * term(0) * term(1);
+  return r.erases ? weights : weights + where(row == column, term(2), 0);
 }
 
 // Each round joins the inverses of pairs of diagonal blocks. The shorter series of powers would
@@ -56,8 +75,10 @@ Values advance(const Recurrence& r, const Values& factors, const Value& q, const
     const Value narrow = cast(b, a.dtype());
     return transposed ? mma(narrow, a, total...) : mma(a, narrow, total...);
   };
-  const Value updates =
-      r.erases ? product(factors[solves], widen(v) - product(k, state) * factors[erases]) : v;
+  const auto errors = [&] {
+    return widen(v) * factors[takes] - product(k, state) * factors[erases];
+  };
+  const Value updates = r.erases ? product(factors[solves], errors()) : v;
   const Value out = product(factors[attends], updates, product(q, state) * factors[reads]);
   const Value written = widen(updates) * factors[writes];
   const Value next = product(transpose(k), written, widen(state) * factors[keeps]);

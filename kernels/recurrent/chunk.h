@@ -6,10 +6,6 @@
 // differentiated.
 namespace kiln::kernels {
 
-/// What the heads that share keys have in common: the products of all pairs of tokens, q k' and
-/// k k', and then the [tokens, 1] scales of q and k.
-Values pairs_of(const Recurrence& r, const Value& q, const Value& k);
-
 /// What a chunk does that does not depend on its state, so that all chunks find it at once. A
 /// token's error is its value less what the old state predicts, and its update is what it writes.
 enum Factor : uint8_t {
@@ -18,15 +14,40 @@ enum Factor : uint8_t {
   keeps,    ///< [1, 1]: of the old state in the new.
   attends,  ///< [tokens, tokens]: of each update in each output.
   // Only the delta rule has the rest. Otherwise the updates are the values.
+  takes,   ///< [1, tokens]: of each value in its error, which is beta.
   erases,  ///< [1, tokens]: of the old state in each error.
   solves,  ///< [tokens, tokens]: of each error in each update.
 };
 inline int count_factors(const Recurrence& r) { return r.erases ? solves + 1 : attends + 1; }
 
-/// The gates are [1, tokens]. In place of `solves` it gives a triangle, whose `unit_inverse` times
-/// beta is that.
-Values factors_of(const Recurrence& r, const Values& pairs, const Value& g, const Value& beta,
-                  const Value& skip);
+inline bool is_square(size_t factor) { return factor == attends || factor == solves; }
+
+/// What the square factors are made of, for each token.
+enum Term : uint8_t {
+  log_decay,   ///< From the chunk's start.
+  of_updates,  ///< A scale for each column.
+  of_queries,  ///< A scale for each row of `attends`.
+  of_own,      ///< The same for `solves`, or without that, what `attends` adds to its diagonal.
+  term_count,
+};
+/// A term goes `down` a square's rows, as [tokens, 1], or else across its columns.
+struct Use {
+  Term term;
+  bool down;
+};
+std::vector<Use> uses_in(const Recurrence& r, Factor square);
+
+/// The [1, tokens] scales of q and k.
+Values scales_of(const Recurrence& r, const Value& q, const Value& k);
+/// Takes those scales, and then g, beta and `skip` as [heads, tokens]. Gives the terms, and then
+/// the factors that are not square, with a row for each head.
+Values vectors_of(const Recurrence& r, const Values& inputs);
+/// Takes `log_decay` down and across, as constants; a tile for each of `uses_in`, and the products
+/// of all pairs of tokens: q k' for `attends`, and k k' for `solves`. In place of that it gives a
+/// triangle, whose `unit_inverse` it is. With beta kept out of it, its diagonal is exact in any
+/// type.
+Value square_of(const Recurrence& r, Factor square, const Values& logs, const Values& terms,
+                const Value& pairs);
 
 /// The inverse of 1 + lower, for a strictly lower triangle, by products that suit inputs of `type`.
 /// If it is `known`, this only gives it a gradient.

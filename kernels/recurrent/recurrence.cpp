@@ -41,26 +41,36 @@ Values advance_transposed(const Tiles& t, const SavedFactors& factors, const Pla
 
 }  // namespace
 
-SavedFactors find_factors(const Tiles& t, const Tensor& inverses) {
+SavedFactors find_factors(const Tiles& t, const Tensor& terms) {
   const SavedFactors saved(t);
+  const Value group = t.r.heads_in_group(), bands = cdiv(group, t.band);
+  // Beside a square, each thread would hold 16 elements of every vector. Here it has 4.
+  launch({.grid = {t.r.in.k.dim(2) * bands, t.sequences.slots()}, .warps = 4}, [&] {
+    const Place first = t.place(block(1), block(0) / bands);
+    const Value band = block(0) % bands;
+    const Values qk = t.queries_and_keys(first);
+    const Values found = vectors_of(t.r, t.with_gates(scales_of(t.r, qk[0], qk[1]), first, band));
+    std::vector<Tensor> to = saved.vectors(t, first, band);
+    for (int i = 0; i < term_count; ++i)
+      to.insert(to.begin() + i, t.rows(terms, i, first, band, t.size));
+    for (size_t i = 0; i < to.size(); ++i) store(to[i], cast(found[i], to[i].dtype()));
+  });
   // Heads share their pairs if there are registers to keep those, which the inverse does not leave.
-  const int together = t.r.erases ? 1 : 8;
-  const Value group = t.r.heads_in_group(), shares = cdiv(group, together);
+  const Value shares = t.r.erases ? group : bands;
   const Grid grid{t.r.in.k.dim(2) * shares, t.sequences.slots()};
   launch({.grid = grid, .warps = 4, .occupancy = 3}, [&] {
     const Place first = t.place(block(1), block(0) / shares);
-    const Values qk = t.queries_and_keys(first), pairs = pairs_of(t.r, qk[0], qk[1]);
-    const Value share = block(0) % shares;
-    repeat(together == 1, cdiv(group - share, shares), [&](const Value& i) {
+    const Values qk = t.queries_and_keys(first);
+    const Value share = block(0) % shares, pairs = mma(qk[0], transpose(qk[1]));
+    repeat(t.r.erases, cdiv(group - share, shares), [&](const Value& i) {
       const Place at = first.with_head(share + i * shares);
-      const Values gates = t.gates(at);
-      const Values found = factors_of(t.r, pairs, gates[0], gates[1], gates[2]);
-      for (size_t which = 0; which < found.size() - t.r.erases; ++which)
-        saved.write(which, at, found[which]);
-      if (!t.r.erases) return;
-      const Value inverse = unit_inverse(found[solves], t.type);
-      store(saved.tile(solves, at), cast(inverse * gates[1], t.type));
-      if (inverses.defined()) store(t.square(inverses, at), cast(inverse, t.type));
+      const auto find = [&](Factor square, const Value& products) {
+        return square_of(t.r, square, read_logs(t, terms, at), read_terms(t, terms, square, at),
+                         products);
+      };
+      saved.write(attends, at, find(attends, pairs));
+      if (t.r.erases)
+        saved.write(solves, at, unit_inverse(find(solves, mma(qk[1], transpose(qk[1]))), t.type));
     });
   });
   return saved;
@@ -97,7 +107,7 @@ void scan_back(const Tiles& t, const SavedFactors& factors, const Tensor& grad,
 
 void Recurrence::forward(const Tensor& out, const Tensor& final) const {
   const Tiles t(*this);
-  scan(t, find_factors(t), out, final, {});
+  scan(t, find_factors(t, for_terms(t, term_count)), out, final, {});
 }
 
 void Recurrence::step(const std::optional<Tensor>& indices, const Tensor& out) const {

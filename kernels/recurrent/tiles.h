@@ -49,23 +49,36 @@ struct Tiles {
   Tensor value(const Tensor& x, const Place& at, int64_t rows, const Value& part) const {
     return at.sequence.of(x).select(1, at.head).tile({size, rows}, {at.chunk, part});
   }
-  Tensor square(const Tensor& x, const Place& at) const {
-    return x.tile({size, size}, {at.slot(), at.head, 0, 0});
+  /// The gates' rows for `band` heads of a group.
+  Tensor gate(const Tensor& x, const Place& first, const Value& index) const {
+    return in_group(first.sequence.of(x).transpose(), first)
+        .tile({band, size}, {index, first.chunk});
   }
-  Tensor gate(const Tensor& x, const Place& at) const {
-    return at.sequence.of(x).transpose().tile({1, size}, {at.head, at.chunk});
+  Tensor in_group(const Tensor& by_heads, const Place& first) const {
+    return by_heads.slice(0, first.head, r.heads_in_group());
+  }
+  /// Of a workspace for slots, with a tile's row for each head.
+  Tensor rows(const Tensor& x, int row, const Place& first, const Value& index,
+              int64_t width) const {
+    return in_group(x[first.slot()].select(1, row), first).tile({band, width}, {index, 0});
+  }
+  /// One head's row of such a workspace.
+  Tensor term(const Tensor& x, int row, const Place& at, bool down) const {
+    const Tensor own = x.tile({1, size}, {at.slot(), at.head, row, 0});
+    return down ? own.transpose() : own;
   }
   Values queries_and_keys(const Place& at) const {
     return {load(key(r.in.q, at)), load(key(r.in.k, at))};
   }
-  Values gates(const Place& at) const {
-    Values all;
+  /// Adds them to the scales, as `vectors_of` takes both.
+  Values with_gates(Values all, const Place& first, const Value& index) const {
     for (const Tensor& x : {r.in.g, r.in.beta, r.in.skip})
-      all.push_back(x.defined() ? cast(load(gate(x, at)), r.arithmetic())
-                                : zeros({1, size}, r.arithmetic()));
+      all.push_back(x.defined() ? cast(load(gate(x, first, index)), r.arithmetic())
+                                : zeros({band, size}, r.arithmetic()));
     return all;
   }
 
+  static constexpr int64_t band = 8;
   const Recurrence& r;
   DType type;
   int64_t keys;
@@ -73,22 +86,21 @@ struct Tiles {
   Sequences sequences;
 };
 
-/// As `factors_of` gives them, or as `advance` takes them.
-enum class Form : uint8_t { found, plain, transposed };
+/// As `advance` takes them.
+enum class Form : uint8_t { plain, transposed };
 
 /// Workspaces for each chunk's factors, or for their gradients.
 class SavedFactors {
  public:
   explicit SavedFactors(const Tiles& t) {
     for (int i = 0; i < count_factors(t.r); ++i) {
-      const bool is_square = i == attends || i == solves;
-      shapes_.push_back({is_square ? t.size : 1, i == keeps ? 1 : t.size});
+      shapes_.push_back({is_square(i) ? t.size : 1, i == keeps ? 1 : t.size});
       tensors_.push_back(
-          t.for_slots({shapes_[i][0], t.size}, is_square ? t.type : t.r.arithmetic()));
+          t.for_slots({shapes_[i][0], t.size}, is_square(i) ? t.type : t.r.arithmetic()));
     }
   }
 
-  Values read(const Place& at, Form form = Form::found) const {
+  Values read(const Place& at, Form form = Form::plain) const {
     Values all;
     for (size_t i = 0; i < tensors_.size(); ++i) {
       const Value factor = load(tile(i, at, form));
@@ -96,12 +108,19 @@ class SavedFactors {
     }
     return all;
   }
-  void write(size_t i, const Place& at, const Value& factor, Form form = Form::found) const {
-    store(tile(i, at, form), cast(factor, tensors_[i].dtype()));
+  void write(size_t i, const Place& at, const Value& factor) const {
+    store(tile(i, at), cast(factor, tensors_[i].dtype()));
   }
-  Tensor tile(size_t i, const Place& at, Form form = Form::found) const {
+  Tensor tile(size_t i, const Place& at, Form form = Form::plain) const {
     const Tensor own = tensors_[i].tile(shapes_[i], {at.slot(), at.head, 0, 0});
     return form == Form::plain && shapes_[i][0] == 1 ? own.transpose() : own;
+  }
+  /// Those that are not square, for a band of heads.
+  std::vector<Tensor> vectors(const Tiles& t, const Place& first, const Value& index) const {
+    std::vector<Tensor> all;
+    for (size_t i = 0; i < tensors_.size(); ++i)
+      if (!is_square(i)) all.push_back(t.rows(tensors_[i], 0, first, index, shapes_[i][1]));
+    return all;
   }
 
  private:
@@ -116,9 +135,22 @@ inline void repeat(bool run_once, const Value& count,
   for (Value i : range(count)) body(i);
 }
 
-/// Launches over all chunks at once. It also stores the delta rule's `inverses`, if they are
-/// defined.
-SavedFactors find_factors(const Tiles& t, const Tensor& inverses = {});
+/// A workspace of so many terms for each chunk and head, or of their gradients.
+inline Tensor for_terms(const Tiles& t, int count) {
+  return t.for_slots({count, t.size}, size_of(t.type) == 2 ? f32 : f64);
+}
+inline Values read_logs(const Tiles& t, const Tensor& terms, const Place& at) {
+  return {load(t.term(terms, log_decay, at, true)), load(t.term(terms, log_decay, at, false))};
+}
+inline Values read_terms(const Tiles& t, const Tensor& terms, Factor square, const Place& at) {
+  Values all;
+  for (const Use& use : uses_in(t.r, square))
+    all.push_back(load(t.term(terms, use.term, at, use.down)));
+  return all;
+}
+
+/// Launches over all chunks at once. It also fills in the `terms`.
+SavedFactors find_factors(const Tiles& t, const Tensor& terms);
 /// Launches a block for each tile of a state, which carries it through its sequence. It stores
 /// whichever are defined: the outputs, the last states, and the `states` before each chunk.
 void scan(const Tiles& t, const SavedFactors& factors, const Tensor& out, const Tensor& final,
