@@ -270,8 +270,8 @@ std::string cached_library(const std::string& name, const std::string& source,
   // versions of one file apart in one process.
   const Words compiler =
       host_compiler() +
-      Words{"-std=c++20", "-O0", "-fPIC", "-fvisibility=hidden", "-Werror=return-type"} + flags +
-      Words{"-I", header_folder()};
+      Words{"-std=c++20", "-O0", "-pipe", "-fPIC", "-fvisibility=hidden", "-Werror=return-type"} +
+      flags + Words{"-I", header_folder()};
   // These may name libraries, which must follow the source.
   const Words extra = split(environment("KILN_CXXFLAGS"), ' ');
   const Words rest = Words{"-x", "c++", source, "-x", "none"} + extra + link_flags();
