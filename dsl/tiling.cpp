@@ -50,6 +50,20 @@ std::vector<TilingChoice> warpgroup_candidates(const TilingOptions& options) {
   const auto in_parts = [](const Tiling& t, int parts) {
     return clustered(t, parts, ClusterAxis::k);
   };
+  // A layer's weights lie along K, and with few tokens it matters most how evenly SMs share them.
+  const auto with_few = [&](TilingChoice choice, std::optional<int> margin, int64_t rows = 1024) {
+    choice.few_rows = rows;
+    choice.margin_with_few = by_order(margin, choice.margin);
+    return choice;
+  };
+  const auto up_to = [&](int64_t rows, const Tiling& t, int margin) {
+    return with_few({t, only_if_tuned}, margin, rows);
+  };
+  const auto fitted = [&](int64_t rows, const Tiling& t, int margin) {
+    TilingChoice choice = up_to(rows, t, margin);
+    choice.fitted_by = (options.mixes_columns ? 16 : 8) * t.blocks_along(ClusterAxis::k);
+    return choice;
+  };
   return {
       {whole(128, 256, 8)},
       {in_turn(128, 192)},
@@ -59,11 +73,12 @@ std::vector<TilingChoice> warpgroup_candidates(const TilingOptions& options) {
       {pair(whole(128, 256, 8)), only_if_tuned},
       {pair(in_turn(128, 192)), options.a_along_k ? by_order(8, 3) : 1},
       {split(pair(in_turn(128, 192))), only_if_tuned},
-      {pair(whole(64, 128)), options.a_along_k ? by_order(8, 6) : only_if_tuned},
+      with_few({pair(whole(64, 128)), options.a_along_k ? by_order(8, 6) : only_if_tuned},
+               only_if_tuned),
       {in_turn(128, 128), by_order(0, 4)},
       {split(in_turn(128, 128)), only_if_tuned},
-      {whole(64, 192), 4},
-      {whole(64, 64)},
+      with_few({whole(64, 192), 4}, 6),
+      with_few({whole(64, 64)}, only_if_tuned),
       {split(whole(64, 64)), 8},
       {whole(192, 96, 12), by_order(8, 4)},
       {whole(192, 64, 12)},
@@ -74,17 +89,17 @@ std::vector<TilingChoice> warpgroup_candidates(const TilingOptions& options) {
       {swapped(whole(128, 32)), only_if_tuned},
       {swapped(whole(64, 96)), by_order(only_if_tuned, 0)},
       {swapped(whole(64, 32)), only_if_tuned},
-      {light(swapped(whole(64, 16)))},
+      with_few({light(swapped(whole(64, 16)))}, only_if_tuned),
       {split(swapped(whole(64, 16))), 4},
       {pair(whole(128, 192, 8)), only_if_tuned},
-      {in_parts(light(swapped(whole(64, 16))), 2)},
-      {in_parts(light(swapped(whole(64, 16))), 4)},
+      with_few({in_parts(light(swapped(whole(64, 16))), 2)}, 3),
+      with_few({in_parts(light(swapped(whole(64, 16))), 4)}, 4),
       {in_parts(light(swapped(whole(64, 16))), 8), by_order(8, 0)},
       {whole(64, 32), 4},
       {in_parts(swapped(whole(64, 64)), 2)},
-      {in_parts(light(whole(64, 64)), 8), 4},
+      with_few({in_parts(light(whole(64, 64)), 8), 4}, -7),
       {whole(64, 96), only_if_tuned},
-      {pair_in_row(swapped(whole(64, 96))), 8},
+      with_few({pair_in_row(swapped(whole(64, 96))), 8}, -6),
       {in_parts(whole(64, 128), 2), only_if_tuned},
       {pair_in_row(swapped(whole(64, 128))), by_order(only_if_tuned, 8)},
       {split(whole(128, 64, 8)), 4},
@@ -94,10 +109,10 @@ std::vector<TilingChoice> warpgroup_candidates(const TilingOptions& options) {
       {in_parts(whole(128, 128, 8), 4), 4},
       {in_parts(swapped(whole(128, 144, 8)), 2), only_if_tuned},
       {in_parts(swapped(whole(128, 176, 8)), 2), 8},
-      {whole(192, 192, 12), 8},
-      {swapped(whole(192, 112, 12)), 4},
+      with_few({whole(192, 192, 12), by_order(9, 8)}, -1),
+      with_few({swapped(whole(192, 112, 12)), by_order(5, 4)}, 10),
       {whole(64, 48), by_order(0, only_if_tuned)},
-      {pair(whole(128, 160, 8)), 8},
+      {pair(whole(128, 160, 8)), by_order(12, 8)},
       {pair_in_row(swapped(whole(64, 48))), 4},
       {swapped(whole(128, 208, 8)), only_if_tuned},
       {pair_in_row(swapped(whole(128, 112, 8))), by_order(only_if_tuned, 0)},
@@ -107,6 +122,21 @@ std::vector<TilingChoice> warpgroup_candidates(const TilingOptions& options) {
       {whole(128, 64, 8), by_order(only_if_tuned, 2)},
       {split(pair(whole(128, 64, 8))), 4},
       {in_turn(128, 64), only_if_tuned},
+      fitted(64, whole(64, 256), -8),
+      fitted(64, in_parts(whole(64, 192), 2), -6),
+      fitted(64, in_parts(whole(64, 192), 4), -4),
+      fitted(128, pair(whole(64, 256)), -5),
+      fitted(128, in_parts(whole(128, 192, 8), 2), -5),
+      fitted(128, in_parts(whole(128, 192, 8), 4), -1),
+      fitted(192, whole(192, 192, 12), -2),
+      fitted(192, in_parts(whole(192, 96, 12), 4), 1),
+      fitted(256, pair(whole(128, 256, 8)), -1),
+      fitted(256, clustered(whole(64, 256), 4, ClusterAxis::m), 1),
+      fitted(384, pair(whole(192, 192, 12)), 1),
+      fitted(384, in_parts(whole(192, 96, 12), 2), -2),
+      up_to(640, in_parts(swapped(whole(64, 192)), 4), 6),
+      up_to(640, swapped(whole(192, 144, 12)), 6),
+      up_to(640, pair_in_row(swapped(whole(128, 128, 8))), -5),
   };
 }
 
@@ -149,7 +179,7 @@ Tiling choose_among(const std::vector<TilingChoice>& list, const Workload& load,
                     std::string_view name, Location where) {
   const auto places = llvm::to_vector(llvm::seq<int64_t>(std::ssize(list)));
   const int64_t tuned = tunable(name, {places.begin(), places.end()}, -1, where);
-  return list[tuned >= 0 ? tuned : detail::choose_fastest(list, load)].tiling;
+  return detail::fit(list[tuned >= 0 ? tuned : detail::choose_fastest(list, load)], load.n);
 }
 
 }  // namespace
@@ -177,7 +207,7 @@ Tiling choose_tiling(const std::vector<TilingChoice>& choices, const Workload& l
            where},
           "the first tiling must have a margin, but no split and no cluster, so that it serves any "
           "call");
-  Tiling best = name.empty() ? choices[detail::choose_fastest(choices, load)].tiling
+  Tiling best = name.empty() ? detail::fit(choices[detail::choose_fastest(choices, load)], load.n)
                              : choose_among(choices, load, name, where);
   best.stages = 0;
   return best;

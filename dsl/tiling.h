@@ -69,6 +69,13 @@ struct TilingChoice {
 
   Tiling tiling;
   std::optional<int> margin;  ///< With none, only the tuner takes it.
+  /// A single product with up to so many rows has a margin of its own. A bundle for every size
+  /// ignores that.
+  int64_t few_rows = 0;
+  std::optional<int> margin_with_few;
+  /// If not 0, `n` is only a limit. It is cut to a multiple of this, so that the tiles of
+  /// `few_rows` fill their waves.
+  int fitted_by = 0;
 };
 
 /// The same model's choice among your own tilings, of which the first must have no split and no

@@ -35,6 +35,7 @@ struct Request {
   const std::vector<int64_t>* fixed_lengths = nullptr;
   /// Refuse arguments that break a `require` at once, and compile nothing for them.
   bool checks_call = false;
+  bool every_size = false;  ///< All branches are compiled, but for those of `choose_or`.
 };
 
 /// Makes a kernel's variants on demand. The compiler provides it; a bundle's kernel has none.

@@ -37,7 +37,10 @@ int64_t slice_width(Value tile, int axis, int64_t room) {
            !holds_part(tile.getType(), sliced_type(tile.getType(), axis, width), axis, width)))
         continue;
       best = width;
-      if (product(shape_of(tile)) / extent * width * bytes <= budget) return width;
+      if (product(shape_of(tile)) / extent * width * bytes > budget) continue;
+      // Each slice costs two barriers, which slivers do not repay.
+      const bool is_sliver = width * bytes < 32 && product(shape_of(tile)) * bytes <= room;
+      return is_sliver ? extent : width;
     }
     if (best < extent && (line == 16 || product(shape_of(tile)) / extent * best * bytes <= room))
       return best;

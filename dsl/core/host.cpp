@@ -70,6 +70,10 @@ bool choose(const Operand& condition) {
   return trace.call.decide(from_arguments(as_condition(condition, "choose"), "choose"), true);
 }
 
+bool choose_or(const Operand& condition, bool otherwise) {
+  return Trace::at(condition.where).options.every_size ? otherwise : choose(condition);
+}
+
 int64_t specialize(const Operand& value) {
   Trace& trace = Trace::at(value.where);
   const int64_t number =

@@ -13,6 +13,9 @@ namespace kiln {
 KILN_API void require(const Operand& condition, std::string_view message);
 /// The condition's value for this call. Calls that differ in it get another variant.
 KILN_API bool choose(const Operand& condition);
+/// The same, for a choice that gains only a little speed: a bundle for every size takes
+/// `otherwise`, and so has one branch to compile.
+KILN_API bool choose_or(const Operand& condition, bool otherwise);
 /// The integer's value for this call. Each value gets its own variant.
 KILN_API int64_t specialize(const Operand& value);
 /// The least of 1, 2, 3, 4, 6, 8, 12, 16, 24, ... that is at least `extent`, but at most `limit`:

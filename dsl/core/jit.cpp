@@ -87,7 +87,9 @@ class TracingSource : public VariantSource {
     return ir::to_text(*trace(request).module);
   }
 
-  std::vector<std::shared_ptr<const Variant>> compile_all(const Request& request) const override {
+  std::vector<std::shared_ptr<const Variant>> compile_all(const Request& given) const override {
+    Request request = given;
+    request.every_size = true;
     std::vector<std::shared_ptr<const Variant>> variants;
     std::vector<std::vector<bool>> paths{{}};
     std::vector<std::string> left_out;
@@ -152,9 +154,10 @@ class TracingSource : public VariantSource {
       target.max_cluster = std::min(target.max_cluster, request.max_cluster);
     for (const DType index_type : {i32, i64}) {
       try {
-        Trace trace(*traced.context, {name_, where_, &target, parameters_, request.arguments,
-                                      index_type, loops_twice, forced, request.portable,
-                                      request.fixed_lengths, request.checks_call, &layouts});
+        Trace trace(*traced.context,
+                    {name_, where_, &target, parameters_, request.arguments, index_type,
+                     loops_twice, forced, request.portable, request.fixed_lengths,
+                     request.checks_call, request.every_size, &layouts});
         const llvm::scope_exit keep_choices(
             [&] { traced.choices = std::move(trace.call.choices); });
         try {

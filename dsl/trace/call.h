@@ -24,6 +24,7 @@ struct TraceOptions {
   bool portable = false;                                ///< As in `Request`.
   const std::vector<int64_t>* fixed_lengths = nullptr;  ///< Likewise.
   bool checks_call = false;                             ///< Likewise.
+  bool every_size = false;                              ///< Likewise.
   TileLayouts* layouts = nullptr;
 };
 

@@ -1,8 +1,10 @@
 #pragma once
 
-#include <unordered_map>
+#include <tuple>
 
 #include "dsl/core/value.h"
+#include "llvm/ADT/ArrayRef.h"
+#include "llvm/ADT/DenseMap.h"
 #include "runtime/plan.h"
 
 namespace kiln::detail {
@@ -17,9 +19,11 @@ class Formula {
     Term(int64_t number = 0) : number_(number) {}
 
     friend Term operator+(Term a, Term b) { return apply(Expr::Op::add, {a, b}); }
+    friend Term operator-(Term a, Term b) { return apply(Expr::Op::sub, {a, b}); }
     friend Term operator*(Term a, Term b) { return apply(Expr::Op::mul, {a, b}); }
     friend Term operator/(Term a, Term b) { return apply(Expr::Op::div, {a, b}); }
     friend Term operator%(Term a, Term b) { return apply(Expr::Op::rem, {a, b}); }
+    friend Term cdiv(Term a, Term b) { return (a + (b - 1)) / b; }
     friend Term operator>(Term a, Term b) { return apply(Expr::Op::less, {b, a}); }
     friend Term minimum(Term a, Term b) { return apply(Expr::Op::min, {a, b}); }
     friend Term maximum(Term a, Term b) { return apply(Expr::Op::max, {a, b}); }
@@ -27,7 +31,6 @@ class Formula {
 
    private:
     friend class Formula;
-    /// At least one operand must be a step's result.
     static Term apply(Expr::Op op, std::initializer_list<Term> operands);
 
     Formula* formula_ = nullptr;
@@ -44,11 +47,12 @@ class Formula {
 
  private:
   Term step(int64_t number);
-  int64_t step_for(int64_t constant);
+  /// The number of the step with these words, which is made only once.
+  int64_t add(llvm::ArrayRef<int64_t> words);
 
   Values inputs_;
   std::vector<int64_t> steps_;  // As in `kiln.formula`.
-  std::unordered_map<int64_t, int64_t> constants_;
+  llvm::DenseMap<std::tuple<int64_t, int64_t, int64_t, int64_t>, int64_t> known_;
   int64_t count_;
 };
 

@@ -3,8 +3,6 @@
 
 #include "dsl/trace/product_cost.h"
 
-#include <map>
-
 #include "compiler/targets/rates.h"
 #include "dsl/batch_invariance.h"
 #include "dsl/cluster_sum.h"
@@ -17,8 +15,7 @@ namespace {
 
 using Term = detail::Formula::Term;
 
-Term cdiv(Term a, int64_t b) { return (a + (b - 1)) / b; }
-Term cdiv(Term a, Term b) { return (a + b + -1) / b; }
+constexpr int most_stages = 10;
 
 Term percent_of(Term a, int percent) { return percent == 100 ? a : a * percent / 100; }
 
@@ -27,8 +24,25 @@ int blocks_in_product(const Tiling& t) {
   return target().tensor_memory && t.blocks_along(ClusterAxis::m) == 2 ? 2 : 1;
 }
 
+constexpr int64_t narrowest_fit = 32;
+
+/// The least width with which the tiles take no more waves than they must.
+template <class Number>
+Number fitted_width(const TilingChoice& choice, const Number& n) {
+  const Tiling& t = choice.tiling;
+  const int64_t rows =
+      std::max<int64_t>(1, cdiv(choice.few_rows, t.m * t.blocks_along(ClusterAxis::m)));
+  const int64_t wave =
+      std::max<int64_t>(1, typical_clusters(t.cluster) / rows) * t.blocks_along(ClusterAxis::n);
+  const Number waves = maximum(cdiv(n, wave * t.n), 1);
+  return maximum(cdiv(n, waves * (wave * choice.fitted_by)),
+                 cdiv(narrowest_fit, choice.fitted_by)) *
+         choice.fitted_by;
+}
+
 /// Roughly the cycles until a product's last tile is stored. The constants are fitted to the times
-/// of some 250 tilings on an H100 and an H200, for 800 random sizes.
+/// of some 250 tilings on an H100 and an H200, for 800 random sizes. It is off by about 6%, and
+/// the tilings' margins make up for part of that.
 class CostModel {
  public:
   /// The formula's inputs are the batches, M, N, K and the groups.
@@ -53,21 +67,27 @@ class CostModel {
     b_overflows_l2_ = b > (int64_t{24} << 20);
   }
 
-  Term of(const Tiling& t) {
+  Term of(const TilingChoice& choice) {
+    const Tiling& t = choice.tiling;
+    is_fitted_ = choice.fitted_by > 0;
+    n_ = is_fitted_ ? fitted_width(choice, sizes_[1]) : t.n;
+    stages_ = minimum(count_stages(t, load_) * (t.m + t.n) / (n_ + t.m), most_stages);
     // A tile's rows and columns run along these axes of the result.
     const int down = t.transposed, across = !t.transposed;
     const int high = t.blocks_along(ClusterAxis::m), wide = t.blocks_along(ClusterAxis::n);
-    const std::array counts{count(down, t.m * high), count(across, t.n * wide)};
+    const std::array counts{cdiv(sizes_[down], t.m * high), cdiv(sizes_[across], n_ * wide)};
     const Term tiles = batches_ * (counts[down] + groups_ / 2) * counts[across];
     const auto weighed = [&](int Workload::Side::* percent) {
       return percent_of(rows(down, t.m), operands_[down].*percent) / wide +
-             percent_of(rows(across, t.n), operands_[across].*percent) / high;
+             percent_of(is_fitted_ ? n_ * requests_[across] : rows(across, t.n),
+                        operands_[across].*percent) /
+                 high;
     };
     const Term requests = weighed(&Workload::Side::bytes);
     const bool is_plain = load_.a.time == load_.a.bytes && load_.b.time == load_.b.bytes;
     const Term fetching = (is_plain ? requests : weighed(&Workload::Side::time)) * 16 / 10;
     // The card is limited by power, so data costs time even while it is hidden.
-    const Term step = maximum(shortest_step(t), fetching) + (t.m + t.n) / 8;
+    const Term step = maximum(shortest_step(t), fetching) + (n_ + t.m) / 8;
     const Term busy = busy_for(t, tiles, step);
     const Term l2 = tiles * lines_ * requests / (100 / (high * wide));
     Term dram = where(counts[down] > 1, memory_[1] + rereading_of(t, tiles), memory_[0]) +
@@ -84,8 +104,8 @@ class CostModel {
   }
 
  private:
-  static int64_t store_of(const Tiling& t) {
-    return 120 + t.m * t.n / t.blocks_along(ClusterAxis::k) / 20;
+  Term store_of(const Tiling& t) const {
+    return 120 + t.m * n_ / t.blocks_along(ClusterAxis::k) / 20;
   }
 
   /// Blocks whose threads work on an operand hide each other's waits, if they share an SM.
@@ -93,7 +113,7 @@ class CostModel {
     return t.occupancy > 1 && load_.b.time > load_.b.bytes;
   }
 
-  int64_t paid_once(const Tiling& t) const {
+  Term paid_once(const Tiling& t) const {
     const bool multicasts = t.cluster > 1 && t.cluster_axis != ClusterAxis::k;
     return rates_.launch_latency + (t.copies > 1 ? store_of(t) * 3 / 4 : 0) +
            (multicasts ? 520 : 0) + (t.split ? 2400 + t.m * t.n * 9 / 16 : 0);
@@ -122,7 +142,7 @@ class CostModel {
   Term tail_of(const Tiling& t, Term tiles, Term requests) const {
     if (t.split || unpacks_beside_others(t)) return 0;
     const int64_t sms = target().sms;
-    const Term blocks = tiles * t.cluster, idle = cdiv(blocks, sms) * sms + blocks * -1;
+    const Term blocks = tiles * t.cluster, idle = cdiv(blocks, sms) * sms - blocks;
     return where(blocks > sms,
                  idle * lines_ * requests / (sms * t.blocks_along(ClusterAxis::k) * 8 / 5), 0);
   }
@@ -131,35 +151,33 @@ class CostModel {
   Term padding_of(const Tiling& t) {
     if (!load_.a.along_k || !target().wgmma) return 0;
     const int64_t extent = t.transposed ? t.n : t.m;
-    const Term tiles = count(0, extent);
-    return (tiles * extent + sizes_[0] * -1) * (count_stages(t, load_) * t.k / line_ * 5 / 2) /
-           tiles;
+    const Term tiles = cdiv(sizes_[0], extent);
+    return (tiles * extent - sizes_[0]) * (stages_ * t.k / line_ * 5 / 2) / tiles;
   }
 
   /// For a line's worth of K, however quickly the operands come.
-  int64_t shortest_step(const Tiling& t) const {
-    const int64_t area = t.m * t.n;
+  Term shortest_step(const Tiling& t) const {
+    const Term area = t.m * n_;
     if (!is_narrow(load_.input)) return area / 4;
-    const auto whole = area * 128 / static_cast<int64_t>(rates_.tensor_flops);
+    const Term whole = area * 128 / static_cast<int64_t>(rates_.tensor_flops);
     const bool is_whole = t.n % 64 == 0 || t.n <= 32 || operands_[!t.transposed].along_k;
-    const int64_t products = is_whole || !target().wgmma ? whole
-                             : t.transposed              ? 2 * whole
-                                                         : whole * 6 / 5;
+    const Term products = is_whole || !target().wgmma ? whole
+                          : t.transposed              ? 2 * whole
+                                                      : whole * 6 / 5;
     // Each warpgroup reads all of the right operand, and tensor memory's products only once.
-    const int64_t held = t.m + t.n / blocks_in_product(t);
-    const int64_t read = target().tensor_memory ? held : t.m / 64 * (64 + t.n);
-    const int64_t shared_traffic = (held + read) * 3 / 4;
+    const Term held = t.m + n_ / blocks_in_product(t);
+    const Term read = target().tensor_memory ? held : t.m / 64 * (64 + n_);
+    const Term shared_traffic = (held + read) * 3 / 4;
     // A load's latency is spread over the stages. Other targets hide it with more blocks.
-    const int64_t latency =
-        target().wgmma || target().tensor_memory
-            ? rates_.fetch_latency * line_ / (count_stages(t, load_) * t.k * t.occupancy)
-            : 0;
-    return std::max({products, shared_traffic, latency});
+    const Term latency = target().wgmma || target().tensor_memory
+                             ? rates_.fetch_latency * line_ / (stages_ * (t.k * t.occupancy))
+                             : 0;
+    return maximum(maximum(products, shared_traffic), latency);
   }
 
   /// For the SM with the most work.
   Term busy_for(const Tiling& t, Term tiles, Term step) {
-    const int64_t store = store_of(t), units = typical_clusters(t.cluster);
+    const Term store = store_of(t), units = typical_clusters(t.cluster);
     const int parts_in_cluster = t.blocks_along(ClusterAxis::k);
     if (unpacks_beside_others(t) && !t.split) {
       constexpr int start_and_sum = 384;
@@ -168,9 +186,9 @@ class CostModel {
     }
     if (const int parts = parts_in_cluster; parts > 1) {
       constexpr int next_block = 500;
-      const int64_t exchange = 500 + t.m * t.n * (parts - 1) / parts * 7 / 16;
-      return cdiv(tiles, units) * (cdiv(lines_, parts) * step + (store + exchange + next_block)) +
-             -next_block;
+      const Term exchange = 500 + t.m * n_ * (parts - 1) / parts * 7 / 16;
+      return cdiv(tiles, units) * (cdiv(lines_, parts) * step + (store + exchange + next_block)) -
+             next_block;
     }
     const Term tile = t.copies > 1 ? maximum(lines_ * step, store * 3 / 2) : lines_ * step + store;
     if (!t.split) return cdiv(tiles, units) * tile;
@@ -181,22 +199,12 @@ class CostModel {
                  cdiv(rest * lines_, units) * maximum(step, (t.m + t.n) * 11 / 4));
   }
 
-  /// How many tiles of this extent cover M (axis 0) or N.
-  Term count(int axis, int64_t extent) {
-    const auto [entry, is_new] = counts_.try_emplace({axis, extent});
-    if (is_new) entry->second = cdiv(sizes_[axis], extent);
-    return entry->second;
-  }
-
-  /// The requests to L2 for one step of such a tile.
-  Term rows(int axis, int64_t extent) {
-    const auto [entry, is_new] = rows_.try_emplace({axis, extent});
-    if (!is_new) return entry->second;
+  /// The requests to L2 for one step of a tile with this extent on M (axis 0) or N.
+  Term rows(int axis, int64_t extent) const {
     // Across K, such a tile is fetched in half lines.
     const bool is_cut = target().wgmma && is_narrow(load_.input) && !operands_[axis].along_k &&
                         extent > 64 && extent % 64 == 32;
-    entry->second = percent_of(minimum(sizes_[axis], extent) * requests_[axis], is_cut ? 150 : 100);
-    return entry->second;
+    return percent_of(minimum(sizes_[axis], extent) * requests_[axis], is_cut ? 150 : 100);
   }
 
   const Workload& load_;
@@ -205,7 +213,8 @@ class CostModel {
   std::array<Workload::Side, 2> operands_;
   Term batches_, groups_, lines_, b_overflows_l2_;
   std::array<Term, 2> sizes_, requests_, memory_;
-  std::map<std::pair<int, int64_t>, Term> counts_, rows_;
+  bool is_fitted_ = false;  // These three are the current tiling's.
+  Term n_, stages_;
 };
 
 }  // namespace
@@ -225,16 +234,38 @@ int count_stages(const Tiling& t, const Workload& load) {
     room -= cluster_sum_bytes(t.m, t.n, parts);
     result = std::min(cluster_sum_bytes(t.m, t.n, parts) / (parts - 1), epilogue_bytes * 3 / 4);
   }
-  return std::clamp(stages_that_fit(room - 1024, stage, result), 2, 10);
+  // Such a width may have no divisor that makes good slices, so its result leaves whole.
+  if (t.n % 16 != 0 && t.m * t.n * 2 <= 2 * epilogue_bytes)
+    room -= std::max<int64_t>(0, t.m * t.n * 2 - epilogue_bytes);
+  return std::clamp(stages_that_fit(room - 1024, stage, result), 2, most_stages);
+}
+
+Tiling fit(const TilingChoice& choice, const Value& n) {
+  Tiling t = choice.tiling;
+  if (!choice.fitted_by) return t;
+  const Value width = fitted_width(choice, cast(n, i64));
+  std::vector<int64_t> widths;
+  for (int64_t each = choice.fitted_by; each < t.n; each += choice.fitted_by)
+    widths.push_back(each);
+  const auto found =
+      std::ranges::partition_point(widths, [&](int64_t each) { return !choose(width <= each); });
+  if (found != widths.end()) t.n = *found;
+  return t;
 }
 
 size_t choose_fastest(std::span<const TilingChoice> candidates, const Workload& load) {
   // Without a split, every tiling adds a result's terms in one order.
   const bool may_split = !batch_invariant();
+  const auto has_two_margins = [](const TilingChoice& c) {
+    return c.few_rows > 0 && c.margin != c.margin_with_few;
+  };
+  const bool is_single = llvm::any_of(candidates, has_two_margins) &&
+                         choose_or(load.batches == 1 && load.groups == 0, false);
   std::vector<int64_t> places;
   for (const auto [place, c] : llvm::enumerate(candidates)) {
     const bool splits = c.tiling.split || c.tiling.blocks_along(ClusterAxis::k) > 1;
-    if (c.margin && c.tiling.cluster <= target().max_cluster && (may_split || !splits))
+    if ((c.margin || (is_single && c.margin_with_few)) &&
+        c.tiling.cluster <= target().max_cluster && (may_split || !splits))
       places.push_back(static_cast<int64_t>(place));
   }
   if (places.size() == 1) return places[0];
@@ -243,10 +274,17 @@ size_t choose_fastest(std::span<const TilingChoice> candidates, const Workload& 
   const int64_t count = std::ssize(candidates);
   Formula keys({load.batches, load.m, load.n, load.k, load.groups});
   CostModel model(load, keys);
-  Term key = std::numeric_limits<int64_t>::max();
+  const auto weight = [&](std::optional<int> margin) {
+    return margin ? (100 + *margin) * count : 0;
+  };
+  constexpr int64_t never = std::numeric_limits<int64_t>::max();
+  Term key = never;
   for (const int64_t place : places) {
-    const auto& [tiling, margin] = candidates[place];
-    key = minimum(key, model.of(tiling) * ((100 + margin.value_or(0)) * count) + place);
+    const TilingChoice& c = candidates[place];
+    const bool has_two = is_single && has_two_margins(c);
+    const Term factor = where(has_two ? keys.input(1) > c.few_rows : 1, weight(c.margin),
+                              weight(c.margin_with_few));
+    key = minimum(key, where(factor, model.of(c) * factor + place, never));
   }
   const Value best = keys.result() % count;
   return *std::ranges::partition_point(places.begin(), places.end() - 1,

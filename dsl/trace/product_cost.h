@@ -17,7 +17,11 @@ inline bool is_narrow(DType input) {
 /// As many as fit beside an epilogue's buffers.
 int count_stages(const Tiling& tiling, const Workload& load);
 
-/// The place of the candidate that should be fastest. The variant gets guards for that.
+// The variant gets guards for what these two choose.
+
+/// With its width settled, for a product of `n` columns.
+Tiling fit(const TilingChoice& choice, const Value& n);
+/// The place of the candidate that should be fastest.
 size_t choose_fastest(std::span<const TilingChoice> candidates, const Workload& load);
 
 }  // namespace kiln::detail

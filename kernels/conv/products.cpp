@@ -29,9 +29,10 @@ Tilings conv_tilings(const Convolution& c, bool may_split) {
       all.emplace_back(with_split(t), 4);
   // TMA is slow to fill a whole box past the edge with zeros, so tiles that would need it narrow.
   const int64_t outputs = specialize(c.outputs());
-  for (auto& [t, margin] : all)
+  for (TilingChoice& choice : all)
     for (const int64_t narrower : {192, 160, 128, 64})
-      if (cdiv(outputs, t.n) * t.n - outputs >= 64) t.n = std::min(t.n, narrower);
+      if (int64_t& n = choice.tiling.n; cdiv(outputs, n) * n - outputs >= 64)
+        n = std::min(n, narrower);
   return all;
 }
 

@@ -23,6 +23,7 @@ Tensor readable(const Tensor& x, DType input) {
 
 void gemm(Tensor a, Tensor b, DType input, const Epilogue& epilogue, bool mixes_columns) {
   const Value batches = broadcast_shapes({a.dim(0)}, {b.dim(0)})[0], depth = a.dim(2);
+  const Value shares_b = b.dim(0) != batches;
   a = readable(a, input).broadcast_to({batches, a.dim(1), depth});
   b = readable(b.transpose(), input).transpose().broadcast_to({batches, b.dim(1), b.dim(2)});
   const Tiling t = choose_product_tiling(a.dim(1), b.dim(2), depth, input,
@@ -36,9 +37,12 @@ void gemm(Tensor a, Tensor b, DType input, const Epilogue& epilogue, bool mixes_
                                           .b_along_k = b.is_contiguous(1)});
   const Workload sizes{
       .m = a.dim(1), .n = b.dim(2), .k = depth, .input = input, .batches = batches};
+  // Where one row of tiles is all that reads `b`, that should not push `a` out of L2.
+  const int64_t rows =
+      t.transposed ? t.n * t.blocks_along(ClusterAxis::n) : t.m * t.blocks_along(ClusterAxis::m);
+  const bool reads_once = choose_or(a.dim(1) <= rows && !shares_b, rows <= 64);
   if (t.transposed) a = std::exchange(b, a.transpose()).transpose();
-  // Small tiles are for products that read `b` about once, which should not push `a` out of L2.
-  const Cache once = t.m == 64 || t.n <= 64 ? Cache::streaming : Cache::standard;
+  const Cache once = reads_once ? Cache::streaming : Cache::standard;
   const AccessOptions left{.cache = t.transposed ? once : Cache::standard},
       right{.cache = t.transposed ? Cache::standard : once};
   const auto product = [&](const TileWork& w) -> Value {

@@ -1,3 +1,4 @@
+#include "runtime/bundle.h"
 #include "runtime/sim/simulator.h"
 #include "tests/dsl/support.h"
 
@@ -122,6 +123,24 @@ TEST_CASE("choose and specialize make variants, and require refuses a call") {
     CHECK_THROWS_AS(facts(100), Error);
   }
   CHECK(kernel.known_variants().size() == 2);
+}
+
+TEST_CASE("choose_or makes variants, but not in a bundle for every size") {
+  const Kernel kernel = jit([](Tensor x) {
+    const Tensor y = output({1}, i32);
+    const bool is_long = choose_or(x.dim(0) > 4, false);
+    launch({}, [&] { store(y[0], is_long ? 1 : 0); });
+  });
+  const Array x(simulator(), f32, {8});
+  CHECK(run(kernel, simulator(), x)[0].doubles()[0] == 1);
+  CHECK(run(kernel, simulator(), Array(simulator(), f32, {4}))[0].doubles()[0] == 0);
+  using enum BundleWriter::Branches;
+  for (const auto branches : {all, taken}) {
+    BundleWriter writer;
+    writer.add(kernel, simulator().target(), call_with(x), branches);
+    const Module module = parse_bundle(writer.bytes());
+    CHECK(run(module[kernel.name()], simulator(), x)[0].doubles()[0] == (branches == taken));
+  }
 }
 
 TEST_CASE("print shows scalars and tiles, and check stops the kernel at its line") {

@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <catch2/generators/catch_generators.hpp>
 
 #include "kernels/library.h"
@@ -186,8 +187,9 @@ TEST_CASE("a long inner extent is split, and the result repeats exactly") {
 
 TEST_CASE("few variants serve one weight, and once they are prepared no call compiles") {
   const Kernel linear = library_kernel("linear").with({});
-  const TensorView weight = row_major(nullptr, bf16, {4096, 4096});
-  const auto tokens = [](int64_t count) { return row_major(nullptr, bf16, {count, 4096}); };
+  const auto [n, k] = GENERATE(std::pair(4096, 4096), std::pair(2304, 9216), std::pair(896, 896));
+  const TensorView weight = row_major(nullptr, bf16, {n, k});
+  const auto tokens = [&](int64_t count) { return row_major(nullptr, bf16, {count, k}); };
   prepare(linear, simulator(), call_with(tokens(8192), weight), std::array{SizeRange{"x", 0, 1}});
   const size_t prepared = linear.known_variants().size();
   CHECK(prepared > 4);
@@ -198,6 +200,47 @@ TEST_CASE("few variants serve one weight, and once they are prepared no call com
   CHECK_THROWS_WITH(
       prepare(linear, simulator(), call_with(tokens(8), weight), std::array{SizeRange{"x", 2, 1}}),
       ContainsSubstring("no tensor 'x' with an axis 2"));
+}
+
+TEST_CASE("with few tokens, a weight's tiles fill one wave") {
+  const auto count_even_maps = [](int64_t tokens, int64_t outputs) {
+    const TensorView x = row_major(nullptr, bf16, {tokens, 4096}),
+                     weight = row_major(nullptr, bf16, {outputs, 4096});
+    const auto variant = library_kernel("linear").variant("sm_90a", call_with(x, weight));
+    const detail::Launch& launch = variant->plan.launches.at(0);
+    const auto divides_evenly = [&](const detail::TensorMap& map) {
+      const int64_t tiles = (outputs - 1) / std::abs(map.box.back()) + 1;
+      return tiles > 120 && tiles <= 132;
+    };
+    return std::ranges::count_if(launch.tensor_maps, divides_evenly);
+  };
+  for (const int64_t outputs : {9216, 10240, 11008, 13824}) CHECK(count_even_maps(50, outputs) > 0);
+}
+
+TEST_CASE("every tiling that is fitted to a weight gives the product and its epilogue") {
+  // SwiGLU is offered fewer of the tilings before them.
+  constexpr int64_t count = 12, first = 56, first_for_swiglu = 40;
+  const int64_t outputs = GENERATE(432, 816);
+  const Data x = normal(bf16, {77, 200}), weight = normal(bf16, {outputs, 200}, 0, 0.1);
+  const auto in = [](int64_t tiling) {
+    return library_kernel("linear").with({{"tiling", tiling}});
+  };
+  for (int64_t i = 0; i < count; ++i) {
+    INFO("fitted tiling " << i << " of " << outputs);
+    check_call(in(first + i), {x, weight, normal(bf16, {outputs})}, {"bias"});
+    check_call(in(first_for_swiglu + i), {x, weight, normal(bf16, {77, outputs / 2})}, {"residual"},
+               {{"swiglu", true}});
+  }
+}
+
+TEST_CASE("a launch that starts early prefetches a weight that it reads once") {
+  const auto ptx_for = [](int64_t tokens) {
+    const TensorView x = row_major(nullptr, bf16, {tokens, 4096}),
+                     weight = row_major(nullptr, bf16, {9216, 4096});
+    return library_kernel("linear").variant("sm_90a", call_with(x, weight))->ptx;
+  };
+  CHECK_THAT(ptx_for(40), ContainsSubstring("cp.async.bulk.prefetch.tensor"));
+  CHECK_THAT(ptx_for(4000), !ContainsSubstring("cp.async.bulk.prefetch.tensor"));
 }
 
 TEST_CASE("an epilogue that loads does not spill beside the largest accumulator") {
