@@ -116,6 +116,12 @@ bool lower_occupancy(ModuleOp module, kiln::detail::Variant& variant) {
     }
     const int fewer = next_occupancy(entry, blocks, used);
     entry->setAttr(occupancy_attribute, Builder(entry).getI32IntegerAttr(fewer));
+    // Nothing else in the PTX follows from it, so LLVM need not run again.
+    std::string& ptx = variant.ptx;
+    const size_t start = ptx.find(".entry " + used.entry + "(");
+    const size_t place = ptx.find(blocks > 0 ? ".minnctapersm" : ".reqntid", start);
+    ptx.replace(place, blocks > 0 ? ptx.find('\n', place) + 1 - place : 0,
+                fmt::format(".minnctapersm {}\n", fewer));
     lowered = true;
   }
   return lowered;
@@ -167,8 +173,8 @@ kiln::detail::Variant compile(ModuleOp module, bool checked) {
   dump.stage("llvm", module);
   // Foreign code may have variables, which all entries must share.
   kiln::detail::Assembler assembler(!module->hasAttr(kiln::detail::foreign_ptx_attribute));
+  variant.ptx = emit_ptx(module, target_named(variant.target));
   do {
-    variant.ptx = emit_ptx(module, target_named(variant.target));
     dump.stage("kernel", "ptx", [&] { return variant.ptx; });
     assembler.fill_in(variant);
   } while (lower_occupancy(module, variant));

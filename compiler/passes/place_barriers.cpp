@@ -18,14 +18,14 @@ namespace {
 /// Each access is compared with all since the last barrier, so a very long run of them gets one.
 constexpr size_t most_unsynced = 128;
 
-using Operations = llvm::SmallSetVector<Operation*, 8>;
+using OperationSet = llvm::SmallSetVector<Operation*, 8>;
 
 struct State {
-  Operations unsynced;   ///< Done, but only the threads that did them know.
-  Operations unfenced;   ///< Generic accesses that the async proxy may not have seen.
-  Operations running;    ///< Asynchronous, and not yet waited for.
-  bool awaited = false;  ///< Some threads may still be waiting on an mbarrier.
-  bool remote = false;   ///< Another block's memory was touched since the last cluster barrier.
+  OperationSet unsynced;  ///< Done, but only the threads that did them know.
+  OperationSet unfenced;  ///< Generic accesses that the async proxy may not have seen.
+  OperationSet running;   ///< Asynchronous, and not yet waited for.
+  bool awaited = false;   ///< Some threads may still be waiting on an mbarrier.
+  bool remote = false;    ///< Another block's memory was touched since the last cluster barrier.
 
   bool merge(const State& other) {
     const bool changed = (other.awaited && !awaited) || (other.remote && !remote);
