@@ -106,28 +106,28 @@ OfSquare through_square(const Tiles& t, const Saved& s, Factor square) {
   OfSquare of{square, for_terms(t, static_cast<int>(uses.size())),
               workspace({t.sequences.slots(), t.r.in.k.dim(2), t.size, t.size}, t.type)};
   // Sums down columns wait at barriers, which other blocks on the SM hide.
-  launch({.grid = options_for(t).grid, .warps = 4, .occupancy = 2, .stages = options_for(t).stages},
-         [&] {
-           const Place first = t.place(block(1), block(0));
-           const Value pairs = pairs_for(square, t.queries_and_keys(first));
-           Var total = zeros_like(pairs);
-           for (Value h : range(first.count(t.r.heads_in_group()))) {
-             const Place at = first.with_head(h);
-             Values inputs = read_terms(t, s.terms, square, at);
-             inputs.push_back(pairs);
-             const auto function = [&](const Values& x) -> Values {
-               const Value found = square_of(t.r, square, read_logs(t, s.terms, at), x, x.back());
-               if (square == attends) return {found};
-               return {unit_inverse(found, t.type, load(s.factors.tile(solves, at)))};
-             };
-             const Values found =
-                 vjp(function, inputs).pullback({load(s.of_factors.tile(square, at))});
-             total += found.back();
-             for (int i = 0; i < std::ssize(uses); ++i)
-               store(t.term(of.uses, i, at, uses[i].down), found[i]);
-           }
-           store(of.pairs[block(1)][block(0)].tile(pairs.shape(), {0, 0}), cast(total, t.type));
-         });
+  LaunchOptions options = options_for(t);
+  options.warps = 4, options.occupancy = 2;
+  launch(options, [&] {
+    const Place first = t.place(block(1), block(0));
+    const Value pairs = pairs_for(square, t.queries_and_keys(first));
+    Var total = zeros_like(pairs);
+    for (Value h : range(first.count(t.r.heads_in_group()))) {
+      const Place at = first.with_head(h);
+      Values inputs = read_terms(t, s.terms, square, at);
+      inputs.push_back(pairs);
+      const auto function = [&](const Values& x) -> Values {
+        const Value found = square_of(t.r, square, read_logs(t, s.terms, at), x, x.back());
+        if (square == attends) return {found};
+        return {unit_inverse(found, t.type, load(s.factors.tile(solves, at)))};
+      };
+      const Values found = vjp(function, inputs).pullback({load(s.of_factors.tile(square, at))});
+      total += found.back();
+      for (int i = 0; i < std::ssize(uses); ++i)
+        store(t.term(of.uses, i, at, uses[i].down), found[i]);
+    }
+    store(of.pairs[block(1)][block(0)].tile(pairs.shape(), {0, 0}), cast(total, t.type));
+  });
   return of;
 }
 
@@ -169,8 +169,9 @@ void through_factors(const Tiles& t, const Saved& s, const Recurrence::Tensors& 
       for (const OfSquare& of : squares) all.push_back(pairs_for(of.square, x));
       return all;
     };
-    const Values found = vjp(function, t.queries_and_keys(first)).pullback(given);
+    // One at a time, since both gradients together would spill.
     for (const int i : {0, 1}) {
+      const Values found = vjp(function, t.queries_and_keys(first)).pullback(given);
       const Tensor& gradient = i == 0 ? to.q : to.k;
       const Value total =
           found[i] + load(s.of_keys.tile({t.size, t.keys}, {block(1), block(0), i, 0}));

@@ -27,15 +27,15 @@ Values vectors_of(const Recurrence& r, const Values& inputs) {
   // is left of the state at this floor anyway.
   const Value steps = size_of(r.in.v.dtype()) == 2 ? maximum(g, -40) : maximum(cast(g, f64), -750);
   const Value so_far = cumsum(steps, 1), total = sum(steps, 1, keep_dims);
-  const Value columns = r.erases ? of_k : of_k * beta;
+  const Value columns = of_k * beta;
   // A decay between tokens is a row's scale over a column's. Through this zero, those scales carry
   // its gradient, which saves each square two sums.
   const Value zero = cast(so_far - stop_gradient(so_far), r.arithmetic());
   Values all{so_far, columns * (1 - zero), of_q * (1 + zero),
-             r.erases ? of_k * beta * (1 + zero) : inputs[4]};
+             r.erases ? of_k * (1 + zero) : inputs[4]};
   all.insert(all.end(),
              {decay(r, so_far) * of_q, decay(r, total - so_far) * columns, decay(r, total)});
-  if (r.erases) all.insert(all.end(), {beta, decay(r, so_far) * of_k * beta});
+  if (r.erases) all.push_back(decay(r, so_far) * of_k);
   return all;
 }
 
@@ -75,10 +75,8 @@ Values advance(const Recurrence& r, const Values& factors, const Value& q, const
     const Value narrow = cast(b, a.dtype());
     return transposed ? mma(narrow, a, total...) : mma(a, narrow, total...);
   };
-  const auto errors = [&] {
-    return widen(v) * factors[takes] - product(k, state) * factors[erases];
-  };
-  const Value updates = r.erases ? product(factors[solves], errors()) : v;
+  const Value updates =
+      r.erases ? product(factors[solves], widen(v) - product(k, state) * factors[erases]) : v;
   const Value out = product(factors[attends], updates, product(q, state) * factors[reads]);
   const Value written = widen(updates) * factors[writes];
   const Value next = product(transpose(k), written, widen(state) * factors[keeps]);

@@ -7,14 +7,14 @@
 namespace kiln::kernels {
 
 /// What a chunk does that does not depend on its state, so that all chunks find it at once. A
-/// token's error is its value less what the old state predicts, and its update is what it writes.
+/// token's error is its value less what the old state predicts, and its update, times beta, is what
+/// it writes.
 enum Factor : uint8_t {
   reads,    ///< [1, tokens]: the weight of the old state in each output.
   writes,   ///< [1, tokens]: of each update in the new state.
   keeps,    ///< [1, 1]: of the old state in the new.
   attends,  ///< [tokens, tokens]: of each update in each output.
   // Only the delta rule has the rest. Otherwise the updates are the values.
-  takes,   ///< [1, tokens]: of each value in its error, which is beta.
   erases,  ///< [1, tokens]: of the old state in each error.
   solves,  ///< [tokens, tokens]: of each error in each update.
 };
@@ -42,10 +42,9 @@ Values scales_of(const Recurrence& r, const Value& q, const Value& k);
 /// Takes those scales, and then g, beta and `skip` as [heads, tokens]. Gives the terms, and then
 /// the factors that are not square, with a row for each head.
 Values vectors_of(const Recurrence& r, const Values& inputs);
-/// Takes `log_decay` down and across, as constants; a tile for each of `uses_in`, and the products
-/// of all pairs of tokens: q k' for `attends`, and k k' for `solves`. In place of that it gives a
-/// triangle, whose `unit_inverse` it is. With beta kept out of it, its diagonal is exact in any
-/// type.
+/// Takes `log_decay` down and across, as constants; a tile for each of `uses_in`; and the products
+/// of all pairs of tokens: q k' for `attends`, and k k' for `solves`. In place of `solves` it gives
+/// the triangle whose `unit_inverse` that is.
 Value square_of(const Recurrence& r, Factor square, const Values& logs, const Values& terms,
                 const Value& pairs);
 
