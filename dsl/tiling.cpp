@@ -38,8 +38,9 @@ Tiling light(Tiling t) {
 /// Tuning records hold places in this list, so new tilings go at its end.
 std::vector<TilingChoice> warpgroup_candidates(const TilingOptions& options) {
   // Tiles of any width suit operands that lie along K. Other orders need other tilings.
-  const auto by_order = [&](std::optional<int> if_along_k, std::optional<int> otherwise) {
-    return options.a_along_k && options.b_along_k ? if_along_k : otherwise;
+  using Margin = std::optional<int>;
+  const auto by_order = [&](Margin if_both_do, Margin if_only_a_does, Margin otherwise) {
+    return !options.a_along_k ? otherwise : options.b_along_k ? if_both_do : if_only_a_does;
   };
   // Only the columns of a tile can be cut finely, so these have M there.
   const auto swapped = [](Tiling t) {
@@ -51,9 +52,9 @@ std::vector<TilingChoice> warpgroup_candidates(const TilingOptions& options) {
     return clustered(t, parts, ClusterAxis::k);
   };
   // A layer's weights lie along K, and with few tokens it matters most how evenly SMs share them.
-  const auto with_few = [&](TilingChoice choice, std::optional<int> margin, int64_t rows = 1024) {
+  const auto with_few = [&](TilingChoice choice, Margin margin, int64_t rows = 1024) {
     choice.few_rows = rows;
-    choice.margin_with_few = by_order(margin, choice.margin);
+    choice.margin_with_few = by_order(margin, choice.margin, choice.margin);
     return choice;
   };
   const auto up_to = [&](int64_t rows, const Tiling& t, int margin) {
@@ -68,60 +69,59 @@ std::vector<TilingChoice> warpgroup_candidates(const TilingOptions& options) {
       {whole(128, 256, 8)},
       {in_turn(128, 192)},
       {split(in_turn(128, 192))},
-      {whole(64, 128), by_order(4, 0)},
+      {whole(64, 128), by_order(4, 0, only_if_tuned)},
       {split(whole(64, 128)), only_if_tuned},
       {pair(whole(128, 256, 8)), only_if_tuned},
-      {pair(in_turn(128, 192)), options.a_along_k ? by_order(8, 3) : 1},
+      {pair(in_turn(128, 192)), by_order(8, 3, -2)},
       {split(pair(in_turn(128, 192))), only_if_tuned},
-      with_few({pair(whole(64, 128)), options.a_along_k ? by_order(8, 6) : only_if_tuned},
-               only_if_tuned),
-      {in_turn(128, 128), by_order(0, 4)},
+      with_few({pair(whole(64, 128)), by_order(8, 6, only_if_tuned)}, only_if_tuned),
+      {in_turn(128, 128), by_order(0, 4, 12)},
       {split(in_turn(128, 128)), only_if_tuned},
       with_few({whole(64, 192), 4}, 6),
       with_few({whole(64, 64)}, only_if_tuned),
-      {split(whole(64, 64)), 8},
-      {whole(192, 96, 12), by_order(8, 4)},
+      {split(whole(64, 64)), by_order(8, 8, -2)},
+      {whole(192, 96, 12), by_order(8, 4, 0)},
       {whole(192, 64, 12)},
       {swapped(in_turn(128, 176))},
       {swapped(in_turn(128, 160))},
       {swapped(in_turn(128, 144))},
       {swapped(whole(128, 80)), only_if_tuned},
       {swapped(whole(128, 32)), only_if_tuned},
-      {swapped(whole(64, 96)), by_order(only_if_tuned, 0)},
+      {swapped(whole(64, 96)), by_order(only_if_tuned, 0, 0)},
       {swapped(whole(64, 32)), only_if_tuned},
       with_few({light(swapped(whole(64, 16)))}, only_if_tuned),
       {split(swapped(whole(64, 16))), 4},
       {pair(whole(128, 192, 8)), only_if_tuned},
       with_few({in_parts(light(swapped(whole(64, 16))), 2)}, 3),
-      with_few({in_parts(light(swapped(whole(64, 16))), 4)}, 4),
-      {in_parts(light(swapped(whole(64, 16))), 8), by_order(8, 0)},
+      with_few({in_parts(light(swapped(whole(64, 16))), 4), by_order(0, 0, only_if_tuned)}, 4),
+      {in_parts(light(swapped(whole(64, 16))), 8), by_order(8, 0, -2)},
       {whole(64, 32), 4},
       {in_parts(swapped(whole(64, 64)), 2)},
-      with_few({in_parts(light(whole(64, 64)), 8), 4}, -7),
+      with_few({in_parts(light(whole(64, 64)), 8), by_order(12, 4, 4)}, -7),
       {whole(64, 96), only_if_tuned},
       with_few({pair_in_row(swapped(whole(64, 96))), 8}, -6),
       {in_parts(whole(64, 128), 2), only_if_tuned},
-      {pair_in_row(swapped(whole(64, 128))), by_order(only_if_tuned, 8)},
-      {split(whole(128, 64, 8)), 4},
+      {pair_in_row(swapped(whole(64, 128))), by_order(only_if_tuned, 8, 8)},
+      {split(whole(128, 64, 8)), by_order(4, 4, -2)},
       {in_parts(whole(128, 64, 8), 4), 4},
       {pair_in_row(swapped(whole(128, 96, 8)))},
-      {split(pair(whole(128, 128, 8))), by_order(8, 0)},
+      {split(pair(whole(128, 128, 8))), by_order(8, 0, 0)},
       {in_parts(whole(128, 128, 8), 4), 4},
       {in_parts(swapped(whole(128, 144, 8)), 2), only_if_tuned},
       {in_parts(swapped(whole(128, 176, 8)), 2), 8},
-      with_few({whole(192, 192, 12), by_order(9, 8)}, -1),
-      with_few({swapped(whole(192, 112, 12)), by_order(5, 4)}, 10),
-      {whole(64, 48), by_order(0, only_if_tuned)},
-      {pair(whole(128, 160, 8)), by_order(12, 8)},
+      with_few({whole(192, 192, 12), by_order(9, 8, -4)}, -1),
+      with_few({swapped(whole(192, 112, 12)), by_order(5, 4, 4)}, 10),
+      {whole(64, 48), by_order(0, only_if_tuned, only_if_tuned)},
+      {pair(whole(128, 160, 8)), by_order(12, 8, 8)},
       {pair_in_row(swapped(whole(64, 48))), 4},
       {swapped(whole(128, 208, 8)), only_if_tuned},
-      {pair_in_row(swapped(whole(128, 112, 8))), by_order(only_if_tuned, 0)},
-      {in_parts(whole(128, 128, 8), 2), by_order(only_if_tuned, 10)},
-      {in_parts(whole(128, 64, 8), 8), only_if_tuned},
-      {swapped(whole(128, 192, 8)), by_order(8, 0)},
-      {whole(128, 64, 8), by_order(only_if_tuned, 2)},
-      {split(pair(whole(128, 64, 8))), 4},
-      {in_turn(128, 64), only_if_tuned},
+      {pair_in_row(swapped(whole(128, 112, 8))), by_order(only_if_tuned, 0, 0)},
+      {in_parts(whole(128, 128, 8), 2), by_order(only_if_tuned, 10, 10)},
+      with_few({in_parts(whole(128, 64, 8), 8), by_order(-2, only_if_tuned, 0)}, only_if_tuned),
+      {swapped(whole(128, 192, 8)), by_order(8, 0, 0)},
+      {whole(128, 64, 8), by_order(only_if_tuned, 2, 2)},
+      {split(pair(whole(128, 64, 8))), by_order(4, 4, 0)},
+      {in_turn(128, 64), by_order(only_if_tuned, only_if_tuned, -4)},
       fitted(64, whole(64, 256), -8),
       fitted(64, in_parts(whole(64, 192), 2), -6),
       fitted(64, in_parts(whole(64, 192), 4), -4),

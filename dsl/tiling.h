@@ -69,8 +69,8 @@ struct TilingChoice {
 
   Tiling tiling;
   std::optional<int> margin;  ///< With none, only the tuner takes it.
-  /// A single product with up to so many rows has a margin of its own. A bundle for every size
-  /// ignores that.
+  /// A single product with up to so many rows has a margin of its own, if K is at most 16 times N.
+  /// A bundle for every size ignores that.
   int64_t few_rows = 0;
   std::optional<int> margin_with_few;
   /// If not 0, `n` is only a limit. It is cut to a multiple of this, so that the tiles of

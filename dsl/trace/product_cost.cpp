@@ -278,12 +278,14 @@ size_t choose_fastest(std::span<const TilingChoice> candidates, const Workload& 
     return margin ? (100 + *margin) * count : 0;
   };
   constexpr int64_t never = std::numeric_limits<int64_t>::max();
+  // A long K with a small result is no layer, so its rows never count as few.
+  const Term rows = where(keys.input(3) > keys.input(2) * 16, never, keys.input(1));
   Term key = never;
   for (const int64_t place : places) {
     const TilingChoice& c = candidates[place];
     const bool has_two = is_single && has_two_margins(c);
-    const Term factor = where(has_two ? keys.input(1) > c.few_rows : 1, weight(c.margin),
-                              weight(c.margin_with_few));
+    const Term factor =
+        where(has_two ? rows > c.few_rows : 1, weight(c.margin), weight(c.margin_with_few));
     key = minimum(key, where(factor, model.of(c) * factor + place, never));
   }
   const Value best = keys.result() % count;
