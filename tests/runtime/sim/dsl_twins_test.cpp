@@ -61,9 +61,10 @@ void hand_rows_on(Tensor x, Fault fault) {
   const Tensor y = output({64, 64}, f32), scratch = workspace({4, 64, 16}, f32);
   launch({.grid = 4, .warps = 2, .cooperative = true}, [&] {
     const Value t = thread();
-    for (Value i : range(fault == "workspace_unwritten" ? 15 : 16))
-      store(scratch[block() ^ 1][t][i],
-            load(x[16 * (block() ^ 1) + i][t]));  // finds: no_grid_barrier
+    for (Value i : range(fault == "workspace_unwritten" ? 15 : 16)) {
+      const Value value = load(x[16 * (block() ^ 1) + i][t]);
+      store(scratch[block() ^ 1][t][i], value);  // finds: no_grid_barrier
+    }
     if (fault != "no_grid_barrier") sync_grid();
     for (Value i : range(16)) {
       // finds: no_grid_barrier workspace_unwritten
