@@ -201,13 +201,22 @@ SharedLoads Blocks::persist(bool pairs) {
   work.getOperations().splice(work.end(), launch_.getBody()->getOperations());
   IrBuilder at(OpBuilder::atBlockEnd(launch_.getBody()), launch_.getLoc());
   const Value first = at.emit<IdOp>(Id::block_x);
+  const auto known = [&](Value index) { return at.emit<AssumeOp>(index, 1, true).getResult(); };
   Block* body = nullptr;
   if (uneven_) {
-    auto loop = at.emit<scf::WhileOp>(word, first);
-    const Value ticket = at.createBlock(&loop.getBefore(), {}, word, at.where)->getArgument(0);
-    at.emit<scf::ConditionOp>(at.compare(slt, ticket, count_), ticket);
-    body = at.createBlock(&loop.getAfter(), {}, word, at.where);
-    at.emit<scf::YieldOp>(draw(at));
+    // A number is located as soon as it is drawn, which then is all the producer's work.
+    const auto with_place = [&](Value number) {
+      const Value valid = at.make<arith::MinSIOp>(number, host.add(count_, -1));
+      const auto [x, y, z] = locate(at, known(valid));
+      return Registers{number, x, y, z};
+    };
+    const SmallVector<Type> types(4, word);
+    const SmallVector<Location> lines(4, at.where);
+    auto loop = at.emit<scf::WhileOp>(types, with_place(first));
+    const ValueRange tile = at.createBlock(&loop.getBefore(), {}, types, lines)->getArguments();
+    at.emit<scf::ConditionOp>(at.compare(slt, tile[0], count_), tile);
+    body = at.createBlock(&loop.getAfter(), {}, types, lines);
+    at.emit<scf::YieldOp>(with_place(draw(at)));
   } else {
     auto loop = at.emit<scf::ForOp>(first, count_, blocks);
     for (const StringRef promise : {independent_attribute, unordered_attribute})
@@ -215,8 +224,11 @@ SharedLoads Blocks::persist(bool pairs) {
     body = loop.getBody();
   }
   at.setInsertionPointToStart(body);
-  const auto known = [&](Value index) { return at.emit<AssumeOp>(index, 1, true).getResult(); };
-  std::array<Value, 3> place = locate(at, known(body->getArgument(0)));
+  std::array<Value, 3> place;
+  if (uneven_)
+    llvm::copy(body->getArguments().drop_front(), place.begin());
+  else
+    place = locate(at, known(body->getArgument(0)));
   if (pads) {
     write_only_if(work, at.compare(sle, place[axis_], last));
     place[axis_] = at.make<arith::MinSIOp>(place[axis_], last);

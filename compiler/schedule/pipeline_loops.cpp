@@ -74,10 +74,11 @@ class Pipeliner {
            schedule_.deepest_lag(), schedule_.deepest_lag() + 1, stages);
     // With a second stage, the next tile's first product need not wait for this tile's last.
     const int beside_second = room.stages(most_stages, copies(), once);
+    const int enough = schedule_.occupancy > 1 ? 3 : 4;  // A second block has stages in flight too.
     const bool has_second =
         once > 0 && !schedule_.hold && !ping_pong_ && launch_.getStages() == 0 &&
         llvm::any_of(rings_, is_outer_and_repeated) &&
-        beside_second >= std::min(stages, std::max(4, schedule_.deepest_lag() + 1));
+        beside_second >= std::min(stages, std::max(enough, schedule_.deepest_lag() + 1));
     for (Ring& ring : rings_)
       ring.stages = ring.is_innermost ? (has_second ? beside_second : stages)
                     : has_second && is_outer_and_repeated(ring) ? 2
@@ -91,7 +92,7 @@ class Pipeliner {
     for (Ring& ring : rings_)
       ring.declare(builder, ping_pong_ ? Sharing::alternating : Sharing::all);
     SmallVector<Relay> relays;
-    for (AtomicOp draw : slice_.draws()) relays.emplace_back(builder, draw);
+    for (AtomicOp draw : slice_.draws()) relays.emplace_back(builder, draw, slice_);
 
     IRMapping values;
     builder.setInsertionPointToStart(producer.getBody());

@@ -31,6 +31,29 @@ bool interrupts(const Feed& feed, const Feed& other) {
   return !span_in(*block, readers).second->isBeforeInBlock(there);
 }
 
+/// The arithmetic on an atomic's result, and the values that it gives the loop around it. Both are
+/// empty if anything else needs one of its steps.
+std::pair<Operations, SmallVector<Value>> next_values_from(AtomicOp draw) {
+  auto loop = draw->getParentOfType<scf::WhileOp>();
+  Operation* first = loop ? loop.getAfterBody()->findAncestorOpInBlock(*draw) : nullptr;
+  if (!first || !llvm::all_of(collect<Operation*>(first), [&](Operation* op) {
+        return op == draw || is_control(op) || isMemoryEffectFree(op);
+      }))
+    return {};
+  Operations work;
+  SmallVector<Value> results;
+  for (Operation* op = first; op != loop.getYieldOp(); op = op->getNextNode()) {
+    if (op != first && !isMemoryEffectFree(op)) return {};
+    work.insert(op);
+    for (const Value result : op->getResults()) {
+      if (!llvm::is_contained(loop.getYieldOp().getOperands(), result)) continue;
+      if (result.getType() != draw.getType()) return {};
+      results.push_back(result);
+    }
+  }
+  return {work, results};
+}
+
 }  // namespace
 
 bool Ring::can_take(const Feed& feed, ArrayRef<Value> multicast) const {
@@ -162,29 +185,39 @@ void Ring::release() {
   }
 }
 
-Relay::Relay(IrBuilder at, AtomicOp draw) : draw_(draw) {
+Relay::Relay(IrBuilder at, AtomicOp draw, Slice& slice) {
+  std::tie(work_, results_) = next_values_from(draw);
+  if (results_.empty() || slice.add(draw->getParentOp(), results_)) {
+    work_.clear(), work_.insert(draw);
+    results_ = {draw};
+  }
   at.where = draw.getLoc();
-  values_ = new_alloc(at, "tickets", relay_slots, draw.getType());
+  buffer_ = new_alloc(at, "tickets", relay_slots * std::ssize(results_), draw.getType());
   pipeline_ = at.emit<PipelineOp>(relay_slots, Sharing::all);
   explain(draw, "the producer runs this atomic, and passes its result on");
 }
 
-void Relay::send_after(IrBuilder at, Operation* op, const IRMapping& values) {
-  if (op != draw_) return;
+Value Relay::place_of(IrBuilder& at, Value slot, size_t index) const {
+  return stage_of(at, buffer_,
+                  at.add(at.mul(slot, std::ssize(results_)), static_cast<int64_t>(index)));
+}
 
+void Relay::send_after(IrBuilder at, Operation* op, const IRMapping& values) {
+  if (op != work_.back()) return;
   const Value slot = acquire(at, pipeline_, Side::producer);
-  store_window(at, stage_of(at, values_, slot), values.lookup(draw_.getResult()));
+  for (auto [index, result] : llvm::enumerate(results_))
+    store_window(at, place_of(at, slot, index), values.lookup(result));
   at.emit<CommitOp>(pipeline_, slot, Signal::once);
 }
 
 void Relay::receive() {
-  IrBuilder at(draw_);
+  IrBuilder at(work_.back());
   const Value slot = acquire(at, pipeline_, Side::consumer);
-  const Value window = stage_of(at, values_, slot);
-  draw_->replaceAllUsesWith(
-      at.emit<LoadOp>(draw_.getType(), window, ValueRange(), Value(), Value()));
+  for (auto [index, result] : llvm::enumerate(results_))
+    result.replaceAllUsesWith(at.emit<LoadOp>(result.getType(), place_of(at, slot, index),
+                                              ValueRange(), Value(), Value()));
   at.emit<ReleaseOp>(pipeline_, slot, Signal::warps);
-  draw_.erase();
+  for (Operation* op : llvm::reverse(work_)) op->erase();
 }
 
 }  // namespace kiln::ir

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "compiler/analysis/flow.h"
 #include "compiler/schedule/persist.h"
 
 // The pipelines between a producer and a consumer that the compiler makes.
@@ -39,18 +40,22 @@ class Ring {
 
 std::vector<Ring> form_rings(ArrayRef<Feed> feeds, LaunchOp launch, const SharedLoads& shared);
 
-/// Passes the result of an atomic, which only the producer runs, on to the consumer.
+/// Passes the result of an atomic, which only the producer runs, on to the consumer. Where a loop
+/// only computes its next values from it, those are passed instead.
 class Relay {
  public:
-  Relay(IrBuilder at, AtomicOp draw);
+  Relay(IrBuilder at, AtomicOp draw, Slice& slice);
 
-  /// Does nothing unless `op` is the atomic, which the producer has just repeated.
+  /// Does nothing unless the producer, which has just repeated `op`, now has all the values.
   void send_after(IrBuilder at, Operation* op, const IRMapping& values);
   void receive();
 
  private:
-  AtomicOp draw_;
-  Value values_, pipeline_;
+  Value place_of(IrBuilder& at, Value slot, size_t index) const;
+
+  Operations work_;  // What the consumer is spared, in program order.
+  SmallVector<Value> results_;
+  Value buffer_, pipeline_;
 };
 
 }  // namespace kiln::ir
