@@ -41,6 +41,7 @@ ArrayRef<NamedPass> all_passes() {
       {"clean", clean},
       {"choose-atoms", choose_atoms},
       {"choose-copies", choose_copies},
+      {"look-ahead", look_ahead},
       {"place-deferred", place_deferred},
       {"infer-layouts", infer_layouts},  // After pipelining: roles decide who holds a tile.
       {"stage-stores", stage_stores},

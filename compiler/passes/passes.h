@@ -37,6 +37,8 @@ void order_launches(LaunchOp launch);
 void prefetch_early(LaunchOp launch);
 /// Gives each `copy` to TMA or `cp.async`, or turns it into a load and a store.
 void choose_copies(LaunchOp launch);
+/// Loads the indices of gathered copies an iteration ahead.
+void look_ahead(LaunchOp launch);
 /// Moves each `after` to the first point where its operand is known to be done.
 void place_deferred(LaunchOp launch);
 /// Gives every tile a layout, with a `convert` wherever two disagree.
