@@ -1,6 +1,7 @@
 #include "compiler/analysis/uses.h"
 
 #include "compiler/analysis/storage.h"
+#include "compiler/ir/tensor_memory.h"
 
 namespace kiln::ir {
 
@@ -76,6 +77,17 @@ bool comes_from_memory(Value operand) {
   while (auto permute = operand.getDefiningOp<PermuteOp>()) operand = permute.getSource();
   auto load = operand.getDefiningOp<LoadOp>();
   return !is_tile(operand) || (load && !load->hasAttr(held_attribute));
+}
+
+bool fit_in_tensor_memory(LaunchOp launch) {
+  int64_t columns = 0;
+  for (MmaOp op : collect<MmaOp>(launch)) {
+    const int64_t rows = shape_of(op)[0],
+                  words = words_in(op) + (comes_from_memory(op.getA()) ? 0 : words_in(op.getA()));
+    columns += words / rows * ceil_div(rows, 128) * Team(op).copies;
+  }
+  return target_of(launch).tensor_memory &&
+         columns * std::max<int64_t>(1, launch.getOccupancy()) <= tensor_memory_columns;
 }
 
 std::optional<Queue> queue_of(Operation* op) {

@@ -566,9 +566,11 @@ def TmemAllocOp : Kiln_Op<"tmem_alloc"> {
   let summary = "`rows` by `columns` 32-bit cells, from column `offset` of the block's allocation";
   let description = [{
     The products of a `pair` span two blocks. A `transient` matrix is free after its last use.
+    Each copy of a role has its own, `stride` columns after the last's.
   }];
   let arguments = (ins StrAttr:$name, I32Attr:$rows, I32Attr:$columns, UnitAttr:$pair,
-                       UnitAttr:$transient, OptionalAttr<I32Attr>:$offset);
+                       UnitAttr:$transient, OptionalAttr<I32Attr>:$offset,
+                       DefaultValuedAttr<I32Attr, "0">:$stride);
   let results = (outs Res<TmemType, "", [MemAlloc]>:$result);
   let assemblyFormat = "$name attr-dict";
 }

@@ -29,7 +29,7 @@ std::optional<Point> rows_of_warps(Value tile) {
 void lower(Lowering& at, AnyNearbyOp op) {
   const std::optional<Point> rows = rows_of_warps(op.getFlags());
   const auto stays_in_warp = [&](Operation* inner) {
-    return isMemoryEffectFree(inner) &&
+    return (isa<TmemLoadOp, TmemStoreOp, scf::IfOp>(inner) || isMemoryEffectFree(inner)) &&
            llvm::all_of(
                llvm::concat<Value>(inner->getOperands(), inner->getResults()),
                [&](Value value) { return !is_tile(value) || rows_of_warps(value) == rows; });

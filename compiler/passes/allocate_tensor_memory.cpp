@@ -22,12 +22,12 @@ SmallVector<Allocation> find_matrices(LaunchOp launch) {
   for (TmemAllocOp tmem : collect<TmemAllocOp>(launch)) {
     const Team team(tmem);
     Allocation matrix{.op = tmem,
-                      .size = round_up(columns_taken(tmem), column_alignment) * team.copies,
+                      .size = round_up(columns_taken(tmem), column_alignment),
                       .owner = team.role};
     if (tmem.getTransient() && !tmem.getPair() && uses_pairs(launch))
       fail(tmem, "mma: a launch with paired tensor memory can have no other kind of product");
     // Nothing orders a role's last use of its columns before the block's next.
-    if (tmem.getTransient() && team.copies == 1 && (team.role || collect<RoleOp>(launch).empty())) {
+    if (tmem.getTransient() && (team.role || collect<RoleOp>(launch).empty())) {
       Block* block = tmem->getBlock();
       matrix.first = order.start_of(tmem, block);
       matrix.last = order.end_of(liveness.getLiveness(block)->getEndOperation(tmem, tmem), block);
@@ -37,12 +37,34 @@ SmallVector<Allocation> find_matrices(LaunchOp launch) {
   return matrices;
 }
 
+/// Each copy of a role gets a range of columns to itself, so that its matrices can overlap as well.
+int64_t place(ArrayRef<Allocation> matrices) {
+  llvm::MapVector<Operation*, SmallVector<Allocation>> groups;
+  for (const Allocation& matrix : matrices) {
+    const Team team(matrix.op);
+    groups[team.copies > 1 ? team.role : nullptr].push_back(matrix);
+  }
+  int64_t total = 0;
+  for (auto& [role, own] : groups) {
+    const int64_t stride = place_first_fit(own, true);
+    for (const Allocation& matrix : own) {
+      auto tmem = cast<TmemAllocOp>(matrix.op);
+      tmem.setOffset(total + matrix.offset);
+      if (role) tmem.setStride(stride);
+    }
+    total += stride * Team(own.front().op).copies;
+  }
+  return total;
+}
+
 }  // namespace
 
 void allocate_tensor_memory(LaunchOp launch) {
   if (collect<TmemAllocOp>(launch).empty()) return;
   SmallVector<Allocation> matrices = find_matrices(launch);
-  const int64_t total = place_first_fit(matrices, true);
+  const int64_t total = place(matrices);
+  for (Allocation& matrix : matrices) matrix.size *= Team(matrix.op).copies;
+  llvm::stable_sort(matrices, [](const auto& a, const auto& b) { return a.size > b.size; });
   if (total > tensor_memory_columns)
     fail(matrices.front().op, "the block needs {} columns of tensor memory, and has {}{}", total,
          tensor_memory_columns, describe(matrices, "columns"));

@@ -40,6 +40,7 @@ int enough_warps(LaunchOp launch) {
   const bool is_chain =
       llvm::all_of(products, [&](MmaOp op) { return shape_of(op)[0] == rows; }) &&
       llvm::any_of(products, [](MmaOp op) { return !comes_from_memory(op.getA()); });
+  if (is_chain && target_of(launch).tensor_memory && rows == 256) return 8;
   return is_chain && target_of(launch).wgmma && rows % 64 == 0 && rows > 64 && rows <= 256
              ? static_cast<int>(rows / 16)
              : warps;

@@ -1,19 +1,19 @@
-// A pending product and the values that pass it on, through loops and into later products, form a
-// chain, which gets a matrix in tensor memory. Other tiles are stored where they enter a chain, and
-// each `wait` loads. What still flows through the chain's values is never read.
+// Gives each chain of pending products a matrix in tensor memory. Other tiles are stored where they
+// enter a chain, and each `wait` loads. What still flows through the chain's values is never read.
 //
 //   %p = kiln.mma async %a, %b, %acc     =>     kiln.tmem_mma %a, %b to %tmem; kiln.tmem_commit
 //   %c = kiln.wait %p                           kiln.await ...; %c = kiln.tmem_load %tmem
 
+#include <numeric>
+
 #include "compiler/analysis/access.h"
-#include "compiler/analysis/flow.h"
-#include "compiler/analysis/liveness.h"
 #include "compiler/analysis/uses.h"
 #include "compiler/ir/marks.h"
 #include "compiler/ir/tensor_memory.h"
+#include "compiler/passes/chains.h"
 #include "compiler/passes/passes.h"
 #include "compiler/schedule/carried.h"
-#include "llvm/ADT/EquivalenceClasses.h"
+#include "compiler/schedule/schedule.h"
 
 namespace kiln::ir {
 
@@ -81,59 +81,6 @@ class Groups {
   Carried running_;  // How many groups no wait has passed yet.
 };
 
-/// The values that an operand of a loop, of a terminator or of a product becomes.
-SmallVector<Value> next_in_chain(OpOperand& use) {
-  auto product = dyn_cast<MmaOp>(use.getOwner());
-  return product && &use == &product.getAccumulatorMutable() ? SmallVector<Value>{product}
-                                                             : successors_of(use);
-}
-
-struct Chain {
-  SmallVector<Value> values;
-  SmallVector<MmaOp> products;
-  SmallVector<OpOperand*> entries;
-
-  /// Whether it never has two values at once, as one matrix needs.
-  bool is_single(const Liveness& liveness) const {
-    SmallVector<Operation*> writers(products.begin(), products.end());
-    for (OpOperand* entry : entries)
-      if (!isa<MmaOp>(entry->getOwner())) writers.push_back(entry->getOwner());
-    llvm::sort(writers);
-    return std::ranges::adjacent_find(writers) == writers.end() &&
-           llvm::none_of(writers, [&](Operation* writer) {
-             return llvm::any_of(values,
-                                 [&](Value value) { return outlives(liveness, value, writer); });
-           });
-  }
-};
-
-SmallVector<Chain> find_chains(Block& body, ArrayRef<MmaOp> products) {
-  llvm::EquivalenceClasses<Value> classes;
-  llvm::SetVector<Value> pending;
-  for (MmaOp product : products) classes.insert(product), pending.insert(product);
-  for (size_t next = 0; next < pending.size(); ++next)
-    for (OpOperand& use : Value(pending[next]).getUses())
-      for (const Value successor : next_in_chain(use)) {
-        classes.unionSets(pending[next], successor);
-        pending.insert(successor);
-      }
-  llvm::MapVector<Value, Chain> chains;
-  for (const Value value : pending) {
-    Chain& chain = chains[classes.getLeaderValue(value)];
-    chain.values.push_back(value);
-    if (auto product = value.getDefiningOp<MmaOp>()) chain.products.push_back(product);
-  }
-  body.walk([&](Operation* op) {
-    for (OpOperand& use : op->getOpOperands()) {
-      if (!is_tile(use.get()) || pending.contains(use.get())) continue;
-      const SmallVector<Value> successors = next_in_chain(use);
-      if (!successors.empty() && pending.contains(successors[0]))
-        chains[classes.getLeaderValue(successors[0])].entries.push_back(&use);
-    }
-  });
-  return llvm::to_vector(llvm::make_second_range(chains));
-}
-
 class AccumulatorPlacer {
  public:
   AccumulatorPlacer(LaunchOp launch, ArrayRef<MmaOp> products)
@@ -142,11 +89,14 @@ class AccumulatorPlacer {
         groups_(body_),
         products_(products) {}
 
-  void run() {
+  void run(bool has_room) {
+    if (has_room) join_chains(body_, products_);
     const Liveness liveness(body_.getParentOp());
     SmallVector<Chain> forked = find_chains(body_, products_);
     llvm::erase_if(forked, [&](const Chain& chain) { return chain.is_single(liveness); });
     for (const Chain& chain : forked) keep_in_registers(chain);
+    for (MmaOp product : products_)
+      if (is_tile(product.getA())) store_operand(product);
     for (const Chain& chain : find_chains(body_, products_)) place(chain);
     for (WaitGroupOp wait : collect<WaitGroupOp>(body_.getParentOp()))
       if (wait.getQueue() == Queue::mma && Team(wait).role == team_.role)
@@ -190,15 +140,45 @@ class AccumulatorPlacer {
   }
 
   /// First operands that are in registers take turns in one place for each shape.
-  Value operand_matrix(MmaOp product) {
+  void store_operand(MmaOp product) {
     const Value a = product.getA();
     const int64_t rows = shape_of(a)[0],
                   columns = shape_of(a)[1] * bytes_of(getElementTypeOrSelf(a)) / 4;
     Value& tmem = operands_[{rows, columns}];
     IrBuilder at(OpBuilder::atBlockBegin(&body_), product.getLoc());
     if (!tmem) tmem = at.emit<TmemAllocOp>("operand", rows, columns, false, false, IntegerAttr());
-    store(product, a, tmem);
-    return tmem;
+    // The store waits for all products, so it goes before those that it need not follow.
+    Operation* place = product;
+    for (Operation* op = product->getPrevNode(); op && op != a.getDefiningOp();
+         op = op->getPrevNode()) {
+      if (llvm::any_of(collect<MmaOp>(op), [](MmaOp other) { return is_tile(other.getA()); })) break;
+      if (isa<MmaOp>(op)) place = op;
+    }
+    store(place, a, tmem);
+    operand_of_[product] = tmem;
+  }
+
+  /// Only warps that have a factor other than 1 load their rows, a band of columns at a time.
+  static void scale_rows(arith::MulFOp op, Value tmem) {
+    IrBuilder at(op);
+    const Value factors = op.getRhs().getDefiningOp()->getOperand(0);
+    const Value one = at.emit<arith::ConstantOp>(at.getF32FloatAttr(1));
+    const Value differ = at.emit<arith::CmpFOp>(arith::CmpFPredicate::UNE, factors,
+                                                at.emit<SplatOp>(factors.getType(), one));
+    const int64_t columns = shape_of(op)[1];
+    const int64_t width =
+        Distribution(op.getType()).last_first(1) < 8 ? std::gcd<int64_t>(columns, 32) : columns;
+    const Type band = cast<RankedTensorType>(op.getType()).clone({shape_of(op)[0], width});
+    at.when(at.emit<AnyNearbyOp>(differ), [&] {
+      const Value spread = at.emit<BroadcastOp>(band, factors);
+      for (int64_t first = 0; first < columns; first += width) {
+        const Value part = at.emit<TmemLoadOp>(band, tmem, at.i32(first), layout_of(op));
+        at.emit<TmemStoreOp>(at.emit<arith::MulFOp>(part, spread), tmem, at.i32(first),
+                             layout_of(op));
+      }
+    });
+    op.replaceAllUsesWith(op.getLhs());
+    op.erase();
   }
 
   /// A result that is only read in slices of columns is loaded so, each slice where it is needed.
@@ -235,8 +215,9 @@ class AccumulatorPlacer {
       for (Operation* user : llvm::make_early_inc_range(value.getUsers()))
         if (auto wait = dyn_cast<WaitOp>(user)) load(wait, tmem);
     }
+    for (arith::MulFOp scaling : chain.scalings) scale_rows(scaling, tmem);
     for (MmaOp product : chain.products) {
-      const Value a = is_tile(product.getA()) ? operand_matrix(product) : product.getA();
+      const Value a = is_tile(product.getA()) ? operand_of_.at(product) : product.getA();
       IrBuilder at(product);
       const Value zero = at.i32(0), keep = product.getKeep() ? product.getKeep() : at.flag(true);
       // One thread starts it, once all are done with its accumulator and its barrier's last phase.
@@ -256,6 +237,7 @@ class AccumulatorPlacer {
   Groups groups_;
   ArrayRef<MmaOp> products_;
   DenseMap<std::pair<int64_t, int64_t>, Value> operands_;
+  DenseMap<Operation*, Value> operand_of_;
 };
 
 }  // namespace
@@ -265,7 +247,9 @@ void place_accumulators(LaunchOp launch) {
   for (MmaOp product : collect<MmaOp>(launch))
     if (product.getAsync() && accumulates_in_tmem(Product(product).atom))
       by_role[Team(product).role].push_back(product);
-  for (const auto& [role, products] : by_role) AccumulatorPlacer(launch, products).run();
+  // A schedule has a lag only if all fit, and the copies of products that it makes share columns.
+  const bool has_room = fit_in_tensor_memory(launch) || Schedule::of(launch).deepest_lag() > 0;
+  for (const auto& [role, products] : by_role) AccumulatorPlacer(launch, products).run(has_room);
   lower_pipelines(launch);
 }
 

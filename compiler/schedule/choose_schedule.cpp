@@ -70,8 +70,9 @@ class Search {
       for (const bool hold : {false, true}) loops_[hold].emplace_back(*block, feeds, hold);
     by_warpgroups_ =
         llvm::all_of(collect<MmaOp>(scope), [&](MmaOp op) { return suits_warpgroups(op, warps_); });
-    if (!target_of(launch).wgmma || !by_warpgroups_)
-      no_split_ = no_overlap_ = "the products are not Hopper's warpgroups'";
+    is_light_ = llvm::all_of(loops_[0], is_light);
+    if (!by_warpgroups_) no_split_ = no_overlap_ = "the products are not warpgroups'";
+    if (by_warpgroups_ && in_tensor_memory()) find_obstacles_in_tensor_memory();
     if (scope != launch) no_split_ = no_persisting_ = "the author has made roles";
     Slice producer(scope);
     for (const Feed& feed : feeds)
@@ -84,7 +85,6 @@ class Search {
     can_pair_ = no_persisting_.empty() && blocks.can_pair();
     no_parts_ = obstacle_to_parts(launch, feeds);
     has_budgets_ = scope == launch;
-    is_light_ = llvm::all_of(loops_[0], is_light);
     may_alternate_ = is_light_ && PingPong::has_registers(launch, are_all_tma(feeds));
   }
 
@@ -126,7 +126,7 @@ class Search {
 
   void explain_choice(const Ranked& best) const {
     const Dependences& first = loops_[best.schedule.hold].front();
-    if (!is_light_ && !no_overlap_.empty() && target_of(launch_).wgmma)
+    if (!is_light_ && !no_overlap_.empty() && by_warpgroups_)
       explain(launch_, "products do not overlap other work: " + no_overlap_);
     if (no_overlap_.empty() && !no_split_.empty() && warps_ > 4)
       explain(launch_, "warpgroups do not split the rows: " + no_split_);
@@ -142,6 +142,18 @@ class Search {
 
  private:
   bool is_settled(StringRef field) const { return settled_ && settled_.contains(field); }
+
+  bool in_tensor_memory() const { return target_of(launch_).tensor_memory; }
+
+  void find_obstacles_in_tensor_memory() {
+    if (is_light_ || LaunchOp(launch_).getCluster() > 1)
+      no_split_ = no_overlap_ = "products in tensor memory that only add up are better paired";
+    else if (!fit_in_tensor_memory(launch_))
+      no_split_ = no_overlap_ = "tensor memory cannot hold all their results at once";
+    else if (llvm::any_of(collect<MmaOp>(launch_),
+                          [&](MmaOp op) { return shape_of(op)[0] % (int64_t{32} * warps_) != 0; }))
+      no_split_ = "fewer than 128 rows each would halve the products' speed";
+  }
 
   /// Whether a loop does little but multiply.
   static bool is_light(const Dependences& loop) {
@@ -194,6 +206,8 @@ class Search {
       return "parts exclude persistent, split, alternate and occupancy";
     if (s.split && !no_split_.empty()) return no_split_;
     if ((s.overlap || s.hold || s.deepest_lag() > 0) && !no_overlap_.empty()) return no_overlap_;
+    if ((s.hold || s.occupancy > 1) && in_tensor_memory())
+      return "hold and occupancy are for products that sum in registers";
     if (s.hold &&
         llvm::none_of(feeds_, [](const Feed& feed) { return llvm::any_of(feed.loads, can_hold); }))
       return "no left operand stays the same in the loop";

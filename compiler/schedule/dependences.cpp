@@ -33,6 +33,20 @@ bool stays_in_memory(Value operand, bool hold) {
   return comes_from_memory(operand) && !(hold && load && can_hold(load));
 }
 
+/// Whether its result is a sum that the loop only adds to, or seldom scales.
+bool stays_in_tensor_memory(Operation* op) {
+  const auto goes_on = [](OpOperand& use) {
+    return isa<scf::YieldOp>(use.getOwner()) ||
+           (isa<MmaOp>(use.getOwner()) && use.getOperandNumber() == 2);
+  };
+  auto product = dyn_cast<MmaOp>(op);
+  if (!target_of(op).tensor_memory || !llvm::all_of(op->getUses(), goes_on)) return false;
+  if (!product && !op->hasAttr(mostly_one_attribute)) return false;
+  Value earlier = product ? product.getAccumulator() : op->getOperand(0);
+  if (Operation* source = earlier.getDefiningOp()) return stays_in_tensor_memory(source);
+  return earlier.hasOneUse();
+}
+
 double tensor_cycles(MmaOp op, bool hold, const Rates& rates) {
   const auto bytes = static_cast<double>(size_of(dtype_named(op.getDtype()).value_or(f32)));
   const double rows = static_cast<double>(shape_of(op)[0]) / std::max(1, Team(op).warps / 4);
@@ -40,7 +54,7 @@ double tensor_cycles(MmaOp op, bool hold, const Rates& rates) {
   const auto columns = static_cast<double>(shape_of(op)[1]);
   const double left =
       stays_in_memory(op.getA(), hold) ? rows * depth * bytes / rates.shared_bytes : 0;
-  const double right = rows / 64 * depth * columns * bytes / rates.shared_bytes;
+  const double right = rows / (target_of(op).tensor_memory ? 128 : 64) * depth * columns * bytes / rates.shared_bytes;
   // Even where there is time to read the left operand, that takes a little from other accesses.
   return std::max(rows * depth * columns * bytes / rates.tensor_flops, left + right) + left / 8;
 }
@@ -161,8 +175,9 @@ Dependences::Dependences(Block& block, ArrayRef<Feed> feeds, bool hold) : block_
     modulo::Node& node = graph.nodes.emplace_back();
     add_cost(node, &op, 1, hold, rates);
     for (const Value result : op.getResults())
-      node.registers.push_back(is_tile(result) ? static_cast<int>(share_of(words_in(result), &op))
-                                               : 0);
+      node.registers.push_back(is_tile(result) && !stays_in_tensor_memory(&op)
+                                   ? static_cast<int>(share_of(words_in(result), &op))
+                                   : 0);
     if (auto product = dyn_cast<MmaOp>(op)) {
       products.push_back(product);
       SmallVector<MmaOp, 2> chain = chain_of(product);

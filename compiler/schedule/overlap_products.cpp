@@ -3,7 +3,6 @@
 #include "compiler/analysis/flow.h"
 #include "compiler/analysis/uses.h"
 #include "compiler/ir/builder.h"
-#include "compiler/ir/tensor_memory.h"
 #include "compiler/schedule/stages.h"
 #include "compiler/targets/budget.h"
 
@@ -25,20 +24,6 @@ bool has_room_for_two(MmaOp product) {
           : registers_at_start(Team(launch).warps, static_cast<int>(launch.getOccupancy()));
   return target_of(product).wgmma && shape_of(product)[1] > 16 &&
          needed / team.threads() <= registers - scalar_registers;
-}
-
-/// Whether tensor memory holds all the launch's accumulators at once, and the left operands that
-/// come from registers. Those are then copied there, so the next iteration's cannot disturb them.
-bool all_fit_in_tensor_memory(MmaOp product) {
-  if (!target_of(product).tensor_memory) return false;
-  auto launch = product->getParentOfType<LaunchOp>();
-  int64_t columns = 0;
-  for (MmaOp op : collect<MmaOp>(launch)) {
-    const int64_t rows = shape_of(op)[0],
-                  words = words_in(op) + (is_tile(op.getA()) ? words_in(op.getA()) : 0);
-    columns += words / rows * ceil_div(rows, 128) * Team(op).copies;
-  }
-  return columns * std::max<int64_t>(1, launch.getOccupancy()) <= tensor_memory_columns;
 }
 
 /// Whether a product may go on reading an operand after its iteration has ended. Only the
@@ -116,9 +101,10 @@ bool overlap_iterations(MmaOp product) {
       return false;
   }
   auto loop = dyn_cast<scf::ForOp>(result.getParentBlock()->getParentOp());
+  // With room in tensor memory a left operand is copied there, where the next cannot disturb it.
   const bool reads_registers =
       llvm::any_of(chain, [](MmaOp op) { return is_tile(op.getA()) || op.getPositions(); }) &&
-      !all_fit_in_tensor_memory(product);
+      !fit_in_tensor_memory(product->getParentOfType<LaunchOp>());
   if (!loop || llvm::any_of(chain, [](MmaOp op) { return is_tile(op.getB()); }) ||
       !result.hasOneUse() || (chain.size() > 1 && branches > 0) ||
       (reads_registers &&

@@ -79,7 +79,11 @@ int StageRoom::stages(int most, int copies, int64_t taken) const {
   const auto beside_consumers = [&](int64_t left) {
     return all_ - taken - copies * std::max<int64_t>(0, all_ - left - 2 * per_stage_);
   };
-  return std::min({most, stages_that_fit(beside_consumers(room_.without_slices), per_stage_),
+  const int64_t room = beside_consumers(room_.without_slices);
+  // A product that runs on holds two stages, so a fourth doubles those in flight. That is worth
+  // slices of half the size.
+  const auto beside_halves = std::min<int64_t>(4, (room - epilogue_bytes / 2) / per_stage_);
+  return std::min({most, std::max<int>(stages_that_fit(room, per_stage_), beside_halves),
                    static_cast<int>(beside_consumers(room_.with_thinnest_slices) / per_stage_)});
 }
 

@@ -21,23 +21,28 @@ Jobs::Jobs(const AttentionOptions& options, const PageTable& table, const Tensor
       starts_(starts),
       tokens_(tokens),
       group_(group),
-      budget_(batch_invariant()
-                  ? Value(0)
-                  : cdiv(tunable("waves", {1, 2, 4}, rows > 64 ? 2 : 4) * places, heads)),
       rows_(rows) {
+  const Value tiles = tokens * group / rows + table.sequences();
+  are_few_ = !batch_invariant() && tunable("few", {0, 1}, choose(tiles * heads * 6 <= places));
+  budget_ = batch_invariant() ? Value(0)
+            : are_few_ ? places / heads
+                       : cdiv(tunable("waves", {1, 2, 4}, rows > 64 ? 2 : 4) * places, heads);
   // Shares are rounded to the nearest, so those of split tiles exceed the budget by at most a
   // third.
-  jobs_ = workspace({tokens * group / rows + table.sequences() + budget_, fields}, index_type());
+  jobs_ = workspace({tiles + budget_, fields}, index_type());
   parts_ = workspace({budget_ + cdiv(budget_, 3), fields}, index_type());
-  launch_early({.grid = 1 + table.sequences(), .warps = 8, .stages = 1}, [&] {
-    check_offsets(starts, "query_starts", tokens);
-    const Sequence at = sequence(block());
-    plan(at);
-    const Value begin = Scoring{options, at, {}}.visible(0).begin;
-    for (auto _ : when(at.index < table.sequences()))
-      table.check_sequence(at.index, where(at.queries == 0, table.room() + table.page_size(),
-                                           begin.defined() ? begin : 0));
-  });
+  launch_early({.grid = 1 + table.sequences(), .warps = 8, .stages = 1},
+               [&] { plan(sequence(block())); });
+}
+
+void Jobs::check() const {
+  check_offsets(starts_, "query_starts", tokens_);
+  for (Value index : range(block(), table_.sequences(), block_count())) {
+    const Sequence at = sequence(index);
+    const Value begin = Scoring{options_, at, {}}.visible(0).begin;
+    table_.check_sequence(index, where(at.queries == 0, table_.room() + table_.page_size(),
+                                       begin.defined() ? begin : 0));
+  }
 }
 
 Sequence Jobs::sequence(const Value& index) const {
@@ -55,17 +60,19 @@ void Jobs::plan(const Sequence& own) const {
   const auto keys_of = [&](const Sequence& s) {
     return options_.reach_left ? minimum(s.keys, cast(*options_.reach_left, i64) + rows_) : s.keys;
   };
-  Var total = cast(0, i64);
+  Var total = cast(0, i64), all_tiles = 0;
   for (Value first : range(0, table_.sequences(), width)) {
     const Sequence s = sequence(first + arange(width));
     total += sum(cast(tiles_of(s), i64) * keys_of(s));
+    if (are_few_) all_tiles += sum(tiles_of(s));
   }
   // Many jobs even out the last wave, but short ones pay more for starting and joining.
-  const Value even = cdiv(total, maximum(budget_, 1));
-  const Value longest = maximum(even, clamp(2 * even, least_keys, usual_keys));
+  const Value even = cdiv(total, maximum(budget_ - all_tiles, 1));
+  const Value longest =
+      maximum(even, are_few_ ? least_keys : clamp(2 * even, least_keys, usual_keys));
   const auto shares_of = [&](const Sequence& s) {
-    const Value wanted =
-        minimum((keys_of(s) + longest / 2) / longest, budget_ / maximum(tiles_of(s), 1));
+    const Value wanted = minimum((keys_of(s) + (are_few_ ? longest - 1 : longest / 2)) / longest,
+                                 budget_ / maximum(tiles_of(s), 1));
     return cast(clamp(wanted, 1, KeySplit::most_shares), index_type());
   };
 

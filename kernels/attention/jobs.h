@@ -18,12 +18,18 @@ struct Job {
 /// A sequence whose tiles would take far longer than the others' has its keys shared out.
 class Jobs {
  public:
-  /// Launches the plan, and the checks of `starts` and `table`. `rows` is the extent of a tile, and
-  /// the device runs `places` blocks at once.
+  /// Launches the plan. `rows` is the extent of a tile, and the device runs `places` blocks at
+  /// once.
   Jobs(const AttentionOptions& options, const PageTable& table, const Tensor& starts,
        const Value& tokens, const Value& heads, const Value& group, int64_t rows,
        const Value& places);
 
+  /// In a launch, whose blocks along x share the work: stops if `starts` or `table` is wrong. Even
+  /// then, no job reaches outside a tensor.
+  void check() const;
+
+  /// Whether tiles are so few that each has many shares. Those then make just one wave of blocks.
+  bool are_few() const { return are_few_; }
   /// Enough for any lengths. The jobs and parts that are not needed have no queries.
   Value count() const { return jobs_.dim(0); }
   Value parts() const { return parts_.dim(0); }
@@ -39,8 +45,9 @@ class Jobs {
   PageTable table_;
   Tensor starts_, jobs_, parts_;
   Value tokens_, group_;
-  Value budget_;  ///< About how many jobs fill the device twice.
   int64_t rows_;
+  bool are_few_ = false;
+  Value budget_;  ///< About how many jobs a head is to have.
 };
 
 }  // namespace kiln::kernels::detail

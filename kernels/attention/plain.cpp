@@ -12,6 +12,7 @@ namespace {
 /// Queries and keys. Small heads give the tensor cores little to do for each exponential, so it
 /// takes more warpgroups to keep them busy.
 std::pair<int64_t, int64_t> choose_tile(const Tensor& q, int64_t size, bool causal) {
+  if (target().tensor_memory && size_of(q.dtype()) == 2) return {size <= 128 ? 256 : 128, 64};
   if (!target().wgmma || size_of(q.dtype()) != 2)
     return {64, size <= (q.dtype() == f32 ? 64 : 128) ? 64 : 32};
   const bool is_long = size <= 64 && choose(q.dim(2) > (causal ? 8192 : 2048));
@@ -27,7 +28,7 @@ Tensor attend(Tensor q, Tensor k, Tensor v, bool causal) {
   const auto [m, n] = choose_tile(q, std::max(d, e), causal);
   Tensor out = output({q.dim(0), q.dim(1), q.dim(2), v.dim(3)}, q.dtype());
   const Grid grid{cdiv(q.dim(2), m), q.dim(1), q.dim(0)};
-  launch({.grid = grid, .warps = static_cast<int>(m / 16)}, [&] {
+  launch({.grid = grid, .warps = target().tensor_memory && m > 64 ? 8 : static_cast<int>(m / 16)}, [&] {
     const Value i = block_count() - 1 - block(), h = block(1), b = block(2);
     const Value key_head = h / (q.dim(1) / k.dim(1));
     const Tensor keys = k[b][key_head], values = v[b][key_head];

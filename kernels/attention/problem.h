@@ -123,6 +123,5 @@ inline int64_t tuned_groups() { return tunable("groups", {1, 2, 3, 4}, 0); }
 bool is_faster_by_tiles(const Problem& problem);
 void attend_by_tiles(const Problem& problem, const Attended& result);
 void attend_by_warpgroups(const Problem& problem, const Attended& result);
-void attend_in_tensor_memory(const Problem& problem, const Attended& result);
 
 }  // namespace kiln::kernels::detail

@@ -124,16 +124,16 @@ void attend(const Serving& s, const Job& job, const Value& head, const Tiles& t,
 
 /// The blocks of a tile's shares take its rows in turn.
 void join(const Serving& s, const Job& job, const Value& head, const Tensor& partial,
-          const Tensor& softmaxes) {
+          const Tensor& softmaxes, bool has_many_shares) {
   const auto width = static_cast<int64_t>(std::bit_ceil<uint64_t>(specialize(s.v.dim(3))));
-  constexpr int64_t rows = 2;
+  const int64_t rows = has_many_shares ? 1 : 2, lines = tunable("jl", {8, 16, 32}, 16 / rows);
   const Value count = minimum(job.sequence.queries * s.group() - job.top, partial.dim(2));
   const auto own = [&](const Tensor& x) {
     return x[head].slice(0, job.part - job.share, job.shares).slice(1, 0, count);
   };
   for (Value i : range(job.share, cdiv(count, rows), maximum(job.shares, 1))) {
     const auto [out, lse] =
-        KeySplit::join_rows(own(partial), own(softmaxes), i, {rows, 8, width}, s.softmax());
+        KeySplit::join_rows(own(partial), own(softmaxes), i, {rows, lines, width}, s.softmax());
     store(s.rows_of(s.result.out, job, head, {rows, width}, i * rows), cast(out, s.q.dtype()));
     if (s.result.lse)
       store(s.rows_of(s.result.lse->expand_dims(2), job, head, {rows, 1}, i * rows),
@@ -178,9 +178,14 @@ void attention_paged(Tensor q, Tensor k, Tensor v, Tensor page_table, Tensor len
   // Long launches are left for the compiler to make persistent.
   t.rows > 64 ? launch(main, body) : launch_early(main, body);
 
-  launch_early({.grid = {maximum(jobs.parts(), 1), s.heads()}, .warps = 4, .stages = 1}, [&] {
-    for (auto _ : when(block() < jobs.parts()))
-      join(s, jobs.of_part(block()), block(1), partial, softmaxes);
+  // The checks need nothing of the main launch, so they run while that ends.
+  const Grid grid{maximum(jobs.parts(), maximum(s.table.sequences(), 1)), 1 + s.heads()};
+  launch({.grid = grid, .warps = 4, .stages = 1, .dependent = true}, [&] {
+    for (auto _ : when(block(1) == 0)) jobs.check();
+    wait_for_previous_launch();
+    start_next_launch();
+    for (auto _ : when(block(1) > 0 && block() < jobs.parts()))
+      join(s, jobs.of_part(block()), block(1) - 1, partial, softmaxes, jobs.are_few());
     for (auto _ : when(block(1) == 0)) {
       fill_outside(query_starts, {s.result.out.permute({1, 0, 2}).expand_dims(0)});
       if (lse)

@@ -35,6 +35,9 @@ Tiles choose_tiles(const Problem& p, const Value& rows, bool packs) {
     const int occupancy = size <= 128 && size * keys <= 128 * 64 ? 2 : 1;
     return {64, keys, columns, 4, occupancy};
   }
+  // Tensor memory holds the scores, weights and sums of 128 rows for each of two warpgroups.
+  if (p.suits_tensor_memory() && size <= 256 && choose(rows > 64))
+    return {size <= 128 && !p.options.blocks && choose(rows > 128) ? 256 : 128, 64, columns, 8};
   if (size > 256) return {.rows = 16, .keys = 16, .columns = columns, .stages = 1};
   if (type == f32) return {32, size <= 128 ? 32 : 16, columns};
   // fp8 weights and values are reordered through shared memory, which small cards are short of.
@@ -70,7 +73,9 @@ std::optional<KeySplit> choose_split(const Problem& p, const Attended& result, c
   const Tensor& out = result.out;
   const Value blocks =
       p.planned_batch() * out.dim(1) * cdiv(out.dim(2), t.rows) * cdiv(p.value_size, t.columns);
-  if (!choose(blocks < 4 * target().sms && p.k.dim(2) > 256)) return {};
+  // With a split, two warpgroups could not take a tile's rows apart.
+  const int waves = t.rows > 128 ? 1 : 4;
+  if (!choose(blocks < waves * target().sms && p.k.dim(2) > 256)) return {};
   const int64_t tuned = tunable("shares", {1, 2, 4, 8, 16, 32, 64}, 0);
   // Where keys are read only once, one block on each SM takes all the bandwidth that it has.
   const Value places = sm_count() * where(out.dim(2) > t.rows, std::max(t.occupancy, 1), 1);
@@ -127,8 +132,9 @@ void attend_by_tiles(const Problem& p, const Attended& given) {
   const Cache cache = reads_once ? Cache::streaming : Cache::standard;
   const Grid grid{tiles * bands, q.dim(1) * shares, q.dim(0)};
   const BlockLists lists(p, false);
+  const bool by_warpgroups = p.suits_warpgroups() || p.suits_tensor_memory();
   // Long launches are left for the compiler to make persistent.
-  const bool is_long = p.suits_warpgroups() && m > 64;
+  const bool is_long = by_warpgroups && m > 64;
   const auto body = [&] {
     const Value head = block(1) / shares, share = block(1) % shares;
     const Value column = block() % bands * t.columns;
@@ -148,7 +154,7 @@ void attend_by_tiles(const Problem& p, const Attended& given) {
     };
     const Value queries = load(own(q, p.key_size, 0));
     const Value more = p.more_size ? load(own(p.more_q, p.more_size, 0)) : Value();
-    OnlineSoftmax softmax(m, {log2_scale(p.options), q.dtype(), p.suits_warpgroups() ? 4 : 1,
+    OnlineSoftmax softmax(m, {log2_scale(p.options), q.dtype(), by_warpgroups ? 4 : 1,
                               /*tight=*/p.options.blocks.has_value()});
     if (p.options.sinks) softmax.restart(where(share == 0, scoring.sink(), -infinity));
     Var acc = zeros({m, t.columns}, f32);
