@@ -84,7 +84,9 @@ bool fit_in_tensor_memory(LaunchOp launch) {
   for (MmaOp op : collect<MmaOp>(launch)) {
     const int64_t rows = shape_of(op)[0],
                   words = words_in(op) + (comes_from_memory(op.getA()) ? 0 : words_in(op.getA()));
-    columns += words / rows * ceil_div(rows, 128) * Team(op).copies;
+    int64_t own = words / rows * ceil_div(rows, 128);
+    for (const Value scales : op.getScales()) own += 2 * shape_of(scales)[1];
+    columns += own * Team(op).copies;
   }
   return target_of(launch).tensor_memory &&
          columns * std::max<int64_t>(1, launch.getOccupancy()) <= tensor_memory_columns;

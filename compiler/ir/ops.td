@@ -398,19 +398,24 @@ def MmaOp : Kiln_Op<"mma", [AllTypesMatch<["accumulator", "result"]>, AttrSizedO
     `atom` names the instruction, repeated over `along_m` by `along_n` groups of threads. With
     `async` the result is pending. If `keep` is false, the accumulator counts as zero. With
     `positions`, a has two of each four elements along K, as for `mma_sparse`. With `pair`, each
-    block of a cluster of two gives half of b's columns.
+    block of a cluster of two gives half of b's columns. With `scales`, a's and b's, the
+    operands' bytes hold `element`s, of which each `group` has a scale of `scale_type`. The scales
+    come in words, as the target's instruction reads them.
   }];
   let arguments = (ins Reads<AnyTypeOf<[Tile, WindowType]>>:$a,
                        Reads<AnyTypeOf<[Tile, WindowType]>>:$b, Tile:$accumulator,
-                       Optional<Tile>:$positions, Optional<I1>:$keep, StrAttr:$dtype,
-                       UnitAttr:$async,
+                       Optional<Tile>:$positions, Variadic<Tile>:$scales, Optional<I1>:$keep,
+                       StrAttr:$dtype, UnitAttr:$async,
                        OptionalAttr<StrAttr>:$atom, DefaultValuedAttr<I32Attr, "1">:$along_m,
                        DefaultValuedAttr<I32Attr, "1">:$along_n, UnitAttr:$interleaved,
-                       UnitAttr:$pair);
+                       UnitAttr:$pair, DefaultValuedOptionalStrAttr<StrAttr, "">:$element,
+                       DefaultValuedOptionalStrAttr<StrAttr, "">:$scale_type,
+                       DefaultValuedOptionalAttr<I32Attr, "0">:$group);
   let results = (outs Tile:$result);
   let assemblyFormat = [{
     $dtype $a `,` $b `,` $accumulator (`at` `(` $positions^ `:` type($positions) `)`)?
-    (`if` $keep^)? attr-dict `:` type($a) `,` type($b) `,` type($result)
+    (`scaled` `(` $scales^ `:` type($scales) `)`)? (`if` $keep^)? attr-dict
+    `:` type($a) `,` type($b) `,` type($result)
   }];
   let hasVerifier = 1;
 }

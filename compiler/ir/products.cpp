@@ -76,6 +76,12 @@ Digits Product::position_threads() const {
   return {{4, 1, 1}, {8, 0, 1}, {atom.m / 16 * along_m, 0, 16}, {along_n}};
 }
 
+Digits Product::scale_threads(int side) const {
+  if (atom.asynchronous) return {{128, 0, 1}, {atom.threads * along_m * along_n / 128}};
+  if (side == 0) return {{4}, {8, 0, 1}, {along_m, 0, atom.m}, {along_n}};
+  return {{4}, {8, 1, 1}, {along_m}, {along_n, 1, group_step()}};
+}
+
 SmallVector<Point> Product::a_values() const { return values_of(atom.a, {atom.m, atom.k}); }
 SmallVector<Point> Product::b_values() const { return values_of(atom.b, {atom.n, atom.k}, true); }
 SmallVector<Point> Product::c_values() const { return values_of(atom.c, {atom.m, atom.n}); }

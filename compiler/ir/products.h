@@ -22,6 +22,8 @@ struct Product {
   Digits c_threads() const;
   /// Of a sparse product: each of four neighbouring lanes has one of four columns of positions.
   Digits position_threads() const;
+  /// For the scales of a (0) or of b (1).
+  Digits scale_threads(int side) const;
   /// The offsets of a thread's values within one atom, in the order of the instruction's registers.
   SmallVector<Point> a_values() const;
   SmallVector<Point> b_values() const;

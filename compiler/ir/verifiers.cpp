@@ -141,6 +141,8 @@ LogicalResult MmaOp::verify() {
   if (a.size() != 2 || b.size() != 2 || c.size() != 2 || a[0] != c[0] ||
       a[1] * (getPositions() ? 2 : 1) != b[0] || b[1] * (getPair() ? 2 : 1) != c[1])
     return emitOpError("needs shapes [M,K], [K,N] and [M,N]");
+  if (getScales().size() != (getGroup() > 0 ? 2 : 0))
+    return emitOpError("needs two tiles of scales with a group, and none without");
   return expect(*this,
                 !getPositions() ||
                     (b[0] % 64 == 0 && Point(shape_of(getPositions())) == Point{a[0], b[0] / 16}),

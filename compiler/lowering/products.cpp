@@ -33,6 +33,22 @@ Value metadata_register(Lowering& at, MmaOp op, int64_t row, int64_t k) {
   return at.make<arith::XOrIOp>(rows.front(), at.i32(0x44444444));
 }
 
+std::string scaled_instruction(MmaOp op) {
+  const int depth = op.getElement() == "e2m1" ? 64 : 32, group = static_cast<int>(op.getGroup());
+  return fmt::format(
+      "mma.sync.aligned.m16n8k{0}.row.col.kind::{1}.block_scale.scale_vec::{2}X.f32.{3}.{3}.f32.{4}",
+      depth, depth == 32 ? "mxf8f6f4" : group == 16 ? "mxf4nvf4" : "mxf4", depth / group,
+      op.getElement().str(), op.getScaleType().str());
+}
+
+/// Of four lanes, the first gives the scales of its upper row and the second those of its lower.
+Registers scale_registers(Lowering& at, MmaOp op, int64_t row, int64_t column, int64_t step) {
+  const Value of_a = op.getScales()[0], of_b = op.getScales()[1];
+  return {at.select(at.equal(at.bit_and(at.lane(), 1), 0), at.register_at(of_a, {row, step}),
+                    at.register_at(of_a, {row + 8, step})),
+          at.register_at(of_b, {step, column})};
+}
+
 /// Where step `k` starts in the first operand.
 int64_t a_column(const Product& product, int64_t k) { return product.atom.sparse ? k / 2 : k; }
 
@@ -96,6 +112,8 @@ void lower_warp(Lowering& at, MmaOp op, const Product& product, Registers& acc) 
   const Distribution tile(op.getType());
   const SmallVector<Point> a_values = product.a_values(), b_values = product.b_values(),
                            c_values = product.c_values();
+  const std::string instruction =
+      op.getGroup() > 0 ? scaled_instruction(op) : product.atom.instruction;
   for (int64_t k = 0; k < product.k; k += product.atom.k) {
     for_each_atom(product, [&](int64_t row, int64_t column) {
       Registers operands = operand_registers(at, op.getA(), a_values, row, a_column(product, k));
@@ -109,8 +127,13 @@ void lower_warp(Lowering& at, MmaOp op, const Product& product, Registers& acc) 
         metadata = fmt::format(", ${}, {}", count + operands.size(), k / 32 % 2);
         operands.push_back(metadata_register(at, op, row, k));
       }
+      if (op.getGroup() > 0) {
+        metadata = fmt::format(", ${}, {{0, 0}}, ${}, {{0, 0}}", count + operands.size(),
+                               count + operands.size() + 1);
+        operands.append(scale_registers(at, op, row, column, k / product.atom.k));
+      }
       const Registers results = at.ptx(
-          fmt::format("{} {}, {}, {}, {}{};", product.atom.instruction, operand_list(0, count),
+          fmt::format("{} {}, {}, {}, {}{};", instruction, operand_list(0, count),
                       operand_list(count, a_count), operand_list(count + a_count, b_count),
                       operand_list(count + a_count + b_count, count), metadata),
           SmallVector<Type>(count, acc.front().getType()), operands);

@@ -165,6 +165,8 @@ void prepare_warp(MmaOp op, const Product& product, bool authors) {
     const Value a = part(op.getA(), 1), b = part(op.getB(), 0);
     SmallVector<Value> operands{a, b, accumulator};
     if (product.atom.sparse) operands.push_back(part(op.getPositions(), 1));
+    for (auto [side, scales] : llvm::enumerate(op.getScales()))
+      operands.push_back(part(scales, side == 0 ? 1 : 0));
     Operation* piece = at.clone(*op);
     piece->setOperands(0, operands.size(), operands);
     accumulator = piece->getResult(0);
@@ -198,6 +200,8 @@ void choose_atoms(LaunchOp launch) {
     else if (target_of(op).wgmma || target_of(op).tensor_memory)
       explain(op, "no mma by warpgroups: each needs four warps, and an equal share of 64 rows");
     if (!product) product = warp_product(op, *input, chained);
+    if (op.getGroup() > 0 && target_of(op).tensor_memory && !product->atom.asynchronous)
+      fail(op, "block-scaled products need a role of 4 or 8 warps, from a multiple of 4");
     op.setAtom(product->atom.name);
     op.setAlongM(product->along_m);
     op.setAlongN(product->along_n);

@@ -179,7 +179,8 @@ class Inference {
     return layout_from(index == 0   ? product.a_threads()
                        : index == 1 ? product.b_threads()
                        : index == 2 ? product.c_threads()
-                                    : product.position_threads(),
+                       : product_op.getPositions() ? product.position_threads()
+                                    : product.scale_threads(static_cast<int>(index) - 3),
                        op->getOperand(index));
   }
 

@@ -41,7 +41,8 @@ class Groups {
     const bool is_pair = product.getPair();
     // The order across blocks is slow, and what TMA has written needs none.
     const auto scope = [&](Operation* op) {
-      if (is_stored_by_threads(product.getA()) || is_stored_by_threads(product.getB()))
+      if (is_stored_by_threads(product.getA()) || is_stored_by_threads(product.getB()) ||
+          product.getGroup() > 0)
         op->setAttr(publishes_attribute, at.getUnitAttr());
     };
     auto group = at.emit<AcquireOp>(pipeline_, Side::producer);
@@ -102,6 +103,8 @@ class AccumulatorPlacer {
       if (wait.getQueue() == Queue::mma && Team(wait).role == team_.role)
         groups_.wait(IrBuilder(wait), static_cast<int>(wait.getPending()));
     groups_.finish();
+    if (!scales_.empty())
+      scale_slot_.resolve(body_, IrBuilder(OpBuilder::atBlockBegin(&body_), body_.front().getLoc()).i32(0));
   }
 
  private:
@@ -156,6 +159,25 @@ class AccumulatorPlacer {
     }
     store(place, a, tmem);
     operand_of_[product] = tmem;
+  }
+
+  /// Scales take turns in two slots, so that the last product can still be running. Gives their
+  /// matrices and their first column.
+  std::pair<SmallVector<Value>, Value> store_scales(IrBuilder& at, MmaOp product) {
+    if (product.getScales().empty()) return {{}, at.i32(0)};
+    const int64_t width =
+        std::max(shape_of(product.getScales()[0])[1], shape_of(product.getScales()[1])[1]);
+    SmallVector<Value>& matrices = scales_[width];
+    IrBuilder start(OpBuilder::atBlockBegin(&body_), product.getLoc());
+    while (matrices.size() < 2)
+      matrices.push_back(
+          start.emit<TmemAllocOp>("scales", 128, 2 * width, false, false, IntegerAttr()));
+    const Value slot = scale_slot_.read(at, at.getI32Type()).front(), column = at.mul(slot, width);
+    scale_slot_.write(at, at.sub(at.i32(1), slot));
+    groups_.wait(at, 1);
+    for (auto [tile, matrix] : llvm::zip(product.getScales(), matrices))
+      at.emit<TmemStoreOp>(tile, matrix, column, layout_of(tile));
+    return {matrices, column};
   }
 
   /// Only warps that have a factor other than 1 load their rows, a band of columns at a time.
@@ -220,12 +242,14 @@ class AccumulatorPlacer {
       const Value a = is_tile(product.getA()) ? operand_of_.at(product) : product.getA();
       IrBuilder at(product);
       const Value zero = at.i32(0), keep = product.getKeep() ? product.getKeep() : at.flag(true);
+      const auto [scales, column] = store_scales(at, product);
+      const StringRef type = scales.empty() ? product.getDtype() : product.getElement();
       // One thread starts it, once all are done with its accumulator and its barrier's last phase.
       groups_.wait(at, Groups::ring - 1);
       at.emit<SyncOp>();
       groups_.commit(at, product, [&] {
-        at.emit<TmemMmaOp>(a, product.getB(), tmem, zero, zero, keep, ValueRange(),
-                           product.getDtype(), product.getDtype());
+        at.emit<TmemMmaOp>(a, product.getB(), tmem, zero, column, keep, scales, type, type,
+                           product.getScaleType(), product.getGroup());
       });
       product.getResult().replaceAllUsesWith(product.getAccumulator());
       product.erase();
@@ -238,6 +262,8 @@ class AccumulatorPlacer {
   ArrayRef<MmaOp> products_;
   DenseMap<std::pair<int64_t, int64_t>, Value> operands_;
   DenseMap<Operation*, Value> operand_of_;
+  DenseMap<int64_t, SmallVector<Value>> scales_;  // By the columns of a slot.
+  Carried scale_slot_;
 };
 
 }  // namespace

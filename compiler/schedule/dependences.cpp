@@ -165,7 +165,11 @@ Dependences::Dependences(Block& block, ArrayRef<Feed> feeds, bool hold) : block_
     if (!stages_.contains(&op) &&
         (needed.contains(&op) || isa<MmaOp>(op) || !wouldOpBeTriviallyDead(&op))) {
       needed.insert(&op);
-      for (const Value input : inputs_of(&op)) needed.insert(input.getDefiningOp());
+      // Block scales are fetched while earlier products run, so they count as cheap.
+      auto product = dyn_cast<MmaOp>(op);
+      for (const Value input : inputs_of(&op))
+        if (!product || !llvm::is_contained(product.getScales(), input))
+          needed.insert(input.getDefiningOp());
     }
   for (Operation& op : block.without_terminator()) {
     const bool is_yielded = llvm::is_contained(op.getUsers(), block.getTerminator());

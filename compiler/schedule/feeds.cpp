@@ -14,8 +14,9 @@ void find_products(Value tile, llvm::SmallSetVector<Operation*, 8>& seen) {
     Operation* user = use.getOwner();
     const bool passes_on =
         is_elementwise(user) || isa<PermuteOp, ReshapeOp, BroadcastOp, ExtractOp, ConcatOp>(user);
-    if (!(passes_on || (isa<MmaOp>(user) && use.getOperandNumber() != 2)) || !seen.insert(user))
-      continue;
+    auto product = dyn_cast<MmaOp>(user);
+    const bool multiplies = product && (use.getOperandNumber() < 2 || product.getPositions() == tile);
+    if (!(passes_on || multiplies) || !seen.insert(user)) continue;
     if (passes_on)
       for (const Value result : user->getResults()) find_products(result, seen);
   }

@@ -141,7 +141,7 @@ bool keeps_to_its_rows(Operation* op, int axis) {
 
 bool suits_copies(Operation* op, const Rows& rows, LaunchOp launch) {
   if (auto product = dyn_cast<MmaOp>(op))
-    return !product.getAtom() && comes_from_memory(product.getB()) &&
+    return !product.getAtom() && product.getScales().empty() && comes_from_memory(product.getB()) &&
            shape_of(product)[0] % (int64_t{16} * launch.getWarps()) == 0;
   if (auto id = dyn_cast<IdOp>(op)) return id.getId() > Id::warp;
   if (auto ptx = dyn_cast<PtxOp>(op)) return ptx.getEffect() == PtxEffect::thread;

@@ -5,6 +5,7 @@
 #include "dsl/core/host.h"
 #include "dsl/core/math.h"
 #include "dsl/core/shape.h"
+#include "dsl/explicit/scales.h"
 #include "dsl/trace/partition.h"
 
 namespace kiln {
@@ -41,19 +42,8 @@ ir::ThreadsAttr layout_for(const TensorMemory& matrix, const ThreadValueLayout* 
   return ir::make_layout(trace.builder.getContext(), digits, matrix.shape);
 }
 
-struct Formats {
-  std::string_view element, scale;
-  int group = 0;
-};
-
-Formats formats_of(BlockFormat format) {
-  constexpr std::string_view elements[] = {"e4m3", "e5m2", "e2m3", "e3m2", "e2m1", "e2m1"};
-  const bool nvidia = format == BlockFormat::nvfp4;
-  return {elements[static_cast<int>(format)], nvidia ? "ue4m3" : "ue8m0", nvidia ? 16 : 32};
-}
-
 void check_scales(const BlockScales& scales, const Shape& a, const TensorMemory& acc) {
-  const Formats formats = formats_of(scales.format);
+  const ScaledTypes formats = types_of(scales.format);
   const int64_t count = a[1] * (formats.element == "e2m1" ? 2 : 1) / formats.group;
   if (a[0] % 128 != 0 || acc.shape[1] % 128 != 0 || count % 4 != 0)
     reject("start_mma: with scales, M and N are multiples of 128, and K of {}", 4 * formats.group);
@@ -86,10 +76,10 @@ void start(mlir::Value a, mlir::Value a_column, const Shape& left, DType type, c
   if (integers && acc.pair && acc.shape[1] % 32 != 0)
     reject("start_mma: with integers, a pair's N must be a multiple of 32, not {}", acc.shape[1]);
   llvm::SmallVector<mlir::Value> scales;
-  Formats formats{name_of(type)};
+  ScaledTypes formats{name_of(type)};
   if (options.scales) {
     check_scales(*options.scales, left, acc);
-    formats = formats_of(options.scales->format);
+    formats = types_of(options.scales->format);
     scales = trace.get(Values{options.scales->a.allocation, options.scales->b.allocation});
   }
   const mlir::Value window = select(b, "start_mma").window, column = first_cell(acc);
@@ -181,6 +171,23 @@ void detail::store_columns(const TensorMemory& destination, const Value& value,
   trace.emit<ir::TmemStoreOp>(tile, trace.get(destination.allocation), column, layout);
 }
 
+ScaledTypes detail::types_of(BlockFormat format) {
+  constexpr std::string_view elements[] = {"e4m3", "e5m2", "e2m3", "e3m2", "e2m1", "e2m1"};
+  const bool nvidia = format == BlockFormat::nvfp4;
+  return {elements[static_cast<int>(format)], nvidia ? "ue4m3" : "ue8m0", nvidia ? 16 : 32};
+}
+
+// Every quarter of the lanes gets all rows: 32 to a column, and four scales to a cell.
+Value detail::scale_cells(const Tensor& scales) {
+  const Shape given = tile_shape(scales, "store_scales"), shape{128, given[0] * given[1] / 128};
+  const int64_t bands = given[0] / 32;
+  const Value column = iota(shape, 1), row = column % bands * 32 + iota(shape, 0) % 32;
+  Value cells = zeros(shape, u32);
+  for (int byte = 0; byte < 4; ++byte)
+    cells = cells | cast(gather(scales.view(u8), {row, column / bands * 4 + byte}), u32) << 8 * byte;
+  return cells;
+}
+
 void store_scales(const TensorMemory& destination, const Tensor& scales, Location where) {
   Trace::in_launch(where, "store_scales");
   const Shape shape = tile_shape(scales, "store_scales");
@@ -188,15 +195,7 @@ void store_scales(const TensorMemory& destination, const Tensor& scales, Locatio
       shape[1] % 4 != 0 || destination.dtype != u32 ||
       destination.shape != Shape{128, shape[0] * shape[1] / 128})
     reject("store_scales: {} is not bytes [128 a, 4 b] for a u32[128, 4 a b]", to_string(scales));
-  // Every quarter of the lanes gets all rows: 32 to a column, and four scales to a cell.
-  const int64_t bands = shape[0] / 32;
-  const Value column = iota(destination.shape, 1);
-  const Value row = column % bands * 32 + iota(destination.shape, 0) % 32;
-  Value cells = zeros(destination.shape, u32);
-  for (int byte = 0; byte < 4; ++byte)
-    cells = cells | cast(gather(scales.view(u8), {row, column / bands * 4 + byte}), u32)
-                        << 8 * byte;
-  store(destination, cells);
+  store(destination, scale_cells(scales));
 }
 
 void start_mma(const Tensor& a, const Tensor& b, const TensorMemory& acc,

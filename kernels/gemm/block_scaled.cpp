@@ -1,5 +1,4 @@
 #include "kernels/families.h"
-#include "kernels/gemm/paired.h"
 #include "kernels/gemm/product.h"
 
 namespace kiln::kernels {
@@ -35,40 +34,16 @@ Tensor matmul_mx(Tensor a, Tensor a_scales, Tensor b, Tensor b_scales, DType to,
   const Tensor c = output({a.dim(0), b.dim(0)}, to);
   work(cast(c.numel(), i64) * a.dim(1) * (elements_in_16_bytes(format) / 8), 0);
   a = in_aligned_rows(a.view(u8)), b = in_aligned_rows(b.view(u8));
-  if (target().tensor_memory && choose(c.dim(0) > side)) {
-    multiply_in_pairs(format, a, a_scales.view(u8), b, b_scales.view(u8), c);
-    return c;
-  }
-  const Value rows = cdiv(c.dim(0), side), columns = cdiv(c.dim(1), side),
-              steps = cdiv(a.dim(1), side);
-  launch({.grid = rows * columns}, [&] {
-    const Pipeline ab = pipeline(target().tensor_memory ? 5 : 2,
-                                 {shared({side, side}, u8, "a"), shared({side, side}, u8, "b")});
-    const BlockQueue tiles(9);
-    role({.warps = 8, .name = "consumer"}, [&] {
-      tiles.for_each([&](const Value& tile) {
-        const auto [i, j] = banded_tile(tile, rows, columns);
-        ScaledSum sum({side, side}, format);
-        for (Value k : range(steps)) {
-          const Stage s = ab.consume();
-          sum.add(s[0], a_scales.view(u8).tile({side, side / group_bytes}, {i, k}), s[1],
-                  b_scales.view(u8).tile({side, side / group_bytes}, {j, k}));
-          s.release();
-        }
-        store(c.tile({side, side}, {i, j}), cast(sum.result(), to));
-      });
-    });
-    role({.warps = 1, .name = "producer"}, [&] {
-      tiles.for_each([&](const Value& tile) {
-        const auto [i, j] = banded_tile(tile, rows, columns);
-        for (Value k : range(steps)) {
-          const Stage s = ab.produce();
-          copy(a.tile({side, side}, {i, k}), s[0]);
-          copy(b.tile({side, side}, {j, k}), s[1]);
-        }
-      });
-    });
-    tiles.add_role();
+  a_scales = a_scales.view(u8), b_scales = b_scales.view(u8);
+  // A constant tells the compiler that there is no second row of tiles to pair a block with.
+  const Value rows = choose(c.dim(0) > side) ? cdiv(c.dim(0), side) : 1;
+  launch({.grid = {rows, cdiv(c.dim(1), side)}, .warps = target().tensor_memory ? 4 : 8}, [&] {
+    const Value i = block(0), j = block(1);
+    ScaledSum sum({side, side}, format);
+    for (Value k : range(cdiv(a.dim(1), side)))
+      sum.add(a.tile({side, side}, {i, k}), a_scales.tile({side, side / group_bytes}, {i, k}),
+              b.tile({side, side}, {j, k}), b_scales.tile({side, side / group_bytes}, {j, k}));
+    store(c.tile({side, side}, {i, j}), cast(sum.result(), to));
   });
   return c;
 }

@@ -82,11 +82,11 @@ TEST_CASE("block-scaled products are exact in tensor memory") {
     check_product("sm_100a", format, "tcgen05.mma.cta_group::2.kind::mxf8f6f4");
   check_product("sm_100a", e4m3_format, "tcgen05.mma.cta_group::1.kind::mxf8f6f4", 100);
   check_product("sm_100a", nvfp4, "tcgen05.mma.cta_group::1.kind::mxf4nvf4", 100, 300, 544);
-  check_product("sm_100a", e4m3_format, "clusterlaunchcontrol", 520, 260, 400);
+  check_product("sm_100a", e4m3_format, "cta_group::2", 520, 260, 400);
   check_product("sm_100a", mxfp4, "cta_group::2", 130, 5, 0);
   check_product("sm_100a", mxfp4, "kind::mxf4.");
   check_product("sm_103a", nvfp4, "kind::mxf4nvf4", 300, 260, 288);
-  check_product("sm_100a", mxfp4, "clusterlaunchcontrol", 3, 5, 0);
+  check_product("sm_100a", mxfp4, "kind::mxf4.", 3, 5, 0);
 }
 
 TEST_CASE("block-scaled products are exact by mma.sync") {
