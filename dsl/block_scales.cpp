@@ -71,12 +71,14 @@ Value scale_words(const Tensor& scales, int count) {
   const Shape given = tile_shape(scales, "add"), shape{given[0], given[1] / count};
   Value words = zeros(shape, u32);
   for (int i = 0; i < count; ++i)
-    words = words | cast(gather(scales, {iota(shape, 0), iota(shape, 1) * count + i}), u32) << 8 * i;
+    words = words | cast(gather(scales, {iota(shape, 0), iota(shape, 1) * count + i}), u32)
+                        << 8 * i;
   return words;
 }
 
 /// `sum + a b'` by block-scaled tensor cores, whose bytes lie as e4m3's do, whatever they hold.
-Value scaled_product(const Value& a, const Value& b, const Values& scales, const Value& sum, BlockFormat format) {
+Value scaled_product(const Value& a, const Value& b, const Values& scales, const Value& sum,
+                     BlockFormat format) {
   const Value product = mma(bitcast(a, e4m3), transpose(bitcast(b, e4m3)), sum);
   auto op = tracing().get(product).getDefiningOp<ir::MmaOp>();
   const ScaledTypes types = types_of(format);
@@ -115,11 +117,14 @@ void ScaledSum::add(const Tensor& a, const Tensor& a_scales, const Tensor& b,
           to_string(operand), to_string(scales), rows, scale_group(format_));
 
   if (target().tensor_memory) {
-    sum_ = scaled_product(load(a), load(b), {scale_cells(a_scales), scale_cells(b_scales)}, sum_, format_);
+    sum_ = scaled_product(load(a), load(b), {scale_cells(a_scales), scale_cells(b_scales)}, sum_,
+                          format_);
     return;
   }
   // What threads decode or hold for all the steps at once would spill.
-  const int64_t together = !target().warp_block_scales || has_6_bits(format_) ? 1 : format_ == nvfp4 ? 2 : 4;
+  const int64_t together = !target().warp_block_scales || has_6_bits(format_) ? 1
+                           : format_ == nvfp4                                 ? 2
+                                                                              : 4;
   const auto add_part = [&](const Value& part) {
     const auto own = [&](const Tensor& x, int64_t width) {
       return x.tile({tile_shape(x, "add")[0], together * width}, {0, part});
@@ -130,8 +135,11 @@ void ScaledSum::add(const Tensor& a, const Tensor& a_scales, const Tensor& b,
     };
     const Tensor left = own(a_scales, count), right = own(b_scales, count);
     sum_ = target().warp_block_scales
-               ? scaled_product(codes(a), codes(b), {scale_words(left, count), transpose(scale_words(right, count))}, sum_, format_)
-               : mma(widened(codes(a), left, format_), transpose(widened(codes(b), right, format_)), sum_);
+               ? scaled_product(codes(a), codes(b),
+                                {scale_words(left, count), transpose(scale_words(right, count))},
+                                sum_, format_)
+               : mma(widened(codes(a), left, format_), transpose(widened(codes(b), right, format_)),
+                     sum_);
   };
   if (steps == together) return add_part(0);
   for (const Value& part : range(steps / together)) add_part(part);

@@ -16,8 +16,8 @@ class KILN_API ScaledSum {
   /// f32 zeros. The extents are multiples of 128.
   ScaledSum(const Shape& shape, BlockFormat format, Location where = Location::current());
 
-  /// Adds a b', for u8 tiles a[M,K] and b[N,K] of global or shared tensors, with K a multiple of 128
-  /// bytes. Each has a tile of scales, with a byte for each group of a row.
+  /// Adds a b', for u8 tiles a[M,K] and b[N,K] of global or shared tensors, with K a multiple of
+  /// 128 bytes. Each has a tile of scales, with a byte for each group of a row.
   void add(const Tensor& a, const Tensor& a_scales, const Tensor& b, const Tensor& b_scales,
            Location where = Location::current());
   Value result() const { return sum_; }

@@ -36,9 +36,13 @@ Value metadata_register(Lowering& at, MmaOp op, int64_t row, int64_t k) {
 std::string scaled_instruction(MmaOp op) {
   const int depth = op.getElement() == "e2m1" ? 64 : 32, group = static_cast<int>(op.getGroup());
   return fmt::format(
-      "mma.sync.aligned.m16n8k{0}.row.col.kind::{1}.block_scale.scale_vec::{2}X.f32.{3}.{3}.f32.{4}",
-      depth, depth == 32 ? "mxf8f6f4" : group == 16 ? "mxf4nvf4" : "mxf4", depth / group,
-      op.getElement().str(), op.getScaleType().str());
+      "mma.sync.aligned.m16n8k{0}.row.col.kind::{1}.block_scale.scale_vec::{2}X.f32.{3}.{3}.f32.{"
+      "4}",
+      depth,
+      depth == 32   ? "mxf8f6f4"
+      : group == 16 ? "mxf4nvf4"
+                    : "mxf4",
+      depth / group, op.getElement().str(), op.getScaleType().str());
 }
 
 /// Of four lanes, the first gives the scales of its upper row and the second those of its lower.
@@ -132,11 +136,11 @@ void lower_warp(Lowering& at, MmaOp op, const Product& product, Registers& acc) 
                                count + operands.size() + 1);
         operands.append(scale_registers(at, op, row, column, k / product.atom.k));
       }
-      const Registers results = at.ptx(
-          fmt::format("{} {}, {}, {}, {}{};", instruction, operand_list(0, count),
-                      operand_list(count, a_count), operand_list(count + a_count, b_count),
-                      operand_list(count + a_count + b_count, count), metadata),
-          SmallVector<Type>(count, acc.front().getType()), operands);
+      const Registers results =
+          at.ptx(fmt::format("{} {}, {}, {}, {}{};", instruction, operand_list(0, count),
+                             operand_list(count, a_count), operand_list(count + a_count, b_count),
+                             operand_list(count + a_count + b_count, count), metadata),
+                 SmallVector<Type>(count, acc.front().getType()), operands);
       for (auto [slot, result] : llvm::zip(slots, results))
         if (slot) acc[*slot] = result;
     });

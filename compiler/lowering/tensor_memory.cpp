@@ -29,8 +29,7 @@ Value allocation(Lowering& at) {
 Value address_of(Lowering& at, Value base, Value matrix, Value column) {
   auto tmem = matrix.getDefiningOp<TmemAllocOp>();
   const Value copy = Team(tmem).copies > 1 ? at.role_copy() : at.i32(0);
-  return at.add(at.add(at.add(base, column), *tmem.getOffset()),
-                at.mul(copy, tmem.getStride()));
+  return at.add(at.add(at.add(base, column), *tmem.getOffset()), at.mul(copy, tmem.getStride()));
 }
 
 /// What to add to a matrix's address for a row that is a multiple of 16.

@@ -21,9 +21,8 @@ SmallVector<Allocation> find_matrices(LaunchOp launch) {
   SmallVector<Allocation> matrices;
   for (TmemAllocOp tmem : collect<TmemAllocOp>(launch)) {
     const Team team(tmem);
-    Allocation matrix{.op = tmem,
-                      .size = round_up(columns_taken(tmem), column_alignment),
-                      .owner = team.role};
+    Allocation matrix{
+        .op = tmem, .size = round_up(columns_taken(tmem), column_alignment), .owner = team.role};
     if (tmem.getTransient() && !tmem.getPair() && uses_pairs(launch))
       fail(tmem, "mma: a launch with paired tensor memory can have no other kind of product");
     // Nothing orders a role's last use of its columns before the block's next.

@@ -179,8 +179,9 @@ class Inference {
     return layout_from(index == 0   ? product.a_threads()
                        : index == 1 ? product.b_threads()
                        : index == 2 ? product.c_threads()
-                       : product_op.getPositions() ? product.position_threads()
-                                    : product.scale_threads(static_cast<int>(index) - 3),
+                       : product_op.getPositions()
+                           ? product.position_threads()
+                           : product.scale_threads(static_cast<int>(index) - 3),
                        op->getOperand(index));
   }
 

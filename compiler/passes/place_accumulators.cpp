@@ -104,7 +104,8 @@ class AccumulatorPlacer {
         groups_.wait(IrBuilder(wait), static_cast<int>(wait.getPending()));
     groups_.finish();
     if (!scales_.empty())
-      scale_slot_.resolve(body_, IrBuilder(OpBuilder::atBlockBegin(&body_), body_.front().getLoc()).i32(0));
+      scale_slot_.resolve(
+          body_, IrBuilder(OpBuilder::atBlockBegin(&body_), body_.front().getLoc()).i32(0));
   }
 
  private:
@@ -154,7 +155,8 @@ class AccumulatorPlacer {
     Operation* place = product;
     for (Operation* op = product->getPrevNode(); op && op != a.getDefiningOp();
          op = op->getPrevNode()) {
-      if (llvm::any_of(collect<MmaOp>(op), [](MmaOp other) { return is_tile(other.getA()); })) break;
+      if (llvm::any_of(collect<MmaOp>(op), [](MmaOp other) { return is_tile(other.getA()); }))
+        break;
       if (isa<MmaOp>(op)) place = op;
     }
     store(place, a, tmem);

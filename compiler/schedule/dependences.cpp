@@ -54,7 +54,8 @@ double tensor_cycles(MmaOp op, bool hold, const Rates& rates) {
   const auto columns = static_cast<double>(shape_of(op)[1]);
   const double left =
       stays_in_memory(op.getA(), hold) ? rows * depth * bytes / rates.shared_bytes : 0;
-  const double right = rows / (target_of(op).tensor_memory ? 128 : 64) * depth * columns * bytes / rates.shared_bytes;
+  const double right = rows / (target_of(op).tensor_memory ? 128 : 64) * depth * columns * bytes /
+                       rates.shared_bytes;
   // Even where there is time to read the left operand, that takes a little from other accesses.
   return std::max(rows * depth * columns * bytes / rates.tensor_flops, left + right) + left / 8;
 }

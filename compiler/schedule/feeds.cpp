@@ -15,7 +15,8 @@ void find_products(Value tile, llvm::SmallSetVector<Operation*, 8>& seen) {
     const bool passes_on =
         is_elementwise(user) || isa<PermuteOp, ReshapeOp, BroadcastOp, ExtractOp, ConcatOp>(user);
     auto product = dyn_cast<MmaOp>(user);
-    const bool multiplies = product && (use.getOperandNumber() < 2 || product.getPositions() == tile);
+    const bool multiplies =
+        product && (use.getOperandNumber() < 2 || product.getPositions() == tile);
     if (!(passes_on || multiplies) || !seen.insert(user)) continue;
     if (passes_on)
       for (const Value result : user->getResults()) find_products(result, seen);

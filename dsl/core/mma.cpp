@@ -100,8 +100,8 @@ Value multiply(const MmaOperand& a, const MmaOperand& b, const Value& accumulato
 
   const mlir::Value left = operand_of(a), right = operand_of(b);
   auto op = trace.emit<ir::MmaOp>(
-      trace.type_of(type, shape), left, right, trace.get(start), mlir::Value(), mlir::ValueRange(), mlir::Value(),
-      name_of(input), async,
+      trace.type_of(type, shape), left, right, trace.get(start), mlir::Value(), mlir::ValueRange(),
+      mlir::Value(), name_of(input), async,
       tiled ? trace.builder.getStringAttr(instruction_name(tiled->atom())) : nullptr);
   Value result = trace.wrap(op, type);
   if (!tiled) return result;
@@ -156,7 +156,8 @@ Value mma_sparse(const MmaOperand& kept, const Operand& positions, const MmaOper
   const mlir::Value first = operand_of(kept), second = operand_of(b);
   return trace.wrap(
       trace.emit<ir::MmaOp>(trace.type_of(f32, shape), first, second, trace.get(start),
-                            trace.get(positions), mlir::ValueRange(), mlir::Value(), name_of(input), false, nullptr),
+                            trace.get(positions), mlir::ValueRange(), mlir::Value(), name_of(input),
+                            false, nullptr),
       f32);
 }
 

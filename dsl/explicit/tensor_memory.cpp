@@ -184,7 +184,8 @@ Value detail::scale_cells(const Tensor& scales) {
   const Value column = iota(shape, 1), row = column % bands * 32 + iota(shape, 0) % 32;
   Value cells = zeros(shape, u32);
   for (int byte = 0; byte < 4; ++byte)
-    cells = cells | cast(gather(scales.view(u8), {row, column / bands * 4 + byte}), u32) << 8 * byte;
+    cells = cells | cast(gather(scales.view(u8), {row, column / bands * 4 + byte}), u32)
+                        << 8 * byte;
   return cells;
 }
 

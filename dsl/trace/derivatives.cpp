@@ -145,7 +145,8 @@ Cotangent reduce_rule(ir::ReduceOp op, const Cotangent& g) {
 }
 
 Cotangents product_rule(ir::MmaOp op, const Cotangent& g) {
-  if (op.getAsync() || op.getPositions() || !op.getScales().empty() || op.getKeep()) refuse_derivative(op);
+  if (op.getAsync() || op.getPositions() || !op.getScales().empty() || op.getKeep())
+    refuse_derivative(op);
   Trace& trace = tracing();
   const DType given = *dtype_named(op.getDtype());
   const DType type = is_fp8(given) ? bf16 : given;  // A gradient needs more range than fp8 has.

@@ -53,7 +53,8 @@ Attended attention(const Tensor& q, const Tensor& k, const Tensor& v,
   p.check_starts_and_fill(outputs, {});
   const int64_t groups = tuned_groups();
   const bool has_roles = std::max(p.key_size, p.value_size) <= 256 && !p.needs_tiles() &&
-                         p.suits_warpgroups() && (groups == 0 ? !is_faster_by_tiles(p) : groups > 1);
+                         p.suits_warpgroups() &&
+                         (groups == 0 ? !is_faster_by_tiles(p) : groups > 1);
   has_roles ? attend_by_warpgroups(p, ours) : attend_by_tiles(p, ours);
   return result;
 }

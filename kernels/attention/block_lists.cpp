@@ -98,8 +98,7 @@ Value BlockLists::is_seen(const Scoring& scoring, const Value& kind, const Value
 
 Walk BlockLists::walk(const Scoring& scoring, const Value& first_row, int64_t width,
                       const TileRange& otherwise) const {
-  Walk walk{otherwise, [](const Value& step) { return step; },
-            [](const Value& logits, const Value&, const Value&) { return logits; }};
+  Walk walk{otherwise};
   if (!options_.blocks) return walk;
   const auto own = [&](const Tensor& x) {
     return x[where(x.dim(0) == 1, 0, scoring.sequence.index)][where(x.dim(1) == 1, 0, scoring.head)]

@@ -8,9 +8,10 @@ namespace kiln::kernels::detail {
 struct Walk {
   TileRange steps;
   /// A step's tile, by its number.
-  std::function<Value(const Value& step)> tile;
+  std::function<Value(const Value& step)> tile = [](const Value& step) { return step; };
   /// With minus infinity for what a partial block hides. `rows` is [m, 1].
-  std::function<Value(const Value& logits, const Value& step, const Value& rows)> masked;
+  std::function<Value(const Value& logits, const Value& step, const Value& rows)> masked =
+      [](const Value& logits, const Value&, const Value&) { return logits; };
 };
 
 /// A block-sparse mask, as a list for each row of blocks of those that are not hidden. The rows are

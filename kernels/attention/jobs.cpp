@@ -23,12 +23,11 @@ Jobs::Jobs(const AttentionOptions& options, const PageTable& table, const Tensor
       group_(group),
       rows_(rows) {
   const Value tiles = tokens * group / rows + table.sequences();
-  are_few_ = !batch_invariant() && tunable("few", {0, 1}, choose(tiles * heads * 6 <= places));
+  are_few_ = !batch_invariant() && choose(tiles * heads * 6 <= places);
   budget_ = batch_invariant() ? Value(0)
             : are_few_ ? places / heads
                        : cdiv(tunable("waves", {1, 2, 4}, rows > 64 ? 2 : 4) * places, heads);
-  // Shares are rounded to the nearest, so those of split tiles exceed the budget by at most a
-  // third.
+  // Shares that are rounded to the nearest can exceed the budget, by at most a third.
   jobs_ = workspace({tiles + budget_, fields}, index_type());
   parts_ = workspace({budget_ + cdiv(budget_, 3), fields}, index_type());
   launch_early({.grid = 1 + table.sequences(), .warps = 8, .stages = 1},
@@ -66,7 +65,8 @@ void Jobs::plan(const Sequence& own) const {
     total += sum(cast(tiles_of(s), i64) * keys_of(s));
     if (are_few_) all_tiles += sum(tiles_of(s));
   }
-  // Many jobs even out the last wave, but short ones pay more for starting and joining.
+  // Many jobs even out the last wave, but short ones pay more for starting and joining. For one
+  // wave, shares are rounded up, and the budget leaves room for that.
   const Value even = cdiv(total, maximum(budget_ - all_tiles, 1));
   const Value longest =
       maximum(even, are_few_ ? least_keys : clamp(2 * even, least_keys, usual_keys));

@@ -28,24 +28,25 @@ Tensor attend(Tensor q, Tensor k, Tensor v, bool causal) {
   const auto [m, n] = choose_tile(q, std::max(d, e), causal);
   Tensor out = output({q.dim(0), q.dim(1), q.dim(2), v.dim(3)}, q.dtype());
   const Grid grid{cdiv(q.dim(2), m), q.dim(1), q.dim(0)};
-  launch({.grid = grid, .warps = target().tensor_memory && m > 64 ? 8 : static_cast<int>(m / 16)}, [&] {
-    const Value i = block_count() - 1 - block(), h = block(1), b = block(2);
-    const Value key_head = h / (q.dim(1) / k.dim(1));
-    const Tensor keys = k[b][key_head], values = v[b][key_head];
-    const Value queries = load(q.tile({m, d}, {b, h, i, 0})), row = i * m + iota({m, 1}, 0);
-    const Value end = causal ? minimum(k.dim(2), (i + 1) * m) : k.dim(2);
-    OnlineSoftmax softmax(m, {std::numbers::log2e / std::sqrt(size), v.dtype(), 4});
-    Var acc = zeros({m, e}, f32);
-    for (Value j : range(cdiv(end, n) - 1, -1, -1)) {
-      const Value products = mma(queries, transpose(load(keys.tile({n, d}, {j, 0}))));
-      const Value is_seen = j * n + iota({1, n}, 1) < (causal ? minimum(end, row + 1) : end);
-      const Value s = where(is_seen, products, -infinity);
-      acc *= softmax.make_room_quickly(s);
-      const Value weights = cast(softmax.weigh(s), v.dtype());
-      acc = detail::add_product(weights, load(values.tile({n, e}, {j, 0})), acc);
-    }
-    store(out.tile({m, e}, {b, h, i, 0}), cast(acc * softmax.normaliser(), q.dtype()));
-  });
+  launch({.grid = grid, .warps = target().tensor_memory && m > 64 ? 8 : static_cast<int>(m / 16)},
+         [&] {
+           const Value i = block_count() - 1 - block(), h = block(1), b = block(2);
+           const Value key_head = h / (q.dim(1) / k.dim(1));
+           const Tensor keys = k[b][key_head], values = v[b][key_head];
+           const Value queries = load(q.tile({m, d}, {b, h, i, 0})), row = i * m + iota({m, 1}, 0);
+           const Value end = causal ? minimum(k.dim(2), (i + 1) * m) : k.dim(2);
+           OnlineSoftmax softmax(m, {std::numbers::log2e / std::sqrt(size), v.dtype(), 4});
+           Var acc = zeros({m, e}, f32);
+           for (Value j : range(cdiv(end, n) - 1, -1, -1)) {
+             const Value products = mma(queries, transpose(load(keys.tile({n, d}, {j, 0}))));
+             const Value is_seen = j * n + iota({1, n}, 1) < (causal ? minimum(end, row + 1) : end);
+             const Value s = where(is_seen, products, -infinity);
+             acc *= softmax.make_room_quickly(s);
+             const Value weights = cast(softmax.weigh(s), v.dtype());
+             acc = detail::add_product(weights, load(values.tile({n, e}, {j, 0})), acc);
+           }
+           store(out.tile({m, e}, {b, h, i, 0}), cast(acc * softmax.normaliser(), q.dtype()));
+         });
   return out;
 }
 

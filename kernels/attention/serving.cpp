@@ -6,6 +6,7 @@
 #include "dsl/launch_early.h"
 #include "kernels/attention/jobs.h"
 #include "kernels/attention/key_split.h"
+#include "kernels/attention/row_tile.h"
 #include "kernels/common.h"
 #include "kernels/families.h"
 
@@ -75,7 +76,6 @@ void attend(const Serving& s, const Job& job, const Value& head, const Tiles& t,
             const Tensor& partial, const Tensor& softmaxes) {
   const int64_t m = t.rows, n = t.keys, e = cdiv(specialize(s.v.dim(3)), 32) * 32;
   const Value row = job.top + iota({m, 1}, 0), query = row / s.group();
-  const Value first = job.top / s.group(), count = (job.top + m - 1) / s.group() - first + 1;
   const Scoring scoring{s.options, job.sequence, head * s.group() + row % s.group()};
   const auto scaled = [&](const Value& x, const Optional& scale) {
     return scale ? x * cast(load((*scale)[head]), f32) : x;
@@ -92,23 +92,16 @@ void attend(const Serving& s, const Job& job, const Value& head, const Tiles& t,
   }
   OnlineSoftmax softmax(m, s.softmax());
   if (s.options.sinks) softmax.restart(where(job.share == 0, scoring.sink(), -infinity));
-  Var acc = zeros({m, e}, f32);
-  const auto [begin, end] =
-      KeySplit::share_of(scoring.key_tiles(first, count, n), job.share, job.shares);
-  for (Value j : range(begin, end)) {
-    const Value key = j * n + iota({1, n}, 1);
-    Value products = mma(queries, transpose(s.fetch(s.k, scoring, head, j, n)));
-    if (s.k_scale || s.type() != s.q.dtype()) products = products * unit;
-    const Value logits = scoring.masked(scoring.logits(products, query, key), query, key,
-                                        scoring.misses_any(first, count, j * n, n));
-    acc *= softmax.make_room_for(logits);
-    const Value sum =
-        mma(cast(softmax.weigh(logits), s.type()), s.fetch(s.v, scoring, head, j, n), acc);
-    // Where memory sets the pace, a late product would only hold a stage longer.
-    acc = m > 64 ? sum : lag(0, sum);
-  }
+  const auto products = [&](const Value& j) {
+    const Value plain = mma(queries, transpose(s.fetch(s.k, scoring, head, j, n)));
+    return s.k_scale || s.type() != s.q.dtype() ? plain * unit : plain;
+  };
+  const auto values = [&](const Value& j) { return s.fetch(s.v, scoring, head, j, n); };
+  const RowTile tile{scoring, job.top, s.group(), m, n, e, products, values, false, m > 64};
+  const Value sums =
+      tile.attend({KeySplit::share_of(tile.key_tiles(), job.share, job.shares)}, softmax);
 
-  const Value out = acc * scaled(softmax.normaliser(), s.v_scale);
+  const Value out = sums * scaled(softmax.normaliser(), s.v_scale);
   for (auto _ : when(job.shares == 1)) {
     store(s.rows_of(s.result.out, job, head, {m, e}), cast(out, s.q.dtype()));
     if (s.result.lse)
@@ -126,7 +119,7 @@ void attend(const Serving& s, const Job& job, const Value& head, const Tiles& t,
 void join(const Serving& s, const Job& job, const Value& head, const Tensor& partial,
           const Tensor& softmaxes, bool has_many_shares) {
   const auto width = static_cast<int64_t>(std::bit_ceil<uint64_t>(specialize(s.v.dim(3))));
-  const int64_t rows = has_many_shares ? 1 : 2, lines = tunable("jl", {8, 16, 32}, 16 / rows);
+  const int64_t rows = has_many_shares ? 1 : 2, lines = 16 / rows;
   const Value count = minimum(job.sequence.queries * s.group() - job.top, partial.dim(2));
   const auto own = [&](const Tensor& x) {
     return x[head].slice(0, job.part - job.share, job.shares).slice(1, 0, count);

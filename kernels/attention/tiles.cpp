@@ -5,9 +5,8 @@
 #include <bit>
 
 #include "dsl/launch_early.h"
-#include "kernels/attention/block_lists.h"
-#include "kernels/attention/fp8.h"
 #include "kernels/attention/key_split.h"
+#include "kernels/attention/row_tile.h"
 
 namespace kiln::kernels::detail {
 namespace {
@@ -140,8 +139,7 @@ void attend_by_tiles(const Problem& p, const Attended& given) {
     const Value column = block() % bands * t.columns;
     const auto [index, top] =
         p.locate(p.options.query_starts, block(2), tiles - 1 - block() / bands, m);
-    const Value row = top + iota({m, n}, 0), query = row / rows.group;
-    const Value first = top / rows.group, count = (top + m - 1) / rows.group - first + 1;
+    const Value row = top + iota({m, n}, 0);
     const Scoring scoring{p.options, p.sequence(index),
                           rows.packs ? head * rows.group + row % rows.group : head};
     const Sequence& at = scoring.sequence;
@@ -157,25 +155,19 @@ void attend_by_tiles(const Problem& p, const Attended& given) {
     OnlineSoftmax softmax(m, {log2_scale(p.options), q.dtype(), by_warpgroups ? 4 : 1,
                               /*tight=*/p.options.blocks.has_value()});
     if (p.options.sinks) softmax.restart(where(share == 0, scoring.sink(), -infinity));
-    Var acc = zeros({m, t.columns}, f32);
-    const Walk walk = lists.walk(scoring, top, n, scoring.key_tiles(first, count, n));
+    const auto products = [&](const Value& j) {
+      const Value most = mma(queries, transpose(fetch(p.k, p.key_size, j, 0)));
+      if (!more.defined()) return most;
+      const Value own_head = where(p.more_k.dim(1) == 1, 0, p.key_head(head));
+      const Tensor keys = p.keys_of(p.more_k, at, own_head, j * n, {n, p.more_size});
+      return mma(more, keys.transpose(), most);
+    };
+    const auto values = [&](const Value& j) { return fetch(p.v, t.columns, j, column); };
+    const RowTile tile{scoring, top, rows.group, m, n, t.columns, products, values, is_long};
+    Walk walk = lists.walk(scoring, top, n, tile.key_tiles());
     const auto [begin, end] = split ? KeySplit::share_of(walk.steps, share, shares) : walk.steps;
-    for (Value step : range(begin, where(first < at.queries, end, begin))) {
-      const Value j = walk.tile(step), key = j * n + iota({m, n}, 1);
-      Value products = mma(queries, transpose(fetch(p.k, p.key_size, j, 0)));
-      if (more.defined()) {
-        const Value own_head = where(p.more_k.dim(1) == 1, 0, p.key_head(head));
-        const Tensor keys = p.keys_of(p.more_k, at, own_head, j * n, {n, p.more_size});
-        products = mma(more, keys.transpose(), products);
-      }
-      const Value logits =
-          scoring.masked(walk.masked(scoring.logits(products, query, key), step, row), query, key,
-                         scoring.misses_any(first, count, j * n, n));
-      acc *= is_long ? softmax.make_room_quickly(logits) : softmax.make_room_for(logits);
-      acc = add_product(cast(softmax.weigh(logits), q.dtype()), fetch(p.v, t.columns, j, column),
-                        acc);
-    }
-    const Value out = acc * softmax.normaliser();
+    walk.steps = {begin, where(tile.first() < at.queries, end, begin)};
+    const Value sums = tile.attend(walk, softmax), out = sums * softmax.normaliser();
     for (auto _ : when(shares == 1)) {
       store(own(result.out, t.columns, column), cast(out, result.out.dtype()));
       if (result.lse)

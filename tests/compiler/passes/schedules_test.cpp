@@ -131,8 +131,9 @@ struct Problem {
     return {out, tops};
   }
 
-  void check(const Kernel& kernel, const Recipe& recipe, int64_t steps) const {
-    static const std::unique_ptr<Device> simulated = make_simulator({.sms = 2});
+  void check(const Kernel& kernel, const Recipe& recipe, int64_t steps,
+             const std::string& target = "sm_90a") const {
+    const std::unique_ptr<Device> simulated = make_simulator({.target = target, .sms = 2});
     std::vector<Device*> devices{simulated.get()};
     if (has_gpu() && gpu().target() == simulated->target()) devices.push_back(&gpu());
     const std::array<Numbers, 2> wanted = expected(recipe, steps);
@@ -166,12 +167,19 @@ std::string explained(const Kernel& kernel, const std::string& target = "sm_90a"
 
 TEST_CASE("random schedules of random loops give the host's results") {
   const char* wanted = std::getenv("KILN_RANDOM_SCHEDULES");
-  for (int seed = 0; seed < (wanted ? std::stoi(wanted) : 24); ++seed) {
+  for (int seed = 0; seed < (wanted ? std::stoi(wanted) : 36); ++seed) {
     std::mt19937 engine(seed);
     const auto flip = [&] { return engine() % 2 == 0; };
-    const Recipe recipe{
-        std::array{64, 128, 128, 192}[engine() % 4], flip(), flip(), flip(), flip(), flip(),
-        static_cast<Recipe::Third>(engine() % 4)};
+    const bool in_tensor_memory = seed % 3 == 2;
+    const std::string target = in_tensor_memory ? "sm_100a" : "sm_90a";
+    const Recipe recipe{(in_tensor_memory ? std::array{64, 128, 256, 256}
+                                          : std::array{64, 128, 128, 192})[engine() % 4],
+                        flip(),
+                        flip(),
+                        flip(),
+                        flip(),
+                        flip(),
+                        static_cast<Recipe::Third>(engine() % 4)};
     const Problem problem(engine, static_cast<int64_t>(1 + engine() % (3 * recipe.rows)));
     Kernel kernel = jit(traced, recipe);
     Configuration choices;
@@ -186,16 +194,16 @@ TEST_CASE("random schedules of random loops give the host's results") {
         if (flip())
           choices.push_back({"schedule_" + field, static_cast<int64_t>(engine() % 4 % 3)});
       try {
-        holds = !explained(kernel.with(choices)).empty();
+        holds = !explained(kernel.with(choices), target).empty();
       } catch (const Error& error) {
         REQUIRE_THAT(error.what(),
                      ContainsSubstring("cannot hold") || ContainsSubstring("a lag of"));
       }
     }
     kernel = kernel.with(choices);
-    INFO("seed " << seed << ": " << describe(choices) << "\n" << explained(kernel));
+    INFO("seed " << seed << ": " << describe(choices) << "\n" << explained(kernel, target));
     for (const int64_t steps : {static_cast<int64_t>(engine() % 3), most_steps - seed % 2})
-      problem.check(kernel, recipe, steps);
+      problem.check(kernel, recipe, steps, target);
   }
 }
 
@@ -232,6 +240,16 @@ TEST_CASE("a loop like attention's gets split consumers, whose second product la
   CHECK(with_example([&](const Call& call) {
           return kernel.variant("sm_90a", call)->warnings;
         }).empty());
+}
+
+TEST_CASE("in tensor memory it gets the same schedule, and its sums are scaled in place") {
+  const Recipe recipe{.rows = 256, .rescales = true};
+  const Kernel kernel = jit(traced, recipe);
+  CHECK_THAT(explained(kernel, "sm_100a"), ContainsSubstring("split=1 overlap=1 turns=1 lag2=1") &&
+                                               ContainsSubstring("stays in tensor memory"));
+  std::mt19937 engine(1);
+  for (const int64_t steps : {int64_t{0}, int64_t{1}, most_steps})
+    Problem(engine, 300).check(kernel, recipe, steps, "sm_100a");
 }
 
 TEST_CASE("a left operand in registers outlasts another product of its shape") {
