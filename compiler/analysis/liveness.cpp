@@ -76,6 +76,10 @@ bool is_free_tile(Value tile, DenseMap<Value, bool>& known) {
   return known[tile] = is_free;
 }
 
+int64_t most_live_words(scf::ForOp loop) {
+  return most_live_in(*loop.getBody(), Liveness(loop), 0);
+}
+
 int64_t most_live_words(LaunchOp launch) {
   return most_live_in(*launch.getBody(), Liveness(launch), 0);
 }

@@ -32,5 +32,7 @@ bool is_free_tile(Value tile, DenseMap<Value, bool>& known);
 /// The most words of tiles that a launch's threads hold at once, all together. It leaves out tiles
 /// that are cheap to make again, and those that products can read from memory.
 int64_t most_live_words(LaunchOp launch);
+/// Likewise for the tiles that a loop carries or makes.
+int64_t most_live_words(scf::ForOp loop);
 
 }  // namespace kiln::ir

@@ -27,6 +27,10 @@ int enough_warps(LaunchOp launch) {
       int64_t words = 0;
       for (const Value result : op->getResults()) words += words_in(result);
       threads = std::max(threads, words / (accumulator_registers * 3 / 2));
+      // So may all that an inner loop holds. More than eight warps would have no more registers.
+      if (isa<scf::ForOp>(op) && collect<LoopLikeOpInterface>(op).size() == 1 &&
+          most_live_words(cast<scf::ForOp>(op)) > 128 * accumulator_registers * 3 / 2)
+        threads = std::max<int64_t>(threads, 256);
     } else if (isa<LoadOp, StoreOp, ReduceOp, ScanOp>(op)) {
       for (Value value : llvm::concat<Value>(op->getOperands(), op->getResults()))
         if (is_tile(value)) threads = std::max(threads, product(shape_of(value)) / 128);

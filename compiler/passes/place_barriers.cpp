@@ -130,7 +130,11 @@ class BarrierPlacer {
       if (auto copy = dyn_cast<CopyOp>(op);
           copy && copy.getEngine() == Engine::cp_async && copy.getBarriers())
         signalled_copies_.push_back(copy);
+      if (auto load = dyn_cast<LoadOp>(op); load && Access::of(op)->alloc) shared_loads_.insert(op);
     });
+    for (RoleOp role : collect<RoleOp>(launch))
+      if (is_single_threaded(role) && launch.getCluster() == 1)
+        role.walk([&](CopyOp copy) { refills_.insert(copy); });
   }
 
   void visit(Block& block, State& state) {
@@ -158,6 +162,7 @@ class BarrierPlacer {
       finish(wait, state);
     } else if (auto await = dyn_cast<AwaitOp>(op)) {
       state.awaited = true;
+      if (single_threaded_ && !refills_.empty()) state.unfenced.set_union(shared_loads_);
       for (CopyOp copy : signalled_copies_)
         if (copy.getBarriers() == await.getBarriers()) state.unfenced.insert(copy);
     } else if (auto arrive = dyn_cast<ArriveOp>(op)) {
@@ -250,7 +255,10 @@ class BarrierPlacer {
   void fence_before(Operation* op, ArrayRef<Touch> async_touches, State& state) {
     bool needed = false, global = false;
     for (Operation* earlier : state.unfenced) {
-      any_pair(earlier, async_touches, [&](const Touch& before, const Touch&) {
+      any_pair(earlier, async_touches, [&](const Touch& before, const Touch& later) {
+        if (refills_.contains(later.op) && shared_loads_.contains(earlier) && later.op != op &&
+            !isa<RoleOp>(op))
+          return false;
         needed = true;
         global |= static_cast<bool>(before.root.getDefiningOp<GlobalOp>());
         return false;
@@ -269,6 +277,9 @@ class BarrierPlacer {
 
   SmallVector<Touch> async_touches_;
   SmallVector<CopyOp> signalled_copies_;
+  // The fence between a load and the copy that overwrites it may lie anywhere between them. A lone
+  // producer has time for it after its wait, and the consumer has none before its release.
+  OperationSet refills_, shared_loads_;
   bool single_threaded_ = false;
 };
 

@@ -165,6 +165,13 @@ class Search {
     return 8 * other < tensor;
   }
 
+  static bool is_bound_by_special(const Dependences& loop) {
+    double tensor = 0, special = 0;
+    for (const modulo::Node& node : loop.graph.nodes)
+      tensor += node.tensor, special += node.special;
+    return special > 0.8 * tensor;
+  }
+
   /// The registers of a consumer's thread.
   int budget_for(const Schedule& s) const {
     LaunchOp launch = launch_;
@@ -258,7 +265,10 @@ class Search {
     const bool reorders = s.split || s.overlap || s.deepest_lag() > 0 || s.occupancy > 1;
     if (s.deepest_lag() > 0 && !s.overlap && !is_settled("overlap")) return;
     // Consumers with a lag can fall into step for good, which costs up to a sixth of their speed.
-    if (s.split && s.overlap && s.deepest_lag() > 0 && !s.turns && !is_settled("turns")) return;
+    // But where the special functions set the pace, turns only make them wait.
+    if (s.split && s.overlap && s.deepest_lag() > 0 && !s.turns && !is_settled("turns") &&
+        llvm::none_of(loops_[0], is_bound_by_special))
+      return;
     int64_t bytes = 0;
     for (const Feed& feed : feeds_) bytes += feed.is_innermost(feeds_) ? feed.bytes() : 0;
     const auto set = [&](int Schedule::* field, StringRef name, bool wanted) {

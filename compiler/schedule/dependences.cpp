@@ -23,6 +23,11 @@ bool is_fused(Operation* op) {
          isa<arith::AddFOp, arith::SubFOp>(*op->user_begin());
 }
 
+/// Whether it widens a loaded tile for one use, and so can go an element at a time.
+bool widens_load(Operation* op) {
+  return isa<arith::ExtFOp>(op) && op->hasOneUse() && op->getOperand(0).getDefiningOp<LoadOp>();
+}
+
 /// In one thread. Its share of a product has two rows, so it holds two of a value for each row.
 int64_t share_of(int64_t count, Operation* op) {
   return std::max<int64_t>(2, ceil_div(count, Team(op).threads()));
@@ -155,7 +160,7 @@ Dependences::Dependences(Block& block, ArrayRef<Feed> feeds, bool hold) : block_
   DenseMap<Value, bool> free_tiles;
   const auto is_cheap = [&](Operation* op) {
     return isMemoryEffectFree(op) && op->getNumRegions() == 0 &&
-           (only_rearranges(op) || isa<arith::BitcastOp>(op) || is_fused(op) ||
+           (only_rearranges(op) || isa<arith::BitcastOp>(op) || is_fused(op) || widens_load(op) ||
             llvm::all_of(op->getResults(), [&](Value result) {
               return !is_tile(result) || is_free_tile(result, free_tiles);
             }));

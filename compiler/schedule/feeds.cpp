@@ -3,6 +3,7 @@
 #include "compiler/analysis/tma.h"
 #include "compiler/passes/passes.h"
 #include "compiler/schedule/padding.h"
+#include "compiler/targets/budget.h"
 
 namespace kiln::ir {
 
@@ -32,23 +33,41 @@ std::optional<std::string> obstacle_to(LoadOp load, ArrayRef<MmaOp> products) {
   return std::nullopt;
 }
 
-/// A small tile that an inner loop loads beside its operands, such as their scales, would stall
-/// each iteration. It comes in their stage instead.
-void add_small_loads(Feed& feed, ArrayRef<Feed> feeds, Slice& slice) {
-  constexpr int64_t most_bytes = 4096;
-  auto loop = dyn_cast<scf::ForOp>(feed.block()->getParentOp());
+/// Whether two stages with `bytes` more fit, and leave room for staged operands and results.
+bool has_room_for(int64_t bytes, ArrayRef<Feed> feeds, LaunchOp launch) {
+  const int blocks = std::max<int>(1, launch.getOccupancy());
+  int64_t total = 2 * bytes + 2 * epilogue_bytes / blocks;
+  for (const Feed& feed : feeds) total += feed.bytes() * (feed.is_innermost(feeds) ? 2 : 1);
+  return total <= shared_room(target_of(launch), blocks);
+}
+
+/// A tile that an inner loop loads beside its operands, such as their scales or a bias, would stall
+/// each iteration. It comes in a stage instead: a small one in the first, and a large one in that
+/// of the last product before its first use, so that no stage is held long.
+void add_other_loads(Block& block, MutableArrayRef<Feed> feeds, Slice& slice) {
+  constexpr int64_t small_bytes = 4096;
+  auto loop = dyn_cast<scf::ForOp>(block.getParentOp());
   if (!loop || collect<LoopLikeOpInterface>(loop).size() > 1) return;
-  for (LoadOp load : feed.block()->getOps<LoadOp>()) {
+  for (LoadOp load : block.getOps<LoadOp>()) {
     const Access access = *Access::of(load);
+    const int64_t bytes = product(access.shape) * access.bytes;
     const bool taken =
         slice.contains(load.getOperation()) ||
         llvm::any_of(feeds, [&](const Feed& f) { return llvm::is_contained(f.loads, load); });
-    if (!taken && is_tile(load) && access.global && !load.getNoTma() &&
-        product(access.shape) * access.bytes <= most_bytes && TmaFit(access, false).certain() &&
-        !obstacle_to(load, {}) && !slice.add(load))
-      feed.loads.push_back(load);
+    if (taken || !is_tile(load) || load->use_empty() || !access.global || load.getNoTma() ||
+        (bytes > small_bytes && !has_room_for(bytes, feeds, loop->getParentOfType<LaunchOp>())) ||
+        !TmaFit(access, false).certain() || obstacle_to(load, {}) || slice.add(load))
+      continue;
+    Operation* use = span_in(block, llvm::to_vector(load->getUsers())).first;
+    Feed* own = nullptr;
+    for (Feed& feed : feeds)
+      if (feed.block() == &block &&
+          (!own || (bytes > small_bytes &&
+                    block.findAncestorOpInBlock(*feed.products.front())->isBeforeInBlock(use))))
+        own = &feed;
+    own->loads.push_back(load);
+    llvm::sort(own->loads, [](LoadOp a, LoadOp b) { return a->isBeforeInBlock(b); });
   }
-  llvm::sort(feed.loads, [](LoadOp a, LoadOp b) { return a->isBeforeInBlock(b); });
 }
 
 }  // namespace
@@ -94,7 +113,7 @@ SmallVector<Feed> find_feeds(Operation* scope, Slice& slice) {
     });
     (feed == feeds.end() ? feeds.emplace_back(Feed{{}, products}) : *feed).loads.push_back(load);
   }
-  for (Feed& feed : feeds) add_small_loads(feed, feeds, slice);
+  for (Block* block : innermost_blocks(feeds)) add_other_loads(*block, feeds, slice);
   return feeds;
 }
 

@@ -75,8 +75,8 @@ struct Serving {
 void attend(const Serving& s, const Job& job, const Value& head, const Tiles& t,
             const Tensor& partial, const Tensor& softmaxes) {
   const int64_t m = t.rows, n = t.keys, e = cdiv(specialize(s.v.dim(3)), 32) * 32;
-  const Value row = job.top + iota({m, 1}, 0), query = row / s.group();
-  const Scoring scoring{s.options, job.sequence, head * s.group() + row % s.group()};
+  const RowTile tile(job.top, m, s.group());
+  const Scoring scoring{s.options, job.sequence, head * s.group() + tile.row % s.group()};
   const auto scaled = [&](const Value& x, const Optional& scale) {
     return scale ? x * cast(load((*scale)[head]), f32) : x;
   };
@@ -97,9 +97,10 @@ void attend(const Serving& s, const Job& job, const Value& head, const Tiles& t,
     return s.k_scale || s.type() != s.q.dtype() ? plain * unit : plain;
   };
   const auto values = [&](const Value& j) { return s.fetch(s.v, scoring, head, j, n); };
-  const RowTile tile{scoring, job.top, s.group(), m, n, e, products, values, false, m > 64};
+  const Walk walk{
+      KeySplit::share_of(scoring.key_tiles(tile.first, tile.count, n), job.share, job.shares)};
   const Value sums =
-      tile.attend({KeySplit::share_of(tile.key_tiles(), job.share, job.shares)}, softmax);
+      tile.attend(scoring, walk, {products, values, n, e}, softmax, {.may_lag = m > 64});
 
   const Value out = sums * scaled(softmax.normaliser(), s.v_scale);
   for (auto _ : when(job.shares == 1)) {
@@ -108,7 +109,7 @@ void attend(const Serving& s, const Job& job, const Value& head, const Tiles& t,
       store(s.rows_of(s.result.lse->expand_dims(2), job, head, {m, 1}), softmax.log_sum_exp());
   }
   for (auto _ : otherwise()) {
-    const AccessOptions real{.mask = query < job.sequence.queries};
+    const AccessOptions real{.mask = tile.query < job.sequence.queries};
     store(partial.tile({m, e}, {head, job.part, 0, 0}), out, real);
     store(softmaxes.tile({m, 2}, {head, job.part, 0, 0}),
           where(iota({1, 2}, 1) == 0, softmax.level(), softmax.total()), real);

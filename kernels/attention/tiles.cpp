@@ -139,9 +139,9 @@ void attend_by_tiles(const Problem& p, const Attended& given) {
     const Value column = block() % bands * t.columns;
     const auto [index, top] =
         p.locate(p.options.query_starts, block(2), tiles - 1 - block() / bands, m);
-    const Value row = top + iota({m, n}, 0);
+    const RowTile tile(top, m, rows.group);
     const Scoring scoring{p.options, p.sequence(index),
-                          rows.packs ? head * rows.group + row % rows.group : head};
+                          rows.packs ? head * rows.group + tile.row % rows.group : head};
     const Sequence& at = scoring.sequence;
     const auto own = [&](const Tensor& x, int64_t width, const Value& left) {
       return p.queries_of(x, at, head, top, {m, width}, left);
@@ -163,11 +163,12 @@ void attend_by_tiles(const Problem& p, const Attended& given) {
       return mma(more, keys.transpose(), most);
     };
     const auto values = [&](const Value& j) { return fetch(p.v, t.columns, j, column); };
-    const RowTile tile{scoring, top, rows.group, m, n, t.columns, products, values, is_long};
-    Walk walk = lists.walk(scoring, top, n, tile.key_tiles());
+    Walk walk = lists.walk(scoring, top, n, scoring.key_tiles(tile.first, tile.count, n));
     const auto [begin, end] = split ? KeySplit::share_of(walk.steps, share, shares) : walk.steps;
-    walk.steps = {begin, where(tile.first() < at.queries, end, begin)};
-    const Value sums = tile.attend(walk, softmax), out = sums * softmax.normaliser();
+    walk.steps = {begin, where(tile.first < at.queries, end, begin)};
+    const Value sums =
+        tile.attend(scoring, walk, {products, values, n, t.columns}, softmax, {is_long});
+    const Value out = sums * softmax.normaliser();
     for (auto _ : when(shares == 1)) {
       store(own(result.out, t.columns, column), cast(out, result.out.dtype()));
       if (result.lse)

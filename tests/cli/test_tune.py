@@ -77,7 +77,8 @@ def test_the_plain_attention_overlaps_its_products_at_each_head_size(library):
     for size in (64, 128, 256):
         inputs = [f"bf16[1,16,16384,{size}]"] * 3
         text = library("compile", "attention_plain", *inputs, "--target", "sm_90a", "--explain")
-        assert "overlap=1 turns=1 lag2=1" in text.stdout
+        # At size 64 the exponentials set the pace, and turns would only make them wait.
+        assert f"overlap=1 {'turns=1 ' * (size > 64)}lag2=1" in text.stdout
 
 
 def test_each_branch_of_a_bundle_has_its_own_untuned_value(library):

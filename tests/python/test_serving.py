@@ -87,6 +87,17 @@ def test_a_mixed_batch_attends_over_pages_of_any_size(lengths, page, options):
     torch.testing.assert_close(lse.double(), true_lse, atol=1e-3, rtol=0)
 
 
+@pytest.mark.parametrize("lengths", [[5000, 1], [3300, 0], [1700, 1500]])
+def test_a_few_long_sequences_share_their_keys_among_one_wave_of_blocks(lengths, request):
+    kiln.simulate(sms=24)
+    request.addfinalizer(kiln.simulate)
+    batch = Batch([1, min(lengths[1], 1)], lengths, 16)
+    out, lse = library.attention_paged(*batch.arguments(), lse=True)
+    truth, true_lse = batch.truth()
+    assert_rows_close(out, truth)
+    torch.testing.assert_close(lse.double(), true_lse, atol=1e-3, rtol=0)
+
+
 @pytest.mark.parametrize("lengths", [MIXED, DECODING])
 def test_a_cache_of_fp8_has_a_scale_for_all_heads_or_for_each(lengths):
     batch = Batch(*lengths, 16, dtype=FP8)

@@ -1,6 +1,7 @@
 #include <cmath>
 #include <random>
 
+#include "dsl/kiln.h"
 #include "kernels/library.h"
 #include "runtime/plan.h"
 #include "tests/runtime/sim/support.h"
@@ -56,6 +57,16 @@ const Format e4m3_format{"MXFP8", e4m3, u8, 4, 3}, e5m2_format{"MXFP8", e5m2, u8
     e2m3_format{"MXFP6", u8, u8, 2, 3}, e3m2_format{"MXFP6", u8, u8, 3, 2},
     mxfp4{"MXFP4", u8, u8, 2, 1}, nvfp4{"NVFP4", u8, e4m3, 2, 1};
 
+int64_t count_wrong(const std::vector<double>& c, const Scaled& a, const Scaled& b, int64_t n,
+                    int64_t k) {
+  int64_t wrong = 0;
+  for (int64_t i = 0; i < std::ssize(c); ++i)
+    wrong +=
+        c[i] != std::inner_product(a.values.begin() + i / n * k, a.values.begin() + (i / n + 1) * k,
+                                   b.values.begin() + i % n * k, 0.0);
+  return wrong;
+}
+
 void check_product(const std::string& target, const Format& format, const std::string& instruction,
                    int64_t m = 140, int64_t n = 130, int64_t k = 336) {
   INFO(format.name << " with " << format.exponent_bits << " bits of exponent on " << target);
@@ -65,13 +76,7 @@ void check_product(const std::string& target, const Format& format, const std::s
       call_with(a.arrays[0], a.arrays[1], b.arrays[0], b.arrays[1], Named{"to", f32},
                 Named{"fp6_exponent_bits", format.bits() == 6 ? format.exponent_bits : 0});
   const Kernel& kernel = library_kernel("matmul_mx");
-  const std::vector<double> c = run_call(kernel, *device, call)[0].doubles();
-  int64_t wrong = 0;
-  for (int64_t i = 0; i < m * n; ++i)
-    wrong +=
-        c[i] != std::inner_product(a.values.begin() + i / n * k, a.values.begin() + (i / n + 1) * k,
-                                   b.values.begin() + i % n * k, 0.0);
-  CHECK(wrong == 0);
+  CHECK(count_wrong(run_call(kernel, *device, call)[0].doubles(), a, b, n, k) == 0);
   const auto variant = kernel.variant(target, call);
   CHECK(variant->ptx.find(instruction) != std::string::npos);
   CHECK(variant->warnings == std::vector<std::string>());
@@ -100,6 +105,38 @@ TEST_CASE("block-scaled products are exact in bf16 on other targets") {
   check_product("sm_89", nvfp4, "mma.sync");
   check_product("sm_90a", mxfp4, "wgmma");
   check_product("sm_86", e3m2_format, "mma.sync");
+}
+
+TEST_CASE("a role's sum reads shared operands, which are free again when it has added them") {
+  const Kernel kernel = jit([](Tensor a, Tensor a_scales, Tensor b, Tensor b_scales) {
+    const Tensor c = output({128, 128}, f32);
+    launch({.grid = 1}, [&] {
+      const Pipeline ab = pipeline(2, {shared({128, 128}, u8), shared({128, 128}, u8)});
+      role({.warps = 8}, [&] {
+        ScaledSum sum({128, 128}, BlockFormat::mxfp4);
+        for (Value k : range(3)) {
+          const Stage s = ab.consume();
+          sum.add(s[0], a_scales.tile({128, 8}, {0, k}), s[1], b_scales.tile({128, 8}, {0, k}));
+          s.release();
+        }
+        store(c.tile({128, 128}, {0, 0}), sum.result());
+      });
+      role({.warps = 1}, [&] {
+        for (Value k : range(3)) {
+          const Stage s = ab.produce();
+          copy(a.tile({128, 128}, {0, k}), s[0]);
+          copy(b.tile({128, 128}, {0, k}), s[1]);
+        }
+      });
+    });
+    return c;
+  });
+  for (const char* target : {"sm_90a", "sm_100a", "sm_120a"}) {
+    const auto device = make_simulator({.target = target});
+    const Scaled a(*device, mxfp4, 128, 768, 1), b(*device, mxfp4, 128, 768, 2);
+    const auto call = call_with(a.arrays[0], a.arrays[1], b.arrays[0], b.arrays[1]);
+    CHECK(count_wrong(run_call(kernel, *device, call)[0].doubles(), a, b, 128, 768) == 0);
+  }
 }
 
 TEST_CASE("scales of the wrong shape are refused") {

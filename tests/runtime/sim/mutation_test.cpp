@@ -30,12 +30,11 @@ std::vector<Trial> long_trials() {
   const Trial product{"matmul", {a, b}}, attention{"attention", {q, k, k}};
   const Trial groups{"grouped_matmul",
                      {half({900, 400}), half({2, 400, 264}), {i32, {2}, {300, 800}}}};
-  const Trial scaled{
-      "matmul_mx",
-      {bytes, integers(u8, {400, 40}, 125, 129), bytes, integers(u8, {400, 40}, 125, 129)}};
+  const Trial scaled{"matmul_mx",
+                     {bytes, integers(u8, {400, 40}, 125, 129), normal(e4m3, {376, 1280}),
+                      integers(u8, {376, 40}, 125, 129)}};
   // Calls this small would not get the schedules with roles by themselves.
-  static const Kernel two_groups = library_kernel("attention").with({{"groups", 2}}),
-                      four_groups = library_kernel("attention").with({{"groups", 4}});
+  static const Kernel four_groups = library_kernel("attention").with({{"groups", 4}});
   const auto with = [](const Kernel& kernel, Trial trial) {
     trial.own = &kernel;
     return trial;
@@ -44,8 +43,8 @@ std::vector<Trial> long_trials() {
       with(four_groups, attention),
       on("sm_80", attention),
       with(four_groups, {"attention", {half({1, 8, 260, 64}), few, few}}),
-      on("sm_100a", with(two_groups, {"attention", {half({1, 1, 130, 64}), keys, keys}})),
-      on("sm_100a", with(two_groups, {"attention", {half({1, 1, 130, 64}), rising, keys}})),
+      on("sm_100a", {"attention", {half({1, 1, 130, 64}), keys, keys}}),
+      on("sm_100a", {"attention", {half({1, 1, 130, 64}), rising, keys}}),
       {"attention_backward", {k, k, q, q, attended[0], attended[1]}},
       {"attention_decode", {token, cache, cache, pages, lengths}},
       {"attention_decode", {token, cache, cache, one_share, {i32, {2}, {200, 0}}}},

@@ -32,9 +32,13 @@ inline const Survivors listed_survivors[] = {
     {{"attention for sm_100a"}, "barrier.sync", 1},
     {in_tensor_memory, "barrier.sync", 1},
     // A lone consumer has met after its last load of tensor memory, to store the result.
-    {{"matmul for sm_100a"}, "barrier.sync", 1},
+    {{"attention for sm_100a", "matmul for sm_100a"}, "barrier.sync", 1},
+    // Two barriers lie between a store to tensor memory and its product, or the set-up and its use.
+    {{"attention for sm_100a"}, "bar.sync", 6},
+    {{"matmul_mx for sm_100a"}, "bar.sync", 3},
     // The operands have come from a producer that waited for the last launch itself.
-    {{"int4_matmul for sm_90a", "matmul for sm_100a", "scaled_matmul for sm_90a"},
+    {{"attention for sm_100a", "int4_matmul for sm_90a", "matmul for sm_100a",
+      "scaled_matmul for sm_90a"},
      "griddepcontrol.wait",
      1},
     // After the launch that checks the groups, the inputs are settled.
@@ -48,7 +52,7 @@ inline const Survivors listed_survivors[] = {
     // The last of two cluster barriers, with nothing between them.
     {{"matmul_mx for sm_100a"}, "barrier.cluster.wait", 1},
     // Either barrier parts the threads' waits and copies from the leader's last arrival.
-    {{"moe for sm_90a"}, "bar.sync", 2},
+    {{"matmul_mx for sm_90a", "moe for sm_90a"}, "bar.sync", 2},
 
     // Successive tiles of the result are different elements.
     {{"conv for sm_90a", "conv_transpose for sm_90a"}, "bar.sync", 1},
@@ -74,12 +78,10 @@ inline const Survivors listed_survivors[] = {
     {conv_gradients, "wgmma.wait_group.sync.aligned", 1},
     // Each thread copies the next tile over the very bytes that it has just read itself.
     {{"matmul for sm_80"}, "bar.sync", 1},
-    // Since its last barrier the role has read only its own scratch, which the arrival is not
-    // about.
-    {{"attention for sm_100a"}, "bar.warp.sync", 1},
     // These arrivals free the barrier of a group of products, and the next start waits for all
     // threads.
     {in_tensor_memory, "bar.warp.sync", 2},
+    {{"attention for sm_100a", "matmul_mx for sm_100a"}, "bar.warp.sync", 2},
     // What was read since the last fence is the next stage, not the one that is released.
     {{"sparse_matmul for sm_90a"}, "fence.proxy.async.shared::cta", 2},
     {{"sparse_matmul for sm_90a"}, "bar.warp.sync", 2},
@@ -96,6 +98,8 @@ inline const Survivors listed_survivors[] = {
     // A ring's first wait for a free stage passes at once, and nobody waits for its last release.
     {{"attention_backward for sm_90a"}, "mbarrier.try_wait.parity.shared.b64", 1},
     {{"attention_backward for sm_90a", "mla_decode for sm_90a"}, "mbarrier.arrive.shared.b64", 1},
+    {{"attention for sm_100a"}, "mbarrier.try_wait.parity.shared.b64", 2},
+    {{"attention for sm_100a"}, "mbarrier.arrive.shared.b64", 3},
     // A block's share of K does not fill its ring in this call, so no stage is used again.
     {split_products, "mbarrier.try_wait.parity.shared.b64", 1},
     {split_products, "mbarrier.arrive.shared.b64", 1},
@@ -118,14 +122,17 @@ inline const Survivors listed_survivors[] = {
     {{"mla_decode for sm_90a"}, "fence.proxy.async.shared::cta", 1},
 
     // No other thread has used tensor memory since the start, or since the last such fence.
-    {{"attention for sm_100a"}, "tcgen05.fence::after_thread_sync", 2},
+    {{"attention for sm_100a"}, "tcgen05.fence::after_thread_sync", 4},
+    {{"matmul_mx for sm_100a"}, "tcgen05.fence::after_thread_sync", 1},
     {in_tensor_memory, "tcgen05.fence::after_thread_sync", 1},
     // The warp's next use of tensor memory is a store, which has such a fence too.
     {in_tensor_memory, "tcgen05.fence::before_thread_sync", 1},
+    {{"attention for sm_100a"}, "tcgen05.fence::before_thread_sync", 3},
+    {{"matmul_mx for sm_100a"}, "tcgen05.fence::before_thread_sync", 2},
     // The load has been waited for, and only `dealloc` follows, which is not asynchronous.
     {{"attention for sm_100a"}, "tcgen05.fence::before_thread_sync", 1},
-    // The first correction loads other columns, and its own store waits for both.
-    {{"attention for sm_100a"}, "tcgen05.wait::st.sync.aligned", 1},
+    // After a band of the sums is scaled, the warp stores other columns, and waits for both.
+    {{"attention for sm_100a"}, "tcgen05.wait::st.sync.aligned", 2},
 
     // These were counted and not read. The calls are short, so their rings may not wrap round.
     {{"gated_delta_rule for sm_90a"}, "bar.warp.sync", 3},
