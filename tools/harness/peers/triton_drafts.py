@@ -29,16 +29,20 @@ def choices(*tiles: tuple[int, int, int], stages: tuple[int, int] = (3, 4)) -> l
 
 
 PRODUCTS = choices((128, 256, 8), (128, 128, 8), (128, 128, 4))
+ATTENTION = choices(
+    (128, 128, 8), (128, 64, 8), (128, 64, 4), (64, 128, 4), (64, 64, 4), stages=(2, 3)
+)
 CHOICES = {
-    "linear_attention": choices((64, 64, 4), (64, 128, 8), (64, 32, 4), stages=(2, 3)),
-    "sparse_attention": choices((128, 128, 8), (64, 128, 4), stages=(2, 3)),
-    "key_gradients": choices((64, 128, 8), (32, 128, 8), (64, 64, 4), stages=(2, 3)),
-    "lora": PRODUCTS,
-    "int8_linear": PRODUCTS,
-    "fp8_linear": choices((128, 128, 8), (64, 128, 4), (256, 128, 16)),
-    "gated_linear": choices((128, 128, 8), (128, 64, 4), (64, 128, 4)),
-    "partial_losses": PRODUCTS,
+    "retention": choices((64, 64, 4), (64, 128, 8), (64, 32, 4), stages=(2, 3)),
+    "local_attention": ATTENTION,
+    "biased_attention": ATTENTION,
+    "query_gradient": ATTENTION,
+    "adapters": PRODUCTS,
+    "int8_groups": choices((128, 128, 8), (64, 128, 4), (128, 64, 4)),
+    "logit_gradient": PRODUCTS,
+    "fused_layers": choices((128, 64, 8), (128, 32, 8), (64, 64, 4), stages=(2, 3)),
 }
+LOG2E = tl.constexpr(1.4426950408889634)
 
 
 def tiles(x: Any, rows: int, columns: int) -> Any:
@@ -59,167 +63,186 @@ def product_grid(c: Choice, y: Any) -> tuple[int]:
 
 
 @triton.jit
-def linear_attention_kernel(
-    q, k, v, out, length, D: tl.constexpr, M: tl.constexpr, N: tl.constexpr
+def retention_kernel(
+    q, k, v, out, decays, length, D: tl.constexpr, M: tl.constexpr, N: tl.constexpr
 ):
     column, first = tl.program_id(0) * N, tl.program_id(1) * length
+    decay, index = tl.load(decays + tl.program_id(1)), tl.arange(0, M)[:, None]
+    gap = index - tl.arange(0, M)[None, :]
+    fading = tl.where(gap >= 0, tl.exp2(gap * decay), 0)
+    since, until = tl.exp2((index + 1) * decay), tl.exp2((M - 1 - index) * decay)
     state = tl.zeros([D, N], tl.float32)
-    seen = tl.arange(0, M)[:, None] >= tl.arange(0, M)[None, :]
     for row in range(first, first + length, M):
         queries, keys, values = q.load([row, 0]), k.load([row, 0]).T, v.load([row, column])
-        scores = tl.where(seen, tl.dot(queries, keys), 0).to(values.dtype)
-        earlier = tl.dot(queries, state.to(values.dtype))
-        out.store([row, column], tl.dot(scores, values, earlier).to(values.dtype))
-        state = tl.dot(keys, values, state)
+        scores = (tl.dot(queries, keys) * fading).to(tl.bfloat16)
+        earlier = tl.dot(queries, state.to(tl.bfloat16)) * since
+        out.store([row, column], tl.dot(scores, values, earlier).to(tl.bfloat16))
+        state = tl.dot(keys, (values * until).to(tl.bfloat16), state * tl.exp2(M * decay))
 
 
-def linear_attention(c: Choice, q: Any, k: Any, v: Any) -> Any:
+def retention(c: Choice, q: Any, k: Any, v: Any, decays: Any) -> Any:
     (heads, length, d), out = q.shape, torch.empty_like(v)
     maps = [tiles(x, c.m, width) for x, width in ((q, d), (k, d), (v, c.n), (out, c.n))]
-    linear_attention_kernel[d // c.n, heads](*maps, length, d, **c.options())
+    retention_kernel[d // c.n, heads](*maps, decays, length, d, **c.options())
     return out
 
 
 @triton.jit
-def sparse_attention_kernel(
-    q, k, v, out, lists, counts, length, width, D: tl.constexpr, M: tl.constexpr, N: tl.constexpr
+def softmax_start(D: tl.constexpr, M: tl.constexpr):
+    top = tl.full([M], -float("inf"), tl.float32)
+    return top, tl.zeros([M], tl.float32), tl.zeros([M, D], tl.float32)
+
+
+@triton.jit
+def softmax_step(scores, scale, values, top, total, acc):
+    higher = tl.maximum(top, tl.max(scores, 1) * scale)
+    weights, factor = tl.exp2(scores * scale - higher[:, None]), tl.exp2(top - higher)
+    acc = tl.dot(weights.to(tl.bfloat16), values, acc * factor[:, None])
+    return higher, total * factor + tl.sum(weights, 1), acc
+
+
+@triton.jit
+def local_attention_kernel(q, k, v, out, length, D: tl.constexpr, M: tl.constexpr, N: tl.constexpr):
+    first, row = tl.program_id(1) * length, tl.program_id(0) * M
+    queries, scale = q.load([first + row, 0]), LOG2E * D**-0.5
+    top, total, acc = softmax_start(D, M)
+    begin, own = tl.maximum(row // 128 - 8, 0) * 128, row // N * N
+    # Only the keys beside the queries need a mask, so they have a loop of their own.
+    for step in range(begin, own, N):
+        key = first + tl.where(step < begin + 128, step - begin, step)
+        scores = tl.dot(queries, k.load([key, 0]).T)
+        top, total, acc = softmax_step(scores, scale, v.load([key, 0]), top, total, acc)
+    for step in range(own, row + M, N):
+        seen = step + tl.arange(0, N)[None, :] <= row + tl.arange(0, M)[:, None]
+        scores = tl.where(seen, tl.dot(queries, k.load([first + step, 0]).T), -float("inf"))
+        top, total, acc = softmax_step(scores, scale, v.load([first + step, 0]), top, total, acc)
+    out.store([first + row, 0], (acc * (1 / total)[:, None]).to(tl.bfloat16))
+
+
+def attention_maps(c: Choice, q: Any, k: Any, v: Any, out: Any) -> list[Any]:
+    return [tiles(x, rows, q.shape[2]) for x, rows in ((q, c.m), (k, c.n), (v, c.n), (out, c.m))]
+
+
+def local_attention(c: Choice, q: Any, k: Any, v: Any) -> Any:
+    (heads, length, d), out = q.shape, torch.empty_like(q)
+    maps = attention_maps(c, q, k, v, out)
+    local_attention_kernel[length // c.m, heads](*maps, length, d, **c.options())
+    return out
+
+
+@triton.jit
+def biased_attention_kernel(
+    q, k, v, out, bias, length, D: tl.constexpr, M: tl.constexpr, N: tl.constexpr
 ):
     first, row = tl.program_id(1) * length, tl.program_id(0) * M
-    queries, scale = q.load([first + row, 0]), 1.4426950408889634 * D**-0.5
-    top, total = tl.full([M], -float("inf"), tl.float32), tl.zeros([M], tl.float32)
-    acc = tl.zeros([M, D], tl.float32)
-    for step in range(tl.load(counts + row // N)):
-        key = first + tl.load(lists + row // N * width + step) * N
-        scores = tl.dot(queries, k.load([key, 0]).T)
-        higher = tl.maximum(top, tl.max(scores, 1) * scale)
-        weights, factor = tl.exp2(scores * scale - higher[:, None]), tl.exp2(top - higher)
-        top, total = higher, total * factor + tl.sum(weights, 1)
-        acc = tl.dot(weights.to(queries.dtype), v.load([key, 0]), acc * factor[:, None])
-    out.store([first + row, 0], (acc * (1 / total)[:, None]).to(queries.dtype))
+    queries = q.load([first + row, 0])
+    top, total, acc = softmax_start(D, M)
+    for key in range(0, length, N):
+        scores = tl.dot(queries, k.load([first + key, 0]).T) * D**-0.5 + bias.load([row, key])
+        top, total, acc = softmax_step(scores, LOG2E, v.load([first + key, 0]), top, total, acc)
+    out.store([first + row, 0], (acc * (1 / total)[:, None]).to(tl.bfloat16))
 
 
-def sparse_attention(c: Choice, q: Any, k: Any, v: Any, lists: Any, counts: Any) -> Any:
+def biased_attention(c: Choice, q: Any, k: Any, v: Any, bias: Any) -> Any:
     (heads, length, d), out = q.shape, torch.empty_like(q)
-    maps = [tiles(x, rows, d) for x, rows in ((q, c.m), (k, c.n), (v, c.n), (out, c.m))]
-    sparse_attention_kernel[length // c.m, heads](
-        *maps, lists, counts, length, lists.shape[1], d, **c.options()
-    )
+    maps = [*attention_maps(c, q, k, v, out), tiles(bias, c.m, c.n)]
+    biased_attention_kernel[length // c.m, heads](*maps, length, d, **c.options())
     return out
 
 
 @triton.jit
-def key_gradients_kernel(
-    q, grad, k, v, dk, dv, lse, delta, length, D: tl.constexpr, M: tl.constexpr, N: tl.constexpr
+def query_gradient_kernel(
+    q, k, v, dq, grad, lse, delta, length, D: tl.constexpr, M: tl.constexpr, N: tl.constexpr
 ):
-    first = tl.program_id(1) * length
-    own, scale = first + tl.program_id(0) * N, D**-0.5
-    keys, values = k.load([own, 0]), v.load([own, 0])
-    for_k, for_v = tl.zeros([N, D], tl.float32), tl.zeros([N, D], tl.float32)
-    for row in range(first, first + length, M):
-        queries, g, rows = q.load([row, 0]), grad.load([row, 0]), row + tl.arange(0, M)
-        p = tl.exp2(tl.dot(keys, queries.T) * (scale * 1.4426950408889634) - tl.load(lse + rows))
-        for_v = tl.dot(p.to(g.dtype), g, for_v)
-        slope = p * (tl.dot(values, g.T) - tl.load(delta + rows))
-        for_k = tl.dot(slope.to(g.dtype), queries, for_k)
-    dk.store([own, 0], (for_k * scale).to(keys.dtype))
-    dv.store([own, 0], for_v.to(keys.dtype))
+    first, scale = tl.program_id(1) * length, D**-0.5
+    own = first + tl.program_id(0) * M
+    queries, g, rows = q.load([own, 0]), grad.load([own, 0]), own + tl.arange(0, M)[:, None]
+    level, mean, acc = tl.load(lse + rows), tl.load(delta + rows), tl.zeros([M, D], tl.float32)
+    for key in range(first, first + length, N):
+        keys = k.load([key, 0])
+        p = tl.exp2(tl.dot(queries, keys.T) * (scale * LOG2E) - level)
+        slope = p * (tl.dot(g, v.load([key, 0]).T) - mean)
+        acc = tl.dot(slope.to(tl.bfloat16), keys, acc)
+    dq.store([own, 0], (acc * scale).to(tl.bfloat16))
 
 
-def key_gradients(c: Choice, q: Any, k: Any, v: Any, grad: Any, lse: Any, delta: Any) -> Any:
-    (heads, length, d), dk, dv = q.shape, torch.empty_like(k), torch.empty_like(v)
-    maps = [tiles(x, c.m, d) for x in (q, grad)] + [tiles(x, c.n, d) for x in (k, v, dk, dv)]
-    key_gradients_kernel[length // c.n, heads](*maps, lse, delta, length, d, **c.options())
-    return dk, dv
+def query_gradient(c: Choice, q: Any, k: Any, v: Any, grad: Any, lse: Any, delta: Any) -> Any:
+    (heads, length, d), dq = q.shape, torch.empty_like(q)
+    maps = [*attention_maps(c, q, k, v, dq), tiles(grad, c.m, d)]
+    query_gradient_kernel[length // c.m, heads](*maps, lse, delta, length, d, **c.options())
+    return dq
 
 
 @triton.jit
-def lora_kernel(x, w, down, up, y, rows, depth, R: tl.constexpr, M: tl.constexpr, N: tl.constexpr):
+def adapters_kernel(
+    x, w, low, ups, y, choices, rows, depth, columns, M: tl.constexpr, N: tl.constexpr
+):
     i, j = place(rows, M, N)
-    acc, low = tl.zeros([M, N], tl.float32), tl.zeros([M, R], tl.float32)
+    acc = tl.dot(low.load([i, 0]), ups.load([tl.load(choices + i // 128) * columns + j, 0]).T)
     for k in range(0, depth, 64):
-        left = x.load([i, k])
-        acc = tl.dot(left, w.load([j, k]).T, acc)
-        low = tl.dot(left, down.load([0, k]).T, low)
-    y.store([i, j], tl.dot(low.to(tl.bfloat16), up.load([j, 0]).T, acc).to(tl.bfloat16))
-
-
-def lora(c: Choice, x: Any, w: Any, down: Any, up: Any) -> Any:
-    y, rank = x.new_empty(len(x), len(w)), len(down)
-    maps = tiles(x, c.m, 64), tiles(w, c.n, 64), tiles(down, rank, 64), tiles(up, c.n, rank)
-    lora_kernel[product_grid(c, y)](*maps, tiles(y, c.m, c.n), *x.shape, rank, **c.options())
-    return y
-
-
-@triton.jit
-def int8_kernel(x, w, y, x_scales, w_scales, rows, depth, M: tl.constexpr, N: tl.constexpr):
-    i, j = place(rows, M, N)
-    acc = tl.zeros([M, N], tl.int32)
-    for k in range(0, depth, 128):
-        acc = tl.dot(x.load([i, k]), w.load([j, k]).T, acc, out_dtype=tl.int32)
-    left, right = tl.load(x_scales + i + tl.arange(0, M)), tl.load(w_scales + j + tl.arange(0, N))
-    y.store([i, j], (acc.to(tl.float32) * (left[:, None] * right)).to(tl.bfloat16))
-
-
-@triton.jit
-def fp8_kernel(x, w, y, x_scales, w_scales, rows, depth, M: tl.constexpr, N: tl.constexpr):
-    i, j = place(rows, M, N)
-    acc, steps = tl.zeros([M, N], tl.float32), depth // 128
-    for k in range(steps):
-        left = tl.load(x_scales + k * rows + i + tl.arange(0, M))
-        scales = left * tl.load(w_scales + j // 128 * steps + k)
-        acc += tl.dot(x.load([i, k * 128]), w.load([j, k * 128]).T) * scales[:, None]
+        acc = tl.dot(x.load([i, k]), w.load([j, k]).T, acc)
     y.store([i, j], acc.to(tl.bfloat16))
 
 
-def scaled_linear(kernel: Any, c: Choice, x: Any, w: Any, *scales: Any) -> Any:
+def adapters(c: Choice, x: Any, w: Any, low: Any, ups: Any, choices: Any) -> Any:
+    y, rank = x.new_empty(len(x), len(w)), low.shape[1]
+    maps = tiles(x, c.m, 64), tiles(w, c.n, 64), tiles(low, c.m, rank), tiles(ups, c.n, rank)
+    adapters_kernel[product_grid(c, y)](
+        *maps, tiles(y, c.m, c.n), choices, *x.shape, len(w), **c.options()
+    )
+    return y
+
+
+@triton.jit
+def int8_groups_kernel(
+    x, w, y, left, right, rows, depth, columns, M: tl.constexpr, N: tl.constexpr
+):
+    i, j = place(rows, M, N)
+    acc = tl.zeros([M, N], tl.float32)
+    for k in range(depth // 128):
+        sums = tl.dot(x.load([i, k * 128]), w.load([j, k * 128]).T)
+        of_rows = tl.load(left + k * rows + i + tl.arange(0, M))
+        of_columns = tl.load(right + k * columns + j + tl.arange(0, N))
+        acc += sums.to(tl.float32) * of_rows[:, None] * of_columns[None, :]
+    y.store([i, j], acc.to(tl.bfloat16))
+
+
+def int8_groups(c: Choice, x: Any, w: Any, left: Any, right: Any) -> Any:
     y = x.new_empty(len(x), len(w), dtype=torch.bfloat16)
     maps = tiles(x, c.m, 128), tiles(w, c.n, 128), tiles(y, c.m, c.n)
-    kernel[product_grid(c, y)](*maps, *scales, *x.shape, **c.options())
+    int8_groups_kernel[product_grid(c, y)](*maps, left, right, *x.shape, len(w), **c.options())
     return y
 
 
-def int8_linear(c: Choice, *inputs: Any) -> Any:
-    return scaled_linear(int8_kernel, c, *inputs)
-
-
-def fp8_linear(c: Choice, *inputs: Any) -> Any:
-    return scaled_linear(fp8_kernel, c, *inputs)
-
-
 @triton.jit
-def gated_kernel(x, gate, up, y, rows, depth, M: tl.constexpr, N: tl.constexpr):
+def logit_gradient_kernel(x, w, y, lse, targets, rows, depth, M: tl.constexpr, N: tl.constexpr):
     i, j = place(rows, M, N)
-    g, u = tl.zeros([M, N], tl.float32), tl.zeros([M, N], tl.float32)
+    logits, own = tl.zeros([M, N], tl.float32), i + tl.arange(0, M)[:, None]
     for k in range(0, depth, 64):
-        left = x.load([i, k])
-        g = tl.dot(left, gate.load([j, k]).T, g)
-        u = tl.dot(left, up.load([j, k]).T, u)
-    y.store([i, j], (g * u * tl.sigmoid(g)).to(tl.bfloat16))
+        logits = tl.dot(x.load([i, k]), w.load([j, k]).T, logits)
+    p = tl.exp(logits - tl.load(lse + own))
+    is_target = j + tl.arange(0, N)[None, :] == tl.load(targets + own)
+    y.store([i, j], tl.where(is_target, p - 1, p).to(tl.bfloat16))
 
 
-def gated_linear(c: Choice, x: Any, gate: Any, up: Any) -> Any:
-    y = x.new_empty(len(x), len(up))
-    maps = tiles(x, c.m, 64), tiles(gate, c.n, 64), tiles(up, c.n, 64), tiles(y, c.m, c.n)
-    gated_kernel[product_grid(c, y)](*maps, *x.shape, **c.options())
+def logit_gradient(c: Choice, x: Any, w: Any, lse: Any, targets: Any) -> Any:
+    y = x.new_empty(len(x), len(w))
+    maps = tiles(x, c.m, 64), tiles(w, c.n, 64), tiles(y, c.m, c.n)
+    logit_gradient_kernel[product_grid(c, y)](*maps, lse, targets, *x.shape, **c.options())
     return y
 
 
 @triton.jit
-def losses_kernel(x, w, y, rows, depth, M: tl.constexpr, N: tl.constexpr):
-    i, first = place(rows, M, 1024)
-    top, total = tl.full([M], -float("inf"), tl.float32), tl.zeros([M], tl.float32)
-    for j in range(first, first + 1024, N):
-        logits = tl.zeros([M, N], tl.float32)
-        for k in range(0, depth, 64):
-            logits = tl.dot(x.load([i, k]), w.load([j, k]).T, logits)
-        higher = tl.maximum(top, tl.max(logits, 1))
-        total = total * tl.exp(top - higher) + tl.sum(tl.exp(logits - higher[:, None]), 1)
-        top = higher
-    tl.store(y + first // 1024 * rows + i + tl.arange(0, M), top + tl.log(total))
+def fused_layers_kernel(x, up, down, y, count, D: tl.constexpr, M: tl.constexpr, N: tl.constexpr):
+    rows, acc = x.load([tl.program_id(0) * M, 0]), tl.zeros([M, D], tl.float32)
+    for j in range(0, count, N):
+        hidden = tl.maximum(tl.dot(rows, up.load([j, 0]).T), 0)
+        acc = tl.dot((hidden * hidden).to(tl.bfloat16), down.load([0, j]).T, acc)
+    y.store([tl.program_id(0) * M, 0], acc.to(tl.bfloat16))
 
 
-def partial_losses(c: Choice, x: Any, w: Any) -> Any:
-    y = x.new_empty(len(w) // 1024, len(x), dtype=torch.float32)
-    maps = tiles(x, c.m, 64), tiles(w, c.n, 64)
-    losses_kernel[(len(x) // c.m * len(y),)](*maps, y, *x.shape, **c.options())
+def fused_layers(c: Choice, x: Any, up: Any, down: Any) -> Any:
+    (rows, d), y = x.shape, torch.empty_like(x)
+    maps = tiles(x, c.m, d), tiles(up, c.n, d), tiles(down, d, c.n), tiles(y, c.m, d)
+    fused_layers_kernel[rows // c.m,](*maps, len(up), d, **c.options())
     return y

@@ -44,109 +44,111 @@ def first_head(x: Any) -> Any:
     return x[0].double()
 
 
-def linear_attention(heads: int, length: int, size: int) -> Setup:
+def retention(heads: int, length: int, size: int) -> Setup:
     inputs = [normal(heads, length, size) for _ in range(3)]
+    decays = -(0.002 + 0.05 * torch.rand(heads, device=DEVICE))
     q, k, v = map(first_head, inputs)
+    places = torch.arange(length, device=DEVICE)
+    fading = ((places[:, None] - places).double() * decays[0]).exp2().tril()
     flops = 4 * heads * length * size * (64 + size)
     return beside_triton(
-        "linear_attention", inputs, flops, lambda: (q @ k.T).tril() @ v, first_head
+        "retention", [*inputs, decays], flops, lambda: (q @ k.T * fading) @ v, first_head
     )
 
 
-def sparse_attention(heads: int, length: int, size: int) -> Setup:
-    """Each tile of queries sees from one to a third of the tiles of keys."""
-    inputs, tiles = [normal(heads, length, size) for _ in range(3)], length // 128
-    lists = torch.rand(tiles, tiles, device=DEVICE).argsort(1)
-    counts = torch.randint(1, tiles // 3 + 2, (tiles,), device=DEVICE)
-    seen = (lists.argsort(1) < counts[:, None]).repeat_interleave(128, 0).repeat_interleave(128, 1)
+def attention_of(inputs: list[Any], mask: Any) -> Any:
+    return F.scaled_dot_product_attention(*(x[:1].double() for x in inputs), mask)[0]
+
+
+def local_attention(heads: int, length: int, size: int) -> Setup:
+    inputs = [normal(heads, length, size) for _ in range(3)]
+    block = torch.arange(length, device=DEVICE) // 128
+    seen = ((block[:, None] - block < 8) | (block == 0)).tril()
+    flops = 4 * heads * size * int(seen.sum())
     return beside_triton(
-        "sparse_attention",
-        [*inputs, lists.int(), counts.int()],
-        4 * heads * size * int(seen.sum()),
-        lambda: F.scaled_dot_product_attention(*(x[:1].double() for x in inputs), seen)[0],
+        "local_attention", inputs, flops, lambda: attention_of(inputs, seen), first_head
+    )
+
+
+def biased_attention(heads: int, length: int, size: int) -> Setup:
+    inputs, bias = [normal(heads, length, size) for _ in range(3)], normal(length, length)
+    return beside_triton(
+        "biased_attention",
+        [*inputs, bias],
+        4 * heads * size * length**2,
+        lambda: attention_of(inputs, bias.double()),
         first_head,
     )
 
 
-def key_gradients(heads: int, length: int, size: int) -> Setup:
+def query_gradient(heads: int, length: int, size: int) -> Setup:
     inputs = [normal(heads, length, size) for _ in range(4)]
-    q, k, v = (first_head(x).requires_grad_() for x in inputs[:3])
-    logits, grad = q @ k.T / math.sqrt(size), first_head(inputs[3])
+    q, k, v, grad = map(first_head, inputs)
+    logits = q.requires_grad_() @ k.T / math.sqrt(size)
     out = logits.softmax(1) @ v
     # Only the first head is checked, so the others may have its statistics.
     statistics = logits.logsumexp(1) / math.log(2), (out * grad).sum(1)
     return beside_triton(
-        "key_gradients",
+        "query_gradient",
         inputs + [x.detach().float().repeat(heads, 1) for x in statistics],
-        8 * heads * size * length**2,
-        lambda: torch.cat(torch.autograd.grad(out, (k, v), grad)),
-        lambda gradients: torch.cat([first_head(x) for x in gradients]),
+        6 * heads * size * length**2,
+        lambda: torch.autograd.grad(out, q, grad)[0],
+        first_head,
     )
 
 
-def lora(m: int, n: int, k: int, rank: int) -> Setup:
-    inputs = [normal(m, k), normal(n, k), normal(rank, k), normal(n, rank, scale=0.3)]
-    x, w, down, up = (each.double() for each in inputs)
-    flops = 2 * m * (n * k + rank * (n + k))
-    return beside_triton("lora", inputs, flops, lambda: x[SAMPLED] @ (w + up @ down).T)
-
-
-def int8_linear(m: int, n: int, k: int) -> Setup:
-    x, w = (normal(rows, k, scale=30).clamp(-127, 127).to(torch.int8) for rows in (m, n))
-    left, right = torch.rand(m, device=DEVICE), torch.rand(n, device=DEVICE)
-    return beside_triton(
-        "int8_linear",
-        [x, w, left, right],
-        2 * m * n * k,
-        lambda: x[SAMPLED].double() @ w.double().T * left[SAMPLED, None] * right,
-    )
-
-
-def fp8_linear(m: int, n: int, k: int) -> Setup:
-    x, w = (normal(rows, k).to(torch.float8_e4m3fn) for rows in (m, n))
-    left = torch.rand(k // 128, m, device=DEVICE)
-    right = torch.rand(n // 128, k // 128, device=DEVICE)
+def adapters(m: int, n: int, k: int, rank: int) -> Setup:
+    inputs = [normal(m, k), normal(n, k), normal(m, rank), normal(8, n, rank, scale=4)]
+    choices = torch.randint(8, (m // 128,), device=DEVICE, dtype=torch.int32)
 
     def truth() -> Any:
-        weights = w.double() * right.repeat_interleave(128, 0).repeat_interleave(128, 1)
-        return (x.double() * left.T.repeat_interleave(128, 1))[SAMPLED] @ weights.T
+        x, w, low, ups = (each.double() for each in inputs)
+        added = low.unflatten(0, (-1, 128)) @ ups[choices].mT
+        return x[SAMPLED] @ w.T + added.flatten(0, 1)[SAMPLED]
 
-    return beside_triton("fp8_linear", [x, w, left, right], 2 * m * n * k, truth)
+    return beside_triton("adapters", [*inputs, choices], 2 * m * n * (k + rank), truth)
 
 
-def gated_linear(m: int, n: int, k: int) -> Setup:
-    inputs = [normal(m, k), normal(n, k, scale=k**-0.5), normal(n, k)]
-    x, gate, up = (each.double() for each in inputs)
+def int8_groups(m: int, n: int, k: int) -> Setup:
+    numbers = [normal(rows, k, scale=30).clamp(-127, 127).to(torch.int8) for rows in (m, n)]
+    scales = [torch.rand(k // 128, rows, device=DEVICE) for rows in (m, n)]
+    x, w = (
+        a.double() * b.T.repeat_interleave(128, 1) for a, b in zip(numbers, scales, strict=True)
+    )
+    return beside_triton("int8_groups", numbers + scales, 2 * m * n * k, lambda: x[SAMPLED] @ w.T)
+
+
+def logit_gradient(m: int, n: int, k: int) -> Setup:
+    x, w = normal(m, k), normal(n, k, scale=4 * k**-0.5)
+    targets = torch.randint(n, (m,), device=DEVICE, dtype=torch.int32)
     return beside_triton(
-        "gated_linear",
-        inputs,
-        4 * m * n * k,
-        lambda: F.silu(x[SAMPLED] @ gate.T) * (x[SAMPLED] @ up.T),
-    )
-
-
-def partial_losses(m: int, n: int, k: int) -> Setup:
-    x, w = normal(m, k), normal(n, k, scale=k**-0.5)
-    setup = beside_triton(
-        "partial_losses",
-        [x, w],
+        "logit_gradient",
+        [x, w, (x.float() @ w.float().T).logsumexp(1), targets],
         2 * m * n * k,
-        lambda: (x[SAMPLED].double() @ w.double().T).unflatten(1, (-1, 1024)).logsumexp(2),
-        lambda y: y.T[SAMPLED].double(),
+        lambda: (
+            (x[SAMPLED].double() @ w.double().T).softmax(1) - F.one_hot(targets[SAMPLED].long(), n)
+        ),
     )
-    setup.tolerance = 1e-4
-    return setup
+
+
+def fused_layers(rows: int, width: int, hidden: int) -> Setup:
+    inputs = [normal(rows, width), normal(hidden, width), normal(width, hidden)]
+    x, up, down = (each.double() for each in inputs)
+    flops = 4 * rows * width * hidden
+    return beside_triton(
+        "fused_layers", inputs, flops, lambda: (x[SAMPLED] @ up.T).relu().square() @ down.T
+    )
 
 
 CASES: dict[Callable[..., Setup], str] = {
-    linear_attention: "heads=256 length=2048 size=128",
-    sparse_attention: "heads=32 length=8192 size=128",
-    key_gradients: "heads=64 length=2048 size=128",
-    lora: "m=8192 n=4096 k=4096 rank=16",
-    int8_linear: "m=4096 n=8192 k=4096",
-    fp8_linear: "m=4096 n=7168 k=4096",
-    gated_linear: "m=4096 n=5632 k=2048",
-    partial_losses: "m=4096 n=32768 k=2048",
+    retention: "heads=128 length=4096 size=128",
+    local_attention: "heads=48 length=8192 size=64",
+    biased_attention: "heads=96 length=2048 size=64",
+    query_gradient: "heads=40 length=3072 size=128",
+    adapters: "m=6144 n=5120 k=2560 rank=32",
+    int8_groups: "m=4096 n=6144 k=4096",
+    logit_gradient: "m=4096 n=32768 k=1024",
+    fused_layers: "rows=131072 width=256 hidden=1024",
 }
 KINDS = {kind.__name__: kind for kind in CASES}
 SUITE = Suite(KINDS, lambda name: [f"{name} {CASES[KINDS[name]]}"], lambda name: kernels()[name])
