@@ -23,9 +23,10 @@ bool is_fused(Operation* op) {
          isa<arith::AddFOp, arith::SubFOp>(*op->user_begin());
 }
 
-/// Whether it widens a loaded tile for one use, and so can go an element at a time.
+/// Whether it widens a loaded tile only to add it to another, which goes an element at a time.
 bool widens_load(Operation* op) {
-  return isa<arith::ExtFOp>(op) && op->hasOneUse() && op->getOperand(0).getDefiningOp<LoadOp>();
+  return isa<arith::ExtFOp>(op) && op->hasOneUse() && op->getOperand(0).getDefiningOp<LoadOp>() &&
+ isa<arith::AddFOp, arith::SubFOp>(*op->user_begin());
 }
 
 /// In one thread. Its share of a product has two rows, so it holds two of a value for each row.

@@ -127,12 +127,12 @@ inline const Survivors listed_survivors[] = {
     {in_tensor_memory, "tcgen05.fence::after_thread_sync", 1},
     // The warp's next use of tensor memory is a store, which has such a fence too.
     {in_tensor_memory, "tcgen05.fence::before_thread_sync", 1},
-    {{"attention for sm_100a"}, "tcgen05.fence::before_thread_sync", 3},
+    {{"attention for sm_100a"}, "tcgen05.fence::before_thread_sync", 2},
     {{"matmul_mx for sm_100a"}, "tcgen05.fence::before_thread_sync", 2},
     // The load has been waited for, and only `dealloc` follows, which is not asynchronous.
     {{"attention for sm_100a"}, "tcgen05.fence::before_thread_sync", 1},
     // After a band of the sums is scaled, the warp stores other columns, and waits for both.
-    {{"attention for sm_100a"}, "tcgen05.wait::st.sync.aligned", 2},
+    {{"attention for sm_100a"}, "tcgen05.wait::st.sync.aligned", 1},
 
     // These were counted and not read. The calls are short, so their rings may not wrap round.
     {{"gated_delta_rule for sm_90a"}, "bar.warp.sync", 3},
