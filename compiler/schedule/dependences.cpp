@@ -26,7 +26,7 @@ bool is_fused(Operation* op) {
 /// Whether it widens a loaded tile only to add it to another, which goes an element at a time.
 bool widens_load(Operation* op) {
   return isa<arith::ExtFOp>(op) && op->hasOneUse() && op->getOperand(0).getDefiningOp<LoadOp>() &&
- isa<arith::AddFOp, arith::SubFOp>(*op->user_begin());
+         isa<arith::AddFOp, arith::SubFOp>(*op->user_begin());
 }
 
 /// In one thread. Its share of a product has two rows, so it holds two of a value for each row.

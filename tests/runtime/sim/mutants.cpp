@@ -150,8 +150,9 @@ std::vector<Hazard> hazards_without(const Statement& mutant) {
     return {{is(any_use + R"(|.*\.wait_group)"), is(barrier), is(any_use)},
             {is(R"(mbarrier\.init)"), of_block, is(any_use)}};
   if (name.starts_with("fence.proxy"))
-    return {{is(access), is(R"(fence\.proxy)"), is(asynchronous + "|" + arrival)},
-            {is(wait), is(R"(fence\.proxy)"), is(asynchronous)}};  // After others' copies and loads.
+    return {
+        {is(access), is(R"(fence\.proxy)"), is(asynchronous + "|" + arrival)},
+        {is(wait), is(R"(fence\.proxy)"), is(asynchronous)}};  // After others' copies and loads.
   if (name.starts_with("fence.mbarrier_init"))  // An arrival that is not relaxed releases all.
     return {{is(R"(mbarrier\.init)"), is(R"(barrier\.cluster\.arrive$)"), is(any_use)}};
   if (name.starts_with("wgmma.fence"))

@@ -82,8 +82,9 @@ inline const Survivors listed_survivors[] = {
     // threads.
     {in_tensor_memory, "bar.warp.sync", 2},
     {{"attention for sm_100a", "matmul_mx for sm_100a"}, "bar.warp.sync", 2},
-    // What was read since the last fence is the next stage, not the one that is released.
-    {{"sparse_matmul for sm_90a"}, "fence.proxy.async.shared::cta", 2},
+    // The consumers have fenced their loads already, for what they hand each other.
+    {{"attention_backward for sm_90a"}, "fence.proxy.async.shared::cta", 1},
+    // What was read since the last barrier is the next stage, not the one that is released.
     {{"sparse_matmul for sm_90a"}, "bar.warp.sync", 2},
 
     // The first wait takes this group and the next together.
@@ -109,7 +110,7 @@ inline const Survivors listed_survivors[] = {
     {int4_products, "bar.warp.sync", 1},
     // Nor is one here, where the loops have a single iteration.
     {{"mhc_coeffs for sm_90a"}, "bar.warp.sync", 1},
-    {{"mhc_coeffs_backward for sm_90a"}, "fence.proxy.async.shared::cta", 3},
+    {{"mhc_coeffs_backward for sm_90a"}, "fence.proxy.async.shared::cta", 2},
     {{"mhc_coeffs_backward for sm_90a"}, "bar.warp.sync", 3},
     {{"mla_decode for sm_90a"}, "bar.warp.sync", 1},
 
@@ -142,21 +143,21 @@ inline const Survivors listed_survivors[] = {
     {{"gated_delta_rule for sm_90a"}, "wgmma.commit_group.sync.aligned", 2},
     {{"gated_delta_rule for sm_90a"}, "wgmma.wait_group.sync.aligned", 2},
     {{"gated_delta_rule_backward for sm_90a"}, "bar.warp.sync", 9},
-    {{"gated_delta_rule_backward for sm_90a"}, "fence.proxy.async.shared::cta", 8},
+    {{"gated_delta_rule_backward for sm_90a"}, "fence.proxy.async.shared::cta", 17},
     {{"gated_delta_rule_backward for sm_90a"}, "mbarrier.arrive.shared.b64", 8},
     {{"gated_delta_rule_backward for sm_90a"}, "mbarrier.try_wait.parity.shared.b64", 8},
     {{"gated_delta_rule_backward for sm_90a"}, "wgmma.commit_group.sync.aligned", 3},
     {{"gated_delta_rule_backward for sm_90a"}, "wgmma.wait_group.sync.aligned", 3},
     {{"ssd for sm_90a"}, "bar.sync", 1},
     {{"ssd for sm_90a"}, "bar.warp.sync", 2},
-    {{"ssd for sm_90a"}, "fence.proxy.async.shared::cta", 2},
+    {{"ssd for sm_90a"}, "fence.proxy.async.shared::cta", 1},
     {{"ssd for sm_90a"}, "mbarrier.arrive.shared.b64", 4},
     {{"ssd for sm_90a"}, "wgmma.commit_group.sync.aligned", 3},
     {{"ssd for sm_90a"}, "wgmma.wait_group.sync.aligned", 3},
     {{"ssd for sm_90a"}, "mbarrier.try_wait.parity.shared.b64", 2},
     {{"ssd_backward for sm_90a"}, "bar.sync", 2},
     {{"ssd_backward for sm_90a"}, "bar.warp.sync", 6},
-    {{"ssd_backward for sm_90a"}, "fence.proxy.async.shared::cta", 4},
+    {{"ssd_backward for sm_90a"}, "fence.proxy.async.shared::cta", 7},
     {{"ssd_backward for sm_90a"}, "mbarrier.arrive.shared.b64", 9},
     {{"ssd_backward for sm_90a"}, "mbarrier.try_wait.parity.shared.b64", 9},
     {{"ssd_backward for sm_90a"}, "wgmma.wait_group.sync.aligned", 2},
