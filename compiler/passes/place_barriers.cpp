@@ -130,7 +130,6 @@ class BarrierPlacer {
       if (auto copy = dyn_cast<CopyOp>(op);
           copy && copy.getEngine() == Engine::cp_async && copy.getBarriers())
         signalled_copies_.push_back(copy);
-      if (auto load = dyn_cast<LoadOp>(op); load && Access::of(op)->alloc) shared_loads_.insert(op);
     });
     for (RoleOp role : collect<RoleOp>(launch))
       if (is_single_threaded(role) && launch.getCluster() == 1)
@@ -140,6 +139,16 @@ class BarrierPlacer {
   void visit(Block& block, State& state) {
     for (Operation* op = block.empty() ? nullptr : &block.front(); op; op = op->getNextNode())
       op = visit(op, state);
+  }
+
+  /// Each fence follows the copy's wait, so that it holds up no other copy into the same stage.
+  void fence_refills() const {
+    for (Operation* copy : unfenced_refills_) {
+      Operation* place = copy;
+      while (place->getPrevNode() && !holds<AwaitOp>(*place->getPrevNode()))
+        place = place->getPrevNode();
+      if (!isa<FenceOp>(place)) IrBuilder(place).emit<FenceOp>(false);
+    }
   }
 
  private:
@@ -162,7 +171,6 @@ class BarrierPlacer {
       finish(wait, state);
     } else if (auto await = dyn_cast<AwaitOp>(op)) {
       state.awaited = true;
-      if (single_threaded_ && !refills_.empty()) state.unfenced.set_union(shared_loads_);
       for (CopyOp copy : signalled_copies_)
         if (copy.getBarriers() == await.getBarriers()) state.unfenced.insert(copy);
     } else if (auto arrive = dyn_cast<ArriveOp>(op)) {
@@ -256,9 +264,11 @@ class BarrierPlacer {
     bool needed = false, global = false;
     for (Operation* earlier : state.unfenced) {
       any_pair(earlier, async_touches, [&](const Touch& before, const Touch& later) {
-        if (refills_.contains(later.op) && shared_loads_.contains(earlier) && later.op != op &&
-            !isa<RoleOp>(op))
+        if (refills_.contains(later.op) && isa<LoadOp>(earlier) &&
+            before.root.getDefiningOp<AllocOp>() && later.op != op && !isa<RoleOp>(op)) {
+          unfenced_refills_.insert(later.op);
           return false;
+        }
         needed = true;
         global |= static_cast<bool>(before.root.getDefiningOp<GlobalOp>());
         return false;
@@ -279,7 +289,7 @@ class BarrierPlacer {
   SmallVector<CopyOp> signalled_copies_;
   // The fence between a load and the copy that overwrites it may lie anywhere between them. A lone
   // producer has time for it after its wait, and the consumer has none before its release.
-  OperationSet refills_, shared_loads_;
+  OperationSet refills_, unfenced_refills_;
   bool single_threaded_ = false;
 };
 
@@ -288,7 +298,9 @@ class BarrierPlacer {
 void place_barriers(LaunchOp launch) {
   State state;
   Block& body = *launch.getBody();
-  BarrierPlacer(launch).visit(body, state);
+  BarrierPlacer placer(launch);
+  placer.visit(body, state);
+  placer.fence_refills();
   if (launch.getCluster() == 1 || !collect<ClusterStartedOp>(launch).empty()) return;
 
   // No block may touch another before that one starts, or after it exits.

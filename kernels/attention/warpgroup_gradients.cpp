@@ -11,6 +11,8 @@ void find_by_warpgroups(const KeyBlock& own, const Tensor& dk, const Tensor& dv)
   const Problem& p = pass.p;
   const int64_t d = p.key_size, e = p.value_size, rows = pass.rows;
   const bool is_cramped = rows == 128 || p.options.score;
+  const bool loads_early =
+      !is_cramped && !p.options.blocks && !p.options.keys && !p.options.reach_left;
   const Tensor keys = shared({pass.keys, pass.dq_size}, pass.type, "k");
   const Tensor values = shared({pass.keys, e}, pass.type, "v");
   const Barriers loaded(1, 2, "k and v");
@@ -68,12 +70,19 @@ void find_by_warpgroups(const KeyBlock& own, const Tensor& dk, const Tensor& dv)
     own.for_each_tile([&](const KeyBlock::Step& step) {
       const Stage stage = qs.consume();
       const Tensor q = stage[0], grad = stage[1];
-      const auto statistic = [&](int which) { return load(stage[2].tile({1, rows}, {which, 0})); };
+      const auto fetch = [&](int which) { return load(stage[2].tile({1, rows}, {which, 0})); };
+      // Loads are slow beside the products, so they come before the waits if registers allow.
+      const Value level = loads_early ? fetch(0) : Value();
+      const auto statistic = [&](int which) {
+        return which == 0 && loads_early ? level : fetch(which);
+      };
       const Value pending_products = mma_async(k, q.transpose(), 0);
       const Value pending_slopes = mma_async(v, grad.transpose(), 0);
       const auto [exact, derivatives] = own.weigh(step, wait(pending_products), statistic, me * 64);
+      const Value mean = loads_early ? fetch(1) : Value();
       const Value weight_grads = wait(pending_slopes);
-      const Value gradients = cast(derivatives * (weight_grads - statistic(1)), pass.type);
+      const Value gradients =
+          cast(derivatives * (weight_grads - (loads_early ? mean : fetch(1))), pass.type);
       const Value weights = cast(exact, pass.type);
       // Handing over beside the products is faster, where there are registers for it.
       if (pass.adds && is_cramped) hand_over(gradients);
