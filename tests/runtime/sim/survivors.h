@@ -106,7 +106,7 @@ inline const Survivors listed_survivors[] = {
     {split_products, "mbarrier.arrive.shared.b64", 1},
     {{"grouped_int4_matmul for sm_90a"}, "mbarrier.try_wait.parity.shared.b64", 1},
     {{"grouped_int4_matmul for sm_90a"}, "mbarrier.arrive.shared.b64", 1},
-    {int4_products, "fence.proxy.async.shared::cta", 1},
+    {{"int4_matmul for sm_90a"}, "fence.proxy.async.shared::cta", 1},
     {int4_products, "bar.warp.sync", 1},
     // Nor is one here, where the loops have a single iteration.
     {{"mhc_coeffs for sm_90a"}, "bar.warp.sync", 1},
@@ -143,7 +143,7 @@ inline const Survivors listed_survivors[] = {
     {{"gated_delta_rule for sm_90a"}, "wgmma.commit_group.sync.aligned", 2},
     {{"gated_delta_rule for sm_90a"}, "wgmma.wait_group.sync.aligned", 2},
     {{"gated_delta_rule_backward for sm_90a"}, "bar.warp.sync", 9},
-    {{"gated_delta_rule_backward for sm_90a"}, "fence.proxy.async.shared::cta", 17},
+    {{"gated_delta_rule_backward for sm_90a"}, "fence.proxy.async.shared::cta", 15},
     {{"gated_delta_rule_backward for sm_90a"}, "mbarrier.arrive.shared.b64", 8},
     {{"gated_delta_rule_backward for sm_90a"}, "mbarrier.try_wait.parity.shared.b64", 8},
     {{"gated_delta_rule_backward for sm_90a"}, "wgmma.commit_group.sync.aligned", 3},
