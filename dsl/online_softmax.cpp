@@ -16,6 +16,8 @@ namespace kiln {
 namespace {
 
 constexpr double greatest_exponent = 8;
+/// Tiles that lie further below the highest level add too little error for a tight one to follow.
+constexpr double greatest_fall = 4;
 /// So low that any logit seems to need a rise. Thus a row with a huge level always takes that
 /// branch, which fits its logits to this level, and other rows pay nothing for the test.
 constexpr double stand_in_level = -2 * greatest_exponent;
@@ -63,7 +65,8 @@ OnlineSoftmax::OnlineSoftmax(int64_t rows, SoftmaxOptions options, Location wher
       scale_(options),
       level_(full({rows, 1}, {lowest_level, where}, f32), where),
       totals_(zeros({rows, options.parts}, f32, where), where),
-      plain_level_(full({rows, 1}, {stand_in_level, where}, f32), where) {
+      plain_level_(full({rows, 1}, {stand_in_level, where}, f32), where),
+      highest_level_(level_, where) {
   require({options.log2_scale > 0, where}, "a softmax's scale must be positive");
   require({options.parts == 1 || options.parts == 4, where}, "a softmax has 1 or 4 parts");
 }
@@ -72,6 +75,7 @@ void OnlineSoftmax::restart(const Value& sink, Location where) {
   const Value first = cast({sink.defined() ? sink : -infinity, where}, f32);
   level_ = broadcast_to(maximum(scale_.to_level(first), lowest_level), level_.shape());
   plain_level_ = kiln::where(scale_.is_huge(level_), stand_in_level, level_);
+  if (options_.tight) highest_level_ = level_;
   totals_ = broadcast_to(kiln::where(first > -infinity, 1.0 / options_.parts, cast(0, f32)),
                          totals_.shape());
 }
@@ -80,6 +84,7 @@ Value OnlineSoftmax::rise_to(const Operand& higher) {
   const Value factor = exp2(Operand(level_, higher.where) - higher, fast);
   level_ = higher;
   plain_level_ = where(scale_.is_huge(higher), stand_in_level, higher);
+  if (options_.tight) highest_level_ = maximum(highest_level_, higher);
   totals_ *= factor;
   return factor;
 }
@@ -88,7 +93,9 @@ Value OnlineSoftmax::rise_to(const Operand& higher) {
 Value OnlineSoftmax::level_for(const Value& top, const Value& level) const {
   const double headroom = options_.weights == e4m3 ? 6 : 0;
   const Value wanted = scale_.level_of(top, headroom);
-  return where(wanted - level > (options_.tight ? 0 : greatest_exponent - headroom), wanted, level);
+  const Value moves = options_.tight ? wanted - highest_level_ > -greatest_fall
+                                     : wanted - level > greatest_exponent - headroom;
+  return where(moves, wanted, level);
 }
 
 Value OnlineSoftmax::make_room_for(const Operand& logits) {

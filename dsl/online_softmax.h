@@ -13,8 +13,8 @@ struct SoftmaxOptions {
   DType weights = bf16;  ///< What the caller rounds weights to.
   /// With 4, each lane of a tensor core's result keeps its own share of a row's sum.
   int parts = 1;
-  /// Whether the level is each row's greatest logit. Its weight then rounds exactly, which makes a
-  /// result's error about 3% smaller, but rows are rescaled far more often.
+  /// Whether the level follows each tile's greatest logit, down as well as up. That logit's weight
+  /// then rounds exactly, which takes up to a tenth off the error, but most tiles rescale the rows.
   bool tight = false;
 };
 
@@ -85,6 +85,7 @@ class KILN_API OnlineSoftmax {
   Var level_, totals_;
   /// `level_`, or where that is huge, a stand-in that the constant scale can be used with.
   Var plain_level_;
+  Var highest_level_;  ///< So far. Only a tight softmax keeps it.
 
   /// What `make_room_quickly` leaves for `weigh`: logits that go with `plain_level_`.
   struct Fitted {

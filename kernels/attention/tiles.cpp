@@ -152,8 +152,8 @@ void attend_by_tiles(const Problem& p, const Attended& given) {
     };
     const Value queries = load(own(q, p.key_size, 0));
     const Value more = p.more_size ? load(own(p.more_q, p.more_size, 0)) : Value();
-    OnlineSoftmax softmax(m, {log2_scale(p.options), q.dtype(), by_warpgroups ? 4 : 1,
-                              /*tight=*/p.options.blocks.has_value()});
+    OnlineSoftmax softmax(
+        m, {log2_scale(p.options), q.dtype(), by_warpgroups ? 4 : 1, /*tight=*/p.needs_tiles()});
     if (p.options.sinks) softmax.restart(where(share == 0, scoring.sink(), -infinity));
     const auto products = [&](const Value& j) {
       const Value most = mma(queries, transpose(fetch(p.k, p.key_size, j, 0)));

@@ -17,16 +17,17 @@ Values compose(const Values& first, const Values& then) {
 
 }  // namespace
 
-TEST_CASE("a softmax's level follows a small rise only if it is tight") {
+TEST_CASE("a softmax's level follows small rises and falls only if it is tight") {
   const HostTile h = random_tile(f32, {16, 8}, -9, 9);
   for (const bool tight : {false, true}) {
     const auto level = [&](const Index& i) {
-      return std::ranges::max(h.line(i, 1)) + (tight ? 3 : 0);
+      return std::ranges::max(h.line(i, 1)) + (tight ? 1 : 0);
     };
     check_tiles({h}, [&](const Values& v) {
       OnlineSoftmax softmax(16, {.tight = tight});
       softmax.make_room_for(v[0]);
-      softmax.make_room_quickly(v[0] + 3);
+      // The last is near the level, but too far below the highest.
+      for (const int shift : {3, 1, -2}) softmax.make_room_quickly(v[0] + shift);
       return Claims{{softmax.level(), HostTile::make(f32, {16, 1}, level)}};
     });
   }
