@@ -65,7 +65,7 @@ class Pipeliner {
       explain(launch_, "consumers do not take turns: there is no room for a second");
       ping_pong_.reset();
     }
-    const int stages = room.stages(most_stages, copies());
+    const int most = useful_stages(per_stage, once), stages = room.stages(most, copies());
     if (stages < 2)
       explain(rings_.back().feeds.back().loads.back(),
               "loop not pipelined: two stages do not fit in shared memory");
@@ -73,7 +73,7 @@ class Pipeliner {
       fail(launch_, "a lag of {} needs {} stages, and there is room for {}",
            schedule_.deepest_lag(), schedule_.deepest_lag() + 1, stages);
     // With a second stage, the next tile's first product need not wait for this tile's last.
-    const int beside_second = room.stages(most_stages, copies(), once);
+    const int beside_second = room.stages(most, copies(), once);
     const int enough = schedule_.occupancy > 1 ? 3 : 4;  // A second block has stages in flight too.
     const bool has_second =
         once > 0 && !schedule_.hold && !ping_pong_ && launch_.getStages() == 0 &&
@@ -108,8 +108,9 @@ class Pipeliner {
         for (Ring& ring : rings_)
           if (ring.feed_ending_in(op)) ring.skip(here);
       });
+    const RowWrites writes = schedule_.split ? find_row_writes(consumer) : RowWrites();
     for (Ring& ring : rings_) ring.consume(schedule_.hold != 0);
-    if (schedule_.split) split_rows(consumer);
+    if (schedule_.split) split_rows(consumer, writes);
     if (marked_roles_ > 1) follow_marks(consumer);
     builder.setInsertionPoint(roles_beside(producer).front());
     const Value turns = schedule_.turns
@@ -117,6 +118,7 @@ class Pipeliner {
                             : Value();
     if (schedule_.overlap || schedule_.deepest_lag() > 0)
       for (Block* block : blocks_) reorder(*block, schedule_, turns);
+    for (AcquireOp wait : collect<AcquireOp>(consumer)) load_scalars_before(wait);
     for (Ring& ring : rings_) ring.release();
     if (ping_pong_) ping_pong_->order_products(consumer);
     // Other copies would lose their read-only loads.
@@ -127,6 +129,19 @@ class Pipeliner {
 
  private:
   int copies() const { return ping_pong_ ? PingPong::copies : 1; }
+
+  /// A few warps that load their own operands cannot keep an SM busy, so their ring leaves room for a
+  /// second block if it is still deep then.
+  int useful_stages(int64_t per_stage, int64_t once) const {
+    constexpr int deep = 4;
+    const int warps = Team(scope_).warps;
+    const auto by_warpgroups = [&](MmaOp op) { return suits_warpgroups(op, warps); };
+    if (warps > 4 || LaunchOp(launch_).getOccupancy() > 0 ||
+        llvm::any_of(collect<MmaOp>(scope_), by_warpgroups))
+      return most_stages;
+    const int64_t fitting = (shared_room(target_of(launch_), 2) - once - epilogue_bytes / 4) / per_stage;
+    return fitting >= deep ? static_cast<int>(std::min<int64_t>(fitting, most_stages)) : most_stages;
+  }
 
   static bool is_outer_and_repeated(const Ring& ring) {
     return !ring.is_innermost && ring.feeds.front().loop();

@@ -11,6 +11,8 @@
 
 #include "compiler/schedule/reorder.h"
 
+#include "compiler/analysis/flow.h"
+#include "compiler/analysis/uses.h"
 #include "compiler/schedule/dependences.h"
 
 namespace kiln::ir {
@@ -152,6 +154,32 @@ void reorder(Block& block, const Schedule& schedule, Value turns) {
   Block* body = &block;
   while (Block* rotated = rotate(*body)) body = rotated;
   if (schedule.overlap) overlap(*body, turns);
+}
+
+void load_scalars_before(AcquireOp wait) {
+  auto loop = dyn_cast<scf::ForOp>(wait->getParentOp());
+  if (!loop) return;
+  // Longer products hide a load themselves, and finding its address first would only delay them.
+  constexpr double longest_cycles = 512;
+  double flops = 0;
+  for (MmaOp op : collect<MmaOp>(loop))
+    flops += static_cast<double>(product(shape_of(op)) * shape_of(op.getB())[0] *
+                                 size_of(dtype_named(op.getDtype()).value_or(f32)));
+  if (flops * Team(loop).copies > longest_cycles * rates_of(target_of(loop)).tensor_flops) return;
+
+  const auto follows = [&](Operation* op) {
+    return op->getBlock() == loop.getBody() && wait->isBeforeInBlock(op);
+  };
+  for (LoadOp load : llvm::to_vector(loop.getBody()->getOps<LoadOp>())) {
+    Operations sources;
+    if (!follows(load) || is_tile(load) || !loads_constant(load) ||
+        !add_sources(load->getOperands(), loop, loop.getInductionVar(), sources) ||
+        !llvm::all_of(sources, isMemoryEffectFree))
+      continue;
+    sources.insert(load);
+    for (Operation* op : sources)
+      if (follows(op)) op->moveBefore(wait);
+  }
 }
 
 }  // namespace kiln::ir

@@ -45,8 +45,9 @@ std::optional<int> axis_of(OpOperand& use, int axis) {
 /// Follows the rows of each product's result to all tiles that have them.
 class Rows {
  public:
-  explicit Rows(Operation* scope) {
+  explicit Rows(Operation* scope, const RowWrites& writes = {}) {
     for (MmaOp product : collect<MmaOp>(scope)) split_operation(product, 0);
+    for (auto [op, axis] : writes) split_operation(op, axis);
     // NOLINTNEXTLINE(modernize-loop-convert): the map grows meanwhile.
     for (size_t next = 0; next < tiles.size(); ++next) {
       const auto [tile, axis] = tiles.begin()[static_cast<ptrdiff_t>(next)];
@@ -210,8 +211,17 @@ std::string obstacle_to_split(LaunchOp launch, ArrayRef<AtomicOp> draws) {
   return "";
 }
 
-void split_rows(RoleOp consumer) {
-  Rows rows(consumer);
+RowWrites find_row_writes(RoleOp consumer) {
+  const Rows rows(consumer);
+  RowWrites writes;
+  for (Operation* op : collect<Operation*>(consumer))
+    if (isa<StoreOp, AtomicOp>(op) && rows.operations.contains(op))
+      writes.emplace_back(op, rows.operations.at(op));
+  return writes;
+}
+
+void split_rows(RoleOp consumer, const RowWrites& writes) {
+  Rows rows(consumer, writes);
   if (rows.mixer) fail(rows.mixer, "the schedule splits rows that this mixes");
   RowSplitter splitter(consumer);
   for (auto [use, axis] : rows.uses)
