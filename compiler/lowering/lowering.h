@@ -77,6 +77,9 @@ void lower_mostly_one(Lowering& at, arith::MulFOp op);
 // elementwise.cpp
 void lower_elementwise(Lowering& at, Operation* op);
 void lower(Lowering& at, PtxOp op);
+// quotients.cpp
+/// False if the division is better done an element at a time.
+bool lower_quotients(Lowering& at, arith::DivFOp op);
 // movement.cpp
 void lower_movement(Lowering& at, Operation* op);
 // combining.cpp

@@ -1,5 +1,6 @@
 #include <bit>
 #include <cmath>
+#include <random>
 
 #include "tests/dsl/support.h"
 
@@ -121,6 +122,44 @@ TEST_CASE("float arithmetic rounds once, and keeps NaN, infinities and -0.0") {
           {floor_div(slice(x, 0, 1, 2), 2), {0, -4}},
           {floor_mod(slice(x, 0, 1, 2), 2), {1.375, 0.75}},
       };
+    });
+  }
+}
+
+TEST_CASE("a tile's quotients are exact, whether or not its numbers are moderate") {
+  std::mt19937 engine(1);
+  // The first two lie within the range of the quick path, and the last two leave it.
+  for (const int exponents : {4, 59, 70, 148}) {
+    const auto draw = [&](const Index& shape) {
+      return HostTile::make(f32, shape, [&](const Index&) -> Number {
+        const auto digits = static_cast<float>(engine() % 4 ? engine() >> 9 : 0x7fffff);
+        const int exponent = static_cast<int>(engine() % (2 * exponents)) - exponents;
+        return std::ldexp((engine() % 2 ? 1 : -1) * (1 + digits * 0x1p-23F), exponent);
+      });
+    };
+    const HostTile a = draw({32, 128}), b = draw({32, 128}), c = draw({32, 1});
+    const auto over = [&](const HostTile& x, const HostTile& y) {
+      return HostTile::make(f32, a.shape, [&](const Index& i) -> Number {
+        return static_cast<float>(x.at(i)) / static_cast<float>(y.at(i));
+      });
+    };
+    const HostTile zeros = each(f32, a, [](Number x) { return x * 0; });
+    check_tiles({a, b, c}, [&](const Values& v) -> Claims {
+      return {{v[0] / v[1], over(a, b)},
+              {v[0] / v[2], over(a, c)},
+              {v[0] / 3, over(a, list(f32, {3}))},
+              {1 / (v[0] * 0 / v[1]), over(list(f32, {1}), over(zeros, b))}};
+    });
+  }
+}
+
+TEST_CASE("each small integer becomes its float, from any place in a word") {
+  for (const DType type : {i8, u8, i16, u16}) {
+    const HostTile a = HostTile::make(type, {16, 256}, [&](const Index& i) {
+      return static_cast<Number>((i[0] + i[1]) * 257);
+    });
+    check_tiles({a}, [&](const Values& v) -> Claims {
+      return {{cast(v[0], f32), each(f32, a, std::identity())}};
     });
   }
 }
