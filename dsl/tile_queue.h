@@ -9,8 +9,9 @@ namespace kiln {
 /// first: give those the most work. With only a few tiles for each block, the order is fixed.
 class KILN_API TileQueue {
  public:
-  /// Just before the launch.
-  TileQueue(const Operand& rows, const Operand& columns, bool uneven);
+  /// Just before the launch. Even tiles go in bands of `band` rows, so that L2 holds what a column's
+  /// tiles share. If they share nothing, 1 is best.
+  TileQueue(const Operand& rows, const Operand& columns, bool uneven, int band = 8);
 
   Value grid() const;
   /// In one role of one copy: runs `body` with each of this block's tiles, and then once more with
@@ -20,6 +21,7 @@ class KILN_API TileQueue {
 
  private:
   Value rows_, columns_;
+  int band_;
   std::optional<Tensor> drawn_;
 };
 

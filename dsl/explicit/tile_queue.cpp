@@ -12,8 +12,9 @@ constexpr int fixed_waves = 4;
 
 }  // namespace
 
-TileQueue::TileQueue(const Operand& rows, const Operand& columns, bool uneven)
-    : rows_(rows), columns_(columns) {
+TileQueue::TileQueue(const Operand& rows, const Operand& columns, bool uneven, int band)
+    : rows_(rows), columns_(columns), band_(band) {
+  require({band >= 1, rows.where}, "a band must have at least one row");
   if (!uneven) return;
   // Clearing the counter costs a launch, which a few waves of tiles would not win back.
   const Value draws = rows_ * columns_ > fixed_waves * resident_blocks(rows.where);
@@ -25,11 +26,10 @@ Value TileQueue::grid() const { return minimum(resident_blocks(), rows_ * column
 void TileQueue::for_each(const std::function<void(const TileIndex&, const Value&)>& body,
                          Location where) const {
   const Value count = rows_ * columns_;
-  // Rows go in bands, so that L2 holds what a row's tiles share and what a column's do. Bands of
-  // uneven tiles fill the device twice, which is enough to even out.
+  // Bands of uneven tiles fill the device twice, which is enough to even out.
   const Value draws = drawn_ ? drawn_->dim(0) > 0 : false;
   const Value band =
-      drawn_ ? kiln::where(draws, maximum(2 * block_count() / columns_, 1), rows_) : 8;
+      drawn_ ? kiln::where(draws, maximum(2 * block_count() / columns_, 1), rows_) : band_;
   Var ticket = block(0, where);
   for (auto _ : loop(where)) {
     const Value left = maximum(count - 1 - ticket, 0), done = ticket >= count;

@@ -80,7 +80,7 @@ void attend_by_warpgroups(const Problem& p, const Attended& result) {
   const bool waits_ahead = stages > 2 && s.groups < 4;
   const bool masks_once = p.masks_last_tile_only(s.overlaps ? height : rows, s.keys);
   const Tensor v = type == e4m3 ? reordered(p.v, e) : p.v;
-  const TileQueue queue(p.q.dim(0) * p.q.dim(1), p.tile_count(p.q, height), !even);
+  const TileQueue queue(p.q.dim(0) * p.q.dim(1), p.tile_count(p.q, height), !even, /*band=*/1);
   const Value none = p.sequence_count();
 
   launch({.grid = queue.grid(), .dependent = true}, [&] {
