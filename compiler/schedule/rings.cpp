@@ -57,10 +57,12 @@ std::pair<Operations, SmallVector<Value>> next_values_from(AtomicOp draw) {
 }  // namespace
 
 bool Ring::can_take(const Feed& feed, ArrayRef<Value> multicast) const {
-  const auto are_alike = [](LoadOp a, LoadOp b) {
+  // One engine must fill all of a ring's stages.
+  const bool any_tensor = feed.loop() && feeds.front().loop() && are_all_tma({feed, feeds.front()});
+  const auto are_alike = [&](LoadOp a, LoadOp b) {
     Access x = *Access::of(a), y = *Access::of(b);
-    return a.getType() == b.getType() && x.global.getResource() == y.global.getResource() &&
-           x.contiguous_axis() == y.contiguous_axis();
+    return a.getType() == b.getType() && x.contiguous_axis() == y.contiguous_axis() &&
+           (x.global.getResource() == y.global.getResource() || any_tensor);
   };
   // In one loop, a product may hold its stage into the next iteration.
   return multicast == ArrayRef(multicast_) &&

@@ -8,26 +8,32 @@
 
 namespace kiln::kernels {
 
-Tilings group_tilings() {
+Tilings group_tilings(const Workload& sizes) {
   if (target().tensor_memory)
     return {in_turn(128, 128, 64), in_turn(64, 128, 64), in_pairs(whole(128, 256, 64, 8)),
             in_pairs(in_turn(128, 192, 64))};
   if (!target().wgmma) return {whole(128, 128, 32, 8), whole(64, 128, 32, 4)};
-  // The widest tiles lose the most to groups that are less even than the model takes them to be.
-  return {{whole(128, 256, 64, 8), 4},
+  // The widest tiles lose the most to groups that are less even than the model takes them to be, and
+  // nothing hides their stores. Small groups even out best in the smallest tiles, as long as L2 keeps
+  // a matrix for its group's second row of them.
+  const bool is_deep = choose(sizes.k >= 4096);
+  const bool are_small = !is_deep && has_small_groups(sizes.m, sizes.groups);
+  return {{whole(128, 256, 64, 8), is_deep ? 4 : 6},
           {in_turn(64, 256, 64), 2},
           in_turn(128, 128, 64),
-          {in_turn(64, 128, 64), 3},
+          {in_turn(64, 128, 64), are_small ? -15 : 3},
           in_turn(128, 192, 64)};
 }
 
 void multiply_groups(const Groups& groups, const Tensor& a, const Tensor& b, const Tensor& c) {
-  const Tiling t = choose_tiling(group_tilings(), groups.workload(c.dim(1), a.dim(1)), "blocking");
+  const Workload sizes = groups.workload(c.dim(1), a.dim(1));
+  const Tiling t = choose_tiling(group_tilings(sizes), sizes, "blocking");
+  const AccessOptions once{.cache = groups.weight_cache()};
   groups.fill(t, c, [&](const GroupTile& tile) {
     Var acc = zeros({t.m, t.n}, f32);
     for (Value k : range(tile.steps(a.dim(1), t.k)))
       acc = mma(a.window({t.m, t.k}, {tile.row, k * t.k}),
-                b.tile({t.k, t.n}, {tile.group, k, tile.column}), acc);
+                load(b.tile({t.k, t.n}, {tile.group, k, tile.column}), once), acc);
     return Value(acc);
   });
 }
@@ -39,7 +45,10 @@ void multiply_along_k(const Tensor& ends, const Tensor& a, const Tensor& b, cons
                        .a = {.along_k = false},
                        .b = {.along_k = false},
                        .batches = c.dim(0)};
-  const Tiling t = choose_tiling(group_tilings(), sizes, "along_k_blocking");
+  Tilings choices = group_tilings(sizes);
+  // Here a group's tiles are all equally long, so pairs of blocks keep in step.
+  if (target().wgmma) choices.emplace_back(in_pairs(in_turn(128, 192, 64)), -5);
+  const Tiling t = choose_tiling(choices, sizes, "along_k_blocking");
   const auto product = [&](const TileWork& w) -> Value {
     const Value begin = cast(load(ends[w.batch - 1]), index_type()),
                 end = cast(load(ends[w.batch]), index_type());
@@ -121,17 +130,17 @@ void grouped_scaled_matmul(Tensor a, Tensor b, Tensor a_scale, Tensor b_scale, T
   ScaledProduct product(a, b, a_scale, b_scale, dtype, false);
   const bool moves = target().tma && choose(a_scale.dim(1) > 1 && a.dim(0) > 1);
   if (moves) product.move_row_scales(align_scales(groups, a_scale));
-  // Pairs seldom gain on uneven groups. They come last, as tuning records hold places in this list.
+  // Pairs come last, as tuning records hold places in this list.
   Tilings choices;
   for (const int cluster : {1, 2})
     for (const TilingChoice& choice : product.tilings())
-      if (!choice.tiling.split && choice.tiling.cluster == cluster)
-        choices.emplace_back(choice.tiling, cluster == 1 ? choice.margin : std::nullopt);
+      if (!choice.tiling.split && choice.tiling.cluster == cluster) choices.push_back(choice);
   const Tiling t =
       choose_tiling(choices, groups.workload(c.dim(1), a.dim(1), a.dtype()), "blocking");
+  const Cache cache = groups.weight_cache();
   groups.fill(t, c, [&](const GroupTile& tile) {
     const Value sum = product.tile(t, tile.group, tile.row, moves ? aligned_row(tile) : tile.row,
-                                   tile.column, 0, tile.steps(a.dim(1), t.k), Cache::standard);
+                                   tile.column, 0, tile.steps(a.dim(1), t.k), cache);
     // The scales of unused rows may be NaN.
     return product.has_late_scales() ? where(tile.is_real, sum, 0) : sum;
   });

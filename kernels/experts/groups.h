@@ -21,6 +21,11 @@ struct GroupTile {
   Value column;    ///< In tiles.
 };
 
+/// Whether the mean group fits in the shortest tile.
+inline bool has_small_groups(const Value& rows, const Value& groups) {
+  return choose(cdiv(rows, 64) <= groups);
+}
+
 /// Rows in groups, whose sizes only the device knows. They are packed one after another, and `ends`
 /// says where each ends; or they are masked: each has as much room, and `ends` says how much it
 /// uses.
@@ -40,6 +45,10 @@ class Groups {
   Workload workload(const Value& n, const Value& k, DType input = bf16) const {
     return {.m = rows_, .n = n, .k = k, .input = input, .groups = ends_.dim(0)};
   }
+  /// The matrices of small groups are mostly read once, and should not crowd L2.
+  Cache weight_cache() const {
+    return has_small_groups(rows_, ends_.dim(0)) ? Cache::streaming : Cache::standard;
+  }
 
   /// Launches `body` on each tile of a result that is so wide, also for the rows of no group.
   void for_tiles(const Tiling& tiling, const Value& width,
@@ -54,7 +63,7 @@ class Groups {
 };
 
 /// For 16-bit operands.
-Tilings group_tilings();
+Tilings group_tilings(const Workload& sizes);
 /// Each group's rows of `a` times its matrix of b[groups, K, N].
 void multiply_groups(const Groups& groups, const Tensor& a, const Tensor& b, const Tensor& c);
 /// c[g] is a[M, K] times b[K, N] over group g's part of K, as a weight's gradient is.

@@ -110,21 +110,22 @@ struct Layer {
 /// Stores whichever are defined: each row's `hidden` units, and its two `products`[2, rows, I].
 void gated_products(const Layer& l, const Tensor& hidden, const Tensor& products) {
   // A producer that gathers is slow, and takes registers from the widest tile of four warps.
-  Tilings choices = group_tilings();
-  std::erase_if(choices,
-                [](const TilingChoice& c) { return c.tiling.n == 192 || c.tiling.cluster > 1; });
   Workload workload = l.routing.groups().workload(2 * l.inner(), l.width());
   workload.a.time = 250;
+  Tilings choices = group_tilings(workload);
+  std::erase_if(choices,
+                [](const TilingChoice& c) { return c.tiling.n == 192 || c.tiling.cluster > 1; });
   Tiling t = choose_tiling(choices, workload, "gated_blocking");
   t.n /= 2;
+  const AccessOptions once{.cache = l.routing.groups().weight_cache()};
   l.routing.groups().for_tiles(t, l.inner(), [&](const GroupTile& tile) {
     const Tensor own = l.routing.token.slice(0, 0, where(tile.is_real, tile.end, 0));
     const Value tokens = load(own.window({t.m}, {tile.row}), {.padding = -1});
     Var g = zeros({t.m, t.n}, f32), u = zeros({t.m, t.n}, f32);
     for (Value k : range(tile.steps(l.width(), t.k))) {
       const Value rows = load(l.x.tile({1, t.k}, {0, k}).take(0, tokens));
-      g = mma(rows, l.gate.tile({t.k, t.n}, {tile.group, k, tile.column}), g);
-      u = mma(rows, l.up.tile({t.k, t.n}, {tile.group, k, tile.column}), u);
+      g = mma(rows, load(l.gate.tile({t.k, t.n}, {tile.group, k, tile.column}), once), g);
+      u = mma(rows, load(l.up.tile({t.k, t.n}, {tile.group, k, tile.column}), once), u);
     }
     const auto put = [&](const Tensor& to, const Value& x) {
       store(tile.in(to, {t.m, t.n}), cast(x, to.dtype()));
@@ -232,14 +233,13 @@ void moe_backward(Tensor grad, std::optional<Tensor> saved, Tensor x, Tensor gat
   if (d_up.defined()) multiply_along_k(groups.ends(), inputs.transpose(), of_products[1], d_up);
   if (!dx.defined()) return;
 
-  Tiling t =
-      choose_tiling(group_tilings(), groups.workload(l.width(), 2 * l.inner()), "input_blocking");
-  t.k = 32;
+  const Workload sizes = groups.workload(l.width(), 2 * l.inner());
+  const Tiling t = choose_tiling(group_tilings(sizes), sizes, "input_blocking");
   groups.fill(t, grads, [&](const GroupTile& tile) {
     Var acc = zeros({t.m, t.n}, f32);
-    for (Value k : range(tile.steps(l.inner(), t.k)))
-      for (int which = 0; const Tensor& weight : {l.gate, l.up})
-        acc = mma(of_products.window({t.m, t.k}, {which++, tile.row, k * t.k}),
+    for (const auto& [which, weight] : {std::pair(0, l.gate), {1, l.up}})
+      for (Value k : range(tile.steps(l.inner(), t.k)))
+        acc = mma(of_products.window({t.m, t.k}, {which, tile.row, k * t.k}),
                   weight.transpose().tile({t.k, t.n}, {tile.group, k, tile.column}), acc);
     return Value(acc);
   });

@@ -45,7 +45,7 @@ Tilings ScaledProduct::tilings() const {
                whole(64, 128, k, 8), whole(64, 64, k, 8)};
   // The widest tile has no registers left for a scale for each column.
   if (!right_.varies_along_k || right_.lines_for_each != 1)
-    list.insert(list.begin(), {whole(128, 256, k, 8), {in_pairs(whole(128, 256, k, 8)), 4}});
+    list.insert(list.begin(), {whole(128, 256, k, 8), {in_pairs(whole(128, 256, k, 8)), std::nullopt}});
   // Few rows make few tiles, each of which waits for every step's promotion.
   if (choose(a_.dim(0) <= 256))
     list.insert(list.end(), {with_split(whole(64, 128, k, 8)), with_split(whole(128, 128, k, 8))});
@@ -63,8 +63,8 @@ Value ScaledProduct::tile(const Tiling& t, const Value& group, const Value& row,
     return scales.rank() == 0 ? scales : transpose(scales);
   };
   // Scales that take few registers are loaded early, and applied together.
-  Value early = left_.varies_along_k ? 1 : left_.at(0, scale_row, t.m, 0);
-  if (right_.is_single()) early = early * of_columns(0, t.n, 0);
+  const Value of_rows = left_.varies_along_k ? 1 : left_.at(0, scale_row, t.m, 0);
+  const Value of_all = right_.is_single() ? of_columns(0, t.n, 0) : 1;
   std::vector<Var> acc;
   for (int64_t p = 0; p < parts; ++p) acc.emplace_back(zeros({t.m, width}, f32));
   for (Value k : range(first_step, end_step)) {
@@ -76,7 +76,7 @@ Value ScaledProduct::tile(const Tiling& t, const Value& group, const Value& row,
     for (int64_t p = 0; p < parts; ++p)
       acc[p] = promotes_ ? acc[p] + mma(x, y[p]) * scales[p] : mma(x, y[p], acc[p]);
   }
-  const Value result = concatenate(Values(acc.begin(), acc.end()), 1) * early;
+  const Value result = concatenate(Values(acc.begin(), acc.end()), 1) * (of_rows * of_all);
   return right_.varies_along_k || right_.is_single() ? result : result * of_columns(0, t.n, 0);
 }
 
