@@ -50,7 +50,7 @@ SavedFactors find_factors(const Tiles& t, const Tensor& terms) {
     const Value band = block(0) % bands;
     const Values qk = t.queries_and_keys(first);
     const Values found = vectors_of(t.r, t.with_gates(scales_of(t.r, qk[0], qk[1]), first, band));
-    std::vector<Tensor> to = saved.vectors(t, first, band);
+    std::vector<Tensor> to = saved.vectors(t, first, band, /*repeats=*/true);
     for (int i = 0; i < term_count; ++i)
       to.insert(to.begin() + i, t.rows(terms, i, first, band, t.size));
     for (size_t i = 0; i < to.size(); ++i) store(to[i], cast(found[i], to[i].dtype()));

@@ -104,7 +104,7 @@ class SavedFactors {
     Values all;
     for (size_t i = 0; i < tensors_.size(); ++i) {
       const Value factor = load(tile(i, at, form));
-      all.push_back(form == Form::transposed && factor.dim(0) > 1 ? transpose(factor) : factor);
+      all.push_back(form == Form::transposed && is_square(i) ? transpose(factor) : factor);
     }
     return all;
   }
@@ -112,14 +112,18 @@ class SavedFactors {
     store(tile(i, at), cast(factor, tensors_[i].dtype()));
   }
   Tensor tile(size_t i, const Place& at, Form form = Form::plain) const {
-    const Tensor own = tensors_[i].tile(shapes_[i], {at.slot(), at.head, 0, 0});
-    return form == Form::plain && shapes_[i][0] == 1 ? own.transpose() : own;
+    // A single number is too small for TMA, so a scan takes `keeps` once for each row of its state.
+    const bool repeats = i == keeps && form == Form::transposed;
+    const Tensor own =
+        tensors_[i].tile(repeats ? shapes_[reads] : shapes_[i], {at.slot(), at.head, 0, 0});
+    return repeats || (form == Form::plain && shapes_[i][0] == 1) ? own.transpose() : own;
   }
   /// Those that are not square, for a band of heads.
-  std::vector<Tensor> vectors(const Tiles& t, const Place& first, const Value& index) const {
+  std::vector<Tensor> vectors(const Tiles& t, const Place& first, const Value& index,
+                              bool repeats = false) const {
     std::vector<Tensor> all;
     for (size_t i = 0; i < tensors_.size(); ++i)
-      if (!is_square(i)) all.push_back(t.rows(tensors_[i], 0, first, index, shapes_[i][1]));
+      if (!is_square(i)) all.push_back(t.rows(tensors_[i], 0, first, index, repeats ? t.size : shapes_[i][1]));
     return all;
   }
 
