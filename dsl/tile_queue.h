@@ -9,8 +9,8 @@ namespace kiln {
 /// first: give those the most work. With only a few tiles for each block, the order is fixed.
 class KILN_API TileQueue {
  public:
-  /// Just before the launch. Even tiles go in bands of `band` rows, so that L2 holds what a column's
-  /// tiles share. If they share nothing, 1 is best.
+  /// Just before the launch. Even tiles go in bands of `band` rows, so that L2 holds what a
+  /// column's tiles share. If they share nothing, 1 is best.
   TileQueue(const Operand& rows, const Operand& columns, bool uneven, int band = 8);
 
   Value grid() const;

@@ -79,6 +79,15 @@ bool comes_from_memory(Value operand) {
   return !is_tile(operand) || (load && !load->hasAttr(held_attribute));
 }
 
+bool is_awaited_in_block(MmaOp product) {
+  return llvm::any_of(product->getUsers(), [&](Operation* user) {
+    auto next = dyn_cast<MmaOp>(user);
+    return user->getBlock() == product->getBlock() &&
+           (isa<WaitOp>(user) ||
+            (next && next.getAccumulator() == product && is_awaited_in_block(next)));
+  });
+}
+
 bool fit_in_tensor_memory(LaunchOp launch) {
   int64_t columns = 0;
   for (MmaOp op : collect<MmaOp>(launch)) {

@@ -30,6 +30,9 @@ std::optional<int> fixed_inner_axis(AllocOp alloc);
 inline constexpr llvm::StringLiteral held_attribute = "kiln.held";
 /// Whether a product's operand is a window, or a load that it could read in place of the tile.
 bool comes_from_memory(Value operand);
+/// Whether an asynchronous product ends before its block does, so that the block's next run may
+/// overwrite its operands.
+bool is_awaited_in_block(MmaOp product);
 /// Whether the target's tensor memory holds all the launch's accumulators at once, and the left
 /// operands that come from registers.
 bool fit_in_tensor_memory(LaunchOp launch);

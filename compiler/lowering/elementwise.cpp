@@ -19,9 +19,9 @@ std::pair<Value, int64_t> part_of_word(Value element) {
 Value widen_bf16(Lowering& at, Value element) {
   const auto [word, place] = part_of_word(element);
   if (!word) return at.make<arith::ExtFOp>(at.getF32Type(), element);
-  return at.bitcast(place == 0 ? at.make<arith::ShLIOp>(word, at.i32(16))
-                                                         : at.bit_and(word, 0xffff0000),
-                    at.getF32Type());
+  return at.bitcast(
+      place == 0 ? at.make<arith::ShLIOp>(word, at.i32(16)) : at.bit_and(word, 0xffff0000),
+      at.getF32Type());
 }
 
 /// ptxas converts integers of 8 or 16 bits on the special function unit, at an eighth of the speed
@@ -42,8 +42,9 @@ Value integer_to_f32(Lowering& at, Value integer) {
     return less(at.add(integer, base_bits), base);
   // One instruction moves a byte there, and one makes all of a word's bytes unsigned.
   const bool is_signed = isa<arith::ExtSIOp>(widening);
-  const Value bytes = at.make<arith::XOrIOp>(word.getType().isInteger(32) ? word : at.make<arith::ExtUIOp>(at.getI32Type(), word),
-                                             at.i32(is_signed ? 0x80808080 : 0));
+  const Value bytes = at.make<arith::XOrIOp>(
+      word.getType().isInteger(32) ? word : at.make<arith::ExtUIOp>(at.getI32Type(), word),
+      at.i32(is_signed ? 0x80808080 : 0));
   const Value bits = at.ptx("prmt.b32 $0, $1, $2, $3;", at.getI32Type(),
                             {base_bits, bytes, at.i32(0x3214 + place)}, {.pure = true})[0];
   return less(bits, is_signed ? base + 128 : base);
@@ -58,7 +59,8 @@ Value add_constant_last(Lowering& at, Value a, Value b) {
   return at.add(a, b);
 }
 
-/// The distance between two registers that are neighbours in the tile, and so likely to share a word.
+/// The distance between two registers that are neighbours in the tile, and so likely to share a
+/// word.
 size_t pair_stride(const Distribution& tile) {
   for (const int axis : llvm::reverse(llvm::seq(tile.rank())))
     if (tile.run(axis, 2) == 2) return tile.register_stride(axis);
@@ -107,7 +109,8 @@ void lower_map(Lowering& at, MapOp op) {
 void lower_elementwise(Lowering& at, Operation* op) {
   if (op->hasAttr(mostly_one_attribute)) return lower_mostly_one(at, cast<arith::MulFOp>(op));
   if (auto map = dyn_cast<MapOp>(op)) return lower_map(at, map);
-  if (auto division = dyn_cast<arith::DivFOp>(op); division && lower_quotients(at, division)) return;
+  if (auto division = dyn_cast<arith::DivFOp>(op); division && lower_quotients(at, division))
+    return;
   const Type from = getElementTypeOrSelf(op->getOperand(0)),
              to = getElementTypeOrSelf(op->getResult(0));
   if (isa<arith::ExtFOp>(op) && from.isBF16() && to.isF32())

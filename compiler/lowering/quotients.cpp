@@ -84,9 +84,11 @@ bool lower_quotients(Lowering& at, arith::DivFOp op) {
   for (size_t first = 0; first < quotients.size(); first += most_together) {
     const auto group = llvm::make_range(
         quotients.begin() + static_cast<ptrdiff_t>(first),
-        quotients.begin() + static_cast<ptrdiff_t>(std::min(first + most_together, quotients.size())));
+        quotients.begin() +
+            static_cast<ptrdiff_t>(std::min(first + most_together, quotients.size())));
     Registers a, b;
-    for (const auto& [operands, _] : group) a.push_back(operands.first), b.push_back(operands.second);
+    for (const auto& [operands, _] : group)
+      a.push_back(operands.first), b.push_back(operands.second);
     for (auto [entry, quotient] : llvm::zip_equal(group, divide(at, a, b))) entry.second = quotient;
   }
   Registers results;

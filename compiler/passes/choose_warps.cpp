@@ -7,6 +7,7 @@
 
 #include "compiler/analysis/liveness.h"
 #include "compiler/analysis/uses.h"
+#include "compiler/ir/marks.h"
 #include "compiler/passes/passes.h"
 #include "compiler/schedule/producer.h"
 #include "compiler/targets/budget.h"
@@ -14,6 +15,11 @@
 namespace kiln::ir {
 
 namespace {
+
+bool holds_independent_loop(Operation* op) {
+  return llvm::any_of(collect<scf::ForOp>(op),
+                      [](Operation* loop) { return loop->hasAttr(independent_attribute); });
+}
 
 int enough_warps(LaunchOp launch) {
   // An accumulator may take half of a thread's registers; other tiles come several at a time.
@@ -27,8 +33,10 @@ int enough_warps(LaunchOp launch) {
       int64_t words = 0;
       for (const Value result : op->getResults()) words += words_in(result);
       threads = std::max(threads, words / (accumulator_registers * 3 / 2));
-      // So may all that an inner loop holds. More than eight warps would have no more registers.
-      if (isa<scf::ForOp>(op) && collect<LoopLikeOpInterface>(op).size() == 1 &&
+      // So may all that a loop holds, unless consumers can take its iterations in turn. More than
+      // eight warps would have no more registers.
+      if (isa<scf::ForOp>(op) &&
+          (collect<LoopLikeOpInterface>(op).size() == 1 || !holds_independent_loop(op)) &&
           most_live_words(cast<scf::ForOp>(op)) > 128 * accumulator_registers * 3 / 2)
         threads = std::max<int64_t>(threads, 256);
     } else if (isa<LoadOp, StoreOp, ReduceOp, ScanOp>(op)) {

@@ -80,6 +80,16 @@ class Exchange {
   Value whole_;
 };
 
+/// Warpgroups can read a left operand from shared memory, which spares it its registers.
+bool may_stay_in_memory(ConvertOp op) {
+  return target_of(op).wgmma && bytes_of(getElementTypeOrSelf(op.getType())) == 2 &&
+         llvm::all_of(op->getUses(), [&](OpOperand& use) {
+           auto product = dyn_cast<MmaOp>(use.getOwner());
+           return product && use.getOperandNumber() == 0 && product.getAsync() &&
+                  product->getBlock() == op->getBlock() && is_awaited_in_block(product);
+         });
+}
+
 void expand(ConvertOp op) {
   if (!crosses_threads(op)) {
     op.replaceAllUsesWith(op.getSource());
@@ -88,7 +98,9 @@ void expand(ConvertOp op) {
   explain(op, "a change of layout through shared memory");
   Exchange exchange(op, shape_of(op));
   exchange.store(exchange.whole(), op.getSource());
-  exchange.load_result(exchange.whole());
+  if (!may_stay_in_memory(op)) return exchange.load_result(exchange.whole());
+  op.replaceAllUsesWith(exchange.whole());
+  op.erase();
 }
 
 void expand(ReshapeOp op) {

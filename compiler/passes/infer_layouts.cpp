@@ -50,6 +50,15 @@ std::optional<ThreadsAttr> backward(Operation* op, Value source, ThreadsAttr lay
   return restricted(layout, shape_of(source));
 }
 
+/// Whether `tile` is made of one load from `buffer` alone, element by element.
+bool is_read_from(Value tile, AllocOp buffer) {
+  for (Operation* op = tile.getDefiningOp(); op; op = op->getOperand(0).getDefiningOp()) {
+    if (isa<LoadOp>(op)) return Access::of(op)->alloc == buffer;
+    if ((!is_elementwise(op) && !isa<PermuteOp>(op)) || !llvm::all_equal(op->getOperands())) break;
+  }
+  return false;
+}
+
 /// A layout for a tile, which is named by its number so that it is the same in a copy of the
 /// launch.
 using Wish = std::pair<size_t, ThreadsAttr>;
@@ -70,6 +79,8 @@ class Inference {
     spread();
     for (Operation* op : ops_) anchor_operands(op);
     spread();
+    for (Operation* op : ops_)
+      if (auto reduce = dyn_cast<ReduceOp>(op)) follow_left_operand(reduce);
     choose_the_rest();
     for (Operation* op : ops_) {
       if (isa<BroadcastOp, ConcatOp>(op) && is_held(op->getOperand(0))) offer_forward(op);
@@ -193,6 +204,23 @@ class Inference {
     for (auto [index, operand] : llvm::enumerate(op->getOperands()))
       if (is_held(operand))
         if (const ThreadsAttr layout = fixed_operand(op, index)) offer(operand, layout);
+  }
+
+  /// A product's left operand has each row in one warp. So where it is also reduced along K, as for
+  /// a norm, that layout saves the reduction its barriers.
+  void follow_left_operand(ReduceOp op) {
+    const Value tile = op->getOperand(0);
+    if (!is_held(tile) || layout_for(tile) || shape_of(tile).size() != 2) return;
+    const SmallVector<int> order = op.getAxis() == 1 ? SmallVector{0, 1} : SmallVector{1, 0};
+    const Point shape{shape_of(tile)[order[0]], shape_of(tile)[order[1]]};
+    for (MmaOp product : op->getBlock()->getOps<MmaOp>()) {
+      const Value left = product.getA();
+      if (is_tile(left) || shape_of(left) != ArrayRef(shape) || !target_of(op).wgmma ||
+          !is_read_from(tile, Access(left).alloc))
+        continue;
+      offer(tile, permuted(fixed_operand(product, 0), order));
+      return spread();
+    }
   }
 
   /// The layout in which an access happens, given that of its data.

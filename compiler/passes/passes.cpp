@@ -30,6 +30,7 @@ ArrayRef<NamedPass> all_passes() {
       {"drop-edge-masks", drop_edge_masks},
       {"state-facts", state_facts},
       {"clean", clean},
+      {"swap-operands", swap_operands},
       {"choose-warps", choose_warps},
       {"skip-rescaling", skip_rescaling},
       {"split-roles", split_roles},

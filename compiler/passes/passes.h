@@ -16,6 +16,8 @@ void count_loops(LaunchOp launch);
 void drop_edge_masks(LaunchOp launch);
 /// Adds an `assume` for what only data flow shows of a window's place.
 void state_facts(LaunchOp launch);
+/// Transposes a loop's product whose right operand is computed.
+void swap_operands(LaunchOp launch);
 /// Gives the launch enough warps for its largest tile, in whole warpgroups for its products.
 void choose_warps(LaunchOp launch);
 /// Gives each `mma` an atom, and puts its operands where that atom reads them.

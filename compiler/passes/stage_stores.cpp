@@ -1,5 +1,5 @@
 // Sends a large store that needs a change of layout through shared memory in slices, and from there
-// by TMA if it can:
+// by TMA if it can. Beside products, so goes a large atomic addition whose result is not used.
 //
 //   %rows = kiln.convert %acc   =>   for each slice:
 //   kiln.store %rows, <c>              kiln.store <slice of %acc>, %staged
@@ -107,22 +107,33 @@ struct Staging {
   SmallVector<Value> buffers;
 };
 
-/// By a role, a type of tile and its contiguous axis. Such stores share their buffers.
-using Stagings = DenseMap<std::tuple<Operation*, Type, int>, Staging>;
+/// A role, a type of tile and its contiguous axis. TMA's stores of one kind share their buffers.
+using StoreKind = std::tuple<Operation*, Type, int>;
+using Stagings = DenseMap<StoreKind, Staging>;
+
+StoreKind kind_of(Operation* store, Value tile) {
+  return {Team(store).role, tile.getType(), Access::of(store)->contiguous_axis()};
+}
+
+int64_t slice_bytes(Value tile, int axis, int64_t room) {
+  return product(shape_of(tile)) / shape_of(tile)[axis] * slice_width(tile, axis, room) *
+         bytes_of(getElementTypeOrSelf(tile));
+}
+
+int64_t thinnest_slice(Value tile, int contiguous) {
+  const int across = shape_of(tile).size() == 2 ? 1 - contiguous : contiguous;
+  return std::min(slice_bytes(tile, contiguous, 0), slice_bytes(tile, across, 0));
+}
 
 /// With no buffers if the store is better off whole. It takes their bytes from `left`.
-Staging plan(StoreOp store, Value tile, LaunchOp launch, bool by_tma, int64_t& left) {
+Staging plan(Operation* store, Value tile, LaunchOp launch, bool by_tma, int64_t& left) {
   const Access access = *Access::of(store);
   Team team(store);
   const int64_t room = left / team.copies;
-  const auto slice_bytes_along = [&](int axis, int64_t within) {
-    return product(access.shape) / access.shape[axis] * slice_width(tile, axis, within) *
-           access.bytes;
-  };
   int axis = access.contiguous_axis();
   // Where the warps lie along the rows, as in a transposed product, thin slices go across them.
   const int across = access.rank() == 2 ? 1 - axis : axis;
-  if (slice_bytes_along(axis, room) > room && slice_bytes_along(across, room) <= room)
+  if (slice_bytes(tile, axis, room) > room && slice_bytes(tile, across, room) <= room)
     axis = across;
   Staging staging{axis, slice_width(tile, axis, room)};
   const int64_t slices = access.shape[axis] / staging.width;
@@ -130,14 +141,14 @@ Staging plan(StoreOp store, Value tile, LaunchOp launch, bool by_tma, int64_t& l
 
   // With a buffer for each slice the threads never wait for TMA, but other stores need theirs too.
   const int64_t useful = !by_tma ? 1 : collect<ConvertOp>(launch).size() == 1 ? 8 : 2;
-  const int64_t bytes = round_up(slice_bytes_along(axis, room), 1024);
+  const int64_t bytes = round_up(slice_bytes(tile, axis, room), 1024);
   const int64_t count = std::clamp<int64_t>(room / bytes, 1, std::min(slices, useful));
   left -= count * bytes * team.copies;
   IrBuilder at(store);
   if (by_tma) at.setInsertionPointToStart(team.role ? team.role.getBody() : launch.getBody());
   Point shape(access.shape);
   shape[axis] = staging.width;
-  const int64_t thinnest = std::min(slice_bytes_along(axis, 0), slice_bytes_along(across, 0));
+  const int64_t thinnest = thinnest_slice(tile, access.contiguous_axis());
   for (int i = 0; i < count; ++i) {
     staging.buffers.push_back(new_shared(at, "staged", shape, access.element));
     Access(staging.buffers.back())
@@ -146,19 +157,40 @@ Staging plan(StoreOp store, Value tile, LaunchOp launch, bool by_tma, int64_t& l
   return staging;
 }
 
+std::string obstacle_to_tma(Operation* store, LaunchOp launch) {
+  const Access access = *Access::of(store);
+  if (auto plain = dyn_cast<StoreOp>(store); plain && plain.getNoTma()) return "the author said so";
+  if (std::string why = TmaFit(access, true).why_not; !why.empty()) return why;
+  // TMA's writes stay unordered for long, so no other access may depend on them.
+  return touches_on(access.global, launch).size() > 1
+             ? "the launch has other accesses to this tensor"
+             : "";
+}
+
+/// A thread's own additions queue up in front of L2, and it waits for them. TMA's leave it free.
+bool suits_tma(AtomicOp op, LaunchOp launch) {
+  constexpr int64_t fewest_registers = 16;
+  const Access access = *Access::of(op);
+  return op.getUpdate() == Update::add && op.getOrdering() == Ordering::relaxed &&
+         op.getReach() <= Reach::gpu && op->use_empty() && access.global && access.rank() == 2 &&
+         access.indices.empty() && !access.mask && isa<FloatType>(access.element) &&
+         access.bytes <= 4 && words_in(op) >= fewest_registers * Team(op).threads() &&
+         holds<MmaOp, TmemMmaOp>(*launch) && obstacle_to_tma(op, launch).empty() &&
+         TmaFit(access, true).certain();
+}
+
 /// Without products, the threads have nothing to get on with while TMA stores.
-void stage(StoreOp store, Value tile, LaunchOp launch, bool has_products, Stagings& stagings,
+void stage(Operation* store, Value tile, LaunchOp launch, bool has_products, Stagings& stagings,
            int64_t& room) {
   Access access = *Access::of(store);
   const Team team(store);
-  std::string why_not = store.getNoTma() ? "the author said so" : TmaFit(access, true).why_not;
-  // TMA's writes stay unordered for long, so no other access may depend on them.
-  if (has_products && why_not.empty() && touches_on(access.global, launch).size() > 1)
-    why_not = "the launch has other accesses to this tensor";
+  const bool adds = isa<AtomicOp>(store);
+  const Caching caching = adds ? Caching::standard : cast<StoreOp>(store).getCaching();
+  const std::string why_not = has_products ? obstacle_to_tma(store, launch) : "";
   const bool by_tma = has_products && why_not.empty();
   if (has_products && !by_tma) explain(store, "store not by TMA: " + why_not);
   Staging own;
-  Staging& staging = by_tma ? stagings[{team.role, tile.getType(), access.contiguous_axis()}] : own;
+  Staging& staging = by_tma ? stagings[kind_of(store, tile)] : own;
   if (staging.buffers.empty()) staging = plan(store, tile, launch, by_tma, room);
   const auto& [axis, width, buffers] = staging;
   if (buffers.empty()) return;
@@ -174,10 +206,10 @@ void stage(StoreOp store, Value tile, LaunchOp launch, bool has_products, Stagin
     const Value part = slicer.slice(at, tile, offset[axis]);
     if (!by_tma) {
       StoreOp piece = store_window(at, window, part);
-      piece.setCaching(store.getCaching());
+      piece.setCaching(caching);
       at.setInsertionPoint(piece);
       const ThreadsAttr layout =
-          preferred_layout(store.getContext(), shape, team.threads(), {piece});
+          preferred_layout(store->getContext(), shape, team.threads(), {piece});
       store_window(at, buffers.front(), part);
       piece.getValueMutable().assign(load_window(at, buffers.front(), layout));
       at.setInsertionPoint(store);
@@ -188,15 +220,18 @@ void stage(StoreOp store, Value tile, LaunchOp launch, bool has_products, Stagin
     if (index >= count) at.emit<WaitGroupOp>(Queue::bulk_read, count - 1);
     store_window(at, buffers[index % count], part);
     at.emit<CopyOp>(at.getType<TokenType>(), buffers[index % count], window, Value(), Value(),
-                    Engine::tma, store.getCaching());
+                    Engine::tma, caching)
+        .setAdd(adds);
   }
-  explain(store, fmt::format("store through shared memory, in {} slices{}", extent / width,
-                             by_tma ? ", by TMA" : ""));
-  store.erase();
+  explain(store,
+          fmt::format("{} through shared memory, in {} slices{}", adds ? "addition" : "store",
+                      extent / width, by_tma ? ", by TMA" : ""));
+  store->erase();
 }
 
-/// Calls `replace` with each store that changes layout and could go in slices, and its tile before.
-void for_each_converted(LaunchOp launch, function_ref<void(StoreOp, Value)> replace) {
+/// Calls `replace` with each write that could go in slices, and its tile before any change of
+/// layout.
+void for_each_sliced(LaunchOp launch, function_ref<void(Operation*, Value)> replace) {
   for (StoreOp store : collect<StoreOp>(launch)) {
     const Access access = *Access::of(store);
     auto convert = store.getValue().getDefiningOp<ConvertOp>();
@@ -206,6 +241,12 @@ void for_each_converted(LaunchOp launch, function_ref<void(StoreOp, Value)> repl
     replace(store, convert.getSource());
     if (convert->use_empty()) convert.erase();
   }
+  for (AtomicOp op : collect<AtomicOp>(launch)) {
+    if (!suits_tma(op, launch)) continue;
+    auto convert = op.getValues().front().getDefiningOp<ConvertOp>();
+    replace(op, convert ? convert.getSource() : op.getValues().front());
+    if (convert && convert->use_empty()) convert.erase();
+  }
 }
 
 }  // namespace
@@ -213,18 +254,35 @@ void for_each_converted(LaunchOp launch, function_ref<void(StoreOp, Value)> repl
 void stage_stores(LaunchOp launch) {
   const bool has_products = holds<MmaOp, TmemMmaOp>(*launch);
   const auto store_directly = [](LaunchOp trial) {
-    for_each_converted(trial,
-                       [](StoreOp store, Value tile) { store.getValueMutable().assign(tile); });
+    for_each_sliced(trial, [](Operation* op, Value tile) {
+      if (auto store = dyn_cast<StoreOp>(op)) store.getValueMutable().assign(tile);
+    });
   };
   // Each role that stores gets an equal share, or the first would leave the others only slivers.
   llvm::SmallDenseMap<Operation*, int64_t> rooms;
-  for_each_converted(launch, [&](StoreOp store, Value) { rooms[Team(store).role] = 0; });
+  for_each_sliced(launch, [&](Operation* store, Value) { rooms[Team(store).role] = 0; });
   if (rooms.empty()) return;
   const int64_t all = measure_room(launch, expand_exchanges, store_directly).without_slices;
   for (auto& [role, room] : rooms) room = all / rooms.size();
+  // Each kind is sure of its thinnest slice. An addition with no room for that stays as it is.
+  DenseMap<StoreKind, int64_t> reserved;
+  for_each_sliced(launch, [&](Operation* store, Value tile) {
+    const Team team(store);
+    const int64_t bytes =
+        team.copies * round_up(thinnest_slice(tile, Access::of(store)->contiguous_axis()), 1024);
+    if (has_products && obstacle_to_tma(store, launch).empty() &&
+        (isa<StoreOp>(store) || bytes <= rooms[team.role]) &&
+        reserved.try_emplace(kind_of(store, tile), bytes).second)
+      rooms[team.role] -= bytes;
+  });
   Stagings stagings;
-  for_each_converted(launch, [&](StoreOp store, Value tile) {
-    stage(store, tile, launch, has_products, stagings, rooms[Team(store).role]);
+  for_each_sliced(launch, [&](Operation* store, Value tile) {
+    int64_t& room = rooms[Team(store).role];
+    if (const auto own = reserved.find(kind_of(store, tile)); own != reserved.end())
+      room += std::exchange(own->second, 0);
+    else if (isa<AtomicOp>(store))
+      return;
+    stage(store, tile, launch, has_products, stagings, room);
   });
 }
 

@@ -70,6 +70,8 @@ class Search {
       for (const bool hold : {false, true}) loops_[hold].emplace_back(*block, feeds, hold);
     by_warpgroups_ =
         llvm::all_of(collect<MmaOp>(scope), [&](MmaOp op) { return suits_warpgroups(op, warps_); });
+    has_tall_rows_ = llvm::any_of(collect<MmaOp>(scope),
+                                  [&](MmaOp op) { return shape_of(op)[0] > int64_t{16} * warps_; });
     is_light_ = llvm::all_of(loops_[0], is_light);
     if (!by_warpgroups_) no_split_ = no_overlap_ = "the products are not warpgroups'";
     if (by_warpgroups_ && in_tensor_memory()) find_obstacles_in_tensor_memory();
@@ -296,8 +298,11 @@ class Search {
     const bool is_crowded = s.occupancy > 1 && warps_ > 4 && !is_settled("occupancy");
     const int spare = fewest_spare_registers + (is_crowded ? spare_registers : 0);
     if (needs_more && ranked.registers + spare > budget_for(s)) return;
-    // Holding gains too little to risk a spill for.
-    const int safe = s.hold && warps_ > 4 ? scalar_registers : spare_registers;
+    // Holding gains too little to risk a spill for, least of all if a warpgroup has many rows.
+    const int safe = !s.hold          ? spare_registers
+                     : has_tall_rows_ ? scalar_registers + spare_registers
+                     : warps_ > 4     ? scalar_registers
+                                      : spare_registers;
     if (needs_more && ranked.registers + safe > budget_for(s)) ranked.period *= 2;
     // Where every schedule spills, the one that spills least gains more than any overlap would.
     ranked.period *= 1 + std::max(0, ranked.registers - budget_for(s)) / 16.;
@@ -325,7 +330,7 @@ class Search {
   std::array<std::vector<Dependences>, 2> loops_;  // Without and with `hold`.
   std::string no_overlap_, no_split_, no_persisting_, no_parts_;
   bool by_warpgroups_ = false, can_pair_ = false, has_budgets_ = false, is_light_ = false,
-       may_alternate_ = false;
+       may_alternate_ = false, has_tall_rows_ = false;
   Ranked as_written_;
   std::vector<Ranked> ranked_;
 };

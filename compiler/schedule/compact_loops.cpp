@@ -18,6 +18,9 @@ namespace kiln::ir {
 
 namespace {
 
+/// On a loop that looks for the next iteration. It is sure to end, so it may go if it is not used.
+constexpr llvm::StringLiteral search_attribute = "kiln.search";
+
 bool is_idle(Operation& op) {
   return op.getNumRegions() == 0 && (isMemoryEffectFree(&op) || loads_constant(&op));
 }
@@ -62,6 +65,7 @@ void compact(scf::ForOp loop, scf::IfOp branch, ArrayRef<Operation*> test) {
   auto compacted = at.emit<scf::ForOp>(zero, count.getResult(0), one, carried);
   at.setInsertionPointToStart(compacted.getBody());
   auto search = at.emit<scf::WhileOp>(type, compacted.getRegionIterArgs().back());
+  search->setAttr(search_attribute, at.getUnitAttr());
   Value index = at.createBlock(&search.getBefore(), {}, type, at.where)->getArgument(0);
   at.emit<scf::ConditionOp>(at.negate(is_seen(index)), index);
   index = at.createBlock(&search.getAfter(), {}, type, at.where)->getArgument(0);
@@ -80,7 +84,33 @@ void compact(scf::ForOp loop, scf::IfOp branch, ArrayRef<Operation*> test) {
   explain(compacted, "the iterations that multiply are counted before the loop starts");
 }
 
+/// Whether anything needs its result, other than further searches.
+bool is_needed(scf::WhileOp search) {
+  llvm::SetVector<Value> reached(search->result_begin(), search->result_end());
+  for (size_t next = 0; next < reached.size(); ++next) {
+    for (OpOperand& use : reached[next].getUses()) {
+      Operation* user = use.getOwner();
+      const bool passes_on = is_control(user) && !user->hasAttr(search_attribute);
+      if (passes_on ? successors_of(use).empty()
+                    : !user->hasAttr(search_attribute) && (!is_idle(*user) || isa<MmaOp>(user)))
+        return true;
+      passes_on ? reached.insert_range(successors_of(use))
+                : reached.insert_range(user->getResults());
+    }
+  }
+  return false;
+}
+
 }  // namespace
+
+void drop_unused_searches(RoleOp role) {
+  for (scf::WhileOp search : collect<scf::WhileOp>(role)) {
+    if (!search->hasAttr(search_attribute) || is_needed(search)) continue;
+    explain(search, "only the producer looks for the next iteration");
+    search->replaceAllUsesWith(search.getInits());
+    search.erase();
+  }
+}
 
 void compact_loops(LaunchOp launch) {
   if (!target_of(launch).wgmma || launch.getStages() == 1) return;

@@ -71,12 +71,11 @@ bool PingPong::has_registers(LaunchOp launch, bool all_tma) {
   const int warps = static_cast<int>(launch.getWarps());
   const auto by_warpgroups = [&](MmaOp op) { return suits_warpgroups(op, warps); };
   if (warps > 4 && !llvm::all_of(collect<MmaOp>(launch), by_warpgroups)) return false;
-  // An instruction must fit in the registers that a thread starts with, or be cut in two.
-  if (warps > 4 &&
-      accumulator_size(launch) + scalar_registers > registers_at_start(warps * copies + 4, 1))
-    return false;
   const int64_t needed =
       warps == 4 ? accumulator_size(launch) : most_live_words(launch) / 32 / warps;
+  // Products must fit in the registers that a thread starts with, or ptxas serialises them.
+  if (warps > 4 && needed + scalar_registers > registers_at_start(warps * copies + 4, 1))
+    return false;
   return warps * copies <= most_consumer_warps &&
          needed + scalar_registers <=
              share_registers(target_of(launch), warps * copies, needed, all_tma).consumer;

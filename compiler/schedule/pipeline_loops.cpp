@@ -14,6 +14,7 @@
 
 #include "compiler/analysis/uses.h"
 #include "compiler/passes/passes.h"
+#include "compiler/schedule/compact_loops.h"
 #include "compiler/schedule/cta_pairs.h"
 #include "compiler/schedule/overlap_launches.h"
 #include "compiler/schedule/ping_pong.h"
@@ -110,6 +111,7 @@ class Pipeliner {
       });
     const RowWrites writes = schedule_.split ? find_row_writes(consumer) : RowWrites();
     for (Ring& ring : rings_) ring.consume(schedule_.hold != 0);
+    drop_unused_searches(consumer);
     if (schedule_.split) split_rows(consumer, writes);
     if (marked_roles_ > 1) follow_marks(consumer);
     builder.setInsertionPoint(roles_beside(producer).front());
@@ -130,8 +132,8 @@ class Pipeliner {
  private:
   int copies() const { return ping_pong_ ? PingPong::copies : 1; }
 
-  /// A few warps that load their own operands cannot keep an SM busy, so their ring leaves room for a
-  /// second block if it is still deep then.
+  /// A few warps that load their own operands cannot keep an SM busy, so their ring leaves room for
+  /// a second block if it is still deep then.
   int useful_stages(int64_t per_stage, int64_t once) const {
     constexpr int deep = 4;
     const int warps = Team(scope_).warps;
@@ -139,8 +141,10 @@ class Pipeliner {
     if (warps > 4 || LaunchOp(launch_).getOccupancy() > 0 ||
         llvm::any_of(collect<MmaOp>(scope_), by_warpgroups))
       return most_stages;
-    const int64_t fitting = (shared_room(target_of(launch_), 2) - once - epilogue_bytes / 4) / per_stage;
-    return fitting >= deep ? static_cast<int>(std::min<int64_t>(fitting, most_stages)) : most_stages;
+    const int64_t fitting =
+        (shared_room(target_of(launch_), 2) - once - epilogue_bytes / 4) / per_stage;
+    return fitting >= deep ? static_cast<int>(std::min<int64_t>(fitting, most_stages))
+                           : most_stages;
   }
 
   static bool is_outer_and_repeated(const Ring& ring) {

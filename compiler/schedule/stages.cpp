@@ -62,29 +62,30 @@ StageRoom::StageRoom(LaunchOp launch, int64_t per_stage, int64_t once)
     : asked_(static_cast<int>(launch.getStages())),
       per_stage_(per_stage),
       all_(shared_room(target_of(launch), static_cast<int>(launch.getOccupancy())) - once) {
+  const Schedule schedule = Schedule::of(launch);
+  Schedule tried{.alternate = schedule.alternate, .split = schedule.split, .hold = schedule.hold};
+  // The order of the work decides which buffers can share bytes, but those of split rows never do.
+  if (!schedule.split) tried.overlap = schedule.overlap, tried.lags = schedule.lags;
+  tried_ = std::max(2, tried.deepest_lag() + 1);
   if (asked_ == 0)
-    room_ = measure_room(launch, pipeline_loops, [](LaunchOp trial) {
-      trial.setStages(2);
-      // The order of the work takes no shared memory.
-      const Schedule schedule = Schedule::of(trial);
-      trial->setAttr(
-          schedule_attribute,
-          Schedule{.alternate = schedule.alternate, .split = schedule.split, .hold = schedule.hold}
-              .to_attribute(trial.getContext()));
+    room_ = measure_room(launch, pipeline_loops, [&](LaunchOp trial) {
+      trial.setStages(tried_);
+      trial->setAttr(schedule_attribute, tried.to_attribute(trial.getContext()));
     });
 }
 
 int StageRoom::stages(int most, int copies, int64_t taken) const {
   if (asked_ > 0) return asked_;
   const auto beside_consumers = [&](int64_t left) {
-    return all_ - taken - copies * std::max<int64_t>(0, all_ - left - 2 * per_stage_);
+    return all_ - taken - copies * std::max<int64_t>(0, all_ - left - tried_ * per_stage_);
   };
   const int64_t room = beside_consumers(room_.without_slices);
   // A product that runs on holds two stages, so a fourth doubles those in flight. That is worth
-  // slices of half the size.
+  // slices of half the size, and the fewest stages that work are worth any.
   const auto beside_halves = std::min<int64_t>(4, (room - epilogue_bytes / 2) / per_stage_);
-  return std::min({most, std::max<int>(stages_that_fit(room, per_stage_), beside_halves),
-                   static_cast<int>(beside_consumers(room_.with_thinnest_slices) / per_stage_)});
+  return std::min(
+      {most, std::max({stages_that_fit(room, per_stage_), static_cast<int>(beside_halves), tried_}),
+       static_cast<int>(beside_consumers(room_.with_thinnest_slices) / per_stage_)});
 }
 
 Value new_stages(IrBuilder at, LoadOp load, int stages) {

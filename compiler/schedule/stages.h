@@ -19,7 +19,8 @@ class StageRoom {
  private:
   int asked_;
   int64_t per_stage_, all_;
-  SharedRoom room_;  // With two stages and one consumer.
+  int tried_ = 0;
+  SharedRoom room_;  // With `tried_` stages and one consumer.
 };
 
 /// On the buffers of a ring that the compiler fills and releases.

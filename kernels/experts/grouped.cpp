@@ -13,9 +13,9 @@ Tilings group_tilings(const Workload& sizes) {
     return {in_turn(128, 128, 64), in_turn(64, 128, 64), in_pairs(whole(128, 256, 64, 8)),
             in_pairs(in_turn(128, 192, 64))};
   if (!target().wgmma) return {whole(128, 128, 32, 8), whole(64, 128, 32, 4)};
-  // The widest tiles lose the most to groups that are less even than the model takes them to be, and
-  // nothing hides their stores. Small groups even out best in the smallest tiles, as long as L2 keeps
-  // a matrix for its group's second row of them.
+  // The widest tiles lose the most to groups that are less even than the model takes them to be,
+  // and nothing hides their stores. Small groups even out best in the smallest tiles, as long as L2
+  // keeps a matrix for its group's second row of them.
   const bool is_deep = choose(sizes.k >= 4096);
   const bool are_small = !is_deep && has_small_groups(sizes.m, sizes.groups);
   return {{whole(128, 256, 64, 8), is_deep ? 4 : 6},

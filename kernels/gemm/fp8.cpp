@@ -45,7 +45,8 @@ Tilings ScaledProduct::tilings() const {
                whole(64, 128, k, 8), whole(64, 64, k, 8)};
   // The widest tile has no registers left for a scale for each column.
   if (!right_.varies_along_k || right_.lines_for_each != 1)
-    list.insert(list.begin(), {whole(128, 256, k, 8), {in_pairs(whole(128, 256, k, 8)), std::nullopt}});
+    list.insert(list.begin(),
+                {whole(128, 256, k, 8), {in_pairs(whole(128, 256, k, 8)), std::nullopt}});
   // Few rows make few tiles, each of which waits for every step's promotion.
   if (choose(a_.dim(0) <= 256))
     list.insert(list.end(), {with_split(whole(64, 128, k, 8)), with_split(whole(128, 128, k, 8))});

@@ -123,7 +123,8 @@ class SavedFactors {
                               bool repeats = false) const {
     std::vector<Tensor> all;
     for (size_t i = 0; i < tensors_.size(); ++i)
-      if (!is_square(i)) all.push_back(t.rows(tensors_[i], 0, first, index, repeats ? t.size : shapes_[i][1]));
+      if (!is_square(i))
+        all.push_back(t.rows(tensors_[i], 0, first, index, repeats ? t.size : shapes_[i][1]));
     return all;
   }
 

@@ -155,9 +155,8 @@ TEST_CASE("a tile's quotients are exact, whether or not its numbers are moderate
 
 TEST_CASE("each small integer becomes its float, from any place in a word") {
   for (const DType type : {i8, u8, i16, u16}) {
-    const HostTile a = HostTile::make(type, {16, 256}, [&](const Index& i) {
-      return static_cast<Number>((i[0] + i[1]) * 257);
-    });
+    const HostTile a = HostTile::make(
+        type, {16, 256}, [&](const Index& i) { return static_cast<Number>((i[0] + i[1]) * 257); });
     check_tiles({a}, [&](const Values& v) -> Claims {
       return {{cast(v[0], f32), each(f32, a, std::identity())}};
     });

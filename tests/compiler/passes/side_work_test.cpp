@@ -103,7 +103,7 @@ TEST_CASE("random work beside a loop's products gives what it gives with no sche
   const char* wanted = std::getenv("KILN_RANDOM_LOOPS");
   const std::unique_ptr<Device> ampere = make_simulator({.target = "sm_80"}),
                                 blackwell = make_simulator({.target = "sm_100a"});
-  for (int seed = 0; seed < (wanted ? std::stoi(wanted) : 12); ++seed) {
+  for (int seed = 0; seed < (wanted ? std::stoi(wanted) : 28); ++seed) {
     INFO("seed " << seed);
     const Recipe recipe{std::mt19937(seed)};
     Recipe plain = recipe;
