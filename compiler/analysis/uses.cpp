@@ -15,6 +15,15 @@ bool comes_before(Operation* a, Operation* b) {
              : a->getParentRegion()->getRegionNumber() < b->getParentRegion()->getRegionNumber();
 }
 
+bool is_awaited_in_block(MmaOp product) {
+  return llvm::any_of(product->getUsers(), [&](Operation* user) {
+    auto next = dyn_cast<MmaOp>(user);
+    return user->getBlock() == product->getBlock() &&
+           (isa<WaitOp>(user) ||
+            (next && next.getAccumulator() == product && is_awaited_in_block(next)));
+  });
+}
+
 }  // namespace
 
 SmallVector<Touch, 2> touches_of(Operation* op) {
@@ -79,13 +88,12 @@ bool comes_from_memory(Value operand) {
   return !is_tile(operand) || (load && !load->hasAttr(held_attribute));
 }
 
-bool is_awaited_in_block(MmaOp product) {
-  return llvm::any_of(product->getUsers(), [&](Operation* user) {
-    auto next = dyn_cast<MmaOp>(user);
-    return user->getBlock() == product->getBlock() &&
-           (isa<WaitOp>(user) ||
-            (next && next.getAccumulator() == product && is_awaited_in_block(next)));
-  });
+bool may_read_local_buffer(MmaOp product) {
+  auto wait = dyn_cast_or_null<WaitOp>(product->getNextNode());
+  return target_of(product).wgmma && product.getAsync() &&
+         ((wait && wait.getPending() == product) ||
+          (product->getParentOfType<LaunchOp>()->hasAttr(fitted_attribute) &&
+           is_awaited_in_block(product)));
 }
 
 bool fit_in_tensor_memory(LaunchOp launch) {

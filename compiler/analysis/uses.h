@@ -30,9 +30,11 @@ std::optional<int> fixed_inner_axis(AllocOp alloc);
 inline constexpr llvm::StringLiteral held_attribute = "kiln.held";
 /// Whether a product's operand is a window, or a load that it could read in place of the tile.
 bool comes_from_memory(Value operand);
-/// Whether an asynchronous product ends before its block does, so that the block's next run may
-/// overwrite its operands.
-bool is_awaited_in_block(MmaOp product);
+/// On a launch whose stages take only the shared memory that its other buffers leave.
+inline constexpr llvm::StringLiteral fitted_attribute = "kiln.fitted";
+/// Whether a warpgroup's asynchronous product may read a buffer that is added for it in its block.
+/// It must end before the block's next run overwrites that, and there must be room until then.
+bool may_read_local_buffer(MmaOp product);
 /// Whether the target's tensor memory holds all the launch's accumulators at once, and the left
 /// operands that come from registers.
 bool fit_in_tensor_memory(LaunchOp launch);

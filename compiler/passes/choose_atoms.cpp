@@ -113,7 +113,7 @@ void prepare_warpgroup(MmaOp op, const Product& product) {
   IrBuilder at(op);
   // The author cannot know when a buffer or registers that are added here fall free.
   bool must_finish = !op.getAsync();
-  const bool may_run_on = !target_of(op).wgmma || !is_awaited_in_block(op);
+  const bool may_run_on = may_read_local_buffer(op);
   for (int side : {0, 1}) {
     Value operand = op->getOperand(side);
     const bool needs_shared =
@@ -130,7 +130,7 @@ void prepare_warpgroup(MmaOp op, const Product& product) {
       to_shared = needs_shared;
       must_finish = true;
     }
-    must_finish |= to_shared && may_run_on && op->getParentOfType<LoopLikeOpInterface>() &&
+    must_finish |= to_shared && !may_run_on && op->getParentOfType<LoopLikeOpInterface>() &&
                    !op->getParentOfType<LoopLikeOpInterface>().isDefinedOutsideOfLoop(operand);
     op->setOperand(side, to_shared ? in_shared(operand, op) : operand);
   }

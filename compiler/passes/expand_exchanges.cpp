@@ -82,11 +82,11 @@ class Exchange {
 
 /// Warpgroups can read a left operand from shared memory, which spares it its registers.
 bool may_stay_in_memory(ConvertOp op) {
-  return target_of(op).wgmma && bytes_of(getElementTypeOrSelf(op.getType())) == 2 &&
+  return bytes_of(getElementTypeOrSelf(op.getType())) == 2 &&
          llvm::all_of(op->getUses(), [&](OpOperand& use) {
            auto product = dyn_cast<MmaOp>(use.getOwner());
-           return product && use.getOperandNumber() == 0 && product.getAsync() &&
-                  product->getBlock() == op->getBlock() && is_awaited_in_block(product);
+           return product && use.getOperandNumber() == 0 && product->getBlock() == op->getBlock() &&
+                  may_read_local_buffer(product);
          });
 }
 

@@ -120,7 +120,9 @@ class Pipeliner {
                             : Value();
     if (schedule_.overlap || schedule_.deepest_lag() > 0)
       for (Block* block : blocks_) reorder(*block, schedule_, turns);
-    for (AcquireOp wait : collect<AcquireOp>(consumer)) load_scalars_before(wait);
+    // Marked roles have replaced the consumer.
+    if (marked_roles_ == 1)
+      for (AcquireOp wait : collect<AcquireOp>(consumer)) load_scalars_before(wait);
     for (Ring& ring : rings_) ring.release();
     if (ping_pong_) ping_pong_->order_products(consumer);
     // Other copies would lose their read-only loads.

@@ -67,11 +67,12 @@ StageRoom::StageRoom(LaunchOp launch, int64_t per_stage, int64_t once)
   // The order of the work decides which buffers can share bytes, but those of split rows never do.
   if (!schedule.split) tried.overlap = schedule.overlap, tried.lags = schedule.lags;
   tried_ = std::max(2, tried.deepest_lag() + 1);
-  if (asked_ == 0)
-    room_ = measure_room(launch, pipeline_loops, [&](LaunchOp trial) {
-      trial.setStages(tried_);
-      trial->setAttr(schedule_attribute, tried.to_attribute(trial.getContext()));
-    });
+  if (asked_ > 0) return;
+  launch->setAttr(fitted_attribute, UnitAttr::get(launch.getContext()));
+  room_ = measure_room(launch, pipeline_loops, [&](LaunchOp trial) {
+    trial.setStages(tried_);
+    trial->setAttr(schedule_attribute, tried.to_attribute(trial.getContext()));
+  });
 }
 
 int StageRoom::stages(int most, int copies, int64_t taken) const {
