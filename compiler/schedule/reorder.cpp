@@ -14,6 +14,7 @@
 #include "compiler/analysis/flow.h"
 #include "compiler/analysis/uses.h"
 #include "compiler/schedule/dependences.h"
+#include "runtime/dtype.h"
 
 namespace kiln::ir {
 
