@@ -133,10 +133,8 @@ void attend_by_warpgroups(const Problem& p, const Attended& result) {
       std::optional<ChunkedAccumulator> chunked;
       if (type == e4m3) chunked.emplace(rows, e);
       const auto old_rows = [&](const Tensor& x, int64_t width) {
-        // This spares a wide result the registers of a store that starts before its tensor. Beside
-        // a store of the statistics, the assembler would spill.
-        const bool is_aligned = e > 64 && !p.is_packed() && !result.lse;
-        const Value top = assume_multiple(old_query, is_aligned ? rows : 1);
+        // A wide fp8 result would spill with the code for a store that starts before its tensor.
+        const Value top = assume_multiple(old_query, type == e4m3 && e > 64 ? rows : 1);
         return p.queries_of(x, p.sequence(old_index), old_head, top, {rows, width});
       };
       const auto add_values = [&] {
