@@ -1,5 +1,5 @@
 // Sends a large store that needs a change of layout through shared memory in slices, and from there
-// by TMA if it can. Beside products, so goes a large atomic addition whose result is not used.
+// by TMA if it can. In a launch with products, large atomic additions go the same way.
 //
 //   %rows = kiln.convert %acc   =>   for each slice:
 //   kiln.store %rows, <c>              kiln.store <slice of %acc>, %staged
