@@ -3,6 +3,7 @@
 #include <bit>
 
 #include "compiler/ir/marks.h"
+#include "compiler/schedule/tile_order.h"
 #include "dsl/cluster_sum.h"
 #include "dsl/core/host.h"
 #include "dsl/core/math.h"
@@ -32,57 +33,38 @@ TileScheduler::TileScheduler(const Tiling& tiling, const Operand& batches, const
       columns_(cdiv(tiling.transposed ? m : n, tiling.n * tiling.blocks_along(ClusterAxis::n))),
       steps_(cdiv(k, tiling.k)),
       tiles_(batches_ * rows_ * columns_),
-      units_(resident_blocks(m.where) / tiling.cluster),
-      whole_tiles_(tiles_) {
+      units_(resident_blocks(m.where) / tiling.cluster) {
   require({!tiling.split || !sums_in_cluster(), m.where}, "a tiling splits in one way only");
   if (!tiling.split) {
     // A cluster can sum only once, so there the hardware deals the tiles out.
     units_ = sums_in_cluster() ? tiles_ : minimum(units_, tiles_);
     return;
   }
-  const Value cut = tiles_ % units_, places = maximum(steps_, 1);
-  const Value parts = maximum(minimum(units_ / maximum(cut, 1), places / fewest_steps), 1);
-  whole_tiles_ = tiles_ - cut;
-  share_ = where(parts > 1, cdiv(places, parts),
-                 maximum(cdiv(cut * places, units_), minimum(places, fewest_steps)));
-  span_ = where(parts > 1, share_ * parts, places);
+  shares_ = std::make_shared<detail::StreamK<Value>>(tiles_, units_, steps_, fewest_steps);
   parts_ = workspace({2 * units_, tiling.cluster, tiling.m, tiling.n}, accumulator);
 }
 
 Value TileScheduler::grid() const { return units_ * tiling_.cluster; }
 
-/// How many cut tiles this cluster has a part of: 0, 1 or 2. They come last, since L2 serves blocks
-/// much faster while they ask for the same lines at the same time.
-Value TileScheduler::pieces() const {
-  if (!tiling_.split) return 0;
-  const Value begin = block() / tiling_.cluster * share_;
-  const Value end = minimum(begin + share_, (tiles_ - whole_tiles_) * span_);
-  return where(begin < end, 1 + (end > (begin / span_ + 1) * span_), 0);
-}
-
 Values TileScheduler::my_bounds(Location where) const {
   if (sums_in_cluster()) return {0, 1, 1};
   const Value unit = block(0, where) / tiling_.cluster;
-  return {role_copy(), pieces() + (whole_tiles_ - unit + units_ - 1) / units_,
-          current_role().copies};
+  const Value parts = shares_ ? shares_->parts_of(unit) : 0,
+              whole = shares_ ? shares_->whole_tiles() : tiles_;
+  return {role_copy(), parts + (whole - unit + units_ - 1) / units_, current_role().copies};
 }
 
 Value TileScheduler::steps_before(const Value& turn) const {
-  if (!tiling_.split) return turn * steps_;
-  const Value begin = block() / tiling_.cluster * share_ % span_, waves = whole_tiles_ / units_;
-  return minimum(turn, waves) * steps_ + where(turn > waves, clamp(steps_ - begin, 0, share_), 0);
+  return shares_ ? shares_->steps_before(block() / tiling_.cluster, turn) : turn * steps_;
 }
 
 TileWork TileScheduler::work_at(const Value& turn) const {
   const Value unit = block() / tiling_.cluster;
   TileWork work{
       .first_step = 0, .end_step = steps_, .skipped_steps = 0, .number = turn * units_ + unit};
-  if (tiling_.split) {
-    const Value piece = turn - whole_tiles_ / units_, tile = unit * share_ / span_ + piece;
-    const Value from = unit * share_ - tile * span_;
-    work.number = where(piece >= 0, whole_tiles_ + tile, work.number);
-    work.first_step = where(piece >= 0, clamp(from, 0, steps_), 0);
-    work.end_step = where(piece >= 0, minimum(from + share_, steps_), steps_);
+  if (shares_) {
+    const auto piece = shares_->piece(unit, turn);
+    work.number = piece.tile, work.first_step = piece.first_step, work.end_step = piece.end_step;
   }
   if (sums_in_cluster()) {
     work.first_step = steps_ * cluster_rank() / tiling_.cluster;
@@ -111,11 +93,6 @@ void TileScheduler::locate(TileWork& work, const Value& rank) const {
   work.column = across > 1 ? tile.column * across + rank : tile.column;
 }
 
-/// A cluster's second part is of the tile that starts within its share.
-Value TileScheduler::place_of_part(const Value& number, const Value& unit) const {
-  return 2 * unit + (unit * share_ < (number - whole_tiles_) * span_);
-}
-
 void TileScheduler::run_epilogue(const Value& acc, const TileWork& work, const Value& first_row,
                                  const Value& first_column) const {
   const Value row = work.row * tiling_.m + first_row,
@@ -129,9 +106,9 @@ void TileScheduler::deliver(const TileWork& work, const Operand& acc) const {
     return sum_over_cluster(
         acc, [&](const Value& sum, const Value& first) { run_epilogue(sum, work, 0, first); });
   if (!tiling_.split) return run_epilogue(acc, work, 0);
-  for (auto _ : when({work.number < whole_tiles_, acc.where})) run_epilogue(acc, work, 0);
+  for (auto _ : when({work.number < shares_->whole_tiles(), acc.where})) run_epilogue(acc, work, 0);
   for (auto _ : otherwise())
-    store((*parts_)[place_of_part(work.number, block() / tiling_.cluster)][cluster_rank()], acc,
+    store((*parts_)[shares_->slot(work.number, block() / tiling_.cluster)][cluster_rank()], acc,
           {.check_bounds = false, .allow_tma = false});
 }
 
@@ -143,7 +120,7 @@ Value TileScheduler::add_few_parts(const TileWork& work, const Value& first, con
   for (Value unit : range(first, last + 1, in_flight)) {
     Values parts;
     for (int i = 0; i < in_flight; ++i) {
-      const Tensor part = (*parts_)[place_of_part(work.number, unit + i)][block(1)];
+      const Tensor part = (*parts_)[shares_->slot(work.number, unit + i)][block(1)];
       parts.push_back(load(part.tile({height, tiling_.n}, {block(0), 0}),
                            {.mask = unit + i <= last, .check_bounds = false}));
     }
@@ -160,7 +137,7 @@ Value TileScheduler::add_many_parts(const TileWork& work, const Value& first, co
   Var sums = zeros({at_once, height, tiling_.n}, parts_->dtype());
   for (Value unit : range(first, last + 1, at_once)) {
     const Value units = unit + arange(at_once);
-    sums += load(rows.take(0, place_of_part(work.number, units)),
+    sums += load(rows.take(0, shares_->slot(work.number, units)),
                  {.mask = reshape(units <= last, {-1, 1, 1}), .check_bounds = false});
   }
   return sum(sums, 0);
@@ -176,16 +153,15 @@ void TileScheduler::finish(Location where) const {
   const auto add_parts = [&] {
     start_next_launch();
     wait_for_previous_launch();
-    TileWork work{.number = whole_tiles_ + block(2)};
+    TileWork work{.number = shares_->whole_tiles() + block(2)};
     locate(work, block(1));
-    const Value start = block(2) * span_, first = start / share_,
-                last = (start + span_ - 1) / share_;
+    const auto [first, last] = shares_->workers_of(block(2));
     run_epilogue(are_many ? add_many_parts(work, first, last, height)
                           : add_few_parts(work, first, last, height),
                  work, block(0) * height);
   };
   // With more blocks on an SM, the assembler would save registers by waiting for each load in turn.
-  launch({.grid = {tiling_.m / height, tiling_.cluster, tiles_ - whole_tiles_},
+  launch({.grid = {tiling_.m / height, tiling_.cluster, shares_->cut_tiles()},
           .warps = are_many ? 8 : 4,
           .occupancy = are_many ? 0 : 4,
           .stages = are_many ? 1 : 0,

@@ -1,11 +1,17 @@
 #pragma once
 
+#include <memory>
 #include <optional>
 
 #include "core/control.h"
 #include "tiling.h"
 
 namespace kiln {
+
+namespace detail {
+template <class Int>
+class StreamK;
+}
 
 /// One tile of a product, or some of its steps along K.
 struct TileWork {
@@ -62,9 +68,7 @@ class KILN_API TileScheduler {
   Values my_bounds(Location where) const;
   TileWork work_at(const Value& turn) const;
   void locate(TileWork& work, const Value& rank) const;
-  Value pieces() const;
   Value steps_before(const Value& turn) const;
-  Value place_of_part(const Value& number, const Value& unit) const;
   /// Both add `height` rows of the parts that the clusters from `first` to `last` have left.
   Value add_few_parts(const TileWork& work, const Value& first, const Value& last,
                       int64_t height) const;
@@ -77,9 +81,8 @@ class KILN_API TileScheduler {
   Tiling tiling_;
   Epilogue epilogue_;
   Value batches_, rows_, columns_, steps_, tiles_;
-  Value units_;  // Clusters in the grid.
-  // Each cut tile has `span_` places for steps, and each cluster takes `share_` of those places.
-  Value whole_tiles_, span_, share_;
+  Value units_;                                           // Clusters in the grid.
+  std::shared_ptr<const detail::StreamK<Value>> shares_;  // With `Tiling::split`.
   std::optional<Tensor> parts_;
 };
 

@@ -20,6 +20,12 @@ std::optional<int64_t> constant_of(Value value) {
   return number.getBitWidth() == 1 ? number.getZExtValue() : number.getSExtValue();
 }
 
+bool is_zero(Value tile) {
+  auto splat = tile.getDefiningOp<SplatOp>();
+  return splat && (matchPattern(splat.getSource(), m_AnyZeroFloat()) ||
+                   matchPattern(splat.getSource(), m_Zero()));
+}
+
 bool is_host_operation(Operation* op) {
   if (op->getNumResults() != 1 || !isa<IntegerType>(op->getResult(0).getType())) return false;
   if (auto compare = dyn_cast<arith::CmpIOp>(op))

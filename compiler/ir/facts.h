@@ -47,6 +47,7 @@ inline int64_t words_in(Value tile) {
 }
 
 std::optional<int64_t> constant_of(Value value);
+bool is_zero(Value tile);
 /// Whether a launch plan can evaluate `op`, given its operands.
 bool is_host_operation(Operation* op);
 /// Whether `value` is computed by the launch plan.

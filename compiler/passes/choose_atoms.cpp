@@ -103,12 +103,6 @@ Value in_shared(Value tile, MmaOp user) {
   return window;
 }
 
-bool is_zero(Value tile) {
-  auto splat = tile.getDefiningOp<SplatOp>();
-  return splat && (matchPattern(splat.getSource(), m_AnyZeroFloat()) ||
-                   matchPattern(splat.getSource(), m_Zero()));
-}
-
 void prepare_warpgroup(MmaOp op, const Product& product) {
   IrBuilder at(op);
   // The author cannot know when a buffer or registers that are added here fall free.

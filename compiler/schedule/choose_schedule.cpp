@@ -17,6 +17,7 @@
 #include "compiler/schedule/split_roles.h"
 #include "compiler/schedule/split_rows.h"
 #include "compiler/schedule/split_sums.h"
+#include "compiler/schedule/stream_k.h"
 #include "compiler/targets/budget.h"
 
 namespace kiln::ir {
@@ -85,7 +86,9 @@ class Search {
     const Blocks blocks(launch, feeds);
     if (no_persisting_.empty()) no_persisting_ = blocks.obstacle_to_persisting();
     can_pair_ = no_persisting_.empty() && blocks.can_pair();
+    can_repeat_tile_ = blocks.can_repeat_tile();
     no_parts_ = obstacle_to_parts(launch, feeds);
+    no_stream_k_ = obstacle_to_stream_k(launch, feeds);
     has_budgets_ = scope == launch;
     may_alternate_ = is_light_ && PingPong::has_registers(launch, are_all_tma(feeds));
   }
@@ -119,7 +122,13 @@ class Search {
       other.schedule.pairs = pairs;
       if (obstacle_to(other.schedule).empty()) ranked_.push_back(other);
     }
-    // Nor does it know the grid's size, on which it depends whether parts pay.
+    // Nor does it know the grid's size, on which it depends whether splitting the sums pays.
+    for (Ranked other : ranked_) {
+      other.schedule.stream_k = 1;
+      if (!obstacle_to(other.schedule).empty()) continue;
+      ranked_.push_back(other);
+      break;
+    }
     for (const int parts : {2, 4})
       if (const Schedule other{.parts = parts}; obstacle_to(other).empty())
         ranked_.push_back({other});
@@ -213,6 +222,10 @@ class Search {
     if (s.parts > 1 && !no_parts_.empty()) return no_parts_;
     if (s.parts > 1 && (s.persistent || s.split || s.alternate || s.occupancy > 1))
       return "parts exclude persistent, split, alternate and occupancy";
+    if (s.stream_k && !no_stream_k_.empty()) return no_stream_k_;
+    if (s.stream_k && !s.persistent) return "stream_k needs persistent blocks";
+    if (s.stream_k && s.pairs && !can_repeat_tile_)
+      return "pairs with stream_k cannot load from a tensor that the launch writes";
     if (s.split && !no_split_.empty()) return no_split_;
     if ((s.overlap || s.hold || s.deepest_lag() > 0) && !no_overlap_.empty()) return no_overlap_;
     if ((s.hold || s.occupancy > 1) && in_tensor_memory())
@@ -276,14 +289,14 @@ class Search {
     const auto set = [&](int Schedule::* field, StringRef name, bool wanted) {
       s.*field = is_settled(name) ? given_.*field : static_cast<int>(wanted);
     };
-    s.parts = given_.parts;
+    s.parts = given_.parts, s.stream_k = given_.stream_k;
     // A loop over tiles takes registers, which warps that load their own operands are short of.
     set(&Schedule::persistent, "persistent",
-        s.parts < 2 && no_persisting_.empty() && by_warpgroups_ &&
-            as_written_.registers + spare_registers <= budget_for(s));
+        s.stream_k || (s.parts < 2 && no_persisting_.empty() && by_warpgroups_ &&
+                       as_written_.registers + spare_registers <= budget_for(s)));
     // Pairs must keep in step, which costs a loop with other work more than it saves.
     set(&Schedule::pairs, "pairs",
-        s.persistent && can_pair_ && is_light_ &&
+        s.persistent && can_pair_ && (!s.stream_k || can_repeat_tile_) && is_light_ &&
             static_cast<double>(bytes) > rates_.l2_bytes * as_written_.period);
     // Only one of two such consumers multiplies at a time, so other work would find no cover.
     set(&Schedule::alternate, "alternate",
@@ -313,7 +326,9 @@ class Search {
     Operation* place = launch_;
     for (MmaOp product : collect<MmaOp>(launch_))
       if (mark_on(product).value_or(0) > 0) place = product;
-    std::string cause = obstacle_to(given_);
+    Schedule asked = given_;
+    if (!is_settled("persistent")) asked.persistent = asked.pairs | asked.stream_k;
+    std::string cause = obstacle_to(asked);
     if (fewest_registers_ < INT32_MAX)
       cause = fmt::format("its tiles need {} registers in each thread, and there is room for {}",
                           fewest_registers_, budget_for(given_) - fewest_spare_registers);
@@ -328,9 +343,9 @@ class Search {
   Schedule given_;
   int warps_, fewest_registers_ = INT32_MAX;
   std::array<std::vector<Dependences>, 2> loops_;  // Without and with `hold`.
-  std::string no_overlap_, no_split_, no_persisting_, no_parts_;
-  bool by_warpgroups_ = false, can_pair_ = false, has_budgets_ = false, is_light_ = false,
-       may_alternate_ = false, has_tall_rows_ = false;
+  std::string no_overlap_, no_split_, no_persisting_, no_parts_, no_stream_k_;
+  bool by_warpgroups_ = false, can_pair_ = false, can_repeat_tile_ = false, has_budgets_ = false,
+       is_light_ = false, may_alternate_ = false, has_tall_rows_ = false;
   Ranked as_written_;
   std::vector<Ranked> ranked_;
 };

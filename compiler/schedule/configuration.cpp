@@ -37,8 +37,7 @@ std::vector<Configuration> runners_up_of(ModuleOp module, bool may_split_sums) {
       pass->run(launch);
     const auto list = launch->getAttrOfType<ArrayAttr>(runners_up_attribute);
     for (const Attribute schedule : list ? list.getValue() : ArrayRef<Attribute>()) {
-      if (!may_split_sums &&
-          cast<DictionaryAttr>(schedule).getAs<IntegerAttr>("parts").getInt() > 1)
+      if (!may_split_sums && Schedule::of(launch, cast<DictionaryAttr>(schedule)).splits_sums())
         continue;
       Configuration& choices = all.emplace_back();
       for (const NamedAttribute field : cast<DictionaryAttr>(schedule))

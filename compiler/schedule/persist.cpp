@@ -16,13 +16,13 @@
 #include "compiler/ir/math.h"
 #include "compiler/passes/passes.h"
 #include "compiler/schedule/cta_pairs.h"
+#include "compiler/schedule/tile_order.h"
 #include "runtime/plan.h"
 
 namespace kiln::ir {
 
 namespace {
 
-/// The tiles of a band run together, so that L2 holds the operands along both of its sides.
 constexpr int band_rows = 16;
 constexpr int64_t most_blocks = int64_t{1} << 30;
 
@@ -58,19 +58,14 @@ void write_only_if(Block& work, Value condition) {
   });
 }
 
-Value quotient(IrBuilder& at, Value a, Value b) { return at.make<arith::DivSIOp>(a, b); }
-Value times(IrBuilder& at, Value a, Value b) { return at.make<arith::MulIOp>(a, b); }
-
-/// Parts `number` into its quotient, which it gives, and its remainder.
-Value take_out(IrBuilder& at, Value& number, Value divisor) {
-  const Value count = quotient(at, number, divisor);
-  number = at.sub(number, times(at, count, divisor));
-  return count;
-}
-
 }  // namespace
 
-Blocks::Blocks(LaunchOp launch, ArrayRef<Feed> feeds) : launch_(launch) {
+int workspaces_left(LaunchOp launch) {
+  return kiln::detail::max_workspaces -
+         static_cast<int>(collect<WorkspaceOp>(launch->getParentOp()).size());
+}
+
+Blocks::Blocks(LaunchOp launch, ArrayRef<Feed> feeds) : launch_(launch), host_(launch) {
   std::array<int64_t, 2> bytes{};
   for (const Feed& feed : feeds) {
     Slice control(launch);
@@ -88,7 +83,7 @@ Blocks::Blocks(LaunchOp launch, ArrayRef<Feed> feeds) : launch_(launch) {
     }
   }
   axis_ = bytes[1] > bytes[0] ? 1 : 0;
-  if (uneven_ || !llvm::all_of(collect<LoadOp>(launch), loads_constant)) return;
+  if (uneven_ || !can_repeat_tile()) return;
   for (const int axis : {0, 1})
     if (can_pair_products(launch, [&](LoadOp op) { return llvm::is_contained(alike_[axis], op); }))
       axis_ = axis, pairs_products_ = true;
@@ -108,9 +103,7 @@ std::string Blocks::obstacle_to_persisting() const {
   if (std::string why = obstacle_to_moving(); !why.empty()) return why;
   if (llvm::all_of(launch_.getGrid(), [](Value extent) { return constant_of(extent) == 1; }))
     return "there is only one block";
-  if (uneven_ &&
-      std::ssize(collect<WorkspaceOp>(launch_->getParentOp())) >= kiln::detail::max_workspaces)
-    return "there is no workspace left for a counter";
+  if (uneven_ && workspaces_left(launch_) < 1) return "there is no workspace left for a counter";
   return "";
 }
 
@@ -119,81 +112,69 @@ bool Blocks::can_pair() const {
   return !uneven_ && !alike_[axis_].empty() && (target.wgmma || target.tensor_memory);
 }
 
+bool Blocks::can_repeat_tile() const {
+  return llvm::all_of(collect<LoadOp>(launch_), loads_constant);
+}
+
 /// The place of a tile in the author's grid. Tiles with consecutive numbers differ along `axis_`.
-std::array<Value, 3> Blocks::locate(IrBuilder& at, Value number) const {
-  std::array<Value, 3> place;
-  IrBuilder host(launch_);
-  const Value one = host.i32(1);
+std::array<Value, 3> Blocks::locate(Index number) const {
   const bool in_bands = !alike_[0].empty() && !alike_[1].empty();
   const int along = uneven_ ? 1 : axis_, across = 1 - along;
-  const Value rows = uneven_ ? times(host, grid_[1], grid_[2]) : grid_[along];
-  const Value columns = grid_[across];
-  // Uneven tiles go in bands that fill the device twice: few enough for L2, and enough to even out.
-  const Value band =
-      uneven_    ? host.make<arith::MaxSIOp>(quotient(host, host.mul(resident_, 2), columns), one)
-      : in_bands ? host.make<arith::MinSIOp>(host.i32(band_rows), rows)
-                 : rows;
-  const Value last_band = host.add(host.make<arith::RemSIOp>(host.add(rows, -1), band), 1);
+  const Index rows = uneven_ ? grid_[1] * grid_[2] : grid_[along], columns = grid_[across];
+  const Index height = uneven_    ? kiln::detail::height_to_even_out(resident_, columns)
+                       : in_bands ? minimum(band_rows, rows)
+                                  : rows;
   // Counting from the end leaves a whole band for last.
-  if (uneven_) number = at.sub(host.add(count_, -1), number);
-  const Value slice = take_out(at, number, times(host, rows, columns));
-  const Value bands = take_out(at, number, times(host, band, columns));
-  const Value first_row = times(at, bands, band);
-  const Value is_whole = at.compare(arith::CmpIPredicate::sle, at.add(first_row, band), rows);
-  const Value column =
-      at.select(is_whole, quotient(at, number, band), quotient(at, number, last_band));
-  place[along] =
-      at.add(first_row, at.sub(number, times(at, column, at.select(is_whole, band, last_band))));
-  // Alternate bands run backward, so each starts on the columns that the last one left in L2.
-  place[across] = at.select(uneven_ ? at.flag(true) : at.equal(at.bit_and(bands, 1), 1),
-                            at.sub(host.add(columns, -1), column), column);
-  place[2] = uneven_ ? take_out(at, place[1], grid_[1]) : slice;
+  if (uneven_) number = count_ - 1 - number;
+  const Index per_slice = rows * columns, slice = number / per_slice;
+  const auto tile = kiln::detail::find_in_bands(number - slice * per_slice, rows, columns, height);
+  if (uneven_) {
+    const Index x = columns - 1 - tile.column, z = tile.row / grid_[1];
+    return {x, tile.row - z * grid_[1], z};
+  }
+  std::array<Value, 3> place{tile.row, tile.row, slice};
+  place[across] = tile.column_back_and_forth(columns);
   return place;
 }
 
 /// The number of a tile that no block has started with. A grid that fits needs no counter.
-Value Blocks::draw(IrBuilder& at) const {
-  IrBuilder host(launch_);
-  const Type word = host.getI32Type(), wide = host.getI64Type();
-  const Value is_needed = host.compare(arith::CmpIPredicate::slt, resident_, count_);
-  const Value address = host.emit<WorkspaceOp>(
-      wide, host.select(is_needed, host.constant(wide, 4), host.zero(wide)), true);
-  // No other tensor has this number.
-  constexpr int resource = INT32_MAX;
+Index Blocks::draw(IrBuilder& at) {
+  const Type word = at.getI32Type();
+  const Index is_needed = resident_ < count_;
+  const Value address =
+      host_.emit<WorkspaceOp>(at.getI64Type(), host_.wide(where(is_needed, 4, 0)), true);
   const Value counter = at.emit<GlobalOp>(at.getType<MemoryType>(word, 0), address, ValueRange(),
-                                          ValueRange(), resource);
+                                          ValueRange(), counter_resource);
   const Value drawn = at.when(is_needed, at.i32(0), [&]() -> Registers {
     return {at.emit<AtomicOp>(word, new_window(at, counter, {}, {}, {}), ValueRange(), Value(),
                               at.i32(1), Value(), Update::add, Ordering::relaxed, Reach::gpu)};
   })[0];
-  return at.add(drawn, resident_);
+  return Index(at, drawn) + resident_;
 }
 
-SharedLoads Blocks::persist(bool pairs) {
-  using enum arith::CmpIPredicate;
+SharedLoads Blocks::persist(bool pairs, bool fills_device) {
   const int cluster = pairs ? 2 : 1;
-  IrBuilder host(launch_);
-  const Type word = host.getI32Type(), wide = host.getI64Type();
-  // Paired products need both blocks, so an odd extent gets one more, which repeats the last.
-  const bool pads = pairs && pairs_products_;
+  const Type word = host_.getI32Type(), wide = host_.getI64Type();
+  // Paired products need both blocks, and so does a cluster that shares out its sums. An odd extent
+  // then gets one more, which repeats the last.
+  const bool pads = pairs && (pairs_products_ || fills_device);
   SmallVector<Value> extents = launch_.getGrid();
-  const Value last = host.add(host.resize(extents[axis_], word), -1);
-  if (pads) extents[axis_] = host.bit_and(host.add(host.wide(extents[axis_]), 1), -2);
-  Value total = host.constant(wide, 1);
+  const Index last = Index(host_, host_.resize(extents[axis_], word)) - 1;
+  if (pads) extents[axis_] = (Index(host_, host_.wide(extents[axis_])) + 1) & -2;
+  Index total(host_, host_.constant(wide, 1));
   for (auto [extent, own] : llvm::zip(extents, grid_)) {
-    total = times(host, total, host.make<arith::MaxSIOp>(host.wide(extent), host.zero(wide)));
-    own = host.resize(extent, word);
+    total = total * maximum(Index(host_, host_.wide(extent)), 0);
+    own = Index(host_, host_.resize(extent, word));
   }
-  host.emit<RequireOp>(host.compare(sle, total, host.constant(wide, most_blocks)),
-                       "launch: a grid of products has at most 2^30 blocks");
-  count_ = host.resize(total, word);
+  host_.emit<RequireOp>(total <= most_blocks, "launch: a grid of products has at most 2^30 blocks");
+  count_ = Index(host_, host_.resize(total, word));
   const auto earlier = llvm::count_if(*launch_->getBlock(), [&](Operation& op) {
     return isa<LaunchOp>(op) && op.isBeforeInBlock(launch_);
   });
-  resident_ = host.emit<QueryOp>(word, Query::resident_blocks, earlier);
+  resident_ = Index(host_, host_.emit<QueryOp>(word, Query::resident_blocks, earlier));
   const Value blocks =
-      host.make<arith::MinSIOp>(resident_, host.bit_and(host.add(count_, cluster - 1), -cluster));
-  launch_.getGridMutable().assign({blocks, host.i32(1), host.i32(1)});
+      fills_device ? resident_ : minimum(resident_, (count_ + (cluster - 1)) & -cluster);
+  launch_.getGridMutable().assign({blocks, host_.i32(1), host_.i32(1)});
   launch_.setCluster(cluster);
 
   const SmallVector<IdOp> ids = collect<IdOp>(launch_);
@@ -201,20 +182,19 @@ SharedLoads Blocks::persist(bool pairs) {
   work.getOperations().splice(work.end(), launch_.getBody()->getOperations());
   IrBuilder at(OpBuilder::atBlockEnd(launch_.getBody()), launch_.getLoc());
   const Value first = at.emit<IdOp>(Id::block_x);
-  const auto known = [&](Value index) { return at.emit<AssumeOp>(index, 1, true).getResult(); };
+  const auto known = [&](Value index) { return Index(at, index).assumed_non_negative(); };
   Block* body = nullptr;
   if (uneven_) {
     // A number is located as soon as it is drawn, which then is all the producer's work.
     const auto with_place = [&](Value number) {
-      const Value valid = at.make<arith::MinSIOp>(number, host.add(count_, -1));
-      const auto [x, y, z] = locate(at, known(valid));
+      const auto [x, y, z] = locate(known(minimum(Index(at, number), count_ - 1)));
       return Registers{number, x, y, z};
     };
     const SmallVector<Type> types(4, word);
     const SmallVector<Location> lines(4, at.where);
     auto loop = at.emit<scf::WhileOp>(types, with_place(first));
     const ValueRange tile = at.createBlock(&loop.getBefore(), {}, types, lines)->getArguments();
-    at.emit<scf::ConditionOp>(at.compare(slt, tile[0], count_), tile);
+    at.emit<scf::ConditionOp>(Index(at, tile[0]) < count_, tile);
     body = at.createBlock(&loop.getAfter(), {}, types, lines);
     at.emit<scf::YieldOp>(with_place(draw(at)));
   } else {
@@ -228,10 +208,10 @@ SharedLoads Blocks::persist(bool pairs) {
   if (uneven_)
     llvm::copy(body->getArguments().drop_front(), place.begin());
   else
-    place = locate(at, known(body->getArgument(0)));
+    place = locate(known(body->getArgument(0)));
   if (pads) {
-    write_only_if(work, at.compare(sle, place[axis_], last));
-    place[axis_] = at.make<arith::MinSIOp>(place[axis_], last);
+    write_only_if(work, Index(at, place[axis_]) <= last);
+    place[axis_] = minimum(Index(at, place[axis_]), last);
   }
   for (Value& index : place) index = known(index);
   body->getOperations().splice(at.getInsertionPoint(), work.getOperations());
@@ -239,13 +219,12 @@ SharedLoads Blocks::persist(bool pairs) {
     if (grid_axis_of(id) >= 0) id.replaceAllUsesWith(place[grid_axis_of(id)]);
   explain(launch_, fmt::format("persistent: {} {}", pairs ? "pairs of blocks" : "blocks",
                                uneven_ ? "draw their tiles from a counter" : "loop over the grid"));
-  if (pads) {
+  if (pairs && pairs_products_) {
     pair_products(launch_, alike_[axis_]);
     return {};
   }
   // With an odd extent, the two blocks of a pair have nothing to do with each other.
-  return pairs ? SharedLoads{alike_[axis_], host.equal(host.bit_and(grid_[axis_], 1), 0)}
-               : SharedLoads();
+  return pairs ? SharedLoads{alike_[axis_], (grid_[axis_] & 1) == 0} : SharedLoads();
 }
 
 }  // namespace kiln::ir

@@ -26,6 +26,7 @@
 #include "compiler/schedule/split_rows.h"
 #include "compiler/schedule/split_sums.h"
 #include "compiler/schedule/stages.h"
+#include "compiler/schedule/stream_k.h"
 #include "compiler/targets/budget.h"
 
 namespace kiln::ir {
@@ -220,12 +221,17 @@ SharedLoads apply_to_launch(LaunchOp launch) {
   if (schedule.stages > 0) launch.setStages(std::exchange(schedule.stages, 0));
   if (schedule.occupancy > 0) launch.setOccupancy(schedule.occupancy);
   const bool persistent = std::exchange(schedule.persistent, 0),
-             pairs = std::exchange(schedule.pairs, 0);
+             pairs = std::exchange(schedule.pairs, 0),
+             streams = std::exchange(schedule.stream_k, 0);
   if (const int parts = std::exchange(schedule.parts, 0); parts > 1)
     split_sums(launch, quietly_find_feeds(launch), parts);
   launch->setAttr(schedule_attribute, schedule.to_attribute(launch.getContext()));
   launch->removeAttr(runners_up_attribute);
-  return persistent ? Blocks(launch, quietly_find_feeds(launch)).persist(pairs) : SharedLoads();
+  if (!persistent) return {};
+  const SmallVector<Feed> feeds = quietly_find_feeds(launch);
+  SharedLoads shared = Blocks(launch, feeds).persist(pairs, streams);
+  if (streams) share_last_wave(loop_of_sums(feeds), schedule.split != 0);
+  return shared;
 }
 
 void pipeline(Operation* scope, LaunchOp launch, const SharedLoads& shared) {

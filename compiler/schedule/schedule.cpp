@@ -17,7 +17,8 @@ constexpr FieldOfSchedule fields[] = {
     {"alternate", &Schedule::alternate},   {"occupancy", &Schedule::occupancy, 2},
     {"split", &Schedule::split},           {"hold", &Schedule::hold},
     {"overlap", &Schedule::overlap},       {"turns", &Schedule::turns},
-    {"stages", &Schedule::stages, 32},     {"parts", &Schedule::parts, 8}};
+    {"stages", &Schedule::stages, 32},     {"parts", &Schedule::parts, 8},
+    {"stream_k", &Schedule::stream_k}};
 
 SmallVector<std::pair<std::string, int>> entries_of(const Schedule& schedule) {
   SmallVector<std::pair<std::string, int>> entries;
@@ -29,9 +30,8 @@ SmallVector<std::pair<std::string, int>> entries_of(const Schedule& schedule) {
 
 }  // namespace
 
-Schedule Schedule::of(LaunchOp launch) {
+Schedule Schedule::of(LaunchOp launch, DictionaryAttr settled) {
   Schedule schedule;
-  const auto settled = launch->getAttrOfType<DictionaryAttr>(schedule_attribute);
   for (const NamedAttribute entry : settled ? settled.getValue() : ArrayRef<NamedAttribute>()) {
     StringRef name = entry.getName();
     const auto value_up_to = [&](int most) {

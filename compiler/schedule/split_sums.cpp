@@ -16,11 +16,6 @@ namespace kiln::ir {
 
 namespace {
 
-scf::ForOp loop_of(ArrayRef<Feed> feeds) {
-  const auto blocks = innermost_blocks(feeds);
-  return blocks.size() == 1 ? dyn_cast<scf::ForOp>(blocks.front()->getParentOp()) : nullptr;
-}
-
 /// Whether the loop does nothing with a value that it carries but add to it.
 bool only_adds(Value sum, OpOperand* yielded) {
   while (sum.hasOneUse() && &*sum.use_begin() != yielded) {
@@ -35,8 +30,47 @@ bool only_adds(Value sum, OpOperand* yielded) {
 
 }  // namespace
 
+scf::ForOp loop_of_sums(ArrayRef<Feed> feeds) {
+  const auto blocks = innermost_blocks(feeds);
+  return blocks.size() == 1 ? dyn_cast<scf::ForOp>(blocks.front()->getParentOp()) : nullptr;
+}
+
+Registers used_results(scf::ForOp loop) {
+  return Registers(
+      llvm::make_filter_range(loop.getResults(), [](Value sum) { return !sum.use_empty(); }));
+}
+
+Value zeros_like(IrBuilder& at, Value tile) {
+  return at.emit<SplatOp>(tile.getType(), at.zero(getElementTypeOrSelf(tile)));
+}
+
+void start_from_zero_unless(IrBuilder& at, scf::ForOp loop, Value is_first) {
+  for (auto [start, sum] : llvm::zip(loop.getInitArgsMutable(), loop.getResults())) {
+    if (sum.use_empty() || is_zero(start.get())) continue;
+    const auto flags = RankedTensorType::get(shape_of(sum), at.getI1Type());
+    const Value condition = at.emit<SplatOp>(flags, is_first);
+    start.set(at.select(condition, start.get(), zeros_like(at, sum)));
+  }
+}
+
+Registers add_parts(IrBuilder& at, Value begin, Value end, ValueRange sums,
+                    function_ref<Value(size_t, Value)> load) {
+  if (sums.empty()) return {};
+  auto loop = at.emit<scf::ForOp>(begin, end, at.i32(1), sums);
+  const OpBuilder::InsertionGuard guard(at);
+  at.setInsertionPointToStart(loop.getBody());
+  Registers totals;
+  for (auto [index, sum] : llvm::enumerate(loop.getRegionIterArgs())) {
+    const Value part = load(index, loop.getInductionVar());
+    totals.push_back(isa<FloatType>(getElementTypeOrSelf(sum)) ? at.make<arith::AddFOp>(sum, part)
+                                                               : at.make<arith::AddIOp>(sum, part));
+  }
+  at.emit<scf::YieldOp>(totals);
+  return loop.getResults();
+}
+
 std::string obstacle_to_parts(LaunchOp launch, ArrayRef<Feed> feeds) {
-  scf::ForOp loop = loop_of(feeds);
+  scf::ForOp loop = loop_of_sums(feeds);
   if (!loop || loop->getParentOp() != launch || loop.getUnsignedCmp())
     return "there is no single loop at the launch's top";
   if (const std::string why = Blocks(launch, feeds).obstacle_to_moving(); !why.empty()) return why;
@@ -52,7 +86,7 @@ std::string obstacle_to_parts(LaunchOp launch, ArrayRef<Feed> feeds) {
 }
 
 void split_sums(LaunchOp launch, ArrayRef<Feed> feeds, int parts) {
-  scf::ForOp loop = loop_of(feeds);
+  scf::ForOp loop = loop_of_sums(feeds);
   IrBuilder host(launch);
   launch.getGridMutable()[0].set(host.mul(host.wide(launch.getGrid()[0]), parts));
   launch.setCluster(parts);
@@ -73,44 +107,32 @@ void split_sums(LaunchOp launch, ArrayRef<Feed> feeds, int parts) {
   loop.setUpperBound(
       at.make<arith::MinSIOp>(at.add(loop.getLowerBound(), share), loop.getUpperBound()));
 
+  start_from_zero_unless(at, loop, is_first);
+
   Block rest;
   rest.getOperations().splice(rest.end(), launch.getBody()->getOperations(), ++loop->getIterator(),
                               launch.getBody()->end());
   const auto exchanging = [&](Operation* op) { op->setAttr(exchange_attribute, at.getUnitAttr()); };
-  SmallVector<Value> sums, windows;
-  SmallVector<OpOperand*> uses(llvm::make_pointer_range(loop->getUses()));
-  for (auto [start, sum] : llvm::zip(loop.getInitArgsMutable(), loop.getResults())) {
-    if (sum.use_empty()) continue;
-    const auto tile = cast<RankedTensorType>(sum.getType());
-    at.setInsertionPoint(loop);
-    start.set(at.select(
-        at.emit<SplatOp>(RankedTensorType::get(tile.getShape(), at.getI1Type()), is_first),
-        start.get(), at.emit<SplatOp>(tile, at.zero(tile.getElementType()))));
-    at.setInsertionPointToEnd(launch.getBody());
-    sums.push_back(sum);
-    windows.push_back(new_shared(at, "part of a sum", tile.getShape(), tile.getElementType()));
+  const Registers sums = used_results(loop);
+  const SmallVector<OpOperand*> uses(llvm::make_pointer_range(loop->getUses()));
+  at.setInsertionPointToEnd(launch.getBody());
+  SmallVector<Value> windows;
+  for (const Value sum : sums) {
+    windows.push_back(new_shared(at, "part of a sum", shape_of(sum), getElementTypeOrSelf(sum)));
     at.when(at.negate(is_first), [&] { store_window(at, windows.back(), sum); });
   }
-  at.setInsertionPointToEnd(launch.getBody());
   exchanging(at.emit<SyncOp>(true));
-  auto others = at.emit<scf::ForOp>(at.i32(1), at.select(is_first, at.i32(parts), at.i32(1)),
-                                    at.i32(1), sums);
-  at.setInsertionPointToStart(others.getBody());
-  SmallVector<Value> totals;
-  for (auto [window, sum] : llvm::zip(windows, others.getRegionIterArgs())) {
-    auto theirs = cast<WindowOp>(at.clone(*window.getDefiningOp()));
-    theirs.getPeerMutable().assign(others.getInductionVar());
+  const Value end = at.select(is_first, at.i32(parts), at.i32(1));
+  const Registers totals = add_parts(at, at.i32(1), end, sums, [&](size_t index, Value other) {
+    auto theirs = cast<WindowOp>(at.clone(*windows[index].getDefiningOp()));
+    theirs.getPeerMutable().assign(other);
     LoadOp part = load_window(at, theirs);
     exchanging(part);
-    totals.push_back(isa<FloatType>(getElementTypeOrSelf(sum)) ? at.make<arith::AddFOp>(sum, part)
-                                                               : at.make<arith::AddIOp>(sum, part));
-  }
-  if (!totals.empty()) at.emit<scf::YieldOp>(totals);
-  for (OpOperand* use : uses)
-    use->set(others.getResult(llvm::find(sums, use->get()) - sums.begin()));
+    return part;
+  });
+  for (OpOperand* use : uses) use->set(totals[llvm::find(sums, use->get()) - sums.begin()]);
 
   // No block may exit while the first reads its part.
-  at.setInsertionPointToEnd(launch.getBody());
   exchanging(at.emit<SyncOp>(true));
   at.when(is_first, [&] {
     at.getInsertionBlock()->getOperations().splice(at.getInsertionPoint(), rest.getOperations());

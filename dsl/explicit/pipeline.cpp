@@ -1,6 +1,7 @@
 #include "dsl/pipeline.h"
 
 #include "compiler/analysis/storage.h"
+#include "compiler/schedule/tile_order.h"
 #include "dsl/core/host.h"
 #include "dsl/mma.h"
 #include "dsl/trace/view.h"
@@ -141,13 +142,8 @@ void independent_trips(Location where) {
 
 TileIndex banded_tile(const Operand& index, const Operand& rows, const Operand& columns, int band) {
   if (band < 1) refuse_at(index.where, "a band has at least one row");
-  const Value number = index / (columns * band), within = index - number * (columns * band);
-  // Both divisors are constants or the host's as a rule, which is far cheaper than one that varies.
-  const Value last_height = maximum((rows - 1) % band + 1, 1), whole = (number + 1) * band <= rows;
-  const Value column = where(whole, within / band, within / last_height);
-  // Alternate bands run backward, so each starts on the columns that the last one left in L2.
-  return {number * band + within - column * where(whole, band, last_height),
-          where((number & 1) == 0, column, columns - 1 - column)};
+  const auto tile = detail::find_in_bands<Value>(index, rows, columns, band);
+  return {tile.row, tile.column_back_and_forth(columns)};
 }
 
 Values detail::my_tile_numbers(const Operand& rows, const Operand& columns) {

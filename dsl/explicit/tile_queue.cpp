@@ -1,5 +1,6 @@
 #include "dsl/tile_queue.h"
 
+#include "compiler/schedule/tile_order.h"
 #include "dsl/core/host.h"
 #include "dsl/core/memory.h"
 
@@ -26,10 +27,10 @@ Value TileQueue::grid() const { return minimum(resident_blocks(), rows_ * column
 void TileQueue::for_each(const std::function<void(const TileIndex&, const Value&)>& body,
                          Location where) const {
   const Value count = rows_ * columns_;
-  // Bands of uneven tiles fill the device twice, which is enough to even out.
   const Value draws = drawn_ ? drawn_->dim(0) > 0 : false;
   const Value band =
-      drawn_ ? kiln::where(draws, maximum(2 * block_count() / columns_, 1), rows_) : band_;
+      drawn_ ? kiln::where(draws, detail::height_to_even_out(block_count(), columns_), rows_)
+             : band_;
   Var ticket = block(0, where);
   for (auto _ : loop(where)) {
     const Value left = maximum(count - 1 - ticket, 0), done = ticket >= count;
