@@ -5,6 +5,19 @@
 namespace kiln::test {
 namespace {
 
+/// The README's kernel, with its tiling.
+Tensor readme_matmul(Tensor a, Tensor b) {
+  const Tiling t{128, 256, 64};
+  Tensor c = output({a.dim(0), b.dim(1)}, a.dtype());
+  launch({.grid = {cdiv(c.dim(0), t.m), cdiv(c.dim(1), t.n)}}, [&] {
+    Var acc = zeros({t.m, t.n}, f32);
+    for (const Value& k : range(cdiv(a.dim(1), t.k)))
+      acc = mma(a.tile({t.m, t.k}, {block(0), k}), b.tile({t.k, t.n}, {k, block(1)}), acc);
+    store(c.tile({t.m, t.n}, {block(0), block(1)}), cast(acc, c.dtype()));
+  });
+  return c;
+}
+
 /// For each point, the index of the nearest centre. `norms` holds each centre's squared length.
 Tensor nearest_centres(Tensor points, Tensor centres, Tensor norms) {
   const int64_t size = specialize(points.dim(1));
@@ -57,6 +70,7 @@ Tensor unrolled(Tensor x, int count, bool products) {
 
 std::vector<Kernel> define_all() {
   std::vector<Kernel> all{
+      define("readme_matmul", readme_matmul, {"a", "b"}),
       define("nearest_centres", nearest_centres, {"points", "centres", "norms"}),
       define("route", route, {"logits", "k"}),
       define("unrolled", unrolled, {"x", "count", "products"})};

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 
 from harness.measure import DEVICE
-from harness.suite import Setup, Suite
+from harness.suite import Setup, Suite, library
 
 
 @functools.cache
@@ -39,6 +39,19 @@ def matmul(name: str, side: int) -> Setup:
         2 * side**3,
         lambda: a[:side:61].double() @ b.double(),
         slice(0, side, 61),
+    )
+
+
+def readme(m: int, n: int, k: int) -> Setup:
+    a, b = half(m, k).bfloat16(), half(k, n).bfloat16()
+    return Setup(
+        "readme_matmul",
+        [a, b],
+        {},
+        2 * m * n * k,
+        {"matmul": lambda: library("matmul")(a, b)},
+        lambda c: c[::61].double(),
+        lambda: a[::61].double() @ b.double(),
     )
 
 
@@ -94,7 +107,10 @@ LOOPS = ["masked", "leaves_first", "leaves_last"]
 OFFSETS = ["shifted", "carried", "divided", "loaded", "sliced"]
 OTHERS = ["left_range", "writes_input", "has_ptx", "conditional", "in_role", "queued", "drawn"]
 WARPS = [f"warps{count}" for count in (2, 4, 6, 12, 16)]
+PRODUCTS = [(side, side, side) for side in (2048, 4096, 8192)]
+PRODUCTS += [(8192, 8192, 512), (4096, 14336, 4096), (4096, 4096, 14336), (5000, 3000, 4104)]
 CASES = {
+    "readme": [f"m={m} n={n} k={k}" for m, n, k in PRODUCTS],
     **{f"matmul_{name}": ["side=4096"] for name in LOOPS + OFFSETS + OTHERS + WARPS},
     **{
         f"attention_{name}": ["heads=32 length=4096"]
@@ -113,6 +129,7 @@ SUITE = Suite(
             for name in CASES
             if "_" in name
         },
+        "readme": readme,
         "kmeans": kmeans,
         "routing": routing,
     },
