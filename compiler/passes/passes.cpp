@@ -27,6 +27,7 @@ ArrayRef<NamedPass> all_passes() {
       {"clean", clean},
       {"split-resources", split_resources},
       {"count-loops", count_loops},
+      {"fold-indices", fold_indices},
       {"drop-edge-masks", drop_edge_masks},
       {"state-facts", state_facts},
       {"clean", clean},

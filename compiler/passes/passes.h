@@ -12,6 +12,8 @@ void mark_threads(LaunchOp launch);
 void split_resources(LaunchOp launch);
 /// Makes each loop of products a `for` whose offsets follow from its counter, if it can.
 void count_loops(LaunchOp launch);
+/// Makes indices that only count up an axis of their window.
+void fold_indices(LaunchOp launch);
 /// Drops the parts of masks that only restate edges.
 void drop_edge_masks(LaunchOp launch);
 /// Adds an `assume` for what only data flow shows of a window's place.

@@ -96,13 +96,14 @@ void derive_from_counter(scf::ForOp loop) {
   for (auto [first, current, next] :
        llvm::zip(loop.getInitArgs(), loop.getRegionIterArgs(), loop.getYieldedValues())) {
     Operation* update = next.getDefiningOp();
-    if (!isa_and_nonnull<arith::AddIOp, arith::SubIOp>(update) || is_tile(current) ||
-        !constant_of(loop.getStep()))
+    if (!isa_and_nonnull<arith::AddIOp, arith::SubIOp>(update) || !constant_of(loop.getStep()))
       continue;
     const bool adds = isa<arith::AddIOp>(update),
                swapped = adds && update->getOperand(1) == current;
-    const Value step = update->getOperand(swapped ? 0 : 1);
-    if (update->getOperand(swapped ? 1 : 0) != current || !loop.isDefinedOutsideOfLoop(step))
+    Value step = update->getOperand(swapped ? 0 : 1);
+    if (auto splat = step.getDefiningOp<SplatOp>()) step = splat->getOperand(0);
+    if (update->getOperand(swapped ? 1 : 0) != current || is_tile(step) ||
+        !loop.isDefinedOutsideOfLoop(step))
       continue;
 
     IrBuilder at(OpBuilder::atBlockBegin(loop.getBody()), update->getLoc());
@@ -110,8 +111,10 @@ void derive_from_counter(scf::ForOp loop) {
                                          loop.getStep());
     if (bytes_of(done.getType()) < bytes_of(step.getType()))
       done = at.make<arith::ExtUIOp>(step.getType(), done);
-    const Value moved = at.make<arith::MulIOp>(at.resize(done, step.getType()), step);
-    current.replaceAllUsesWith(adds ? at.add(first, moved) : at.sub(first, moved));
+    Value moved = at.make<arith::MulIOp>(at.resize(done, step.getType()), step);
+    if (is_tile(current)) moved = at.emit<SplatOp>(current.getType(), moved);
+    current.replaceAllUsesWith(adds ? at.make<arith::AddIOp>(first, moved)
+                                    : at.make<arith::SubIOp>(first, moved));
   }
 }
 

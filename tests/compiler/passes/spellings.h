@@ -13,6 +13,7 @@ namespace kiln::test {
 
 enum class Offset : uint8_t { multiplied, shifted, carried, divided, loaded };
 enum class Loop : uint8_t { counted, leaves_first, leaves_last, left_range };
+enum class Indices : uint8_t { none, computed, carried };
 enum class Tiles : uint8_t { mine, in_role, queued, drawn };
 
 /// Calls `body` with each step from 0 to before `steps`, of which there is at least one.
@@ -37,6 +38,7 @@ struct MatmulSpelling {
   Offset offset = Offset::multiplied;
   Loop loop = Loop::counted;
   bool masked = false, writes_input = false, has_ptx = false, conditional = false, sliced = false;
+  Indices indices = Indices::none;
   Tiles tiles = Tiles::mine;
   int warps = 4;
   int64_t m = 64, n = 128;
@@ -49,12 +51,14 @@ inline Tensor spelled_matmul(Tensor a, Tensor b, Tensor offsets, MatmulSpelling 
   Tensor c = output({height, b.dim(1)}, f16);
   const Value rows = cdiv(height, s.m), columns = cdiv(c.dim(1), s.n);
   const Tensor left = a.slice(0, 0, height);
+  const bool has_indices = s.indices != Indices::none;
   const auto multiply = [&](const Value& i, const Value& j) {
     // The first offset is 0, which only the device knows.
     const auto part_of = [&](const Tensor& x) {
       return s.sliced ? x.slice(0, load(offsets[0]), height) : x;
     };
-    Var acc = zeros({s.m, s.n}, f32), carried = 0;
+    Var acc = zeros({s.m, s.n}, f32), carried = 0, carried_depths = arange(64);
+    const Value down = i * s.m + iota({s.m, 1}, 0), across = j * s.n + arange(s.n);
     repeat(s.loop, steps, [&](const Value& k) {
       const Value at = s.offset == Offset::multiplied ? k * 64
                        : s.offset == Offset::shifted  ? k << 6
@@ -62,17 +66,21 @@ inline Tensor spelled_matmul(Tensor a, Tensor b, Tensor offsets, MatmulSpelling 
                        : s.offset == Offset::divided  ? k * 128 / 2
                                                       : load(offsets[k]);
       carried += 64;
-      const Tensor x = part_of(left).window({s.m, 64}, {i * s.m, at}),
-                   y = b.window({64, s.n}, {at, j * s.n});
-      const Value inside =
-          at + expand_dims(arange(64), 1) < a.dim(1) && j * s.n + arange(s.n) < b.dim(1);
+      const Value depths = s.indices == Indices::carried ? Value(carried_depths) : at + arange(64);
+      if (s.indices == Indices::carried) carried_depths += 64;
+      const Tensor x = has_indices ? elements(part_of(left), {down, depths})
+                                   : part_of(left).window({s.m, 64}, {i * s.m, at}),
+                   y = has_indices ? elements(b, {expand_dims(depths, 1), across})
+                                   : b.window({64, s.n}, {at, j * s.n});
+      const Value inside = expand_dims(depths, 1) < a.dim(1) && across < b.dim(1);
       if (s.has_ptx) inline_ptx("pmevent 1;", {}, {});
       for (auto _ : when(s.conditional ? at < a.dim(1) : Value(true)))
         acc = s.masked ? mma(load(x, {.mask = valid(x)}), load(y, {.mask = inside}), acc)
                        : mma(x, y, acc);
     });
     const Tensor place = part_of(c).tile({s.m, s.n}, {i, j});
-    store(place, cast(acc, f16), {.mask = s.masked ? coords(place, 1) < c.dim(1) : Value()});
+    store(has_indices ? elements(part_of(c), {down, across}) : place, cast(acc, f16),
+          {.mask = s.masked ? coords(place, 1) < c.dim(1) : Value()});
     if (s.writes_input) store(a[height][0], 1);
   };
   if (s.tiles >= Tiles::queued) {
@@ -95,13 +103,20 @@ inline Tensor spelled_matmul(Tensor a, Tensor b, Tensor offsets, MatmulSpelling 
 }
 
 inline std::map<std::string, MatmulSpelling> matmul_spellings() {
-  return {
-      {"shifted", {.offset = Offset::shifted}},       {"carried", {.offset = Offset::carried}},
-      {"divided", {.offset = Offset::divided}},       {"loaded", {.offset = Offset::loaded}},
-      {"leaves_first", {.loop = Loop::leaves_first}}, {"leaves_last", {.loop = Loop::leaves_last}},
-      {"left_range", {.loop = Loop::left_range}},     {"masked", {.masked = true}},
-      {"writes_input", {.writes_input = true}},       {"has_ptx", {.has_ptx = true}},
-      {"conditional", {.conditional = true}},         {"sliced", {.sliced = true}}};
+  return {{"shifted", {.offset = Offset::shifted}},
+          {"carried", {.offset = Offset::carried}},
+          {"divided", {.offset = Offset::divided}},
+          {"loaded", {.offset = Offset::loaded}},
+          {"leaves_first", {.loop = Loop::leaves_first}},
+          {"leaves_last", {.loop = Loop::leaves_last}},
+          {"left_range", {.loop = Loop::left_range}},
+          {"masked", {.masked = true}},
+          {"writes_input", {.writes_input = true}},
+          {"has_ptx", {.has_ptx = true}},
+          {"conditional", {.conditional = true}},
+          {"sliced", {.sliced = true}},
+          {"gathered", {.indices = Indices::computed}},
+          {"carried_indices", {.indices = Indices::carried}}};
 }
 
 inline Tensor spelled_row_maximum(Tensor x, Loop form, Offset offset, int stages) {

@@ -43,7 +43,7 @@ Decisions decisions_of(const Kernel& kernel, const Device& device, const Call& c
   for (const std::string& line : detail::explain_decisions(kernel.ir(device.target(), call))) {
     const std::string decision = line.substr(line.find(": ") + 2);
     const auto has = [&](const char* words) { return decision.find(words) != std::string::npos; };
-    if (std::ranges::none_of(std::array{"restates", "are counted", " instead, when",
+    if (std::ranges::none_of(std::array{"restates", "count up", "are counted", " instead, when",
                                         "passes its result", "launch starts", "expected: ", "...."},
                              has))
       kept.insert(decision.substr(0, decision.find(" and a producer")));
@@ -105,7 +105,8 @@ TEST_CASE("random mixtures of spellings get the plain matmul's schedule, on ever
                                     .loop = static_cast<Loop>(engine() % 4),
                                     .masked = engine() % 2 == 0,
                                     .writes_input = engine() % 2 == 0,
-                                    .has_ptx = engine() % 2 == 0};
+                                    .has_ptx = engine() % 2 == 0,
+                                    .indices = static_cast<Indices>(trial)};
       INFO(target << ", trial " << trial);
       CHECK(product.check(spelling) == plain);
     }
