@@ -115,6 +115,7 @@ std::string emit_ptx(ModuleOp module, const Target& target) {
   code->setModuleInlineAsm(preamble);
   annotate(*code);
   optimise(*code, *machine, link_libdevice(*code));
+  shorten_live_ranges(*code);
   limit_time_on_long_code(*code);
 
   SmallString<0> text;
