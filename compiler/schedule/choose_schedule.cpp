@@ -17,6 +17,7 @@
 #include "compiler/schedule/split_roles.h"
 #include "compiler/schedule/split_rows.h"
 #include "compiler/schedule/split_sums.h"
+#include "compiler/schedule/stages.h"
 #include "compiler/schedule/stream_k.h"
 #include "compiler/targets/budget.h"
 
@@ -113,6 +114,7 @@ class Search {
     if (ranked_.empty()) refuse();
     llvm::stable_sort(ranked_,
                       [](const Ranked& a, const Ranked& b) { return a.period < b.period; });
+    drop_those_without_room();
     ranked_.resize(std::min(ranked_.size(), 1 + runners_up));
     // The model says little about the grid, so the tuner gets its other forms too.
     for (auto [persistent, pairs] : {std::pair(1, 1), {1, 0}, {0, 0}}) {
@@ -153,6 +155,23 @@ class Search {
 
  private:
   bool is_settled(StringRef field) const { return settled_ && settled_.contains(field); }
+
+  /// Lags and split rows can repeat the buffers that a loop's values pass through. Measuring that
+  /// is slow, so it stops at the first schedule that fits. If none does, the best is refused later.
+  void drop_those_without_room() {
+    const auto fits = [&](const Ranked& ranked) {
+      const Schedule& s = ranked.schedule;
+      const int asked = s.stages > 0 ? s.stages : static_cast<int>(LaunchOp(launch_).getStages());
+      if (asked > 0 && asked < s.fewest_stages()) return false;
+      return room_with(launch_, s, std::max(asked, s.fewest_stages())).with_thinnest_slices >= 0;
+    };
+    const Schedule& best = ranked_.front().schedule;
+    if (!best.split && best.deepest_lag() == 0) return;
+    const auto first = llvm::find_if(ranked_, fits);
+    if (first == ranked_.begin() || first == ranked_.end()) return;
+    explain(launch_, "shared memory has no room for the schedule " + best.to_string());
+    ranked_.erase(ranked_.begin(), first);
+  }
 
   bool in_tensor_memory() const { return target_of(launch_).tensor_memory; }
 

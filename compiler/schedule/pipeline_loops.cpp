@@ -56,8 +56,7 @@ class Pipeliner {
     for (const Ring& ring : rings_)
       (ring.is_innermost ? per_stage : once) += ring.feeds.front().bytes();
     const StageRoom room(launch_, per_stage, once);
-    if (schedule_.occupancy > 1 &&
-        room.stages(most_stages) < std::max(2, schedule_.deepest_lag() + 1)) {
+    if (schedule_.occupancy > 1 && room.stages(most_stages) < schedule_.fewest_stages()) {
       explain(launch_, "blocks do not share an SM: there is no room for a second");
       launch_.setOccupancy(schedule_.occupancy = 0);
       return choose_stages();

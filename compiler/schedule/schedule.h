@@ -33,6 +33,7 @@ struct Schedule {
   bool splits_sums() const { return parts > 1 || stream_k; }
   int lag_of(size_t product) const { return product < lags.size() ? lags[product] : 0; }
   int deepest_lag() const { return lags.empty() ? 0 : *llvm::max_element(lags); }
+  int fewest_stages() const { return std::max(2, deepest_lag() + 1); }
 
   int persistent = 0;  ///< Resident blocks loop over the grid.
   int pairs = 0;       ///< They form clusters of two, which share operands by multicast.

@@ -2,7 +2,6 @@
 
 #include "compiler/analysis/uses.h"
 #include "compiler/passes/passes.h"
-#include "compiler/schedule/schedule.h"
 #include "compiler/targets/budget.h"
 
 namespace kiln::ir {
@@ -58,21 +57,28 @@ void read_in_place(IrBuilder& at, Value tile, Value buffer, Value slot, ArrayRef
 
 }  // namespace
 
+SharedRoom room_with(LaunchOp launch, const Schedule& schedule, int stages) {
+  // The other fields are left out, as they would change the host program or take no room.
+  const Schedule tried{.alternate = schedule.alternate,
+                       .split = schedule.split,
+                       .hold = schedule.hold,
+                       .overlap = schedule.overlap,
+                       .stages = stages,
+                       .lags = schedule.lags};
+  return measure_room(launch, pipeline_loops, [&](LaunchOp trial) {
+    trial->setAttr(schedule_attribute, tried.to_attribute(trial.getContext()));
+  });
+}
+
 StageRoom::StageRoom(LaunchOp launch, int64_t per_stage, int64_t once)
     : asked_(static_cast<int>(launch.getStages())),
       per_stage_(per_stage),
       all_(shared_room(target_of(launch), static_cast<int>(launch.getOccupancy())) - once) {
   const Schedule schedule = Schedule::of(launch);
-  Schedule tried{.alternate = schedule.alternate, .split = schedule.split, .hold = schedule.hold};
-  // The order of the work decides which buffers can share bytes, but those of split rows never do.
-  if (!schedule.split) tried.overlap = schedule.overlap, tried.lags = schedule.lags;
-  tried_ = std::max(2, tried.deepest_lag() + 1);
+  tried_ = schedule.fewest_stages();
   if (asked_ > 0) return;
   launch->setAttr(fitted_attribute, UnitAttr::get(launch.getContext()));
-  room_ = measure_room(launch, pipeline_loops, [&](LaunchOp trial) {
-    trial.setStages(tried_);
-    trial->setAttr(schedule_attribute, tried.to_attribute(trial.getContext()));
-  });
+  room_ = room_with(launch, schedule, tried_);
 }
 
 int StageRoom::stages(int most, int copies, int64_t taken) const {

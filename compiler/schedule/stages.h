@@ -2,12 +2,16 @@
 
 #include "compiler/ir/builder.h"
 #include "compiler/passes/shared_room.h"
+#include "compiler/schedule/schedule.h"
 
 // Rings of shared buffers that stand in for loads, however they are filled.
 namespace kiln::ir {
 
+/// What a launch would leave free under this schedule, with so many stages.
+SharedRoom room_with(LaunchOp launch, const Schedule& schedule, int stages);
+
 /// How deep the rings can be that take `per_stage` bytes for each stage, beside those that take
-/// `once`. What else needs shared memory is measured with two stages.
+/// `once`. What else needs shared memory is measured with the fewest stages.
 class StageRoom {
  public:
   StageRoom(LaunchOp launch, int64_t per_stage, int64_t once);

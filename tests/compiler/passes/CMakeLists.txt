@@ -8,6 +8,6 @@ add_test(NAME passes COMMAND Python3::Interpreter -B -c "from lit.main import ma
          --path $<TARGET_FILE_DIR:kiln-opt> --path ${llvm_tools}
          --param output=${CMAKE_CURRENT_BINARY_DIR} ${CMAKE_CURRENT_SOURCE_DIR})
 kiln_add_test(pipelining-test SOURCES divisors_test.cpp indices_test.cpp masks_test.cpp
-  pipelining_test.cpp plain_loops_test.cpp random_loops_test.cpp schedules_test.cpp
+  pipelining_test.cpp plain_loops_test.cpp random_loops_test.cpp room_test.cpp schedules_test.cpp
   side_work_test.cpp spellings_test.cpp stream_k_test.cpp streams_test.cpp
   LIBRARIES kiln kiln-sim)
