@@ -1,6 +1,6 @@
 // Tiles are lowered an operation at a time, so a long formula keeps every element's intermediate
-// values alive at once. ptxas undoes that only within limits, and spills the rest. Where arithmetic
-// needs far more registers than a thread has, each result is finished before the next is begun.
+// values alive at once. ptxas undoes that only within limits, and spills the rest. Where it saves
+// many registers, each result is finished before the next is begun.
 //
 //   a0 = f(x0); a1 = f(x1); b0 = g(a0); b1 = g(a1)   =>   a0 = f(x0); b0 = g(a0); a1 = f(x1); ...
 
@@ -13,8 +13,8 @@ namespace kiln::ir {
 
 namespace {
 
-/// Twice a thread's registers. Below that, the order that the passes chose is kept.
-constexpr int64_t most_words = 512;
+/// Half of a thread's registers. For less, the order that the passes chose is kept.
+constexpr int64_t least_saving = 128;
 
 /// Neighbouring instructions that only compute, and so can be in any order that their operands
 /// allow.
@@ -73,10 +73,9 @@ Run depth_first(const Run& run) {
 }
 
 void reorder(const Run& run, llvm::Instruction& next) {
-  const int64_t peak = std::ssize(run) > most_words ? peak_of(run) : 0;
-  if (peak <= most_words) return;
+  if (std::ssize(run) < least_saving) return;
   const Run ordered = depth_first(run);
-  if (peak_of(ordered) >= peak) return;
+  if (peak_of(run) - peak_of(ordered) < least_saving) return;
   for (llvm::Instruction* instruction : ordered) instruction->moveBefore(next.getIterator());
 }
 

@@ -17,7 +17,7 @@ void convert_to_llvm(ModuleOp module);
 std::string emit_ptx(ModuleOp module, const Target& target);
 /// Links in the libdevice functions that `module` calls. Returns whether there were any.
 bool link_libdevice(llvm::Module& module);
-/// Reorders long arithmetic that would spill, so that each value is made just before its use.
+/// Reorders long arithmetic, so that each value is made just before its use.
 void shorten_live_ranges(llvm::Module& module);
 /// Keeps the time that the back ends take in step with the length of the code.
 void limit_time_on_long_code(llvm::Module& module);

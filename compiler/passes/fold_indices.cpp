@@ -44,7 +44,8 @@ void fold(Op op, const Linearizer& forms) {
     const int along = counting_axis(index, access, forms);
     // A narrow index wraps around where a wider coordinate would go on.
     const bool wraps = bytes_of(getElementTypeOrSelf(index)) <
-                       bytes_of(access.global.getExtents()[root_axis].getType());
+                       std::max(bytes_of(access.origin[root_axis].getType()),
+                                bytes_of(access.global.getExtents()[root_axis].getType()));
     if (along >= 0 && axes[along] < 0 && !llvm::is_contained(axes, root_axis) && !wraps) {
       axes[along] = root_axis;
       folded.emplace_back(index, root_axis);

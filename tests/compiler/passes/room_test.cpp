@@ -19,18 +19,18 @@ using Numbers = std::vector<double>;
 constexpr int64_t side = 128, length = 3 * side - 16;
 
 /// Like attention with one tile of queries, on integers. It may drop half of the weights at random.
-Tensor two_products(Tensor q, Tensor k, Tensor v, int stages, bool drops) {
+Tensor two_products(Tensor q, Tensor k, Tensor v, int64_t width, int stages, bool drops) {
   Tensor out = output(q.shape(), bf16);
   launch({.grid = cdiv(q.dim(0), side), .stages = stages}, [&] {
     const Value queries = load(q.tile({side, side}, {block(), 0}));
     Var acc = zeros({side, side}, f32), top = zeros({side, 1}, f32);
-    for (const Value& j : range(cdiv(k.dim(0), side))) {
-      const Value s = mma(queries, transpose(load(k.tile({side, side}, {j, 0}))));
+    for (const Value& j : range(cdiv(k.dim(0), width))) {
+      const Value s = mma(queries, transpose(load(k.tile({width, side}, {j, 0}))));
       top = maximum(top, max(s, 1, keep_dims));
       const Value p = exp2(clamp(s - top, -2, 0), fast);
-      const Value place = iota({side, side}, 0) * k.dim(0) + j * side + iota({side, side}, 1);
+      const Value place = iota({side, width}, 0) * k.dim(0) + j * width + iota({side, width}, 1);
       const Value kept = drops ? where(random_uniform(7, place) < 0.5, p, 0) : p;
-      acc = mma(cast(kept, v.dtype()), load(v.tile({side, side}, {j, 0})), acc * 0.5);
+      acc = mma(cast(kept, v.dtype()), load(v.tile({width, side}, {j, 0})), acc * 0.5);
     }
     store(out.tile({side, side}, {block(), 0}), cast(acc, bf16));
   });
@@ -46,7 +46,7 @@ Tensor draws() {
 }
 
 /// Checks the values, and gives the bytes that spill.
-int64_t check(DType type, int stages, bool drops) {
+int64_t check(DType type, int64_t width, int stages, bool drops) {
   std::mt19937 engine(1);
   Numbers q(side * side), k(length * side), v(length * side), expected(side * side);
   for (Numbers* numbers : {&q, &k, &v})
@@ -55,8 +55,8 @@ int64_t check(DType type, int stages, bool drops) {
   const Numbers uniform = run(jit(draws), *device)[0].doubles();
   for (int64_t row = 0; row < side; ++row) {
     double top = 0;
-    for (int64_t first = 0; first < length; first += side) {
-      Numbers s(std::min(side, length - first));
+    for (int64_t first = 0; first < length; first += width) {
+      Numbers s(std::min(width, length - first));
       for (int64_t i = 0; i < std::ssize(s) * side; ++i)
         s[i / side] += q[row * side + i % side] * k[first * side + i];
       top = std::max(top, std::ranges::max(s));
@@ -69,18 +69,18 @@ int64_t check(DType type, int stages, bool drops) {
   }
   const Array qs(*device, type, {side, side}, q), ks(*device, type, {length, side}, k),
       vs(*device, type, {length, side}, v);
-  const Kernel kernel = jit(two_products, stages, drops);
+  const Kernel kernel = jit(two_products, width, stages, drops);
   CHECK((run(kernel, *device, qs, ks, vs)[0].doubles() ==
          Array(*device, bf16, {side, side}, expected).doubles()));
   return kernel.variant("sm_90a", call_with(qs, ks, vs))->resources.front().spilled_bytes;
 }
 
 TEST_CASE("operands that pass through shared memory leave room for the stages") {
-  check(e4m3, GENERATE(0, 4), false);
+  check(e4m3, side, GENERATE(0, 4), false);
 }
 
 TEST_CASE("a random number for each element of a product does not spill the tile") {
-  CHECK(check(bf16, 0, true) < 256);
+  CHECK(check(bf16, GENERATE(64, 128), 0, true) < 256);
 }
 
 }  // namespace
