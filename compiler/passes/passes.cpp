@@ -33,6 +33,7 @@ ArrayRef<NamedPass> all_passes() {
       {"clean", clean},
       {"swap-operands", swap_operands},
       {"choose-warps", choose_warps},
+      {"defer-scaling", defer_scaling},
       {"skip-rescaling", skip_rescaling},
       {"split-roles", split_roles},
       {"choose-schedule", choose_schedule},

@@ -24,6 +24,8 @@ void swap_operands(LaunchOp launch);
 void choose_warps(LaunchOp launch);
 /// Gives each `mma` an atom, and puts its operands where that atom reads them.
 void choose_atoms(LaunchOp launch);
+/// Scales a tile's maximum in place of its elements.
+void defer_scaling(LaunchOp launch);
 /// Marks the scaling of accumulators' rows, which a warp may often skip.
 void skip_rescaling(LaunchOp launch);
 /// Gives the operations that their author has marked, and what follows from them, to other roles.

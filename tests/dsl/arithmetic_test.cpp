@@ -153,6 +153,24 @@ TEST_CASE("a tile's quotients are exact, whether or not its numbers are moderate
   }
 }
 
+TEST_CASE("a scaled tile's maximum is its greatest scaled element, whatever the factor's sign") {
+  std::mt19937 engine(1);
+  const HostTile a = HostTile::make(f32, {32, 128}, [&](const Index& i) -> Number {
+    return std::ldexp(static_cast<float>(engine() >> 8) - 0x1p23F,
+                      static_cast<int>(i[0]) * 7 - 150);
+  });
+  for (const float factor : {0.3F, 3e30F, -0.3F}) {
+    const HostTile tops = HostTile::make(f32, {32, 1}, [&](const Index& i) -> Number {
+      float top = -INFINITY;
+      for (int64_t j = 0; j < 128; ++j)
+        top = std::max(top, static_cast<float>(a.at({i[0], j})) * factor);
+      return top;
+    });
+    check_tiles(
+        {a}, [&](const Values& v) -> Claims { return {{max(v[0] * factor, 1, keep_dims), tops}}; });
+  }
+}
+
 TEST_CASE("each small integer becomes its float, from any place in a word") {
   for (const DType type : {i8, u8, i16, u16}) {
     const HostTile a = HostTile::make(
