@@ -35,7 +35,28 @@ Value are_moderate(Lowering& at, ArrayRef<Value> numbers) {
                  at.make<arith::CmpFOp>(arith::CmpFPredicate::OLE, most, top));
 }
 
+/// Moves the steps that make a divisor from one number, as in 1 + exp(-x), to the builder's place.
+/// ptxas moves nothing past the branches of earlier groups, so all divisors would be alive at once.
+void compute_here(Lowering& at, Value divisor) {
+  SmallVector<Operation*> steps;
+  for (Operation* op = divisor.getDefiningOp(); op && op->getBlock() == at.getInsertionBlock();) {
+    const auto inputs = llvm::filter_to_vector(
+        op->getOperands(), [](Value input) { return !matchPattern(input, m_Constant()); });
+    auto call = dyn_cast<LLVM::CallOp>(op);
+    const bool only_computes = call ? call.getCallee().value_or("").starts_with("__nv_")
+                                    : isMemoryEffectFree(op) && op->getNumRegions() == 0;
+    if (!only_computes || inputs.size() != 1 ||
+        (steps.empty() ? !op->use_empty() : !op->hasOneUse()))
+      break;
+    steps.push_back(op);
+    op = inputs.front().getDefiningOp();
+  }
+  for (Operation* op : llvm::reverse(steps))
+    op->moveBefore(at.getInsertionBlock(), at.getInsertionPoint());
+}
+
 Registers divide(Lowering& at, ArrayRef<Value> dividends, ArrayRef<Value> divisors) {
+  for (const Value divisor : divisors) compute_here(at, divisor);
   llvm::SetVector<Value> operands(dividends.begin(), dividends.end());
   operands.insert_range(divisors);
   const auto instructions = [&](const char* text, ValueRange inputs) {

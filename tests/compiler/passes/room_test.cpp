@@ -83,5 +83,27 @@ TEST_CASE("a random number for each element of a product does not spill the tile
   CHECK(check(bf16, GENERATE(64, 128), 0, true) < 256);
 }
 
+TEST_CASE("an exact SiLU of a whole accumulator spills nothing") {
+  const Kernel kernel = jit([](Tensor a, Tensor b) {
+    Tensor y = output({side, 2 * side}, bf16);
+    launch({}, [&] {
+      Var acc = zeros({side, 2 * side}, f32);
+      for (const Value& k : range(cdiv(a.dim(1), 64)))
+        acc = mma(a.tile({side, 64}, {0, k}), b.tile({64, 2 * side}, {k, 0}), acc);
+      store(y.tile({side, 2 * side}, {0, 0}), cast(acc / (1 + exp(-acc)), bf16));
+    });
+    return y;
+  });
+  Numbers a(side * side), b(2 * side * side), expected;
+  for (int64_t i = 0; i < side; ++i) a[i * side + i] = 1;
+  for (size_t i = 0; i < b.size(); ++i) b[i] = static_cast<double>(i % 61) / 4 - 7;
+  for (const double x : b) expected.push_back(x / (1 + std::exp(-x)));
+  const std::unique_ptr<Device> device = make_simulator({.target = "sm_90a"});
+  const Array left(*device, bf16, {side, side}, a), right(*device, bf16, {side, 2 * side}, b);
+  CHECK((run(kernel, *device, left, right)[0].doubles() ==
+         Array(*device, bf16, {side, 2 * side}, expected).doubles()));
+  CHECK(kernel.variant("sm_90a", call_with(left, right))->resources.front().spilled_bytes == 0);
+}
+
 }  // namespace
 }  // namespace kiln
