@@ -103,6 +103,15 @@ TmaFit::TmaFit(const Access& access, bool stores) {
     why_not = "it would write past the end of a row that is no multiple of 16 bytes";
 }
 
+// A swizzle's pattern covers 8 rows of up to 128 bytes. A single row may be one box, however long.
+bool cuts_evenly(const Access& global, int blocks) {
+  const int inner = global.contiguous_axis();
+  if (inner < 0) return false;
+  const int64_t width = global.shape[inner], rows = product(global.shape) / width;
+  return rows % (int64_t{8} * blocks) == 0 ||
+         (rows % 8 == 0 && width * global.bytes % (int64_t{128} * blocks) == 0);
+}
+
 bool suits_cp_async(const Access& global) {
   const int inner = global.contiguous_axis(), run = 16 / global.bytes;
   if (inner < 0 || global.shape[inner] % run != 0 || !global.is_regular_along(inner) ||

@@ -21,6 +21,9 @@ struct TmaFit {
   SmallVector<int> begins_to_test, ends_to_test;
 };
 
+/// Whether so many blocks are sure to get equal boxes of a global window, which each multicasts.
+bool cuts_evenly(const Access& global, int blocks);
+
 /// Whether a global window comes in aligned runs of 16 bytes, of which an edge cuts off only ends.
 bool suits_cp_async(const Access& global);
 

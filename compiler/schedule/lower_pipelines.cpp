@@ -8,6 +8,7 @@
 //     kiln.release %p[%s] warps          kiln.arrive %empty[%slot]
 //   }                                    scf.yield <the next slot and parity> }
 
+#include "compiler/analysis/tma.h"
 #include "compiler/analysis/uses.h"
 #include "compiler/ir/tensor_memory.h"
 #include "compiler/passes/passes.h"
@@ -69,7 +70,9 @@ class BarrierRing {
       auto copy = dyn_cast<CopyOp>(op);
       auto acquire = dyn_cast<AcquireOp>(op);
       auto commit = dyn_cast<CommitOp>(op);
-      multicast_ |= copy && copy.getMulticast() && can_multicast(launch);
+      // Blocks keep in step only by waiting for each other's boxes, so some tile must be cut.
+      multicast_ |= copy && copy.getMulticast() && can_multicast(launch) &&
+                    cuts_evenly(Access::source_of(copy), blocks_);
       if (copy && !shares_) shares_ = multicast_condition(op);
       waits_ahead_ |= acquire && acquire.getAhead();
       if (copy && repeats_padding(copy, launch)) padded_once_.push_back(copy);
@@ -184,6 +187,7 @@ class BarrierRing {
     at_.setInsertionPoint(op);
     at_.where = op->getLoc();
     if (auto copy = dyn_cast<CopyOp>(op)) {
+      if (!multicast_) copy.setMulticast(false);
       copy.getIndexMutable().assign(barrier_of(op, copy.getIndex()));
       return copy.getBarriersMutable().assign(full_);
     }

@@ -479,6 +479,48 @@ TEST_CASE("persistent pairs do each tile of any grid once") {
   }
 }
 
+TEST_CASE("a cluster keeps in step whether or not its common tile can be cut among the blocks") {
+  const auto multiply = [](Tensor a, Tensor b, int64_t n, int cluster, bool by_hand) {
+    Tensor c = output({a.dim(0), n}, f32);
+    launch({.grid = a.dim(0) / side, .cluster = cluster}, [&] {
+      const auto sum_over = [&](const std::function<Value(const Value&, const Value&)>& step) {
+        Var acc = zeros({side, n}, f32);
+        for (const Value& k : range(a.dim(1) / side)) acc = step(k, acc);
+        store(c.tile({side, n}, {block(), 0}), acc);
+      };
+      const auto left = [&](const Value& k) { return a.tile({side, side}, {block(), k}); };
+      const auto right = [&](const Value& k) { return b.tile({n, side}, {0, k}); };
+      if (!by_hand)
+        return sum_over([&](const Value& k, const Value& acc) {
+          return mma(left(k), transpose(load(right(k))), acc);
+        });
+      const Pipeline ring = pipeline(2, {shared({n, side}, f16)});
+      role({.warps = 4}, [&] {
+        sum_over([&](const Value& k, const Value& acc) {
+          const Stage stage = ring.consume();
+          const Value total = mma(left(k), stage[0].transpose(), acc);
+          stage.release();
+          return total;
+        });
+      });
+      role({.warps = 1}, [&] {
+        for (const Value& k : range(a.dim(1) / side))
+          copy(right(k), ring.produce()[0], {.multicast = true});
+      });
+    });
+    return c;
+  };
+  constexpr int64_t rows = 12 * side, depth = 20 * side;
+  const std::unique_ptr<Device> device = make_simulator({.target = "sm_90a"});
+  const Array a(*device, f16, {rows, depth}, Numbers(rows * depth, 1)),
+      b(*device, f16, {32, depth}, Numbers(32 * depth, 2));
+  for (const auto [n, cluster] :
+       {std::pair<int64_t, int>(8, 2), {24, 2}, {16, 4}, {32, 3}, {32, 2}})
+    for (const bool by_hand : {false, true})
+      CHECK(run(jit(multiply, n, cluster, by_hand), *device, a, b)[0].doubles() ==
+            Numbers(rows * n, 2 * depth));
+}
+
 /// Each step multiplies by both halves of one tile of b, or by the second from the author's buffer.
 Tensor by_halves(Tensor a, Tensor b, bool is_staged) {
   Tensor c = output({side, side}, f32);
