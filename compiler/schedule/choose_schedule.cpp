@@ -82,6 +82,7 @@ class Search {
     for (const Feed& feed : feeds)
       for (LoadOp load : feed.loads) producer.add(load);
     if (no_split_.empty()) no_split_ = obstacle_to_split(launch, producer.draws());
+    loads_after_loop_ = !find_epilogue(feeds, producer).loads.empty();
     for (const Dependences& loop : loops_[0])
       if (no_overlap_.empty()) no_overlap_ = loop.obstacle();
     const Blocks blocks(launch, feeds);
@@ -98,7 +99,7 @@ class Search {
   std::vector<Ranked> rank() {
     size_t products = 0;
     for (const Dependences& loop : loops_[0]) products = std::max(products, loop.products.size());
-    Schedule schedule{.stages = given_.stages};
+    Schedule schedule{.epilogue = given_.epilogue, .stages = given_.stages};
     schedule.lags.resize(products);
     as_written_ = estimate(schedule);
     for (unsigned bits = 0; bits < 16; ++bits) {
@@ -116,6 +117,7 @@ class Search {
                       [](const Ranked& a, const Ranked& b) { return a.period < b.period; });
     drop_those_without_room();
     ranked_.resize(std::min(ranked_.size(), 1 + runners_up));
+    choose_epilogue();
     // The model says little about the grid, so the tuner gets its other forms too.
     for (auto [persistent, pairs] : {std::pair(1, 1), {1, 0}, {0, 0}}) {
       Ranked other = ranked_.front();
@@ -156,21 +158,44 @@ class Search {
  private:
   bool is_settled(StringRef field) const { return settled_ && settled_.contains(field); }
 
+  /// Whether shared memory has room for the stages that were asked for, or else for `enough`, and
+  /// for `slice_bytes` of a result.
+  bool has_room_for(const Schedule& s, int enough = 0, int64_t slice_bytes = 0) const {
+    const int asked = s.stages > 0 ? s.stages : static_cast<int>(LaunchOp(launch_).getStages());
+    const int stages = asked > 0 ? asked : std::max(enough, s.fewest_stages());
+    if (stages < s.fewest_stages()) return false;
+    const SharedRoom room = room_with(launch_, s, stages);
+    return room.with_thinnest_slices >= 0 && room.without_slices >= slice_bytes;
+  }
+
   /// Lags and split rows can repeat the buffers that a loop's values pass through. Measuring that
   /// is slow, so it stops at the first schedule that fits. If none does, the best is refused later.
   void drop_those_without_room() {
-    const auto fits = [&](const Ranked& ranked) {
-      const Schedule& s = ranked.schedule;
-      const int asked = s.stages > 0 ? s.stages : static_cast<int>(LaunchOp(launch_).getStages());
-      if (asked > 0 && asked < s.fewest_stages()) return false;
-      return room_with(launch_, s, std::max(asked, s.fewest_stages())).with_thinnest_slices >= 0;
-    };
     const Schedule& best = ranked_.front().schedule;
     if (!best.split && best.deepest_lag() == 0) return;
-    const auto first = llvm::find_if(ranked_, fits);
+    const auto first =
+        llvm::find_if(ranked_, [&](const Ranked& r) { return has_room_for(r.schedule); });
     if (first == ranked_.begin() || first == ranked_.end()) return;
     explain(launch_, "shared memory has no room for the schedule " + best.to_string());
     ranked_.erase(ranked_.begin(), first);
+  }
+
+  /// A consumer that loads its epilogue's tiles itself keeps the tensor cores waiting. That costs
+  /// more than the stages that the loop gives up for them, as long as three are left.
+  void choose_epilogue() {
+    Ranked best = ranked_.front();
+    Schedule& s = best.schedule;
+    if (s.epilogue && !has_room_for(s))
+      fail(launch_, "this schedule cannot hold: shared memory has no room for its epilogue");
+    s.epilogue = 1;
+    // A second block, or sums in tensor memory, cover the wait. A stage is read all at once, for
+    // which the largest accumulators leave no registers.
+    const bool gains = by_warpgroups_ && !in_tensor_memory() &&
+                       std::max<int>(s.occupancy, launch_.getOccupancy()) < 2 &&
+                       accumulator_size(launch_) <= accumulator_registers;
+    if (gains && !is_settled("epilogue") && obstacle_to(s).empty() &&
+        has_room_for(s, 3, epilogue_bytes / 2))
+      ranked_.insert(ranked_.begin(), best);
   }
 
   bool in_tensor_memory() const { return target_of(launch_).tensor_memory; }
@@ -245,6 +270,8 @@ class Search {
     if (s.stream_k && !s.persistent) return "stream_k needs persistent blocks";
     if (s.stream_k && s.pairs && !can_repeat_tile_)
       return "pairs with stream_k cannot load from a tensor that the launch writes";
+    if (s.epilogue && (!loads_after_loop_ || s.splits_sums()))
+      return "epilogue needs a tile that TMA can load after the loop, and sums that are whole";
     if (s.split && !no_split_.empty()) return no_split_;
     if ((s.overlap || s.hold || s.deepest_lag() > 0) && !no_overlap_.empty()) return no_overlap_;
     if ((s.hold || s.occupancy > 1) && in_tensor_memory())
@@ -364,7 +391,7 @@ class Search {
   std::array<std::vector<Dependences>, 2> loops_;  // Without and with `hold`.
   std::string no_overlap_, no_split_, no_persisting_, no_parts_, no_stream_k_;
   bool by_warpgroups_ = false, can_pair_ = false, can_repeat_tile_ = false, has_budgets_ = false,
-       is_light_ = false, may_alternate_ = false, has_tall_rows_ = false;
+       is_light_ = false, may_alternate_ = false, has_tall_rows_ = false, loads_after_loop_ = false;
   Ranked as_written_;
   std::vector<Ranked> ranked_;
 };

@@ -41,6 +41,16 @@ bool has_room_for(int64_t bytes, ArrayRef<Feed> feeds, LaunchOp launch) {
   return total <= shared_room(target_of(launch), blocks);
 }
 
+/// Whether the producer can have TMA load a tile that is no operand. If so, it joins the slice.
+bool take_other_load(LoadOp load, ArrayRef<Feed> feeds, Slice& slice) {
+  const Access access = *Access::of(load);
+  const bool taken = slice.contains(load.getOperation()) || llvm::any_of(feeds, [&](const Feed& f) {
+                       return llvm::is_contained(f.loads, load);
+                     });
+  return !taken && is_tile(load) && !load->use_empty() && access.global && !load.getNoTma() &&
+         TmaFit(access, false).certain() && !obstacle_to(load, {}) && !slice.add(load);
+}
+
 /// A tile that an inner loop loads beside its operands, such as their scales or a bias, would stall
 /// each iteration. It comes in a stage instead: a small one in the first, and a large one in that
 /// of the last product before its first use, so that no stage is held long.
@@ -49,14 +59,9 @@ void add_other_loads(Block& block, MutableArrayRef<Feed> feeds, Slice& slice) {
   auto loop = dyn_cast<scf::ForOp>(block.getParentOp());
   if (!loop || collect<LoopLikeOpInterface>(loop).size() > 1) return;
   for (LoadOp load : block.getOps<LoadOp>()) {
-    const Access access = *Access::of(load);
-    const int64_t bytes = product(access.shape) * access.bytes;
-    const bool taken =
-        slice.contains(load.getOperation()) ||
-        llvm::any_of(feeds, [&](const Feed& f) { return llvm::is_contained(f.loads, load); });
-    if (taken || !is_tile(load) || load->use_empty() || !access.global || load.getNoTma() ||
-        (bytes > small_bytes && !has_room_for(bytes, feeds, loop->getParentOfType<LaunchOp>())) ||
-        !TmaFit(access, false).certain() || obstacle_to(load, {}) || slice.add(load))
+    const int64_t bytes = 4 * words_in(load);
+    if ((bytes > small_bytes && !has_room_for(bytes, feeds, loop->getParentOfType<LaunchOp>())) ||
+        !take_other_load(load, feeds, slice))
       continue;
     Operation* use = span_in(block, llvm::to_vector(load->getUsers())).first;
     Feed* own = nullptr;
@@ -115,6 +120,17 @@ SmallVector<Feed> find_feeds(Operation* scope, Slice& slice) {
   }
   for (Block* block : innermost_blocks(feeds)) add_other_loads(*block, feeds, slice);
   return feeds;
+}
+
+Feed find_epilogue(ArrayRef<Feed> feeds, Slice& slice) {
+  Operation* op = nullptr;
+  for (const Feed& feed : feeds)
+    if (feed.is_innermost(feeds)) op = feed.loop();
+  Feed epilogue;
+  while (op && (op = op->getNextNode()))
+    if (auto load = dyn_cast<LoadOp>(op); load && take_other_load(load, feeds, slice))
+      epilogue.loads.push_back(load);
+  return epilogue;
 }
 
 SmallVector<Feed> quietly_find_feeds(Operation* scope) {

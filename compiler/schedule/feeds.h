@@ -28,6 +28,8 @@ struct Feed {
 SmallVector<Feed> find_feeds(Operation* scope, Slice& slice);
 /// The same, for a question that changes and explains nothing.
 SmallVector<Feed> quietly_find_feeds(Operation* scope);
+/// The other tiles that are loaded after the last loop, such as a residual. It has no products.
+Feed find_epilogue(ArrayRef<Feed> feeds, Slice& slice);
 
 /// Whether every copy is sure to be TMA's, so that one thread can be the producer.
 bool are_all_tma(ArrayRef<Feed> feeds);

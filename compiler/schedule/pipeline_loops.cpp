@@ -149,8 +149,10 @@ class Pipeliner {
                            : most_stages;
   }
 
+  /// Whether it has operands that each tile loads before its loop.
   static bool is_outer_and_repeated(const Ring& ring) {
-    return !ring.is_innermost && ring.feeds.front().loop();
+    const Feed& feed = ring.feeds.front();
+    return !ring.is_innermost && feed.loop() && !feed.products.empty();
   }
 
   std::pair<RoleOp, RoleOp> make_roles() {
@@ -235,7 +237,7 @@ SharedLoads apply_to_launch(LaunchOp launch) {
 
 void pipeline(Operation* scope, LaunchOp launch, const SharedLoads& shared) {
   Slice slice(scope);
-  const SmallVector<Feed> feeds = find_feeds(scope, slice);
+  SmallVector<Feed> feeds = find_feeds(scope, slice);
   if (llvm::none_of(feeds, std::mem_fn(&Feed::loop))) return;
   LoadOp last = feeds.back().loads.front();
   if (launch.getStages() == 1)
@@ -252,6 +254,9 @@ void pipeline(Operation* scope, LaunchOp launch, const SharedLoads& shared) {
     return;
   }
   if (!obstacle.empty()) return explain(last, "loop not pipelined: " + obstacle);
+  if (Schedule::of(launch).epilogue)
+    if (const Feed after = find_epilogue(feeds, slice); !after.loads.empty())
+      feeds.push_back(after);
   Pipeliner pipeliner(scope, slice, feeds, shared);
   if (pipeliner.choose_stages()) pipeliner.rewrite();
 }

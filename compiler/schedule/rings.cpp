@@ -77,7 +77,8 @@ std::vector<Ring> form_rings(ArrayRef<Feed> feeds, LaunchOp launch, const Shared
   const Value always = IrBuilder(launch).flag(true);
   const auto may_multicast = [&](LoadOp load) {
     if (!can_multicast(launch) || load.getNoTma() || !load.getIndices().empty() ||
-        !TmaFit(*Access::of(load), false).possible())
+        !TmaFit(*Access::of(load), false).possible() ||
+        !cuts_evenly(*Access::of(load), static_cast<int>(launch.getCluster())))
       return Value();
     if (uniformity.is_shared(load)) return always;
     return llvm::is_contained(shared.loads, load) ? shared.condition : Value();
@@ -143,8 +144,11 @@ void Ring::consume(bool hold) {
     const Value slot = at.emit<AcquireOp>(pipeline_, Side::consumer).getSlot();
     // An operation that is about to go must not be the builder's place.
     at.setInsertionPoint(at.i32(0).getDefiningOp());
-    for (auto [load, buffer] : llvm::zip(feed.loads, buffers_))
-      read_from_stage(at, load, buffer, slot, hold && can_hold(load));
+    for (auto [load, buffer] : llvm::zip(feed.loads, buffers_)) {
+      // An epilogue has no registers for all of its tiles at once.
+      const bool stays = feed.products.empty() && slot.getDefiningOp()->isBeforeInBlock(load);
+      read_from_stage(stays ? IrBuilder(load) : at, load, buffer, slot, hold && can_hold(load));
+    }
   }
 }
 

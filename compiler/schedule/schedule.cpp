@@ -18,7 +18,7 @@ constexpr FieldOfSchedule fields[] = {
     {"split", &Schedule::split},           {"hold", &Schedule::hold},
     {"overlap", &Schedule::overlap},       {"turns", &Schedule::turns},
     {"stages", &Schedule::stages, 32},     {"parts", &Schedule::parts, 8},
-    {"stream_k", &Schedule::stream_k}};
+    {"stream_k", &Schedule::stream_k},     {"epilogue", &Schedule::epilogue}};
 
 SmallVector<std::pair<std::string, int>> entries_of(const Schedule& schedule) {
   SmallVector<std::pair<std::string, int>> entries;

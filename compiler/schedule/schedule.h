@@ -45,6 +45,7 @@ struct Schedule {
   int hold = 0;           ///< Left operands that the loop does not change stay in registers.
   int overlap = 0;        ///< Products run beside the work that does not need them.
   int turns = 0;          ///< The consumers start their products in turn.
+  int epilogue = 0;       ///< The producer also loads the tiles that follow the last loop.
   int stages = 0;         ///< Of the innermost rings; 0 for as many as fit.
   SmallVector<int> lags;  ///< For each product of a loop, in the author's order.
 };

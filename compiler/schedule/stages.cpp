@@ -63,6 +63,7 @@ SharedRoom room_with(LaunchOp launch, const Schedule& schedule, int stages) {
                        .split = schedule.split,
                        .hold = schedule.hold,
                        .overlap = schedule.overlap,
+                       .epilogue = schedule.epilogue,
                        .stages = stages,
                        .lags = schedule.lags};
   return measure_room(launch, pipeline_loops, [&](LaunchOp trial) {
@@ -133,8 +134,8 @@ void read_from_stage(IrBuilder at, LoadOp load, Value buffer, Value slot, bool h
   at.where = load.getLoc();
   if (!load->use_empty()) {
     const LoadOp staged = load_window(at, stage_of(at, buffer, slot));
+    staged->setDiscardableAttrs(load->getDiscardableAttrDictionary());
     if (hold) staged->setAttr(held_attribute, at.getUnitAttr());
-    if (const Attribute mark = load->getAttr(role_attribute)) staged->setAttr(role_attribute, mark);
     load->replaceAllUsesWith(staged);
   }
   load.erase();
