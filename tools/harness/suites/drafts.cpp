@@ -1,5 +1,5 @@
 // Plain kernels with no marks, for `tools/bench drafts`. Tensors of attention are
-// [heads, length, size], and weights are [outputs, inputs].
+// [heads, length, size], and weights are [outputs, inputs]. Lengths are whole tiles.
 
 #include <cmath>
 #include <numbers>
@@ -10,43 +10,44 @@
 namespace kiln::test {
 namespace {
 
-/// Linear attention that forgets, a chunk at a time. Each head's decay is in base 2.
-Tensor retention(Tensor q, Tensor k, Tensor v, Tensor decays) {
-  const int64_t d = specialize(q.dim(2)), c = 64, e = 64;
+using std::numbers::log2e;
+
+Value transposed(const Tensor& tile) { return transpose(load(tile)); }
+Value as_column(const Tensor& vector) { return expand_dims(load(vector), 1); }
+
+/// Causal linear attention of positive features, a chunk at a time. Each row's weights sum to 1.
+Tensor linear_attention(Tensor q, Tensor k, Tensor v) {
+  const int64_t d = specialize(q.dim(2)), c = 64;
   Tensor out = output(v.shape(), v.dtype());
-  launch({.grid = {cdiv(v.dim(2), e), q.dim(0)}}, [&] {
-    const Value part = block(0), head = block(1), decay = load(decays[head]);
-    const auto after = [&](const Value& steps) { return exp2(cast(steps, f32) * decay, fast); };
-    const Value row = iota({c, 1}, 0), gap = row - iota({1, c}, 1);
-    const Value fading = where(gap >= 0, after(gap), 0);
-    Var state = zeros({d, e}, f32);
+  launch({.grid = q.dim(0)}, [&] {
+    Var state = zeros({d, d}, f32), key_sums = zeros({d}, f32);
     for (const Value& j : range(cdiv(q.dim(1), c))) {
-      const Value queries = load(q.tile({c, d}, {head, j, 0}));
-      const Value keys = transpose(load(k.tile({c, d}, {head, j, 0})));
-      const Value values = load(v.tile({c, e}, {head, j, part}));
-      const Value scores = cast(mma(queries, keys) * fading, v.dtype());
-      const Value earlier = mma(queries, cast(state, v.dtype())) * after(row + 1);
-      store(out.tile({c, e}, {head, j, part}), cast(mma(scores, values, earlier), v.dtype()));
-      const Value faded = cast(cast(values, f32) * after(c - 1 - row), v.dtype());
-      state = mma(keys, faded, state * after(c));
+      const auto chunk = [&](const Tensor& x) { return x.tile({c, d}, {block(), j, 0}); };
+      const Value queries = load(chunk(q)), keys = load(chunk(k)), values = load(chunk(v));
+      const Value scores =
+          where(iota({c, 1}, 0) >= iota({1, c}, 1), mma(queries, transpose(keys)), 0);
+      const Value total =
+          sum(scores, 1, keep_dims) + sum(cast(queries, f32) * key_sums, 1, keep_dims);
+      const Value earlier = mma(queries, cast(state, v.dtype()));
+      store(chunk(out), cast(mma(cast(scores, v.dtype()), values, earlier) / total, v.dtype()));
+      state = mma(transpose(keys), values, state);
+      key_sums += sum(cast(keys, f32), 0);
     }
   });
   return out;
 }
 
-/// A query sees the keys up to its own in the first block of 128, and in the last `blocks`.
-Tensor local_attention(Tensor q, Tensor k, Tensor v, int64_t blocks) {
+/// Each 128 queries of a head see the blocks of 128 keys that `chosen` lists for them.
+Tensor chosen_blocks(Tensor q, Tensor k, Tensor v, Tensor chosen) {
   const int64_t d = specialize(q.dim(2)), m = 128;
   Tensor out = output(q.shape(), q.dtype());
   launch({.grid = {cdiv(q.dim(1), m), q.dim(0)}}, [&] {
     const Value i = block(0), head = block(1), queries = load(q.tile({m, d}, {head, i, 0}));
-    const Value first = maximum(i - blocks, 0);
-    OnlineSoftmax softmax(m, {std::numbers::log2e / std::sqrt(d)});
+    OnlineSoftmax softmax(m, {log2e / std::sqrt(d)});
     Var acc = zeros({m, d}, f32);
-    for (const Value& step : range(first, i + 1)) {
-      const Value j = where(step == first, 0, step);
-      const Value s = where(j * m + iota({1, m}, 1) <= i * m + iota({m, 1}, 0),
-                            mma(queries, transpose(load(k.tile({m, d}, {head, j, 0})))), -infinity);
+    for (const Value& step : range(chosen.dim(2))) {
+      const Value j = load(chosen[head][i][step]);
+      const Value s = mma(queries, transposed(k.tile({m, d}, {head, j, 0})));
       acc *= softmax.make_room_quickly(s);
       acc = mma(cast(softmax.weigh(s), v.dtype()), v.tile({m, d}, {head, j, 0}), acc);
     }
@@ -55,125 +56,133 @@ Tensor local_attention(Tensor q, Tensor k, Tensor v, int64_t blocks) {
   return out;
 }
 
-/// With a bias for each query and key, which all heads share.
-Tensor biased_attention(Tensor q, Tensor k, Tensor v, Tensor bias) {
-  const int64_t d = specialize(q.dim(2)), m = 128, n = 64;
+/// Causal attention whose logits fall with distance, by a slope for each head (ALiBi).
+Tensor sloped_attention(Tensor q, Tensor k, Tensor v, Tensor slopes) {
+  const int64_t d = specialize(q.dim(2)), m = 128;
   Tensor out = output(q.shape(), q.dtype());
   launch({.grid = {cdiv(q.dim(1), m), q.dim(0)}}, [&] {
-    const Value i = block(0), head = block(1), queries = load(q.tile({m, d}, {head, i, 0}));
-    OnlineSoftmax softmax(m, {std::numbers::log2e});
+    const Value i = block_count() - 1 - block(0), head = block(1);
+    const Value queries = load(q.tile({m, d}, {head, i, 0})), slope = load(slopes[head]) * log2e;
+    OnlineSoftmax softmax(m, {});
     Var acc = zeros({m, d}, f32);
-    for (const Value& j : range(cdiv(k.dim(1), n))) {
-      const Value products = mma(queries, transpose(load(k.tile({n, d}, {head, j, 0}))));
-      const Value s = products * (1 / std::sqrt(d)) + cast(load(bias.tile({m, n}, {i, j})), f32);
-      acc *= softmax.make_room_quickly(s);
-      acc = mma(cast(softmax.weigh(s), v.dtype()), v.tile({n, d}, {head, j, 0}), acc);
+    for (const Value& j : range(i + 1)) {
+      // A softmax ignores what a whole row has in common, so the tile's first query stands for all.
+      const Value key = (j - i) * m + iota({1, m}, 1);
+      const Value products = mma(queries, transposed(k.tile({m, d}, {head, j, 0})));
+      const Value s = where(key <= iota({m, 1}, 0),
+                            products * (log2e / std::sqrt(d)) + cast(key, f32) * slope, -infinity);
+      acc *= softmax.make_room_for(s);
+      acc = mma(cast(softmax.weigh(s), v.dtype()), v.tile({m, d}, {head, j, 0}), acc);
     }
     store(out.tile({m, d}, {head, i, 0}), cast(acc * softmax.normaliser(), q.dtype()));
   });
   return out;
 }
 
-/// Attention's gradient of q. `lse` is in base 2, and `delta` is each row of grad times out.
-Tensor query_gradient(Tensor q, Tensor k, Tensor v, Tensor grad, Tensor lse, Tensor delta) {
-  const int64_t d = specialize(q.dim(2)), m = 128, n = 64;
+/// Causal attention's gradients of k and v. `lse` is in base 2, and `delta` is each row of grad
+/// times out.
+void key_gradients(Tensor q, Tensor k, Tensor v, Tensor grad, Tensor lse, Tensor delta) {
+  const int64_t d = specialize(q.dim(2)), m = 64, n = 128;
   const double scale = 1 / std::sqrt(d);
-  Tensor dq = output(q.shape(), q.dtype());
-  launch({.grid = {cdiv(q.dim(1), m), q.dim(0)}}, [&] {
-    const Value i = block(0), head = block(1);
-    const auto own = [&](const Tensor& x) { return x.tile({m, d}, {head, i, 0}); };
-    const auto column = [&](const Tensor& x) {
-      return expand_dims(load(x.tile({m}, {head, i})), 1);
-    };
-    const Value queries = load(own(q)), g = load(own(grad)), level = column(lse),
-                mean = column(delta);
-    Var acc = zeros({m, d}, f32);
-    for (const Value& j : range(cdiv(k.dim(1), n))) {
-      const Value keys = load(k.tile({n, d}, {head, j, 0}));
-      const Value p =
-          exp2(mma(queries, transpose(keys)) * (scale * std::numbers::log2e) - level, fast);
-      const Value slope = p * (mma(g, transpose(load(v.tile({n, d}, {head, j, 0})))) - mean);
-      acc = mma(cast(slope, k.dtype()), keys, acc);
+  const Tensor dk = output(k.shape(), k.dtype()), dv = output(v.shape(), v.dtype());
+  launch({.grid = {cdiv(k.dim(1), n), q.dim(0)}}, [&] {
+    const Value j = block(0), head = block(1);
+    const auto own = [&](const Tensor& x) { return x.tile({n, d}, {head, j, 0}); };
+    const Value keys = load(own(k)), values = load(own(v));
+    Var of_keys = zeros({n, d}, f32), of_values = zeros({n, d}, f32);
+    for (const Value& i : range(j * n / m, cdiv(q.dim(1), m))) {
+      const Value queries = load(q.tile({m, d}, {head, i, 0}));
+      const Value g = load(grad.tile({m, d}, {head, i, 0}));
+      const Value s = mma(keys, transpose(queries)) * (scale * log2e);
+      const Value p = where(j * n + iota({n, 1}, 0) <= i * m + iota({1, m}, 1),
+                            exp2(s - load(lse.tile({m}, {head, i})), fast), 0);
+      const Value slope = p * (mma(values, transpose(g)) - load(delta.tile({m}, {head, i})));
+      of_values = mma(cast(p, q.dtype()), g, of_values);
+      of_keys = mma(cast(slope, q.dtype()), queries, of_keys);
     }
-    store(own(dq), cast(acc * scale, q.dtype()));
+    store(own(dk), cast(of_keys * scale, k.dtype()));
+    store(own(dv), cast(of_values, v.dtype()));
   });
-  return dq;
 }
 
-/// x w' + low up', where each 128 rows choose one of the `ups`.
-Tensor adapters(Tensor x, Tensor w, Tensor low, Tensor ups, Tensor choices) {
-  const int64_t rank = specialize(low.dim(1)), m = 128, n = 256;
+/// A layer with a low-rank adapter, and a magnitude for each output (DoRA).
+Tensor adapted_layer(Tensor x, Tensor w, Tensor down, Tensor up, Tensor magnitudes) {
+  const int64_t rank = specialize(down.dim(0)), m = 128, n = 256;
   Tensor y = output({x.dim(0), w.dim(0)}, x.dtype());
   launch({.grid = {cdiv(y.dim(0), m), cdiv(y.dim(1), n)}}, [&] {
     const Value i = block(0), j = block(1);
-    const Value up = load(ups.tile({n, rank}, {load(choices[i]), j, 0}));
-    Var acc = mma(low.tile({m, rank}, {i, 0}), transpose(up));
-    for (const Value& k : range(cdiv(x.dim(1), 64)))
-      acc = mma(x.tile({m, 64}, {i, k}), transpose(load(w.tile({n, 64}, {j, k}))), acc);
-    store(y.tile({m, n}, {i, j}), cast(acc, y.dtype()));
-  });
-  return y;
-}
-
-/// Each 128 of a row of x or of w have a scale. Scales are [inputs / 128, rows].
-Tensor int8_groups(Tensor x, Tensor w, Tensor x_scales, Tensor w_scales) {
-  const int64_t m = 128;
-  Tensor y = output({x.dim(0), w.dim(0)}, bf16);
-  launch({.grid = {cdiv(y.dim(0), m), cdiv(y.dim(1), m)}}, [&] {
-    const Value i = block(0), j = block(1);
-    Var acc = zeros({m, m}, f32);
-    for (const Value& k : range(cdiv(x.dim(1), m))) {
-      const Value sums = mma(x.tile({m, m}, {i, k}), transpose(load(w.tile({m, m}, {j, k}))));
-      acc += cast(sums, f32) * expand_dims(load(x_scales.tile({m}, {k, i})), 1) *
-             load(w_scales.tile({m}, {k, j}));
+    Var acc = zeros({m, n}, f32), low = zeros({m, rank}, f32);
+    for (const Value& k : range(cdiv(x.dim(1), 64))) {
+      const Value rows = load(x.tile({m, 64}, {i, k}));
+      low = mma(rows, transposed(down.tile({rank, 64}, {0, k})), low);
+      acc = mma(rows, transposed(w.tile({n, 64}, {j, k})), acc);
     }
-    store(y.tile({m, m}, {i, j}), cast(acc, bf16));
+    acc = mma(cast(low, x.dtype()), transposed(up.tile({n, rank}, {j, 0})), acc);
+    store(y.tile({m, n}, {i, j}), cast(acc * load(magnitudes.tile({n}, {j})), y.dtype()));
   });
   return y;
 }
 
-/// The cross entropy's gradient of the logits x w', which are never stored.
-Tensor logit_gradient(Tensor x, Tensor w, Tensor lse, Tensor targets) {
-  const int64_t m = 128, n = 128;
-  Tensor y = output({x.dim(0), w.dim(0)}, x.dtype());
+/// A layer in int8, with a scale for each token and output. Its activations are int8 again.
+Tensor int8_layer(Tensor x, Tensor w, Tensor x_scales, Tensor w_scales, Tensor bias) {
+  const int64_t m = 128, n = 256;
+  Tensor y = output({x.dim(0), w.dim(0)}, i8);
   launch({.grid = {cdiv(y.dim(0), m), cdiv(y.dim(1), n)}}, [&] {
     const Value i = block(0), j = block(1);
-    const auto column = [&](const Tensor& t) { return expand_dims(load(t.tile({m}, {i})), 1); };
-    Var logits = zeros({m, n}, f32);
-    for (const Value& k : range(cdiv(x.dim(1), 64)))
-      logits = mma(x.tile({m, 64}, {i, k}), transpose(load(w.tile({n, 64}, {j, k}))), logits);
-    const Value p = exp(logits - column(lse), fast);
-    store(y.tile({m, n}, {i, j}),
-          cast(where(j * n + iota({1, n}, 1) == column(targets), p - 1, p), y.dtype()));
+    Var sums = zeros({m, n}, i32);
+    for (const Value& k : range(cdiv(x.dim(1), 128)))
+      sums = mma(x.tile({m, 128}, {i, k}), transposed(w.tile({n, 128}, {j, k})), sums);
+    const Value z =
+        cast(sums, f32) * as_column(x_scales.tile({m}, {i})) * load(w_scales.tile({n}, {j})) +
+        load(bias.tile({n}, {j}));
+    store(y.tile({m, n}, {i, j}), cast(clamp(z, 0, 127) + 0.5, i8));
   });
   return y;
 }
 
-/// Two narrow layers with a squared ReLU between them, whose activations stay on the chip.
-Tensor fused_layers(Tensor x, Tensor up, Tensor down) {
-  const int64_t d = specialize(x.dim(1)), m = 128, n = 64;
-  Tensor y = output(x.shape(), x.dtype());
+/// For each row of x, the cross entropy of picking the same row of y by their products (InfoNCE).
+Tensor contrastive_loss(Tensor x, Tensor y) {
+  const int64_t d = specialize(x.dim(1)), m = 128, n = 128;
+  Tensor losses = output({x.dim(0)}, f32);
   launch({.grid = cdiv(x.dim(0), m)}, [&] {
     const Value rows = load(x.tile({m, d}, {block(), 0}));
-    Var acc = zeros({m, d}, f32);
-    for (const Value& j : range(cdiv(up.dim(0), n))) {
-      const Value hidden = maximum(mma(rows, transpose(load(up.tile({n, d}, {j, 0})))), 0);
-      acc = mma(cast(hidden * hidden, x.dtype()), transpose(load(down.tile({d, n}, {0, j}))), acc);
+    Var top = full({m}, -infinity, f32), total = zeros({m}, f32);
+    for (const Value& j : range(cdiv(y.dim(0), n))) {
+      const Value s = mma(rows, transposed(y.tile({n, d}, {j, 0}))) * log2e;
+      const Value higher = maximum(top, max(s, 1));
+      total = total * exp2(top - higher, fast) + sum(exp2(s - expand_dims(higher, 1), fast), 1);
+      top = higher;
     }
-    store(y.tile({m, d}, {block(), 0}), cast(acc, y.dtype()));
+    const Value own = sum(cast(rows, f32) * cast(load(y.tile({m, d}, {block(), 0})), f32), 1);
+    store(losses.tile({m}, {block()}), (top + log2(total)) / log2e - own);
+  });
+  return losses;
+}
+
+/// stream + sigmoid(gate) * (x w'), as in a gated residual connection.
+Tensor gated_update(Tensor x, Tensor w, Tensor gate, Tensor stream) {
+  const int64_t m = 128, n = 128;
+  Tensor y = output(stream.shape(), stream.dtype());
+  launch({.grid = {cdiv(y.dim(0), m), cdiv(y.dim(1), n)}}, [&] {
+    const Value i = block(0), j = block(1);
+    const auto own = [&](const Tensor& t) { return cast(load(t.tile({m, n}, {i, j})), f32); };
+    Var acc = zeros({m, n}, f32);
+    for (const Value& k : range(cdiv(x.dim(1), 64)))
+      acc = mma(x.tile({m, 64}, {i, k}), transposed(w.tile({n, 64}, {j, k})), acc);
+    store(y.tile({m, n}, {i, j}), cast(own(stream) + sigmoid(own(gate), fast) * acc, y.dtype()));
   });
   return y;
 }
 
 const std::vector<Kernel> kernels{
-    define("retention", retention, {"q", "k", "v", "decays"}),
-    define("local_attention", local_attention, {"q", "k", "v", {"blocks", 8}}),
-    define("biased_attention", biased_attention, {"q", "k", "v", "bias"}),
-    define("query_gradient", query_gradient, {"q", "k", "v", "grad", "lse", "delta"}),
-    define("adapters", adapters, {"x", "w", "low", "ups", "choices"}),
-    define("int8_groups", int8_groups, {"x", "w", "x_scales", "w_scales"}),
-    define("logit_gradient", logit_gradient, {"x", "w", "lse", "targets"}),
-    define("fused_layers", fused_layers, {"x", "up", "down"})};
+    define("linear_attention", linear_attention, {"q", "k", "v"}),
+    define("chosen_blocks", chosen_blocks, {"q", "k", "v", "chosen"}),
+    define("sloped_attention", sloped_attention, {"q", "k", "v", "slopes"}),
+    define("key_gradients", key_gradients, {"q", "k", "v", "grad", "lse", "delta"}),
+    define("adapted_layer", adapted_layer, {"x", "w", "down", "up", "magnitudes"}),
+    define("int8_layer", int8_layer, {"x", "w", "x_scales", "w_scales", "bias"}),
+    define("contrastive_loss", contrastive_loss, {"x", "y"}),
+    define("gated_update", gated_update, {"x", "w", "gate", "stream"})};
 
 }  // namespace
 }  // namespace kiln::test

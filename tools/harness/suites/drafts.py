@@ -44,111 +44,126 @@ def first_head(x: Any) -> Any:
     return x[0].double()
 
 
-def retention(heads: int, length: int, size: int) -> Setup:
+def uniform(*shape: int) -> Any:
+    return torch.rand(shape, device=DEVICE)
+
+
+def linear_attention(heads: int, length: int, size: int) -> Setup:
     inputs = [normal(heads, length, size) for _ in range(3)]
-    decays = -(0.002 + 0.05 * torch.rand(heads, device=DEVICE))
-    q, k, v = map(first_head, inputs)
-    places = torch.arange(length, device=DEVICE)
-    fading = ((places[:, None] - places).double() * decays[0]).exp2().tril()
+    q, k, v = map(first_head, (inputs[0].relu_(), inputs[1].relu_(), inputs[2]))
+    weights = F.normalize((q @ k.T).tril(), p=1)
     flops = 4 * heads * length * size * (64 + size)
-    return beside_triton(
-        "retention", [*inputs, decays], flops, lambda: (q @ k.T * fading) @ v, first_head
-    )
+    return beside_triton("linear_attention", inputs, flops, lambda: weights @ v, first_head)
 
 
 def attention_of(inputs: list[Any], mask: Any) -> Any:
     return F.scaled_dot_product_attention(*(x[:1].double() for x in inputs), mask)[0]
 
 
-def local_attention(heads: int, length: int, size: int) -> Setup:
-    inputs = [normal(heads, length, size) for _ in range(3)]
-    block = torch.arange(length, device=DEVICE) // 128
-    seen = ((block[:, None] - block < 8) | (block == 0)).tril()
-    flops = 4 * heads * size * int(seen.sum())
+def chosen_blocks(heads: int, length: int, size: int, count: int) -> Setup:
+    inputs, blocks = [normal(heads, length, size) for _ in range(3)], length // 128
+    chosen = uniform(heads, blocks, blocks).topk(count).indices
+    seen = F.one_hot(chosen[0], blocks).any(1).repeat_interleave(128, 0).repeat_interleave(128, 1)
     return beside_triton(
-        "local_attention", inputs, flops, lambda: attention_of(inputs, seen), first_head
-    )
-
-
-def biased_attention(heads: int, length: int, size: int) -> Setup:
-    inputs, bias = [normal(heads, length, size) for _ in range(3)], normal(length, length)
-    return beside_triton(
-        "biased_attention",
-        [*inputs, bias],
-        4 * heads * size * length**2,
-        lambda: attention_of(inputs, bias.double()),
+        "chosen_blocks",
+        [*inputs, chosen.int()],
+        4 * heads * size * length * count * 128,
+        lambda: attention_of(inputs, seen),
         first_head,
     )
 
 
-def query_gradient(heads: int, length: int, size: int) -> Setup:
+def distances(length: int) -> Any:
+    """Of each key behind each query; infinite for a later key."""
+    places = torch.arange(length, device=DEVICE, dtype=torch.float64)
+    return (places[:, None] - places).where(places[:, None] >= places, math.inf)
+
+
+def sloped_attention(heads: int, length: int, size: int) -> Setup:
+    inputs = [normal(heads, length, size) for _ in range(3)]
+    slopes = torch.linspace(-8, -1, heads, device=DEVICE).exp2()
+    return beside_triton(
+        "sloped_attention",
+        [*inputs, slopes],
+        2 * heads * size * length**2,
+        lambda: attention_of(inputs, -slopes[0] * distances(length)),
+        first_head,
+    )
+
+
+def key_gradients(heads: int, length: int, size: int) -> Setup:
     inputs = [normal(heads, length, size) for _ in range(4)]
     q, k, v, grad = map(first_head, inputs)
-    logits = q.requires_grad_() @ k.T / math.sqrt(size)
-    out = logits.softmax(1) @ v
+    logits = q @ k.requires_grad_().T / math.sqrt(size)
+    logits = logits.masked_fill(distances(length).isinf(), -math.inf)
+    out = logits.softmax(1) @ v.requires_grad_()
     # Only the first head is checked, so the others may have its statistics.
     statistics = logits.logsumexp(1) / math.log(2), (out * grad).sum(1)
     return beside_triton(
-        "query_gradient",
+        "key_gradients",
         inputs + [x.detach().float().repeat(heads, 1) for x in statistics],
-        6 * heads * size * length**2,
-        lambda: torch.autograd.grad(out, q, grad)[0],
-        first_head,
+        4 * heads * size * length**2,
+        lambda: torch.cat(torch.autograd.grad(out, [k, v], grad)),
+        lambda both: torch.cat([first_head(x) for x in both]),
     )
 
 
-def adapters(m: int, n: int, k: int, rank: int) -> Setup:
-    inputs = [normal(m, k), normal(n, k), normal(m, rank), normal(8, n, rank, scale=4)]
-    choices = torch.randint(8, (m // 128,), device=DEVICE, dtype=torch.int32)
-
-    def truth() -> Any:
-        x, w, low, ups = (each.double() for each in inputs)
-        added = low.unflatten(0, (-1, 128)) @ ups[choices].mT
-        return x[SAMPLED] @ w.T + added.flatten(0, 1)[SAMPLED]
-
-    return beside_triton("adapters", [*inputs, choices], 2 * m * n * (k + rank), truth)
+def product_of(x: Any, w: Any) -> Any:
+    return x[SAMPLED].double() @ w.double().T
 
 
-def int8_groups(m: int, n: int, k: int) -> Setup:
-    numbers = [normal(rows, k, scale=30).clamp(-127, 127).to(torch.int8) for rows in (m, n)]
-    scales = [torch.rand(k // 128, rows, device=DEVICE) for rows in (m, n)]
-    x, w = (
-        a.double() * b.T.repeat_interleave(128, 1) for a, b in zip(numbers, scales, strict=True)
-    )
-    return beside_triton("int8_groups", numbers + scales, 2 * m * n * k, lambda: x[SAMPLED] @ w.T)
-
-
-def logit_gradient(m: int, n: int, k: int) -> Setup:
-    x, w = normal(m, k), normal(n, k, scale=4 * k**-0.5)
-    targets = torch.randint(n, (m,), device=DEVICE, dtype=torch.int32)
+def adapted_layer(m: int, n: int, k: int, rank: int) -> Setup:
+    x, w, down, up = normal(m, k), normal(n, k), normal(rank, k), normal(n, rank, scale=0.2)
+    magnitudes = uniform(n)
     return beside_triton(
-        "logit_gradient",
-        [x, w, (x.float() @ w.float().T).logsumexp(1), targets],
+        "adapted_layer",
+        [x, w, down, up, magnitudes],
+        2 * m * (n * k + rank * (n + k)),
+        lambda: (product_of(x, w) + product_of(x, down) @ up.double().T) * magnitudes,
+    )
+
+
+def int8_layer(m: int, n: int, k: int) -> Setup:
+    x, w = (normal(rows, k, scale=30).clamp(-127, 127).to(torch.int8) for rows in (m, n))
+    of_x, of_w, bias = uniform(m), uniform(n) * 0.2 / math.sqrt(k), uniform(n) * 20
+    return beside_triton(
+        "int8_layer",
+        [x, w, of_x, of_w, bias],
         2 * m * n * k,
-        lambda: (
-            (x[SAMPLED].double() @ w.double().T).softmax(1) - F.one_hot(targets[SAMPLED].long(), n)
-        ),
+        lambda: (product_of(x, w) * of_x[SAMPLED, None] * of_w + bias).clamp(0, 127).round(),
     )
 
 
-def fused_layers(rows: int, width: int, hidden: int) -> Setup:
-    inputs = [normal(rows, width), normal(hidden, width), normal(width, hidden)]
-    x, up, down = (each.double() for each in inputs)
-    flops = 4 * rows * width * hidden
+def contrastive_loss(rows: int, width: int) -> Setup:
+    x, y = normal(rows, width), normal(rows, width, scale=4 / math.sqrt(width))
+    own = torch.arange(rows, device=DEVICE)[SAMPLED]
     return beside_triton(
-        "fused_layers", inputs, flops, lambda: (x[SAMPLED] @ up.T).relu().square() @ down.T
+        "contrastive_loss",
+        [x, y],
+        2 * rows**2 * width,
+        lambda: F.cross_entropy(product_of(x, y), own, reduction="none"),
+    )
+
+
+def gated_update(m: int, n: int, k: int) -> Setup:
+    x, w, gate, stream = normal(m, k), normal(n, k, scale=k**-0.5), normal(m, n), normal(m, n)
+    return beside_triton(
+        "gated_update",
+        [x, w, gate, stream],
+        2 * m * n * k,
+        lambda: stream[SAMPLED] + gate[SAMPLED].double().sigmoid() * product_of(x, w),
     )
 
 
 CASES: dict[Callable[..., Setup], str] = {
-    retention: "heads=128 length=4096 size=128",
-    local_attention: "heads=48 length=8192 size=64",
-    biased_attention: "heads=96 length=2048 size=64",
-    query_gradient: "heads=40 length=3072 size=128",
-    adapters: "m=6144 n=5120 k=2560 rank=32",
-    int8_groups: "m=4096 n=6144 k=4096",
-    logit_gradient: "m=4096 n=32768 k=1024",
-    fused_layers: "rows=131072 width=256 hidden=1024",
+    linear_attention: "heads=256 length=4096 size=64",
+    chosen_blocks: "heads=24 length=8192 size=128 count=12",
+    sloped_attention: "heads=40 length=4096 size=128",
+    key_gradients: "heads=64 length=4096 size=64",
+    adapted_layer: "m=8192 n=3072 k=3072 rank=16",
+    int8_layer: "m=8192 n=5120 k=2560",
+    contrastive_loss: "rows=32768 width=128",
+    gated_update: "m=12288 n=3072 k=2048",
 }
 KINDS = {kind.__name__: kind for kind in CASES}
 SUITE = Suite(KINDS, lambda name: [f"{name} {CASES[KINDS[name]]}"], lambda name: kernels()[name])
