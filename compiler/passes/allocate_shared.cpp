@@ -74,7 +74,7 @@ SharedRoom measure_room(LaunchOp launch, void (*first)(LaunchOp),
     for (Allocation& buffer : buffers)
       if (const auto thinnest = buffer.op->getAttrOfType<IntegerAttr>(slice_attribute))
         buffer.size = with_slices ? thinnest.getInt() * Team(buffer.op).copies : 0;
-    return shared_room(target_of(launch), static_cast<int>(launch.getOccupancy())) -
+    return shared_room(target_of(launch), static_cast<int>(trial.get().getOccupancy())) -
            place_first_fit(buffers, true);
   };
   return {room(false), room(true)};

@@ -92,7 +92,8 @@ class Search {
     no_parts_ = obstacle_to_parts(launch, feeds);
     no_stream_k_ = obstacle_to_stream_k(launch, feeds);
     has_budgets_ = scope == launch;
-    may_alternate_ = is_light_ && PingPong::has_registers(launch, are_all_tma(feeds));
+    may_alternate_ = is_light_ && llvm::none_of(loops_[0], waits_for_lone_product) &&
+                     PingPong::has_registers(launch, are_all_tma(feeds));
   }
 
   /// The best first.
@@ -168,15 +169,21 @@ class Search {
     return room.with_thinnest_slices >= 0 && room.without_slices >= slice_bytes;
   }
 
-  /// Lags and split rows can repeat the buffers that a loop's values pass through. Measuring that
-  /// is slow, so it stops at the first schedule that fits. If none does, the best is refused later.
+  /// Lags and split rows can repeat the buffers that a loop's values pass through, and a second
+  /// block or an epilogue takes room too. Measuring that is slow, so it stops at the first schedule
+  /// that fits. If none does, one that needs no more than stages may yet run with too few.
   void drop_those_without_room() {
     const Schedule& best = ranked_.front().schedule;
-    if (!best.split && best.deepest_lag() == 0) return;
-    const auto first =
-        llvm::find_if(ranked_, [&](const Ranked& r) { return has_room_for(r.schedule); });
-    if (first == ranked_.begin() || first == ranked_.end()) return;
-    explain(launch_, "shared memory has no room for the schedule " + best.to_string());
+    const auto needs_more = [](const Ranked& r) {
+      return r.schedule.occupancy > 1 || r.schedule.epilogue;
+    };
+    if (!best.split && best.deepest_lag() == 0 && !needs_more(ranked_.front())) return;
+    auto first = llvm::find_if(ranked_, [&](const Ranked& r) { return has_room_for(r.schedule); });
+    if (first == ranked_.end()) first = llvm::find_if_not(ranked_, needs_more);
+    if (first == ranked_.begin()) return;
+    const std::string cause = "shared memory has no room for the schedule " + best.to_string();
+    if (first == ranked_.end()) fail(launch_, "this schedule cannot hold: {}", cause);
+    explain(launch_, cause);
     ranked_.erase(ranked_.begin(), first);
   }
 
@@ -185,8 +192,6 @@ class Search {
   void choose_epilogue() {
     Ranked best = ranked_.front();
     Schedule& s = best.schedule;
-    if (s.epilogue && !has_room_for(s))
-      fail(launch_, "this schedule cannot hold: shared memory has no room for its epilogue");
     s.epilogue = 1;
     // A second block, or sums in tensor memory, cover the wait. A stage is read all at once, for
     // which the largest accumulators leave no registers.
@@ -218,6 +223,12 @@ class Search {
       other += node.issue + node.special;
     }
     return 8 * other < tensor;
+  }
+
+  /// Whether each iteration needs the result of its only product, which nothing can then overlap.
+  static bool waits_for_lone_product(const Dependences& loop) {
+    return loop.products.size() == 1 &&
+           !llvm::all_of(loop.products.front()->getUsers(), is_control);
   }
 
   static bool is_bound_by_special(const Dependences& loop) {
@@ -313,8 +324,10 @@ class Search {
       const double bias = 1 + (s.overlap + waits + s.occupancy + s.deepest_lag()) / 100. +
                           s.split * (may_alternate_ ? 0.01 : -0.02);
       const int blocks = std::max(1, s.occupancy);
+      // Without turns, warpgroups that wait for a lone product fall into step, and idle together.
+      const bool in_step = warps_ > 4 && blocks == 1 && !s.turns && waits_for_lone_product(loop);
       ranked.period +=
-          bias *
+          bias * (in_step ? 1.1 : 1) *
           modulo::period_of(graph, steps, std::max(1, warps_ / 4) * blocks, waits != 0, rates_) /
           blocks;
     }

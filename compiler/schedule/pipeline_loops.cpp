@@ -56,11 +56,6 @@ class Pipeliner {
     for (const Ring& ring : rings_)
       (ring.is_innermost ? per_stage : once) += ring.feeds.front().bytes();
     const StageRoom room(launch_, per_stage, once);
-    if (schedule_.occupancy > 1 && room.stages(most_stages) < schedule_.fewest_stages()) {
-      explain(launch_, "blocks do not share an SM: there is no room for a second");
-      launch_.setOccupancy(schedule_.occupancy = 0);
-      return choose_stages();
-    }
     if (ping_pong_ &&
         (room.stages(most_stages, copies()) < 3 || !PingPong::has_registers(launch_, all_tma_))) {
       explain(launch_, "consumers do not take turns: there is no room for a second");

@@ -40,7 +40,7 @@ struct Schedule {
   int parts = 0;  ///< So many blocks of a cluster share the loop's iterations, and add their sums.
   int stream_k = 0;       ///< Persistent blocks do that for the tiles of the last wave.
   int alternate = 0;      ///< Two consumers take the tiles in turn, if there is room for both.
-  int occupancy = 0;      ///< With 2, two blocks share an SM, if there is room for both.
+  int occupancy = 0;      ///< With 2, two blocks share an SM.
   int split = 0;          ///< Each warpgroup is a consumer of its own, with a share of the rows.
   int hold = 0;           ///< Left operands that the loop does not change stay in registers.
   int overlap = 0;        ///< Products run beside the work that does not need them.

@@ -60,6 +60,7 @@ void read_in_place(IrBuilder& at, Value tile, Value buffer, Value slot, ArrayRef
 SharedRoom room_with(LaunchOp launch, const Schedule& schedule, int stages) {
   // The other fields are left out, as they would change the host program or take no room.
   const Schedule tried{.alternate = schedule.alternate,
+                       .occupancy = schedule.occupancy,
                        .split = schedule.split,
                        .hold = schedule.hold,
                        .overlap = schedule.overlap,

@@ -3,9 +3,11 @@
 #include <algorithm>
 #include <catch2/catch_test_macros.hpp>
 #include <catch2/generators/catch_generators.hpp>
+#include <catch2/matchers/catch_matchers_string.hpp>
 #include <cmath>
 #include <random>
 
+#include "compiler/inspect.h"
 #include "dsl/kiln.h"
 #include "runtime/array.h"
 #include "runtime/plan.h"
@@ -14,6 +16,7 @@
 namespace kiln {
 namespace {
 
+using Catch::Matchers::ContainsSubstring;
 using Numbers = std::vector<double>;
 
 constexpr int64_t side = 128, length = 3 * side - 16;
@@ -81,6 +84,42 @@ TEST_CASE("operands that pass through shared memory leave room for the stages") 
 
 TEST_CASE("a random number for each element of a product does not spill the tile") {
   CHECK(check(bf16, GENERATE(64, 128), 0, true) < 256);
+}
+
+/// Each row's greatest product, plus its exponentials if they are wanted.
+Tensor best_matches(Tensor x, Tensor y, int64_t width, bool is_heavy) {
+  const int64_t depth = specialize(x.dim(1));
+  Tensor best = output({x.dim(0)}, f32);
+  launch({.grid = cdiv(x.dim(0), side), .warps = 8}, [&] {
+    const Value rows = load(x.tile({side, depth}, {block(), 0}));
+    Var top = zeros({side}, f32);
+    for (const Value& j : range(cdiv(y.dim(0), width))) {
+      const Value s = mma(rows, transpose(load(y.tile({width, depth}, {j, 0}))));
+      top = maximum(top, max(is_heavy ? exp2(s, fast) : s, 1));
+    }
+    store(best.tile({side}, {block()}), top);
+  });
+  return best;
+}
+
+std::string schedule_for(const Kernel& kernel, int64_t depth) {
+  const Argument x = row_major(nullptr, bf16, {length, depth});
+  for (const std::string& line : detail::explain_decisions(kernel.ir("sm_90a", call_with(x, x))))
+    if (line.find(" schedule: ") != std::string::npos) return line;
+  return "";
+}
+
+TEST_CASE("two blocks share an SM only where both have room") {
+  const Kernel kernel = jit(best_matches, side, true);
+  CHECK_THAT(schedule_for(kernel, 64), ContainsSubstring("occupancy=2"));
+  CHECK_THAT(schedule_for(kernel, 256), !ContainsSubstring("occupancy=2"));
+  CHECK_THROWS_WITH(schedule_for(kernel.with({{"schedule_occupancy", 2}}), 256),
+                    ContainsSubstring("room_test.cpp") && ContainsSubstring("no room"));
+}
+
+TEST_CASE("warpgroups that wait for a lone product take turns, and do not alternate") {
+  CHECK_THAT(schedule_for(jit(best_matches, GENERATE(64, 128), false), 256),
+             ContainsSubstring("split=1") && ContainsSubstring("turns=1"));
 }
 
 TEST_CASE("an exact SiLU of a whole accumulator spills nothing") {
