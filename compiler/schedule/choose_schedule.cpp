@@ -74,6 +74,7 @@ class Search {
         llvm::all_of(collect<MmaOp>(scope), [&](MmaOp op) { return suits_warpgroups(op, warps_); });
     has_tall_rows_ = llvm::any_of(collect<MmaOp>(scope),
                                   [&](MmaOp op) { return shape_of(op)[0] > int64_t{16} * warps_; });
+    can_hold_ = llvm::any_of(feeds, [](const Feed& f) { return llvm::any_of(f.loads, can_hold); });
     is_light_ = llvm::all_of(loops_[0], is_light);
     if (!by_warpgroups_) no_split_ = no_overlap_ = "the products are not warpgroups'";
     if (by_warpgroups_ && in_tensor_memory()) find_obstacles_in_tensor_memory();
@@ -287,9 +288,7 @@ class Search {
     if ((s.overlap || s.hold || s.deepest_lag() > 0) && !no_overlap_.empty()) return no_overlap_;
     if ((s.hold || s.occupancy > 1) && in_tensor_memory())
       return "hold and occupancy are for products that sum in registers";
-    if (s.hold &&
-        llvm::none_of(feeds_, [](const Feed& feed) { return llvm::any_of(feed.loads, can_hold); }))
-      return "no left operand stays the same in the loop";
+    if (s.hold && !can_hold_) return "no left operand stays the same in the loop";
     if (s.occupancy > 1 && (warps_ > 8 || !no_persisting_.empty() || !no_overlap_.empty() ||
                             LaunchOp(launch_).getOccupancy() > 0 || s.alternate))
       return "only blocks of one or two warpgroups that the compiler places can share an SM";
@@ -324,8 +323,10 @@ class Search {
       const double bias = 1 + (s.overlap + waits + s.occupancy + s.deepest_lag()) / 100. +
                           s.split * (may_alternate_ ? 0.01 : -0.02);
       const int blocks = std::max(1, s.occupancy);
-      // Without turns, warpgroups that wait for a lone product fall into step, and idle together.
-      const bool in_step = warps_ > 4 && blocks == 1 && !s.turns && waits_for_lone_product(loop);
+      // Warpgroups that keep their rows and wait for a lone product fall into step without turns,
+      // and then idle together. Where each loads new rows, turns were measured to gain nothing.
+      const bool in_step =
+          warps_ > 4 && blocks == 1 && !s.turns && can_hold_ && waits_for_lone_product(loop);
       ranked.period +=
           bias * (in_step ? 1.1 : 1) *
           modulo::period_of(graph, steps, std::max(1, warps_ / 4) * blocks, waits != 0, rates_) /
@@ -404,7 +405,8 @@ class Search {
   std::array<std::vector<Dependences>, 2> loops_;  // Without and with `hold`.
   std::string no_overlap_, no_split_, no_persisting_, no_parts_, no_stream_k_;
   bool by_warpgroups_ = false, can_pair_ = false, can_repeat_tile_ = false, has_budgets_ = false,
-       is_light_ = false, may_alternate_ = false, has_tall_rows_ = false, loads_after_loop_ = false;
+       is_light_ = false, may_alternate_ = false, has_tall_rows_ = false, loads_after_loop_ = false,
+       can_hold_ = false;
   Ranked as_written_;
   std::vector<Ranked> ranked_;
 };
