@@ -30,6 +30,7 @@ struct Recipe {
   int64_t rows = 128;
   bool uneven = false, masks = false, biased = false, rescales = false, skips = false;
   Third third = none;
+  bool has_residual = false;  ///< From v, so that its tile may go through one of the loop's rings.
   std::array<int, 2> marks{-1, -1};
   std::array<int, 4> roles{};  ///< Of the two products, of the weights and of the keys.
 
@@ -77,6 +78,7 @@ void traced(Tensor q, Tensor k, Tensor v, Tensor bias, Scalar<i32> steps, Recipe
       for (auto _ : when(recipe.skips ? load(bias[j + head]) >= 0 : true)) step(j);
       at += side;
     }
+    if (recipe.has_residual) acc += cast(load(v.tile({m, side}, {head, i, 0})), f32);
     store(out.tile({m, side}, {head, i, 0}), acc);
     store(tops.tile({m}, {head, i}), reshape(top, {m}));
   });
@@ -127,6 +129,8 @@ struct Problem {
         if (recipe.third >= Recipe::chained)
           add_product(recipe.third == Recipe::chained ? t : p, v, 0, j, acc);
       }
+      for (int64_t c = 0; c < side && recipe.has_residual && row < keys; ++c)
+        acc[c] += v[(head * keys + row) * side + c];
     }
     return {out, tops};
   }
@@ -179,7 +183,8 @@ TEST_CASE("random schedules of random loops give the host's results") {
                         flip(),
                         flip(),
                         flip(),
-                        static_cast<Recipe::Third>(engine() % 4)};
+                        static_cast<Recipe::Third>(engine() % 4),
+                        seed % 2 == 1};
     const Problem problem(engine, static_cast<int64_t>(1 + engine() % (3 * recipe.rows)));
     Kernel kernel = jit(traced, recipe);
     Configuration choices;
