@@ -324,7 +324,7 @@ class Search {
                           s.split * (may_alternate_ ? 0.01 : -0.02);
       const int blocks = std::max(1, s.occupancy);
       // Warpgroups that keep their rows and wait for a lone product fall into step without turns,
-      // and then idle together. Where each loads new rows, turns were measured to gain nothing.
+      // and then idle together. Where each loads new rows, turns gain nothing.
       const bool in_step =
           warps_ > 4 && blocks == 1 && !s.turns && can_hold_ && waits_for_lone_product(loop);
       ranked.period +=

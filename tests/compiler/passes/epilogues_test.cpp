@@ -5,10 +5,10 @@
 #include <catch2/matchers/catch_matchers_string.hpp>
 #include <random>
 
-#include "compiler/inspect.h"
 #include "dsl/kiln.h"
 #include "runtime/array.h"
 #include "runtime/sim/simulator.h"
+#include "tests/compiler/passes/decisions.h"
 
 namespace kiln {
 namespace {
@@ -41,11 +41,7 @@ void layer(Tensor a, Tensor b, Tensor bias, Tensor residual, Tensor c, Layer p) 
 std::string decisions_for(const Kernel& kernel, const std::string& target = "sm_90a") {
   const Argument square = row_major(nullptr, f16, {328, 328}),
                  bias = row_major(nullptr, f32, {328});
-  std::string text;
-  for (const std::string& line : detail::explain_decisions(
-           kernel.ir(target, call_with(square, square, bias, square, square))))
-    text += line + "\n";
-  return text;
+  return decisions_of(kernel, call_with(square, square, bias, square, square), target);
 }
 
 void check_layer(const Kernel& kernel, const Layer& p, Device& device, std::mt19937& engine) {
@@ -85,22 +81,17 @@ TEST_CASE("random schedules whose producer loads the epilogue's tiles give the h
     const int64_t widest = target == "sm_120a" ? 64 : 256;
     const Layer p{one_in(3) ? 64 : 128, std::max<int64_t>(64, widest >> engine() % 3), one_in(3),
                   one_in(5)};
-    Kernel kernel = jit(layer, p);
-    std::string decisions;
-    // Many draws break a rule. Those are refused, and drawn again.
-    for (int draws = 0; decisions.empty(); ++draws) {
-      REQUIRE(draws < 100);
+    const auto draw = [&] {
       Configuration choices{{"schedule_epilogue", 1}};
       for (const std::string field :
            {"persistent", "pairs", "alternate", "split", "overlap", "turns", "lag1"})
         if (one_in(3)) choices.push_back({"schedule_" + field, !one_in(3)});
-      try {
-        decisions = decisions_for(kernel.with(choices), target);
-        kernel = kernel.with(choices);
-      } catch (const Error& error) {
-        REQUIRE_THAT(error.what(), ContainsSubstring("cannot hold"));
-      }
-    }
+      return choices;
+    };
+    Kernel kernel = jit(layer, p);
+    std::string decisions;
+    kernel = kernel.with(draw_schedule(
+        kernel, draw, [&](const Kernel& k) { decisions = decisions_for(k, target); }));
     INFO("seed " << seed << "\n" << decisions);
     CHECK_THAT(decisions, ContainsSubstring("load pipelined in 1 stages"));
     check_layer(kernel, p, *make_simulator({.target = target, .sms = 2}), engine);

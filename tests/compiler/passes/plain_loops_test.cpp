@@ -5,11 +5,11 @@
 #include <catch2/matchers/catch_matchers_string.hpp>
 #include <random>
 
-#include "compiler/inspect.h"
 #include "dsl/kiln.h"
 #include "runtime/array.h"
 #include "runtime/plan.h"
 #include "runtime/sim/simulator.h"
+#include "tests/compiler/passes/decisions.h"
 
 namespace kiln {
 namespace {
@@ -17,13 +17,6 @@ namespace {
 using Catch::Matchers::ContainsSubstring;
 
 constexpr int64_t height = 128, depth = 64;
-
-std::string decisions_for(const Kernel& kernel, const Call& call) {
-  std::string text;
-  for (const std::string& line : detail::explain_decisions(kernel.ir("sm_90a", call)))
-    text += line + "\n";
-  return text;
-}
 
 using Numbers = std::vector<double>;
 
@@ -79,8 +72,9 @@ TEST_CASE("a large tile that is no operand comes in a stage, and two sums get ei
   const Kernel kernel = jit(weighted);
   CHECK(run(kernel, device, left, right, factors)[0].doubles() == expected);
   const auto call = call_with(left, right, factors);
-  CHECK_THAT(decisions_for(kernel, call),
-             ContainsSubstring(": 8 warps") && ContainsSubstring("test.cpp:60: load pipelined"));
+  CHECK_THAT(decisions_of(kernel, call), ContainsSubstring(": 8 warps") &&
+                                             ContainsSubstring("test.cpp:53: load pipelined") &&
+                                             ContainsSubstring("test.cpp:54: load pipelined"));
   CHECK(kernel.variant("sm_90a", call)->warnings.empty());
 }
 
@@ -99,7 +93,7 @@ TEST_CASE("thinner slices of the result make room for a fourth stage") {
     });
   });
   const Array x(simulator(), f16, {256, 256});
-  CHECK_THAT(decisions_for(kernel, call_with(x, x, x)), ContainsSubstring("pipelined in 4 stages"));
+  CHECK_THAT(decisions_of(kernel, call_with(x, x, x)), ContainsSubstring("pipelined in 4 stages"));
 }
 
 TEST_CASE("split consumers each sum their own rows of the left operand, with no barrier") {
@@ -150,7 +144,7 @@ TEST_CASE("a product whose right operand is computed is transposed") {
     const Array left(device, bf16, {rows, inner}, a), right(device, i8, {inner, columns}, b),
         start(device, f32, {rows, columns}, c);
     CHECK(run(kernel, device, left, right, start)[0].doubles() == expected);
-    CHECK_THAT(decisions_for(kernel, call_with(left, right, start)),
+    CHECK_THAT(decisions_of(kernel, call_with(left, right, start)),
                ContainsSubstring("the product is transposed"));
   }
 }
@@ -176,7 +170,7 @@ TEST_CASE("loops that follow each other share their stages, whatever tensors the
   const Array p(device, f16, {rows, first}, a), q(device, f16, {first, 256}, b),
       r(device, f16, {rows, second}, x), s(device, f16, {second, 256}, y);
   CHECK(run(kernel, device, p, q, r, s)[0].doubles() == expected);
-  CHECK_THAT(decisions_for(kernel, call_with(p, q, r, s)),
+  CHECK_THAT(decisions_of(kernel, call_with(p, q, r, s)),
              ContainsSubstring("pipelined in 4 stages"));
 }
 
@@ -235,7 +229,7 @@ TEST_CASE("a consumer that needs no index of a masked loop only counts its itera
       used(device, i32, {6}, flags);
   CHECK(run(kernel, device, x, y, used)[0].doubles() ==
         product_of(product_of(q, transposed(kept, depth), depth), kept, keys));
-  CHECK_THAT(decisions_for(kernel, call_with(x, y, used)),
+  CHECK_THAT(decisions_of(kernel, call_with(x, y, used)),
              ContainsSubstring("only the producer looks"));
 }
 

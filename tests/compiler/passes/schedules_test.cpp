@@ -14,6 +14,7 @@
 #include "runtime/plan.h"
 #include "runtime/sim/simulator.h"
 #include "runtime/tune.h"
+#include "tests/compiler/passes/decisions.h"
 
 namespace kiln {
 namespace {
@@ -162,11 +163,7 @@ auto with_example(const Use& use) {
 }
 
 std::string explained(const Kernel& kernel, const std::string& target = "sm_90a") {
-  std::string text;
-  for (const std::string& line : detail::explain_decisions(
-           with_example([&](const Call& call) { return kernel.ir(target, call); })))
-    text += line + "\n";
-  return text;
+  return with_example([&](const Call& call) { return decisions_of(kernel, call, target); });
 }
 
 TEST_CASE("random schedules of random loops give the host's results") {
@@ -187,10 +184,8 @@ TEST_CASE("random schedules of random loops give the host's results") {
                         seed % 2 == 1};
     const Problem problem(engine, static_cast<int64_t>(1 + engine() % (3 * recipe.rows)));
     Kernel kernel = jit(traced, recipe);
-    Configuration choices;
-    // Many draws break a rule. Those are refused, and drawn again.
-    for (bool holds = false; !holds;) {
-      choices.clear();
+    const auto draw = [&] {
+      Configuration choices;
       for (const std::string field :
            {"persistent", "pairs", "alternate", "split", "hold", "overlap", "turns"})
         if (engine() % 3 > 0) choices.push_back({"schedule_" + field, engine() % 3 > 0});
@@ -198,13 +193,11 @@ TEST_CASE("random schedules of random loops give the host's results") {
       for (const std::string field : {"lag1", "lag2", "lag3"})
         if (flip())
           choices.push_back({"schedule_" + field, static_cast<int64_t>(engine() % 4 % 3)});
-      try {
-        holds = !explained(kernel.with(choices), target).empty();
-      } catch (const Error& error) {
-        REQUIRE_THAT(error.what(),
-                     ContainsSubstring("cannot hold") || ContainsSubstring("a lag of"));
-      }
-    }
+      return choices;
+    };
+    const Configuration choices = draw_schedule(
+        kernel, draw, [&](const Kernel& k) { explained(k, target); },
+        ContainsSubstring("cannot hold") || ContainsSubstring("a lag of"));
     kernel = kernel.with(choices);
     INFO("seed " << seed << ": " << describe(choices) << "\n" << explained(kernel, target));
     for (const int64_t steps : {static_cast<int64_t>(engine() % 3), most_steps - seed % 2})

@@ -5,11 +5,11 @@
 #include <catch2/matchers/catch_matchers_string.hpp>
 #include <random>
 
-#include "compiler/inspect.h"
 #include "dsl/kiln.h"
 #include "runtime/array.h"
 #include "runtime/sim/simulator.h"
 #include "runtime/tune.h"
+#include "tests/compiler/passes/decisions.h"
 
 namespace kiln {
 namespace {
@@ -78,10 +78,7 @@ std::string decisions_for(const Kernel& kernel, const std::string& target) {
   const Argument a = row_major(nullptr, f16, {2, 200, 328}),
                  b = row_major(nullptr, f16, {328, 136}),
                  c = row_major(nullptr, f32, {2, 200, 136});
-  std::string text;
-  for (const std::string& line : detail::explain_decisions(kernel.ir(target, call_with(a, b, c))))
-    text += line + "\n";
-  return text;
+  return decisions_of(kernel, call_with(a, b, c), target);
 }
 
 TEST_CASE("random schedules with stream_k give the host's products") {
@@ -98,21 +95,16 @@ TEST_CASE("random schedules with stream_k give the host's products") {
                     static_cast<Product::Start>(below(3)),
                     below(4) == 0,
                     below(4) / 3};
-    Kernel kernel = jit(add_product, p);
-    std::string decisions;
-    // Many draws break a rule. Those are refused, and drawn again.
-    for (int draws = 0; decisions.empty(); ++draws) {
-      REQUIRE(draws < 100);
+    const auto draw = [&] {
       Configuration choices{{"schedule_stream_k", 1}};
       for (const std::string field : {"pairs", "alternate", "split", "overlap", "lag1"})
         if (below(2) > 0) choices.push_back({"schedule_" + field, below(3) > 0});
-      try {
-        decisions = decisions_for(kernel.with(choices), target);
-        kernel = kernel.with(choices);
-      } catch (const Error& error) {
-        REQUIRE_THAT(error.what(), ContainsSubstring("cannot hold"));
-      }
-    }
+      return choices;
+    };
+    Kernel kernel = jit(add_product, p);
+    std::string decisions;
+    kernel = kernel.with(draw_schedule(
+        kernel, draw, [&](const Kernel& k) { decisions = decisions_for(k, target); }));
     INFO("seed " << seed << "\n" << decisions);
     CHECK_THAT(decisions, ContainsSubstring("share the iterations of the last wave"));
     for (int call = 0; call < 2; ++call) {
